@@ -1,0 +1,48 @@
+"""The errors that users see. Each carries the exit status of the command line."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class TransplantError(Exception):
+    """Bad input of any kind, and the base of every error that transplant raises on purpose."""
+
+    exit_status = 2
+
+
+class SpecError(TransplantError):
+    """The spec cannot be read, or describes no valid model."""
+
+
+class CheckpointError(TransplantError):
+    """The checkpoint cannot be read, or does not fit the model."""
+
+
+class UnsupportedError(TransplantError):
+    """The model does something that cannot be reproduced exactly."""
+
+    exit_status = 3
+
+
+class ParityError(TransplantError):
+    """The converted model gives other numbers than PyTorch. `report` holds the comparison."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def did_you_mean(word: object, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing where no known word is close."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
+    return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""
+
+
+def first_line(problem: BaseException) -> str:
+    """What another library's exception says, short enough to quote."""
+    lines = [line.strip() for line in str(problem).splitlines() if line.strip()]
+    return lines[0][:400] if lines else type(problem).__name__

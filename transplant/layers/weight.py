@@ -1,0 +1,37 @@
+"""A bare variable as a node of a Functional model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+
+@keras.saving.register_keras_serializable("transplant")
+class Weight(keras.layers.Layer):
+    """Returns its variable, `value`: a class token, a table of positions, a weight that several layers share.
+
+    Call it on any tensor of the model. That only ties it into the graph; the tensor is not read.
+
+    Args:
+        shape: The variable's shape.
+        value_dtype: Its dtype. Only floats can be trained.
+        learned: False for a buffer, which stays fixed even when the whole model is made trainable.
+    """
+
+    def __init__(self, shape: Sequence[int], value_dtype: str = "float32", learned: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.shape, self.value_dtype, self.learned = tuple(shape), value_dtype, learned
+        self.value = self.add_weight(
+            name="value", shape=self.shape, dtype=value_dtype, initializer="zeros", trainable=learned
+        )
+        self.built = True
+
+    def call(self, anchor: Any) -> Any:
+        return keras.ops.convert_to_tensor(self.value)
+
+    def compute_output_spec(self, anchor: Any) -> Any:
+        return keras.KerasTensor(self.shape, self.value_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"shape": list(self.shape), "value_dtype": self.value_dtype, "learned": self.learned}
+        return {**super().get_config(), **own}
