@@ -1,0 +1,70 @@
+"""Pooling to a given output size."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from transplant.layers.kernels.pooling import avg_pool, max_pool
+from transplant.layers.kernels.pooling_windows import AxisWindows, window_maxima, window_sums
+from transplant.layers.kernels.spatial import (
+    all_static,
+    before_axes,
+    known_equal,
+    lengths_per_axis,
+    per_axis,
+    precomputed,
+    spatial_lengths,
+    widened,
+    with_lengths,
+)
+from transplant.layers.kernels.table import Length, Tensor, kernel
+
+
+def adaptive_sizes(x: Tensor, output_size: Any) -> list[Length]:
+    lengths = spatial_lengths(x)
+    wanted = per_axis("output_size", output_size, len(lengths))
+    sizes = [n if out is None else out for n, out in zip(lengths, wanted, strict=True)]
+    return lengths_per_axis("output_size", sizes, len(lengths))
+
+
+def adaptive_windows(n: Length, out: Length) -> AxisWindows:
+    # Window i runs from floor(i * n / out) to ceil((i + 1) * n / out). The product can outgrow int32 and TFLite
+    # cannot divide int64, so a float32 guess is corrected by what it leaves over.
+    edges = tf.range(out + 1)
+    guess = tf.cast(tf.cast(edges, tf.float32) * (tf.cast(n, tf.float32) / tf.cast(out, tf.float32)), tf.int64)
+    left_over = tf.cast(tf.cast(edges, tf.int64) * tf.cast(n, tf.int64) - guess * tf.cast(out, tf.int64), tf.int32)
+    first = (tf.cast(guess, tf.int32) + left_over // out)[:-1]
+    count = (tf.cast(guess, tf.int32) + (left_over + out - 1) // out)[1:] - first
+    return AxisWindows(first, count, 1, tf.reduce_max(count))
+
+
+def even_windows(x: Tensor, sizes: list[Length]) -> list[int] | None:
+    """The window's size, where the output is known to divide the input."""
+    pairs = list(zip(spatial_lengths(x), sizes, strict=True))
+    return [n // out for n, out in pairs] if all_static(pairs) and not any(n % out for n, out in pairs) else None
+
+
+@kernel
+def adaptive_avg_pool(x: Tensor, output_size: Any) -> Tensor:
+    sizes = adaptive_sizes(x, output_size)
+    y = widened(x)
+    if whole := [axis for axis, out in enumerate(sizes, 1) if known_equal(out, 1)]:
+        y = tf.reduce_mean(y, whole, keepdims=True)
+    if window := even_windows(y, sizes):
+        return tf.cast(avg_pool(y, window) if max(window) > 1 else y, x.dtype)
+    for axis, (n, out) in enumerate(zip(spatial_lengths(y), sizes, strict=True), 1):
+        if not known_equal(n, out):
+            windows = precomputed(adaptive_windows, n, out)
+            counts = precomputed(tf.cast, windows.count, y.dtype)
+            y = window_sums(y, axis, windows) / before_axes(counts, len(x.shape) - axis - 1)
+    return with_lengths(tf.cast(y, x.dtype), [x.shape[0], *sizes, x.shape[-1]])
+
+
+@kernel
+def adaptive_max_pool(x: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | list[Tensor]:
+    sizes = adaptive_sizes(x, output_size)
+    if not return_indices and (window := even_windows(x, sizes)):
+        return max_pool(x, window)
+    windows = [precomputed(adaptive_windows, n, out) for n, out in zip(spatial_lengths(x), sizes, strict=True)]
+    results = [with_lengths(result, [x.shape[0], *sizes, x.shape[-1]]) for result in window_maxima(x, windows)]
+    return results if return_indices else results[0]

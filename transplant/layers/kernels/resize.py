@@ -1,0 +1,148 @@
+"""`F.interpolate` for channels-last tensors."""
+
+from fractions import Fraction
+from typing import Any
+
+import tensorflow as tf
+
+from transplant.layers.kernels.pooling_adaptive import adaptive_avg_pool
+from transplant.layers.kernels.resize_taps import antialias_taps, cubic_taps, linear_taps, nearest_sources
+from transplant.layers.kernels.spatial import (
+    all_static,
+    before_axes,
+    known_equal,
+    lengths_per_axis,
+    per_axis,
+    precomputed,
+    spatial_lengths,
+    widened,
+    with_lengths,
+)
+from transplant.layers.kernels.table import Length, Tensor, kernel
+
+# Each mode with the number of spatial axes that it needs. Those that take any number take no `align_corners`.
+RESIZE_MODES = {
+    "nearest": None,
+    "nearest-exact": None,
+    "area": None,
+    "linear": 1,
+    "bilinear": 2,
+    "bicubic": 2,
+    "lanczos": 2,
+    "trilinear": 3,
+}
+
+
+@kernel
+def scaled_length(n: Length, factor: float) -> Length:
+    """Python's `int(n * factor)`. TFLite has no float64, so the rounding of that product is found with integers."""
+    if all_static(n):
+        return int(n * factor)
+    if factor < 0:
+        return -scaled_length(n, -factor)
+    ratio = Fraction(factor)
+    if ratio.denominator == 1:
+        return n * ratio.numerator
+    if ratio.numerator * ratio.denominator < 2**31 and ratio.numerator < 16:
+        return n * ratio.numerator // ratio.denominator
+    if ratio.denominator > 2**62:
+        raise ValueError(f"A dynamic length cannot be scaled by as little as {factor}. Give the size instead.")
+    high, low = divmod(int(ratio * 2**62), 2**32)
+    wide = tf.cast(n, tf.int64)
+    nearest = tf.cast(tf.round(tf.cast(n, tf.float32) * factor), tf.int64)
+    # Long axes outgrow float32, so the first guess is corrected once.
+    nearest += tf.cast(tf.round(tf.cast(wide * high - nearest * 2**30, tf.float32) * 2.0**-30), tf.int64)
+    excess = (wide * high - nearest * 2**30) * 2**32 + wide * low  # n * factor - nearest, in units of 2**-62
+    # A double rounds up to `nearest` from half a step below it, and its step follows the power of two below.
+    powers = tf.constant([2**exponent for exponent in range(8, 40)], tf.int64)
+    half_step = tf.reduce_max(powers * tf.cast(powers < nearest * 2**9, tf.int64))
+    return tf.cast(nearest, tf.int32) - tf.cast(excess + half_step < 0, tf.int32)
+
+
+def check_resize_mode(mode: str, align_corners: bool | None, antialias: bool) -> None:
+    if mode not in RESIZE_MODES:
+        raise ValueError(f"`mode` must be one of {', '.join(RESIZE_MODES)}. Received: {mode!r}")
+    if align_corners is not None and RESIZE_MODES[mode] is None:
+        raise ValueError(f"`align_corners` must be None with mode {mode!r}. Received: {align_corners}")
+    if antialias and RESIZE_MODES[mode] != 2:
+        raise ValueError(f"`antialias` needs mode bilinear, bicubic or lanczos. Received: {mode!r}")
+    if mode == "lanczos" and (align_corners or not antialias):
+        raise ValueError("Mode 'lanczos' needs `antialias=True`, and cannot align corners.")
+
+
+def resize_targets(
+    lengths: list[Length], size: Any, scale_factor: Any, recompute: bool | None
+) -> tuple[list[Length], list[float | None]]:
+    """The output's lengths, and for each the factor that places its samples: None where the lengths' ratio does."""
+    rank = len(lengths)
+    if (size is None) == (scale_factor is None):
+        raise ValueError(f"Give one of `size` and `scale_factor`. Received: size={size}, scale_factor={scale_factor}")
+    if size is not None:
+        if recompute:
+            raise ValueError("`recompute_scale_factor` needs a `scale_factor`, not a `size`.")
+        return lengths_per_axis("size", size, rank), [None] * rank
+    factors = per_axis("scale_factor", scale_factor, rank)
+    if not all_static(factors) or min(factors) <= 0:
+        raise ValueError(f"`scale_factor` must hold positive Python numbers. Received: {scale_factor}")
+    sizes = [scaled_length(n, factor) for n, factor in zip(lengths, factors, strict=True)]
+    if any(known_equal(out, 0) for out in sizes):
+        raise ValueError(f"`scale_factor` {scale_factor} leaves nothing of the lengths {lengths}.")
+    return sizes, [
+        None if recompute or factor == int(factor) or (all_static(n) and n * Fraction(factor) == out) else factor
+        for n, out, factor in zip(lengths, sizes, factors, strict=True)
+    ]
+
+
+@kernel
+def resize(
+    x: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    check_resize_mode(mode, align_corners, antialias)
+    lengths = spatial_lengths(x)
+    if RESIZE_MODES[mode] not in (None, len(lengths)):
+        raise ValueError(f"Mode {mode!r} needs {RESIZE_MODES[mode]} spatial axes. Received shape {x.shape}.")
+    sizes, factors = resize_targets(lengths, size, scale_factor, recompute_scale_factor)
+    if mode == "area":
+        y = adaptive_avg_pool(x, sizes)
+    elif mode in ("nearest", "nearest-exact"):
+        y = resize_nearest(x, sizes, factors, mode == "nearest-exact")
+    else:
+        y = tf.cast(resize_smoothly(widened(x), sizes, factors, mode, bool(align_corners), antialias), x.dtype)
+    return with_lengths(y, [x.shape[0], *sizes, x.shape[-1]])
+
+
+def resize_nearest(x: Tensor, sizes: list[Length], factors: list[float | None], exact: bool) -> Tensor:
+    if factors == [None, None] and not exact and x.dtype.is_floating:
+        return tf.raw_ops.ResizeNearestNeighbor(images=x, size=sizes)
+    # PyTorch has a second CPU kernel for small 2-D outputs, which picks other pixels for some sizes.
+    small = len(sizes) == 2 and sizes[0] + sizes[1] <= 128
+    for axis, (n, out, factor) in enumerate(zip(spatial_lengths(x), sizes, factors, strict=True), 1):
+        if factor is not None or not known_equal(n, out):
+            x = tf.gather(x, precomputed(nearest_sources, n, out, factor, exact, small), axis=axis)
+    return x
+
+
+def resize_smoothly(
+    x: Tensor, sizes: list[Length], factors: list[float | None], mode: str, corners: bool, antialias: bool
+) -> Tensor:
+    if mode == "bilinear" and not antialias and x.dtype == tf.float32 and (corners or factors == [None, None]):
+        return tf.raw_ops.ResizeBilinear(images=x, size=sizes, align_corners=corners, half_pixel_centers=not corners)
+    axes = list(enumerate(zip(spatial_lengths(x), sizes, factors, strict=True), 1))
+    for axis, (n, out, factor) in reversed(axes):
+        if known_equal(n, out) and (factor is None or mode != "bicubic" or antialias):
+            continue
+        trailing = len(x.shape) - axis - 1
+        if antialias:  # The number of taps follows the lengths, so they get an axis.
+            sources, weights = precomputed(antialias_taps, n, out, factor, corners, mode, x.dtype)
+            x = tf.reduce_sum(tf.gather(x, sources, axis=axis) * before_axes(weights, trailing), axis + 1)
+        else:
+            taps = precomputed(cubic_taps if mode == "bicubic" else linear_taps, n, out, factor, corners, x.dtype)
+            terms = [tf.gather(x, source, axis=axis) * before_axes(weight, trailing) for source, weight in taps]
+            x = sum(terms[1:], terms[0])
+    return x

@@ -1,0 +1,97 @@
+"""Which input pixels each output pixel of a resize reads along one axis, and with which weights.
+
+The order of the arithmetic is PyTorch's, because its rounding decides which pixel is read.
+"""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from transplant.layers.kernels.table import Length, Tensor
+
+ANTIALIAS_RADII = {"bilinear": 1.0, "bicubic": 2.0, "lanczos": 3.0}
+
+
+def source_step(n: Length, out: Length, factor: float | None, corners: bool, dtype: Any) -> Tensor:
+    """The distance in the input between two neighbours in the output."""
+    if corners:
+        return tf.cast((n - 1) * tf.minimum(out - 1, 1), dtype) / tf.cast(tf.maximum(out - 1, 1), dtype)
+    return tf.cast(n, dtype) / tf.cast(out, dtype) if factor is None else tf.constant(1 / factor, dtype)
+
+
+def source_coordinates(step: Tensor, out: Length, corners: bool) -> Tensor:
+    positions = tf.cast(tf.range(out), step.dtype)
+    return step * positions if corners else step * (positions + 0.5) - 0.5
+
+
+def nearest_sources(n: Length, out: Length, factor: float | None, exact: bool, small: Any) -> Tensor:
+    positions = tf.range(out)
+    step = source_step(n, out, factor, False, tf.float32)
+    centres = tf.cast(positions, tf.float32) + (0.5 if exact else 0.0)
+    sources = tf.cast(centres * step, tf.int32)
+    if exact:
+        # The kernel for large outputs subtracts 0.5 in a fused multiply-add and adds it again, which rounds a
+        # coordinate just under 1 up. Splitting the step in two gives the product without rounding.
+        coarse = tf.floor(step * 4096) / 4096
+        reached = (coarse * centres - 1) + (step - coarse) * centres > -1.5 * 2.0**-25
+        sources = tf.maximum(sources, tf.cast(tf.logical_and(reached, tf.logical_not(small)), tf.int32))
+    elif factor is not None:
+        # The kernel for small outputs forgets the factor when the length is kept or doubled.
+        for times in (1, 2):
+            sources = tf.where(tf.logical_and(small, tf.equal(out, times * n)), positions // times, sources)
+    return tf.minimum(sources, n - 1)
+
+
+def linear_taps(n: Length, out: Length, factor: float | None, corners: bool, dtype: Any) -> list[tuple[Tensor, Tensor]]:
+    step = source_step(n, out, factor, corners, dtype)
+    if factor is not None:  # An axis that keeps its length is copied, whatever the factor.
+        step = tf.where(tf.equal(n, out), tf.ones_like(step), step)
+    coordinates = tf.maximum(source_coordinates(step, out, corners), 0)
+    left = tf.minimum(tf.cast(coordinates, tf.int32), n - 1)
+    fraction = tf.minimum(coordinates - tf.cast(left, dtype), 1)
+    return [(left, 1 - fraction), (tf.minimum(left + 1, n - 1), fraction)]
+
+
+def cubic_weight(distance: Tensor, a: float) -> Tensor:
+    """Keys' cubic convolution kernel, for distances from 0 to 2."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return tf.where(distance < 1, near, far)
+
+
+def cubic_taps(n: Length, out: Length, factor: float | None, corners: bool, dtype: Any) -> list[tuple[Tensor, Tensor]]:
+    coordinates = source_coordinates(source_step(n, out, factor, corners, dtype), out, corners)
+    floor = tf.floor(coordinates)
+    left, fraction = tf.cast(floor, tf.int32), coordinates - floor
+    return [
+        (tf.minimum(tf.maximum(left + shift, 0), n - 1), cubic_weight(tf.abs(fraction - shift), -0.75))
+        for shift in (-1, 0, 1, 2)
+    ]
+
+
+def antialias_filter(distance: Tensor, mode: str) -> Tensor:
+    if mode == "bilinear":
+        return 1 - distance
+    if mode == "bicubic":
+        return cubic_weight(distance, -0.5)
+    angle = tf.maximum(distance, 1e-9) * math.pi
+    return 3 * tf.sin(angle) * tf.sin(angle / 3) / (angle * angle)
+
+
+def antialias_taps(
+    n: Length, out: Length, factor: float | None, corners: bool, mode: str, dtype: Any
+) -> tuple[Tensor, Tensor]:
+    """Sources and weights, both of shape (out, taps)."""
+    step = source_step(n, out, factor, corners, dtype)
+    step = tf.where(tf.equal(n, out), tf.ones_like(step), step)
+    stretch = tf.maximum(step, 1)
+    support = stretch * ANTIALIAS_RADII[mode]
+    centres = tf.expand_dims(step * (tf.cast(tf.range(out), dtype) + 0.5), 1)
+    first = tf.maximum(tf.cast(centres - support + 0.5, tf.int32), 0)
+    end = tf.minimum(tf.cast(centres + support + 0.5, tf.int32), n)
+    sources = first + tf.range(tf.reduce_max(end - first))
+    distance = tf.abs((tf.cast(sources, dtype) - centres + 0.5) * (1 / stretch))
+    inside = tf.logical_and(sources < end, distance < ANTIALIAS_RADII[mode])
+    weights = antialias_filter(distance, mode) * tf.cast(inside, dtype)
+    return tf.minimum(sources, n - 1), weights / tf.reduce_sum(weights, 1, keepdims=True)
