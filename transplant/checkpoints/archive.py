@@ -1,0 +1,64 @@
+"""The records of a zip file as PyTorch writes it: under one top folder, and mapped rather than copied."""
+
+import io
+import struct
+import zipfile
+import zlib
+from typing import Any
+
+from transplant.checkpoints.messages import Refusal, printable
+from transplant.checkpoints.storage import Buffer, window
+
+# Weights hardly compress, so an archive that swells beyond this is not a checkpoint.
+_FREE_BYTES, _MAX_INFLATION = 1 << 28, 20
+
+
+class Archive:
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer = buffer
+        file: Any = io.BytesIO(buffer) if isinstance(buffer, bytearray) else buffer
+        try:
+            members = [member for member in zipfile.ZipFile(file).infolist() if not member.filename.endswith("/")]
+        except (zipfile.BadZipFile, ValueError):
+            raise Refusal(
+                f"is cut short or damaged: its {len(buffer):,} bytes begin a zip archive that has no end. "
+                "Download or copy it again."
+            ) from None
+        if sum(member.file_size for member in members) > _FREE_BYTES + _MAX_INFLATION * len(buffer):
+            raise ValueError("it claims far more data than it can hold")
+        members = [member for member in members if not member.filename.startswith("__MACOSX/")]
+        top = members[0].filename.partition("/")[0] + "/" if members else ""
+        if not all(member.filename.startswith(top) for member in members):
+            top = ""
+        self.members = {member.filename.removeprefix(top): member for member in members}
+        self._records: dict[str, memoryview] = {}
+        if "byteorder" in self and self.text("byteorder") == "big":
+            raise Refusal("was saved on a big-endian machine. Load it with torch.load here and save it again.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.members
+
+    def record(self, name: str) -> memoryview:
+        if name not in self:
+            raise ValueError(f"its record {name} is missing")
+        if name not in self._records:
+            self._records[name] = self._read(self.members[name])
+        return self._records[name]
+
+    def text(self, name: str) -> str:
+        return str(self.record(name), "utf-8")
+
+    def _read(self, member: zipfile.ZipInfo) -> memoryview:
+        signature, name_size, extra_size = struct.unpack("<4s22xHH", window(self._buffer, member.header_offset, 30))
+        data = window(self._buffer, member.header_offset + 30 + name_size + extra_size, member.compress_size)
+        if member.compress_type == zipfile.ZIP_DEFLATED:
+            data = memoryview(bytearray(zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.file_size + 1)))
+        if signature != b"PK\x03\x04" or len(data) != member.file_size:
+            raise ValueError(f"its record {member.filename} cannot be unpacked")
+        # torch.load skips this check, and would return a flipped bit as a weight. torch.save may leave the sum at 0.
+        if member.CRC and zlib.crc32(data) != member.CRC:
+            raise Refusal(
+                f"is damaged: its record {printable(member.filename)} does not match its checksum. "
+                "Download or save it again."
+            )
+        return data

@@ -1,0 +1,107 @@
+"""Finds the sets of weights in whatever was saved: a state_dict, a training bundle or a whole model."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from transplant.checkpoints.messages import listed
+from transplant.checkpoints.pickled_tensors import as_tensor
+from transplant.checkpoints.pickles import Inert, entries
+from transplant.checkpoints.storage import Unreadable
+
+Tensors = dict[str, torch.Tensor]
+
+_MAX_BUNDLE_DEPTH = 16
+# Shared parts are listed under each of their names, so a small file could spell out endless names.
+_MAX_NAME_CHARACTERS = 30_000_000
+_SCALARS = (str, bytes, int, float, type(None), type, ModuleType)
+
+
+class Contents:
+    """The `sets` of weights under `root` by their dotted keys and, where it was really unpickled, its `modules`."""
+
+    def __init__(self, root: Any) -> None:
+        self.sets: dict[str, Tensors] = {}
+        self.modules: dict[str, torch.nn.Module] = {}
+        self._characters = 0
+        entered: dict[int, Any] = {}
+        waiting = deque([("", root, 0)])
+        while waiting:
+            name, node, depth = waiting.popleft()
+            attributes = _attributes(node)
+            if isinstance(node, torch.nn.Module):
+                self.modules[name] = node
+                self._add(name, node.state_dict().items())
+            elif "_modules" in attributes and "_parameters" in attributes:
+                self._add(name, self._module_state(node))
+            elif not ("param_groups" in attributes and "state" in attributes):  # an optimizer
+                self._add(name, attributes.items())
+                if id(node) not in entered and depth < _MAX_BUNDLE_DEPTH:
+                    entered[id(node)] = node
+                    children = [*attributes.items(), *enumerate(_elements(node))]
+                    waiting.extend(
+                        (self._join(name, key), part, depth + 1) for key, part in children if _may_hold(part)
+                    )
+
+    def _join(self, name: str, key: object) -> str:
+        joined = f"{name}.{key if isinstance(key, str | int) else '?'}".removeprefix("." * (not name))
+        self._characters += len(joined) + 20
+        if self._characters > _MAX_NAME_CHARACTERS:
+            raise ValueError("its parts hold one another without end, or are millions")
+        return joined
+
+    def _add(self, name: str, values: Iterable[tuple[Any, Any]]) -> None:
+        tensors = {}
+        for key, value in values:
+            if isinstance(key, str) and not isinstance(value, _SCALARS):
+                place = self._join(name, key)
+                try:
+                    tensor = as_tensor(value)
+                except Unreadable as problem:
+                    raise Unreadable(problem.kind, listed([place])) from None
+                if tensor is not None:
+                    tensors[key] = tensor
+        if tensors:
+            while name in self.sets:  # {"a.b": ...} beside {"a": {"b": ...}}
+                name = self._join(name, "again")
+            self.sets[name] = tensors
+
+    def _module_state(self, root: Any) -> Iterator[tuple[str, Any]]:
+        """What state_dict() would list, for a module whose class was never loaded."""
+        waiting = [("", root)]
+        while waiting:
+            prefix, module = waiting.pop()
+            attributes = entries(module)
+            transient = {
+                key for key in _elements(attributes.get("_non_persistent_buffers_set")) if isinstance(key, str)
+            }
+            for key, value in (entries(attributes.get("_parameters")) | entries(attributes.get("_buffers"))).items():
+                if key not in transient:
+                    yield self._join(prefix, key), value
+            children = entries(attributes.get("_modules")).items()
+            waiting.extend((self._join(prefix, key), child) for key, child in reversed(children))
+
+
+def _attributes(node: Any) -> Mapping[Any, Any]:
+    if isinstance(node, Inert):
+        return entries(node)
+    return node if isinstance(node, Mapping) else getattr(node, "__dict__", {})
+
+
+def _elements(node: Any) -> Iterable[Any]:
+    if not isinstance(node, Inert):
+        return node if isinstance(node, list | tuple) else ()
+    if node.args and node.name.endswith(".set"):
+        return _elements(node.args[0])
+    return node.elements or (() if entries(node) else node.args or ())  # a named tuple's fields are arguments
+
+
+def _may_hold(node: Any) -> bool:
+    if isinstance(node, Inert):
+        return not node.name.startswith(("torch._utils.", "torch._tensor.", "numpy."))
+    if isinstance(node, list | tuple | dict):  # logs of numbers can be long
+        return not all(isinstance(part, _SCALARS) for part in (node.values() if isinstance(node, dict) else node))
+    return not isinstance(node, (*_SCALARS, torch.Tensor))

@@ -1,0 +1,77 @@
+"""Tells what a file is by its content, and explains the files that are mistaken for checkpoints."""
+
+import re
+from enum import Enum, auto
+from pathlib import Path
+
+from transplant.checkpoints.messages import Refusal
+
+
+class Format(Enum):
+    ZIP = auto()
+    LEGACY = auto()
+    TAR = auto()
+    PICKLE = auto()
+    SAFETENSORS = auto()
+    INDEX = auto()
+
+
+WANTED = "Pass the file that torch.save or safetensors wrote."
+KERAS = f"is a Keras or HDF5 file, not a PyTorch checkpoint. Are the arguments in the right order? {WANTED}"
+
+_LEGACY_MAGIC = re.compile(rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19|L1195470371460388", re.S)
+_MISTAKES = {
+    rb"\Z": "is empty. Download or save it again.",
+    rb"version https://(git-lfs|hawser)": "is a Git LFS pointer, not the file that it stands for. "
+    "Run `git lfs pull` in its repository, or download the file itself.",
+    rb"(?i)\s*<(!doctype|html|head|body|\?xml|!--|script|meta)": "is an HTML page, not a checkpoint: the download "
+    "gave a login, preview or error page. Download it again from the direct link to the file.",
+    rb"\x89HDF": KERAS,
+    rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]": "is an ONNX model. transplant converts from PyTorch itself: "
+    "pass the checkpoint that this file was exported from.",
+    rb".{4}TFL3": f"is a TensorFlow Lite model, not a PyTorch checkpoint. {WANTED}",
+    rb"GGUF": "is a GGUF file. Pass the PyTorch or safetensors checkpoint that it was made from.",
+    rb"\x93NUMPY": f"is a NumPy array, not a checkpoint. {WANTED}",
+    rb"\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|Rar!|\x28\xb5\x2f\xfd": "is compressed. Unpack it and pass what is inside.",
+    rb"\x00{64}": "begins with nothing but zeros, as an unfinished download does. Download it again.",
+    rb"\s*\{": "is JSON, but not an index of shards. The checkpoint comes first, then the config; "
+    "for a Hugging Face model, pass its folder.",
+}
+
+
+def recognise(path: Path) -> Format:
+    if path.exists() and not path.is_file():
+        raise Refusal(f"is not a regular file. {WANTED}")
+    with path.open("rb") as file:
+        head = file.read(1 << 16)
+    if head[8:9] == b"{" and head[4:8] == bytes(4):  # the header's length may look like any other signature
+        return Format.SAFETENSORS
+    if head.startswith(b"PK"):
+        return Format.ZIP
+    if _LEGACY_MAGIC.match(head):
+        return Format.LEGACY
+    if re.match(rb"\x80[\x02-\x05]", head):
+        return Format.PICKLE
+    if head[257:262] == b"ustar":
+        return Format.TAR
+    head = head.removeprefix(b"\xef\xbb\xbf")
+    if head.lstrip().startswith(b"{") and b'"weight_map"' in head:
+        return Format.INDEX
+    raise Refusal(_mistake(head))
+
+
+def _mistake(head: bytes) -> str:
+    for signature, explanation in _MISTAKES.items():
+        if re.match(signature, head, re.S):
+            return explanation
+    text = head.decode("utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
+    if re.search(r"[\x00-\x08]", text):
+        return f"is in no format that PyTorch writes, or its beginning is damaged. {WANTED}"
+    if re.search(r"^(import|from|class|def) \w", text, re.M):
+        return f"is Python source, not a checkpoint. Name the model under `source:` in the config. {WANTED}"
+    if re.search(r"^\w+:(\s|$)", text, re.M):
+        return (
+            "is a YAML config, not a checkpoint. Are the arguments swapped? The checkpoint comes first: "
+            "transplant convert model.pth config.yaml"
+        )
+    return f"is text, not a checkpoint; a failed download can leave its error message behind. {WANTED}"

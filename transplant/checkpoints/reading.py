@@ -1,0 +1,122 @@
+"""From a path to a `Checkpoint`."""
+
+import pickle
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from transplant.checkpoints import exported, torch_files
+from transplant.checkpoints.archive import Archive
+from transplant.checkpoints.bundles import Contents, Tensors
+from transplant.checkpoints.folders import entry_file, read_shards
+from transplant.checkpoints.formats import Format, recognise
+from transplant.checkpoints.messages import Refusal, explained, printable
+from transplant.checkpoints.pickles import Inert, entries
+from transplant.checkpoints.selection import select
+from transplant.checkpoints.storage import mapped
+from transplant.checkpoints.weights import Weights
+from transplant.errors import first_line
+
+_LOADERS = {
+    Format.LEGACY: torch_files.load_legacy,
+    Format.TAR: torch_files.load_tar,
+    Format.PICKLE: torch_files.load_pickle,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Every candidate set of weights in a file, by its dotted key there ("" for a bare one)."""
+
+    path: Path
+    sets: dict[str, Tensors] = field(repr=False)
+    modules: dict[str, torch.nn.Module] = field(default_factory=dict, repr=False)  # only from a trusted pickle
+
+    @property
+    def module(self) -> torch.nn.Module | None:
+        """The whole pickled model, if there is just one. A loss or a transform beside it does not count."""
+        models = [module for module in self.modules.values() if any(True for _ in module.parameters())]
+        distinct = set(models or self.modules.values())
+        return distinct.pop() if len(distinct) == 1 else None
+
+    def select(self, wanted: Collection[str], key: str | None = None, transposed: Collection[str] = ()) -> Weights:
+        """The set that best fits the model keys `wanted`, without wrapper prefixes. `key` picks a set or a prefix."""
+        return select(self.path, self.sets, wanted, key, transposed)
+
+
+def read(path: Path, trust_pickle: bool = False) -> Checkpoint:
+    """Reads a checkpoint of any form. No code from it runs, unless `trust_pickle` is set."""
+    path = Path(path)
+    with explained(path):
+        file = entry_file(path)
+    with explained(file):
+        saved = read_shards(file, _read_shard) if recognise(file) is Format.INDEX else _load(file, trust_pickle)
+        contents = Contents(saved)
+        # An empty state_dict is a true account of a model without weights.
+        if not contents.sets and not contents.modules and not _is_empty_state(saved):
+            raise Refusal(
+                "holds no named tensors. Save the weights with torch.save(model.state_dict(), path); a TorchScript "
+                "model must not be frozen. If a class of your own packs them, and you trust the file, "
+                "pass --trust-pickle."
+            )
+    modules = {name: _unwrapped(module) for name, module in contents.modules.items()}
+    return Checkpoint(path, contents.sets or {"": {}}, modules)
+
+
+def _is_empty_state(saved: Any) -> bool:
+    if isinstance(saved, Inert):
+        return saved.name == "collections.OrderedDict" and not entries(saved)
+    return isinstance(saved, dict) and not saved
+
+
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """DataParallel would insist on the GPUs that it was saved with."""
+    return _unwrapped(module.module) if isinstance(module, torch.nn.DataParallel) else module
+
+
+def _read_shard(path: Path) -> Tensors:
+    with explained(path):
+        if recognise(path) is Format.INDEX:
+            raise Refusal("is listed as a shard, but is an index. Download the index and shards again.")
+        return Contents(_load(path, trust_pickle=False)).sets.get("", {})
+
+
+def _load(path: Path, trust_pickle: bool) -> Any:
+    kind = recognise(path)
+    if kind is Format.SAFETENSORS:
+        with safe_open(path, framework="pt") as file:
+            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a mapping)
+    if kind is not Format.ZIP:
+        saved = _LOADERS[kind](mapped(path))
+    else:
+        archive = Archive(mapped(path))
+        if exported.holds_program(archive):
+            return exported.read_state(archive)
+        saved = torch_files.load_zip(archive)
+        if torch_files.is_torchscript(archive):
+            return saved
+        if trust_pickle:
+            for name in archive.members:  # torch.load verifies no checksum
+                archive.record(name)
+    return _unpickle(path, kind) if trust_pickle else saved
+
+
+def _unpickle(path: Path, kind: Format) -> Any:
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            if kind is Format.PICKLE:
+                return pickle.load(file)
+            # Given a name, torch.load goes by its suffix.
+            by_name = kind is Format.ZIP and path.suffix != ".safetensors"
+            return torch.load(path if by_name else file, map_location="cpu", weights_only=False, mmap=by_name)
+    except (Exception, SystemExit) as problem:
+        raise Refusal(
+            f"cannot be unpickled: {printable(first_line(problem))}. Its classes must be importable under the names "
+            "that they were saved with: set PYTHONPATH. Or leave out --trust-pickle and give a config: "
+            "the weights are read without the classes."
+        ) from problem

@@ -1,0 +1,88 @@
+"""Tensors over a file's bytes, with every size checked before PyTorch sees it."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from transplant.checkpoints.messages import Refusal
+
+Buffer = mmap.mmap | bytearray
+
+# A stride of 0 lets a few bytes claim any size. Real files do that only for masks and position ids.
+MAX_EXPANDED_ELEMENTS = 1 << 26
+
+UNREADABLE = {
+    "quantized": "Pass the float checkpoint from before quantization.",
+    "sparse": "Call .to_dense() on it and save again.",
+    "meta": "It has a shape but no values: save the model after its weights are loaded.",
+    "nested": "Save ordinary tensors in its place.",
+    "wrapped": "Gather or dequantize it into an ordinary tensor (.full_tensor(), .dequantize()) and save again.",
+}
+
+
+class Unreadable(Refusal):
+    """A tensor of a kind that holds no plain values."""
+
+    def __init__(self, kind: str, key: str = "") -> None:
+        super().__init__(f"holds a {kind} tensor{f' at {key}' * bool(key)}, which is not supported. {UNREADABLE[kind]}")
+        self.kind = kind
+
+
+def mapped(path: Path) -> mmap.mmap:
+    """Copy-on-write, so that nothing done to a tensor reaches the file."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def window(buffer: Buffer, start: int, size: int) -> memoryview:
+    if start < 0 or size < 0 or start + size > len(buffer):
+        raise ValueError("data lies past the end of the file")
+    return memoryview(buffer)[start : start + size]
+
+
+def flat(data: memoryview, dtype: torch.dtype) -> torch.Tensor:
+    count = len(data) // dtype.itemsize
+    if not count:
+        return torch.empty(0, dtype=dtype)
+    raw = torch.frombuffer(data, dtype=torch.uint8, count=count * dtype.itemsize)
+    return (raw.clone() if raw.data_ptr() % dtype.itemsize else raw).view(dtype)  # kernels assume alignment
+
+
+def strided(values: torch.Tensor, offset: int, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    numbers = (offset, *shape, *strides)
+    if len(shape) != len(strides) or len(shape) > 32 or not all(type(n) is int and 0 <= n < 1 << 48 for n in numbers):
+        raise ValueError("a tensor has an impossible shape")
+    if math.prod(size for size in shape if size) > max(len(values), MAX_EXPANDED_ELEMENTS):
+        raise ValueError(f"a tensor of shape {tuple(shape)} has only {len(values)} stored values")
+    if 0 in shape:
+        return values.new_empty(tuple(shape))
+    if offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) >= len(values):
+        raise ValueError("a tensor reaches past its stored values")
+    return values.as_strided(tuple(shape), tuple(strides), values.storage_offset() + offset)
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """A live tensor's plain values."""
+    kinds = {
+        "quantized": tensor.is_quantized or str(tensor.dtype).startswith("torch.float4"),
+        "nested": tensor.is_nested,
+        "sparse": tensor.layout != torch.strided,
+        "meta": tensor.is_meta or torch.nn.parameter.is_lazy(tensor),
+        "wrapped": hasattr(tensor, "__tensor_flatten__"),
+    }
+    for kind, applies in kinds.items():
+        if applies:
+            raise Unreadable(kind)
+    return tensor.detach()
+
+
+def same_values(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.shape != other.shape:
+        return False
+    if one.dtype != other.dtype or one.is_floating_point():
+        wide = torch.complex128 if one.is_complex() or other.is_complex() else torch.float64
+        one, other = one.to(wide), other.to(wide)
+    return bool(((one == other) | (one.isnan() & other.isnan())).all())

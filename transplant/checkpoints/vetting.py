@@ -1,0 +1,193 @@
+"""Makes a serialized exported program safe to load and to run, or refuses it.
+
+PyTorch evaluates its size expressions, executes its guards, imports modules named in its input structure, calls
+any function that a node names, and pastes its names into generated Python. So every string in it must pass a rule,
+and a field that has no rule, such as one that a later PyTorch adds, may hold only an identifier.
+"""
+
+import ast
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from functools import lru_cache, reduce
+from typing import Any
+
+import torch
+
+from transplant.checkpoints.messages import Refusal, listed
+
+
+class NeedsTrust(Refusal):
+    def __init__(self, what: str, text: object) -> None:
+        super().__init__(
+            f"holds {what} {listed([str(text)])}, which could run code and is not loaded. If you trust the file, "
+            "pass --trust-pickle; otherwise export a program of standard operators on plain tensors."
+        )
+
+
+_SIZE_OPERATOR = re.compile(
+    r"_operator\.(eq|ne|le|ge|lt|gt|neg|pos|mul|add|sub|floordiv|truediv|mod|pow|and_|or_|lshift|rshift|getitem)"
+    r"|math\.(trunc|floor|ceil)|torch\._?sym_(not|int|float|ite|max|min|sqrt|sum)"
+    r"|torch\.ops\.higher_order\.(wrap_with_set_grad_enabled|wrap_with_autocast|cond|while_loop|map_impl|scan)"
+)
+_TENSOR_OPERATOR = re.compile(r"torch\.ops\.(aten|prims|torchvision)\.(?!(from_file|save|_print|warn)\.)\w+\.\w+")
+_SYMBOL = re.compile(r"[a-z]{1,3}\d{1,6}")
+_SYMPY_NAME = re.compile(
+    r"Symbol|Integer|Float|Rational|Add|Mul|Pow|Max|Min|Abs|floor|ceiling|And|Or|Not|Eq|Ne|Equality|Unequality"
+    r"|(Strict)?(Less|Greater)Than|Piecewise|ExprCondPair|(Floor|Clean|Ceil|FloatTrue|IntTrue)Div|(Python)?Mod"
+    r"|ModularIndexing|Where|(Ceil|Floor|Trunc|Round)ToInt|[LR]Shift|PowByNatural|FloatPow|(Trunc)?ToFloat|RoundDecimal"
+    r"|IsNonOverlappingAndDenseIndicator|Identity|OpaqueUnaryFn_[a-z0-9]+|BitwiseFn_bitwise_[a-z]+|true|false|(int_)?oo"
+)
+_GUARD_FUNCTION = re.compile(
+    r"abs|min|max|round|int|float|math\.(trunc|floor|ceil|sqrt|log2|isnan)|torch\._?sym_[a-z0-9]+"
+    r"|L\[.*\.(size|stride|storage_offset)"
+)
+_ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Tuple)
+_CONTAINERS = {"builtins.tuple", "builtins.list", "builtins.dict", "collections.OrderedDict"}
+_KEPT_METADATA = ("stack_trace", "nn_module_stack", "torch_fn")  # only ever displayed
+
+
+def vet(value: Any, rule: Callable[[str], object] | None = None) -> None:
+    """Checks a program in PyTorch's schema. In place, it drops what is not needed and moves it to the CPU."""
+    if isinstance(value, str):
+        (rule or _check_identifier)(value)
+    elif isinstance(value, list):
+        for part in value:
+            vet(part, rule)
+    elif isinstance(value, dict):
+        for key, part in value.items():
+            vet(key, rule)
+            vet(part)
+    elif dataclasses.is_dataclass(value):
+        _vet_record(value)
+
+
+def _vet_record(record: Any) -> None:
+    kind = type(record).__name__
+    is_union = hasattr(type(record), "create")
+    for name in [record.type] if is_union else [field.name for field in dataclasses.fields(record)]:
+        value = getattr(record, name)
+        match kind, name:
+            case "Device", _:
+                record.type, record.index = "cpu", None
+            case _, "metadata":
+                record.metadata = {key: value[key] for key in _KEPT_METADATA if key in value}
+            case "ModuleCallSignature", "in_spec" | "out_spec":
+                version, tree = json.loads(value)
+                setattr(record, name, json.dumps([version, _plain_tree(tree, is_output=name == "out_spec")]))
+            case "NamedArgument", "arg" if value.type in ("as_string", "as_strings"):
+                pass  # an operator's argument is quoted properly in generated code
+            case _:
+                vet(value, _RULES.get(name))
+
+
+def _check_identifier(text: str) -> None:
+    if text and not text.isidentifier():
+        raise NeedsTrust("the name", text)
+
+
+def check_text(text: str) -> None:
+    """For text that PyTorch pastes between quotes, or follows as a path of attributes."""
+    if not text.isprintable() or re.search(r"""["'\\]|(?<![^.])__\w+__(?![^.])""", text):
+        raise NeedsTrust("the text", text)
+
+
+def _check_operator(text: str) -> None:
+    if _SIZE_OPERATOR.fullmatch(text):
+        return
+    if not _TENSOR_OPERATOR.fullmatch(text):
+        raise NeedsTrust("a call of", text)
+    found = reduce(lambda owner, name: getattr(owner, name, None), text.split(".")[1:], torch)
+    if not isinstance(found, torch._ops.OpOverload):
+        raise Refusal(
+            f"uses the operator {listed([text])}, which PyTorch {torch.__version__} does not have as loaded here. "
+            "Export it again with this version, or convert the model itself."
+        )
+
+
+def _parsed(text: str, what: str) -> ast.expr:
+    # Without comments, escapes and line breaks, the text means the same wherever it is pasted.
+    if not re.fullmatch(r"[\w .,'()\[\]<>=!+*/%&|^~:-]*", text):
+        raise NeedsTrust(what, text)
+    return ast.parse(text, mode="eval").body
+
+
+def _operands(node: ast.AST) -> list[ast.expr]:
+    return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+
+
+@lru_cache(maxsize=1024)
+def _check_size(text: str) -> None:
+    if not _is_size(_parsed(text, "the size expression")):
+        raise NeedsTrust("the size expression", text)
+
+
+def _is_size(node: ast.expr) -> bool:
+    """sympy evaluates a string argument of most functions as Python, so only Symbol and Float may have one."""
+    match node:
+        case ast.Constant(value):
+            return isinstance(value, int | float)
+        case ast.Name(name):
+            return bool(_SYMBOL.fullmatch(name) or _SYMPY_NAME.fullmatch(name))
+        case ast.Call(ast.Name("Symbol" | "Float" as name), [ast.Constant(str(text))], keywords):
+            pattern = _SYMBOL if name == "Symbol" else r"[-+]?(inf|[\d.]+(e[-+]?\d{1,3})?)"
+            return bool(re.fullmatch(pattern, text)) and all(_is_size(keyword.value) for keyword in keywords)
+        case ast.Call(ast.Name(name), args, []):
+            return bool(_SYMPY_NAME.fullmatch(name)) and all(map(_is_size, args))
+    return isinstance(node, _ARITHMETIC) and all(map(_is_size, _operands(node)))
+
+
+def _check_guard(text: str) -> None:
+    if not _is_guard(_parsed(text, "the guard")):
+        raise NeedsTrust("the guard", text)
+
+
+def _is_guard(node: ast.expr) -> bool:
+    match node:
+        case ast.Constant(value):
+            return "'" not in value if isinstance(value, str) else isinstance(value, int | float | None)
+        case ast.Name(name):
+            return name in ("L", "inf")
+        case ast.Attribute(ast.Name("math"), "inf" | "nan"):
+            return True
+        case ast.Call(function, args, []) if _GUARD_FUNCTION.fullmatch(name := ast.unparse(function)):
+            owner = _operands(function) if name.startswith("L[") else []
+            return isinstance(function, ast.Name | ast.Attribute) and all(map(_is_guard, [*owner, *args]))
+    return isinstance(node, (*_ARITHMETIC, ast.Subscript)) and all(map(_is_guard, _operands(node)))
+
+
+def _plain_tree(tree: dict[str, Any], is_output: bool) -> dict[str, Any]:
+    """The same structure in built-in containers. An output of a library's class becomes a dict or a tuple."""
+    kind, children = tree["type"], [_plain_tree(child, is_output) for child in tree["children_spec"]]
+    if kind is None:
+        return {"type": None, "context": None, "children_spec": []}
+    if kind not in _CONTAINERS and not is_output:
+        raise NeedsTrust("an input of the class", kind)
+    keys = _keys(tree["context"], len(children))
+    if keys is None and kind in ("builtins.dict", "collections.OrderedDict"):
+        raise NeedsTrust("the dictionary keys", tree["context"])
+    if not is_output:
+        vet(keys, check_text)
+    if kind not in _CONTAINERS:
+        kind = "builtins.tuple" if keys is None else "builtins.dict"
+    return {"type": kind, "context": json.dumps(keys), "children_spec": children}
+
+
+def _keys(context: Any, count: int) -> list[str | int] | None:
+    if isinstance(context, dict):  # a defaultdict
+        context = context.get("dict_context")
+    keys = json.loads(context) if isinstance(context, str) and context.startswith("[") else context
+    is_plain = isinstance(keys, list) and len(keys) == count and all(isinstance(key, str | int) for key in keys)
+    return keys if is_plain else None
+
+
+_RULES: dict[str, Callable[[str], object]] = {
+    "target": _check_operator,
+    "as_operator": _check_operator,
+    "expr_str": _check_size,
+    "range_constraints": _check_size,
+    "guards_code": _check_guard,
+    **dict.fromkeys(("parameter_name", "buffer_name", "tensor_constant_name", "fqn", "as_string"), check_text),
+    **dict.fromkeys(("torch_version", "treespec_namedtuple_fields"), check_text),
+}

@@ -1,0 +1,172 @@
+"""Where outputs may go, and writing them whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from transplant.errors import TransplantError, first_line
+
+
+def check_destinations(outputs: Sequence[Path], inputs: Sequence[Path], folder_ok: Callable[[Path], bool]) -> None:
+    """Refuses outputs that cannot be written or would destroy something. `folder_ok` says which are folders."""
+    earlier: dict[Path, Path] = {}
+    for output in outputs:
+        try:
+            place = _real(output)
+            for other_place, other in earlier.items():
+                if place == other_place:
+                    raise TransplantError(f"{output} is given twice as an output. Name each output once.")
+                if place.is_relative_to(other_place) or other_place.is_relative_to(place):
+                    raise TransplantError(f"Of {output} and {other}, one lies inside the other. Put them side by side.")
+            earlier[place] = output
+            _check_spares(output, inputs)
+            _check_parent(output)
+            _check_replaceable(output, folder_ok(output))
+        except (OSError, ValueError) as problem:
+            raise TransplantError(f"Cannot write {output}: {_reason(problem)}. Choose another path.") from problem
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _reason(problem: Exception) -> str:
+    return getattr(problem, "strerror", None) or first_line(problem)
+
+
+def _check_spares(output: Path, inputs: Sequence[Path]) -> None:
+    for source in inputs:
+        if _real(output) == _real(source) or (output.exists() and source.exists() and output.samefile(source)):
+            raise TransplantError(f"The output {output} is the input {source}. Choose another output path.")
+        if any(place.is_relative_to(_real(output)) for place in (_real(source), _real(source.parent))):
+            raise TransplantError(f"The output {output} holds the input {source}. Choose another output path.")
+
+
+def _check_parent(output: Path) -> None:
+    if output.name in ("", ".."):
+        raise TransplantError(f"The output {output} has no name. Name a file or a new folder, such as model.keras.")
+    if not output.parent.is_dir():
+        raise TransplantError(f"Cannot write {output}: there is no folder {output.parent}. Create it first.")
+    # Only a real attempt sees access lists, read-only mounts and names that are too long.
+    with tempfile.TemporaryDirectory(prefix=".transplant-", dir=output.parent) as trial:
+        Path(trial, output.name).touch()
+
+
+def _check_replaceable(output: Path, by_folder: bool) -> None:
+    if not output.exists():
+        return
+    if not output.is_dir():
+        if by_folder:
+            raise TransplantError(f"{output} is a file, but this output is a folder. Remove it or choose another path.")
+        if not output.is_file():
+            raise TransplantError(f"{output} is a device or a pipe, not a file. Choose another output path.")
+    elif not by_folder:
+        raise TransplantError(f"{output} is a folder, but this output is a file. Remove it or choose another path.")
+    elif any(output.iterdir()) and not any((output / name).is_file() for name in _SAVED_MODEL_FILES):
+        raise TransplantError(
+            f"{output} is a folder that is not a SavedModel, so it is not replaced. "
+            f"Name a new folder, or a file such as {output / 'model.keras'}."
+        )
+
+
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+
+
+class _Stage:
+    """Keeps one hidden folder beside the outputs of each parent: `new/` for them, `old/` for what they replace."""
+
+    def __init__(self) -> None:
+        self.folders: dict[Path, Path] = {}
+        self.outputs: dict[Path, Path] = {}  # temporary -> final
+        self.current: Path | None = None
+
+    def add(self, final: Path) -> Path:
+        self.current = final
+        parent = _real(final.parent)
+        if parent not in self.folders:
+            self.folders[parent] = Path(tempfile.mkdtemp(prefix=".transplant-", dir=parent))
+            for part in ("new", "old"):
+                (self.folders[parent] / part).mkdir()
+        temporary = self.folders[parent] / "new" / final.name
+        self.outputs[temporary] = final
+        return temporary
+
+    def publish(self) -> None:
+        for temporary, final in self.outputs.items():
+            self.current = final
+            _check_replaceable(final, temporary.is_dir())
+            _flush(temporary)
+        try:
+            for temporary, final in self.outputs.items():
+                self.current = final
+                if os.path.lexists(final):
+                    _set_aside(final, _backup_of(temporary))
+                os.replace(temporary, final)
+        except BaseException:
+            self._roll_back()
+            raise
+
+    def _roll_back(self) -> None:
+        """Goes by what is on the disk, since Ctrl-C may fall between any two steps."""
+        stranded = []
+        for temporary, final in self.outputs.items():
+            backup = _backup_of(temporary)
+            try:
+                if not os.path.lexists(temporary):
+                    os.replace(final, temporary)
+                if os.path.lexists(backup):
+                    os.replace(backup, final)
+            except OSError:
+                stranded.append(f"{final} could not be put back; any earlier version is in {backup.parent}.")
+                self.folders.pop(_real(final.parent), None)
+        if stranded:
+            raise TransplantError(" ".join(stranded))
+
+    def clean(self) -> None:
+        for folder in self.folders.values():
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def blame(self, problem: OSError) -> Path | None:
+        named = Path(problem.filename) if isinstance(problem.filename, str | Path) else Path()
+        return next((final for path, final in self.outputs.items() if named.is_relative_to(path)), self.current)
+
+
+def _backup_of(temporary: Path) -> Path:
+    return temporary.parent.with_name("old") / temporary.name
+
+
+def _set_aside(final: Path, backup: Path) -> None:
+    try:
+        os.link(final, backup, follow_symlinks=False)  # a file stays in place until its successor is there
+    except (OSError, NotImplementedError):
+        os.replace(final, backup)
+    else:
+        if final.is_dir():  # a link to a folder: a folder cannot be moved over it
+            final.unlink()
+
+
+def _flush(written: Path) -> None:
+    """Some file systems report a full disk only now."""
+    for path in written.rglob("*") if written.is_dir() else [written]:
+        if not path.is_dir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+@contextmanager
+def staging() -> Iterator[Callable[[Path], Path]]:
+    """Yields `stage`: write to `stage(path)`, and all staged paths appear together on success, or none does."""
+    stage = _Stage()
+    try:
+        yield stage.add
+        stage.publish()
+    except OSError as problem:
+        raise TransplantError(
+            f"Cannot write {stage.blame(problem) or 'the output'}: {_reason(problem)}. Earlier files are unchanged. "
+            "Check the free space and the permissions there, or choose another path."
+        ) from problem
+    finally:
+        stage.clean()
