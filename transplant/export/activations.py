@@ -1,0 +1,53 @@
+"""Finds activations that TensorFlow spells as several operators, by comparison with a trace of each spelling."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from transplant.export.graph import Graph, Node, Replacement, Rules, Value
+from transplant.export.simplify import SIMPLIFY
+from transplant.export.tracing import rewrite, trace
+
+SPELLINGS: list[tuple[str, dict[str, Any], Callable[[Any], Any]]] = [
+    ("Gelu", {"approximate": False}, tf.nn.gelu),
+    ("Gelu", {"approximate": False}, keras.activations.gelu),
+    ("Gelu", {"approximate": False}, lambda x: 0.5 * x * (1 + tf.math.erf(x / math.sqrt(2)))),
+    ("Gelu", {"approximate": True}, lambda x: tf.nn.gelu(x, approximate=True)),
+    ("HardSwish", {}, keras.activations.hard_silu),
+    ("HardSwish", {}, lambda x: x * tf.nn.relu6(x + 3) / 6),
+    ("HardSwish", {}, lambda x: x * (tf.nn.relu6(x + 3) / 6)),
+]
+
+
+def activation_rules() -> Rules:
+    rules = Rules()
+    for op, attrs, spelling in SPELLINGS:
+        x = Value("float32", (None,))
+        template = Graph([x], [trace(spelling, x)])
+        rewrite(template, SIMPLIFY)
+        rules.on(template.outputs[0].node.op)(functools.partial(_fuse, op, attrs, template.outputs[0]))
+    return rules
+
+
+def _fuse(op: str, attrs: dict[str, Any], template: Value, node: Node) -> Replacement:
+    arguments: set[Value] = set()
+    if node.output.dtype == "float32" and _matches(template, node.output, arguments) and len(arguments) == 1:
+        return node.becomes(op, list(arguments), **attrs)
+    return None
+
+
+def _matches(template: Value, value: Value, arguments: set[Value]) -> bool:
+    if template.is_constant:
+        return value.is_constant and np.array_equal(template.array, value.array)
+    if template.node is None:
+        arguments.add(value)
+        return True
+    return template.op == value.op and all(
+        _matches(wanted, found, arguments)
+        for wanted, found in zip(template.node.inputs, value.node.inputs, strict=True)
+    )

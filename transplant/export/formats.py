@@ -1,0 +1,106 @@
+"""The table of formats, and what is common to writing and loading all of them."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transplant.errors import TransplantError
+from transplant.export.options import QUANTIZATIONS, Options
+from transplant.export.quiet import quiet
+from transplant.export.runner import Runner, cause, fits
+
+OFFSET_LIMIT = 2**31 - 1  # protocol buffers and flatbuffers count bytes in a signed 32-bit integer
+FLAGS = {"allow_flex": "--allow-flex", "static_shapes": "--static", "quantize": "--quantize"}
+BYTES_PER_WEIGHT = {None: 4, "float16": 2, "dynamic": 1, "int8": 4}  # int8 is made from the float file
+
+
+@dataclass(frozen=True)
+class Format:
+    """`module` has `write(model, path, options)` and `load(path, input_names, output_names)`; it is imported late."""
+
+    name: str
+    suffix: str
+    module: str
+    options: tuple[str, ...] = ()
+    size_limit: int | None = None
+    is_keras: bool = False
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.suffix
+
+
+FORMATS = (
+    Format("Keras", ".keras", "transplant.export.keras_file", is_keras=True),
+    Format("HDF5", ".h5", "transplant.export.keras_file", is_keras=True),
+    Format("TFLite", ".tflite", "transplant.export.lite.file", tuple(FLAGS), OFFSET_LIMIT),
+    Format("frozen graph", ".pb", "transplant.export.frozen_graph", ("static_shapes",), OFFSET_LIMIT),
+    Format("SavedModel", "", "transplant.export.saved_model", ("static_shapes",)),
+)
+
+
+def format_of(path: str | os.PathLike[str]) -> Format:
+    suffix = Path(path).suffix
+    for known in FORMATS:
+        if known.suffix == suffix:
+            return known
+    raise TransplantError(f"Cannot tell a format from the suffix '{suffix}' of '{path}'. Use {_listed(FORMATS)}.")
+
+
+def check_request(path: str | os.PathLike[str], options: Options, weight_bytes: int) -> None:
+    """Refuses, before any slow work, what the format cannot honour. `weight_bytes` counts the weights as float32."""
+    wanted = format_of(path)
+    for option, flag in FLAGS.items():
+        if getattr(options, option) not in (None, False) and option not in wanted.options:
+            able = [known for known in FORMATS if option in known.options]
+            raise TransplantError(f"{flag} does not apply to '{Path(path).name}'. Drop it, or use {_listed(able)}.")
+    if options.quantize not in (None, *QUANTIZATIONS):
+        raise TransplantError(f"--quantize is one of {', '.join(QUANTIZATIONS)}, not {options.quantize!r}.")
+    if options.quantize == "int8" and not len(options.calibration):
+        raise TransplantError("--quantize int8 needs calibration samples. Give real inputs, or use --quantize dynamic.")
+    if options.quantize != "int8" and len(options.calibration):
+        raise TransplantError("Calibration samples are used only by --quantize int8. Add it, or drop the samples.")
+    size = weight_bytes * BYTES_PER_WEIGHT[options.quantize] // 4
+    if wanted.size_limit is not None and size > wanted.size_limit:
+        unlimited = [known for known in FORMATS if known.size_limit is None]
+        raise TransplantError(
+            f"A {wanted.suffix} file holds at most {wanted.size_limit / 2**30:.0f} GB, and the weights take "
+            f"{size / 2**30:.2f} GB. Use {_listed(unlimited)}."
+        )
+
+
+def write(model: Any, path: str | os.PathLike[str], options: Options = Options()) -> list[str]:  # noqa: B008 (frozen)
+    """Writes the model at exactly this path, and returns lines for the report."""
+    check_request(path, options, weight_bytes=0)
+    declared = [tuple(x.shape) for x in model.inputs]
+    if options.static_shapes is not None and not fits(options.static_shapes, declared):
+        raise TransplantError(f"The static shapes {list(options.static_shapes)} do not fit the inputs, {declared}.")
+    try:
+        with quiet():
+            return list(importlib.import_module(format_of(path).module).write(model, Path(path), options))
+    except TransplantError:
+        raise
+    except Exception as problem:
+        raise TransplantError(f"Cannot write '{Path(path).name}': {cause(problem)}") from problem
+
+
+def load(path: str | os.PathLike[str], input_names: Sequence[str], output_names: Sequence[str]) -> Runner:
+    """Loads a file with its own runtime. The names give the order of the runner's inputs and outputs."""
+    module = format_of(path).module
+    if not Path(path).exists():
+        raise TransplantError(f"Cannot load '{path}': it does not exist.")
+    try:
+        with quiet():
+            return importlib.import_module(module).load(Path(path), list(input_names), list(output_names))
+    except TransplantError:
+        raise
+    except Exception as problem:
+        raise TransplantError(f"Cannot load '{Path(path).name}': {cause(problem)}") from problem
+
+
+def _listed(formats: Sequence[Format]) -> str:
+    *others, last = (known.suffix or f"no suffix (a {known.name} folder)" for known in formats)
+    return f"{', '.join(others)} or {last}" if others else last

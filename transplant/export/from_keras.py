@@ -1,0 +1,116 @@
+"""Reads a Keras model into the inference graph, one layer at a time."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from transplant.export.graph import Graph, Value, constant
+from transplant.export.tracing import fused, tensor_of, trace, tracer, value_of
+
+
+def read_model(model: Any, static_shapes: Sequence[tuple[int, ...]] | None) -> Graph:
+    shapes = static_shapes or [x.shape for x in model.inputs]
+    inputs = [Value(x.dtype, tuple(shape)) for x, shape in zip(model.inputs, shapes, strict=True)]
+    return Graph(inputs, tf.nest.flatten(trace(functools.partial(_call, model), inputs)))
+
+
+def _call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(layer, keras.Function) and isinstance(layer, keras.Model):
+        return layer._run_through_graph(keras.tree.flatten(args[0]), lambda inner: functools.partial(_call, inner))
+    tracer().layer = layer.name
+    lean = LEAN_FORMS.get(type(layer))
+    if lean and not _is_masked(args[0]) and not kwargs.get("training") and (result := lean(layer, *args)):
+        return tensor_of(result)
+    # On a machine with a GPU, recurrent layers would choose a kernel that runs nowhere else.
+    recurrent = (
+        [x for x in layer._flatten_layers() if hasattr(x, "use_cudnn")] if isinstance(layer, keras.Layer) else []
+    )
+    choices = [x.use_cudnn for x in recurrent]
+    try:
+        for x in recurrent:
+            x.use_cudnn = False
+        outputs = layer(*args, **kwargs)
+    finally:
+        for x, choice in zip(recurrent, choices, strict=True):
+            x.use_cudnn = choice
+    return keras.tree.map_structure(_folded, outputs)
+
+
+def _is_masked(tensor: Any) -> bool:
+    return getattr(tensor, "_keras_mask", None) is not None
+
+
+def _folded(tensor: Any) -> Any:
+    """The tensor after constant folding, so that the next layer sees all that is known of it."""
+    if not tf.is_tensor(tensor):
+        return tensor
+    value = value_of(tensor)
+    return tensor if _is_masked(tensor) else tensor_of(value)
+
+
+def _convolution(layer: Any, x: Any) -> Value | None:
+    """Keras wraps a dilated convolution in SpaceToBatch, and compiles a grouped one with XLA."""
+    if layer.data_format != "channels_last" or layer.padding == "causal":
+        return None
+    kernel, strides, dilations = value_of(layer.kernel).array, tuple(layer.strides), tuple(layer.dilation_rate)
+    shape = tuple(layer.compute_output_shape(tuple(x.shape)))
+    bias = value_of(layer.bias) if layer.use_bias else constant(np.zeros(shape[-1], kernel.dtype))
+    if layer.rank == 1:
+        x, kernel, strides, dilations = tf.expand_dims(x, 1), kernel[None], (1, *strides), (1, *dilations)
+        shape = (shape[0], 1, *shape[1:])
+    op = "Depthwise" if hasattr(layer, "depth_multiplier") else "Conv"
+    attrs = {"strides": strides, "dilations": dilations, "padding": layer.padding.upper()}
+    y = fused(op, [value_of(x), constant(kernel), bias], shape, **attrs)
+    return trace(lambda y: layer.activation(tf.squeeze(y, [1]) if layer.rank == 1 else y), y)
+
+
+def _dense(layer: Any, x: Any) -> Value | None:
+    """Keras flattens the leading axes first, which takes shape arithmetic."""
+    if layer.quantization_mode or x.dtype != tf.float32:
+        return None
+    bias = value_of(layer.bias) if layer.use_bias else constant(np.zeros(layer.units, "float32"))
+    y = fused("Dense", [value_of(x), value_of(layer.kernel), bias], (*x.shape[:-1], layer.units))
+    return trace(layer.activation, y)
+
+
+def _batch_norm(layer: Any, x: Any) -> Value:
+    def read(weight: Any) -> Any:
+        return value_of(weight).array.astype("float64").reshape(-1, *[1] * (x.shape.rank - 1 - axis))
+
+    axis = layer.axis % x.shape.rank
+    scale = (read(layer.gamma) if layer.scale else 1) / np.sqrt(read(layer.moving_variance) + layer.epsilon)
+    shift = (read(layer.beta) if layer.center else 0) - read(layer.moving_mean) * scale
+    return trace(lambda x, a, b: x * a + b, x, constant(scale, x.dtype.name), constant(shift, x.dtype.name))
+
+
+def _layer_norm(layer: Any, x: Any) -> Value | None:
+    if layer.rms_scaling:
+        return None
+    axes = sorted(axis % x.shape.rank for axis in layer.axis)
+    shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)][axes[0] :]
+    y = fused("Normalize", [value_of(x)], tuple(x.shape), axes=axes, epsilon=layer.epsilon)
+    for weight, combine in ((layer.gamma, tf.multiply), (layer.beta, tf.add)):
+        if weight is not None:
+            y = trace(combine, y, constant(value_of(weight).array.reshape(shape)))
+    return y
+
+
+def _prelu(layer: Any, x: Any) -> Value:
+    return fused("Prelu", [value_of(x), value_of(layer.alpha)], tuple(x.shape))
+
+
+LEAN_FORMS: dict[type, Callable[..., Value | None]] = {
+    keras.layers.Conv1D: _convolution,
+    keras.layers.Conv2D: _convolution,
+    keras.layers.Conv3D: _convolution,
+    keras.layers.DepthwiseConv1D: _convolution,
+    keras.layers.DepthwiseConv2D: _convolution,
+    keras.layers.Dense: _dense,
+    keras.layers.BatchNormalization: _batch_norm,
+    keras.layers.LayerNormalization: _layer_norm,
+    keras.layers.PReLU: _prelu,
+}

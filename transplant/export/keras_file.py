@@ -1,0 +1,32 @@
+""".keras and .h5: the trainable model as it is."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+import transplant.layers  # noqa: F401 (registers the custom layers)
+from transplant.export.options import Options
+from transplant.export.runner import Runner, require_names
+
+
+def write(model: Any, path: Path, options: Options) -> list[str]:
+    model.save(path)
+    return []
+
+
+def load(path: Path, input_names: list[str], output_names: list[str]) -> Runner:
+    model = keras.saving.load_model(path, compile=False)
+    own_inputs, own_outputs = [x.name for x in model.inputs], list(model.output_names)
+    require_names("input", input_names, own_inputs)
+    require_names("output", output_names, own_outputs)
+    # One layer can give several outputs, which then share its name.
+    order = range(len(own_outputs)) if output_names == own_outputs else list(map(own_outputs.index, output_names))
+
+    def run(arrays: list[np.ndarray]) -> list[Any]:
+        inputs = [keras.ops.convert_to_tensor(arrays[input_names.index(name)]) for name in own_inputs]
+        outputs = keras.tree.flatten(model(keras.tree.pack_sequence_as(model.input, inputs), training=False))
+        return [outputs[index] for index in order]
+
+    return Runner(run, [tuple(model.inputs[own_inputs.index(name)].shape) for name in input_names], model)

@@ -1,0 +1,128 @@
+"""Element-wise functions that TFLite lacks, written with those that it has, to float32's precision."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from transplant.export.graph import Node, Replacement, Rules
+from transplant.export.tracing import trace
+
+ARITHMETIC = Rules()
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def _polynomial(function: Callable[[float], float], x: Any, low: float, high: float, degree: int) -> Any:
+    """The function on [low, high], as the polynomial that interpolates it at Chebyshev's points."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    t = x * (2 / (high - low)) - (high + low) / (high - low)
+    coefficients = np.polynomial.chebyshev.cheb2poly(series.coef)[::-1].tolist()
+    return functools.reduce(lambda total, coefficient: total * t + coefficient, coefficients)
+
+
+def _erfc_of_size(x: Any) -> Any:
+    def smooth_part(t: float) -> float:
+        size = 2 / t - 2
+        return math.erfc(size) * math.exp(size * size) / t
+
+    t = 2 / (2 + tf.minimum(tf.abs(x), 11.0))  # beyond 11, the result is below the smallest float32
+    return tf.exp(-x * x) * t * _polynomial(smooth_part, t, 2 / 13, 1, 11)
+
+
+def _erf(x: Any) -> Any:
+    near_zero = x * _polynomial(lambda square: math.erf(square**0.5) / square**0.5, x * x, 0, 1, 6)
+    return tf.where(tf.abs(x) < 1, near_zero, tf.sign(x) * (1 - _erfc_of_size(x)))
+
+
+def _erfc(x: Any) -> Any:
+    tail = _erfc_of_size(x)
+    return tf.where(x < 0, 2 - tail, tail)
+
+
+def _log1p(x: Any) -> Any:
+    # Dividing by the x that was really added undoes the rounding of 1 + x.
+    total = 1 + x
+    return tf.where(
+        tf.abs(x) < 0.5, tf.where(tf.equal(total, 1), x, tf.math.log(total) * x / (total - 1)), tf.math.log(total)
+    )
+
+
+def _asinh(x: Any) -> Any:
+    size = tf.abs(x)
+    moderate = _log1p(size + x * x / (1 + tf.sqrt(1 + x * x)))
+    return tf.sign(x) * tf.where(size > 1e8, tf.math.log(size) + math.log(2), moderate)
+
+
+def _acosh(x: Any) -> Any:
+    return tf.where(x > 1e8, tf.math.log(x) + math.log(2), _log1p(x - 1 + tf.sqrt(x - 1) * tf.sqrt(x + 1)))
+
+
+def _cosh(x: Any) -> Any:
+    root = tf.exp(tf.abs(x) * 0.5)  # exp(x) overflows a little before cosh(x) does
+    return root * 0.5 * root + 0.5 / root / root
+
+
+def _truncated_remainder(x: Any, y: Any) -> Any:
+    size = tf.math.floormod(tf.abs(x), tf.abs(y))
+    return tf.where(x < 0, -size, size)
+
+
+def _truncated_quotient(x: Any, y: Any) -> Any:
+    if x.dtype.is_floating:
+        return tf.where(x / y < 0, tf.math.ceil(x / y), tf.floor(x / y))
+    return tf.math.floordiv(x - _truncated_remainder(x, y), y)
+
+
+def _bitwise_and(x: Any, y: Any) -> Any:
+    """x + y is (x ^ y) + 2 * (x & y). Halving each first keeps the sum in range."""
+    half_x, half_y = x // 2, y // 2
+    return half_x - tf.bitwise.bitwise_xor(half_x, half_y) + half_y + (x % 2) * (y % 2)
+
+
+FORMULAS: dict[str, Callable[..., Any]] = {
+    "Erf": _erf,
+    "Erfc": _erfc,
+    "Log1p": _log1p,
+    "Expm1": lambda x: tf.where(tf.abs(x) < 1, tf.tanh(x * 0.5) * (tf.exp(x) + 1), tf.exp(x) - 1),
+    "Tan": lambda x: tf.sin(x) / tf.cos(x),
+    "Atan": lambda x: tf.atan2(x, tf.ones_like(x)),
+    "Asin": lambda x: tf.atan2(x, tf.sqrt((1 - x) * (1 + x))),
+    "Acos": lambda x: tf.atan2(tf.sqrt((1 - x) * (1 + x)), x),
+    "Sinh": lambda x: tf.tanh(x) * _cosh(x),
+    "Cosh": _cosh,
+    "Asinh": _asinh,
+    "Acosh": _acosh,
+    "Atanh": lambda x: 0.5 * (_log1p(x) - _log1p(-x)),
+    "Softplus": lambda x: tf.nn.relu(x) + _log1p(tf.exp(-tf.abs(x))),
+    "Softsign": lambda x: x / (1 + tf.abs(x)),
+    "Selu": lambda x: tf.nn.relu(x) * SELU_SCALE + tf.nn.elu(tf.minimum(x, 0.0)) * (SELU_SCALE * SELU_ALPHA),
+    "Reciprocal": lambda x: 1 / x,
+    "Inv": lambda x: 1 / x,
+    "IsNan": lambda x: tf.not_equal(x, x),
+    "IsInf": lambda x: tf.equal(tf.abs(x), math.inf),
+    "IsFinite": lambda x: tf.abs(x) < math.inf,
+    "DivNoNan": lambda x, y: tf.where(tf.equal(y, 0), 0.0, x / y),
+    "MulNoNan": lambda x, y: tf.where(tf.equal(y, 0), 0.0, x * y),
+    "Xdivy": lambda x, y: tf.where(tf.equal(x, 0), 0.0, x / y),
+    "Xlogy": lambda x, y: tf.where(tf.equal(x, 0), 0.0, x * tf.math.log(y)),
+    "Xlog1py": lambda x, y: tf.where(tf.equal(x, 0), 0.0, x * _log1p(y)),
+    "ClipByValue": lambda x, low, high: tf.maximum(tf.minimum(x, high), low),
+    "Div": lambda x, y: x / y if x.dtype.is_floating else _truncated_quotient(x, y),
+    "TruncateDiv": _truncated_quotient,
+    "Mod": _truncated_remainder,
+    "TruncateMod": _truncated_remainder,
+    "AddN": lambda *terms: functools.reduce(tf.add, terms),
+    "Invert": lambda x: -1 - x,
+    "BitwiseAnd": _bitwise_and,
+    "BitwiseOr": lambda x, y: tf.bitwise.bitwise_xor(x, y) + _bitwise_and(x, y),
+}
+
+
+@ARITHMETIC.on(*FORMULAS)
+def by_formula(node: Node) -> Replacement:
+    if node.inputs[0].dtype not in ("float32", "int32", "int64"):
+        return None
+    return trace(FORMULAS[node.op], *node.inputs)

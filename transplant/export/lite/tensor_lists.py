@@ -1,0 +1,70 @@
+"""Replaces the TensorLists of loops, such as a recurrent layer's, with plain tensors that stack their items."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from transplant.export.graph import Graph, Node, Replacement, Rules, Value
+from transplant.export.tracing import fused, rewrite, tensor_of, trace, value_of
+from transplant.layers.kernels.table import dim, dims
+
+LISTS = Rules()
+LIST_OPS = tuple(f"TensorList{name}" for name in ("FromTensor", "Reserve", "GetItem", "SetItem", "Stack", "Length"))
+
+
+def lower_tensor_lists(graph: Graph) -> None:
+    nodes = [node for node in graph.all_nodes() if any(x.dtype == "variant" for x in (*node.inputs, *node.outputs))]
+    if not nodes or any(node.op not in (*LIST_OPS, "While") for node in nodes):
+        return
+    items: dict[Value, Value] = {}  # for each list, one of its items
+    links = []
+    for node in nodes:
+        if node.op == "While":
+            test, step = node.bodies
+            carried = zip(node.inputs, node.outputs, test.inputs, step.inputs, step.outputs, strict=True)
+            links += [same for same in carried if same[0].dtype == "variant"]
+        elif node.op == "TensorListFromTensor" and node.inputs[0].rank:
+            items[node.output] = Value(node.inputs[0].dtype, node.inputs[0].shape[1:])
+        elif node.op == "TensorListSetItem" and node.inputs[2].shape is not None:
+            items[node.inputs[0]] = items[node.output] = node.inputs[2]
+    for _ in links:  # enough rounds to reach through nested loops
+        for same in links:
+            if item := next((items[value] for value in same if value in items), None):
+                items.update(dict.fromkeys(same, item))
+    if any(x.dtype == "variant" and x not in items for node in nodes for x in (*node.inputs, *node.outputs)):
+        return
+    for value, item in items.items():
+        value.dtype, value.shape, value.stand_in = item.dtype, (None,) * (item.rank + 1), None
+    rewrite(graph, LISTS)
+
+
+@LISTS.on("TensorListFromTensor", "TensorListStack")
+def same_tensor(node: Node) -> Replacement:
+    return node.inputs[0]
+
+
+@LISTS.on("TensorListReserve")
+def reserve(node: Node) -> Replacement:
+    """The items' shape may not be known yet: the first write broadcasts to it."""
+    ones = [1] * (node.output.rank - 1)
+    return trace(lambda count: tf.zeros([count, *ones], node.output.dtype), node.inputs[1])
+
+
+@LISTS.on("TensorListLength")
+def length(node: Node) -> Replacement:
+    return trace(lambda stack: dim(stack, 0), node.inputs[0])
+
+
+@LISTS.on("TensorListGetItem")
+def get_item(node: Node) -> Replacement:
+    return trace(tf.gather, *node.inputs[:2])
+
+
+@LISTS.on("TensorListSetItem")
+def set_item(node: Node) -> Replacement:
+    def updated(stack: Any, index: Any, item: Any) -> Any:
+        stack = tf.broadcast_to(stack, [dim(stack, 0), *dims(item)])
+        inputs = [stack, tf.expand_dims(item, 0), tf.stack([index, *[0] * item.shape.rank])]
+        return tensor_of(fused("DynamicUpdateSlice", [value_of(x) for x in inputs], tuple(stack.shape)))
+
+    return trace(updated, *node.inputs) if not node.attrs.get("resize_if_index_out_of_bounds") else None

@@ -1,0 +1,55 @@
+"""A loaded file, behind one interface for all formats."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from transplant.errors import TransplantError, first_line
+from transplant.export.quiet import quiet
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Call it with one array an input, in the model's order; it returns one array an output."""
+
+    run: Callable[[list[np.ndarray]], Sequence[Any]]
+    input_shapes: list[tuple[int | None, ...]]
+    model: Any = None  # the reloaded Keras model, where the file holds one
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        shapes = [np.shape(array) for array in arrays]
+        # Some runtimes resize a fixed axis without complaint, and then compute nonsense.
+        if not fits(shapes, self.input_shapes):
+            raise TransplantError(f"The saved file takes inputs of shapes {self.input_shapes}, not {shapes}.")
+        try:
+            with quiet():
+                return [np.asarray(output) for output in self.run([np.asarray(x, order="C") for x in arrays])]
+        except TransplantError:
+            raise
+        except Exception as problem:
+            raise TransplantError(f"The saved file fails on inputs of shapes {shapes}: {cause(problem)}") from problem
+
+
+def fits(shapes: Sequence[Sequence[int]], declared: Sequence[Sequence[int | None]]) -> bool:
+    """Whether each shape is one that the declared shape, with None for a free axis, allows."""
+    return len(shapes) == len(declared) and all(
+        len(shape) == len(allowed) and all(wanted in (None, size) for size, wanted in zip(shape, allowed, strict=True))
+        for shape, allowed in zip(shapes, declared, strict=True)
+    )
+
+
+def require_names(kind: str, wanted: Sequence[str], found: Sequence[str]) -> None:
+    if missing := [name for name in wanted if name not in found]:
+        raise TransplantError(f"The saved file has no {kind} named '{missing[0]}'. It has: {', '.join(found)}.")
+
+
+def cause(problem: Exception) -> str:
+    """One line of a library's error. TensorFlow and Keras put a preamble and a stack before the cause."""
+    lines = [line.strip() for line in str(problem).replace("\x1b[1m", "").replace("\x1b[0m", "").splitlines()]
+    lines = [line for line in lines if line]
+    for before, line in zip(lines, lines[1:], strict=False):
+        if line.startswith("[[{{node") or line.startswith("Arguments received by"):
+            return before[:400]
+    return first_line(problem)

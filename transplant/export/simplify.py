@@ -1,0 +1,149 @@
+"""Rewrites that drop needless operators and shape arithmetic, and give the rest one spelling."""
+
+import numpy as np
+import tensorflow as tf
+
+from transplant.export.graph import Node, Replacement, Rules, Value, constant
+from transplant.export.tracing import call_op, trace
+
+SIMPLIFY = Rules()
+RESHAPES = ("Reshape", "Squeeze", "ExpandDims")
+
+
+@SIMPLIFY.on("Add", "BiasAdd")
+def one_addition(node: Node) -> Replacement:
+    return node.becomes("AddV2", node.inputs) if node.attrs.get("data_format") != b"NCHW" else None
+
+
+@SIMPLIFY.on("Sub")
+def subtracted_constant(node: Node) -> Replacement:
+    x, other = node.inputs
+    if other.is_constant and other.dtype == "float32":
+        return node.becomes("AddV2", [x, constant(-other.array)])
+    return None
+
+
+@SIMPLIFY.on("AddV2", "Mul", "Maximum", "Minimum")
+def constant_comes_second(node: Node) -> Replacement:
+    first, second = node.inputs
+    return node.but([second, first]) if first.is_constant and not second.is_constant else None
+
+
+@SIMPLIFY.on("AddV2", "Mul", "RealDiv", "Pow")
+def neutral_constant(node: Node) -> Replacement:
+    x, other = node.inputs
+    if not other.is_constant or x.shape is None or x.shape != node.output.shape:
+        return None
+    return x if np.all(other.array == (0 if node.op == "AddV2" else 1)) else None
+
+
+@SIMPLIFY.on("Cast")
+def cast_to_itself(node: Node) -> Replacement:
+    return node.inputs[0] if node.inputs[0].dtype == node.output.dtype else None
+
+
+@SIMPLIFY.on("Pad", "PadV2", "MirrorPad")
+def plain_padding(node: Node) -> Replacement:
+    x, amounts, *fill = node.inputs
+    if amounts.is_constant and not amounts.array.any():
+        return x
+    if fill and fill[0].is_constant and fill[0].array == 0:
+        return node.becomes("Pad", [x, amounts])
+    return None
+
+
+@SIMPLIFY.on("Transpose")
+def needless_transpose(node: Node) -> Replacement:
+    x, order = node.inputs
+    if not order.is_constant or x.shape is None:
+        return None
+    if x.op == "Transpose" and x.node.inputs[1].is_constant:
+        return node.but([x.node.inputs[0], constant(x.node.inputs[1].array[order.array])])
+    if list(order.array) == list(range(x.rank)):
+        return x
+    moved = [axis for axis in order.array if x.shape[axis] != 1]
+    return _reshaped(node, x) if moved == sorted(moved) else None
+
+
+@SIMPLIFY.on(*RESHAPES)
+def needless_reshape(node: Node) -> Replacement:
+    """With at most one free axis, the target is a constant that holds -1, and earlier reshapes do not matter."""
+    x = node.inputs[0]
+    if node.op == "ExpandDims" and x.op == "Squeeze" and node.inputs[1].is_constant:
+        axes = [axis % node.output.rank for axis in x.node.attrs["squeeze_dims"]]
+        if axes == [node.inputs[1].array.item() % node.output.rank]:
+            return x.node.inputs[0]
+    if node.op == "Reshape" and (x.op in RESHAPES or not node.inputs[1].is_constant or x.shape == node.output.shape):
+        return _reshaped(node, x.node.inputs[0] if x.op in RESHAPES else x)
+    return None
+
+
+def _reshaped(node: Node, x: Value) -> Value | None:
+    shape = node.output.shape
+    if shape is None or shape.count(None) > 1 or 0 in shape:
+        return None
+    if shape == x.shape:
+        return x
+    return node.becomes("Reshape", [x, constant([-1 if size is None else size for size in shape], "int32")])
+
+
+@SIMPLIFY.on("ConcatV2")
+def token_before_a_batch(node: Node) -> Replacement:
+    """Joining a class token, repeated for a free batch, needs the batch's size. Padding and adding does not."""
+    *parts, axis = node.inputs
+    tokens = {part: _repeated_constant(part) for part in parts}
+    others = [part for part in parts if tokens[part] is None]
+    if len(others) != 1 or len(parts) == 1 or not axis.is_constant or node.output.dtype != "float32":
+        return None
+    x, along = others[0], int(axis.array)
+    if any(part.shape is None or part.shape[along] is None for part in parts):
+        return None
+    known = [token for token in tokens.values() if token is not None]
+    shape = list(np.broadcast_shapes((1,) * x.rank, *(_without(token, x.rank, along) for token in known)))
+    pieces = []
+    for part in parts:
+        shape[along] = part.shape[along]
+        pieces.append(np.broadcast_to(np.float32(0) if part is x else tokens[part], shape))
+    amounts = [[0, 0] for _ in shape]
+    amounts[along] = [
+        sum(p.shape[along] for p in side) for side in (parts[: parts.index(x)], parts[parts.index(x) + 1 :])
+    ]
+    return trace(lambda x, added: tf.pad(x, amounts) + added, x, constant(np.concatenate(pieces, along)))
+
+
+def _repeated_constant(value: Value) -> np.ndarray | None:
+    if value.op == "Fill":
+        return value.node.inputs[1].array
+    if value.op not in ("BroadcastTo", "Tile") or (array := value.node.inputs[0].array) is None or value.shape is None:
+        return None
+    sizes = zip(array.shape[::-1], value.shape[::-1], strict=False)
+    return array if value.op == "BroadcastTo" or all(size in (1, tiled) for size, tiled in sizes) else None
+
+
+def _without(array: np.ndarray, rank: int, axis: int) -> tuple[int, ...]:
+    shape = [1] * (rank - array.ndim) + list(array.shape)
+    shape[axis] = 1
+    return tuple(shape)
+
+
+@SIMPLIFY.on("AddV2", "Mul", "Relu", "Relu6", "LeakyRelu", "Sigmoid", "Tanh")
+def stay_in_2d(node: Node) -> Replacement:
+    """A 1-D convolution runs as a 2-D one. Squeezing later lets what follows fold into it."""
+    x, *others = node.inputs
+    if x.op != "Squeeze" or x.uses > 1 or x.rank != 3 or x.node.attrs["squeeze_dims"] not in ([1], [-3]):
+        return None
+    if not all(
+        other.is_constant and other.rank <= 3 and other.array.size in other.shape[-1:] + (1,) for other in others
+    ):
+        return None
+    flat = [constant(other.array.reshape(other.shape[-1:])) for other in others]
+    return trace(lambda *xs: tf.squeeze(call_op(node.op, xs, node.attrs)[0], [1]), x.node.inputs[0], *flat)
+
+
+@SIMPLIFY.on("ExpandDims")
+def pad_in_2d(node: Node) -> Replacement:
+    x, axis = node.inputs
+    if x.op != "Pad" or x.uses > 1 or x.rank != 3 or not (axis.is_constant and x.node.inputs[1].is_constant):
+        return None
+    amounts = np.insert(x.node.inputs[1].array, axis.array.item() % 4, 0, axis=0)
+    return trace(lambda x, axis: tf.pad(tf.expand_dims(x, axis), amounts), x.node.inputs[0], axis)

@@ -1,0 +1,240 @@
+"""Turns calls of TensorFlow functions into nodes of the inference graph, and folds constants on the way.
+
+Weights never enter a TensorFlow graph: copying them into protocol buffers is what makes converters slow.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import op_def_library, op_def_registry
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.ops import control_flow_util_v2
+
+from transplant.export.graph import Graph, Node, Rules, Value, constant
+
+SMALL = 64  # constants up to this many elements are visible to shape inference
+PASS_THROUGH = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "EnsureShape")
+
+
+class Tracer(FuncGraph):
+    """A scratch graph, which infers shapes. `trace` and `rewrite` work inside `with Tracer().as_default()`."""
+
+    def __init__(self) -> None:
+        super().__init__("tracer")
+        self.layer = ""
+        self.known: dict[Any, Value] = {}
+        self.arrays: dict[int, Value] = {}  # by the identity of a variable's handle, so that tied weights stay one
+
+
+def tracer() -> Tracer:
+    graph = tf.compat.v1.get_default_graph()
+    assert isinstance(graph, Tracer)
+    return graph
+
+
+def trace(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function of tensors on values, and returns its result as values."""
+    tensors = tf.nest.map_structure(lambda x: tensor_of(x) if isinstance(x, Value) else x, arguments)
+    return tf.nest.map_structure(value_of, function(*tensors))
+
+
+def tensor_of(value: Value) -> Any:
+    if value.stand_in is None or value.stand_in.graph is not tracer():
+        if value.is_constant and value.array.size <= SMALL:
+            value.stand_in = tf.constant(value.array, value.dtype)
+        else:
+            value.stand_in = tf.compat.v1.placeholder(value.dtype, value.shape)
+        tracer().known[value.stand_in.ref()] = value
+    return value.stand_in
+
+
+def value_of(tensor: Any) -> Value:
+    return _read([tf.convert_to_tensor(tensor)], tracer().known)[0]
+
+
+def fused(op: str, inputs: Sequence[Value], shape: Any, **attrs: Any) -> Value:
+    return Node(op, list(inputs), attrs, [Value(inputs[0].dtype, shape)], tracer().layer).output
+
+
+def call_op(op: str, tensors: Sequence[Any], attrs: dict[str, Any]) -> list[Any]:
+    """Adds a TensorFlow operator, given a flat list of inputs, to the default graph."""
+    remaining, arguments, inferred = list(tensors), {}, set()
+    for argument in _definition(op).input_arg:
+        inferred |= {argument.type_attr, argument.number_attr, argument.type_list_attr}
+        if argument.number_attr or argument.type_list_attr:
+            count = attrs[argument.number_attr] if argument.number_attr else len(attrs[argument.type_list_attr])
+            arguments[argument.name], remaining = remaining[:count], remaining[count:]
+        else:
+            arguments[argument.name] = remaining.pop(0)
+    given = {name: value for name, value in attrs.items() if name not in inferred}
+    return tf.nest.flatten(op_def_library.apply_op(op, **arguments, **given))
+
+
+def rewrite(graph: Graph, *rule_sets: Rules) -> None:
+    """Applies the rules, inside loops and branches too, until none applies."""
+    matching = functools.cache(lambda op: [rule for rules in rule_sets for rule in rules.matching(op)])
+    changed = True
+    while changed:
+        graph.count_uses()
+        replaced: dict[Value, Value] = {}
+        for node in graph.nodes():
+            node.inputs = [replaced.get(value, value) for value in node.inputs]
+            for body in node.bodies:
+                rewrite(body, *rule_sets)
+            tracer().layer = node.layer
+            result = next((found for rule in matching(node.op) if (found := rule(node)) is not None), None)
+            if result is not None:
+                for old, new in zip(node.outputs, [result] if isinstance(result, Value) else result, strict=True):
+                    _refine(new, old.shape)
+                    new.uses += old.uses
+                    replaced[old] = new
+        graph.outputs = [replaced.get(value, value) for value in graph.outputs]
+        changed = bool(replaced)
+
+
+_definition = functools.cache(op_def_registry.get)
+
+
+def _shape(tensor: Any) -> Any:
+    return None if tensor.shape.rank is None else tuple(tensor.shape)
+
+
+def _refine(value: Value, shape: Any) -> None:
+    if shape is None or value.is_static or value.shape == shape:
+        return
+    if value.shape is not None and len(value.shape) == len(shape):
+        shape = tuple(other if size is None else size for size, other in zip(value.shape, shape, strict=True))
+    if value.shape is None or len(value.shape) == len(shape):
+        value.shape = shape
+        if value.stand_in is not None:
+            value.stand_in.set_shape(shape)
+
+
+def _read(tensors: Sequence[Any], known: dict[Any, Value]) -> list[Value]:
+    stack = list(tensors)
+    while stack:
+        if stack[-1].ref() in known:
+            stack.pop()
+            continue
+        op = stack[-1].op
+        if waiting := [tensor for tensor in op.inputs if tensor.ref() not in known]:
+            stack.extend(waiting)
+            continue
+        for tensor, value in zip(op.outputs, _read_op(op, [known[x.ref()] for x in op.inputs]), strict=True):
+            _refine(value, _shape(tensor))
+            known[tensor.ref()] = value
+    return [known[tensor.ref()] for tensor in tensors]
+
+
+def _read_op(op: Any, inputs: list[Value]) -> list[Value]:
+    if op.type in PASS_THROUGH:
+        return inputs
+    if op.type == "Const":
+        return [constant(tf.make_ndarray(op.get_attr("value")))]
+    if op.type == "Placeholder":
+        return [_captured(op.outputs[0])]
+    if op.type == "ReadVariableOp":
+        return inputs
+    if op.type == "ResourceGather":
+        return [trace(functools.partial(tf.gather, batch_dims=op.get_attr("batch_dims")), *inputs)]
+    if op.type in ("PartitionedCall", "StatefulPartitionedCall"):
+        return _inline(_function(op, "f", op.inputs), inputs)
+    if op.type in ("If", "StatelessIf"):
+        return _read_branches(op, inputs)
+    if op.type in ("While", "StatelessWhile"):
+        return _read_loop(op, inputs)
+    attrs = {attr.name: op.get_attr(attr.name) for attr in _definition(op.type).attr}
+    if (arrays := _evaluate(op, inputs, attrs)) is not None:
+        return [constant(array) for array in arrays]
+    outputs = op.outputs
+    if op.graph is not tracer() or not all(x.shape.is_fully_defined() for x in outputs):
+        outputs = call_op(op.type, [tensor_of(x) for x in inputs], attrs)  # folded inputs can reveal more of a shape
+    values = [Value(x.dtype.name, _shape(x), stand_in=x) for x in outputs]
+    tracer().known.update((value.stand_in.ref(), value) for value in values)
+    return Node(op.type, inputs, attrs, values, tracer().layer).outputs
+
+
+def _captured(placeholder: Any) -> Value:
+    outside = next(outer for outer, inner in tracer().captures if inner is placeholder)
+    if id(outside) not in tracer().arrays:
+        content = outside
+        if outside.dtype == tf.resource:
+            with tf.init_scope():
+                dtype = outside._handle_data.shape_and_type[0].dtype
+                content = tf.raw_ops.ReadVariableOp(resource=outside, dtype=dtype)
+        tracer().arrays[id(outside)] = constant(content._numpy())  # a view: `numpy()` would copy
+    return tracer().arrays[id(outside)]
+
+
+def _evaluate(op: Any, inputs: list[Value], attrs: dict[str, Any]) -> list[Any] | None:
+    """The outputs, where they are known before the model runs."""
+    if op.type in ("Shape", "Size", "ZerosLike", "OnesLike") and inputs[0].is_static:
+        shape, dtype = inputs[0].shape, op.outputs[0].dtype.name
+        if op.type in ("Shape", "Size"):
+            return [np.array(shape if op.type == "Shape" else np.prod(shape), dtype)]
+        return [np.full(shape, op.type == "OnesLike", dtype)]
+    if op.type == "Rank" and inputs[0].shape is not None:
+        return [np.int32(inputs[0].rank)]
+    if _definition(op.type).is_stateful or any(x.dtype == tf.variant for x in op.outputs):
+        return None
+    arrays = [value.array for value in inputs]
+    measured = inputs[0].node.inputs[0] if op.type in ("StridedSlice", "GatherV2") and inputs[0].op == "Shape" else None
+    if measured is not None and measured.shape is not None:
+        arrays[0] = np.array([-1 if size is None else size for size in measured.shape], inputs[0].dtype)
+    if any(array is None for array in arrays):
+        return None
+    with tf.init_scope(), tf.device("CPU"):
+        tensors, flat_attrs = [tf.constant(array) for array in arrays], sum(attrs.items(), ())
+        results = execute.execute(op.type, len(op.outputs), tensors, flat_attrs, context.context())
+    results = [x._numpy() for x in results]
+    return None if measured is not None and np.any(results[0] < 0) else results
+
+
+def _function(op: Any, attribute: str, arguments: Sequence[Any]) -> Any:
+    # The graph that was traced knows shapes that its serialized form has lost.
+    kept = {"then_branch": "_true_graph", "else_branch": "_false_graph", "body": "_body_graph", "cond": "_cond_graph"}
+    return getattr(op, kept.get(attribute, ""), None) or control_flow_util_v2.get_func_graph(
+        op, [x.shape for x in arguments], op.get_attr(attribute).name
+    )
+
+
+def _inline(function: Any, arguments: Sequence[Value]) -> list[Value]:
+    return _read(function.outputs, {x.ref(): value for x, value in zip(function.inputs, arguments, strict=True)})
+
+
+def _body(function: Any, outer: Sequence[Value], shapes: dict[int, Any]) -> Graph:
+    """The function as a graph of the arguments that `shapes` lists; the others are constants."""
+    inner = [Value(value.dtype, shapes[i]) if i in shapes else value for i, value in enumerate(outer)]
+    return Graph([inner[i] for i in shapes], _inline(function, inner))
+
+
+def _read_branches(op: Any, inputs: list[Value]) -> list[Value]:
+    condition, *arguments = inputs
+    branches = [_function(op, name, op.inputs[1:]) for name in ("then_branch", "else_branch")]
+    if condition.is_constant:
+        return _inline(branches[0 if condition.array else 1], arguments)
+    shapes = {i: value.shape for i, value in enumerate(arguments) if not value.is_constant}
+    bodies = [_body(branch, arguments, shapes) for branch in branches]
+    outputs = [Value(x.dtype.name, _shape(x)) for x in op.outputs]
+    return Node("If", [condition, *(arguments[i] for i in shapes)], {}, outputs, tracer().layer, bodies).outputs
+
+
+def _read_loop(op: Any, inputs: list[Value]) -> list[Value]:
+    test, step = (_function(op, name, op.outputs) for name in ("cond", "body"))
+    shapes = {}
+    for i, (before, after) in enumerate(zip(step.inputs, step.outputs, strict=True)):
+        while after.op.type == "Identity":
+            after = after.op.inputs[0]
+        if after is not before:
+            shapes[i] = _shape(before)
+        elif not inputs[i].is_constant:
+            shapes[i] = inputs[i].shape
+    bodies = [_body(test, inputs, shapes), _body(step, inputs, shapes)]
+    bodies[1].outputs = [bodies[1].outputs[i] for i in shapes]
+    outputs = {i: Value(inputs[i].dtype, shape) for i, shape in shapes.items()}
+    Node("While", [inputs[i] for i in shapes], {}, list(outputs.values()), tracer().layer, bodies)
+    return [outputs.get(i, value) for i, value in enumerate(inputs)]
