@@ -12,6 +12,7 @@ from transplant.layers.formula import Formula
 from transplant.layers.padding import Pad
 from transplant.layers.pooling import AdaptiveAvgPool, AdaptiveMaxPool, AvgPool, MaxPool, MaxUnpool
 from transplant.layers.resize import Resize
+from transplant.layers.sampling import GridSample
 from transplant.layers.weight import Weight
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "AdaptiveMaxPool",
     "AvgPool",
     "Formula",
+    "GridSample",
     "MaxPool",
     "MaxUnpool",
     "Pad",

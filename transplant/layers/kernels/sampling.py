@@ -1,0 +1,114 @@
+"""Reading a channels-last tensor between its pixels."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from transplant.layers.kernels.resize_taps import cubic_weight
+from transplant.layers.kernels.spatial import before_axes, reshaped, spatial_lengths, widened
+from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
+
+GRID_MODES = ("bilinear", "nearest", "bicubic")
+GRID_PADDING_MODES = ("zeros", "border", "reflection")
+
+
+class PixelTap(NamedTuple):
+    """Along one axis: the pixel that each sample reads, as a whole float that may lie outside, and its weight."""
+
+    position: Tensor
+    weight: Tensor
+
+
+def pixel_rows(x: Tensor, width: Length) -> Tensor:
+    """`x` as rows of `width` channels, then one row of zeros for the samples that fall outside."""
+    return tf.pad(tf.reshape(x, [-1, width]), [[0, 1], [0, 0]])
+
+
+def read_pixels(
+    rows: Tensor, origins: Tensor, lengths: list[Length], taps: list[list[PixelTap]], pitch: Length = 1
+) -> Tensor:
+    """The weighted sum over every combination of one tap an axis, with a last axis of channels.
+
+    An image begins at row `origins` of `rows`, and its pixels lie `pitch` rows apart.
+    """
+    outside = dim(rows, 0) - 1
+    choices = []
+    for axis, (n, along) in enumerate(zip(lengths, taps, strict=True)):
+        options = []
+        for position, weight in along:
+            inside = tf.logical_and(position >= 0, position < tf.cast(n, position.dtype))
+            offset = tf.cast(tf.where(inside, position, 0), tf.int32) * (pitch * math.prod(lengths[axis + 1 :]))
+            options.append((offset + origins if axis == 0 else offset, inside, weight))
+        choices.append(options)
+    terms = []
+    for (row, inside, weight), *others in itertools.product(*choices):
+        for other in others:
+            row, inside, weight = row + other[0], tf.logical_and(inside, other[1]), weight * other[2]
+        terms.append(tf.gather(rows, tf.where(inside, row, outside)) * tf.expand_dims(tf.cast(weight, rows.dtype), -1))
+    return sum(terms[1:], terms[0])
+
+
+def neighbour_taps(coordinates: Tensor) -> list[PixelTap]:
+    left = tf.floor(coordinates)
+    fraction = coordinates - left
+    return [PixelTap(left, 1 - fraction), PixelTap(left + 1, fraction)]
+
+
+def grid_boundary(length: Tensor, padding_mode: str, corners: bool) -> Callable[[Tensor], Tensor]:
+    """What brings a coordinate back inside an axis."""
+
+    def clip(coordinates: Tensor) -> Tensor:
+        # On a tie the gradient goes to the first argument; PyTorch gives the border none.
+        return tf.minimum(length - 1, tf.maximum(tf.zeros_like(length), coordinates))
+
+    def reflect(coordinates: Tensor) -> Tensor:
+        low, period = (0.0, tf.maximum(2 * (length - 1), 1)) if corners else (-0.5, 2 * length)
+        distance = tf.abs(coordinates - low)
+        distance -= tf.floor(distance / period) * period
+        return clip(tf.minimum(distance, period - distance) + low)
+
+    return {"zeros": tf.identity, "border": clip, "reflection": reflect}[padding_mode]
+
+
+def grid_taps(unit: Tensor, n: Length, mode: str, padding_mode: str, corners: bool) -> list[PixelTap]:
+    length = tf.cast(n, unit.dtype)
+    coordinates = (unit + 1) * ((length - 1) / 2) if corners else (unit + 1) * (length / 2) - 0.5
+    confine = grid_boundary(length, padding_mode, corners)
+    if mode == "nearest":
+        return [PixelTap(tf.round(confine(coordinates)), tf.ones_like(unit))]
+    if mode == "bilinear":
+        return neighbour_taps(confine(coordinates))
+    left = tf.floor(coordinates)
+    fraction = coordinates - left
+    return [PixelTap(confine(left + shift), cubic_weight(tf.abs(fraction - shift), -0.75)) for shift in (-1, 0, 1, 2)]
+
+
+def check_grid_modes(mode: str, padding_mode: str) -> None:
+    for name, value, known in [("mode", mode, GRID_MODES), ("padding_mode", padding_mode, GRID_PADDING_MODES)]:
+        if value not in known:
+            raise ValueError(f"`{name}` must be one of {', '.join(known)}. Received: {value!r}")
+
+
+@kernel
+def grid_sample(
+    x: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = False
+) -> Tensor:
+    """`grid` is PyTorch's: (batch, *output lengths, axes), with the last spatial axis' coordinate first."""
+    check_grid_modes(mode, padding_mode)
+    lengths = spatial_lengths(x)
+    rank = len(lengths)
+    if rank not in ((2,) if mode == "bicubic" else (2, 3)):
+        raise ValueError(f"Sampling needs 2 spatial axes, or 3 unless the mode is bicubic. Received shape {x.shape}.")
+    if not grid.shape.is_compatible_with([x.shape[0], *[None] * rank, rank]):
+        raise ValueError(
+            f"For an input {x.shape}, `grid` must be (batch, {rank} lengths, {rank}). Received: {grid.shape}"
+        )
+    batch, channels, sizes = dim(x, 0), dim(x, -1), dims(grid)[1:-1]
+    units = tf.unstack(reshaped(widened(grid), [batch, math.prod(sizes), rank]), axis=2)[::-1]
+    taps = [grid_taps(unit, n, mode, padding_mode, bool(align_corners)) for unit, n in zip(units, lengths, strict=True)]
+    origins = before_axes(tf.range(batch) * math.prod(lengths), 1)
+    y = read_pixels(pixel_rows(widened(x), channels), origins, lengths, taps)
+    return reshaped(tf.cast(y, x.dtype), [batch, *sizes, channels])

@@ -1,0 +1,35 @@
+"""The layer for `F.grid_sample`."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from transplant.layers.base import KernelLayer
+from transplant.layers.kernels.sampling import check_grid_modes, grid_sample
+
+
+@keras.saving.register_keras_serializable("transplant")
+class GridSample(KernelLayer):
+    """Reads a channels-last image or volume at given places, as `torch.nn.functional.grid_sample` does.
+
+    Call it on `[x, grid]`. The grid is PyTorch's: `(batch, height, width, 2)` holding (x, y), or
+    `(batch, depth, height, width, 3)` holding (x, y, z), where -1 and 1 are the input's ends.
+
+    Args:
+        mode: "bilinear", "nearest" or, for images, "bicubic".
+        padding_mode: What lies outside the input: "zeros", "border" or "reflection".
+        align_corners: Whether -1 and 1 are the centres of the corner pixels, rather than their outer edges.
+    """
+
+    def __init__(
+        self, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = False, **kwargs: Any
+    ) -> None:
+        check_grid_modes(mode, padding_mode)
+        # Mixed precision would round the grid to a fraction of a pixel, so only `x` is cast.
+        options = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+        super().__init__(options, **{"autocast": False, **kwargs})
+
+    def call(self, inputs: Any) -> Any:
+        x, grid = self.unpack(inputs, ["x", "grid"])
+        return grid_sample(tf.cast(x, self.compute_dtype), grid, **self.options)
