@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+from ai_edge_litert.interpreter import Interpreter
 
 from transplant import export
 from transplant.export.lite.report import operators
@@ -79,3 +80,17 @@ def check(model, path, sizes=(5, 8), **options):
 
 def lite_operators(path):
     return [name for name, _, _ in operators(path.read_bytes())]
+
+
+def execution_plan(path, arrays):
+    """What really runs: DELEGATE for each part that XNNPACK takes, and the operators that it leaves."""
+    interpreter = Interpreter(str(path))
+    names = [detail["name"] for detail in interpreter.get_input_details()]
+    interpreter.get_signature_runner()(**dict(zip(names, arrays, strict=True)))
+    producers = {index: op for op in interpreter._get_ops_details() for index in op["outputs"]}  # delegates come last
+    plan, wanted = {}, [detail["index"] for detail in interpreter.get_output_details()]
+    while wanted:
+        if (op := producers.get(wanted.pop())) and op["index"] not in plan:
+            plan[op["index"]] = op["op_name"]
+            wanted += list(op["inputs"])
+    return list(plan.values())[::-1]

@@ -12,11 +12,14 @@ from transplant.export.options import Options
 from transplant.export.replay import replay
 from transplant.export.runner import Runner, require_names
 
+v1 = tf.compat.v1
+
 SIGNATURE = "serving_default"
 LARGEST_INLINE = 4096  # elements; larger constants become variables, which lie outside the 2 GB protocol buffer
 
 
 def write(model: Any, path: Path, options: Options) -> list[str]:
+    """Builds the signature by hand: `tf.saved_model.save` would put the inputs' names in lower case."""
     with lean_graph(model, options.static_shapes) as graph:
         pass
     variables: dict[Value, Any] = {}
@@ -26,20 +29,24 @@ def write(model: Any, path: Path, options: Options) -> list[str]:
             return tf.constant(value.array)
         if value not in variables:
             with tf.init_scope():
-                variables[value] = tf.Variable(value.array, trainable=False, name="weight")
-        return tf.convert_to_tensor(variables[value])
+                start = v1.placeholder(value.dtype, value.shape)
+                variables[value] = v1.Variable(start, trainable=False, use_resource=True, name="weight")
+        return variables[value].value()
 
-    def serve(*inputs: Any) -> dict[str, Any]:
-        return dict(zip(model.output_names, replay(graph, inputs, read), strict=True))
-
-    specs = [tf.TensorSpec(v.shape, v.dtype, x.name) for v, x in zip(graph.inputs, model.inputs, strict=True)]
-    module = tf.Module()
-    signature = tf.function(serve, autograph=False).get_concrete_function(*specs)
-    module.weights = list(variables.values())
-    tf.saved_model.save(
-        module, str(path), {SIGNATURE: signature}, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    )
-    return [f"signature {SIGNATURE}: {', '.join(x.name for x in model.inputs)} -> {', '.join(model.output_names)}"]
+    names = [x.name for x in model.inputs]
+    with tf.Graph().as_default():
+        inputs = [v1.placeholder(x.dtype, x.shape, "input") for x in graph.inputs]
+        outputs = [tf.identity(y, "output") for y in replay(graph, inputs, read)]
+        signature = v1.saved_model.predict_signature_def(
+            dict(zip(names, inputs, strict=True)), dict(zip(model.output_names, outputs, strict=True))
+        )
+        with v1.Session(config=v1.ConfigProto(device_count={"GPU": 0})) as session:
+            starts = {variable.initial_value: value.array for value, variable in variables.items()}
+            session.run([variable.initializer for variable in variables.values()], starts)
+            builder = v1.saved_model.Builder(str(path))
+            builder.add_meta_graph_and_variables(session, [tf.saved_model.SERVING], {SIGNATURE: signature})
+        builder.save()
+    return [f"signature {SIGNATURE}: {', '.join(names)} -> {', '.join(model.output_names)}"]
 
 
 def load(path: Path, input_names: list[str], output_names: list[str]) -> Runner:

@@ -43,10 +43,19 @@ def _erfc(x: Any) -> Any:
 
 
 def _log1p(x: Any) -> Any:
-    # Dividing by the x that was really added undoes the rounding of 1 + x.
-    total = 1 + x
-    return tf.where(
-        tf.abs(x) < 0.5, tf.where(tf.equal(total, 1), x, tf.math.log(total) * x / (total - 1)), tf.math.log(total)
+    # Near zero, 1 + x loses the digits of x; log(1 + x) is also 2 atanh(x / (2 + x)).
+    z = x / (2 + x)
+    series = z * _polynomial(lambda square: 2 * math.atanh(square**0.5) / square**0.5, z * z, 0, 1 / 9, 4)
+    return tf.where(tf.abs(x) < 0.5, series, tf.math.log(1 + x))
+
+
+def _expm1(x: Any) -> Any:
+    return tf.where(tf.abs(x) < 1, tf.tanh(x * 0.5) * (tf.exp(x) + 1), tf.exp(x) - 1)
+
+
+def _power_of_two(exponent: Any) -> Any:
+    return tf.gather(
+        np.left_shift(np.ones(64, exponent.dtype.name), np.arange(64, dtype=exponent.dtype.name)), exponent
     )
 
 
@@ -86,7 +95,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "Erf": _erf,
     "Erfc": _erfc,
     "Log1p": _log1p,
-    "Expm1": lambda x: tf.where(tf.abs(x) < 1, tf.tanh(x * 0.5) * (tf.exp(x) + 1), tf.exp(x) - 1),
+    "Expm1": _expm1,
     "Tan": lambda x: tf.sin(x) / tf.cos(x),
     "Atan": lambda x: tf.atan2(x, tf.ones_like(x)),
     "Asin": lambda x: tf.atan2(x, tf.sqrt((1 - x) * (1 + x))),
@@ -98,7 +107,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "Atanh": lambda x: 0.5 * (_log1p(x) - _log1p(-x)),
     "Softplus": lambda x: tf.nn.relu(x) + _log1p(tf.exp(-tf.abs(x))),
     "Softsign": lambda x: x / (1 + tf.abs(x)),
-    "Selu": lambda x: tf.nn.relu(x) * SELU_SCALE + tf.nn.elu(tf.minimum(x, 0.0)) * (SELU_SCALE * SELU_ALPHA),
+    "Selu": lambda x: tf.nn.relu(x) * SELU_SCALE + _expm1(tf.minimum(x, 0.0)) * (SELU_SCALE * SELU_ALPHA),
     "Reciprocal": lambda x: 1 / x,
     "Inv": lambda x: 1 / x,
     "IsNan": lambda x: tf.not_equal(x, x),
@@ -116,6 +125,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "TruncateMod": _truncated_remainder,
     "AddN": lambda *terms: functools.reduce(tf.add, terms),
     "Invert": lambda x: -1 - x,
+    "LeftShift": lambda x, count: x * _power_of_two(count),
+    "RightShift": lambda x, count: x // _power_of_two(count),
     "BitwiseAnd": _bitwise_and,
     "BitwiseOr": lambda x, y: tf.bitwise.bitwise_xor(x, y) + _bitwise_and(x, y),
 }

@@ -67,7 +67,14 @@ def _power(x: Any, exponent: Any) -> Any:
     return result
 
 
+def _xor(x: Any, y: Any) -> Any:
+    """On the two 32-bit halves of each number."""
+    halves = [tf.bitcast(tf.broadcast_to(part, tf.shape(x + y)), tf.int32) for part in (x, y)]
+    return tf.bitcast(tf.bitwise.bitwise_xor(*halves), tf.int64)
+
+
 INTEGER_FORMULAS: dict[str, Callable[..., Any]] = {
+    "BitwiseXor": _xor,
     "FloorDiv": _floor_divide,
     "Abs": lambda x: tf.maximum(x, -x),
     "Sign": lambda x: tf.maximum(tf.minimum(x, 1), -1),

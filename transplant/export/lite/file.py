@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 from transplant.errors import UnsupportedError
@@ -17,9 +16,11 @@ from transplant.export.lite.arithmetic import ARITHMETIC
 from transplant.export.lite.delegate import FOR_XNNPACK
 from transplant.export.lite.dtypes import DTYPES
 from transplant.export.lite.flatbuffer import SIGNATURE, serialize
+from transplant.export.lite.flex import flex_signature
 from transplant.export.lite.operators import SELECTION, is_builtin
 from transplant.export.lite.ranks import RANKS
-from transplant.export.lite.report import describe
+from transplant.export.lite.report import describe, operators
+from transplant.export.lite.slices import SLICES
 from transplant.export.lite.structure import STRUCTURE
 from transplant.export.lite.tensor_lists import lower_tensor_lists
 from transplant.export.options import Options
@@ -31,7 +32,7 @@ from transplant.export.tracing import rewrite
 def write(model: Any, path: Path, options: Options) -> list[str]:
     with lean_graph(model, options.static_shapes) as graph:
         lower_tensor_lists(graph)
-        rewrite(graph, SIMPLIFY, LINEAR_FORMS, ARITHMETIC, STRUCTURE, DTYPES, RANKS, FOR_XNNPACK)
+        rewrite(graph, SIMPLIFY, LINEAR_FORMS, ARITHMETIC, STRUCTURE, DTYPES, SLICES, RANKS, FOR_XNNPACK)
         _separate_outputs(graph)
         rewrite(graph, SELECTION)
         if options.quantize in quantize.WEIGHT_RULES:
@@ -87,12 +88,13 @@ def _refuse_flex(graph: Graph, options: Options) -> None:
 
 def load(path: Path, input_names: list[str], output_names: list[str]) -> Runner:
     interpreter = Interpreter(str(path))
-    if any(op["op_name"].startswith("Flex") for op in interpreter._get_ops_details()):
-        interpreter = tf.lite.Interpreter(str(path))
     signature = interpreter.get_signature_runner(SIGNATURE)
     details = signature.get_input_details()
     require_names("input", input_names, list(details))
     require_names("output", output_names, list(signature.get_output_details()))
+    content = np.memmap(path, mode="r")
+    if any(name.startswith("Flex") for name, _, _ in operators(content)):
+        signature = flex_signature(path.read_bytes())
 
     def run(arrays: list[np.ndarray]) -> list[Any]:
         outputs = signature(**dict(zip(input_names, arrays, strict=True)))

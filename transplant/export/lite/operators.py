@@ -23,7 +23,7 @@ BOOL = ("bool",)
 class Builtin:
     name: str
     dtypes: tuple[str, ...] = FLOAT  # of the inputs that carry data
-    max_rank: int = 8
+    max_rank: int = 6  # XNNPACK fails on more, where it should leave the operator to the plain kernel
     indices: tuple[int, ...] = ()  # inputs that are axes, sizes or amounts, which every kernel takes as int32
     positions: tuple[int, ...] = ()  # other inputs that are not data
     settings: Callable[[Node], Settings] | None = None
@@ -150,7 +150,6 @@ ELEMENTWISE: dict[str, Builtin] = {
     "LogicalOr": Builtin("LOGICAL_OR", BOOL, 4),
     "LogicalNot": Builtin("LOGICAL_NOT", BOOL),
     "BitwiseXor": Builtin("BITWISE_XOR", ("int32",), 4),
-    "RightShift": Builtin("RIGHT_SHIFT", ("int32",), 4),
     "SelectV2": Builtin("SELECT_V2", ANY, 5, positions=(0,)),
 }
 BUILTINS: dict[str, Builtin] = {
@@ -191,11 +190,11 @@ BUILTINS: dict[str, Builtin] = {
     "Unique": Builtin(
         "UNIQUE", NUMBERS, settings=lambda n: ("Unique", {"idxOutType": tensor_type(n.outputs[1].dtype)})
     ),
-    "Cast": Builtin("CAST", (*ANY, "uint8", "int8", "int16", "float16", "float64", "complex64")),
+    "Cast": Builtin("CAST", (*ANY, "uint8", "int8", "int16", "float16", "float64", "complex64"), 8),
     "Bitcast": Builtin("BITCAST", NUMBERS),
-    "Shape": Builtin("SHAPE", ANY, settings=lambda node: ("Shape", {"outType": tensor_type(node.output.dtype)})),
-    "Rank": Builtin("RANK", ANY),
-    "Reshape": Builtin("RESHAPE", ANY, indices=(1,)),
+    "Shape": Builtin("SHAPE", ANY, 8, settings=lambda node: ("Shape", {"outType": tensor_type(node.output.dtype)})),
+    "Rank": Builtin("RANK", ANY, 8),
+    "Reshape": Builtin("RESHAPE", ANY, 8, indices=(1,)),
     "ExpandDims": Builtin("EXPAND_DIMS", ANY, indices=(1,)),
     "Squeeze": Builtin("SQUEEZE", ANY, settings=_from("Squeeze", squeezeDims="squeeze_dims")),
     "Transpose": Builtin("TRANSPOSE", ANY, 6, indices=(1,)),
@@ -220,11 +219,11 @@ BUILTINS: dict[str, Builtin] = {
         indices=(1,),
         settings=lambda node: ("MirrorPad", {"mode": getattr(schema.MirrorPadMode, node.attrs["mode"].decode())}),
     ),
-    "ReverseV2": Builtin("REVERSE_V2", ANY, indices=(1,)),
-    "Tile": Builtin("TILE", ANY, indices=(1,)),
-    "BroadcastTo": Builtin("BROADCAST_TO", ANY, indices=(1,)),
+    "ReverseV2": Builtin("REVERSE_V2", ANY, 8, indices=(1,)),
+    "Tile": Builtin("TILE", ANY, 8, indices=(1,)),
+    "BroadcastTo": Builtin("BROADCAST_TO", ANY, 8, indices=(1,)),
     "BroadcastArgs": Builtin("BROADCAST_ARGS", ("int32", "int64")),
-    "Fill": Builtin("FILL", ANY, indices=(0,)),
+    "Fill": Builtin("FILL", ANY, 8, indices=(0,)),
     "ZerosLike": Builtin("ZEROS_LIKE", NUMBERS),
     "Range": Builtin("RANGE", NUMBERS),
     "OneHot": Builtin("ONE_HOT", ANY, indices=(1,), positions=(0,), settings=_from("OneHot", axis="axis")),
@@ -232,12 +231,13 @@ BUILTINS: dict[str, Builtin] = {
     "GatherV2": Builtin(
         "GATHER",
         ANY,
+        8,
         indices=(2,),
         positions=(1,),
         settings=lambda node: ("Gather", {"axis": int(node.inputs[2].array), "batchDims": node.attrs["batch_dims"]}),
         inputs=lambda node: node.inputs[:2],
     ),
-    "GatherNd": Builtin("GATHER_ND", ANY, positions=(1,)),
+    "GatherNd": Builtin("GATHER_ND", ANY, 8, positions=(1,)),
     "ScatterNd": Builtin("SCATTER_ND", NUMBERS, indices=(0, 2)),
     **{
         f"UnsortedSegment{kind}": Builtin(f"UNSORTED_SEGMENT_{kind.upper()}", NARROW, indices=(1, 2))

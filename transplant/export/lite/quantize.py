@@ -10,6 +10,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from transplant.errors import TransplantError, UnsupportedError
 from transplant.export.graph import Graph, Node, Replacement, Rules, Value, constant
+from transplant.export.lite.flex import invoke
 from transplant.export.lite.report import counted, operators
 from transplant.export.runner import fits
 
@@ -147,13 +148,7 @@ def _activations(content: bytes, sample: list[np.ndarray]) -> dict[str, np.ndarr
         experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
         experimental_preserve_all_tensors=True,
     )
-    inputs = [detail["index"] for detail in interpreter.get_input_details()]
-    for index, array in zip(inputs, sample, strict=True):
-        interpreter.resize_tensor_input(index, array.shape)
-    interpreter.allocate_tensors()
-    for index, array in zip(inputs, sample, strict=True):
-        interpreter.set_tensor(index, array)
-    interpreter.invoke()
+    invoke(interpreter, sample)
     computed = {index for op in interpreter._get_ops_details() for index in op["outputs"]}
     found = {}
     for detail in interpreter.get_tensor_details():

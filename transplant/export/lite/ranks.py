@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from transplant.export.graph import Node, Replacement, Rules
@@ -19,7 +20,7 @@ def product(sizes: Sequence[Any]) -> Any:
     return functools.reduce(operator.mul, sizes, 1)
 
 
-def _is_too_high(node: Node) -> bool:
+def is_too_high(node: Node) -> bool:
     known = all(x.shape is not None for x in node.inputs)
     return known and max(x.rank for x in (*node.inputs, *node.outputs)) > BUILTINS[node.op].max_rank
 
@@ -37,7 +38,7 @@ def _broadcast_shape(shapes: Sequence[Sequence[Any]]) -> list[Any]:
 
 @RANKS.on(*ELEMENTWISE)
 def elementwise_when_flat(node: Node) -> Replacement:
-    if not _is_too_high(node):
+    if not is_too_high(node):
         return None
 
     def flat(*inputs: Any) -> Any:
@@ -60,13 +61,13 @@ def product_with_one_batch_axis(node: Node) -> Replacement:
         (result,) = call_op(node.op, stacks, node.attrs)
         return tf.reshape(result, batch + dims(result)[-2:])
 
-    return trace(merged, *node.inputs) if _is_too_high(node) else None
+    return trace(merged, *node.inputs) if is_too_high(node) else None
 
 
 @RANKS.on("Transpose")
 def transpose_run_by_run(node: Node) -> Replacement:
     """Brings each run of neighbouring axes to its place with a transpose of rank 4."""
-    if not _is_too_high(node) or not node.inputs[1].is_constant:
+    if not is_too_high(node) or not node.inputs[1].is_constant:
         return None
     order = node.inputs[1].array.tolist()
 
@@ -85,11 +86,70 @@ def transpose_run_by_run(node: Node) -> Replacement:
     return trace(stepwise, node.inputs[0])
 
 
-def _along(x: Any, axis: int, change: Callable[[Any], Any]) -> Any:
+def _around(x: Any, axis: int) -> Any:
+    sizes = dims(x)
+    return tf.reshape(x, [product(sizes[:axis]), sizes[axis], product(sizes[axis + 1 :])])
+
+
+def along(x: Any, axis: int, change: Callable[[Any], Any]) -> Any:
     """Applies a change of the middle axis of a rank-3 tensor to one axis of x."""
     sizes = dims(x)
-    changed = change(tf.reshape(x, [product(sizes[:axis]), sizes[axis], product(sizes[axis + 1 :])]))
+    changed = change(_around(x, axis))
     return tf.reshape(changed, [*sizes[:axis], dims(changed)[1], *sizes[axis + 1 :]])
+
+
+@RANKS.on("Squeeze", "ExpandDims")
+def by_reshape(node: Node) -> Replacement:
+    def reshaped(x: Any) -> Any:
+        sizes = dims(x)
+        if node.op == "ExpandDims":
+            sizes.insert(node.inputs[1].array.item() % node.output.rank, 1)
+        dropped = [axis % len(sizes) for axis in node.attrs.get("squeeze_dims", [])]
+        return tf.reshape(x, [size for axis, size in enumerate(sizes) if axis not in dropped])
+
+    known = node.inputs[1].is_constant if node.op == "ExpandDims" else node.attrs["squeeze_dims"]
+    return trace(reshaped, node.inputs[0]) if known and is_too_high(node) else None
+
+
+@RANKS.on("Softmax", "LogSoftmax")
+def softmax_of_rows(node: Node) -> Replacement:
+    def flat(x: Any) -> Any:
+        return tf.reshape(call_op(node.op, [tf.reshape(x, [-1, dims(x)[-1]])], node.attrs)[0], dims(x))
+
+    return trace(flat, *node.inputs) if is_too_high(node) else None
+
+
+@RANKS.on("Mean", "Sum", "Prod", "Max", "Min", "Any", "All")
+def reduce_axis_by_axis(node: Node) -> Replacement:
+    if not is_too_high(node) or not node.inputs[1].is_constant:
+        return None
+    axes = np.ravel(node.inputs[1].array % node.inputs[0].rank).tolist()
+
+    def stepwise(x: Any) -> Any:
+        for axis in axes:
+            x = along(x, axis, lambda x: call_op(node.op, [x, tf.constant([1])], {"keep_dims": True})[0])
+        return x if node.attrs["keep_dims"] else tf.squeeze(x, axes)
+
+    return trace(stepwise, node.inputs[0])
+
+
+@RANKS.on("ConcatV2")
+def join_in_rank_3(node: Node) -> Replacement:
+    def joined(first: Any, *others: Any) -> Any:
+        axis = int(node.inputs[-1].array) % first.shape.rank
+        return along(first, axis, lambda x: tf.concat([x, *(_around(other, axis) for other in others)], 1))
+
+    return trace(joined, *node.inputs[:-1]) if is_too_high(node) else None
+
+
+@RANKS.on("Pack", "Unpack")
+def stack_by_joining(node: Node) -> Replacement:
+    axis = node.attrs["axis"]
+    if not is_too_high(node):
+        return None
+    if node.op == "Pack":
+        return trace(lambda *parts: tf.concat([tf.expand_dims(part, axis) for part in parts], axis), *node.inputs)
+    return trace(lambda x: [tf.gather(x, index, axis=axis) for index in range(node.attrs["num"])], *node.inputs)
 
 
 @RANKS.on("Pad", "PadV2")
@@ -100,70 +160,17 @@ def pad_axis_by_axis(node: Node) -> Replacement:
         for axis in range(x.shape.rank):
             if known is None or known[axis].any():
                 pair = amounts[axis] if known is None else known[axis].tolist()
-                x = _along(x, axis, functools.partial(tf.pad, paddings=[[0, 0], pair, [0, 0]], constant_values=fill))
+                x = along(x, axis, functools.partial(tf.pad, paddings=[[0, 0], pair, [0, 0]], constant_values=fill))
         return x
 
-    return trace(stepwise, *node.inputs) if _is_too_high(node) else None
+    return trace(stepwise, *node.inputs) if is_too_high(node) else None
 
 
 @RANKS.on("Slice")
 def slice_axis_by_axis(node: Node) -> Replacement:
     def stepwise(x: Any, begin: Any, size: Any) -> Any:
         for axis in range(x.shape.rank):
-            x = _along(x, axis, functools.partial(tf.slice, begin=[0, begin[axis], 0], size=[-1, size[axis], -1]))
+            x = along(x, axis, functools.partial(tf.slice, begin=[0, begin[axis], 0], size=[-1, size[axis], -1]))
         return x
 
-    return trace(stepwise, *node.inputs) if _is_too_high(node) else None
-
-
-@RANKS.on("StridedSlice")
-def plain_strided_slice(node: Node) -> Replacement:
-    """One entry an axis, with no ellipsis and no new axis; XNNPACK also takes no slice that drops an axis."""
-    x, attrs = node.inputs[0], node.attrs
-    if x.shape is None or not node.inputs[1].is_static:
-        return None
-    count = node.inputs[1].shape[0]
-    drops = attrs["shrink_axis_mask"] and x.dtype == "float32" and node.inputs[1].is_constant
-    if not (attrs["ellipsis_mask"] or attrs["new_axis_mask"] or count != x.rank or drops or _is_too_high(node)):
-        return None
-
-    def flagged(mask: str, entry: int) -> bool:
-        return bool(attrs[f"{mask}_mask"] >> entry & 1)
-
-    def sliced(x: Any, *bounds: Any) -> Any:
-        begin, end, step = (
-            tf.unstack(tensor) if value.array is None else value.array.tolist()
-            for tensor, value in zip(bounds, node.inputs[1:], strict=True)
-        )
-        cuts, dropped, added = [], [], []
-        named = sum(not flagged("ellipsis", i) and not flagged("new_axis", i) for i in range(count))
-        for i in range(count):
-            if flagged("ellipsis", i):
-                cuts += [slice(None)] * (x.shape.rank - named)
-            elif flagged("new_axis", i):
-                added.append(len(cuts) - len(dropped) + len(added))
-            elif flagged("shrink_axis", i):
-                dropped.append(len(cuts))
-                start = (
-                    begin[i] if isinstance(begin[i], int) else begin[i] % tf.cast(dims(x)[len(cuts)], begin[i].dtype)
-                )
-                cuts.append(slice(start, (start + 1 or None) if isinstance(start, int) else start + 1))
-            else:
-                cuts.append(
-                    slice(None if flagged("begin", i) else begin[i], None if flagged("end", i) else end[i], step[i])
-                )
-        cuts += [slice(None)] * (x.shape.rank - len(cuts))
-        whole = [cut.start is None and cut.stop is None and (cut.step is None or _is_one(cut.step)) for cut in cuts]
-        if x.shape.rank > BUILTINS[node.op].max_rank:
-            for axis, cut in enumerate(cuts):
-                x = x if whole[axis] else _along(x, axis, operator.itemgetter((slice(None), cut, slice(None))))
-        elif not all(whole):
-            x = x[tuple(cuts)]
-        x = tf.squeeze(x, dropped) if dropped else x
-        return functools.reduce(tf.expand_dims, added, x)
-
-    return trace(sliced, *node.inputs)
-
-
-def _is_one(step: Any) -> bool:
-    return isinstance(step, int) and step == 1
+    return trace(stepwise, *node.inputs) if is_too_high(node) else None

@@ -1,0 +1,68 @@
+"""Strided slices in the one form that every kernel takes."""
+
+import functools
+import operator
+from typing import Any
+
+import tensorflow as tf
+
+from transplant.export.graph import Node, Replacement, Rules
+from transplant.export.lite.operators import BUILTINS
+from transplant.export.lite.ranks import along, is_too_high
+from transplant.export.tracing import trace
+from transplant.layers.kernels.table import dims
+
+SLICES = Rules()
+
+
+@SLICES.on("StridedSlice")
+def plain_strided_slice(node: Node) -> Replacement:
+    """One entry an axis, with no ellipsis and no new axis; XNNPACK also takes no slice that drops an axis."""
+    x, attrs = node.inputs[0], node.attrs
+    if x.shape is None or not node.inputs[1].is_static:
+        return None
+    count = node.inputs[1].shape[0]
+    drops = attrs["shrink_axis_mask"] and x.dtype == "float32" and node.inputs[1].is_constant
+    if not (attrs["ellipsis_mask"] or attrs["new_axis_mask"] or count != x.rank or drops or is_too_high(node)):
+        return None
+
+    def flagged(mask: str, entry: int) -> bool:
+        return bool(attrs[f"{mask}_mask"] >> entry & 1)
+
+    def sliced(x: Any, *bounds: Any) -> Any:
+        begin, end, step = (
+            tf.unstack(tensor) if value.array is None else value.array.tolist()
+            for tensor, value in zip(bounds, node.inputs[1:], strict=True)
+        )
+        cuts, dropped, added = [], [], []
+        named = sum(not flagged("ellipsis", i) and not flagged("new_axis", i) for i in range(count))
+        for i in range(count):
+            if flagged("ellipsis", i):
+                cuts += [slice(None)] * (x.shape.rank - named)
+            elif flagged("new_axis", i):
+                added.append(len(cuts) - len(dropped) + len(added))
+            elif flagged("shrink_axis", i):
+                dropped.append(len(cuts))
+                start = (
+                    begin[i] if isinstance(begin[i], int) else begin[i] % tf.cast(dims(x)[len(cuts)], begin[i].dtype)
+                )
+                cuts.append(slice(start, (start + 1 or None) if isinstance(start, int) else start + 1))
+            else:
+                cuts.append(
+                    slice(None if flagged("begin", i) else begin[i], None if flagged("end", i) else end[i], step[i])
+                )
+        cuts += [slice(None)] * (x.shape.rank - len(cuts))
+        whole = [cut.start is None and cut.stop is None and (cut.step is None or _is_one(cut.step)) for cut in cuts]
+        if x.shape.rank > BUILTINS[node.op].max_rank:
+            for axis, cut in enumerate(cuts):
+                x = x if whole[axis] else along(x, axis, operator.itemgetter((slice(None), cut, slice(None))))
+        elif not all(whole):
+            x = x[tuple(cuts)]
+        x = tf.squeeze(x, dropped) if dropped else x
+        return functools.reduce(tf.expand_dims, added, x)
+
+    return trace(sliced, *node.inputs)
+
+
+def _is_one(step: Any) -> bool:
+    return isinstance(step, int) and step == 1
