@@ -4,6 +4,10 @@ import numpy as np
 import tensorflow as tf
 import torch
 from ai_edge_litert.interpreter import Interpreter
+from hypothesis import settings
+
+# Each example traces a graph, so these tests draw half as many as the profile asks for.
+fewer_examples = settings(max_examples=settings().max_examples // 2)
 
 
 def noise(*shape, seed=0):

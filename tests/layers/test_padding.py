@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_checks import channels_last, check, check_against, noise
+from kernel_checks import channels_last, check, check_against, fewer_examples, noise
 
 from transplant.layers.kernels.padding import PAD_MODES, pad
 from transplant.layers.kernels.table import dim
@@ -15,6 +15,7 @@ def torch_order(pairs):
 
 
 @pytest.mark.parametrize("mode", PAD_MODES)
+@fewer_examples
 @given(pairs=st.lists(st.tuples(st.integers(-2, 3), st.integers(-2, 3)), min_size=1, max_size=3))
 def test_every_mode_pads_and_crops(mode, pairs):
     x, value = noise(2, 3, *[7, 9, 8][: len(pairs)]), 0.5 if mode == "constant" else 0

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from kernel_checks import assert_same, channels_last, check, check_against, gradients, noise
+from kernel_checks import assert_same, channels_last, check, check_against, fewer_examples, gradients, noise
 
 from transplant.layers.kernels.pooling import avg_pool, max_pool, max_pool_with_indices
 from transplant.layers.kernels.pooling_adaptive import adaptive_avg_pool, adaptive_max_pool
@@ -38,6 +38,7 @@ def windows(draw, dilated=False):
     return lengths, {**options, "dilation": dilation} if dilated else options
 
 
+@fewer_examples
 @given(windows() | windows(dilated=True))
 def test_max_pool(window):
     lengths, options = window
@@ -45,6 +46,7 @@ def test_max_pool(window):
     check_against(lambda x: max_pool(x, **options), lambda x: torch_function("max_pool", x)(x, **options), x)
 
 
+@fewer_examples
 @given(windows(dilated=True), st.booleans())
 def test_max_pool_with_indices(window, infinite):
     lengths, options = window
@@ -54,6 +56,7 @@ def test_max_pool_with_indices(window, infinite):
     check_against(lambda x: max_pool_with_indices(x, **options), lambda x: pool(x, **options, return_indices=True), x)
 
 
+@fewer_examples
 @given(windows(), st.booleans(), st.sampled_from([None, None, 3]))
 def test_avg_pool(window, count_include_pad, divisor):
     lengths, options = window
@@ -74,6 +77,7 @@ def test_a_window_of_dynamic_size(pool, reference):
     )
 
 
+@fewer_examples
 @given(st.lists(st.tuples(st.integers(1, 20), st.none() | st.integers(1, 9)), min_size=1, max_size=3))
 def test_adaptive_pools(axes):
     x, wanted = with_ties(*[n for n, _ in axes]), [out for _, out in axes]
@@ -90,6 +94,7 @@ def test_an_infinity_stays_in_its_adaptive_window():
     check(lambda x: adaptive_avg_pool(x, (5, 3)), [channels_last(x)], channels_last(F.adaptive_avg_pool2d(x, (5, 3))))
 
 
+@fewer_examples
 @given(windows(), st.booleans())
 def test_max_unpool(window, sized):
     lengths, options = window
@@ -122,6 +127,7 @@ def test_the_last_write_wins_even_where_the_window_does_not_overlap():
     check(lambda x, i: max_unpool(x, i, 2), [channels_last(values), channels_last(indices)], expected, 0)
 
 
-def test_an_index_past_the_end_does_not_reach_the_next_sample():
+@pytest.mark.parametrize("indices", [[2, 1], [0, -1]])
+def test_an_index_out_of_range_does_not_reach_another_sample(indices):
     with pytest.raises(tf.errors.InvalidArgumentError):
-        max_unpool(tf.ones([2, 1, 1]), tf.constant(np.int64([[[2]], [[1]]])), 2)
+        max_unpool(tf.ones([2, 1, 1]), tf.constant(np.int64(indices).reshape(2, 1, 1)), 2)

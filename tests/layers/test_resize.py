@@ -5,7 +5,17 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from kernel_checks import assert_same, channels_last, check, check_against, lite_interpreter, noise, run_lite, traced
+from kernel_checks import (
+    assert_same,
+    channels_last,
+    check,
+    check_against,
+    fewer_examples,
+    lite_interpreter,
+    noise,
+    run_lite,
+    traced,
+)
 
 from transplant.layers.kernels.resize import RESIZE_MODES, resize, scaled_length
 
@@ -31,12 +41,13 @@ def resizes(draw, mode):
 
 
 @pytest.mark.parametrize("mode", RESIZE_MODES)
+@fewer_examples
 @given(data=st.data())
 def test_values_equal_interpolate(mode, data):
     lengths, options = data.draw(resizes(mode))
     x = noise(2, 3, *lengths)
     expected = F.interpolate(x, **options)
-    # For an output one pixel wide, PyTorch's antialiasing kernel applies the first row's weights to every row.
+    # For an output one pixel wide, PyTorch's antialiasing disagrees with its own result on the transposed image.
     assume(not options.get("antialias") or expected.shape[-1] > 1)
     check(lambda x: resize(x, **options), [channels_last(x)], channels_last(expected))
 

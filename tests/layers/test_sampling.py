@@ -12,6 +12,7 @@ from kernel_checks import (
     channels_last,
     check,
     check_against,
+    fewer_examples,
     gradients,
     lite_interpreter,
     noise,
@@ -64,6 +65,7 @@ def pairs(least, most):
     return st.tuples(st.integers(least, most), st.integers(least, most))
 
 
+@fewer_examples
 @given(pairs(1, 4), pairs(1, 2), pairs(0, 3), pairs(1, 3))
 def test_unfold_and_fold(kernel_size, dilation, padding, stride):
     window, x = (kernel_size, dilation, padding, stride), noise(2, 3, 13, 10)

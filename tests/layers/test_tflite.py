@@ -59,9 +59,18 @@ def operators(interpreter):
     return {operator["op_name"] for operator in interpreter._get_ops_details()}
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize("lengths", FORMULAS, ids=lambda lengths: f"{len(lengths)}-D")
-def test_builtin_operators_suffice(lengths, dynamic):
+@pytest.mark.parametrize(
+    ("rank", "dynamic"),
+    [
+        (1, True),
+        (2, False),
+        (2, True),
+        (3, False),
+        *(pytest.param(*row, marks=pytest.mark.slow) for row in [(1, False), (3, True)]),
+    ],
+)
+def test_builtin_operators_suffice(rank, dynamic):
+    lengths = list(FORMULAS)[rank - 1]
     formulas = [Formula(text) for text in FORMULAS[lengths]]
 
     def everything(x):
@@ -76,3 +85,10 @@ def test_builtin_operators_suffice(lengths, dynamic):
     for x in examples[: 1 + dynamic]:
         x = np.round(x * 2)  # for ties
         assert_same(run_lite(interpreter, [x]), [output.numpy() for output in everything(tf.constant(x))])
+
+
+def test_small_integers_are_padded_and_resized():
+    x = np.arange(24, dtype="uint8").reshape(1, 3, 4, 2)
+    formula = Formula("resize(pad(x, [[0, 0], [1, 0], [0, 0], [0, 0]], value=200), scale_factor=[1, 2])")
+    expected = np.pad(x, [[0, 0], [1, 0], [0, 0], [0, 0]], constant_values=200).repeat(2, 2)
+    assert_same(run_lite(lite_interpreter(traced(formula, [x], dynamic=True)), [x]), expected)

@@ -43,8 +43,8 @@ def padded_sources(n: Length, before: Length, after: Length, mode: str) -> Tenso
 
 
 def pad_with_value(x: Tensor, amounts: list[list[Length]], value: Any) -> Tensor:
-    if x.dtype == tf.bool:
-        return tf.cast(pad_with_value(tf.cast(x, tf.int32), amounts, tf.cast(value, tf.bool)), tf.bool)
+    if x.dtype in (tf.bool, tf.uint8, tf.int8, tf.int16):  # TFLite pads small integers only when they are quantized.
+        return tf.cast(pad_with_value(tf.cast(x, tf.int32), amounts, tf.cast(value, x.dtype)), x.dtype)
     if len(amounts) > MOST_PADDED_AXES:
         for axis, (before, after) in enumerate(amounts):
             if not (known_equal(before, 0) and known_equal(after, 0)):

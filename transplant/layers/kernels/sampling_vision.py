@@ -77,7 +77,8 @@ def roi_align(
 
 def grouped_product(columns: Tensor, weight: Tensor, groups: int) -> Tensor:
     """Multiplies rows of (kernel elements * channels) by a convolution's weight."""
-    elements, inputs, outputs = weight.shape[0] * weight.shape[1], *weight.shape[2:]
+    height, width, inputs, outputs = weight.shape
+    elements = height * width
     if groups == 1:
         return tf.matmul(columns, tf.reshape(weight, [-1, outputs]))
     columns = tf.reshape(columns, [-1, elements, groups, inputs])

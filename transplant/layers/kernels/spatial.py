@@ -33,7 +33,7 @@ def per_axis(name: str, value: Any, rank: int) -> list[Any]:
 def lengths_per_axis(name: str, value: Any, rank: int, least: int = 1) -> list[Length]:
     lengths = per_axis(name, value, rank)
     for length in lengths:
-        if not tf.is_tensor(length) and not (isinstance(length, numbers.Integral) and length >= least):
+        if not tf.is_tensor(length) and not (isinstance(length, numbers.Integral) and int(length) >= least):
             raise ValueError(f"`{name}` must hold integers of at least {least}. Received: {value}")
     return [tf.cast(length, tf.int32) if tf.is_tensor(length) else int(length) for length in lengths]
 

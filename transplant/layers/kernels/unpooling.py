@@ -28,7 +28,7 @@ def max_unpool(
 ) -> Tensor:
     """Writes `x` at `indices` into zeros.
 
-    The window says nothing about whether indices repeat: ENet pools 3x3 windows that overlap, and unpools as 2x2.
+    The window says nothing about whether indices repeat: a model may pool 3x3 windows, and unpool as 2x2.
     """
     if not indices.dtype.is_integer or not x.shape.is_compatible_with(indices.shape):
         raise ValueError(
@@ -38,8 +38,8 @@ def max_unpool(
     batch, channels, area = dim(x, 0), dim(x, -1), math.prod(sizes)
     total = batch * area * channels
     indices = tf.cast(indices, tf.int32)
-    # An index past the end must fail, as in PyTorch, and not write into the next sample.
-    escape = tf.cast(tf.reduce_max(indices) >= area, tf.int32) * total
+    # An index out of range must fail, as in PyTorch, and not write into another sample.
+    escape = tf.cast((tf.reduce_min(indices) < 0) | (tf.reduce_max(indices) >= area), tf.int32) * total
     origins = before_axes(tf.range(batch) * (area * channels), len(sizes) + 1) + tf.range(channels) + escape
     targets, values = tf.reshape(indices * channels + origins, [-1]), tf.reshape(x, [-1])
 
@@ -49,4 +49,4 @@ def max_unpool(
     is_last = tf.equal(tf.gather(tf.math.unsorted_segment_max(order, targets, total), targets), order)
     finite = tf.maximum(tf.minimum(values, x.dtype.max), x.dtype.min)
     values = tf.where(is_last, values, finite - tf.stop_gradient(finite))
-    return reshaped(tf.scatter_nd(tf.expand_dims(targets, 1), values, [total]), [batch, *sizes, channels])
+    return reshaped(tf.math.unsorted_segment_sum(values, targets, total), [batch, *sizes, channels])
