@@ -18,7 +18,7 @@ class Function(keras.layers.Layer):
         self.function = function
 
     def call(self, inputs):
-        return self.function(*inputs)
+        return self.function(*keras.tree.flatten(inputs))
 
 
 def randomized(model):

@@ -1,5 +1,6 @@
 """A loaded file, behind one interface for all formats."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,7 +50,7 @@ def cause(problem: Exception) -> str:
     """One line of a library's error. TensorFlow and Keras put a preamble and a stack before the cause."""
     lines = [line.strip() for line in str(problem).replace("\x1b[1m", "").replace("\x1b[0m", "").splitlines()]
     lines = [line for line in lines if line]
-    for before, line in zip(lines, lines[1:], strict=False):
+    for before, line in itertools.pairwise(lines):
         if line.startswith("[[{{node") or line.startswith("Arguments received by"):
             return before[:400]
     return first_line(problem)

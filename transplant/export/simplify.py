@@ -52,6 +52,20 @@ def plain_padding(node: Node) -> Replacement:
     return None
 
 
+@SIMPLIFY.on("StridedSlice")
+def slice_of_everything(node: Node) -> Replacement:
+    x, *bounds = node.inputs
+    if x.shape is None or x.shape != node.output.shape or not all(bound.is_constant for bound in bounds):
+        return None
+    if any(node.attrs[f"{mask}_mask"] for mask in ("ellipsis", "new_axis", "shrink_axis")):
+        return None
+    for axis, (begin, _, step) in enumerate(zip(*(bound.array for bound in bounds), strict=True)):
+        is_open = (begin == 0 or node.attrs["begin_mask"] >> axis & 1) and node.attrs["end_mask"] >> axis & 1
+        if step != 1 or (x.shape[axis] is None and not is_open):
+            return None
+    return x
+
+
 @SIMPLIFY.on("Transpose")
 def needless_transpose(node: Node) -> Replacement:
     x, order = node.inputs
@@ -133,7 +147,7 @@ def stay_in_2d(node: Node) -> Replacement:
     if x.op != "Squeeze" or x.uses > 1 or x.rank != 3 or x.node.attrs["squeeze_dims"] not in ([1], [-3]):
         return None
     if not all(
-        other.is_constant and other.rank <= 3 and other.array.size in other.shape[-1:] + (1,) for other in others
+        other.is_constant and other.rank <= 3 and other.array.size in (1, *other.shape[-1:]) for other in others
     ):
         return None
     flat = [constant(other.array.reshape(other.shape[-1:])) for other in others]

@@ -1,21 +1,187 @@
-"""Spellings that XNNPACK, the CPU delegate, takes whole. Each operator that it leaves splits the graph."""
+"""Spellings that XNNPACK, the CPU delegate, takes. Each operator that it leaves splits the graph in two."""
 
-from transplant.export.graph import Node, Replacement, Rules, constant
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from transplant.export.graph import Node, Replacement, Rule, Rules, constant
+from transplant.export.lite.ranks import is_too_high
+from transplant.export.tracing import fused, trace
 
 FOR_XNNPACK = Rules()
+MOST_JOINED = 5  # inputs of one concatenation
+MOST_PIECES = 16  # beyond this many slices or copies, one plain kernel is cheaper than the split that it causes
 
 
-@FOR_XNNPACK.on("Relu", "Relu6")
+def on_floats(*ops: str) -> Callable[[Rule], Rule]:
+    """Registers a rule for operators of a float32 tensor of known rank, whose other inputs are constants."""
+
+    def register(rule: Rule) -> Rule:
+        def guarded(node: Node) -> Replacement:
+            x, *others = node.inputs
+            return rule(node) if x.dtype == "float32" and x.rank and all(v.is_constant for v in others) else None
+
+        return FOR_XNNPACK.on(*ops)(guarded)
+
+    return register
+
+
+def _cut(x: Any, axis: int, start: int, stop: int) -> Any:
+    return x[(*[slice(None)] * (axis % x.shape.rank), slice(start, stop))]
+
+
+@on_floats("Relu", "Relu6")
 def activation_after_arithmetic(node: Node) -> Replacement:
     x = node.inputs[0]
-    if x.op in ("AddV2", "Mul") and x.uses <= 1 and x.dtype == "float32" and "activation" not in x.node.attrs:
-        return x.node.but(activation=node.op) if x.rank <= 6 else None
+    if x.op in ("AddV2", "Mul") and x.uses <= 1 and not is_too_high(x.node) and "activation" not in x.node.attrs:
+        return x.node.but(activation=node.op)
     return None
 
 
-@FOR_XNNPACK.on("Squeeze", "ExpandDims")
+@on_floats("Squeeze", "ExpandDims")
 def as_reshape(node: Node) -> Replacement:
     shape = node.output.shape
     if shape is None or shape.count(None) > 1 or 0 in shape:
         return None
     return node.becomes("Reshape", [node.inputs[0], constant([-1 if n is None else n for n in shape], "int32")])
+
+
+@on_floats("Pow")
+def small_power(node: Node) -> Replacement:
+    x, exponent = node.inputs
+    if exponent.rank or exponent.array not in (2, 3, 4):
+        return None
+    return trace(lambda x: functools.reduce(tf.multiply, [x] * int(exponent.array)), x)
+
+
+@on_floats("SplitV")
+def uneven_split(node: Node) -> Replacement:
+    axis = int(node.inputs[2].array)
+    sizes = [value.shape[axis] for value in node.outputs]
+    if not all(sizes) or len(sizes) > MOST_PIECES:
+        return None
+    stops = np.cumsum(sizes).tolist()
+    return trace(lambda x: [_cut(x, axis, b - n, b) for n, b in zip(sizes, stops, strict=True)], node.inputs[0])
+
+
+@on_floats("Unpack")
+def unstack(node: Node) -> Replacement:
+    axis, count = node.attrs["axis"], node.attrs["num"]
+    if count > MOST_PIECES:
+        return None
+    return trace(lambda x: [tf.squeeze(_cut(x, axis, i, i + 1), [axis]) for i in range(count)], *node.inputs)
+
+
+@FOR_XNNPACK.on("Pack")
+def stack(node: Node) -> Replacement:
+    if node.output.dtype != "float32" or node.output.rank < 2:
+        return None
+    axis = node.attrs["axis"]
+    return trace(lambda *parts: tf.concat([tf.expand_dims(part, axis) for part in parts], axis), *node.inputs)
+
+
+@FOR_XNNPACK.on("ConcatV2")
+def join_few_at_a_time(node: Node) -> Replacement:
+    *parts, axis = node.inputs
+    if node.output.dtype != "float32" or not MOST_JOINED < len(parts) <= MOST_JOINED**2:
+        return None
+    groups = [parts[start : start + MOST_JOINED] for start in range(0, len(parts), MOST_JOINED)]
+    return trace(lambda groups, axis: tf.concat([tf.concat(group, axis) for group in groups], axis), groups, axis)
+
+
+@on_floats("GatherV2")
+def one_index(node: Node) -> Replacement:
+    x, index, axis = node.inputs
+    if index.rank or node.attrs["batch_dims"] or x.rank < 2:
+        return None
+    place, along = int(index.array), int(axis.array)
+    return trace(lambda x: tf.squeeze(_cut(x, along, place, place + 1), [along]), x)
+
+
+@on_floats("Tile")
+def tile_by_joining(node: Node) -> Replacement:
+    counts = node.inputs[1].array.tolist()
+    if not all(1 <= count <= MOST_PIECES for count in counts):
+        return None
+
+    def tiled(x: Any) -> Any:
+        return functools.reduce(lambda x, axis: tf.concat([x] * counts[axis], axis), range(len(counts)), x)
+
+    return trace(tiled, node.inputs[0])
+
+
+@on_floats("MirrorPad")
+def mirror_by_joining(node: Node) -> Replacement:
+    x, amounts = node.inputs
+    padded = [(axis, *pair) for axis, pair in enumerate(amounts.array.tolist()) if any(pair)]
+    if any(x.shape[axis] is None or before + after > MOST_PIECES for axis, before, after in padded):
+        return None
+    skip = int(node.attrs["mode"] == b"REFLECT")
+
+    def mirrored(x: Any) -> Any:
+        for axis, before, after in padded:
+            sources = [*range(skip, skip + before)][::-1] + [x.shape[axis] - 1 - skip - i for i in range(after)]
+            rows = [_cut(x, axis, source, source + 1) for source in sources]
+            x = tf.concat([*rows[:before], x, *rows[before:]], axis)
+        return x
+
+    return trace(mirrored, x)
+
+
+@on_floats("PadV2")
+def fill_by_adding(node: Node) -> Replacement:
+    x, amounts, fill = node.inputs
+    inside = [size if pair.any() else 1 for size, pair in zip(x.shape, amounts.array, strict=True)]
+    if None in inside:
+        return None
+    border = constant(np.pad(np.zeros(inside, "float32"), amounts.array, constant_values=fill.array))
+    return trace(lambda x, border: tf.pad(x, amounts.array) + border, x, border)
+
+
+@on_floats("ResizeNearestNeighbor")
+def repeat_pixels(node: Node) -> Replacement:
+    x, size = node.inputs
+    if None in x.shape[1:] or node.attrs["align_corners"]:
+        return None
+    factor = int(size.array[0]) // x.shape[1]
+    if factor not in (2, 4) or size.array.tolist() != [factor * x.shape[1], factor * x.shape[2]]:
+        return None
+    return trace(lambda x: tf.nn.depth_to_space(tf.concat([x] * factor**2, 3), factor), x)
+
+
+@FOR_XNNPACK.on("ConvTranspose")
+def subpixel_convolution(node: Node) -> Replacement:
+    """The builtin needs its output's shape, so a free batch takes shape arithmetic.
+
+    A plain convolution that computes each pixel's stride-by-stride block as channels needs none.
+    """
+    x, kernel, bias, shape = node.inputs
+    if shape.is_constant or x.rank != 4 or not kernel.is_constant or None in (*x.shape[1:], *node.output.shape[1:]):
+        return None
+    strides, channels = node.attrs["strides"], kernel.shape[2]
+    taps, margins, crops, lengths = [], [], [], []
+    for size, out, span, stride in zip(x.shape[1:3], node.output.shape[1:3], kernel.shape[:2], strides, strict=True):
+        start = max((size - 1) * stride + span - out, 0) // 2 if node.attrs["padding"] == "SAME" else 0
+        taps.append(-(-span // stride))
+        lengths.append(-(-(start + out) // stride))
+        margins.append([taps[-1] - 1, lengths[-1] - size])
+        crops.append(slice(start, start + out))
+    blocks = np.zeros((taps[0] * strides[0], taps[1] * strides[1], *kernel.shape[2:]), "float32")
+    blocks[: kernel.shape[0], : kernel.shape[1]] = kernel.array
+    blocks = blocks.reshape(taps[0], strides[0], taps[1], strides[1], *kernel.shape[2:])[::-1, :, ::-1]
+    blocks = blocks.transpose(0, 2, 5, 1, 3, 4).reshape(*taps, x.shape[3], -1)
+    padded = trace(tf.pad, x, [[0, 0], *margins, [0, 0]])
+    inputs = [padded, constant(blocks), constant(np.tile(bias.array, strides[0] * strides[1]))]
+    attrs = node.attrs | {"strides": (1, 1), "padding": "VALID"}
+    y = fused("Conv", inputs, (x.shape[0], *lengths, blocks.shape[-1]), **attrs)
+
+    def spread(y: Any) -> Any:
+        if strides[0] == strides[1] > 1:
+            return tf.nn.depth_to_space(y, strides[0])[:, crops[0], crops[1]]
+        y = tf.transpose(tf.reshape(y, [-1, *lengths, strides[0], strides[1] * channels]), [0, 1, 3, 2, 4])
+        return tf.reshape(y, [-1, lengths[0] * strides[0], lengths[1] * strides[1], channels])[:, crops[0], crops[1]]
+
+    return trace(spread, y)

@@ -51,7 +51,7 @@ def write(model: Any, path: Path, options: Options) -> list[str]:
 
 
 def _separate_outputs(graph: Graph) -> None:
-    """Gives each output a tensor of its own: the runtime hands back neither an input, a constant nor one tensor twice."""
+    """Gives each output a tensor of its own, to carry its name: not an input, a constant or another output."""
     for position, value in enumerate(graph.outputs):
         if value.node is None or value in graph.outputs[:position]:
             layer = value.node.layer if value.node else "output"

@@ -42,7 +42,8 @@ def flex_signature(content: bytes) -> Callable[..., dict[str, np.ndarray]]:
             constants[index] = array.reshape(() if tensor.shape is None else tensor.shape)
     steps: list[Step] = []
     for flex, group in itertools.groupby(main.operators, is_flex):
-        steps += [_tensorflow_step(op) for op in group] if flex else [_builtin_step(model, list(group), set(constants))]
+        stretch = list(group)
+        steps += map(_tensorflow_step, stretch) if flex else [_builtin_step(model, stretch, set(constants))]
 
     def run(**inputs: np.ndarray) -> dict[str, np.ndarray]:
         arrays = constants | {entry.tensorIndex: inputs[entry.name.decode()] for entry in signature.inputs}

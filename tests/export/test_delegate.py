@@ -1,0 +1,59 @@
+"""With a free batch, XNNPACK still takes the whole graph as one partition."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from export_checks import Function, chain, check, draw, execution_plan
+from hypothesis import given
+from hypothesis import strategies as st
+from keras import layers as L
+
+from transplant.layers.kernels.table import dim
+
+TOKEN = np.random.default_rng(0).normal(size=(1, 1, 4)).astype("float32")
+BORDER = [[0, 0], [1, 2], [3, 0], [0, 0]]
+
+
+def attention(x):
+    tokens = tf.concat([tf.tile(TOKEN, [dim(x, 0), 1, 1]), tf.reshape(x, [dim(x, 0), 72, 4])], 1)
+    heads = tf.transpose(tf.reshape(tokens, [dim(x, 0), 73, 2, 2]), [0, 2, 1, 3])
+    return tf.matmul(tf.nn.softmax(tf.matmul(heads, heads, transpose_b=True)), heads)[:, :, 0]
+
+
+FUNCTIONS = {
+    "attention": attention,
+    "squeeze_excite": lambda x: x * tf.reshape(tf.sigmoid(tf.reduce_mean(x, [1, 2])), [dim(x, 0), 1, 1, 4]),
+    "nearest": lambda x: tf.raw_ops.ResizeNearestNeighbor(images=x, size=(16, 18)),
+    "nearest_centres": lambda x: tf.image.resize(x, (32, 36), "nearest"),
+    "tile": lambda x: tf.tile(x, [2, 3, 1, 1]),
+    "split": lambda x: tf.concat(tf.split(x, [1, -1], -1)[::-1], 3),
+    "stack": lambda x: tf.stack(tf.unstack(x, axis=-3)[::-1], -1),
+    "gather": lambda x: tf.gather(x, 2, axis=1),
+    "reflect": lambda x: tf.pad(x, BORDER, "REFLECT"),
+    "symmetric": lambda x: tf.pad(x, BORDER, "SYMMETRIC"),
+    "max_pool": lambda x: tf.nn.max_pool2d(tf.pad(x, BORDER, constant_values=-np.inf), 4, 2, "VALID"),
+    "cube": lambda x: x**3.0,
+    "gelu_tanh": lambda x: tf.nn.gelu(x, approximate=True),
+}
+
+
+def assert_one_partition(model, path):
+    check(model, path, sizes=(1, 3))
+    assert execution_plan(path, draw(model, 2)) == ["DELEGATE"]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_function_stays_in_one_partition(name, tmp_path):
+    layers = L.Conv2D(4, 1), Function(FUNCTIONS[name]), L.Dense(3), L.LayerNormalization()
+    assert_one_partition(chain((None, 8, 9, 4), *layers), tmp_path / "model.tflite")
+
+
+PAIRS = st.tuples(st.integers(1, 4), st.integers(1, 4))
+
+
+@given(PAIRS, PAIRS, st.sampled_from(["valid", "same"]))
+def test_transposed_convolution_stays_in_one_partition(tmp_path_factory, kernel, strides, padding):
+    keras.utils.set_random_seed(0)
+    model = chain((None, 4, 5, 2), L.Conv2DTranspose(3, kernel, strides, padding), L.BatchNormalization(), L.ReLU())
+    assert_one_partition(model, tmp_path_factory.mktemp("files") / "model.tflite")
