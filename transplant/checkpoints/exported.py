@@ -1,6 +1,7 @@
 """Exported programs (.pt2), loaded without torch.export.load, which unpickles and runs what the archive holds."""
 
 import json
+import logging
 from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
@@ -54,11 +55,20 @@ def read_exported_program(path: Path, trust_pickle: bool = False) -> "torch.expo
         except NeedsTrust:
             if not trust_pickle:
                 raise
-        try:
-            with path.open("rb") as file:
-                return torch.export.load(file)
-        except Exception as problem:
-            raise _unloadable(problem) from problem
+        return _load_trusted(path)
+
+
+def _load_trusted(path: Path) -> "torch.export.ExportedProgram":
+    # PyTorch logs a traceback whenever it falls back to unpickling, which is just what was asked for.
+    log = logging.getLogger("torch._export.serde.serialize")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with path.open("rb") as file:
+            return torch.export.load(file)
+    except Exception as problem:
+        raise _unloadable(problem) from problem
+    finally:
+        log.disabled = was_disabled
 
 
 def _load_safely(archive: Archive) -> "torch.export.ExportedProgram":

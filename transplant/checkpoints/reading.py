@@ -93,26 +93,26 @@ def _load(path: Path, trust_pickle: bool) -> Any:
             return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a mapping)
     if kind is not Format.ZIP:
         saved = _LOADERS[kind](mapped(path))
-    else:
-        archive = Archive(mapped(path))
-        if exported.holds_program(archive):
-            return exported.read_state(archive)
-        saved = torch_files.load_zip(archive)
-        if torch_files.is_torchscript(archive):
-            return saved
-        if trust_pickle:
-            for name in archive.members:  # torch.load verifies no checksum
-                archive.record(name)
-    return _unpickle(path, kind) if trust_pickle else saved
+        return _unpickle(path, kind) if trust_pickle else saved
+    archive = Archive(mapped(path))
+    if exported.holds_program(archive):
+        return exported.read_state(archive)
+    saved = torch_files.load_zip(archive)
+    if not trust_pickle or torch_files.is_torchscript(archive):
+        return saved
+    for name in archive.members:  # torch.load verifies no checksum
+        archive.record(name)
+    # Asked to map a compressed record, torch.load returns the compressed bytes as weights.
+    compressed = any(member.compress_type for member in archive.members.values())
+    return _unpickle(path, kind, mappable=not compressed)
 
 
-def _unpickle(path: Path, kind: Format) -> Any:
+def _unpickle(path: Path, kind: Format, mappable: bool = False) -> Any:
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             if kind is Format.PICKLE:
                 return pickle.load(file)
-            # Given a name, torch.load goes by its suffix.
-            by_name = kind is Format.ZIP and path.suffix != ".safetensors"
+            by_name = mappable and path.suffix != ".safetensors"  # given a name, torch.load goes by its suffix
             return torch.load(path if by_name else file, map_location="cpu", weights_only=False, mmap=by_name)
     except (Exception, SystemExit) as problem:
         raise Refusal(

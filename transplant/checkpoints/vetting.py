@@ -66,7 +66,7 @@ def vet(value: Any, rule: Callable[[str], object] | None = None) -> None:
 def _vet_record(record: Any) -> None:
     kind = type(record).__name__
     is_union = hasattr(type(record), "create")
-    for name in [record.type] if is_union else [field.name for field in dataclasses.fields(record)]:
+    for name in [str(record.type)] if is_union else [field.name for field in dataclasses.fields(record)]:
         value = getattr(record, name)
         match kind, name:
             case "Device", _:
