@@ -120,11 +120,13 @@ def load_tar(buffer: mmap.mmap) -> Any:
     if not {"storages", "tensors", "pickle"} <= starts.keys():
         raise Refusal(f"is a tar archive of {listed(starts)}, not a checkpoint. Unpack it and pass the one inside.")
     known: dict[str | int, Any] = {}
+    data: dict[str | int, memoryview] = {}
     buffer.seek(starts["storages"])
     for _ in range(Pickle(buffer).value):
         key, _, storage_class = Pickle(buffer).value
         dtype = storage_dtype(storage_class)
-        known[_key(key)] = Storage(dtype, partial(memoryview, _counted_bytes(buffer, buffer, dtype.itemsize)))
+        data[_key(key)] = _counted_bytes(buffer, buffer, dtype.itemsize)
+        known[key] = Storage(dtype, partial(data.__getitem__, key))
     for key, root, offset, count in Pickle(buffer).value:
         known[_key(key)] = _part(known[_key(root)], offset, count)
     buffer.seek(starts["tensors"])
