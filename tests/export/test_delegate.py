@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from export_checks import Function, chain, check, draw, execution_plan
+from export_checks import Function, chain, check, draw, execution_plan, lite_operators
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers as L
@@ -57,3 +57,20 @@ def test_transposed_convolution_stays_in_one_partition(tmp_path_factory, kernel,
     keras.utils.set_random_seed(0)
     model = chain((None, 4, 5, 2), L.Conv2DTranspose(3, kernel, strides, padding), L.BatchNormalization(), L.ReLU())
     assert_one_partition(model, tmp_path_factory.mktemp("files") / "model.tflite")
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "bands"),
+    [
+        (12, {"kernel_size": 7, "padding": "same"}, 3),
+        (None, {"kernel_size": 7, "padding": "same"}, 3),
+        (12, {"kernel_size": (6, 7), "strides": 2, "padding": "same"}, 2),
+        (None, {"kernel_size": 7, "strides": 2}, 3),
+        (None, {"kernel_size": 6, "dilation_rate": 2}, 2),
+        (12, {"kernel_size": (2, 31), "padding": "same"}, 4),
+    ],
+)
+def test_large_depthwise_kernel_runs_in_bands(size, options, bands, tmp_path):
+    model = chain((None, size, size, 3), L.DepthwiseConv2D(**options), L.ReLU())
+    check(model, tmp_path / "model.tflite", sizes=(11, 14))
+    assert lite_operators(tmp_path / "model.tflite").count("DEPTHWISE_CONV_2D") == bands

@@ -1,5 +1,7 @@
 """Rewrites that drop needless operators and shape arithmetic, and give the rest one spelling."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -125,7 +127,8 @@ def token_before_a_batch(node: Node) -> Replacement:
     return trace(lambda x, added: tf.pad(x, amounts) + added, x, constant(np.concatenate(pieces, along)))
 
 
-def _repeated_constant(value: Value) -> np.ndarray | None:
+def _repeated_constant(value: Value) -> Any:
+    """The array that this value only repeats, or None."""
     if value.op == "Fill":
         return value.node.inputs[1].array
     if value.op not in ("BroadcastTo", "Tile") or (array := value.node.inputs[0].array) is None or value.shape is None:

@@ -20,7 +20,7 @@ WORST_SHOWN = 5
 
 
 def _relative_error(exact: np.ndarray, rounded: np.ndarray) -> float:
-    return float(np.linalg.norm((rounded - exact).ravel()) / max(np.linalg.norm(exact.ravel()), 1e-30))
+    return float(np.linalg.norm(rounded - exact)) / max(float(np.linalg.norm(exact)), 1e-30)
 
 
 def _is_weight(value: Value) -> bool:

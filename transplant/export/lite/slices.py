@@ -34,7 +34,9 @@ def plain_strided_slice(node: Node) -> Replacement:
             tf.unstack(tensor) if value.array is None else value.array.tolist()
             for tensor, value in zip(bounds, node.inputs[1:], strict=True)
         )
-        cuts, dropped, added = [], [], []
+        cuts: list[slice] = []
+        dropped: list[int] = []
+        added: list[int] = []
         named = sum(not flagged("ellipsis", i) and not flagged("new_axis", i) for i in range(count))
         for i in range(count):
             if flagged("ellipsis", i):
