@@ -77,3 +77,12 @@ def test_slice_of_a_shape_is_folded_only_where_static(tmp_path):
         {"y": lambda x: tf.zeros(tf.shape(x)[1:]) + tf.zeros(tf.shape(x)[:1])[:, None]}, ((None, 3), "float32")
     )
     check(model, tmp_path / "model.tflite")
+
+
+@pytest.mark.parametrize("size", [None, 7])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_dilation_by_space_to_batch_is_undone(rank, size, tmp_path):
+    kernel = np.random.default_rng(0).normal(size=(*[3] * rank, 2, 3)).astype("float32")
+    layer = Function(lambda x: tf.nn.convolution(x, kernel, padding="SAME", dilations=[2, 3, 1][:rank]))
+    check(chain((None, *[size] * rank, 2), layer), tmp_path / "model.tflite")
+    assert "SPACE_TO_BATCH_ND" not in lite_operators(tmp_path / "model.tflite")

@@ -1,10 +1,12 @@
 """Gives convolutions and matrix products one form each, with a place for a bias and an activation."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
 from transplant.export.graph import Node, Replacement, Rules, Value, constant
-from transplant.export.tracing import fused, trace
+from transplant.export.tracing import fused, tensor_of, trace, value_of
 
 LINEAR_FORMS = Rules()
 
@@ -62,6 +64,43 @@ def one_channel_a_group_is_depthwise(node: Node) -> Replacement:
         return None
     kernel = trace(tf.reshape, kernel, [*kernel.shape[:2], x.shape[-1], -1])
     return node.becomes("Depthwise", [x, kernel, bias], **node.attrs)
+
+
+@LINEAR_FORMS.on("BatchToSpaceND")
+def dilation_by_space_to_batch(node: Node) -> Replacement:
+    """`tf.nn.convolution` dilates by moving pixels into the batch and back."""
+    y, block, crops = node.inputs
+    is_1d = y.op == "Squeeze" and y.node.attrs["squeeze_dims"] in ([1], [-3])
+    convolution = y.node.inputs[0].node if is_1d else y.node
+    if convolution is None or convolution.op not in ("Conv", "Depthwise") or not block.is_constant:
+        return None
+    moved, *weights = convolution.inputs
+    if is_1d and moved.op == "ExpandDims" and moved.node.inputs[1].array in (1, -3):
+        moved = moved.node.inputs[0]
+    attrs = convolution.attrs
+    if moved.op != "SpaceToBatchND" or attrs["padding"] != "VALID" or max(*attrs["strides"], *attrs["dilations"]) > 1:
+        return None
+    x, same_block, amounts = moved.node.inputs
+    if not np.array_equal(same_block.array, block.array) or block.array.size != x.rank - 2 or x.rank != y.rank:
+        return None
+    if amounts.is_constant and crops.is_constant and (amounts.array >= crops.array).all():
+        amounts, crops = constant(amounts.array - crops.array), constant(np.zeros_like(crops.array))
+
+    def dilated(x: Any, amounts: Any, cuts: Any) -> Any:
+        x = tf.pad(x, tf.pad(amounts, [[1, 1], [0, 0]]))
+        x = x[:, None] if is_1d else x
+        dilations = (1,) * is_1d + tuple(block.array.tolist())
+        spans = [(taps - 1) * gap for taps, gap in zip(weights[0].shape, dilations, strict=False)]
+        lengths = [None if size is None else size - span for size, span in zip(x.shape[1:-1], spans, strict=True)]
+        shape = (x.shape[0], *lengths, y.shape[-1])
+        result = tensor_of(fused(convolution.op, [value_of(x), *weights], shape, **attrs | {"dilations": dilations}))
+        result = tf.squeeze(result, [1]) if is_1d else result
+        if crops.is_constant and not crops.array.any():
+            return result
+        cuts = tf.pad(tf.cast(cuts, tf.int32), [[1, 1], [0, 0]])
+        return tf.slice(result, cuts[:, 0], tf.shape(result) - tf.reduce_sum(cuts, 1))
+
+    return trace(dilated, x, amounts, crops)
 
 
 @LINEAR_FORMS.on("Conv", "ConvTranspose")
