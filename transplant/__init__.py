@@ -1,5 +1,27 @@
 """Move a trained PyTorch model into TensorFlow/Keras 3, and check the result."""
 
+from typing import TYPE_CHECKING, Any
+
 from transplant.errors import CheckpointError, ParityError, SpecError, TransplantError, UnsupportedError
 
-__all__ = ["CheckpointError", "ParityError", "SpecError", "TransplantError", "UnsupportedError"]
+if TYPE_CHECKING:
+    from transplant.api import convert, convert_checkpoint
+
+__all__ = [
+    "CheckpointError",
+    "ParityError",
+    "SpecError",
+    "TransplantError",
+    "UnsupportedError",
+    "convert",
+    "convert_checkpoint",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports late, so that `transplant.layers` works where only TensorFlow is installed."""
+    if name not in __all__:
+        raise AttributeError(f"module 'transplant' has no attribute '{name}'")
+    from transplant import api
+
+    return getattr(api, name)

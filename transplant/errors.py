@@ -1,6 +1,7 @@
 """The errors that users see. Each carries the exit status of the command line."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,5 +45,7 @@ def did_you_mean(word: object, known: Iterable[str]) -> str:
 
 def first_line(problem: BaseException) -> str:
     """What another library's exception says, short enough to quote."""
-    lines = [line.strip() for line in str(problem).splitlines() if line.strip()]
+    # Keras and TensorFlow put their own frames and advice before the cause.
+    text = re.sub(r"\x1b\[\d+m|\{\{.*?\}\}", "", str(problem)).rsplit("Error encountered:", 1)[-1]
+    lines = [line.strip() for line in text.splitlines() if line.strip() and "Exception encountered when" not in line]
     return lines[0][:400] if lines else type(problem).__name__

@@ -1,0 +1,181 @@
+"""Activations."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from transplant.mappings import (
+    Context,
+    DType,
+    Value,
+    along,
+    any_order,
+    aten_form,
+    is_static,
+    kind_of,
+    length_of,
+    mapping,
+)
+
+# Module, function, and Keras' activation of the same formula.
+STOCK = {
+    ("Sigmoid", "sigmoid"): "sigmoid",
+    ("Tanh", "tanh"): "tanh",
+    ("SiLU", "silu"): "silu",
+    ("SELU", "selu"): "selu",
+    ("Hardsigmoid", "hardsigmoid"): "hard_sigmoid",
+    ("Hardswish", "hardswish"): "hard_silu",
+    ("Mish", "mish"): "mish",
+}
+# Module, function, and formula.
+FORMULAS = {
+    ("LogSigmoid", "logsigmoid"): "-softplus(-x)",
+    ("Softsign", "softsign"): "x / (1 + abs(x))",
+    ("Tanhshrink", "tanhshrink"): "x - tanh(x)",
+}
+
+
+def _plain(module: str, function: str, activation: str, is_stock: bool) -> None:
+    @mapping(modules=module, functions=function, aten=function.replace("logsig", "log_sig"), layout=any_order)
+    def plain(ctx: Context, input: Value) -> Value:
+        x = ctx.promote(input, to_float=True)[0]
+        return ctx.layer(ctx.layers.Activation, x, activation=activation) if is_stock else ctx.formula(activation, x=x)
+
+
+for _table in (STOCK, FORMULAS):
+    for (_module, _function), _activation in _table.items():
+        _plain(_module, _function, _activation, _table is STOCK)
+
+
+@mapping(modules="ReLU", functions="relu", layout=any_order)
+def relu(ctx: Context, input: Value) -> Value:
+    if kind_of(input.dtype) != "float":
+        return ctx.call("clamp", input, 0)
+    return replace(ctx.layer(ctx.layers.ReLU, input), nonnegative=True)
+
+
+@mapping(modules="ReLU6", functions="relu6", layout=any_order, sample=lambda t: {"input": t.x * 5})
+def relu6(ctx: Context, input: Value) -> Value:
+    return hardtanh(ctx, input, 0.0, 6.0)
+
+
+@mapping(modules="Hardtanh", functions="hardtanh", layout=any_order, sample={"min_val": -0.5})
+def hardtanh(ctx: Context, input: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
+    if min_val == 0 and kind_of(input.dtype) == "float":
+        return replace(ctx.layer(ctx.layers.ReLU, input, max_value=max_val), nonnegative=True)
+    return ctx.call("clamp", input, ctx.cast(min_val, input.dtype), ctx.cast(max_val, input.dtype))
+
+
+@mapping(modules="LeakyReLU", functions="leaky_relu", layout=any_order)
+def leaky_relu(ctx: Context, input: Value, negative_slope: float = 0.01) -> Value:
+    if 0 <= negative_slope <= 1:
+        return ctx.layer(ctx.layers.LeakyReLU, input, negative_slope=negative_slope)
+    return ctx.formula("where(x > 0, x, x * slope)", x=input, slope=negative_slope)
+
+
+@mapping(modules="RReLU", functions="rrelu", layout=any_order)
+def rrelu(ctx: Context, input: Value, lower: float = 1 / 8, upper: float = 1 / 3) -> Value:
+    """With the mean slope, as in PyTorch's eval mode; also while training."""
+    return leaky_relu(ctx, input, (lower + upper) / 2)
+
+
+@mapping(
+    modules="PReLU",
+    functions="prelu",
+    layout=along(),
+    weights="weight",
+    told={"num_parameters": length_of("weight", 0)},
+    sample=lambda t: {"weight": t.noise(t.x.shape[1])},
+)
+def prelu(ctx: Context, input: Value, weight: Value) -> Value:
+    channels = ctx.axis(1) if input.rank > 1 and weight.shape not in ((), (1,)) else None
+    if input.rank > 1 and channels != 0 and ctx.owns(weight) and (not channels or is_static(input.shape[channels])):
+        shared = [axis for axis in range(1, input.rank) if axis != channels]
+        return ctx.layer(ctx.layers.PReLU, input, shared_axes=shared or None, weights={"alpha": weight})
+    for _ in range(0 if channels is None else input.rank - 1 - channels):
+        weight = weight.unsqueeze(-1)
+    return ctx.formula("where(x > 0, x, x * slope)", x=input, slope=weight)
+
+
+@mapping(modules="ELU", functions="elu", aten="", layout=any_order, sample={"alpha": 0.7})
+def elu(ctx: Context, input: Value, alpha: float = 1.0) -> Value:
+    return ctx.layer(ctx.layers.ELU, input, alpha=alpha)
+
+
+@aten_form("elu")
+def _elu(op: Any, input: Any, alpha: float, scale: float, input_scale: float) -> Any:
+    return scale == input_scale == 1 and ("elu", {"input": input, "alpha": alpha})
+
+
+@mapping(modules="CELU", functions="celu", layout=any_order, sample={"alpha": 0.7})
+def celu(ctx: Context, input: Value, alpha: float = 1.0) -> Value:
+    return ctx.formula("where(x > 0, x, alpha * expm1(minimum(x, 0.0) / alpha))", x=input, alpha=alpha)
+
+
+@mapping(modules="GELU", functions="gelu", layout=any_order, sample={"approximate": "tanh"})
+def gelu(ctx: Context, input: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
+    if approximate == "none":
+        return ctx.layer(ctx.layers.Activation, input, activation="gelu")
+    return ctx.formula("gelu_tanh(x)", x=input)
+
+
+@mapping(modules="Softplus", functions="softplus", layout=any_order, sample={"beta": 3, "threshold": 2})
+def softplus(ctx: Context, input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    return ctx.formula("where(x * beta > limit, x, softplus(x * beta) / beta)", x=input, beta=beta, limit=threshold)
+
+
+@mapping(
+    modules="Threshold", functions="threshold", layout=any_order, discrete=True, sample={"threshold": 0.3, "value": -2}
+)
+def threshold(ctx: Context, input: Value, threshold: float, value: float) -> Value:
+    limit, value = ctx.cast(threshold, input.dtype), ctx.cast(value, input.dtype)
+    return ctx.formula("where(x <= limit, cast_like(value, x), x)", x=input, limit=limit, value=value)
+
+
+@mapping(modules="Hardshrink", functions="hardshrink", layout=any_order, discrete=True)
+def hardshrink(ctx: Context, input: Value, lambd: float = 0.5) -> Value:
+    return ctx.formula("where(abs(x) <= limit, zeros_like(x), x)", x=input, limit=lambd)
+
+
+@mapping(modules="Softshrink", functions="softshrink", layout=any_order)
+def softshrink(ctx: Context, input: Value, lambd: float = 0.5) -> Value:
+    return ctx.formula("x - clip(x, -limit, limit)", x=input, limit=lambd)
+
+
+@mapping(modules="GLU", functions="glu", layout=along("dim"), sample={"dim": 1})
+def glu(ctx: Context, input: Value, dim: int = -1) -> Value:
+    template = "slice_axis(x, axis, None, half) * sigmoid(slice_axis(x, axis, half, None))"
+    return ctx.formula(template, x=input, axis=dim, half=input.shape[dim] // 2)
+
+
+def _softmax_axis(input: Value, dim: int | None) -> int:
+    """PyTorch's rule for code that names no axis."""
+    return dim if dim is not None else 0 if input.rank in (0, 1, 3) else 1
+
+
+@mapping(modules="Softmax", functions="softmax", aten="softmax _softmax", layout=along("dim"), sample={"dim": 1})
+def softmax(ctx: Context, input: Value, dim: int | None = None, *, dtype: DType | None = None) -> Value:
+    x, axis = ctx.cast(input, dtype or input.dtype), _softmax_axis(input, dim)
+    if axis == x.rank - 1 and x.shape[axis] != 1:
+        return ctx.layer(ctx.layers.Softmax, x)
+    return ctx.formula("softmax(x, axis)", x=x, axis=axis)
+
+
+@mapping(modules="Softmax2d", layout=along())
+def softmax_over_channels(ctx: Context, input: Value) -> Value:
+    return softmax(ctx, input, ctx.axis(-3))
+
+
+@mapping(modules="Softmin", functions="softmin", layout=along("dim"), sample={"dim": 1})
+def softmin(ctx: Context, input: Value, dim: int | None = None) -> Value:
+    return ctx.formula("softmax(-x, axis)", x=input, axis=_softmax_axis(input, dim))
+
+
+@mapping(
+    modules="LogSoftmax",
+    functions="log_softmax",
+    aten="log_softmax _log_softmax",
+    layout=along("dim"),
+    sample={"dim": 1},
+)
+def log_softmax(ctx: Context, input: Value, dim: int | None = None, *, dtype: DType | None = None) -> Value:
+    return ctx.formula("log_softmax(x, axis)", x=ctx.cast(input, dtype or input.dtype), axis=_softmax_axis(input, dim))

@@ -1,0 +1,235 @@
+"""Element-wise arithmetic, comparisons and logic, with PyTorch's broadcasting and type promotion."""
+
+from typing import Any, Literal
+
+from transplant.mappings import Context, Operand, Scalar, Value, any_order, aten_form, is_static, kind_of, mapping
+
+# Functions of one tensor that make integers float: names, formula.
+FLOAT_FUNCTIONS = {
+    "acos arccos": "acos(x)",
+    "acosh arccosh": "acosh(x)",
+    "asin arcsin": "asin(x)",
+    "asinh arcsinh": "asinh(x)",
+    "atan arctan": "atan(x)",
+    "atanh arctanh": "atanh(x)",
+    "cos": "cos(x)",
+    "cosh": "cosh(x)",
+    "erf": "erf(x)",
+    "erfc": "erfc(x)",
+    "exp": "exp(x)",
+    "exp2": "power(cast_like(2, x), x)",
+    "expm1": "expm1(x)",
+    "log": "log(x)",
+    "log10": "log(x) * 0.4342944819032518",
+    "log1p": "log1p(x)",
+    "log2": "log(x) * 1.4426950408889634",
+    "reciprocal": "1 / x",
+    "rsqrt": "rsqrt(x)",
+    "sin": "sin(x)",
+    "sinh": "sinh(x)",
+    "sqrt": "sqrt(x)",
+    "tan": "tan(x)",
+}
+# Functions that keep the dtype: names, formula.
+TYPED_FUNCTIONS = {"abs absolute": "abs(x)", "neg negative": "-x", "sign": "sign(x)", "square": "square(x)"}
+# Functions that leave integers as they are: names, formula.
+ROUNDINGS = {"ceil": "ceil(x)", "floor": "floor(x)", "trunc fix": "trunc(x)"}
+# Tests of one tensor: names, formula, and the answer for integers.
+TESTS = {
+    "isnan": ("not_equal(x, x)", False),
+    "isinf": ("equal(abs(x), inf)", False),
+    "isneginf": ("equal(x, -inf)", False),
+    "isposinf": ("equal(x, inf)", False),
+    "isfinite": ("abs(x) < inf", True),
+}
+# Functions of two operands: names, formula, the formula for booleans, and whether the result jumps.
+PAIR_FUNCTIONS = {
+    "eq": ("equal(x, y)", "equal(x, y)", True),
+    "ne not_equal": ("not_equal(x, y)", "not_equal(x, y)", True),
+    "lt less": ("x < y", "~x & y", True),
+    "le less_equal": ("x <= y", "~x | y", True),
+    "gt greater": ("x > y", "x & ~y", True),
+    "ge greater_equal": ("x >= y", "x | ~y", True),
+    "maximum": ("maximum(x, y)", "x | y", False),
+    "minimum": ("minimum(x, y)", "x & y", False),
+    "remainder": ("x % y", None, True),
+    "floor_divide": ("x // y", None, True),
+}
+LOGIC = {"logical_and": "x & y", "logical_or": "x | y", "logical_xor": "not_equal(x, y)"}
+
+
+def _function(names: str, formula: str, to_float: bool) -> None:
+    @mapping(functions=names, layout=any_order)
+    def function(ctx: Context, input: Value) -> Value:
+        return ctx.formula(formula, x=ctx.promote(input, to_float=to_float)[0])
+
+
+def _rounding(names: str, formula: str) -> None:
+    @mapping(functions=names, layout=any_order, discrete=True)
+    def rounding(ctx: Context, input: Value) -> Value:
+        return ctx.formula(formula, x=input) if kind_of(input.dtype) == "float" else input
+
+
+def _test(names: str, formula: str, for_integers: bool) -> None:
+    @mapping(functions=names, layout=any_order, sample=lambda t: {"input": t.x / t.x.round()})
+    def test(ctx: Context, input: Value) -> Value:
+        if kind_of(input.dtype) in ("int", "bool"):
+            return ctx.call("full_like", input, for_integers, dtype="bool")
+        return ctx.formula(formula, x=input)
+
+
+def _pair_function(names: str, formula: str, for_booleans: str | None, jumps: bool) -> None:
+    @mapping(functions=names, layout=any_order, discrete=jumps)
+    def pair_function(ctx: Context, input: Operand, other: Operand) -> Value:
+        x, y = ctx.promote(input, other)
+        return ctx.formula(for_booleans if for_booleans and _dtype(x, y) == "bool" else formula, x=x, y=y)
+
+
+def _logic(name: str, formula: str) -> None:
+    @mapping(functions=name, layout=any_order, sample=lambda t: {"input": t.x.relu(), "other": t.mask()})
+    def logic(ctx: Context, input: Value, other: Value) -> Value:
+        return ctx.formula(formula, x=ctx.cast(input, "bool"), y=ctx.cast(other, "bool"))
+
+
+for _names, _formula in FLOAT_FUNCTIONS.items():
+    _function(_names, _formula, to_float=True)
+for _names, _formula in TYPED_FUNCTIONS.items():
+    _function(_names, _formula, to_float=False)
+for _names, _formula in ROUNDINGS.items():
+    _rounding(_names, _formula)
+for _names, _test_row in TESTS.items():
+    _test(_names, *_test_row)
+for _names, _pair_row in PAIR_FUNCTIONS.items():
+    _pair_function(_names, *_pair_row)
+for _names, _formula in LOGIC.items():
+    _logic(_names, _formula)
+
+
+def _dtype(*operands: Any) -> str:
+    return next(operand.dtype for operand in operands if isinstance(operand, Value))
+
+
+def merge(ctx: Context, stock: Any, formula: str, x: Any, y: Any) -> Value:
+    """A stock merging layer where Keras infers the broadcast shape in full, else the formula."""
+    if isinstance(x, Value) and isinstance(y, Value) and x.rank == y.rank >= 2 and kind_of(x.dtype) == "float":
+        shapes = [[length if is_static(length) else None for length in it.shape] for it in (x, y)]
+        if shapes[0][0] == shapes[1][0] and all(a == b or 1 in (a, b) for a, b in zip(*shapes, strict=True)):
+            return ctx.layer(stock, [x, y])
+    return ctx.formula(formula, x=x, y=y)
+
+
+def _scaled(ctx: Context, operand: Any, alpha: Any) -> Any:
+    if alpha == 1:
+        return operand
+    return ctx.call("mul", operand, alpha) if isinstance(operand, Value) else operand * alpha
+
+
+@mapping(functions="add", layout=any_order, sample={"alpha": 2})
+def add(ctx: Context, input: Operand, other: Operand, *, alpha: Scalar = 1) -> Value:
+    x, y = ctx.promote(input, _scaled(ctx, other, alpha))
+    return merge(ctx, ctx.layers.Add, "x | y" if _dtype(x, y) == "bool" else "x + y", x, y)
+
+
+@mapping(functions="sub subtract", layout=any_order, sample={"alpha": 2})
+def sub(ctx: Context, input: Operand, other: Operand, *, alpha: Scalar = 1) -> Value:
+    return merge(ctx, ctx.layers.Subtract, "x - y", *ctx.promote(input, _scaled(ctx, other, alpha)))
+
+
+@mapping(functions="rsub", layout=any_order, sample={"other": 1.5})
+def rsub(ctx: Context, input: Value, other: Operand, *, alpha: Scalar = 1) -> Value:
+    return sub(ctx, other, input, alpha=alpha)
+
+
+@mapping(functions="mul multiply", layout=any_order)
+def mul(ctx: Context, input: Operand, other: Operand) -> Value:
+    x, y = ctx.promote(input, other)
+    return merge(ctx, ctx.layers.Multiply, "x & y" if _dtype(x, y) == "bool" else "x * y", x, y)
+
+
+@mapping(functions="div divide true_divide", layout=any_order)
+def div(
+    ctx: Context, input: Operand, other: Operand, *, rounding_mode: Literal["trunc", "floor"] | None = None
+) -> Value:
+    x, y = ctx.promote(input, other, to_float=rounding_mode is None)
+    truncating = "trunc(x / y)" if kind_of(_dtype(x, y)) == "float" else "truncate_divide(x, y)"
+    return ctx.formula({None: "x / y", "floor": "x // y", "trunc": truncating}[rounding_mode], x=x, y=y)
+
+
+@mapping(functions="fmod", layout=any_order, discrete=True)
+def fmod(ctx: Context, input: Value, other: Operand) -> Value:
+    x, y = ctx.promote(input, other)
+    return ctx.formula("sign(x) * (abs(x) % abs(cast_like(y, x)))", x=x, y=y)
+
+
+@mapping(functions="pow", layout=any_order, sample=lambda t: {"input": t.x.abs()})
+def power(ctx: Context, input: Operand, exponent: Operand) -> Value:
+    x, y = ctx.promote(input, exponent)
+    shortcuts = {2: "square(x)", 3: "square(x) * x", 0.5: "sqrt(x)", -0.5: "rsqrt(x)"}
+    return ctx.formula(shortcuts.get(y, "power(x, y)") if isinstance(y, int | float) else "power(x, y)", x=x, y=y)
+
+
+@mapping(functions="atan2 arctan2", layout=any_order)
+def atan2(ctx: Context, input: Value, other: Value) -> Value:
+    x, y = ctx.promote(input, other, to_float=True)
+    return ctx.formula("atan2(x, y)", x=x, y=y)
+
+
+@mapping(functions="round", layout=any_order, discrete=True, sample={"decimals": 1})
+def round_half_even(ctx: Context, input: Value, *, decimals: int = 0) -> Value:
+    formula = "round(x * scale) / scale" if decimals > 0 else "round(x / scale) * scale" if decimals else "round(x)"
+    return ctx.formula(formula, x=input, scale=10.0 ** abs(decimals)) if kind_of(input.dtype) == "float" else input
+
+
+@mapping(functions="clamp clip", layout=any_order, sample={"min": -0.5, "max": 0.7})
+def clamp(ctx: Context, input: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    x, low, high = ctx.promote(input, min, max)
+    return ctx.formula("clip(x, low, high)", x=x, low=low, high=high)
+
+
+@aten_form("clamp_min clamp_max")
+def _clamp(op: Any, input: Any, limit: Any) -> tuple[str, dict[str, Any]]:
+    return "clamp", {"input": input, op.name.removeprefix("clamp_"): limit}
+
+
+@mapping(functions="where", aten="", layout=any_order, sample=lambda t: {"condition": t.mask()})
+def where(ctx: Context, condition: Value, input: Operand, other: Operand) -> Value:
+    x, y = ctx.promote(input, other)
+    first, second = (
+        "x" if isinstance(x, Value) else "cast_like(x, y)",
+        "y" if isinstance(y, Value) else "cast_like(y, x)",
+    )
+    return ctx.formula(f"where(condition, {first}, {second})", condition=ctx.cast(condition, "bool"), x=x, y=y)
+
+
+@aten_form("where")
+def _where(op: Any, condition: Any, *choices: Any) -> Any:
+    return choices and ("where", {"condition": condition, "input": choices[0], "other": choices[1]})
+
+
+@mapping(functions="masked_fill", layout=any_order, sample=lambda t: {"mask": t.mask(), "value": float("-inf")})
+def masked_fill(ctx: Context, input: Value, mask: Value, value: Operand) -> Value:
+    return where(ctx, mask, ctx.cast(value, input.dtype), input)
+
+
+@mapping(functions="logical_not", layout=any_order, sample=lambda t: {"input": t.x.relu()})
+def logical_not(ctx: Context, input: Value) -> Value:
+    return ctx.formula("~x", x=ctx.cast(input, "bool"))
+
+
+@mapping(functions="bitwise_not", layout=any_order, sample=lambda t: {"input": t.mask()})
+def bitwise_not(ctx: Context, input: Value) -> Value:
+    return ctx.formula("~x", x=input)
+
+
+def _bitwise(name: str, formula: str) -> None:
+    masks = lambda t: {"input": t.mask(), "other": t.mask()}  # noqa: E731
+
+    @mapping(functions=f"bitwise_{name}", aten=f"bitwise_{name} __{name}__", layout=any_order, sample=masks)
+    def bitwise(ctx: Context, input: Operand, other: Operand) -> Value:
+        x, y = ctx.promote(input, other)
+        return ctx.formula(formula, x=x, y=y)
+
+
+_bitwise("and", "x & y")
+_bitwise("or", "x | y")
+_bitwise("xor", "(x | y) & ~(x & y)")

@@ -1,0 +1,66 @@
+"""Dropout and stochastic depth. They do nothing in inference, and are kept for fine-tuning."""
+
+from typing import Any, Literal
+
+from transplant.mappings import Context, UnsupportedError, Value, along, any_order, aten_form, mapping
+
+
+@mapping(modules="Dropout", layout=any_order, view=True, sample={"p": 0.3})
+def dropout(ctx: Context, input: Value, p: float = 0.5) -> Value:
+    if p == 1:  # Keras refuses it
+        return stochastic_depth(ctx, input, p, "batch")
+    return ctx.layer(ctx.layers.Dropout, input, rate=p) if p else input
+
+
+@mapping(modules="Dropout{n}d", layout=along(), view=True, sample={"p": 0.3})
+def channel_dropout(ctx: Context, input: Value, p: float = 0.5) -> Value:
+    if p in (0, 1) or input.rank < 3:
+        return dropout(ctx, input, p)
+    kept = (ctx.axis(0), ctx.axis(1))
+    if kept == (0, input.rank - 1) and input.rank <= 5:
+        return ctx.layer(getattr(ctx.layers, f"SpatialDropout{input.rank - 2}D"), input, rate=p)
+    shape = tuple(None if axis in kept else 1 for axis in range(input.rank))
+    return ctx.layer(ctx.layers.Dropout, input, rate=p, noise_shape=shape)
+
+
+@mapping(modules="AlphaDropout", layout=any_order, view=True, sample={"p": 0.3})
+def alpha_dropout(ctx: Context, input: Value, p: float = 0.5) -> Value:
+    return ctx.layer(ctx.layers.AlphaDropout, input, rate=p) if p else input
+
+
+@aten_form("dropout feature_dropout alpha_dropout")
+def _dropout(op: Any, input: Any, p: float, train: bool) -> Any:
+    if p and train:
+        raise UnsupportedError("it drops at random even in eval mode; pass training=self.training")
+    channels = f"Dropout{len(input.shape) - 2}d" if 3 <= len(input.shape) <= 5 else "Dropout"
+    type = {"dropout": "Dropout", "feature_dropout": channels, "alpha_dropout": "AlphaDropout"}[op.name]
+    return (type, {"input": input, "p": p}) if p else input
+
+
+# In inference these are the identity, so a spec that holds one needs neither torchvision nor timm.
+@mapping(
+    modules="StochasticDepth=Identity",
+    whole="torchvision.ops.stochastic_depth.StochasticDepth",
+    view=True,
+    layout=along(),
+    sample={"p": 0.3, "mode": "row"},
+)
+def stochastic_depth(ctx: Context, input: Value, p: float, mode: Literal["batch", "row"]) -> Value:
+    return _drop_path(ctx, input, p, mode == "row", rescale=True)
+
+
+@mapping(
+    modules="DropPath=Identity", whole="timm.layers.drop.DropPath", view=True, layout=along(), sample={"drop_prob": 0.3}
+)
+def drop_path(ctx: Context, input: Value, drop_prob: float = 0.0, scale_by_keep: bool = True) -> Value:
+    return _drop_path(ctx, input, drop_prob, True, scale_by_keep)
+
+
+def _drop_path(ctx: Context, input: Value, rate: float, per_sample: bool, rescale: bool) -> Value:
+    if not rate:
+        return input
+    if rescale and rate < 1:
+        shape = tuple(None if per_sample and axis == ctx.axis(0) else 1 for axis in range(input.rank))
+        return ctx.layer(ctx.layers.Dropout, input, rate=rate, noise_shape=shape)
+    axis = ctx.axis(0) if per_sample else None
+    return ctx.formula("drop_unscaled(x, rate, axis, training)", x=input, rate=rate, axis=axis)

@@ -1,0 +1,34 @@
+"""Embedding tables."""
+
+from typing import Any
+
+from transplant.mappings import Context, UnsupportedError, Value, aten_form, length_of, mapping
+
+
+@mapping(
+    modules="Embedding",
+    functions="embedding",
+    aten="",
+    weights="weight",
+    told={"num_embeddings": length_of("weight", 0), "embedding_dim": length_of("weight", 1)},
+    sample=lambda t: {"input": t.integers(11, 2, 5), "weight": t.noise(11, 6), "padding_idx": 1},
+)
+def embedding(ctx: Context, input: Value, weight: Value, padding_idx: int | None = None) -> Value:
+    if ctx.owns(weight) and weight.rank == 2:
+        rows, width = weight.shape
+        result = ctx.layer(
+            ctx.layers.Embedding, input, input_dim=rows, output_dim=width, weights={"embeddings": weight}
+        )
+    else:
+        result = ctx.formula("gather(weight, x)", x=input, weight=weight)
+    if padding_idx is None:
+        return result
+    template = "where(equal(ids, row)[..., None], stop_gradient(x), x)"  # the padding row does not learn
+    return ctx.formula(template, role="padding", ids=input, x=result, row=padding_idx % weight.shape[0])
+
+
+@aten_form("embedding")
+def _embedding(op: Any, weight: Any, indices: Any, padding_idx: int, by_frequency: bool, sparse: bool) -> Any:
+    if by_frequency:
+        raise UnsupportedError("scale_grad_by_freq has no counterpart; it only affects training, so turn it off")
+    return "embedding", {"input": indices, "weight": weight, "padding_idx": None if padding_idx == -1 else padding_idx}

@@ -1,0 +1,124 @@
+"""Linear layers and tensor contractions."""
+
+import string
+from typing import Any
+
+from transplant.build.values import channels_last_order
+from transplant.mappings import (
+    Context,
+    Rule,
+    Value,
+    aten_form,
+    has,
+    last_axis_last,
+    length_of,
+    mapping,
+    own_tags,
+)
+
+KERNEL = Rule("out in -> in out")
+
+
+@mapping(
+    modules="Linear",
+    functions="linear",
+    layout=last_axis_last,
+    weights="weight bias?",
+    told={"out_features": length_of("weight", 0), "in_features": length_of("weight", 1), "bias": has("bias")},
+    sample=lambda t: {"input": t.noise(2, 3, 7), "weight": t.noise(5, 7), "bias": t.noise(5)},
+)
+def linear(ctx: Context, input: Value, weight: Value, bias: Value | None = None) -> Value:
+    if weight.rank == 1:
+        return linear(ctx, input, weight.unsqueeze(0), bias).squeeze(-1)
+    if input.rank == 1:
+        return linear(ctx, input.unsqueeze(0), weight, bias).squeeze(0)
+    units, features = weight.shape
+    if ctx.owns(weight, bias) and (bias is None or bias.shape == (units,)) and 0 not in weight.shape:
+        x, weights = ctx.with_length(input, input.rank - 1, features), {"kernel": KERNEL(weight), "bias": bias}
+        return ctx.layer(ctx.layers.Dense, x, units=units, use_bias=bias is not None, weights=weights)
+    template = "matmul(x, weight, transpose_b=True)" + ("" if bias is None else " + bias")
+    return ctx.formula(template, x=input, weight=weight, bias=bias)
+
+
+def _product_sample(t: Any) -> dict[str, Any]:
+    batch = [2] * (t.name != "mm")
+    return {"input": t.noise(*batch, 3, 7), "other": t.noise(*batch, 7, 5)}
+
+
+@mapping(functions="matmul mm bmm", aten="matmul mm bmm mv dot", layout=own_tags, sample=_product_sample)
+def matmul(ctx: Context, input: Value, other: Value) -> Value:
+    if other.rank == 1:
+        return matmul(ctx, input, other.unsqueeze(1)).squeeze(-1)
+    if input.rank == 1:
+        return matmul(ctx, input.unsqueeze(0), other).squeeze(-2)
+    if other.rank == 2 and other.is_stored:
+        return ctx.call("linear", input, other.permute([1, 0]))
+    operands, flags = [], ""
+    for operand, flag in ((input, "transpose_a"), (other, "transpose_b")):
+        last = operand.rank - 1
+        swapped = operand.order[-1] == last - 1 and 1 not in operand.shape[-2:]  # the kernel reads either order
+        operands.append(operand.permute([*range(last - 1), last, last - 1]) if swapped else operand)
+        flags += f", {flag}=True" * swapped
+    return ctx.formula(f"matmul(x, y{flags})", x=operands[0], y=operands[1])
+
+
+@mapping(
+    functions="addmm baddbmm",
+    layout=own_tags,
+    sample=lambda t: {
+        "input": t.noise(5),
+        "mat1": t.noise(*[2] * (t.name == "baddbmm"), 3, 7),
+        "mat2": t.noise(*[2] * (t.name == "baddbmm"), 7, 5),
+        "beta": 0.5,
+    },
+)
+def addmm(ctx: Context, input: Value, mat1: Value, mat2: Value, *, beta: float = 1, alpha: float = 1) -> Value:
+    if beta == alpha == 1 and mat2.rank == 2 and input.rank == 1:
+        return ctx.call("linear", mat1, mat2.permute([1, 0]), input)
+    product = matmul(ctx, mat1, mat2)
+    product = product if alpha == 1 else ctx.call("mul", product, ctx.cast(alpha, product.dtype))
+    return ctx.call("add", product, input, alpha=ctx.cast(beta, product.dtype)) if beta else product
+
+
+@mapping(
+    functions="einsum",
+    aten="",
+    layout=own_tags,
+    sample=lambda t: {"equation": "nkct,kt...->nc...", "operands": [t.noise(2, 3, 4, 5), t.noise(3, 5, 6)]},
+)
+def einsum(ctx: Context, equation: str, operands: list[Value]) -> Value:
+    terms, result = _spelled_out(equation, operands)
+    wide = {
+        letter
+        for term, it in zip(terms, operands, strict=True)
+        for letter, n in zip(term, it.shape, strict=True)
+        if n != 1
+    }
+    stored_terms, stored = [], []
+    for term, operand in zip(terms, operands, strict=True):
+        # TensorFlow does not broadcast a named axis, and the order of the letters is free.
+        order = [axis for axis in operand.order if operand.shape[axis] != 1 or term[axis] not in wide]
+        stored_terms.append("".join(term[axis] for axis in order))
+        stored.append(operand.permute(order))
+    is_image = any(operand.image for operand in operands)
+    order = list(channels_last_order(len(result)) if is_image else range(len(result)))
+    text = f"{','.join(stored_terms)}->{''.join(result[axis] for axis in order)}"
+    names = {f"x{index}": operand for index, operand in enumerate(stored)}
+    return ctx.formula(f"einsum(text, {', '.join(names)})", text=text, **names).unpermute(order)
+
+
+def _spelled_out(equation: str, operands: list[Value]) -> tuple[list[str], str]:
+    """The operands' letters and the result's, with no ellipsis and nothing implicit."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    counts = [it.rank - len(term.replace("...", "")) for term, it in zip(terms, operands, strict=True)]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(counts)]
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    spelled = [term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, counts, strict=True)]
+    return spelled, result.replace("...", spare)
+
+
+@aten_form("einsum")
+def _einsum(op: Any, equation: str, tensors: list[Any]) -> tuple[str, dict[str, Any]]:
+    return "einsum", {"equation": equation, "operands": tensors}  # the path only orders the contractions

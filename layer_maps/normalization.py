@@ -1,0 +1,246 @@
+"""Batch, instance, group, layer and RMS normalization."""
+
+import math
+from typing import Any
+
+from transplant.mappings import (
+    Context,
+    Ints,
+    Lengths,
+    UnsupportedError,
+    Value,
+    along,
+    aten_form,
+    is_static,
+    length_of,
+    mapping,
+    own_tags,
+    per_axis,
+)
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def _channels(shapes: Shapes, given: dict[str, Any]) -> int:
+    """Without any tensor the number is unused, but PyTorch's constructors still ask for one."""
+    return next((shapes[name][0] for name in ("running_mean", "weight") if name in shapes), given.get("num_groups", 1))
+
+
+def _no_bias(shapes: Shapes, given: dict[str, Any]) -> bool | None:
+    return False if "weight" in shapes and "bias" not in shapes else None
+
+
+def _channel_sample(*names: str) -> Any:
+    return lambda t: (
+        {name: t.noise(4).abs() + 0.1 if name == "running_var" else t.noise(4) for name in names} | {"eps": 0.02}
+    )
+
+
+def _affine(ctx: Context, template: str, x: Value, axis: int | None, **given: Any) -> Value:
+    """The formula, times `weight`, plus `bias`. With an `axis`, the vectors among the given lie along it."""
+    if axis is not None:
+        spread = [1] * (x.rank - 1 - axis)
+        given = {
+            name: ctx.call("reshape", it, [*it.shape, *spread]) if isinstance(it, Value) else it
+            for name, it in given.items()
+        }
+    template += " * weight" * (given.get("weight") is not None) + " + bias" * (given.get("bias") is not None)
+    return ctx.formula(template, x=x, **given)
+
+
+def _stock_affine(weight: Value | None, bias: Value | None, **more: Value) -> dict[str, Any]:
+    return {"scale": weight is not None, "center": bias is not None, "weights": {"gamma": weight, "beta": bias, **more}}
+
+
+@mapping(
+    modules="BatchNorm{n}d SyncBatchNorm",
+    functions="batch_norm",
+    aten="",
+    layout=along(),
+    weights="running_mean? running_var? weight? bias?",
+    told={"num_features": _channels},
+    switches={"affine": "weight", "track_running_stats": "running_mean", "bias": "bias"},
+    sample=_channel_sample("running_mean", "running_var", "weight", "bias"),
+)
+def batch_norm(
+    ctx: Context,
+    input: Value,
+    running_mean: Value | None,
+    running_var: Value | None,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    training: bool = False,
+    momentum: float | None = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    axis = ctx.axis(1)
+    if running_mean is None or running_var is None:
+        axes = [other for other in range(input.rank) if other != axis]
+        return _affine(ctx, "standardize(x, axes, eps)", input, axis, axes=axes, eps=eps, weight=weight, bias=bias)
+    if training:
+        raise UnsupportedError("With 'training: true' it would write its running statistics on every call.")
+    statistics = {"moving_mean": running_mean, "moving_variance": running_var}
+    are_buffers = all(it.is_stored and it.source.kind in ("buffer", "constant") for it in statistics.values())
+    if are_buffers and ctx.owns(weight, bias) and ctx.owns(running_mean, running_var):
+        return ctx.layer(
+            ctx.layers.BatchNormalization,
+            ctx.with_length(input, axis, running_mean.shape[0]),
+            axis=-1 if axis == input.rank - 1 else axis,
+            epsilon=eps,
+            momentum=round(1 - (0.1 if momentum is None else momentum), 12),  # Keras counts what it keeps
+            **_stock_affine(weight, bias, **statistics),
+        )
+    given = {"mean": running_mean, "variance": running_var, "eps": eps, "weight": weight, "bias": bias}
+    return _affine(ctx, "(x - mean) * rsqrt(variance + eps)", input, axis, **given)
+
+
+@aten_form(
+    "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
+    "_native_batch_norm_legit_functional"
+)
+def _batch_norm(op: Any, *_: Any) -> tuple[str, dict[str, Any]]:
+    return "batch_norm", {"running_mean": None, "running_var": None, **op.arguments}
+
+
+@mapping(
+    modules="InstanceNorm{n}d",
+    functions="instance_norm",
+    layout=along(),
+    weights="weight? bias? running_mean? running_var?",
+    told={"num_features": _channels, "affine": lambda shapes, given: "weight" in shapes or None},
+    switches={"track_running_stats": "running_mean"},
+    sample=_channel_sample("weight", "bias"),
+)
+def instance_norm(
+    ctx: Context,
+    input: Value,
+    running_mean: Value | None = None,
+    running_var: Value | None = None,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    use_input_stats: bool = True,
+    momentum: float | None = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    unbatched = bool(ctx.spatial_rank) and input.rank == ctx.spatial_rank + 1
+    axis = ctx.axis(0 if unbatched else 1)
+    if running_mean is None:
+        axes = [other for other in range(input.rank) if other not in (axis, ctx.axis(0))]
+        return _affine(ctx, "standardize(x, axes, eps)", input, axis, axes=axes, eps=eps, weight=weight, bias=bias)
+    if use_input_stats and not ctx.spatial_rank:  # in eval mode the modules use the statistics that they have
+        raise UnsupportedError("With 'use_input_stats' it would write its running statistics on every call.")
+    given = {"mean": running_mean, "variance": running_var, "eps": eps, "weight": weight, "bias": bias}
+    return _affine(ctx, "(x - mean) * rsqrt(variance + eps)", input, axis, **given)
+
+
+@mapping(
+    modules="GroupNorm",
+    functions="group_norm",
+    layout=own_tags,
+    weights="weight? bias?",
+    told={"num_channels": _channels},
+    switches={"affine": "weight", "bias": "bias"},
+    sample=lambda t: {"num_groups": 2, **_channel_sample("weight", "bias")(t)},
+)
+def group_norm(
+    ctx: Context,
+    input: Value,
+    num_groups: int,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    order = input.order if input.order[0] == 0 and input.order[-1] == 1 else range(input.rank)
+    x, axis = input.permute(order), list(order).index(1)
+    batch, channels, rest = x.shape[0], x.shape[axis], math.prod(x.shape[1:axis] + x.shape[axis + 1 :])
+    grouped = (
+        [batch, rest, num_groups, channels // num_groups]
+        if axis > 1
+        else [batch, num_groups, rest * (channels // num_groups)]
+    )
+    if axis > 1 and is_static(x.shape[1:]) and ctx.owns(weight, bias):
+        result = ctx.layer(
+            ctx.layers.GroupNormalization, x, groups=num_groups, epsilon=eps, **_stock_affine(weight, bias)
+        )
+    else:
+        template = "reshape(standardize(reshape(x, grouped), axes, eps), dims(x))"
+        given = {"grouped": grouped, "axes": [1, 3] if axis > 1 else [2], "eps": eps, "weight": weight, "bias": bias}
+        result = _affine(ctx, template, x, axis, **given)
+    return result.unpermute(order)
+
+
+def _trailing_order(input: Value, count: int) -> tuple[int, ...]:
+    last = tuple(range(input.rank - count, input.rank))
+    return input.order if input.order[-count:] == last else tuple(range(input.rank))
+
+
+def _layer_sample(*names: str) -> Any:
+    return lambda t: (
+        {"input": t.noise(2, 3, 7), "normalized_shape": [7], "eps": 0.02} | {it: t.noise(7) for it in names}
+    )
+
+
+@mapping(
+    modules="LayerNorm",
+    functions="layer_norm",
+    layout=own_tags,
+    weights="weight? bias?",
+    told={"normalized_shape": length_of("weight", slice(None)), "bias": _no_bias},
+    switches={"elementwise_affine": "weight"},
+    sample=_layer_sample("weight", "bias"),
+)
+def layer_norm(
+    ctx: Context,
+    input: Value,
+    normalized_shape: Lengths,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    lengths = per_axis(normalized_shape, 1)
+    order = _trailing_order(input, len(lengths))
+    x, axes = input.permute(order), list(range(input.rank - len(lengths), input.rank))
+    if axes[0] > 0 and is_static(x.shape[axes[0] :]) and ctx.owns(weight, bias):
+        axis = -1 if len(axes) == 1 else axes
+        result = ctx.layer(ctx.layers.LayerNormalization, x, axis=axis, epsilon=eps, **_stock_affine(weight, bias))
+    else:
+        result = _affine(ctx, "standardize(x, axes, eps)", x, None, axes=axes, eps=eps, weight=weight, bias=bias)
+    return result.unpermute(order)
+
+
+@mapping(
+    modules="RMSNorm",
+    functions="rms_norm",
+    layout=own_tags,
+    weights="weight?",
+    told={"normalized_shape": length_of("weight", slice(None))},
+    switches={"elementwise_affine": "weight"},
+    sample=_layer_sample("weight"),
+)
+def rms_norm(
+    ctx: Context, input: Value, normalized_shape: Lengths, weight: Value | None = None, eps: float | None = None
+) -> Value:
+    count = len(per_axis(normalized_shape, 1))
+    order, eps = (
+        _trailing_order(input, count),
+        2.0 ** (-52 if input.dtype == "float64" else -23) if eps is None else eps,
+    )
+    template = "x * rsqrt(reduce_mean(square(x), axes, keepdims=True) + eps)"
+    axes = list(range(input.rank - count, input.rank))
+    return _affine(ctx, template, input.permute(order), None, axes=axes, eps=eps, weight=weight).unpermute(order)
+
+
+@mapping(modules="LocalResponseNorm", functions="local_response_norm", layout=along(), sample={"size": 4, "alpha": 0.5})
+def local_response_norm(
+    ctx: Context, input: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Value:
+    axis = ctx.axis(1)
+    amounts = [(size // 2, (size - 1) // 2) if other == axis else (0, 0) for other in range(input.rank)]
+    window = " + ".join(f"slice_axis(squares, axis, {start}, {start + 1 - size or None})" for start in range(size))
+    template = f"squares = pad(square(x), amounts); x / power(({window}) * scale + k, beta)"
+    return ctx.formula(template, x=input, amounts=amounts, axis=axis, scale=alpha / size, k=k, beta=beta)
+
+
+@mapping(functions="normalize", layout=along("dim"), sample={"p": 3.0})
+def normalize(ctx: Context, input: Value, p: float = 2.0, dim: Ints = 1, eps: float = 1e-12) -> Value:
+    return ctx.call("div", input, ctx.call("clamp", ctx.call("vector_norm", input, p, dim, True), eps))

@@ -1,0 +1,229 @@
+"""Pooling and unpooling."""
+
+from dataclasses import replace
+from typing import Any
+
+from layer_maps.padding import Pairs, is_same_padding, pad_spatial
+from transplant.mappings import (
+    Context,
+    Ints,
+    Length,
+    Lengths,
+    Value,
+    aten_form,
+    channels_last,
+    channels_last_with,
+    is_static,
+    mapping,
+    per_axis,
+)
+
+OutputSize = Length | list[Length | None]
+WINDOW = {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}
+
+
+def _window(x: Value, kernel_size: Any, stride: Any, padding: Any) -> list[list[Any]]:
+    return [per_axis(it, x.rank - 2) for it in (kernel_size, kernel_size if stride in (None, []) else stride, padding)]
+
+
+def _covers_all(x: Value, window: list[Any], pads: list[int]) -> bool:
+    return tuple(window) == x.shape[1:-1] and not any(pads)
+
+
+def _amounts(x: Value, window: list[Any], strides: list[Any], pads: list[int], ceil_mode: bool) -> Pairs | None:
+    """The padding that lays PyTorch's windows without `ceil_mode`, or None where that depends on the size."""
+    if not is_static(window, strides, x.shape[1:-1] if ceil_mode else ()):
+        return None
+    amounts = []
+    for length, size, stride, pad in zip(x.shape[1:-1], window, strides, pads, strict=True):
+        extra = -(length + 2 * pad - size) % stride if ceil_mode else 0
+        starts_outside = extra and length + 2 * pad + extra - size >= length + pad
+        amounts.append((pad, pad if starts_outside else pad + extra))
+    return amounts
+
+
+def _stock(ctx: Context, kind: str, x: Value, window: list[int], strides: list[int], padding: str = "valid") -> Value:
+    layer = getattr(ctx.layers, f"{kind}Pooling{x.rank - 2}D")
+    return ctx.layer(layer, x, pool_size=tuple(window), strides=tuple(strides), padding=padding)
+
+
+def _global(ctx: Context, kind: str, x: Value) -> Value:
+    return ctx.layer(getattr(ctx.layers, f"Global{kind}Pooling{x.rank - 2}D"), x, keepdims=True)
+
+
+def _custom(ctx: Context, layer: str, kernel: str, x: Value, **config: Any) -> Any:
+    """One of transplant's layers, or its kernel where an argument is a dynamic size."""
+    if is_static(list(config.values())):
+        return ctx.layer(getattr(ctx.custom, layer), x, **config)
+    return ctx.formula(f"{kernel}(x, {', '.join(f'{name}={name}' for name in config)})", x=x, **config)
+
+
+@mapping(modules="MaxPool{n}d", functions="max_pool{n}d", layout=channels_last, sample=WINDOW)
+def max_pool(
+    ctx: Context,
+    input: Value,
+    kernel_size: Lengths,
+    stride: Lengths | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    window, strides, pads = _window(input, kernel_size, stride, padding)
+    config = {"kernel_size": window, "stride": strides, "padding": pads, "dilation": dilation, "ceil_mode": ceil_mode}
+    if return_indices:
+        return ctx.layer(ctx.custom.MaxPool, input, return_indices=True, **config)
+    plain = set(per_axis(dilation, 1)) == {1} and input.dtype == "float32"
+    amounts = _amounts(input, window, strides, pads, ceil_mode) if plain else None
+    if plain and _covers_all(input, window, pads):
+        result = _global(ctx, "Max", input)
+    elif amounts and any(map(any, amounts)) and is_same_padding(input, amounts, window, strides):
+        result = _stock(ctx, "Max", input, window, strides, "same")
+    elif amounts and (input.nonnegative or not any(map(any, amounts))):  # PyTorch pads with minus infinity
+        result = _stock(ctx, "Max", pad_spatial(ctx, input, amounts), window, strides)
+    else:
+        result = _custom(ctx, "MaxPool", "max_pool", input, **config)
+    return replace(result, nonnegative=input.nonnegative)
+
+
+@aten_form("max_pool{n}d_with_indices")
+def _max_pool_with_indices(op: Any, *_: Any) -> tuple[str, dict[str, Any]]:
+    return op.name.removesuffix("_with_indices"), {**op.arguments, "return_indices": op.uses(1)}
+
+
+def _unpool_sample(t: Any) -> dict[str, Any]:
+    values, indices = getattr(t.functional, f"max_pool{t.rank}d")(t.x, 3, 2, 1, return_indices=True)
+    return {
+        "input": values * 2,
+        "indices": indices,
+        "kernel_size": 3,
+        "stride": 2,
+        "padding": 1,
+        "output_size": list(t.x.shape[2:]),
+    }
+
+
+@mapping(
+    modules="MaxUnpool{n}d",
+    functions="max_unpool{n}d",
+    aten="",
+    layout=channels_last_with("indices"),
+    sample=_unpool_sample,
+)
+def max_unpool(
+    ctx: Context,
+    input: Value,
+    indices: Value,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Lengths | None = None,
+) -> Value:
+    size = None if output_size is None else per_axis(output_size, 1)[2 - input.rank :]
+    config = {"kernel_size": kernel_size, "stride": stride, "padding": padding, "output_size": size}
+    if is_static(size):
+        return ctx.layer(ctx.custom.MaxUnpool, [input, indices], **config)
+    return ctx.formula(
+        "max_unpool(x, indices, kernel_size, stride, padding, output_size)", x=input, indices=indices, **config
+    )
+
+
+def _sized_sample(t: Any) -> dict[str, Any]:
+    given = _unpool_sample(t)
+    strides = {"stride": [2] * 3, "padding": [1] * 3} if t.rank == 3 else {}
+    return {name: given[name] for name in ("input", "indices", "output_size")} | strides
+
+
+@mapping(
+    functions="unpool2d=torch.ops.aten.max_unpool2d",
+    aten="max_unpool2d",
+    layout=channels_last_with("indices"),
+    sample=_sized_sample,
+)
+def unpool2d(ctx: Context, input: Value, indices: Value, output_size: list[Length]) -> Value:
+    """Unpooling as capture sees it: PyTorch has already turned the window into a size."""
+    return max_unpool(ctx, input, indices, 1, output_size=output_size)
+
+
+@mapping(
+    functions="unpool3d=torch.ops.aten.max_unpool3d",
+    aten="max_unpool3d",
+    layout=channels_last_with("indices"),
+    sample=_sized_sample,
+)
+def unpool3d(
+    ctx: Context, input: Value, indices: Value, output_size: list[Length], stride: list[int], padding: list[int]
+) -> Value:
+    return max_unpool(ctx, input, indices, 1, stride, padding, output_size)
+
+
+@mapping(modules="AvgPool{n}d", functions="avg_pool{n}d", layout=channels_last, sample=WINDOW)
+def avg_pool(
+    ctx: Context,
+    input: Value,
+    kernel_size: Lengths,
+    stride: Lengths | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    window, strides, pads = _window(input, kernel_size, stride, padding)
+    plain = divisor_override is None and input.dtype == "float32"
+    amounts = _amounts(input, window, strides, pads, ceil_mode) if plain else None
+    if plain and _covers_all(input, window, pads):
+        return _global(ctx, "Average", input)
+    counts_padding = count_include_pad and any(pads)
+    if amounts and all(before == after for before, after in amounts) and (counts_padding or not any(pads)):
+        return _stock(ctx, "Average", pad_spatial(ctx, input, amounts), window, strides)
+    if amounts and not counts_padding and is_same_padding(input, amounts, window, strides):
+        return _stock(ctx, "Average", input, window, strides, "same")
+    config = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad, "divisor_override": divisor_override}
+    return _custom(ctx, "AvgPool", "avg_pool", input, kernel_size=window, stride=strides, padding=pads, **config)
+
+
+def _adaptive(ctx: Context, kind: str, x: Value, output_size: Any) -> Value | None:
+    """A stock layer, where the windows are all alike."""
+    lengths = x.shape[1:-1]
+    sizes = [
+        own if size is None else size for own, size in zip(lengths, per_axis(output_size, len(lengths)), strict=True)
+    ]
+    if tuple(sizes) == lengths:
+        return x
+    if all(size == 1 for size in sizes):
+        return _global(ctx, kind, x)
+    if is_static(lengths, sizes) and all(
+        size and length % size == 0 for length, size in zip(lengths, sizes, strict=True)
+    ):
+        window = [length // size for length, size in zip(lengths, sizes, strict=True)]
+        return _stock(ctx, kind, x, window, window)
+    return None
+
+
+@mapping(
+    modules="AdaptiveAvgPool{n}d",
+    functions="adaptive_avg_pool{n}d",
+    layout=channels_last,
+    sample={"output_size": 3},
+)
+def adaptive_avg_pool(ctx: Context, input: Value, output_size: OutputSize) -> Value:
+    stock = _adaptive(ctx, "Average", input, output_size)
+    return stock or _custom(ctx, "AdaptiveAvgPool", "adaptive_avg_pool", input, output_size=output_size)
+
+
+@mapping(
+    modules="AdaptiveMaxPool{n}d",
+    functions="adaptive_max_pool{n}d",
+    aten="",
+    layout=channels_last,
+    sample={"output_size": 3},
+)
+def adaptive_max_pool(ctx: Context, input: Value, output_size: OutputSize, return_indices: bool = False) -> Any:
+    stock = None if return_indices else _adaptive(ctx, "Max", input, output_size)
+    config = {"output_size": output_size, "return_indices": return_indices}
+    return stock or _custom(ctx, "AdaptiveMaxPool", "adaptive_max_pool", input, **config)
+
+
+@aten_form("adaptive_max_pool{n}d _adaptive_avg_pool2d _adaptive_avg_pool3d")
+def _adaptive_pool(op: Any, *_: Any) -> tuple[str, dict[str, Any]]:
+    return op.name.lstrip("_"), {**op.arguments, **({"return_indices": True} if op.uses(1) else {})}

@@ -1,0 +1,139 @@
+"""Reductions and scans."""
+
+import math
+from typing import Any
+
+from transplant.mappings import Context, DType, Ints, Value, along, aten_form, kind_of, mapping, per_axis
+
+REDUCING = along("dim", whole=True)
+SOME_AXES = {"dim": [1, -1]}
+
+
+def axes_of(input: Value, dim: Any) -> list[int]:
+    return list(range(input.rank)) if dim in (None, []) else sorted(per_axis(dim, 1))
+
+
+def reduce(ctx: Context, kernel: str, x: Value, dim: Any, keepdim: bool) -> Value:
+    return ctx.formula(f"{kernel}(x, axes, keepdims=keep)", x=x, axes=axes_of(x, dim), keep=keepdim)
+
+
+def accumulator(ctx: Context, input: Value, dtype: str | None) -> Value:
+    """PyTorch sums integers and booleans as int64."""
+    return ctx.cast(input, dtype or ("int64" if kind_of(input.dtype) in ("int", "bool") else input.dtype))
+
+
+@mapping(functions="sum", aten="sum prims::sum", layout=REDUCING, sample=SOME_AXES)
+def sum_(
+    ctx: Context, input: Value, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Value:
+    return reduce(ctx, "reduce_sum", accumulator(ctx, input, dtype), dim, keepdim)
+
+
+@mapping(functions="prod", layout=REDUCING, sample={"dim": 1})
+def prod(
+    ctx: Context, input: Value, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Value:
+    return reduce(ctx, "reduce_prod", accumulator(ctx, input, dtype), dim, keepdim)
+
+
+@mapping(functions="mean", layout=REDUCING, sample=SOME_AXES)
+def mean(
+    ctx: Context, input: Value, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Value:
+    x = ctx.cast(input, dtype or input.dtype)
+    if 3 <= x.rank <= 5 and axes_of(x, dim) == list(range(1, x.rank - 1)) and x.dtype == "float32":
+        return ctx.layer(getattr(ctx.layers, f"GlobalAveragePooling{x.rank - 2}D"), x, keepdims=keepdim)
+    return reduce(ctx, "reduce_mean", x, dim, keepdim)
+
+
+def _truth(name: str) -> None:
+    @mapping(functions=name, layout=REDUCING, sample=lambda t: {"input": t.mask(), "dim": 1})
+    def truth(ctx: Context, input: Value, dim: Ints | None = None, keepdim: bool = False) -> Value:
+        x = ctx.cast(input, "bool")
+        result = x if dim == [] else reduce(ctx, f"reduce_{name}", x, dim, keepdim)
+        return ctx.cast(result, "uint8") if input.dtype == "uint8" else result
+
+
+def _extreme(name: str, truth: str, sign: str) -> None:
+    @mapping(functions=f"a{name}", layout=REDUCING, sample=SOME_AXES)
+    def extreme(ctx: Context, input: Value, dim: Ints | None = None, keepdim: bool = False) -> Value:
+        return reduce(ctx, f"reduce_{truth if input.dtype == 'bool' else name}", input, dim, keepdim)
+
+    @mapping(functions=f"arg{name}", layout=along("dim"), discrete=True, sample={"dim": 1})
+    def index(ctx: Context, input: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+        x = ctx.call("flatten", input) if dim is None else input
+        order = "~" if sign and kind_of(x.dtype) != "float" else sign  # unlike minus, ~ cannot overflow
+        result = ctx.formula(f"first_largest({order}x, axis)", role="indices", x=x, axis=dim or 0)
+        return result if not keepdim else result.with_rank(input.rank) if dim is None else result.unsqueeze(dim)
+
+    @mapping(functions=name, aten="", layout=REDUCING, discrete=True, sample={"dim": 1})
+    def with_index(ctx: Context, input: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+        values = extreme(ctx, input, dim, keepdim)
+        return values if dim is None else [values, index(ctx, input, dim, keepdim)]
+
+    @aten_form(name)
+    def rewrite(op: Any, *_: Any) -> tuple[str, dict[str, Any]]:
+        return f"{name}imum" if "other" in op.arguments else name if op.uses(1) else f"a{name}", op.arguments
+
+
+_truth("all")
+_truth("any")
+_extreme("max", "any", "")
+_extreme("min", "all", "-")
+
+
+def _spread(name: str, template: str) -> None:
+    @mapping(functions=name, aten="", layout=REDUCING, sample=SOME_AXES)
+    def spread(
+        ctx: Context, input: Value, dim: Ints | None = None, *, correction: float = 1, keepdim: bool = False
+    ) -> Value:
+        variance = (
+            "squares = square(x - reduce_mean(x, axes, keepdims=True));"
+            "variance = reduce_sum(squares, axes, keepdims=keep) / relu(cast_like(count_along(x, axes), x) - correction);"
+        )
+        return ctx.formula(variance + template, x=input, axes=axes_of(input, dim), keep=keepdim, correction=correction)
+
+    @aten_form(name)
+    def rewrite(op: Any, *_: Any) -> tuple[str, dict[str, Any]]:
+        given = dict(op.arguments)
+        correction = given.pop("unbiased", given.get("correction"))
+        return name, {**given, "correction": 1 if correction is None else correction + 0}
+
+
+_spread("var", "variance")
+_spread("std", "sqrt(variance)")
+_spread("var_mean", "[variance, reduce_mean(x, axes, keepdims=keep)]")
+_spread("std_mean", "[sqrt(variance), reduce_mean(x, axes, keepdims=keep)]")
+
+
+@mapping(functions="logsumexp", layout=REDUCING, sample=SOME_AXES)
+def logsumexp(ctx: Context, input: Value, dim: Ints, keepdim: bool = False) -> Value:
+    return reduce(ctx, "log_sum_exp", ctx.promote(input, to_float=True)[0], dim, keepdim)
+
+
+@mapping(
+    functions="torch.linalg.vector_norm", aten="linalg_vector_norm", layout=REDUCING, sample={"ord": 3, **SOME_AXES}
+)
+def vector_norm(
+    ctx: Context,
+    x: Value,
+    ord: float = 2,
+    dim: Ints | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: DType | None = None,
+) -> Value:
+    templates = {
+        0: "reduce_sum(cast_like(not_equal(abs(x), 0), abs(x)), axes, keep)",
+        1: "reduce_sum(abs(x), axes, keep)",
+        2: "sqrt(reduce_sum(square(abs(x)), axes, keep))",
+        math.inf: "reduce_max(abs(x), axes, keep)",
+        -math.inf: "reduce_min(abs(x), axes, keep)",
+    }
+    template = templates.get(ord, "power(reduce_sum(power(abs(x), ord), axes, keep), 1 / ord)")
+    return ctx.formula(template, x=ctx.cast(x, dtype or x.dtype), ord=ord, axes=axes_of(x, dim), keep=keepdim)
+
+
+@mapping(functions="cumsum", layout=along("dim"), sample={"dim": 1})
+def cumsum(ctx: Context, input: Value, dim: int, *, dtype: DType | None = None) -> Value:
+    return ctx.formula("cumsum(x, axis)", x=accumulator(ctx, input, dtype), axis=dim)

@@ -1,0 +1,116 @@
+"""Resizing, and moving pixels between space and channels."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from transplant.mappings import (
+    Context,
+    Lengths,
+    Value,
+    aten_form,
+    channels_last,
+    is_static,
+    mapping,
+    own_tags,
+    per_axis,
+)
+
+Mode = Literal["nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic", "lanczos", "area"]
+Scales = float | list[float]
+
+
+@mapping(
+    modules="Upsample",
+    functions="interpolate",
+    aten="",
+    layout=channels_last,
+    sample={"scale_factor": 1.7, "mode": "bilinear"},
+)
+def interpolate(
+    ctx: Context,
+    input: Value,
+    size: Lengths | None = None,
+    scale_factor: Scales | None = None,
+    mode: Mode = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Value:
+    rank = input.rank - 2
+    factors = per_axis(scale_factor or 0, rank)
+    whole_factors = all(factor in (2, 4, 8, 16) for factor in factors) and input.dtype == "float32"
+    if whole_factors and rank == 2 and mode in ("nearest", "bilinear") and not align_corners and not antialias:
+        return ctx.layer(ctx.layers.UpSampling2D, input, size=tuple(map(int, factors)), interpolation=mode)
+    config = {
+        "size": None if size is None else per_axis(size, rank),
+        "scale_factor": scale_factor,
+        "mode": mode,
+        "align_corners": align_corners,
+        "recompute_scale_factor": recompute_scale_factor,
+        "antialias": antialias,
+    }
+    config = {name: it for name, it in config.items() if it not in (None, False)}
+    if is_static(config.get("size")):
+        return ctx.layer(ctx.custom.Resize, input, **config)
+    return ctx.formula(f"resize(x, {', '.join(f'{name}={name}' for name in config)})", x=input, **config)
+
+
+def _legacy_module(name: str, mode: Mode, align_corners: bool | None) -> None:
+    @mapping(modules=name, layout=channels_last, sample={"scale_factor": 2})
+    def legacy(ctx: Context, input: Value, size: Lengths | None = None, scale_factor: Scales | None = None) -> Value:
+        return interpolate(ctx, input, size, scale_factor, mode, align_corners)
+
+
+_legacy_module("UpsamplingNearest2d", "nearest", None)
+_legacy_module("UpsamplingBilinear2d", "bilinear", True)
+
+
+@aten_form(
+    "upsample_nearest{n}d _upsample_nearest_exact{n}d upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
+    "upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa"
+)
+def _upsample(op: Any, input: Any, output_size: Any, *_: Any) -> Any:
+    given = op.arguments
+    scales = given.get("scale_factors") or [it for name, it in given.items() if name.startswith("scales")]
+    scales = scales if scales and None not in scales else None
+    if scales and output_size and [int(n * it) for n, it in zip(input.shape[2:], scales, strict=True)] != output_size:
+        return None  # `interpolate` takes a size or a scale, and here they disagree
+    return "interpolate", {
+        "input": input,
+        "size": None if scales else output_size,
+        "scale_factor": scales,
+        "mode": op.name.split("upsample_")[1].removesuffix("_aa")[:-2].replace("_", "-"),
+        "align_corners": given.get("align_corners") or None,
+        "antialias": op.name.endswith("_aa"),
+    }
+
+
+def _as_images(ctx: Context, input: Value, kernel: str, factor: int) -> Value:
+    """Applies a kernel for batches of images to a tensor with any number of leading axes."""
+    images = ctx.call("reshape", input, [-1, *input.shape[-3:]]) if input.rank > 4 else input.with_rank(4)
+    result = ctx.formula(f"{kernel}(x, factor)", x=images.permute([0, 2, 3, 1]), factor=factor).unpermute([0, 2, 3, 1])
+    return result if input.rank == 4 else ctx.call("reshape", result, [*input.shape[:-3], *result.shape[1:]])
+
+
+_SHUFFLING = replace(own_tags, description="channels-last", needs="channels_last")
+
+
+@mapping(modules="PixelShuffle", functions="pixel_shuffle", layout=_SHUFFLING, sample={"upscale_factor": 2})
+def pixel_shuffle(ctx: Context, input: Value, upscale_factor: int) -> Value:
+    return _as_images(ctx, input, "pixel_shuffle", upscale_factor)
+
+
+@mapping(
+    modules="PixelUnshuffle",
+    functions="pixel_unshuffle",
+    layout=_SHUFFLING,
+    sample=lambda t: {"input": t.noise(2, 3, 6, 4), "downscale_factor": 2},
+)
+def pixel_unshuffle(ctx: Context, input: Value, downscale_factor: int) -> Value:
+    return _as_images(ctx, input, "pixel_unshuffle", downscale_factor)
+
+
+@mapping(modules="ChannelShuffle", functions="channel_shuffle", layout=own_tags, sample={"groups": 2})
+def channel_shuffle(ctx: Context, input: Value, groups: int) -> Value:
+    split = ctx.call("unflatten", input, 1, [groups, input.shape[1] // groups])
+    return ctx.call("flatten", ctx.call("transpose", split, 1, 2), 1, 2)

@@ -1,0 +1,191 @@
+"""Cutting tensors along an axis, and joining them."""
+
+import itertools
+from typing import Any
+
+from transplant.build.dtypes import result_type
+from transplant.build.sizes import largest, smallest
+from transplant.mappings import (
+    Context,
+    Ints,
+    Length,
+    Lengths,
+    UnsupportedError,
+    Value,
+    along,
+    aten_form,
+    is_static,
+    mapping,
+    own_tags,
+    per_axis,
+)
+
+_ENDLESS = 2**31 - 1  # PyTorch writes an open end as the largest int64
+
+
+def _two_tensors(t: Any) -> dict[str, Any]:
+    return {"tensors": [t.x, t.noise(*t.x.shape)], "dim": 1}
+
+
+@mapping(functions="cat concat concatenate", aten="", layout=along("dim"), sample=_two_tensors)
+def cat(ctx: Context, tensors: list[Value], dim: int = 0) -> Value:
+    dtype = result_type(*tensors)
+    parts = [ctx.cast(it, dtype) for it in tensors if it.shape != (0,) and it.shape[dim] != 0] or tensors[:1]
+    if len(parts) == 1:
+        return parts[0]
+    others = {tuple(it if is_static(it) else None for it in part.shape[:dim] + part.shape[dim + 1 :]) for part in parts}
+    if dim > 0 and len(others) == 1 and dtype == "float32":
+        return ctx.layer(ctx.layers.Concatenate, parts, axis=-1 if dim == parts[0].rank - 1 else dim)
+    return ctx.formula("concat(x, axis)", x=parts, axis=dim)
+
+
+@aten_form("cat concat concatenate")
+def _cat(op: Any, tensors: list[Any], dim: int) -> Any:
+    parts = [it for it in tensors if it.shape != [0] or it.dtype != op.result.dtype] or tensors[:1]
+    return parts[0] if len(parts) == 1 else ("cat", {"tensors": parts, "dim": dim})
+
+
+@mapping(functions="stack", layout=own_tags, sample=_two_tensors)
+def stack(ctx: Context, tensors: list[Value], dim: int = 0) -> Value:
+    return ctx.call("cat", [tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+def _bound(index: Any, open_end: bool) -> Any:
+    if index is None or not is_static(index):
+        return index
+    return None if (index >= _ENDLESS if open_end else index == 0) else max(-_ENDLESS, min(index, _ENDLESS))
+
+
+@mapping(
+    functions="slice", aten="", layout=along("dim"), view=True, sample={"dim": 2, "start": 1, "end": -1, "step": 2}
+)
+def slice_(
+    ctx: Context, input: Value, dim: int = 0, start: Length | None = None, end: Length | None = None, step: int = 1
+) -> Value:
+    start, end = _bound(start, False), _bound(end, True)
+    if start is None and end in (None, input.shape[dim]) and step == 1:
+        return input
+    return ctx.formula("slice_axis(x, axis, start, end, step)", x=input, axis=dim, start=start, end=end, step=step)
+
+
+@aten_form("slice slice_copy")
+def _slice(op: Any, input: Any, dim: int, start: Any, end: Any, step: int) -> Any:
+    start, end = (_bound(it, last) if isinstance(it, int) else it for it, last in ((start, False), (end, True)))
+    if start is None and end is None and step == 1:
+        return input
+    return "slice", {"input": input, "dim": dim, "start": start, "end": end, "step": step}
+
+
+@mapping(functions="narrow", layout=along("dim"), view=True, sample={"dim": 2, "start": -4, "length": 3})
+def narrow(ctx: Context, input: Value, dim: int, start: Length, length: Length) -> Value:
+    start = start + input.shape[dim] if is_static(start) and start < 0 else start
+    return slice_(ctx, input, dim, start, start + length)
+
+
+@mapping(functions="select", aten="select select_copy", layout=along("dim"), view=True, sample={"dim": 2, "index": -2})
+def select(ctx: Context, input: Value, dim: int, index: Length) -> Value:
+    if input.shape[dim] == 1:
+        return input.squeeze(dim)
+    return ctx.formula("select_axis(x, axis, index)", x=input, axis=dim, index=index)
+
+
+def _fixed_length(input: Value, dim: int) -> int:
+    if not is_static(input.shape[dim]):
+        raise UnsupportedError("The number of results would depend on a dynamic size.")
+    return int(input.shape[dim])
+
+
+def _pieces(ctx: Context, input: Value, dim: int, borders: list[Any]) -> list[Value]:
+    pieces = ", ".join(f"slice_axis(x, axis, border{i}, border{i + 1})" for i in range(len(borders) - 1))
+    return ctx.formula(f"[{pieces}]", x=input, axis=dim, **{f"border{i}": it for i, it in enumerate(borders)})
+
+
+@mapping(
+    functions="split",
+    aten="split split_with_sizes unsafe_split split_with_sizes_copy",
+    layout=along("dim"),
+    view=True,
+    sample={"split_size_or_sections": [1, 3], "dim": 1},
+)
+def split(ctx: Context, input: Value, split_size_or_sections: Lengths, dim: int = 0) -> list[Value]:
+    if isinstance(split_size_or_sections, list):
+        return _pieces(ctx, input, dim, [0, *itertools.accumulate(split_size_or_sections)])
+    length = _fixed_length(input, dim)
+    return _pieces(ctx, input, dim, [*range(0, max(length, 1), split_size_or_sections or 1), length])
+
+
+@mapping(functions="chunk", aten="chunk unsafe_chunk", layout=along("dim"), view=True, sample={"chunks": 3, "dim": 2})
+def chunk(ctx: Context, input: Value, chunks: int, dim: int = 0) -> list[Value]:
+    size = (input.shape[dim] + chunks - 1) // chunks
+    if is_static(size) and size:
+        return split(ctx, input, size, dim)
+    return _pieces(ctx, input, dim, [size * index if index else 0 for index in range(chunks)] + [None])
+
+
+@mapping(functions="unbind", aten="unbind unbind_copy", layout=along("dim"), view=True, sample={"dim": 1})
+def unbind(ctx: Context, input: Value, dim: int = 0) -> list[Value]:
+    pieces = ", ".join(f"select_axis(x, axis, {index})" for index in range(_fixed_length(input, dim)))
+    return ctx.formula(f"[{pieces}]", x=input, axis=dim)
+
+
+@mapping(functions="flip", layout=along("dims"), sample={"dims": [1, -1]})
+def flip(ctx: Context, input: Value, dims: list[int]) -> Value:
+    return ctx.formula("reverse(x, axes)", x=input, axes=dims) if dims else input
+
+
+@mapping(functions="roll", layout=along("dims"), sample={"shifts": [2, -3], "dims": [2, 3]})
+def roll(ctx: Context, input: Value, shifts: Lengths, dims: Ints | None = None) -> Value:
+    if dims in (None, []):
+        return ctx.call("reshape", roll(ctx, ctx.call("flatten", input), shifts, 0), list(input.shape))
+    for shift, axis in zip(per_axis(shifts, 1), per_axis(dims, 1), strict=True):
+        if input.shape[axis] != 0 and (cut := -shift % input.shape[axis]) != 0:
+            template = "concat([slice_axis(x, axis, cut, None), slice_axis(x, axis, None, cut)], axis)"
+            input = ctx.formula(template, x=input, axis=axis, cut=cut)
+    return input
+
+
+def _within(index: Any, length: Any, default: Any) -> Any:
+    """A slice's start or end as a position from 0 to `length`."""
+    if index is None or (is_static(index) and index >= _ENDLESS):
+        return default if index is None else length
+    return largest(length + max(index, -_ENDLESS), 0) if is_static(index) and index < 0 else smallest(index, length)
+
+
+@mapping(
+    functions="slice_scatter",
+    layout=along("dim"),
+    sample=lambda t: {"src": t.x[:, :, 1::2] * 2, "dim": 2, "start": 1, "step": 2},
+)
+def slice_scatter(
+    ctx: Context,
+    input: Value,
+    src: Value,
+    dim: int = 0,
+    start: Length | None = None,
+    end: Length | None = None,
+    step: int = 1,
+) -> Value:
+    """`input` after `input[start:end:step] = src` along one axis."""
+    length, src = input.shape[dim], ctx.cast(src, input.dtype)
+    first = 0 if start in (None, 0) else _within(start, length, 0)
+    if first == 0 and _bound(end, True) is None and step == 1:
+        return src
+    if src.shape[dim] == 0:
+        return input
+    if step == 1:
+        template = (
+            "concat([slice_axis(x, axis, None, first), src, slice_axis(x, axis, first + dim(src, axis), None)], axis)"
+        )
+        return ctx.formula(template, x=input, src=src, axis=dim, first=first)
+    template = (
+        "own = arange(dim(x, axis)); shift = own - first; taken = shift // step;"
+        "written = (shift >= 0) & equal(shift % step, 0) & (taken < dim(src, axis));"
+        "gather(concat([x, src], axis), where(written, taken + dim(x, axis), own), axis)"
+    )
+    return ctx.formula(template, x=input, src=src, axis=dim, first=first, step=step)
+
+
+@mapping(functions="select_scatter", layout=own_tags, sample=lambda t: {"src": t.x[:, 0] * 2, "dim": 1, "index": -2})
+def select_scatter(ctx: Context, input: Value, src: Value, dim: int, index: Length) -> Value:
+    dim %= input.rank
+    return ctx.call("slice_scatter", input, src.unsqueeze(dim), dim, index, None if index == -1 else index + 1)

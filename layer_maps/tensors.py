@@ -1,0 +1,124 @@
+"""Tensors that come from no other: parameters, buffers, constants and filled shapes."""
+
+from typing import Any
+
+from transplant.build.dtypes import result_type
+from transplant.build.sizes import SIZE_FUNCTIONS, largest
+from transplant.mappings import (
+    Context,
+    DType,
+    Lengths,
+    Operand,
+    Scalar,
+    Value,
+    any_order,
+    aten_form,
+    kind_of,
+    mapping,
+    per_axis,
+)
+
+
+@mapping(modules="Parameter Buffer")
+def bare_tensor(ctx: Context, weights: dict[str, Value]) -> Value:
+    """The checkpoint's tensor of this name."""
+    return weights["data"]
+
+
+@mapping(functions="tensor", aten="", sample={"data": [[1.5, -2.0]], "dtype": "float32"})
+def constant(ctx: Context, data: Any, *, dtype: DType) -> Value:
+    return Value.constant(data.astype(dtype))
+
+
+@mapping(functions="full", sample=lambda t: {"size": [t.length, 3], "fill_value": -1.5})
+def full(ctx: Context, size: Lengths, fill_value: Scalar, *, dtype: DType | None = None) -> Value:
+    dtype = dtype or result_type(fill_value)  # type: ignore[assignment]
+    value = ctx.cast(fill_value, str(dtype))
+    return ctx.formula("fill(size, value, dtype)", size=per_axis(size, 1), value=value, dtype=dtype)
+
+
+def _filled(name: str, number: int) -> None:
+    @mapping(functions=name, sample=lambda t: {"size": [t.length, 3]})
+    def filled(ctx: Context, size: Lengths, *, dtype: DType | None = None) -> Value:
+        return full(ctx, size, float(number), dtype=dtype)
+
+    @mapping(functions=f"{name}_like", layout=any_order)
+    def filled_like(ctx: Context, input: Value, *, dtype: DType | None = None) -> Value:
+        return full_like(ctx, input, number, dtype=dtype)
+
+
+_filled("zeros", 0)
+_filled("ones", 1)
+
+
+@mapping(functions="full_like", layout=any_order, sample={"fill_value": 2.5})
+def full_like(ctx: Context, input: Value, fill_value: Scalar, *, dtype: DType | None = None) -> Value:
+    return full(ctx, list(input.shape), fill_value, dtype=dtype or input.dtype)  # type: ignore[arg-type]
+
+
+@aten_form("new_zeros new_ones new_empty empty_like empty new_full scalar_tensor empty_strided empty_permuted")
+def _new(op: Any, *arguments: Any) -> tuple[str, dict[str, Any]]:
+    """What an `empty` holds is undefined, so zeros are as right as anything."""
+    given = op.arguments
+    size = op.result.shape if op.name in ("empty_like", "scalar_tensor") else given["size"]
+    fill = {"fill_value": given.get("fill_value", given.get("s"))} if op.name in ("new_full", "scalar_tensor") else {}
+    dtype = op.result.dtype if fill or op.result.dtype != "float32" else None
+    return "full" if fill else "ones" if op.name == "new_ones" else "zeros", {"size": size, **fill, "dtype": dtype}
+
+
+@mapping(functions="arange", aten="", sample=lambda t: {"start": 2, "end": t.length * 3, "step": 2})
+def arange(ctx: Context, start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | None = None) -> Value:
+    natural = result_type(start, end, step)
+    count = largest(SIZE_FUNCTIONS["ceil"]((end - start) / step), 0)
+    template = "cast(arange(count), natural)" + (" * step" if step != 1 else "") + (" + start" if start != 0 else "")
+    numbers = {"start": ctx.cast(start, natural), "step": ctx.cast(step, natural)}
+    return ctx.cast(ctx.formula(template, count=count, natural=natural, **numbers), dtype or natural)
+
+
+@aten_form("arange")
+def _arange(op: Any, *arguments: Any) -> tuple[str, dict[str, Any]]:
+    return "arange", {"start": 0, **{name: op.arguments[name] for name in op.arguments.keys() & _ARANGE_ARGUMENTS}}
+
+
+_ARANGE_ARGUMENTS = {"start", "end", "step", "dtype"}
+
+
+@mapping(functions="to", aten="", layout=any_order, discrete=True, sample={"dtype": "int32"})
+def to(ctx: Context, input: Value, dtype: DType) -> Value:
+    return ctx.cast(input, dtype)
+
+
+@aten_form("to _to_copy type_as prims::convert_element_type")
+def _to(op: Any, input: Any, *arguments: Any) -> Any:
+    return input if input.dtype == op.result.dtype else ("to", {"input": input, "dtype": op.result.dtype})
+
+
+@aten_form("alias clone contiguous lift_fresh_copy lift_fresh resolve_conj resolve_neg positive prims::view_of")
+def _same_numbers(op: Any, input: Any, *arguments: Any) -> Any:
+    return input
+
+
+@mapping(modules="Identity", functions="clone contiguous", aten="", layout=any_order)
+def identity(ctx: Context, input: Value) -> Value:
+    return input
+
+
+@mapping(functions="detach", layout=any_order, view=True)
+def detach(ctx: Context, input: Value) -> Value:
+    return ctx.formula("stop_gradient(x)", x=input) if kind_of(input.dtype) == "float" else input
+
+
+@mapping(functions="copy=torch.ops.aten.copy", layout=any_order, sample=lambda t: {"src": t.noise(t.x.shape[-1])})
+def copy(ctx: Context, input: Value, src: Operand) -> Value:
+    """`src` in the shape and dtype of `input`: what `input.copy_(src)` leaves there."""
+    if not isinstance(src, Value):
+        return full_like(ctx, input, src)
+    src = ctx.cast(src, input.dtype)
+    return src if src.shape == input.shape else ctx.formula("broadcast_to(x, shape)", x=src, shape=input.shape)
+
+
+@aten_form("fill zero")
+def _fill(op: Any, input: Any, value: Any = 0) -> tuple[str, dict[str, Any]]:
+    if hasattr(value, "shape"):
+        return "copy", {"input": input, "src": value}
+    return "full_like", {"input": input, "fill_value": value}

@@ -1,0 +1,3 @@
+from transplant.cli import run
+
+run()

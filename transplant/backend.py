@@ -1,0 +1,44 @@
+"""Imports Keras on TensorFlow, late and without its start-up noise."""
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from transplant.errors import TransplantError
+
+
+@contextlib.contextmanager
+def _silenced_stderr() -> Iterator[None]:
+    """TensorFlow's C++ side logs before it reads its own log level, so only the descriptor can stop it."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(saved, 2)
+            os.close(saved)
+
+
+@functools.cache
+def load_keras() -> Any:
+    if "keras" not in sys.modules:
+        os.environ["KERAS_BACKEND"] = "tensorflow"
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with _silenced_stderr():
+        import keras
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()  # the search for a GPU is noisy too
+    if keras.backend.backend() != "tensorflow":
+        raise TransplantError(
+            f"Keras is already running on {keras.backend.backend()}, and transplant builds TensorFlow models. "
+            "Set KERAS_BACKEND=tensorflow before importing keras."
+        )
+    return keras

@@ -1,0 +1,1 @@
+"""From a graph of PyTorch layers to a Keras model."""

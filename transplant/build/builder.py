@@ -1,0 +1,182 @@
+"""Builds the Keras model of a graph, node by node, and copies the weights into it."""
+
+import functools
+import gc
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from transplant import torch_forms
+from transplant.backend import load_keras
+from transplant.binding import matches
+from transplant.build.assemble import assemble
+from transplant.build.context import Context
+from transplant.build.sizes import is_static
+from transplant.build.tape import Names, Step, Tape
+from transplant.build.values import Stored, Value, channels_last_order
+from transplant.checkpoints import Weights
+from transplant.errors import TransplantError, UnsupportedError, first_line
+from transplant.graph import Node, Ref
+from transplant.nested import leaves, map_leaves
+from transplant.program import Program, Traced
+from transplant.registry import ALL_WEIGHTS
+from transplant.spec.model import Spec
+
+Axes = tuple[int, ...]
+_LARGEST_FOLDED_CONSTANT = 2**16  # elements; a larger one is folded only where that makes it no larger
+
+
+@dataclass
+class Build:
+    model: Any
+    input_axes: list[Axes]
+    output_axes: list[Axes]
+    tape: Tape
+    values: dict[Ref, Value]  # where Keras holds each tensor of the graph
+    steps: dict[Node, list[Step]]
+
+
+def build(spec: Spec, program: Program, weights: Weights, traced: dict[Ref, Traced], layout: str) -> Build:
+    stored = _StoredTensors(weights, spec.frozen)
+    shared: set[Stored] = set()
+    while True:
+        builder = _Builder(spec, program, stored, traced, layout, shared)
+        builder.add_nodes()
+        if not (duplicated := builder.context.duplicated() - shared):
+            return builder.finish()
+        shared |= duplicated
+        del builder
+        gc.collect()
+
+
+class _StoredTensors:
+    """One `Stored` for each tensor of the checkpoint, under however many keys it is read."""
+
+    def __init__(self, weights: Weights, frozen: Collection[str]) -> None:
+        self.weights, self.known = weights, dict[str, Stored]()
+        self.frozen = {weights.canonical(key) for key in weights if matches(key, frozen)}
+
+    def value(self, key: str, is_parameter: bool) -> Value:
+        canonical = self.weights.canonical(key)
+        if canonical not in self.known:
+            tensor = self.weights[key]
+            dtype, read = torch_forms.dtype_name(tensor.dtype), functools.partial(self.read, key)
+            kind: Any = "frozen" if canonical in self.frozen else "parameter"
+            kind = kind if is_parameter and tensor.is_floating_point() else "buffer"
+            self.known[canonical] = Stored(key, kind, tuple(tensor.shape), dtype, read)
+        return Value.of(self.known[canonical])
+
+    def read(self, key: str) -> Any:
+        return torch_forms.to_numpy(self.weights[key])
+
+
+class _Builder:
+    def __init__(
+        self,
+        spec: Spec,
+        program: Program,
+        stored: _StoredTensors,
+        traced: dict[Ref, Traced],
+        layout: str,
+        shared: set[Stored],
+    ) -> None:
+        self.spec, self.program, self.stored, self.traced, self.layout = spec, program, stored, traced, layout
+        self.keras, self.names, graph = load_keras(), Names(), program.graph
+        self.values: dict[Ref, Value] = {}
+        self.steps: dict[Node, list[Step]] = {}
+        self.inputs, self.input_axes = [], []
+        for name, ref in graph.inputs.items():
+            given = spec.inputs[name]
+            wanted = (given.layout or layout) == "channels_last"
+            is_image = wanted and (given.layout is not None or self.is_read_as_image(ref))
+            axes = channels_last_order(len(given.shape)) if is_image else tuple(range(len(given.shape)))
+            shape = [None if isinstance(given.shape[axis], str) else given.shape[axis] for axis in axes]
+            tensor = self.keras.Input(batch_shape=shape, dtype=given.dtype, name=self.names.take(name))
+            self.values[ref] = Value(tensor, Value.of(tensor).unpermute(axes).places, is_image and len(axes) >= 3)
+            self.inputs.append(tensor)
+            self.input_axes.append(axes)
+        self.output_names = [self.names.take(name) for name in graph.outputs]
+        self.context = Context(self.names, self.inputs[0], shared)
+
+    def is_read_as_image(self, start: Ref) -> bool:
+        """Whether the first layer that needs an order, looking through those that do not, needs channels-last."""
+        rank, carrying = len(self.traced[start].shape), {start}
+        for node in self.program.nodes:
+            read = [name for name, it in node.arguments.items() if carrying.intersection(leaves(it, Ref))]
+            policy = node.form.mapping.layout
+            if read and policy.needs is None:
+                carrying.update(ref for ref in node.outputs if len(self.traced[ref].shape) == rank)
+            elif read:
+                images = {next(iter(node.arguments)), *policy.images}
+                batched = node.form.spatial_rank != rank - 1
+                return policy.needs == "channels_last" and batched and bool(images.intersection(read))
+        return False
+
+    def add_nodes(self) -> None:
+        for node in self.program.nodes:
+            self.context.label, start = node.label, len(self.context.tape.steps)
+            try:
+                results = self.results_of(node)
+                for ref, value in zip(node.outputs, results[: len(node.outputs)], strict=True):
+                    self.values[ref] = self.checked(value, self.traced[ref])
+            except TransplantError as problem:
+                raise UnsupportedError(f"{node.title}: {problem}") from None
+            except Exception as problem:
+                raise UnsupportedError(f"{node.title}: Keras cannot build this: {first_line(problem)}") from problem
+            self.steps[node] = self.context.tape.steps[start:]
+
+    def results_of(self, node: Node) -> list[Value]:
+        arguments = node.resolve(self.values.__getitem__)
+        bound = self.program.modules.get(node)
+        if not (bound and bound.keys) and self.is_foldable(node, arguments):
+            constants = map_leaves(arguments, Value, lambda it: torch_forms.from_numpy(it.view_of(it.source.read())))
+            return [Value.constant(torch_forms.to_numpy(it)) for it in self.program.invoke(node, constants)]
+        if bound:
+            mapping = node.form.mapping
+            tensors = {name: self.stored.value(key, name in bound.parameters) for name, key in bound.keys.items()}
+            weights = {name.rstrip("?"): tensors.get(name.rstrip("?")) for name in mapping.weights}
+            offered = {**bound.arguments, **arguments, **weights, ALL_WEIGHTS: tensors}
+            arguments = {name: it for name, it in offered.items() if name in mapping.signature.parameters}
+        return list(leaves(self.context.call(node.form.name, **arguments), Value))
+
+    def is_foldable(self, node: Node, arguments: dict[str, Any]) -> bool:
+        values, results = list(leaves(arguments, Value)), [self.traced[ref] for ref in node.outputs]
+        if not all(value.is_constant for value in values) or not is_static(list(arguments.values())):
+            return False
+        limit = max([_LARGEST_FOLDED_CONSTANT, *(math.prod(value.shape) for value in values)])
+        return all(math.prod(it.shape) <= limit and it.dtype != "bfloat16" for it in results)
+
+    def checked(self, value: Value, traced: Traced) -> Value:
+        shape = [length if is_static(length) else None for length in value.shape]
+        fits = len(shape) == len(traced.shape) and all(a in (None, b) for a, b in zip(shape, traced.shape, strict=True))
+        if not fits or value.dtype != traced.dtype:
+            raise UnsupportedError(
+                f"Its mapping gives {value.dtype} {shape} where PyTorch gives {traced.dtype} {list(traced.shape)}."
+            )
+        return value
+
+    def finish(self) -> Build:
+        tensors, output_axes = [], []
+        for (name, ref), label in zip(self.program.graph.outputs.items(), self.output_names, strict=True):
+            value, own = self.values[ref], self.spec.outputs[name].layout if self.spec.outputs else None
+            last = channels_last_order(value.rank)
+            is_image = (own or self.layout) == "channels_last" and (own or (value.image and value.is_stored_as(last)))
+            output_axes.append(last if is_image else tuple(range(value.rank)))
+            self.context.label = label
+            tensors.append(self.context.tensor(value.permute(output_axes[-1])))
+        tape = self.context.tape
+        for binding in tape.bindings:
+            array = binding.transfer.array()
+            if array.squeeze().shape != _squeezed(binding.variable):
+                raise UnsupportedError(
+                    f"{binding.layer.name}: The rule '{binding.transfer.rule}' gives the shape {array.shape}, "
+                    f"but Keras' variable {binding.variable.name} has {tuple(binding.variable.shape)}."
+                )
+            binding.variable.assign(array.reshape(binding.variable.shape))
+        model = assemble(self.inputs, tape.steps, dict(zip(self.output_names, tensors, strict=True)), self.names)
+        return Build(model, self.input_axes, output_axes, tape, self.values, self.steps)
+
+
+def _squeezed(variable: Any) -> tuple[int, ...]:
+    return tuple(length for length in variable.shape if length != 1)

@@ -1,0 +1,223 @@
+"""What a build function builds with."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from transplant import registry
+from transplant.backend import load_keras
+from transplant.build.dtypes import floating, kind_of, result_type
+from transplant.build.formulas import fill
+from transplant.build.rules import COPY, Transfer
+from transplant.build.sizes import Size, is_static
+from transplant.build.tape import Binding, Names, Tape
+from transplant.build.values import Stored, Value
+from transplant.errors import UnsupportedError
+from transplant.nested import as_list, leaves, map_leaves
+
+
+class Context:
+    """Emits Keras layers. `layers` is `keras.layers`, and `custom` is `transplant.layers`.
+
+    Every tensor that goes into a layer is first brought into the order that its tag shows.
+    """
+
+    def __init__(self, names: Names, anchor: Any, shared: Collection[Stored]) -> None:
+        self.layers = load_keras().layers
+        import transplant.layers
+
+        self.custom = transplant.layers
+        self.tape, self.label, self.spatial_rank = Tape(), "", 0
+        self._names, self._anchor, self._shared = names, anchor, shared
+        self._order: tuple[int, ...] = ()
+        self._arranged: dict[tuple[int, tuple[int | None, ...]], Any] = {}
+        self._variables: dict[Stored, tuple[Value, Any]] = {}
+        self._weighted_layers: dict[Any, Any] = {}
+        self._holders: dict[Stored, dict[int, Any]] = defaultdict(dict)
+
+    def call(self, type: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Builds another mapping, by its name in a spec. Axes mean what the tensors' tags show."""
+        form = registry.find(type)
+        bound = form.mapping.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        outer = self._order, self.spatial_rank
+        view = form.mapping.layout.present(dict(bound.arguments), form.spatial_rank)
+        self._order, self.spatial_rank = view.order, form.spatial_rank or 0
+        result = form.mapping.build(self, **view.arguments)
+        self._order, self.spatial_rank = outer
+        return map_leaves(result, Value, lambda it: form.mapping.layout.mark(view.restore(it), bound.arguments))
+
+    def axis(self, torch_axis: int) -> int:
+        """Where the layout policy has put one of PyTorch's axes."""
+        return self._order.index(torch_axis % len(self._order))
+
+    def formula(self, template: str, /, role: str = "", **bindings: Any) -> Any:
+        """One `Formula` layer. Each name in the template stands for the tensor, size or number bound to it."""
+        expression, tensors = fill(template, bindings, self.tensor)
+        tensors = tensors or {"anchor": self._anchor}
+        inputs = list(tensors.values())
+        config = {"expression": expression, "arguments": list(tensors)}
+        layer = self._new(self.custom.Formula, role, inputs, config)
+        return self._wrap(self.tape.call(layer, [inputs if len(inputs) > 1 else inputs[0]], {}))
+
+    def layer(
+        self,
+        kind: Any,
+        /,
+        *args: Any,
+        weights: dict[str, Transfer | Value | None] | None = None,
+        call: dict[str, Any] | None = None,
+        role: str = "",
+        **config: Any,
+    ) -> Any:
+        """Applies `kind(**config)` to `args` and the keywords in `call`.
+
+        `weights` fills its variables, each named by its attribute path, from tensors that `owns` has accepted.
+        `role` names a helping layer; the one without a role carries the PyTorch module's name.
+        """
+        if not is_static(list(config.values())):
+            raise UnsupportedError("Its arguments must be fixed numbers, but one depends on a dynamic size.")
+        inputs, keywords = map_leaves([args, call or {}], Value, self.tensor)
+        transfers = {
+            path: COPY(filling) if isinstance(filling, Value) else filling
+            for path, filling in (weights or {}).items()
+            if filling is not None
+        }
+        stored = [value.source for transfer in transfers.values() for value in transfer.values]
+        identity = (kind, repr(config), tuple((path, transfer.identity) for path, transfer in transfers.items()))
+        if layer := self._weighted_layers.get(identity):
+            return self._wrap(self.tape.call(layer, inputs, keywords))
+        if stored and not any(it.kind == "parameter" for it in stored):
+            config["trainable"] = not self._learns(kind, stored)
+        layer = self._new(kind, role, inputs, config)
+        result = self.tape.call(layer, inputs, keywords)
+        for path, transfer in transfers.items():
+            self.tape.bindings.append(Binding(layer, operator.attrgetter(path)(layer), transfer))
+        for source in stored:
+            self._weighted_layers[identity] = layer
+            self._holders[source][id(layer)] = identity
+        return self._wrap(result)
+
+    def _learns(self, kind: Any, stored: list[Stored]) -> bool:
+        """Whether Keras would train what PyTorch does not. A batch norm's statistics are buffers on both sides."""
+        return kind is not self.layers.BatchNormalization or len(stored) > 2
+
+    def owns(self, *weights: Value | None) -> bool:
+        """Whether a stock layer can hold these: float32 tensors that are stored, not shared, and frozen alike."""
+        sources = [weight.source for weight in weights if weight is not None]
+        if not all(isinstance(it, Stored) and it.dtype == "float32" and it not in self._shared for it in sources):
+            return False
+        return len({it.kind == "parameter" for it in sources}) <= 1
+
+    def duplicated(self) -> set[Stored]:
+        """Parameters that ended up in two variables. A second build, told that they are shared, ties them."""
+        return {it for it, holders in self._holders.items() if len(holders) > 1 and it.kind in ("parameter", "frozen")}
+
+    def cast(self, operand: Any, dtype: str) -> Any:
+        """A tensor, size or number in another dtype."""
+        if isinstance(operand, Size):
+            return operand.as_dtype(dtype)
+        if not isinstance(operand, Value):
+            return operand if operand is None else _NUMBER_TYPES[kind_of(dtype)](operand)
+        if operand.dtype == dtype:
+            return operand
+        if operand.is_constant and dtype != "bfloat16":
+            return Value.constant(operand.view_of(operand.source.read()).astype(dtype))
+        order = operand.order
+        cast = self.formula("cast(x, dtype)", role="cast", x=operand.permute(order), dtype=dtype)
+        return replace(cast.unpermute(order), image=operand.image)
+
+    def promote(self, *operands: Any, to_float: bool = False) -> list[Any]:
+        """The operands in their common dtype, by PyTorch's rules. At least one comes back as a tensor."""
+        dtype = result_type(*operands)
+        dtype = floating(dtype) if to_float else dtype
+        promoted = [self.cast(_inlined(operand), dtype) for operand in operands]
+        if not any(isinstance(operand, Value) for operand in promoted):
+            first = next(index for index, operand in enumerate(promoted) if operand is not None)
+            promoted[first] = self.formula("cast(x, dtype)", role="number", x=promoted[first], dtype=dtype)
+        return promoted
+
+    def with_length(self, value: Value, axis: int, length: int) -> Value:
+        """Tells Keras the length of an axis that it could not infer. It is checked when the model runs."""
+        if is_static(value.shape[axis]):
+            return value
+        return self.formula("with_length(x, axis, length)", role="shape", x=value, axis=axis, length=length)
+
+    def tensor(self, value: Value) -> Any:
+        """The KerasTensor that holds a value in the order of its tag."""
+        if value.is_stored:
+            value = self._from_variable(value)
+        key = id(value.source), value.places
+        if value.places == tuple(range(len(value.source.shape))):
+            return value.source
+        if key not in self._arranged:
+            self._arranged[key] = self._arrange(value).source
+        return self._arranged[key]
+
+    def reshape(self, value: Value, shape: Any, role: str = "") -> Value:
+        """Reshapes in the order of the tag. The shape may hold one -1."""
+        if not value.is_stored and not _needs_transpose(value):
+            value = Value.of(value.source)
+        batch_stays = len(shape) > 1 and value.rank > 0 and shape[0] == value.shape[0]
+        if batch_stays and is_static(shape[1:]) and 0 not in shape:
+            return self.layer(self.layers.Reshape, value, role=role, target_shape=tuple(shape[1:]))
+        dynamic = [axis for axis, length in enumerate(shape) if not is_static(length)]
+        if len(dynamic) == 1 and -1 not in shape and 0 not in shape:
+            shape = [-1 if axis in dynamic else length for axis, length in enumerate(shape)]
+        return self.formula("reshape(x, shape)", role=role, x=value, shape=shape)
+
+    def _arrange(self, value: Value) -> Value:
+        source = Value.of(value.source)
+        if _needs_transpose(value):
+            order = [place for place in value.places if place is not None]
+            for place in sorted(set(range(source.rank)) - set(order)):
+                order.insert(place, place)
+            if order[0] == 0:
+                source = self.layer(self.layers.Permute, source, role="transpose", dims=tuple(order[1:]))
+            else:
+                source = self.formula("transpose(x, order)", role="transpose", x=source, order=order)
+            value = Value(source.source, tuple(None if it is None else order.index(it) for it in value.places))
+        return source if source.shape == value.shape else self.reshape(source, value.shape, role="reshape")
+
+    def _from_variable(self, value: Value) -> Value:
+        stored = value.source
+        if stored not in self._variables:
+            config = {"shape": value.shape, "value_dtype": stored.dtype, "trainable": stored.kind != "frozen"}
+            name = self._names.take(stored.key or f"{self.label}_constant")
+            learned = stored.kind in ("parameter", "frozen")
+            layer = self.custom.Weight(**config, learned=learned, name=name, dtype=_policy([stored]))
+            self._variables[stored] = value, self.tape.call(layer, [self._anchor], {})
+            self.tape.bindings.append(Binding(layer, layer.value, COPY(value)))
+            self._holders[stored][id(layer)] = layer
+        first, tensor = self._variables[stored]
+        if value.places == first.places:
+            return Value.of(tensor)
+        kept = {place: axis for axis, place in enumerate(first.places) if place is not None}
+        return Value(tensor, tuple(None if place is None else kept.get(place) for place in value.places))
+
+    def _new(self, kind: Any, role: str, inputs: list[Any], config: dict[str, Any]) -> Any:
+        name = self._names.take(f"{self.label}_{role}" if role else self.label)
+        return kind(**config, name=name, dtype=_policy(list(leaves(inputs, type(self._anchor)))))
+
+    def _wrap(self, result: Any) -> Any:
+        values = [Value.of(tensor) for tensor in as_list(result)]
+        return values if isinstance(result, list | tuple) else values[0]
+
+
+_NUMBER_TYPES: dict[str, Any] = {"bool": bool, "int": int, "float": float, "complex": complex}
+
+
+def _needs_transpose(value: Value) -> bool:
+    return not value.is_stored_as([axis for axis, length in enumerate(value.shape) if length != 1])
+
+
+def _inlined(operand: Any) -> Any:
+    is_number = isinstance(operand, Value) and operand.is_constant and operand.rank == 0
+    return operand.source.read().item() if is_number else operand
+
+
+def _policy(tensors: list[Any]) -> str:
+    """Keras casts a layer's float inputs to the layer's dtype, so that must be theirs."""
+    return next((str(it.dtype) for it in tensors if kind_of(str(it.dtype)) == "float"), "float32")

@@ -1,0 +1,56 @@
+"""Fills a mapping's formula template with its tensors, sizes and numbers."""
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from transplant.build.sizes import FLOAT, Size
+from transplant.build.values import Value
+
+
+class _Substitution(ast.NodeTransformer):
+    def __init__(self, replace: Callable[[str], str | None]) -> None:
+        self.replace = replace
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        function = node.func  # a kernel keeps its name, even where an argument has the same
+        node.func = ast.Constant(None)
+        self.generic_visit(node)
+        node.func = function
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        text = self.replace(node.id)
+        return node if text is None else ast.parse(text, mode="eval").body
+
+
+def fill(template: str, bindings: dict[str, Any], tensor_of: Callable[[Value], Any]) -> tuple[str, dict[str, Any]]:
+    """The expression for a `Formula`, and its input tensors by name."""
+    tensors: dict[str, Any] = {}
+
+    def name_of(tensor: Any, hint: str) -> str:
+        name = next((name for name, known in tensors.items() if known is tensor), None)
+        if name is None:
+            name = hint if hint not in tensors else f"{hint}{len(tensors)}"
+            tensors[name] = tensor
+        return name
+
+    def text_of(thing: Any, hint: str) -> str:
+        if isinstance(thing, Value):
+            return name_of(tensor_of(thing), hint)
+        if isinstance(thing, Size):
+            text = thing.text.replace(FLOAT, "float32")
+            for placeholder, tensor in thing.tensors.items():
+                text = text.replace(placeholder, name_of(tensor, "like"))
+            return text
+        if isinstance(thing, list | tuple):
+            return "[" + ", ".join(text_of(item, hint) for item in thing) + "]"
+        return repr(thing)
+
+    tree = ast.parse(template)
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    # Tensors first, so that a size of one of them reads it under its own name.
+    ordered = sorted((name for name in bindings if name in used), key=lambda it: not isinstance(bindings[it], Value))
+    texts = {name: text_of(bindings[name], name) for name in ordered}
+    statements = _Substitution(texts.get).visit(tree).body
+    return "; ".join(ast.unparse(statement) for statement in statements), tensors

@@ -1,0 +1,57 @@
+"""The record of a build: every call of a Keras layer, and what fills each variable."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from transplant.build.rules import Transfer
+from transplant.nested import as_list, leaves, map_leaves
+
+
+@dataclass(frozen=True)
+class Step:
+    layer: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    inputs: list[Any]  # the KerasTensors among args and kwargs
+    outputs: list[Any]
+
+    def replay(self, tensors: dict[int, Any]) -> None:
+        """Calls the layer again on what `tensors` holds for its inputs, by id, and adds the results."""
+        args, kwargs = map_leaves([self.args, self.kwargs], type(self.outputs[0]), lambda it: tensors[id(it)])
+        results = as_list(self.layer(*args, **kwargs))
+        tensors.update(zip(map(id, self.outputs), results, strict=True))
+
+
+@dataclass(frozen=True)
+class Binding:
+    layer: Any
+    variable: Any
+    transfer: Transfer
+
+
+@dataclass
+class Tape:
+    steps: list[Step] = field(default_factory=list)
+    bindings: list[Binding] = field(default_factory=list)
+
+    def call(self, layer: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        result = layer(*args, **kwargs)
+        outputs = as_list(result)
+        self.steps.append(Step(layer, args, kwargs, list(leaves([args, kwargs], type(outputs[0]))), outputs))
+        return result
+
+
+class Names:
+    """Hands out layer names that are unique and that TensorFlow accepts as scopes."""
+
+    def __init__(self) -> None:
+        self._uses: dict[str, int] = {}
+
+    def take(self, wanted: str) -> str:
+        name = base = re.sub(r"[^A-Za-z0-9_.-]", "_", wanted).lstrip("_-.") or "layer"
+        while name in self._uses:
+            self._uses[base] += 1
+            name = f"{base}_{self._uses[base]}"
+        self._uses[name] = 0
+        return name

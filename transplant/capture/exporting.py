@@ -1,0 +1,143 @@
+"""Calls `torch.export`, quietly, and turns its failures into refusals that name the model's line."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+
+from transplant.capture import places
+from transplant.capture.flat import Flat
+from transplant.capture.opaque import GlobalPooling
+from transplant.errors import TransplantError, UnsupportedError, first_line
+from transplant.parity import samples
+from transplant.spec.model import Input, axis_bounds, axis_sizes
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition on sizes under which the captured graph is the model."""
+
+    condition: Any  # a sympy expression
+    place: str
+    is_users: bool  # asked by the model's own code, not by an operator's shape rule
+
+
+@dataclass
+class Exported:
+    program: Any
+    guards: list[Guard]
+    axes: dict[Any, str]  # the dynamic axes by their symbols
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Export prints whole graphs and harmless sympy tracebacks."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+class _Entry(torch.nn.Module):
+    def __init__(self, flat: Flat, guards: list[Guard]) -> None:
+        super().__init__()
+        self.model, self.call = flat.model, lambda tensors: _traced(flat, tensors, guards)
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.call(tensors)
+
+
+def _traced(flat: Flat, tensors: Sequence[torch.Tensor], guards: list[Guard]) -> Any:
+    sizes = [it for tensor in tensors for it in tensor.shape if isinstance(it, torch.SymInt)]
+    with GlobalPooling(), _recorded(sizes[0].node.shape_env, guards) if sizes else contextlib.nullcontext():
+        return flat.forward(*tensors)
+
+
+class _GuardList(list[Any]):
+    """PyTorch notes a guard's place only as an abbreviated path, so the full one is noted as it is added."""
+
+    found: list[Guard]
+
+    def append(self, guard: Any) -> None:
+        super().append(guard)
+        frames = places.model_frames()
+        asker = next((file for file, _ in reversed(frames) if not file.endswith(_SYMBOLIC_FILES)), "<none>")
+        self.found.append(Guard(guard.expr, places.describe(frames), places.is_users(asker)))
+
+
+_SYMBOLIC_FILES = (
+    "exporting.py",
+    "symbolic_shapes.py",
+    "recording.py",
+    "sym_node.py",
+    "torch/__init__.py",
+    "contextlib.py",
+)
+
+
+@contextlib.contextmanager
+def _recorded(environment: ShapeEnv, guards: list[Guard]) -> Iterator[None]:
+    environment.guards = watching = _GuardList(environment.guards)
+    watching.found = guards
+    try:
+        yield
+    finally:
+        environment.guards = list(watching)
+
+
+def export(flat: Flat, example: Sequence[torch.Tensor], inputs: dict[str, Input]) -> Exported:
+    bounds = axis_bounds(inputs)
+    # Export takes a size of 1 for a fixed one.
+    sizes = {axis: size + (size == 1 and bounds[axis].allow(2)) for axis, size in axis_sizes(inputs).items()}
+    tensors = tuple(map(samples.tiled, example, samples.shapes_at(inputs, sizes)))
+    free = [[isinstance(axis, str) and sizes[axis] > 1 for axis in it.shape] for it in inputs.values()]
+    dynamic = tuple({index: torch.export.Dim.AUTO for index, it in enumerate(row) if it} or None for row in free)
+    guards: list[Guard] = []
+    try:
+        with quiet(), torch.enable_grad():
+            program = torch.export.export(_Entry(flat, guards), tensors, dynamic_shapes=(dynamic,), strict=False)
+    except TransplantError:
+        raise
+    except Exception as problem:
+        raise _refusal(problem, [axis for axis, size in axis_sizes(inputs).items() if size != sizes[axis]]) from None
+    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"][-len(tensors) :]
+    axes = {}
+    for (name, it), row, node in zip(inputs.items(), free, placeholders, strict=True):
+        for axis, is_free, length in zip(it.shape, row, node.meta["val"].shape, strict=True):
+            if is_free and (not isinstance(length, torch.SymInt) or length.node.expr.is_number):
+                raise _fixed_axis(name, str(axis), int(length), guards)
+            if is_free:
+                axes[length.node._expr] = str(axis)
+    return Exported(program, guards, axes)
+
+
+def _fixed_axis(name: str, axis: str, size: int, guards: list[Guard]) -> UnsupportedError:
+    equalities = [it for it in guards if it.condition.is_Equality and it.place]
+    exact = [it for it in equalities if it.condition.lhs.is_Symbol and it.condition.rhs == size]
+    place = next((it.place for it in exact + equalities[::-1]), "")
+    return UnsupportedError(
+        f"The model fixes the axis '{axis}' of '{name}' at {size}{place and f', at {place}'}. "
+        "Give that axis a number, or change the model so that it works at any size."
+    )
+
+
+def _refusal(problem: Exception, enlarged: list[str]) -> UnsupportedError:
+    place = places.of_error(problem)
+    at = place and f" at {place}"
+    if isinstance(problem, GuardOnDataDependentSymNode) or "data-dependent" in str(problem):
+        return UnsupportedError(
+            f"The model's Python code depends on a tensor's values{at}. Tracing one branch would give a model that "
+            "is wrong on the other. Use torch.where or torch.cond there, convert the parts before and after it, "
+            "or give that module a mapping of its own (docs/mappings.md)."
+        )
+    hint = f" It was run with '{enlarged[0]}' at 2: if the model fixes that axis, give it a number." if enlarged else ""
+    return UnsupportedError(f"torch.export cannot capture the model{at}: {first_line(problem)}{hint}")

@@ -1,0 +1,99 @@
+"""Gives any module the interface of the converted model: a flat list of tensors in, and one out."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from transplant.errors import TransplantError
+
+Path = tuple[Any, ...]
+
+
+class Flat(nn.Module):
+    """`arrange` turns the flat inputs into the model's arguments and keywords."""
+
+    def __init__(self, model: nn.Module, arrange: Callable[[Sequence[Any]], tuple[Any, Any]]) -> None:
+        super().__init__()
+        self.model, self.arrange = model, arrange
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(it for _, it in self.results(tensors) if isinstance(it, torch.Tensor))
+
+    def results(self, tensors: Sequence[torch.Tensor]) -> list[tuple[Path, Any]]:
+        args, kwargs = self.arrange(tensors)
+        return list(_leaves(self.model(*args, **kwargs), ()))
+
+
+def _leaves(thing: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if isinstance(thing, Mapping):
+        parts: Any = [(str(key), part) for key, part in thing.items()]
+    elif isinstance(thing, list | tuple):
+        parts = enumerate(thing)
+    elif dataclasses.is_dataclass(thing):
+        parts = [(field.name, getattr(thing, field.name)) for field in dataclasses.fields(thing)]
+    else:
+        yield from [] if thing is None else [(path, thing)]
+        return
+    for key, part in parts:
+        yield from _leaves(part, (*path, key))
+
+
+def output_names(results: list[tuple[Path, Any]], notes: list[str]) -> list[str]:
+    """Dict outputs keep their keys; the rest are numbered by their place among all."""
+    names: list[str] = []
+    for path, result in results:
+        keyed = next((path[index:] for index, key in enumerate(path) if isinstance(key, str)), None)
+        name = "_".join(map(str, keyed)) if keyed else f"output_{len(names)}"
+        if isinstance(result, torch.Tensor):
+            names.append(name if name not in names else f"{name}_{len(names)}")
+        else:
+            notes.append(f"The output '{name}' is left out: it is no tensor but a {type(result).__name__}.")
+    if not names:
+        raise TransplantError("The model returns no tensor.")
+    return names
+
+
+def from_examples(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Flat, dict[str, Any]]:
+    """The flat model, and its example tensors by name. What is no tensor stays fixed at the example's value."""
+    leaves, structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
+    positional = positional_names(model, len(args))
+    tensors, places = {}, []
+    for place, ((group, first, *rest), leaf) in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor):
+            keys = [getattr(key, dataclasses.fields(key)[0].name) for key in (first, *rest)]
+            name = "_".join(map(str, [positional[keys[0]] if group.idx == 0 else keys[0], *keys[1:]]))
+            tensors[name if name not in tensors else f"{name}_{place}"] = leaf
+            places.append(place)
+    if not tensors:
+        raise TransplantError("The example inputs hold no tensor. Pass a tuple of tensors, such as (x,).")
+
+    def arrange(given: Sequence[Any]) -> tuple[Any, Any]:
+        replaced = dict(zip(places, given, strict=True))
+        return pytree.tree_unflatten([replaced.get(place, leaf) for place, (_, leaf) in enumerate(leaves)], structure)
+
+    return Flat(model, arrange), tensors
+
+
+def from_names(model: nn.Module, names: list[str]) -> Flat:
+    """Passes the inputs by keyword where `forward` has all their names, else by position."""
+    parameters = inspect.signature(model.forward).parameters
+    by_keyword = all(name in parameters and parameters[name].kind in _KEYWORD_KINDS for name in names)
+    return Flat(model, lambda given: ((), dict(zip(names, given, strict=True))) if by_keyword else (given, {}))
+
+
+_KEYWORD_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def positional_names(model: nn.Module, count: int) -> list[str]:
+    names: list[str] = []
+    for name, parameter in inspect.signature(model.forward).parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{name}_{index}" for index in range(count - len(names))]
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(name)
+    return (names + [f"input_{index}" for index in range(len(names), count)])[:count]

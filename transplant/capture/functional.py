@@ -1,0 +1,117 @@
+"""Rids an exported graph of in-place writes and unmapped operators, by PyTorch's own decompositions."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from transplant import registry
+from transplant.capture.exporting import quiet
+from transplant.errors import UnsupportedError, first_line
+
+DROPOUTS = ("aten::dropout", "aten::feature_dropout", "aten::alpha_dropout")
+
+
+def name_of(node: Any) -> str:
+    """The operator's name, as its out-of-place twin has it."""
+    name = node.target._schema.name if hasattr(node.target, "_schema") else f"python::{node.target.__name__}"
+    return name.removesuffix("_") if not name.endswith("__") else name
+
+
+def tangled_writes(graph: Any) -> set[Any]:
+    """The tensors whose memory is written in a way that reading `relu_` as `relu` would get wrong.
+
+    Export already makes later readers of a written tensor read the write's result, but not those of its views.
+    """
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    sharing: dict[Any, list[Any]] = defaultdict(list)
+    root, tangled = {}, set()
+    for node in graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        first = node.args[0] if node.args and isinstance(node.args[0], torch.fx.Node) else None
+        aliases = schema and schema.arguments and (schema.arguments[0].alias_info or name_of(node) in DROPOUTS)
+        root[node] = root[first] if first and (aliases or node.target is operator.getitem) else node
+        if schema and schema.is_mutable and name_of(node) not in (*DROPOUTS, "aten::detach"):
+            readers = (user for earlier in sharing[root[node]] for user in earlier.users)
+            stale = any(position[user] > position[node] and "sym_size" not in str(user.target) for user in readers)
+            if stale or not _has_plain_twin(node):
+                tangled.add(root[node])
+        sharing[root[node]].append(node)
+    return {node for it in tangled for node in sharing[it]}
+
+
+def _has_plain_twin(node: Any) -> bool:
+    written = [it.alias_info is not None and it.alias_info.is_write for it in node.target._schema.arguments]
+    tensors = [it.meta["val"] for it in node.all_input_nodes if torch.is_tensor(it.meta.get("val"))]
+    if any(written[1:]) or not tensors or not torch.is_tensor(node.meta.get("val")):
+        return False
+    widens = any(torch.promote_types(it.dtype, tensors[0].dtype) != tensors[0].dtype for it in tensors)
+    return not widens and name_of(node) != node.target._schema.name
+
+
+def needs_retracing(program: Any) -> bool:
+    subgraphs = any(node.op == "get_attr" for node in program.graph.nodes)
+    return subgraphs or bool(tangled_writes(program.graph))
+
+
+def decompose(program: Any, rejected: Collection[Any] | None) -> Any:
+    """The functional graph. With `rejected`, those overloads and every unmapped operator are decomposed too."""
+    _protect(program)
+    tables = [{}] if rejected is None else [_table(rejected, every=True), _table(rejected, every=False)]
+    for table in tables:
+        try:
+            with quiet():
+                return program.run_decompositions(table)
+        except Exception as problem:
+            failure = problem
+    raise UnsupportedError(f"PyTorch cannot make the captured graph functional: {first_line(failure)}")
+
+
+def _protect(program: Any) -> None:
+    """Retracing would erase dropout and `no_grad`, which fine-tuning needs."""
+    graph, tangled = program.graph, tangled_writes(program.graph)
+    for node in list(graph.nodes):
+        if node.op != "call_function":
+            continue
+        if name_of(node) in DROPOUTS and node not in tangled and node.args[1] and not node.args[2]:
+            node.args, node.target = (*node.args[:2], name_of(node)), torch.ops.transplant.dropout.default
+        elif name_of(node) == "python::wrap_with_set_grad_enabled" and not node.args[0]:
+            inner = getattr(program.graph_module, node.args[1].target)
+            output = inner.graph.output_node()
+            with inner.graph.inserting_before(output):
+                output.args = torch.fx.map_arg(output.args, functools.partial(_detached, inner.graph))
+            inner.recompile()
+    program.graph_module.recompile()
+
+
+def _detached(graph: Any, node: Any) -> Any:
+    if not torch.is_tensor(node.meta.get("val")):
+        return node
+    detached = graph.call_function(torch.ops.aten.detach.default, (node,))
+    detached.meta = dict(node.meta)
+    return detached
+
+
+@functools.cache
+def _default_table() -> dict[Any, Any]:
+    with quiet():
+        return dict(torch.export.default_decompositions().materialize())
+
+
+def _table(rejected: Collection[Any], every: bool) -> dict[Any, Any]:
+    known = {**(torch._decomp.decomposition_table if every else {}), **_default_table()}
+    mapped = registry.operators()
+    return {
+        op: rule
+        for op, rule in known.items()
+        if hasattr(op, "_schema")
+        and not op._schema.is_mutable
+        and (op in rejected or op._schema.name not in mapped)
+        and op._schema.name not in _SIZE_OPERATORS
+    }
+
+
+_SIZE_OPERATORS = ("aten::sym_numel", "aten::sym_size", "aten::_local_scalar_dense")

@@ -1,0 +1,183 @@
+"""Keeps whole what export would take apart or pin to one size, by swapping it for an opaque operator."""
+
+import contextlib
+import copy
+import inspect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from transplant import registry, torch_forms
+from transplant.errors import UnsupportedError
+from transplant.registry import Form
+
+
+@dataclass
+class WholeCall:
+    """One call of a module that stays one layer."""
+
+    form: Form
+    path: str
+    twin: nn.Module  # with real weights, which export swaps for fake ones in the module itself
+    leaves: list[Any]  # of the arguments; None in place of a tensor
+    places: list[int]  # of the tensors among the leaves
+    structure: Any
+    results: Any = None  # their structure
+
+    def arguments(self, tensors: list[Any]) -> tuple[Any, Any]:
+        given = dict(zip(self.places, tensors, strict=True))
+        return pytree.tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(self.leaves)], self.structure)
+
+    def run(self, tensors: list[Any]) -> list[torch.Tensor]:
+        args, kwargs = self.arguments(tensors)
+        leaves, structure = pytree.tree_flatten(self.twin.forward(*args, **kwargs))
+        self.results = [None if torch.is_tensor(it) else [it] for it in leaves], structure
+        return [it for it in leaves if torch.is_tensor(it)]
+
+
+CALLS: dict[int, WholeCall] = {}
+_ids = itertools.count()
+_library = torch.library.Library("transplant", "DEF")
+_library.define("whole(Tensor[] tensors, int call) -> Tensor[]")
+_library.define("dropout(Tensor input, float p, str kind) -> Tensor")
+_library.impl("dropout", lambda input, p, kind: input.clone(), "CompositeExplicitAutograd")
+_library.impl("whole", lambda tensors, call: CALLS[call].run(tensors), "CPU")
+
+
+@torch.library.register_fake("transplant::whole", lib=_library)
+def _whole_results(tensors: list[torch.Tensor], call: int) -> list[torch.Tensor]:
+    try:
+        shapes = _probed(CALLS[call], tensors)
+    except Exception:
+        shapes = None
+    if shapes is None:
+        return [result.clone() for result in CALLS[call].run(tensors)]
+    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in shapes]
+
+
+def _probed(call: WholeCall, tensors: list[torch.Tensor]) -> list[tuple[list[Any], torch.dtype]] | None:
+    """The results' shapes where real runs at three sizes show each length to be fixed, or one of the inputs'."""
+    dynamic = {it.node.expr: it for tensor in tensors for it in tensor.shape if isinstance(it, torch.SymInt)}
+    trials = [
+        {expr: it.node.hint * scale + (index + 1) * (scale - 1) for index, (expr, it) in enumerate(dynamic.items())}
+        for scale in ((1, 2, 3) if dynamic else (1,))
+    ]
+    shapes = [
+        [[sizes[it.node.expr] if isinstance(it, torch.SymInt) else it for it in x.shape] for x in tensors]
+        for sizes in trials
+    ]
+    dtypes = [tensor.dtype for tensor in tensors]
+    with unset_fake_temporarily(), _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        runs = [
+            call.run([torch.ones(it, dtype=dtype) for it, dtype in zip(row, dtypes, strict=True)]) for row in shapes
+        ]
+    known = {tuple(sizes[expr] for sizes in trials): it for expr, it in dynamic.items()}
+    found = []
+    for results in zip(*runs, strict=True):
+        lengths = list(zip(*(result.shape for result in results), strict=True))
+        if not all(len(set(it)) == 1 or it in known for it in lengths):
+            return None
+        found.append(([known.get(it, it[0]) for it in lengths], results[0].dtype))
+    return found
+
+
+def _whole_form(module: nn.Module, forms: dict[str, Form]) -> Form | None:
+    for kind in type(module).__mro__:
+        if form := forms.get(f"{kind.__module__}.{kind.__qualname__}"):
+            return form
+        if "forward" in vars(kind):  # a subclass that computes something else
+            return None
+    return None
+
+
+def _class_path(form: Form) -> str:
+    if isinstance(form.mapping.whole, str):
+        return form.mapping.whole
+    kind = torch_forms.target_of(form)
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+@contextlib.contextmanager
+def kept_whole(model: nn.Module) -> Iterator[None]:
+    forms = {_class_path(it): it for it in registry.forms().values() if it.is_module and it.mapping.whole}
+    swapped, first_id = [], next(_ids)
+    for path, module in model.named_modules():
+        if form := _whole_form(module, forms):
+            twin = copy.deepcopy(module, {id(it): it for it in module.parameters()})
+            module.forward = _swapped_forward(form, path, twin)
+            swapped.append(module)
+    try:
+        yield
+    finally:
+        for module in swapped:
+            del module.forward
+        for key in [key for key in CALLS if key > first_id]:
+            del CALLS[key]
+
+
+def _swapped_forward(form: Form, path: str, twin: nn.Module) -> Any:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(it, nn.utils.rnn.PackedSequence) for it in (*args, *kwargs.values())):
+            raise UnsupportedError(f"'{path}' gets a packed sequence. Pass the padded tensor, and mask the result.")
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        places = [index for index, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
+        fixed = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        CALLS[key := next(_ids)] = call = WholeCall(form, path, twin, fixed, places, structure)
+        results = iter(torch.ops.transplant.whole([leaves[place] for place in places], key))
+        others, structure = call.results
+        return pytree.tree_unflatten([other[0] if other else next(results) for other in others], structure)
+
+    return forward
+
+
+def layer_arguments(call: WholeCall, tensors: list[Any]) -> dict[str, Any]:
+    """The spec's arguments for a whole module: those of this call, and those that its attributes hold."""
+    form, mapping = call.form, call.form.mapping
+    args, kwargs = call.arguments(tensors)
+    signature = inspect.signature(call.twin.forward)
+    ours = {theirs: name for name, theirs in torch_forms.forward_parameters(form).items()}
+    arguments = {}
+    for index, (name, given) in enumerate(signature.bind(*args, **kwargs).arguments.items()):
+        if name in ours or index == 0:
+            arguments[ours.get(name, mapping.tensor_parameters[0])] = given
+        elif given is not signature.parameters[name].default:
+            raise UnsupportedError(f"the mapping of {form.name} does not reproduce its argument '{name}'")
+    own = {registry.ALL_WEIGHTS, *(name.rstrip("?") for name in mapping.weights), *ours.values(), *arguments}
+    for name in [*(it for it in mapping.signature.parameters if it not in own), *mapping.told, *mapping.switches]:
+        if isinstance(held := getattr(call.twin, name, ...), bool | int | float | str | tuple | list | None):
+            arguments[name] = held
+        elif name not in mapping.told and name not in mapping.switches:
+            raise UnsupportedError(f"its mapping takes '{name}', but the module has no plain attribute of that name")
+    return arguments
+
+
+class GlobalPooling(TorchFunctionMode):
+    """Export pins a size that is used as a pooling window. A window over the whole image needs none."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name[:-2] in ("avg_pool", "max_pool") and args:
+            given = dict(zip(("input", "kernel_size", "stride", "padding"), args, strict=False)) | kwargs
+            rank, window = int(name[-2]), given["kernel_size"]
+            window = list(window) if isinstance(window, list | tuple) else [window] * rank
+            plain = len(args) <= 4 and not any(it for key, it in given.items() if key in _CHANGING_OPTIONS)
+            covers = list(map(str, window)) == list(map(str, given["input"].shape[-rank:]))
+            if (
+                plain
+                and covers
+                and given.get("dilation", 1) == 1
+                and any(isinstance(it, torch.SymInt) for it in window)
+            ):
+                return getattr(nn.functional, f"adaptive_{name}")(given["input"], 1)
+        return func(*args, **kwargs)
+
+
+_CHANGING_OPTIONS = ("padding", "return_indices", "divisor_override")

@@ -1,0 +1,81 @@
+"""Finds the line of the user's model behind an error, an operator or a difference."""
+
+import linecache
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+
+_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)), os.path.dirname(os.__file__))
+Place = tuple[str, int]
+
+
+def is_users(file: str) -> bool:
+    torch_folder, own_folder, standard = (folder + os.sep for folder in _LIBRARIES)
+    in_library = file.startswith((torch_folder, own_folder, "<", "torch/"))
+    return not in_library and (not file.startswith(standard) or "site-packages" in file)
+
+
+def describe(places: Iterable[Place], with_code: bool = True) -> str:
+    """The innermost of these places that is in the user's code, or nothing."""
+    own = [place for place in places if is_users(place[0])]
+    if not own:
+        return ""
+    file, line = own[-1]
+    code = linecache.getline(file, line).strip() if with_code else ""
+    return f"{file}:{line}" + (f" `{code}`" if code else "")
+
+
+def of_error(problem: BaseException) -> str:
+    chain: list[BaseException] = []
+    while problem not in chain:
+        chain.append(problem)
+        problem = problem.__cause__ or problem.__context__ or problem
+    frames = [frame for link in chain for frame in traceback.extract_tb(link.__traceback__)]
+    return describe((frame.filename, frame.lineno or 0) for frame in frames)
+
+
+def of_node(node: Any, with_code: bool = True) -> str:
+    found = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    return describe(((file, int(line)) for file, line in found), with_code)
+
+
+def model_frames() -> list[Place]:
+    """The calling frames, from the model's `forward` inwards."""
+    frames: list[Place] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not frame.f_code.co_filename.endswith(os.path.join("capture", "flat.py")):
+        frames.insert(0, (frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return frames if frame else []
+
+
+def first_fork(one: Callable[[], Any], other: Callable[[], Any]) -> str:
+    """The last line of the user's code that two runs share before they part, or nothing."""
+    paths = _lines_run(one), _lines_run(other)
+    for index, (mine, theirs) in enumerate(zip(*paths, strict=False)):
+        if mine != theirs:
+            return describe(paths[0][index - 1 : index])
+    return describe(min(paths, key=len)[-1:]) if len(paths[0]) != len(paths[1]) else ""
+
+
+def _lines_run(run: Callable[[], Any]) -> list[Place]:
+    lines: list[Place] = []
+
+    def follow(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line":
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+        return follow if is_users(frame.f_code.co_filename) else None
+
+    before = sys.gettrace()
+    sys.settrace(follow)
+    try:
+        run()
+    finally:
+        sys.settrace(before)
+    return lines

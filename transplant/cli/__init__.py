@@ -1,0 +1,39 @@
+"""The command line. It imports nothing heavy before a command needs it."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from transplant.cli.arguments import make_parser
+from transplant.errors import ParityError, TransplantError
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
+    from transplant.cli import commands, terminal
+
+    try:
+        with terminal.session():
+            text = getattr(commands, options.command)(options)
+        terminal.show(text, sys.stdout)
+    except TransplantError as problem:
+        terminal.show(str(problem) if isinstance(problem, ParityError) else f"error: {problem}", sys.stderr)
+        return problem.exit_status
+    except MemoryError:
+        terminal.show("error: Out of memory. Give a smaller example with --size.", sys.stderr)
+        return TransplantError.exit_status
+    except KeyboardInterrupt:
+        terminal.show("Interrupted. Earlier outputs are as they were.", sys.stderr)
+        return _INTERRUPTED
+    return 0
+
+
+def run() -> None:
+    """The installed command."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"  # also for a `source` or plug-in that imports Keras first
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
+    sys.exit(main())

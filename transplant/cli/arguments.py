@@ -1,0 +1,157 @@
+"""The commands and their options."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+_EXIT_STATUS = "exit status: 0 done, 1 parity failed, 2 bad input, 3 unsupported operator"
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, sign, value = text.partition("=")
+    if not sign or not name:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not '{text}'")
+    return name.strip(), value
+
+
+def _numbers(text: str) -> dict[str, int]:
+    pairs = [_pair(part) for part in text.split(",")]
+    if not all(re.fullmatch(r"[0-9]{1,18}", value.strip()) for _, value in pairs):
+        raise argparse.ArgumentTypeError(f"expected whole numbers, as in height=360,width=480, not '{text}'")
+    return {name: int(value) for name, value in pairs}
+
+
+def _bounds(text: str) -> tuple[str, dict[str, int]]:
+    axis, colon, limits = text.partition(":")
+    if not colon:
+        raise argparse.ArgumentTypeError(f"expected AXIS:LIMITS, as in height:min=32,multiple_of=8, not '{text}'")
+    return axis, _numbers(limits)
+
+
+def _input(text: str) -> dict[str, Any]:
+    found = re.fullmatch(
+        r"(?:([^=:,]+)=)?([\w, ]*)(?::([\w.]+))?(?::(-?\d+(?:\.\d+)?)\.\.(-?\d+(?:\.\d+)?))?", text, re.ASCII
+    )
+    if not found:
+        raise argparse.ArgumentTypeError(
+            f"expected [NAME=]SHAPE[:DTYPE][:LOW..HIGH], as in ids=batch,16:int64, not '{text}'"
+        )
+    name, shape, dtype, *span = found.groups()
+    axes = [part.strip() for part in shape.split(",") if part.strip()]
+    return {
+        "name": name,
+        "shape": [int(axis) if axis.isdigit() else axis for axis in axes],
+        "dtype": dtype or "float32",
+        "range": [float(it) if "." in it else int(it) for it in span] if span[0] else None,
+    }
+
+
+def _seed(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise argparse.ArgumentTypeError(f"expected a whole number, not '{text}'")
+    return int(text)
+
+
+def _add_inputs(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.add_argument(
+        "--input",
+        type=_input,
+        action="append",
+        default=[],
+        required=required,
+        metavar="[NAME=]SHAPE[:DTYPE][:LOW..HIGH]",
+        help="one input of the model; a word in the shape names a dynamic axis: batch,3,height,width",
+    )
+    parser.add_argument(
+        "--axis", type=_bounds, action="append", default=[], metavar="AXIS:LIMITS", help="height:min=32,multiple_of=8"
+    )
+
+
+def _add_size(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--size", type=_numbers, action="append", default=[], metavar="AXIS=N,...", help="example sizes of dynamic axes"
+    )
+
+
+def _add_plugins(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugin", action="append", default=[], metavar="FILE", help="import this file or module, for its mappings"
+    )
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, help="a file or folder of weights")
+    parser.add_argument("--trust-pickle", action="store_true", help="let the checkpoint run code while it loads")
+
+
+def _add_checking(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--key", help="the set of weights to take, where several fit")
+    parser.add_argument(
+        "--layout", choices=["channels_last", "torch"], default="channels_last", help="of image inputs and outputs"
+    )
+    files: dict[str, Any] = {"type": Path, "action": "append", "default": [], "metavar": "NPZ"}
+    parser.add_argument("--inputs", **files, help="also check on your own inputs: input_0, ... in PyTorch's axes")
+    parser.add_argument("--reference", **files, help="also check on input_0, ... and output_0, ... of the original")
+    parser.add_argument("--seed", type=_seed, default=0, help="for the inputs that the check draws")
+    _add_size(parser)
+    _add_plugins(parser)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="transplant", description="Move a trained PyTorch model into TensorFlow/Keras 3.", epilog=_EXIT_STATUS
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_STATUS, allow_abbrev=False)
+
+    convert = command("convert", "convert a checkpoint, and keep the files that match PyTorch")
+    _add_reading(convert)
+    convert.add_argument(
+        "config", type=Path, nargs="?", help="a YAML spec, or a shipped one's name; none for a .pt2 file"
+    )
+    convert.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        action="append",
+        metavar="OUT",
+        help=".keras, .h5, .tflite, .pb, .py or a SavedModel folder; may be repeated (default: model.keras)",
+    )
+    _add_checking(convert)
+    _add_inputs(convert, required=False)
+    convert.add_argument("--static", action="store_true", help="fix every axis at the example's size")
+    convert.add_argument("--allow-flex", action="store_true", help="let a .tflite file hold TensorFlow operators")
+    convert.add_argument("--quantize", choices=["float16", "dynamic", "int8"], help="for .tflite; int8 needs --inputs")
+
+    check = command("check", "compare a file that was saved earlier with PyTorch")
+    _add_reading(check)
+    check.add_argument("config", type=Path, help="the YAML spec")
+    check.add_argument("model", type=Path, help="the converted file")
+    _add_checking(check)
+
+    init = command("init", "write the spec of a model class")
+    init.add_argument("source", metavar="FILE.py:CLASS", help="or package.module:name; it is imported and called")
+    init.add_argument(
+        "--arg", type=_pair, action="append", default=[], metavar="NAME=VALUE", help="for the constructor"
+    )
+    init.add_argument("-o", "--output", type=Path, default=Path("config.yaml"), help="default: config.yaml")
+    _add_inputs(init, required=True)
+    _add_size(init)
+    _add_plugins(init)
+
+    _add_reading(command("inspect", "show what a checkpoint holds"))
+
+    layers = command("layers", "list the layer types, or show one type's arguments")
+    shown = layers.add_mutually_exclusive_group()
+    shown.add_argument("name", nargs="?", help="a type, such as Conv2d")
+    shown.add_argument("--schema", action="store_true", help="print the JSON Schema of a spec, for editors")
+    _add_plugins(layers)
+
+    demo = command("demo", "train a small segmenter and convert it, with nothing to download")
+    demo.add_argument(
+        "folder", type=Path, nargs="?", default=Path("demo"), help="for the example's files (default: demo)"
+    )
+    return parser

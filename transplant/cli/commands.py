@@ -1,0 +1,119 @@
+"""What each command does. Each returns the text to print."""
+
+import json
+import os
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transplant import api, catalogue, export, sources
+from transplant.errors import TransplantError
+from transplant.files import check_destinations
+from transplant.outputs import check_outputs
+from transplant.spec import document
+from transplant.spec.model import Source
+
+
+def _sizes(options: Namespace) -> dict[str, int]:
+    return {axis: size for given in options.size for axis, size in given.items()}
+
+
+def _described_inputs(options: Namespace) -> list[dict[str, Any]]:
+    inputs, bounds = getattr(options, "input", []), dict(getattr(options, "axis", []))
+    if unknown := [axis for axis in bounds if not any(axis in it["shape"] for it in inputs)]:
+        raise TransplantError(f"--axis: No --input has an axis '{unknown[0]}'. A config bounds its own under 'axes'.")
+    return [{**it, "axes": {axis: bounds[axis] for axis in it["shape"] if axis in bounds}} for it in inputs]
+
+
+def _job(options: Namespace) -> api.Job:
+    sources.load_plugins(options.plugin, Path())
+    return api.Job(
+        options.checkpoint,
+        options.config,
+        options.key,
+        options.trust_pickle,
+        options.inputs,
+        options.reference,
+        _sizes(options),
+        options.seed,
+        _described_inputs(options),
+    )
+
+
+def convert(options: Namespace) -> str:
+    outputs, job = options.output or [Path("model.keras")], _job(options)
+    if options.quantize == "int8" and not options.inputs:
+        raise TransplantError("--quantize int8 is calibrated on your own samples: give them with --inputs samples.npz.")
+    # Stand-ins for the shapes and samples, which are not known yet: this checks what each format can honour.
+    early = export.Options(
+        options.allow_flex, [] if options.static else None, options.quantize, [[]] * (options.quantize == "int8")
+    )
+    check_outputs(outputs, job.files, early, 0)
+    result = api.built(
+        job.attempts(), options.layout, lambda plan: check_outputs(outputs, job.files, early, plan.weight_bytes)
+    )
+    calibration = result._own_inputs() if options.quantize == "int8" else ()
+    result.save(
+        *outputs,
+        static=options.static,
+        allow_flex=options.allow_flex,
+        quantize=options.quantize,
+        calibration=calibration,
+    )
+    return f"{result.report}\nWrote {', '.join(map(str, outputs))}"
+
+
+def check(options: Namespace) -> str:
+    export.format_of(options.model)
+    if not options.model.exists():
+        raise TransplantError(f"There is no file {options.model}.")
+    result = api.built(_job(options).attempts(), options.layout)
+    result._check_saved(options.model)
+    return str(result.report)
+
+
+def init(options: Namespace) -> str:
+    location, colon, _ = options.source.rpartition(":")
+    if not colon:
+        raise TransplantError(f"Name the model as file.py:Class or package.module:name, not '{options.source}'.")
+    check_destinations([options.output], [Path(it) for it in (location, *options.plugin)], lambda _: False)
+    arguments = {name: document.literal(document.load(f"[{text}]", f"--arg {name}")) for name, text in options.arg}
+    arguments = {name: items[0] if len(items) == 1 else items for name, items in arguments.items()}
+    inputs = _described_inputs(options)
+    sources.load_plugins(options.plugin, Path())
+    model = sources.instantiate(Source(options.source, arguments), Path())
+    from transplant.from_files import plan_model
+    from transplant.plan import Evidence
+
+    plan = plan_model(model, inputs, _sizes(options), Evidence())
+    plugins = [os.path.relpath(it, options.output.parent) if it.endswith(".py") else it for it in options.plugin]
+    replace(plan.spec, plugins=plugins).save(options.output)
+    notes = [f"Note: {note}" for note in plan.notes]
+    return "\n".join([*notes, f"Wrote {options.output}. Next: transplant convert model.pth {options.output}"])
+
+
+def inspect(options: Namespace) -> str:
+    from transplant import checkpoints
+
+    return checkpoints.describe(checkpoints.read(options.checkpoint, options.trust_pickle))
+
+
+def layers(options: Namespace) -> str:
+    sources.load_plugins(options.plugin, Path())
+    if options.schema:
+        from transplant.spec.schema import json_schema
+
+        return json.dumps(json_schema(), indent=1)
+    return catalogue.describe(options.name) if options.name else catalogue.overview()
+
+
+def demo(options: Namespace) -> str:
+    from transplant.cli.arguments import make_parser
+    from transplant.demo import write_example
+
+    accuracy = write_example(options.folder)
+    words = ["convert", *(str(options.folder / name) for name in ("model.pth", "config.yaml"))]
+    words += ["-o", str(options.folder / "model.keras")]
+    trained = f"Trained {options.folder / 'model.py'} to {accuracy:.1%} of pixels on new shapes."
+    return "\n".join([trained, f"$ transplant {' '.join(words)}", convert(make_parser().parse_args(words))])

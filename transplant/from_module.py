@@ -1,0 +1,93 @@
+"""The road from a live module to a plan."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from transplant.capture import flat as flattening
+from transplant.capture import prepare
+from transplant.capture.branches import check_branches
+from transplant.capture.capturing import capture
+from transplant.capture.watch import run_watched
+from transplant.checkpoints import Weights
+from transplant.errors import SpecError, UnsupportedError
+from transplant.parity import samples
+from transplant.plan import Evidence, Plan, make_plan
+from transplant.spec.expand import expand
+from transplant.spec.inputs import described_inputs
+from transplant.spec.model import Input
+from transplant.torch_forms import dtype_name
+
+Shapes = Sequence[Sequence[int | str] | None]
+
+
+def plan_flat(
+    flat: flattening.Flat, example: list[torch.Tensor], inputs: dict[str, Input], evidence: Evidence, notes: list[str]
+) -> Plan:
+    """Captures a prepared model, and makes sure that the spec is the model at every size that it is free to take."""
+    given = [samples.preprocess(it, x) for it, x in zip(inputs.values(), example, strict=True)]
+    notes = list(notes)
+    captured = capture(flat, given, inputs, flattening.output_names(run_watched(flat, given), notes))
+    try:
+        plan = make_plan(
+            captured.spec, expand(captured.spec), Weights(prepare.tensors_of(flat.model)), example, flat, evidence
+        )
+    except SpecError as problem:
+        raise UnsupportedError(f"The captured graph cannot be reproduced. {problem}") from None
+    plan.notes[:0] = notes
+    check_branches(captured, plan.oracle)
+    return plan
+
+
+def attempts(
+    module: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    shapes: Shapes | None,
+    axes: Mapping[str, Any],
+    evidence: Evidence,
+) -> Iterator[Callable[[], Plan]]:
+    """Ways to make a plan, to try in turn: without `shapes`, ever fewer first axes are dynamic."""
+    notes: list[str] = []
+    flat, tensors = flattening.from_examples(prepare.plain_copy(module, notes), args, kwargs)
+    example = [(prepare.as_float32(x) if notes else x).detach().cpu().clone() for x in tensors.values()]
+    if shapes is not None and (
+        len(shapes) != len(example) or not all(isinstance(it, list | tuple | None) for it in shapes)
+    ):
+        raise SpecError(
+            f"'shapes' needs a tuple for each input ({', '.join(tensors)}), as in [('batch', 3, 224, 224)]."
+        )
+    if unknown := set(axes) - {axis for shape in shapes or [["batch"]] for axis in shape or ()}:
+        raise SpecError(f"'axes' bounds '{unknown.pop()}', which 'shapes' does not name.")
+    for chosen in [shapes] if shapes is not None else _default_shapes(example):
+        described = {name: _described(x, shape, axes) for name, x, shape in zip(tensors, example, chosen, strict=True)}
+        yield functools.partial(plan_flat, flat, example, described_inputs(described, "shapes"), evidence, notes)
+
+
+def _described(example: torch.Tensor, shape: Sequence[int | str] | None, axes: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "shape": list(example.shape if shape is None else shape),
+        "example": list(example.shape),
+        "dtype": dtype_name(example.dtype),
+        "range": _range(example),
+        "axes": {axis: bounds for axis, bounds in axes.items() if axis in (shape or ())},
+    }
+
+
+def _default_shapes(example: list[torch.Tensor]) -> list[Shapes]:
+    batch = example[0].shape[:1]
+    matching = [index for index, x in enumerate(example) if batch and batch[0] and x.shape[:1] == batch]
+    choices = dict.fromkeys([tuple(matching), tuple(matching[:1]), ()])
+    return [[["batch", *x.shape[1:]] if index in free else None for index, x in enumerate(example)] for free in choices]
+
+
+def _range(example: torch.Tensor) -> list[float] | None:
+    """What a later conversion from the spec alone must know to draw valid inputs."""
+    if not example.numel() or example.is_complex() or example.dtype == torch.bool:
+        return None
+    low, high = example.min().item(), example.max().item()
+    if example.is_floating_point():
+        return [0, 1] if example.numel() > 16 and 0 <= low < high <= 1 else None
+    return [low, high]

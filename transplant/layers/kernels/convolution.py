@@ -1,0 +1,40 @@
+"""Convolutions that Keras' layers refuse, or whose kernel is computed. All are channels-last and unpadded."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from transplant.layers.kernels.shaping import reshape, slice_axis
+from transplant.layers.kernels.table import Tensor, dims, kernel
+
+
+@kernel
+def spread(x: Tensor, first_axis: int, steps: Sequence[int]) -> Tensor:
+    """Puts `step - 1` zeros between neighbours, along one axis after another."""
+    for axis, step in enumerate(steps, first_axis):
+        if step > 1:
+            shape = dims(x)
+            rows = reshape(x, [-1, 1, tf.reduce_prod(shape[axis + 1 :]) if shape[axis + 1 :] else 1])
+            shape[axis] *= step
+            x = slice_axis(reshape(tf.pad(rows, [[0, 0], [0, step - 1], [0, 0]]), shape), axis, None, 1 - step)
+    return x
+
+
+@kernel
+def convolve(x: Tensor, filters: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: int) -> Tensor:
+    """`filters` has Keras' layout: (*window, inputs / groups, outputs)."""
+    if max(strides) > 1 and max(dilations) > 1:  # TensorFlow has no gradient for both at once
+        filters, dilations = spread(filters, 0, dilations), [1] * len(strides)
+    if groups > 1 and filters.shape[-2] == 1 and len(strides) <= 2:
+        return _convolve_depthwise(x, filters, list(strides), list(dilations), groups)
+    pairs = zip(tf.split(x, groups, -1), tf.split(filters, groups, -1), strict=True) if groups > 1 else [(x, filters)]
+    return tf.concat([tf.nn.convolution(part, own, strides, "VALID", dilations=dilations) for part, own in pairs], -1)
+
+
+def _convolve_depthwise(x: Tensor, filters: Tensor, strides: list[int], dilations: list[int], groups: int) -> Tensor:
+    if len(strides) == 1:
+        return _convolve_depthwise(x[:, None], filters[None], strides * 2, [1, *dilations], groups)[:, 0]
+    filters = reshape(filters, [*dims(filters)[:2], groups, -1])
+    if strides[0] == strides[1]:
+        return tf.nn.depthwise_conv2d(x, filters, [1, *strides, 1], "VALID", dilations=dilations)
+    return tf.nn.depthwise_conv2d(x, filters, [1] * 4, "VALID")[:, :: strides[0], :: strides[1]]

@@ -1,0 +1,70 @@
+"""Kernels that work along axes."""
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from transplant.layers.kernels.table import KERNELS, Length, Tensor, dim, kernel
+
+KERNELS.update(
+    cumsum=tf.cumsum,
+    einsum=tf.einsum,
+    matmul=tf.matmul,
+    reduce_all=tf.reduce_all,
+    reduce_any=tf.reduce_any,
+    reduce_max=tf.reduce_max,
+    reduce_mean=tf.reduce_mean,
+    reduce_min=tf.reduce_min,
+    reduce_prod=tf.reduce_prod,
+    reduce_sum=tf.reduce_sum,
+)
+
+
+@kernel
+def count_along(x: Tensor, axes: Sequence[int]) -> Length:
+    return math.prod(dim(x, axis) for axis in axes)
+
+
+@kernel
+def softmax(x: Tensor, axis: int) -> Tensor:
+    if axis == len(x.shape) - 1:
+        return tf.nn.softmax(x)
+    powers = tf.exp(x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True)))  # TensorFlow's would transpose
+    return powers / tf.reduce_sum(powers, axis, keepdims=True)
+
+
+@kernel
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    if axis == len(x.shape) - 1:
+        return tf.nn.log_softmax(x)
+    shifted = x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True))
+    return shifted - tf.math.log(tf.reduce_sum(tf.exp(shifted), axis, keepdims=True))
+
+
+@kernel
+def log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    peak = tf.stop_gradient(tf.reduce_max(x, axes, keepdims=True))
+    peak = tf.where(tf.abs(peak) < math.inf, peak, tf.zeros_like(peak))
+    total = tf.math.log(tf.reduce_sum(tf.exp(x - peak), axes, keepdims=True)) + peak
+    return total if keepdims else tf.squeeze(total, axes)
+
+
+@kernel
+def first_largest(x: Tensor, axis: int) -> Tensor:
+    """The index of the first maximum. TensorFlow's argmax does not promise which of several it gives."""
+    x = tf.cast(x, tf.int32) if x.dtype == tf.bool else x
+    positions = tf.reshape(tf.range(dim(x, axis)), [-1] + [1] * (len(x.shape) - 1 - axis))
+    wins = tf.equal(x, tf.reduce_max(x, axis, keepdims=True))
+    if x.dtype.is_floating:  # a NaN beats every number
+        is_nan = tf.not_equal(x, x)
+        wins = is_nan | (wins & ~tf.reduce_any(is_nan, axis, keepdims=True))
+    return tf.cast(tf.reduce_min(tf.where(wins, positions, dim(x, axis)), axis), tf.int64)
+
+
+@kernel
+def standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    """Zero mean and unit variance over those axes, in at least single precision."""
+    wide = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
+    centred = wide - tf.reduce_mean(wide, axes, keepdims=True)
+    return tf.cast(centred * tf.math.rsqrt(tf.reduce_mean(tf.square(centred), axes, keepdims=True) + eps), x.dtype)

@@ -1,0 +1,74 @@
+"""Kernels that move numbers without changing them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from transplant.layers.kernels.elementwise import cast
+from transplant.layers.kernels.table import KERNELS, Length, Tensor, dims, kernel
+
+KERNELS.update(concat=tf.concat, reverse=tf.reverse, transpose=tf.transpose)
+
+
+def with_known_lengths(x: Tensor, shape: Sequence[Length]) -> Tensor:
+    """Keeps the static part of a shape, which TensorFlow's own inference sometimes drops."""
+    x.set_shape([length if isinstance(length, int) and length >= 0 else None for length in shape])
+    return x
+
+
+def shape_vector(shape: Sequence[Length]) -> Tensor:
+    return tf.stack(list(shape)) if any(map(tf.is_tensor, shape)) else tf.constant(shape, tf.int32)
+
+
+@kernel
+def reshape(x: Tensor, shape: Sequence[Length]) -> Tensor:
+    return with_known_lengths(tf.reshape(x, shape_vector(shape)), shape)
+
+
+@kernel
+def with_length(x: Tensor, axis: int, length: int) -> Tensor:
+    shape = dims(x)
+    shape[axis] = length
+    return reshape(x, shape)
+
+
+@kernel
+def broadcast_to(x: Tensor, shape: Sequence[Length]) -> Tensor:
+    return with_known_lengths(tf.broadcast_to(x, shape_vector(shape)), shape)
+
+
+@kernel
+def tile(x: Tensor, repeats: Sequence[Length]) -> Tensor:
+    shape = [length * count for length, count in zip(dims(x), repeats, strict=True)]
+    return with_known_lengths(tf.tile(x, shape_vector(repeats)), shape)
+
+
+@kernel
+def fill(shape: Sequence[Length], value: Any, dtype: str) -> Tensor:
+    return with_known_lengths(tf.fill(shape_vector(shape), cast(value, dtype)), shape)
+
+
+@kernel
+def arange(count: Length) -> Tensor:
+    return tf.range(count)
+
+
+@kernel
+def slice_axis(x: Tensor, axis: int, start: Length | None, stop: Length | None, step: int = 1) -> Tensor:
+    """x[start:stop:step] along one axis, by Python's rules."""
+    shape = list(x.shape)
+    known = shape[axis] is not None and not tf.is_tensor(start) and not tf.is_tensor(stop)
+    shape[axis] = len(range(shape[axis])[start:stop:step]) if known else None
+    return with_known_lengths(x[(slice(None),) * axis + (slice(start, stop, step),)], shape)
+
+
+@kernel
+def select_axis(x: Tensor, axis: int, index: Length) -> Tensor:
+    shape = [length for position, length in enumerate(x.shape) if position != axis]
+    return with_known_lengths(x[(slice(None),) * axis + (index,)], shape)
+
+
+@kernel
+def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    return tf.gather(x, indices, axis=axis)

@@ -1,0 +1,105 @@
+"""Finds where a model that failed its check begins to differ."""
+
+import contextlib
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from transplant.build.builder import Build
+from transplant.errors import TransplantError, first_line
+from transplant.graph import Node, Ref
+from transplant.nested import leaves
+from transplant.parity import measure
+from transplant.parity.check import spec_agrees
+from transplant.parity.lockstep import Lockstep
+from transplant.parity.oracle import Oracle
+from transplant.parity.report import LayerError
+from transplant.parity.samples import Sample
+from transplant.program import Program, Traced, Values
+from transplant.torch_forms import to_numpy
+
+
+def diagnose(oracle: Oracle, build: Build, sample: Sample) -> tuple[Node | None, str]:
+    """The first layer that differs, where one does, and what to make of it."""
+    if not spec_agrees(oracle, sample):
+        node = _first_unlike_original(oracle, sample) if oracle.original and not sample.is_recorded else None
+        truth = f"the outputs recorded in {sample.label}" if sample.is_recorded else "the original model"
+        place = f" The first named layer that differs is {node.title}." if node else ""
+        return node, (
+            f"The spec itself, run in PyTorch, differs from {truth}.{place} Check what a checkpoint cannot tell: "
+            "stride, padding, dilation, eps, modes, activations and wiring."
+        )
+    lockstep = Lockstep(oracle.program, build, isolate=True)
+    try:
+        lockstep.run(sample.inputs)
+    except Exception as problem:
+        done = set(lockstep.errors)
+        node = next(it for it in oracle.program.nodes if build.steps[it] and it not in done)
+        return node, f"The first layer that fails in Keras is {node.title}: {first_line(problem)}"
+    worst = max(lockstep.errors, key=lockstep.errors.__getitem__, default=None)
+    first = next((node for node, error in lockstep.errors.items() if error > measure.TOLERANCE), None)
+    if first:
+        return first, (
+            f"The first layer that differs is {first.title}: error {lockstep.errors[first]:.1e} on PyTorch's own "
+            "inputs. Its weights were changed, or its mapping is wrong for these arguments."
+        )
+    if worst and lockstep.errors[worst] > measure.TOLERANCE / 20:
+        return worst, (
+            "No layer passes the tolerance alone, but their errors add up. The largest, "
+            f"{lockstep.errors[worst]:.1e} on PyTorch's own inputs, is that of {worst.title}."
+        )
+    return None, (
+        "Each Keras layer matches on PyTorch's own inputs. Either the file differs from the Keras model, or the "
+        "model magnifies rounding errors on these inputs: try your own with --inputs."
+    )
+
+
+@torch.no_grad()
+def _first_unlike_original(oracle: Oracle, sample: Sample) -> Node | None:
+    assert oracle.original is not None
+    results: dict[str, list[np.ndarray]] = defaultdict(list)
+
+    def recorder(path: str) -> Any:
+        return lambda _, __, output: results[path].extend(
+            to_numpy(it).copy() for it in list(leaves(output, torch.Tensor))[:1]
+        )
+
+    with contextlib.ExitStack() as hooks:
+        for path, module in oracle.original.model.named_modules(remove_duplicate=False):
+            hooks.enter_context(module.register_forward_hook(recorder(path)))
+        oracle.run(sample.inputs)
+    unlike: list[Node] = []
+
+    def compare(node: Node, values: Values) -> None:
+        seen, own = results.get(node.label), to_numpy(values[node.outputs[0]])
+        if seen and not any(measure.agree([it], [own]) for it in seen):
+            unlike.append(node)
+
+    with contextlib.suppress(TransplantError):
+        oracle.program.run(sample.inputs, compare)
+    return unlike[0] if unlike else None
+
+
+def layer_errors(program: Program, build: Build, traced: dict[Ref, Traced], sample: Sample) -> list[LayerError]:
+    lockstep = Lockstep(program, build)
+    with contextlib.suppress(Exception):  # a model that stops running still has the layers before that
+        lockstep.run(sample.inputs)
+    rules = defaultdict(list)
+    for binding in build.tape.bindings:
+        keys = " + ".join(value.source.key or "constant" for value in binding.transfer.values)
+        rules[id(binding.layer)].append(f"{keys}: {binding.transfer.rule}")
+    return [
+        LayerError(
+            node.label,
+            node.form.name,
+            node.where,
+            tuple(f"{step.layer.name} ({type(step.layer).__name__})" for step in build.steps[node]),
+            traced[node.outputs[0]].shape,
+            build.values[node.outputs[0]].order,
+            tuple(rule for step in build.steps[node] for rule in rules[id(step.layer)]),
+            error,
+        )
+        for node, error in lockstep.errors.items()
+    ]

@@ -1,0 +1,118 @@
+"""Runs PyTorch and Keras side by side, one layer at a time."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from transplant.backend import load_keras
+from transplant.build.builder import Build
+from transplant.graph import Node, Ref
+from transplant.nested import leaves
+from transplant.parity import measure
+from transplant.parity.samples import Tensors
+from transplant.program import Program, Values
+from transplant.torch_forms import from_numpy, to_numpy
+
+
+class Lockstep:
+    """After `run`, `errors` holds each layer's error and `near_ties` the choices that PyTorch took over from Keras.
+
+    With `isolate`, every Keras layer is fed PyTorch's own inputs, so that an error is that layer's own.
+    """
+
+    def __init__(self, program: Program, build: Build, isolate: bool = False) -> None:
+        self.program, self.build, self.isolate = program, build, isolate
+        self.errors: dict[Node, float] = {}
+        self.near_ties = 0
+        self._keras: dict[int, Any] = {}
+        self._last_use = {id(it): node for node, steps in build.steps.items() for step in steps for it in step.inputs}
+        self._position = {node: index for index, node in enumerate(program.nodes)}
+        for node in program.nodes:
+            for ref in (*node.reads(), *node.outputs):
+                known = self._last_use.get(key := id(build.values[ref].source), node)
+                self._last_use[key] = max(known, node, key=self._position.__getitem__)
+
+    @torch.no_grad()
+    def run(self, inputs: Tensors) -> list[np.ndarray]:
+        """PyTorch's outputs, with Keras' choices at near-ties."""
+        for ref, tensor in zip(self.program.graph.inputs.values(), inputs, strict=True):
+            self._feed(ref, tensor)
+        return [to_numpy(output) for output in self.program.run(inputs, self._follow)]
+
+    def _follow(self, node: Node, values: Values) -> None:
+        steps = self.build.steps[node]
+        for step in steps:
+            step.replay(self._keras)
+        if node.form.mapping.discrete and not self.isolate:
+            self._adopt_choices(node, values)
+        computed = [ref for ref in node.outputs if not self.build.values[ref].is_stored]
+        if computed:
+            self.errors[node] = max(measure.error(to_numpy(values[ref]), self._read(ref)) for ref in computed)
+        for ref in computed if self.isolate else ():
+            self._feed(ref, values[ref])
+        touched = [it for step in steps for it in (*step.inputs, *step.outputs)]
+        for tensor in touched + [self.build.values[ref].source for ref in node.reads()]:
+            if self._last_use.get(id(tensor)) is node:
+                self._keras.pop(id(tensor), None)
+
+    def _adopt_choices(self, node: Node, values: Values) -> None:
+        """Lets PyTorch's operator choose on Keras' input, where that equals its own within the tolerance.
+
+        Another choice is then possible only between candidates that are equal within the tolerance, and a wrong
+        rule for ties in Keras still shows, because the rule remains PyTorch's.
+        """
+        read = [ref for ref in leaves(node.arguments, Ref) if not self.build.values[ref].is_stored]
+        theirs = {ref: self._read(ref) for ref in read}
+        if not measure.agree([to_numpy(values[ref]) for ref in theirs], list(theirs.values())):
+            return
+        results = self.program.call(node, lambda ref: from_numpy(theirs[ref]) if ref in theirs else values[ref])
+        only_floats = all(result.is_floating_point() for result in results)
+        for ref, result in zip(node.outputs, results, strict=False):
+            own = values[ref]
+            if own.shape != result.shape:
+                self.near_ties += 1
+                values[ref] = result
+            elif only_floats or not result.is_floating_point():
+                jumped = _jumps(own, result)
+                self.near_ties += int(jumped.sum())
+                values[ref] = torch.where(jumped, result, own)
+
+    def _feed(self, ref: Ref, tensor: torch.Tensor) -> None:
+        value = self.build.values[ref]
+        array = value.source_of(to_numpy(tensor))
+        self._keras[id(value.source)] = load_keras().ops.convert_to_tensor(array, value.dtype)
+
+    def _read(self, ref: Ref) -> np.ndarray:
+        value = self.build.values[ref]
+        return value.view_of(np.asarray(self._keras[id(value.source)]))
+
+
+def _jumps(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    if not before.is_floating_point() or not before.numel():
+        return before != after
+    return (before - after).abs() > measure.TOLERANCE * before.nan_to_num(0, 0, 0).abs().max()
+
+
+@torch.no_grad()
+def shows_near_tie(program: Program, inputs: Tensors) -> bool:
+    """Whether some choice in PyTorch changes when its input moves by a rounding error."""
+    found, generator = False, torch.Generator().manual_seed(0)
+
+    def nudged(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        # Equal values get equal nudges, so that exact ties, which are no near-ties, stay ties.
+        distinct, places = tensor.unique(return_inverse=True)
+        scale = distinct.nan_to_num(0, 0, 0).abs().max() * measure.TOLERANCE / 10 if len(distinct) else 0
+        return (distinct + scale * (distinct != 0) * (2 * torch.rand(len(distinct), generator=generator) - 1))[places]
+
+    def observe(node: Node, values: Values) -> None:
+        nonlocal found
+        for _ in range(4 if node.form.mapping.discrete and not found else 0):
+            results = program.call(node, lambda ref: nudged(values[ref]))
+            pairs = [(values[ref], result) for ref, result in zip(node.outputs, results, strict=False)]
+            found = found or any(own.shape != new.shape or bool(_jumps(own, new).any()) for own, new in pairs)
+
+    program.run(inputs, observe)
+    return found

@@ -1,0 +1,147 @@
+"""What a converted model is compared with, and on which inputs."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from transplant.errors import SpecError, TransplantError, first_line
+from transplant.parity import measure, samples
+from transplant.parity.samples import Sample, Sizes, Tensors
+from transplant.program import Program
+from transplant.spec.model import Input, axis_sizes
+from transplant.torch_forms import dtype_name, to_numpy
+
+
+class Oracle:
+    """The original model where there is one, else the spec run in PyTorch."""
+
+    def __init__(
+        self, inputs: dict[str, Input], program: Program, original: torch.nn.Module | None, seed: int = 0
+    ) -> None:
+        self.inputs, self.program, self.original = inputs, program, original
+        self.generator = torch.Generator().manual_seed(seed)
+        self.samples: list[Sample] = []
+        self.notes: list[str] = []
+        self._tolerances: dict[Sample, list[float]] = {}
+
+    @property
+    def description(self) -> str:
+        if self.original is not None:
+            return "the original PyTorch model"
+        if any(sample.is_recorded for sample in self.samples):
+            return "the outputs recorded from the original, and the spec run in PyTorch"
+        return (
+            "the spec run in PyTorch. That proves the transplant, not that the spec describes your model: "
+            "to prove that too, pass --reference io.npz or name a 'source' in the config"
+        )
+
+    @torch.no_grad()
+    def run(self, inputs: Tensors) -> list[np.ndarray]:
+        if self.original is None:
+            return self.run_spec(inputs)
+        given = [samples.preprocess(it, x).clone() for it, x in zip(self.inputs.values(), inputs, strict=True)]
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return [to_numpy(y) for y in self.original(*given)]
+        except Exception as problem:
+            shapes = ", ".join(str(list(x.shape)) for x in inputs)
+            raise SpecError(f"The PyTorch model fails on inputs of shape {shapes}: {first_line(problem)}") from None
+
+    @torch.no_grad()
+    def run_spec(self, inputs: Tensors, double: bool = False) -> list[np.ndarray]:
+        return [to_numpy(y) for y in self.program.run(inputs, double=double)]
+
+    def collect(self, example: Tensors, own: Sequence[Path], references: Sequence[Path]) -> None:
+        """Runs PyTorch on the example, on the user's inputs, and on fresh ones at two sizes."""
+        self.samples = [Sample("the example", example, self.run(example))]
+        names = list(self.program.graph.outputs)
+        if len(self.samples[0].expected) != len(names):
+            raise SpecError(f"The model has {len(self.samples[0].expected)} outputs, but the spec has {len(names)}.")
+        for path in own:
+            inputs = self.typed(path, samples.read_arrays(path, self.inputs)[0])
+            self.samples.append(Sample(path.name, inputs, self.run(inputs)))
+        for path in references:
+            inputs, recorded = samples.read_arrays(path, self.inputs, names)
+            raw = [samples.preprocess(it, x, undo=True) for it, x in zip(self.inputs.values(), inputs, strict=True)]
+            self.samples.append(Sample(path.name, self.typed(path, raw), recorded, is_recorded=True))
+        sizes = axis_sizes(self.inputs)
+        if fresh := self.draw("fresh inputs", sizes):
+            self.samples.append(fresh)
+        self.note_weak_checks(names, fresh)
+        unmoved = set(sizes)
+        for candidate in samples.other_sizes(self.inputs):
+            moved = {axis for axis in unmoved if candidate[axis] != sizes[axis]}
+            if moved and (sample := self.draw("a second size", candidate)):
+                self.samples.append(sample)
+                unmoved -= moved
+        for axis in sorted(unmoved):
+            self.notes.append(
+                f"'{axis}' is checked at {sizes[axis]} only: PyTorch accepted no other size that was tried."
+            )
+
+    def typed(self, origin: object, tensors: Tensors) -> Tensors:
+        """In the dtypes that the model takes, where that loses nothing but float precision."""
+        typed = []
+        for (name, it), tensor in zip(self.inputs.items(), tensors, strict=True):
+            typed.append(tensor.to(getattr(torch, it.dtype)))
+            if not (typed[-1].is_floating_point() or typed[-1].is_complex()) and not (typed[-1] == tensor).all():
+                raise TransplantError(
+                    f"{origin}: '{name}' is {dtype_name(tensor.dtype)}, but the model takes {it.dtype}."
+                )
+        return typed
+
+    def draw(self, label: str, sizes: Sizes) -> Sample | None:
+        """A fresh sample, or None where PyTorch rejects these sizes."""
+        pairs = list(zip(self.samples[0].inputs, samples.shapes_at(self.inputs, sizes), strict=True))
+        attempts = [[samples.draw_like(x, shape, self.generator) for x, shape in pairs]]
+        if not all(x.is_floating_point() for x, _ in pairs):  # lengths and offsets may be valid only in their order
+            attempts.append(
+                [
+                    new if x.is_floating_point() else samples.tiled(x, shape)
+                    for new, (x, shape) in zip(attempts[0], pairs, strict=True)
+                ]
+            )
+        for inputs in attempts:
+            try:
+                return Sample(label, inputs, self.run(inputs), is_drawn=True)
+            except SpecError:
+                continue
+        return None
+
+    def stand_ins(self, shapes: list[list[int]], may_shrink: bool) -> Iterator[Sample]:
+        """Fresh samples to try in place of one with a near-tie: of its size, then smaller."""
+        pairs = (
+            pair
+            for it, shape in zip(self.inputs.values(), shapes, strict=True)
+            for pair in zip(it.shape, shape, strict=True)
+        )
+        sizes = {axis: size for axis, size in pairs if isinstance(axis, str)}
+        for attempt in range(12):
+            wanted = samples.smaller_sizes(self.inputs, sizes) if may_shrink and attempt % 3 == 2 else sizes
+            if sample := self.draw("inputs without a near-tie", wanted):
+                sizes = wanted
+                yield sample
+
+    def tolerances(self, sample: Sample) -> list[float]:
+        if sample not in self._tolerances:
+            try:
+                pairs = zip(self.run_spec(sample.inputs, double=True), self.run_spec(sample.inputs), strict=True)
+                self._tolerances[sample] = [measure.tolerance_for(measure.error(*pair)) for pair in pairs]
+            except TransplantError:  # some operators have no double-precision kernel
+                self._tolerances[sample] = [measure.TOLERANCE] * len(sample.expected)
+        return self._tolerances[sample]
+
+    def note_weak_checks(self, names: list[str], fresh: Sample | None) -> None:
+        example = self.samples[0]
+        other = fresh if fresh and not all(map(torch.equal, example.inputs, fresh.inputs)) else None
+        for index, name in enumerate(names):
+            seen = [sample.expected[index] for sample in self.samples]
+            if not any(np.isfinite(it).any() for it in seen):
+                self.notes.append(f"The check proves nothing about '{name}': it holds no finite value.")
+            elif not any(it.any() for it in seen):
+                self.notes.append(f"The check proves nothing about '{name}': it is all zeros.")
+            elif other and np.array_equal(example.expected[index], other.expected[index]):
+                self.notes.append(f"The check proves little about '{name}': it does not depend on the inputs tried.")

@@ -1,0 +1,110 @@
+"""What was compared with what, and how it came out."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output: `keras_tensor = torch_tensor.transpose(axes)`."""
+
+    role: str
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...]  # in Keras' order
+    axes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        shape = ", ".join("?" if length is None else str(length) for length in self.shape)
+        order = "PyTorch's axes" if list(self.axes) == sorted(self.axes) else f"channels-last, axes {self.axes}"
+        return f"{self.role:6} {self.name}: {self.dtype} ({shape}), {order}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One output of one model or file, on one sample."""
+
+    subject: str
+    sample: str
+    output: str
+    error: float
+    tolerance: float | None  # None for a quantized file, which is measured and never called exact
+    near_ties: int = 0
+    problem: str = ""
+    agreement: float | None = None  # of a quantized file: the share of positions with PyTorch's top class
+
+    @property
+    def passed(self) -> bool:
+        return not self.problem and (self.tolerance is None or self.error <= self.tolerance)
+
+    def __str__(self) -> str:
+        result = self.problem or f"error {self.error:.1e}"
+        if self.tolerance is None:
+            result += "" if self.agreement is None else f", top-1 agreement {self.agreement:.1%}"
+        elif not self.problem:
+            result += f" {'<=' if self.passed else '>'} {self.tolerance:.1e}"
+        ties = f", {self.near_ties} near-tie{'s' * (self.near_ties != 1)} replayed" if self.near_ties else ""
+        return f"{self.output} on {self.sample}: {result}{ties}"
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """One layer of the spec. Its error includes what the layers before it added."""
+
+    name: str
+    type: str
+    where: str
+    keras_layers: tuple[str, ...]
+    shape: tuple[int, ...]  # in PyTorch's order
+    axes: tuple[int, ...]  # the order in which Keras stores them
+    weights: tuple[str, ...]  # each checkpoint key with its rule
+    error: float
+
+
+@dataclass
+class Report:
+    """`passed` is the verdict; `outputs` and `layers` hold the errors."""
+
+    oracle: str
+    ports: list[Port]
+    measure_layers: Callable[[], list[LayerError]] = field(repr=False)
+    comparisons: list[Comparison] = field(default_factory=list)
+    details: dict[str, list[str]] = field(default_factory=dict)  # by subject
+    notes: list[str] = field(default_factory=list)
+    has_choices: bool = False  # the model has operators at which near-ties can occur
+    first_differing: str | None = None  # the layer's name
+    diagnosis: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.comparisons) and all(it.passed for it in self.comparisons)
+
+    @property
+    def outputs(self) -> dict[str, float]:
+        """The worst error of each output, quantized files apart."""
+        exact = [it for it in self.comparisons if it.tolerance is not None]
+        names = [port.name for port in self.ports if port.role == "output"]
+        return {name: max((it.error for it in exact if it.output == name), default=math.nan) for name in names}
+
+    @property
+    def near_ties(self) -> int:
+        return sum({(it.subject, it.sample): it.near_ties for it in self.comparisons}.values())
+
+    @functools.cached_property
+    def layers(self) -> list[LayerError]:
+        """Measured on first use."""
+        return self.measure_layers()
+
+    def __str__(self) -> str:
+        lines = [*map(str, self.ports), f"Compared with {self.oracle}."]
+        for subject in dict.fromkeys(it.subject for it in self.comparisons):
+            own = [it for it in self.comparisons if it.subject == subject]
+            verdict = "matches" if own[0].tolerance is not None else "quantized, so not exact"
+            lines.append(f"{subject}: {verdict if all(it.passed for it in own) else 'DIFFERS'}")
+            lines += [f"  {line}" for line in (*own, *self.details.get(subject, []))]
+        if self.has_choices:
+            lines.append(f"Near-ties replayed: {self.near_ties}.")
+        lines += [f"Note: {note}" for note in self.notes]
+        return "\n".join([*lines, self.diagnosis or ("Parity passed." if self.passed else "Parity failed.")])

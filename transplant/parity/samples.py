@@ -1,0 +1,157 @@
+"""The inputs that a model is checked on."""
+
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from transplant.build.dtypes import kind_of
+from transplant.errors import TransplantError, first_line
+from transplant.spec.model import Input, axis_bounds, axis_sizes
+from transplant.torch_forms import from_numpy
+
+Tensors = list[torch.Tensor]
+Sizes = dict[str, int]
+
+
+@dataclass(eq=False)
+class Sample:
+    label: str
+    inputs: Tensors  # in PyTorch's axes
+    expected: list[np.ndarray]
+    is_recorded: bool = False  # `expected` comes from a file
+    is_drawn: bool = False  # so another may take its place
+
+
+def shapes_at(inputs: dict[str, Input], sizes: Sizes) -> list[list[int]]:
+    return [[sizes[axis] if isinstance(axis, str) else axis for axis in it.shape] for it in inputs.values()]
+
+
+def draw_example(inputs: dict[str, Input], generator: torch.Generator) -> Tensors:
+    """Inputs from their description alone: signed noise, or uniform values within `range`."""
+
+    def drawn(it: Input) -> torch.Tensor:
+        dtype = getattr(torch, it.dtype)
+        if kind_of(it.dtype) in ("int", "bool"):
+            low, high = it.range or (0, 255 if it.dtype == "uint8" else 1)
+            return torch.randint(int(low), int(high) + 1, it.example, generator=generator).to(dtype)
+        if it.range:
+            return it.range[0] + (it.range[1] - it.range[0]) * torch.rand(it.example, generator=generator, dtype=dtype)
+        return torch.randn(it.example, generator=generator, dtype=dtype)
+
+    return [drawn(it) for it in inputs.values()]
+
+
+def tiled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The same values, repeated or cut to another shape."""
+    for axis, size in enumerate(shape):
+        if size != tensor.shape[axis]:
+            tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+    return tensor.clone()
+
+
+def draw_like(example: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
+    """Noise of the example's spread and range; for ids, indices and masks, its own values in another order."""
+    if example.is_complex():
+        return torch.randn(shape, generator=generator, dtype=example.dtype) * example.abs().mean()
+    low, high = (example.min(), example.max()) if example.numel() else (0, 0)
+    if example.is_floating_point() and low == high:
+        return low + torch.randn(shape, generator=generator, dtype=example.dtype) if example.numel() else example
+    two_valued = example.numel() > 2 and bool(((example == low) | (example == high)).all())
+    if not example.is_floating_point() or two_valued or not example.isfinite().all():
+        values = tiled(example, shape).flatten()
+        return values[torch.randperm(len(values), generator=generator)].reshape(shape)
+    noise = example.mean() + example.std() * torch.randn(shape, generator=generator, dtype=example.dtype)
+    # Clipping would make ties, so what falls outside the range is drawn again inside it.
+    inside = low + (high - low) * torch.rand(shape, generator=generator, dtype=example.dtype)
+    return torch.where((low <= noise) & (noise <= high), noise, inside)
+
+
+def other_sizes(inputs: dict[str, Input]) -> Iterator[Sizes]:
+    """Second sizes to try, best first: all axes moved to odd and unequal sizes, down to one axis moved alone."""
+    sizes, bounds = axis_sizes(inputs), axis_bounds(inputs)
+    leading = {it.shape[0] for it in inputs.values() if it.shape}
+
+    def options(axis: str, position: int) -> list[int]:
+        size, step = sizes[axis], bounds[axis].multiple_of
+        odd = size + 1 + size % 2 + 2 * (position % 2)
+        wanted = [odd, size + 8, size + 32, size * 2, size + step, size - step, size // 2]
+        wanted = [size + 1] * 3 + wanted[3:] if axis in leading and step == 1 else wanted
+        allowed = [it for it in wanted if it != size and bounds[axis].allow(it)]
+        return allowed + allowed[-1:] * (len(wanted) - len(allowed)) or [size] * len(wanted)
+
+    choices = {axis: options(axis, position) for position, axis in enumerate(sizes)}
+    together = [dict(zip(choices, row, strict=True)) for row in zip(*choices.values(), strict=True)]
+    alone = [{**sizes, axis: size} for axis, row in choices.items() for size in row]
+    seen = [sizes]
+    for candidate in together + alone:
+        if candidate not in seen:
+            seen.append(candidate)
+            yield candidate
+
+
+def smaller_sizes(inputs: dict[str, Input], sizes: Sizes) -> Sizes:
+    """About half of each axis, in steps that deep networks accept."""
+
+    def halved(axis: str, size: int) -> int:
+        half = max(1, size // 2)
+        half -= half % 32 if half > 32 else 0
+        return half if bounds[axis].allow(half) else size
+
+    bounds = axis_bounds(inputs)
+    return {axis: halved(axis, size) for axis, size in sizes.items()}
+
+
+def read_arrays(path: Path, inputs: dict[str, Input], outputs: Sequence[str] = ()) -> tuple[Tensors, list[np.ndarray]]:
+    """The inputs in an .npz file (or a lone one in an .npy file), and those outputs, by name or by position."""
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        arrays = {"input_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as problem:
+        raise TransplantError(f"{path}: Cannot read this as NumPy arrays: {first_line(problem)}") from None
+
+    def take(name: str, positional: str) -> np.ndarray:
+        key = positional if positional in arrays else name
+        if key not in arrays or getattr(arrays[key], "dtype", np.dtype("O")).kind not in "biufc":
+            raise TransplantError(
+                f"{path} has no numbers under '{positional}' or '{name}'. It has: {', '.join(arrays)}."
+            )
+        array = arrays.pop(key)
+        return array.astype(array.dtype.newbyteorder("="))
+
+    tensors = check_shapes(path, inputs, [from_numpy(take(name, f"input_{i}")) for i, name in enumerate(inputs)])
+    recorded = [take(name, f"output_{index}") for index, name in enumerate(outputs)]
+    if outputs and (extra := [key for key in arrays if key.startswith(("input_", "output_"))]):
+        raise TransplantError(f"{path} also holds '{extra[0]}', which the spec does not have.")
+    return tensors, recorded
+
+
+def check_shapes(origin: object, inputs: dict[str, Input], tensors: Tensors) -> Tensors:
+    if len(tensors) != len(inputs):
+        raise TransplantError(f"{origin}: The model takes {len(inputs)} inputs, not {len(tensors)}.")
+    for (name, it), tensor in zip(inputs.items(), tensors, strict=True):
+        pairs = zip(it.shape, tensor.shape, strict=False)
+        if tensor.ndim != len(it.shape) or any(isinstance(axis, int) and axis != size for axis, size in pairs):
+            raise TransplantError(
+                f"{origin}: '{name}' has the shape {list(tensor.shape)}, but the model takes "
+                f"[{', '.join(map(str, it.shape))}]. Give it in PyTorch's axis order."
+            )
+    return tensors
+
+
+def preprocess(it: Input, tensor: torch.Tensor, undo: bool = False) -> torch.Tensor:
+    """From what the converted model takes to what the original takes, or back."""
+    if not it.preprocess:
+        return tensor
+    per_channel = [-1] + [1] * (tensor.ndim - 2)
+    scale, mean, std = (
+        torch.tensor(it.preprocess.get(step, neutral), dtype=torch.float32).reshape(per_channel)
+        for step, neutral in (("scale", 1), ("mean", 0), ("std", 1))
+    )
+    if not undo:
+        return (tensor.float() * scale - mean) / std
+    raw = (tensor.double() * std + mean) / scale
+    return raw if kind_of(it.dtype) == "float" else raw.round()

@@ -1,0 +1,42 @@
+"""Constants that no checkpoint holds: inline in a `tensor` layer, or in an .npz file beside the spec."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from transplant.build.dtypes import DTYPES
+from transplant.errors import SpecError, did_you_mean, first_line
+from transplant.spec import limits
+
+
+def load_constant(given: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A `tensor` layer's arguments with `data` as an array: the inline list, or what `file` and `key` name."""
+    import numpy as np
+
+    if "file" not in given:
+        try:
+            inline = np.array(given.get("data"))
+        except ValueError:
+            inline = np.array(None)
+        if inline.dtype.name not in DTYPES:
+            raise SpecError("A tensor needs 'data' (a number, or evenly nested lists of numbers), or 'file' and 'key'.")
+        return {"dtype": "float32" if inline.dtype.kind == "f" else inline.dtype.name, **given, "data": inline}
+    rest = dict(given)
+    path, key = folder / str(rest.pop("file")), str(rest.pop("key", ""))
+    if "data" in rest:
+        raise SpecError("A tensor has 'data' or a 'file', not both.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            keys = [name.removesuffix(".npy") for name in archive.namelist()]
+            if key not in keys:
+                raise SpecError(f"{path} holds no array for 'key: {key}'.{did_you_mean(key, keys)}")
+            if archive.getinfo(f"{key}.npy").file_size > limits.TENSOR_BYTES:
+                raise SpecError(f"'{key}' in {path} passes the limit of {limits.TENSOR_BYTES // 2**30} GiB.")
+            array = np.lib.format.read_array(archive.open(f"{key}.npy"), allow_pickle=False)
+    except SpecError:
+        raise
+    except Exception as problem:
+        raise SpecError(f"Cannot read constants from {path}: {first_line(problem)}") from None
+    if array.dtype.name not in DTYPES:
+        raise SpecError(f"'{key}' in {path} has the dtype {array.dtype}, which is no tensor's.")
+    return {"data": array, "dtype": array.dtype.name, **rest}

@@ -1,0 +1,118 @@
+"""From YAML to a `Spec`. Types, arguments and wiring are checked later, when it is expanded."""
+
+from pathlib import Path
+
+from transplant.errors import SpecError
+from transplant.spec import document
+from transplant.spec.fields import Fields
+from transplant.spec.inputs import parse_inputs
+from transplant.spec.model import LAYOUTS, VERSION, Block, Layer, Output, Source, Spec
+
+SPEC_KEYS = ("version", "source", "plugins", "inputs", "blocks", "layers", "outputs", "ignore", "frozen", "tied")
+LAYER_KEYS = ("name", "type", "inputs", "outputs", "repeat", "when", "layers")
+
+
+def read_spec(path: Path) -> Spec:
+    return parse_spec(document.read_text(path), path)
+
+
+def parse_spec(text: str, path: Path | None = None) -> Spec:
+    file = str(path or "spec")
+    top = Fields(document.load(text, file), file, 1, "the config", None)
+    if (version := top.value("version", VERSION)) not in (VERSION, str(VERSION)):
+        raise top.fail("version", f"This transplant reads spec version {VERSION}, not {version!r}. Upgrade it.")
+    top = Fields(top.table, file, 1, "the config", SPEC_KEYS)
+    blocks, tied = top.mapping("blocks"), top.mapping("tied")
+    spec = Spec(
+        inputs=parse_inputs(top.mapping("inputs")),
+        layers=_layers(top) if top.has("layers") else [],
+        outputs=_outputs(top),
+        blocks={name: _block(blocks, name) for name in blocks.table},
+        source=_source(top),
+        plugins=top.texts("plugins") or [],
+        ignore=top.texts("ignore") or [],
+        frozen=top.texts("frozen") or [],
+        tied={key: tied.text(key) for key in tied.table},
+        path=path,
+    )
+    if not top.has("layers"):
+        if not spec.source:
+            raise top.fail("", "The config needs 'layers', or a 'source' to capture them from.")
+        for key in ("blocks", "outputs"):
+            if top.has(key):
+                raise top.fail(key, f"'{key}' has no meaning without 'layers': the model is captured from 'source'.")
+    elif not spec.layers and not spec.outputs:
+        raise top.wrong("layers", "a list of at least one layer")
+    return spec
+
+
+def _layers(owner: Fields) -> list[Layer]:
+    if not isinstance(items := owner.table.get("layers"), list):
+        raise owner.wrong("layers", "a list of layers")
+    return [_layer(Fields(item, owner.file, owner.line_of("layers"), "a layer")) for item in items]
+
+
+def _layer(fields: Fields) -> Layer:
+    if "type" not in fields.table:
+        raise fields.fail("", f"This layer has no 'type'. It has: {', '.join(fields.table) or 'nothing'}.")
+    return Layer(
+        type=fields.text("type"),
+        name=fields.text("name") if fields.has("name") else None,
+        arguments={key: fields.value(key) for key in fields.table if key not in LAYER_KEYS},
+        inputs=fields.texts("inputs"),
+        outputs=fields.texts("outputs"),
+        repeat=fields.value("repeat"),
+        when=fields.value("when", True),
+        layers=_layers(fields) if "layers" in fields.table else None,
+        line=fields.line,
+        lines=fields.table.lines,
+    )
+
+
+def _block(blocks: Fields, name: str) -> Block:
+    fields = blocks.mapping(name, ("inputs", "params", "layers", "outputs"), f"block '{name}'")
+    if isinstance(fields.table.get("params"), list):
+        params = dict.fromkeys(fields.texts("params") or [], ...)
+    else:
+        params = {
+            key: ... if it == "required" else it for key, it in document.literal(fields.mapping("params").table).items()
+        }
+    for param in params:
+        if param in LAYER_KEYS or not param.isidentifier():
+            raise fields.fail("params", f"'{param}' cannot name a parameter: use a word that is no key of a layer.")
+    inputs = fields.texts("inputs")
+    inputs = ["x"] if inputs is None else inputs
+    return Block(inputs, params, _layers(fields), fields.texts("outputs"), blocks.line_of(name))
+
+
+def _outputs(top: Fields) -> dict[str, Output]:
+    if not isinstance(top.table.get("outputs"), dict):
+        names = top.texts("outputs") or []
+        if len(set(names)) < len(names):
+            raise top.fail("outputs", "An output is listed twice. Give each a name: {first: x, second: x}")
+        return {name: Output(name, line=top.line_of("outputs")) for name in names}
+    section, outputs = top.mapping("outputs"), {}
+    for name, thing in section.table.items():
+        if isinstance(thing, dict):
+            fields = section.mapping(name, ("from", "layout"), f"output '{name}'")
+            value = fields.text("from") if fields.has("from") else name
+            outputs[name] = Output(value, fields.choice("layout", LAYOUTS), fields.line)
+        else:
+            outputs[name] = Output(section.text(name), line=section.line_of(name))
+    return outputs
+
+
+def _source(top: Fields) -> Source | None:
+    if not top.has("source"):
+        return None
+    if isinstance(top.table["source"], str):
+        source = Source(top.text("source"))
+    else:
+        fields = top.mapping("source", ("model", "args"))
+        source = Source(fields.text("model"), document.literal(fields.mapping("args").table))
+    if ":" not in source.model:
+        raise SpecError(
+            f"{top.file}:{top.line_of('source')}: Name the model as file.py:Class or package.module:name, "
+            f"not '{source.model}'."
+        )
+    return source

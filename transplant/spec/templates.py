@@ -1,0 +1,83 @@
+"""`$parameter` and `repeat`: from a layer as written to the layers that it stands for."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from transplant.errors import SpecError, did_you_mean
+from transplant.nested import map_leaves
+from transplant.spec import limits
+from transplant.spec.fields import shown
+from transplant.spec.model import Layer
+
+_PARAMETER = re.compile(r"\$(?:\{(\w+)\}|([A-Za-z_]\w*)|\$)")
+
+
+def substitute(thing: Any, params: dict[str, Any]) -> Any:
+    """`$stride` alone is the parameter's value, whatever that is. Inside text it is text; `$$` is a dollar sign."""
+
+    def value_of(found: re.Match[str]) -> Any:
+        name = found[1] or found[2]
+        if name and name not in params:
+            raise SpecError(
+                f"Unknown parameter '${name}'.{did_you_mean(name, params)} A block lists its own in 'params'."
+            )
+        return params[name] if name else "$"
+
+    def filled(text: str) -> Any:
+        whole = _PARAMETER.fullmatch(text)
+        return value_of(whole) if whole else _PARAMETER.sub(lambda found: str(value_of(found)), text)
+
+    result = map_leaves(thing, str, filled)
+    if params and result != thing and len(repr(result)) > limits.PARAMETER_CHARACTERS + len(repr(thing)):
+        raise SpecError(f"Its parameters grow past the limit of {limits.PARAMETER_CHARACTERS:,} characters.")
+    return result
+
+
+def instances(layer: Layer, params: dict[str, Any]) -> Iterator[tuple[Layer, dict[str, Any]]]:
+    """Each repetition of a layer, filled in, with the parameters that hold inside it."""
+    for variables in _repetitions(substitute(layer.repeat, params)):
+        inner = {**params, **variables}
+
+        def texts(names: list[str] | None, inner: dict[str, Any] = inner) -> list[str] | None:
+            return None if names is None else [str(name) for name in substitute(names, inner)]
+
+        when = substitute(layer.when, inner)
+        if type(when) not in (bool, int):
+            raise SpecError(f"'when' must be true or false, not {shown(when)}.")
+        yield (
+            replace(
+                layer,
+                type=str(substitute(layer.type, inner)),
+                name=None if layer.name is None else str(substitute(layer.name, inner)),
+                arguments=substitute(layer.arguments, inner),
+                inputs=texts(layer.inputs),
+                outputs=texts(layer.outputs),
+                when=bool(when),
+            ),
+            inner,
+        )
+
+
+def _repetitions(repeat: Any) -> Iterator[dict[str, Any]]:
+    if repeat is None:
+        return iter([{}])
+    columns = {name: _column(it) for name, it in (repeat if isinstance(repeat, dict) else {"i": repeat}).items()}
+    if len({len(column) for column in columns.values()}) != 1:
+        raise SpecError("The lists in 'repeat' advance together, so they must be equally long.")
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+
+
+def _column(given: Any) -> Any:
+    if isinstance(given, list):
+        return given
+    if type(given) is int and given >= 0:
+        first, stop = 0, given
+    elif isinstance(given, str) and (span := re.fullmatch(r"(\d{1,18}) *\.\. *(\d{1,18})", given)):
+        first, stop = int(span[1]), int(span[2]) + 1
+    else:
+        raise SpecError(f"'repeat' takes a count, a range such as 1..3, or lists by name, not {shown(given)}.")
+    if stop - first > limits.LAYERS:
+        raise SpecError(f"{stop - first:,} repetitions pass the limit of {limits.LAYERS:,} layers.")
+    return range(first, stop)

@@ -1,0 +1,127 @@
+"""Writes a spec as YAML: one line a layer, defaults left out."""
+
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transplant.files import check_destinations, staging
+from transplant.spec.document import Plain, literal
+from transplant.spec.model import VERSION, Block, Bounds, Input, Layer, Spec
+
+_LONGEST_INLINE_CONSTANT = 32
+_SAFE_UNQUOTED = re.compile(r"[\w$(][\w$./*+%() -]*(?<! )", re.ASCII)
+
+
+class _Name(str):
+    """Text in a place where the parser reads even `0` as text."""
+
+
+def to_yaml(spec: Spec, arguments_of: Callable[[Layer], dict[str, Any]] = lambda layer: layer.arguments) -> str:
+    def layer_fields(layer: Layer) -> dict[str, Any]:
+        fields = {"name": layer.name and _Name(layer.name), "type": layer.type, "inputs": _names(layer.inputs)}
+        ending = {"outputs": _names(layer.outputs), "repeat": layer.repeat}
+        ending["layers"] = None if layer.layers is None else [layer_fields(it) for it in layer.layers]
+        when = {} if layer.when is True else {"when": layer.when}
+        return {**_given(fields), **arguments_of(layer), **when, **_given(ending)}
+
+    def layer_lines(layers: list[Layer], indent: str) -> list[str]:
+        heading = f"{indent}layers:" + ("" if layers else " []")
+        return [heading, *(f"{indent}  - {_flow(layer_fields(layer))}" for layer in layers)]
+
+    def block_lines(name: str, block: Block) -> list[str]:
+        lines = [f"  {_flow(_Name(name))}:", f"    inputs: {_flow(_names(block.inputs))}"]
+        if block.params:
+            lines.append(
+                f"    params: {_flow({key: 'required' if it is ... else it for key, it in block.params.items()})}"
+            )
+        lines += layer_lines(block.layers, "    ")
+        return lines + ([f"    outputs: {_flow(_names(block.outputs))}"] if block.outputs else [])
+
+    lines = [f"version: {VERSION}"]
+    if spec.source:
+        lines.append(f"source: {_flow(_given({'model': spec.source.model, 'args': spec.source.args or None}))}")
+    if spec.plugins:
+        lines.append(f"plugins: {_flow(spec.plugins)}")
+    lines += ["inputs:", *(f"  {_flow(_Name(name))}: {_flow(_input_fields(it))}" for name, it in spec.inputs.items())]
+    if spec.blocks:
+        lines += ["blocks:", *(line for name, block in spec.blocks.items() for line in block_lines(name, block))]
+    if spec.layers or spec.outputs:
+        lines += layer_lines(spec.layers, "")
+    if spec.outputs:
+        lines.append(f"outputs: {_flow(_outputs(spec))}")
+    for key, patterns in (("ignore", spec.ignore), ("frozen", spec.frozen)):
+        if patterns:
+            lines.append(f"{key}: {_flow(patterns)}")
+    if spec.tied:
+        lines += ["tied:", *(f"  {_flow(key)}: {_flow(twin)}" for key, twin in spec.tied.items())]
+    return "\n".join(lines) + "\n"
+
+
+def save(spec: Spec, path: Path) -> None:
+    import numpy as np
+
+    constants_path = path.with_suffix(".constants.npz")
+    constants: dict[str, Any] = {}
+
+    def arguments_of(layer: Layer) -> dict[str, Any]:
+        given = layer.arguments
+        if layer.type != "tensor" or "dtype" not in given or np.size(given.get("data")) <= _LONGEST_INLINE_CONSTANT:
+            return given
+        key = f"constant_{len(constants)}"
+        constants[key] = np.array(given["data"], given["dtype"])
+        return {"file": constants_path.name, "key": key}
+
+    text = to_yaml(spec, arguments_of)
+    check_destinations([path, constants_path], [], lambda _: False)
+    with staging() as stage:
+        stage(path).write_text(text, encoding="utf-8")
+        if constants:
+            np.savez_compressed(stage(constants_path), **constants)
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _names(names: list[str] | None) -> list[str] | None:
+    return None if names is None else [_Name(name) for name in names]
+
+
+def _input_fields(it: Input) -> dict[str, Any]:
+    def changed(thing: Any, plain: Any) -> dict[str, Any]:
+        names = [field.name for field in dataclasses.fields(thing)]
+        return {name: getattr(thing, name) for name in names if getattr(thing, name) != getattr(plain, name)}
+
+    fields = {"shape": it.shape, **changed(it, Input(it.shape, list(it.shape)))}  # type: ignore[arg-type]
+    if it.axes:
+        fields["axes"] = {axis: changed(bounds, Bounds()) for axis, bounds in it.axes.items()}
+    return fields
+
+
+def _outputs(spec: Spec) -> Any:
+    if all(name == it.value and not it.layout for name, it in spec.outputs.items()):
+        return _names(list(spec.outputs))
+    return {
+        name: {"from": _Name(it.value), "layout": it.layout} if it.layout else _Name(it.value)
+        for name, it in spec.outputs.items()
+    }
+
+
+def _flow(thing: Any) -> str:
+    if isinstance(thing, dict):
+        return "{" + ", ".join(f"{_flow(_Name(key))}: {_flow(value)}" for key, value in thing.items()) + "}"
+    if isinstance(thing, list | tuple):
+        return "[" + ", ".join(map(_flow, thing)) + "]"
+    if isinstance(thing, str):
+        read = literal(Plain(thing))
+        stays_text = read == thing or (isinstance(thing, _Name) and read is not None)
+        if stays_text and _SAFE_UNQUOTED.fullmatch(thing):
+            return str(thing)
+        return re.sub(r"[^ -~]", lambda found: f"\\U{ord(found[0]):08x}", json.dumps(thing, ensure_ascii=False))
+    if isinstance(thing, float) and not math.isfinite(thing):
+        return repr(thing).replace("inf", ".inf").replace("nan", ".nan")
+    return json.dumps(thing)
