@@ -18,9 +18,9 @@ from transplant.mappings import (
     per_axis,
 )
 
-KERNEL = Rule("out in ... -> ... in out")
-DEPTHWISE_KERNEL = Rule("(in multiplier) 1 ... -> ... in multiplier")
-TRANSPOSED_KERNEL = Rule("in out ... -> ... out in")
+KERNEL = Rule("outputs inputs ... -> ... inputs outputs")
+DEPTHWISE_KERNEL = Rule("(inputs multiplier) 1 ... -> ... inputs multiplier")
+TRANSPOSED_KERNEL = Rule("inputs outputs ... -> ... outputs inputs")
 
 
 def _across_groups(shapes: dict[str, tuple[int, ...]], given: dict[str, Any]) -> int:

@@ -16,7 +16,7 @@ from transplant.mappings import (
     own_tags,
 )
 
-KERNEL = Rule("out in -> in out")
+KERNEL = Rule("outputs inputs -> inputs outputs")
 
 
 @mapping(

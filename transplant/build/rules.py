@@ -9,7 +9,7 @@ from transplant.build.values import Value
 
 @dataclass(frozen=True)
 class Rule:
-    """`Rule("out in ... -> ... in out")(weight)` says how to fill a variable from `weight`.
+    """`Rule("outputs inputs ... -> ... inputs outputs")(weight)` says how to fill a variable from `weight`.
 
     Args:
         pattern: The rearrangement, in einops' notation. Calling the rule gives the lengths that it needs.

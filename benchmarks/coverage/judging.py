@@ -1,0 +1,58 @@
+"""Judges one model's conversion, apart from transplant's own check."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import transplant
+
+
+@torch.no_grad()
+def awakened(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> nn.Module:
+    """A fresh model hides mistakes behind zero scales and a signal that fades, so give it some life."""
+    for parameter in model.parameters():
+        if parameter.numel() and parameter.min() == parameter.max():
+            parameter += torch.randn_like(parameter) / 10
+
+    def fit_statistics(norm: Any, given: tuple[torch.Tensor, ...]) -> None:
+        others = [0, *range(2, given[0].ndim)]
+        power = given[0].square().mean(others)
+        norm.running_mean.copy_(given[0].mean(others) / 2)
+        norm.running_var.copy_(power + power.mean() / 10)
+
+    norms = [
+        it for it in model.modules() if isinstance(it, nn.modules.batchnorm._BatchNorm) and it.running_var is not None
+    ]
+    hooks = [norm.register_forward_pre_hook(fit_statistics) for norm in norms]
+    model.eval()(*inputs)
+    for hook in hooks:
+        hook.remove()
+    return model
+
+
+@torch.no_grad()
+def _outputs(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> list[np.ndarray]:
+    return [it.numpy() for it in pytree.tree_leaves(model(*inputs)) if torch.is_tensor(it)]
+
+
+def _error(expected: list[np.ndarray], got: list[np.ndarray]) -> float:
+    assert [it.shape for it in expected] == [it.shape for it in got], "the shapes differ"
+    return max(float(np.abs(a - b).max() / np.abs(a).max()) for a, b in zip(expected, got, strict=True))
+
+
+def check_model(model: nn.Module, *shapes: tuple[int, ...]) -> None:
+    """Converts from a batch of 1, and compares on new inputs, at a batch of 2 where that axis came out dynamic."""
+    example = tuple(torch.randn(1, *shape) for shape in shapes)
+    result = transplant.convert(awakened(model, example), example)
+    fresh = tuple(torch.randn(it.shape[0] or 2, *shape) for it, shape in zip(result.model.inputs, shapes, strict=True))
+    arrays = [x.numpy().transpose(axes) for x, axes in zip(fresh, result.input_axes, strict=True)]
+    outputs = pytree.tree_leaves(result.model(arrays if len(arrays) > 1 else arrays[0]))
+    got = [np.asarray(y).transpose(np.argsort(axes)) for y, axes in zip(outputs, result.output_axes, strict=True)]
+    expected = _outputs(model, fresh)
+    if not (error := _error(expected, got)) <= 1e-4:
+        noise = _error(_outputs(copy.deepcopy(model).double(), tuple(x.double() for x in fresh)), expected)
+        assert noise < 1e-3 and error <= 10 * noise, f"error {error:.1e}, where PyTorch's own is {noise:.1e}"

@@ -1,0 +1,46 @@
+"""Writes the stored results into docs/coverage.md."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.coverage import runner
+from transplant import catalogue
+
+SUITES = {
+    "opinfo": "PyTorch's OpInfo operators",
+    "timm": "timm families",
+    "torchvision": "torchvision families",
+    "detection": "torchvision detectors",
+}
+DOCS = Path(__file__).parents[2] / "docs" / "coverage.md"
+
+
+def _summary() -> str:
+    rows = ["| Suite | Cases | Passed | Refused | Wrong | Crash | Over the cap |", "|---|---|---|---|---|---|---|"]
+    for suite, title in SUITES.items():
+        counts = Counter(verdict for verdict, _ in runner.load(suite).values())
+        if total := counts.total():
+            others = " | ".join(str(counts[it]) for it in runner.SHORTFALLS)
+            rows.append(f"| {title} | {total} | {counts['passed']} ({counts['passed'] / total:.1%}) | {others} |")
+    return "\n".join(rows)
+
+
+def _shortfalls() -> str:
+    rows = ["| Suite | Case | Verdict | Reason |", "|---|---|---|---|"]
+    for suite in SUITES:
+        for name, (verdict, reason) in runner.load(suite).items():
+            if verdict != "passed":
+                short = re.split(r"(?<=[a-z`)])\. [A-Z]| in the top module", reason)[0][:200]
+                rows.append(f"| {suite} | `{name}` | {verdict} | {short.replace('|', '/').replace('<', '&lt;')} |")
+    return "\n".join(rows)
+
+
+def rewrite_docs() -> str:
+    """Fills the marked parts of the page, and returns the summary."""
+    text = DOCS.read_text()
+    for mark, table in (("summary", _summary()), ("types", catalogue.markdown_table()), ("shortfalls", _shortfalls())):
+        start, end = f"<!-- {mark} -->\n", f"<!-- end of {mark} -->"
+        text = text[: text.index(start)] + f"{start}{table}\n" + text[text.index(end) :]
+    DOCS.write_text(text)
+    return _summary()

@@ -1,0 +1,29 @@
+"""One small model from each of timm's families, which are the modules of `timm.models`."""
+
+from pathlib import Path
+
+import timm
+import torch
+
+from benchmarks.coverage.judging import check_model
+
+CHOSEN = dict(line.split() for line in (Path(__file__).parent / "timm_models.txt").read_text().splitlines())
+SMALL_SIDE = 128  # where the model takes any size
+
+
+def names() -> list[str]:
+    """A family that is newer than the list is run with the model of the shortest name."""
+    families = {family: timm.list_models(module=family) for family in timm.list_modules()}
+    return [f"{family}/{CHOSEN.get(family) or min(models, key=len)}" for family, models in families.items() if models]
+
+
+def check(name: str) -> None:
+    torch.manual_seed(0)
+    model = timm.create_model(name.split("/")[1]).eval()
+    shape = (3, SMALL_SIDE, SMALL_SIDE)
+    try:
+        with torch.no_grad():
+            model(torch.zeros(1, *shape))
+    except (AssertionError, RuntimeError, ValueError):
+        shape = model.pretrained_cfg["input_size"]
+    check_model(model, shape)
