@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from export_checks import Function, chain, check, draw, execution_plan, lite_operators
+from export_checks import Function, chain, check, draw, execution_plan, lite_operators, of_functions
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers as L
@@ -74,3 +74,12 @@ def test_large_depthwise_kernel_runs_in_bands(size, options, bands, tmp_path):
     model = chain((None, size, size, 3), L.DepthwiseConv2D(**options), L.ReLU())
     check(model, tmp_path / "model.tflite", sizes=(11, 14))
     assert lite_operators(tmp_path / "model.tflite").count("DEPTHWISE_CONV_2D") == bands
+
+
+@pytest.mark.parametrize("size", [None, 5])
+def test_slices_follow_pythons_rules(size, tmp_path):
+    bounds = [None, -9, -2, 0, 2, 9]
+    cuts = [slice(start, stop) for start in bounds for stop in bounds]
+    slices = {f"cut_{i}": lambda x, cut=cut: tf.concat([x, tf.tanh(x)[:, cut]], 1) for i, cut in enumerate(cuts)}
+    slices["nothing"] = lambda x: tf.concat([x, tf.slice(tf.tanh(x), [0, 1, 0], [-1, 0, -1])], 1)
+    check(of_functions(slices, ((None, size, 3), "float32")), tmp_path / "model.tflite", sizes=(4, 11))

@@ -104,6 +104,19 @@ def _reshaped(node: Node, x: Value) -> Value | None:
 
 
 @SIMPLIFY.on("ConcatV2")
+def join_without_empty_parts(node: Node) -> Replacement:
+    *parts, axis = node.inputs
+    kept = [part for part in parts if not (axis.is_constant and part.rank and part.shape[int(axis.array)] == 0)]
+    return trace(tf.concat, kept, axis) if 0 < len(kept) < len(parts) else None
+
+
+@SIMPLIFY.on("BroadcastTo")
+def broadcast_to_itself(node: Node) -> Replacement:
+    x = node.inputs[0]
+    return x if x.is_static and x.shape == node.output.shape else None
+
+
+@SIMPLIFY.on("ConcatV2")
 def token_before_a_batch(node: Node) -> Replacement:
     """Joining a class token, repeated for a free batch, needs the batch's size. Padding and adding does not."""
     *parts, axis = node.inputs

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from transplant.export.graph import Node, Replacement, Rules
+from transplant.export.graph import Node, Replacement, Rules, Value, constant
 from transplant.export.lite.operators import BUILTINS
 from transplant.export.lite.ranks import along, is_too_high
 from transplant.export.tracing import trace
@@ -68,3 +68,46 @@ def plain_strided_slice(node: Node) -> Replacement:
 
 def _is_one(step: Any) -> bool:
     return isinstance(step, int) and step == 1
+
+
+@SLICES.on("StridedSlice", "Slice")
+def bounds_that_xnnpack_misreads(node: Node) -> Replacement:
+    """It reads an end or size of 0 as "all", and does not clip bounds to the axis as Python does.
+
+    On a static axis, they are clipped here. Otherwise they are hidden from it: it takes only constant bounds.
+    """
+    x, *bounds = node.inputs
+    if (
+        x.dtype != "float32"
+        or not x.rank
+        or not all(bound.is_constant and bound.shape == (x.rank,) for bound in bounds)
+    ):
+        return None
+    if node.op == "Slice":
+        return _hidden(node) if 0 in bounds[1].array else None
+    begin, end, step = (bound.array.tolist() for bound in bounds)
+    if set(step) != {1}:
+        return None
+    for axis, size in enumerate(x.shape):
+        start, stop = (
+            None if node.attrs[mask] >> axis & 1 else bound[axis]
+            for mask, bound in (("begin_mask", begin), ("end_mask", end))
+        )
+        if size is None:
+            if (start or 0) < 0 or (stop is not None and stop >= 0):
+                return _hidden(node)
+            continue
+        first, last, _ = slice(start, stop).indices(size)
+        if first >= last:
+            return _hidden(node)
+        begin[axis], end[axis] = begin[axis] if start is None else first, end[axis] if stop is None else last
+    if [begin, end] == [bound.array.tolist() for bound in bounds[:2]]:
+        return None
+    return node.but([x, constant(begin, "int32"), constant(end, "int32"), bounds[2]])
+
+
+def _hidden(node: Node) -> Replacement:
+    x, begin, *others = node.inputs
+    begin = constant(begin.array, "int32")
+    computed = Node("Maximum", [begin, begin], {}, [Value("int32", begin.shape)], node.layer).output
+    return node.but([x, computed, *others])
