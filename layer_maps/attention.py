@@ -1,0 +1,48 @@
+"""Scaled dot-product attention."""
+
+from transplant.mappings import Context, DType, UnsupportedError, Value, along, is_static, mapping
+
+
+@mapping(
+    functions="scaled_dot_product_attention",
+    sample=lambda t: {
+        "query": t.noise(2, 4, 5, 6),
+        "key": t.noise(2, 2, 7, 6),
+        "value": t.noise(2, 2, 7, 3),
+        "attn_mask": t.mask(2, 1, 5, 7),
+        "scale": 0.7,
+        "enable_gqa": True,
+    },
+)
+def scaled_dot_product_attention(
+    ctx: Context,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if dropout_p:
+        raise UnsupportedError("With dropout_p above 0 it drops at random even in eval mode. Pass 0.0 unless training.")
+    operands, heads = {"key": key, "value": value}, query.shape[-3] if enable_gqa else None
+    grouped = [name for name, it in operands.items() if enable_gqa and it.shape[-3] not in (1, heads)]
+    if grouped and not is_static(heads, key.shape[-3], value.shape[-3]):
+        raise UnsupportedError("With 'enable_gqa' the numbers of heads must be fixed. Give those axes a number.")
+    options = {"mask": attn_mask, "causal": is_causal or None, "scale": scale}
+    parts = [f"repeat_heads({name}, heads)" if name in grouped else name for name in operands]
+    parts += [f"{name}={name}" for name, it in options.items() if it is not None]
+    return ctx.formula(f"attention(query, {', '.join(parts)})", query=query, heads=heads, **operands, **options)
+
+
+@mapping(
+    functions="safe_softmax=torch.ops.aten._safe_softmax",
+    aten="_safe_softmax",
+    layout=along("dim"),
+    sample=lambda t: {"input": t.x.masked_fill(t.mask(2, 1, 7, 6), float("-inf")), "dim": 1},
+)
+def safe_softmax(ctx: Context, input: Value, dim: int, dtype: DType | None = None) -> Value:
+    return ctx.formula("safe_softmax(x, axis)", x=ctx.cast(input, dtype or input.dtype), axis=dim)

@@ -1,0 +1,78 @@
+"""Scaled dot-product attention."""
+
+import math
+
+import tensorflow as tf
+
+from transplant.layers.kernels.reduction import softmax
+from transplant.layers.kernels.table import Tensor, dim, kernel
+
+
+@kernel
+def mask_bias(keep: Tensor, like: Tensor) -> Tensor:
+    """What a boolean mask adds to the scores."""
+    return tf.where(keep, tf.zeros([], like.dtype), tf.constant(-math.inf, like.dtype))
+
+
+def _causal_bias(query: Tensor, key: Tensor) -> Tensor:
+    return mask_bias(tf.range(dim(query, -2))[:, None] >= tf.range(dim(key, -2)), query)
+
+
+def _attention_scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+    if scale is None:
+        width = dim(query, -1)
+        scale = tf.math.rsqrt(tf.cast(width, query.dtype)) if tf.is_tensor(width) else max(width, 1) ** -0.5
+    return tf.matmul(query if isinstance(scale, float) and scale == 1 else query * scale, key, transpose_b=True)
+
+
+def _attention_parts(
+    query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+) -> tuple[Tensor, Tensor | None]:
+    """Finite weights, and a factor that is 0 for the rows in which the mask leaves nothing."""
+    scores = _attention_scores(query, key, scale)
+    if mask is None:
+        return tf.nn.softmax(scores + _causal_bias(query, key) if causal else scores), None
+    bias = mask_bias(mask, scores) if mask.dtype == tf.bool else tf.cast(mask, scores.dtype)
+    bias = bias + _causal_bias(query, key) if causal else bias
+    # Empty rows are found in the mask, which is mostly far smaller than the scores.
+    live = _sees_something(bias, -1)
+    return tf.nn.softmax(scores + tf.where(live, bias, tf.zeros([], bias.dtype))), tf.cast(live, scores.dtype)
+
+
+def _sees_something(bias: Tensor, axis: int) -> Tensor:
+    return tf.reduce_any(tf.not_equal(bias, -math.inf), axis, keepdims=True)
+
+
+@kernel
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """Over the last two axes. A boolean mask says what is seen, a float mask is added; a row that sees nothing is 0."""
+    weights, live = _attention_parts(query, key, mask, causal, scale)
+    attended = tf.matmul(weights, value)
+    return attended if live is None else attended * live
+
+
+@kernel
+def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, empty_rows: float) -> Tensor:
+    """The weights that `attention` applies, with `empty_rows` in the rows that see nothing."""
+    weights, live = _attention_parts(query, key, mask, causal, None)
+    return weights if live is None else tf.where(live > 0, weights, tf.constant(empty_rows, weights.dtype))
+
+
+@kernel
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """Each key or value head, once for every query head of its group."""
+    return tf.gather(x, [head * x.shape[-3] // heads for head in range(heads)], axis=len(x.shape) - 3)
+
+
+@kernel
+def safe_softmax(x: Tensor, axis: int) -> Tensor:
+    """Zeros, not NaN, where all along the axis is -inf."""
+    live = _sees_something(x, axis)
+    return softmax(tf.where(live, x, tf.zeros([], x.dtype)), axis) * tf.cast(live, x.dtype)
