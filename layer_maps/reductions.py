@@ -137,3 +137,8 @@ def vector_norm(
 @mapping(functions="cumsum", layout=along("dim"), sample={"dim": 1})
 def cumsum(ctx: Context, input: Value, dim: int, *, dtype: DType | None = None) -> Value:
     return ctx.formula("cumsum(x, axis)", x=accumulator(ctx, input, dtype), axis=dim)
+
+
+@mapping(functions="cumprod", layout=along("dim"), sample={"dim": 1})
+def cumprod(ctx: Context, input: Value, dim: int, *, dtype: DType | None = None) -> Value:
+    return ctx.formula("cumprod(x, axis)", x=accumulator(ctx, input, dtype), axis=dim)

@@ -7,6 +7,7 @@ from transplant.build.sizes import SIZE_FUNCTIONS, largest
 from transplant.mappings import (
     Context,
     DType,
+    Length,
     Lengths,
     Operand,
     Scalar,
@@ -81,6 +82,20 @@ def _arange(op: Any, *arguments: Any) -> tuple[str, dict[str, Any]]:
 
 
 _ARANGE_ARGUMENTS = {"start", "end", "step", "dtype"}
+
+
+@mapping(functions="linspace", sample=lambda t: {"start": -1.5, "end": 2, "steps": t.length})
+def linspace(ctx: Context, start: Scalar, end: Scalar, steps: Length, *, dtype: DType | None = None) -> Value:
+    """The first half counts from the start and the second from the end, as in PyTorch, so both are exact."""
+    result = dtype or "float32"
+    working = "float32" if result in ("float16", "bfloat16", "float32") else "float64"
+    start, end = (ctx.cast(ctx.cast(it, result), working) for it in (start, end))
+    template = (
+        "at = arange(steps); step = (end - start) / cast(maximum(steps - 1, 1), working);"
+        "rising = start + step * cast(at, working); falling = end - step * cast(steps - 1 - at, working);"
+        "cast(where(at < maximum(steps // 2, 1), rising, falling), result)"
+    )
+    return ctx.formula(template, start=start, end=end, steps=steps, working=working, result=result)
 
 
 @mapping(functions="to", aten="", layout=any_order, discrete=True, sample={"dtype": "int32"})

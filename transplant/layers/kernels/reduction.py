@@ -8,6 +8,7 @@ import tensorflow as tf
 from transplant.layers.kernels.table import KERNELS, Length, Tensor, dim, kernel
 
 KERNELS.update(
+    cumprod=tf.math.cumprod,
     cumsum=tf.cumsum,
     einsum=tf.einsum,
     matmul=tf.matmul,

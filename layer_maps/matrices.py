@@ -1,0 +1,61 @@
+"""Triangles and diagonals."""
+
+from typing import Any
+
+from transplant.build.sizes import largest, smallest
+from transplant.mappings import Context, DType, Length, Value, mapping, own_tags
+
+
+def _triangle(name: str, comparison: str) -> None:
+    @mapping(functions=name, sample={"diagonal": -1})
+    def triangle(ctx: Context, input: Value, diagonal: Length = 0) -> Value:
+        inside = f"arange(dim(x, -1)) - arange(dim(x, -2))[:, None] {comparison} diagonal"
+        return ctx.formula(
+            f"where({inside}, x, cast_like(zero, x))", x=input, diagonal=diagonal, zero=ctx.cast(0, input.dtype)
+        )
+
+
+_triangle("tril", "<=")
+_triangle("triu", ">=")
+
+
+def _diagonal(input: Value, offset: int, dim1: int, dim2: int) -> tuple[list[int], list[int], str, dict[str, Any]]:
+    """The plane's two axes, the others, and the formula for the diagonal's indices with its numbers."""
+    plane, row, column = [dim1 % input.rank, dim2 % input.rank], max(-offset, 0), max(offset, 0)
+    count = largest(smallest(input.shape[dim1] - row, input.shape[dim2] - column), 0)
+    others = [axis for axis in range(input.rank) if axis not in plane]
+    return (
+        plane,
+        others,
+        "[arange(count) + row, arange(count) + column]",
+        {"count": count, "row": row, "column": column},
+    )
+
+
+@mapping(
+    functions="diagonal",
+    aten="diagonal diagonal_copy",
+    layout=own_tags,
+    view=True,
+    sample={"offset": 1, "dim1": -1, "dim2": 1},
+)
+def diagonal(ctx: Context, input: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    plane, others, indices, numbers = _diagonal(input, offset, dim1, dim2)
+    return ctx.formula(f"gather_at(x, {indices}, axis)", x=input.permute(others + plane), axis=len(others), **numbers)
+
+
+@mapping(
+    functions="diagonal_scatter",
+    layout=own_tags,
+    sample=lambda t: {"src": t.noise(2, 7, 3), "offset": 1, "dim1": -1, "dim2": 1},
+)
+def diagonal_scatter(ctx: Context, input: Value, src: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    plane, others, indices, numbers = _diagonal(input, offset, dim1, dim2)
+    x, values = input.permute(plane + others), ctx.call("movedim", ctx.cast(src, input.dtype), -1, 0)
+    return ctx.formula(f"put_at(x, {indices}, values)", x=x, values=values, **numbers).unpermute(plane + others)
+
+
+@mapping(functions="eye", sample=lambda t: {"n": t.length, "m": 5})
+def eye(ctx: Context, n: Length, m: Length | None = None, *, dtype: DType | None = None) -> Value:
+    template = "cast(equal(arange(n)[:, None], arange(m)), dtype)"
+    return ctx.formula(template, n=n, m=n if m is None else m, dtype=dtype or "float32")

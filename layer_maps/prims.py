@@ -1,0 +1,62 @@
+"""The primitive operators that PyTorch's decompositions leave, as calls of the other mappings."""
+
+from typing import Any
+
+from transplant import registry
+from transplant.mappings import Context, Lengths, Value, aten_form, mapping, own_tags, per_axis
+
+# Primitives that take their arguments in the order of the spec's function: primitive=function, or one name for both.
+SAME_ARGUMENTS = """
+    abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos cosh eq erf
+    erfc exp exp2 expm1 floor fmod ge gt isfinite le log log10 log1p log2 lt maximum minimum mul ne neg pow reciprocal
+    remainder round rsqrt sign sin sinh sqrt sub tan tanh trunc where cat rev=flip transpose=permute amax amin prod
+"""
+
+
+def _renamed(primitive: str, function: str) -> None:
+    @aten_form(f"prims::{primitive}")
+    def rewrite(op: Any, *arguments: Any) -> tuple[str, dict[str, Any]]:
+        return function, dict(zip(registry.find(function).mapping.signature.parameters, arguments, strict=False))
+
+
+for _word in SAME_ARGUMENTS.split():
+    _renamed(_word.split("=")[0], _word.split("=")[-1])
+
+
+@aten_form("prims::div")
+def _div(op: Any, input: Any, other: Any) -> tuple[str, dict[str, Any]]:
+    is_exact = op.result.dtype.startswith(("float", "bfloat", "complex"))
+    return "div", {"input": input, "other": other, "rounding_mode": None if is_exact else "trunc"}
+
+
+@aten_form("prims::reshape prims::collapse prims::collapse_view prims::split_dim")
+def _reshape(op: Any, input: Any, *_: Any) -> tuple[str, dict[str, Any]]:
+    return "reshape", {"input": input, "shape": op.result.shape}
+
+
+@aten_form("prims::clone prims::copy_strided prims::device_put")
+def _same_numbers(op: Any, input: Any, *_: Any) -> Any:
+    return input
+
+
+@aten_form("prims::var")
+def _var(op: Any, input: Any, dims: Any, correction: Any) -> tuple[str, dict[str, Any]]:
+    return "var", {"input": input, "dim": dims, "correction": 1 if correction is None else correction}
+
+
+@aten_form("prims::iota")
+def _iota(op: Any, length: Any) -> tuple[str, dict[str, Any]]:
+    start, step = op.arguments["start"], op.arguments["step"]
+    return "arange", {"start": start, "end": start + length * step, "step": step, "dtype": op.result.dtype}
+
+
+@mapping(
+    functions="torch.ops.prims.broadcast_in_dim",
+    aten="prims::broadcast_in_dim",
+    layout=own_tags,
+    sample=lambda t: {"a": t.noise(2, 1, 5), "shape": [2, 3, 4, 5], "broadcast_dimensions": [0, 2, 3]},
+)
+def broadcast_in_dim(ctx: Context, a: Value, shape: Lengths, broadcast_dimensions: list[int]) -> Value:
+    for axis in range(len(per_axis(shape, 1))):
+        a = a if axis in broadcast_dimensions else a.unsqueeze(axis)
+    return ctx.call("expand", a, shape)

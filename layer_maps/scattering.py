@@ -1,0 +1,162 @@
+"""Writing at indices and masks. Of several writes to one place the last wins, as on PyTorch's CPU."""
+
+from typing import Any, Literal
+
+from layer_maps.indexing import Selection, at_least_vector, broadcast_pair, elements_sample, is_mask, shaped_like
+from transplant.mappings import Context, Operand, Scalar, Value, mapping, own_tags
+
+
+@mapping(
+    functions="index_put=torch.ops.aten.index_put",
+    aten="index_put _unsafe_index_put",
+    layout=own_tags,
+    sample=lambda t: {
+        "indices": [None, t.integers(8, 3, 1) - 4, t.integers(7, 5)],
+        "values": t.noise(3, 5, 1),
+        "accumulate": True,
+    },
+)
+def index_put(
+    ctx: Context, input: Value, indices: list[Value | None], values: Value, accumulate: bool = False
+) -> Value:
+    """`input` after `input[indices] = values`, or `+=` for each index in turn. A null stands for `:`."""
+    values, given = ctx.cast(values, input.dtype), [(axis, it) for axis, it in enumerate(indices) if it is not None]
+    if len(given) == 1 and is_mask(given[0][1]) and not accumulate:
+        axis, mask = given[0]
+        trailing = input.rank - axis - mask.rank
+        if all(length == 1 for length in values.shape[: max(values.rank - trailing, 0)]):
+            for _ in range(trailing):  # the same values go to every place, so no count depends on the data
+                mask = mask.unsqueeze(-1)
+            return ctx.call("where", mask, _in_rank(values, min(values.rank, trailing)), input)
+    chosen = Selection.of(ctx, input, indices)
+    rank, order = chosen.rank + len(chosen.others), chosen.axes + chosen.others
+    own = list(range(chosen.place, chosen.place + chosen.rank))
+    values = _in_rank(values, rank).permute(own + [axis for axis in range(rank) if axis not in own])
+    operands = {"x": input.permute(order), "indices": chosen.indices, "values": values}
+    result = ctx.formula("put_at(x, indices, values, reduce)", reduce="sum" if accumulate else None, **operands)
+    return result.unpermute(order)
+
+
+def _in_rank(values: Value, rank: int) -> Value:
+    return values.squeeze(*range(values.rank - rank)) if values.rank > rank else values.with_rank(rank)
+
+
+def _write_slices(
+    ctx: Context, input: Value, dim: int, index: Value, values: Any, reduce: str | None, include_self: bool = True
+) -> Value:
+    x = at_least_vector(input)
+    order = sorted(x.order, key=lambda axis: axis != dim % x.rank)
+    values = ctx.cast(values, x.dtype)
+    result = ctx.formula(
+        "put_at(x, [index], values, reduce, include_self)",
+        x=x.permute(order),
+        index=at_least_vector(index),
+        values=values.permute(order) if isinstance(values, Value) and values.rank else values,
+        reduce=reduce,
+        include_self=include_self,
+    )
+    return shaped_like(result.unpermute(order), input)
+
+
+def _slices_sample(t: Any) -> dict[str, Any]:
+    more = {"index_add": {"alpha": 1.5}, "index_reduce": {"reduce": "mean"}}.get(t.name, {})
+    return {"dim": 2, "index": t.integers(7, 5), "source": t.noise(2, 4, 5, 6), **more}
+
+
+@mapping(functions="index_add", layout=own_tags, sample=_slices_sample)
+def index_add(ctx: Context, input: Value, dim: int, index: Value, source: Value, *, alpha: Scalar = 1) -> Value:
+    scaled = source if alpha == 1 else ctx.call("mul", source, ctx.cast(alpha, source.dtype))
+    return _write_slices(ctx, input, dim, index, scaled, "sum")
+
+
+@mapping(functions="index_copy", layout=own_tags, sample=_slices_sample)
+def index_copy(ctx: Context, input: Value, dim: int, index: Value, source: Value) -> Value:
+    return _write_slices(ctx, input, dim, index, source, None)
+
+
+@mapping(functions="index_fill", layout=own_tags, sample=lambda t: {"dim": 2, "index": t.integers(7, 3), "value": -2})
+def index_fill(ctx: Context, input: Value, dim: int, index: Value, value: Operand) -> Value:
+    return _write_slices(ctx, input, dim, index, value, None)
+
+
+@mapping(functions="index_reduce", layout=own_tags, sample=_slices_sample)
+def index_reduce(
+    ctx: Context,
+    input: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    reduce: Literal["prod", "mean", "amax", "amin"],
+    *,
+    include_self: bool = True,
+) -> Value:
+    return _write_slices(ctx, input, dim, index, source, reduce, include_self)
+
+
+def _write_elements(
+    ctx: Context, input: Value, dim: int, index: Value, src: Any, reduce: str | None, include_self: bool = True
+) -> Value:
+    if 0 in index.shape:
+        return input
+    x, src = at_least_vector(input), ctx.cast(src, input.dtype)
+    order = x.order
+    result = ctx.formula(
+        "scatter_elements(x, index, src, axis, reduce, include_self)",
+        x=x.permute(order),
+        index=at_least_vector(index).permute(order),
+        src=at_least_vector(src).permute(order) if isinstance(src, Value) else src,
+        axis=order.index(dim % x.rank),
+        reduce=reduce,
+        include_self=include_self,
+    )
+    return shaped_like(result.unpermute(order), input)
+
+
+@mapping(functions="scatter", layout=own_tags, sample=elements_sample)
+def scatter(
+    ctx: Context,
+    input: Value,
+    dim: int,
+    index: Value,
+    src: Operand,
+    *,
+    reduce: Literal["add", "multiply"] | None = None,
+) -> Value:
+    return _write_elements(ctx, input, dim, index, src, {None: None, "add": "sum", "multiply": "prod"}[reduce])
+
+
+@mapping(functions="scatter_add", layout=own_tags, sample=elements_sample)
+def scatter_add(ctx: Context, input: Value, dim: int, index: Value, src: Value) -> Value:
+    return _write_elements(ctx, input, dim, index, src, "sum")
+
+
+@mapping(
+    functions="scatter_reduce",
+    layout=own_tags,
+    sample=lambda t: {**elements_sample(t), "reduce": "amax", "include_self": False},
+)
+def scatter_reduce(
+    ctx: Context,
+    input: Value,
+    dim: int,
+    index: Value,
+    src: Value,
+    reduce: Literal["sum", "prod", "mean", "amax", "amin"],
+    *,
+    include_self: bool = True,
+) -> Value:
+    return _write_elements(ctx, input, dim, index, src, reduce, include_self)
+
+
+@mapping(
+    functions="put", sample=lambda t: {"index": t.integers(200, 9) - 100, "source": t.noise(9), "accumulate": True}
+)
+def put(ctx: Context, input: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    x, at, values = (ctx.call("flatten", it) for it in (input, index, source))
+    return ctx.call("reshape", _write_slices(ctx, x, 0, at, values, "sum" if accumulate else None), list(input.shape))
+
+
+@mapping(functions="masked_scatter", sample=lambda t: {"mask": t.mask(7, 1)})
+def masked_scatter(ctx: Context, input: Value, mask: Value, source: Value) -> Value:
+    x, mask = broadcast_pair(ctx, input, mask)
+    return ctx.formula("fill_masked(x, mask, source)", x=x, mask=mask, source=source)

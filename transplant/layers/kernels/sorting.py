@@ -1,0 +1,90 @@
+"""Kernels that order numbers as PyTorch does: equal ones keep their order, and NaN is the largest."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from transplant.layers.kernels.indexing import gather_elements, positions_along, take_along
+from transplant.layers.kernels.shaping import broadcast_to, with_known_lengths
+from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
+
+
+def _integer_keys(x: Tensor, descending: bool) -> Tensor:
+    """Integers that are largest where x comes first. Comparing floats would leave the place of a NaN undefined."""
+    if x.dtype.is_floating:
+        x, integer = (x, tf.int64) if x.dtype == tf.float64 else (tf.cast(x, tf.float32), tf.int32)
+        size = tf.bitcast(tf.stop_gradient(tf.abs(x)), integer)
+        x = tf.where(tf.not_equal(x, x), tf.constant(integer.max, integer), tf.where(x < 0, -size, size))
+    elif x.dtype != tf.int64:
+        x = tf.cast(x, tf.int32)
+    return x if descending else -1 - x
+
+
+@kernel
+def sorted_positions(x: Tensor, axis: int, descending: bool = False, count: Length | None = None) -> Tensor:
+    """The first `count` indices of a stable sort."""
+    order = list(range(len(x.shape)))
+    order[axis], order[-1] = order[-1], order[axis]
+    is_last, shape = axis == len(order) - 1, dims(x)
+    shape[axis] = shape[axis] if count is None else count
+    keys = _integer_keys(x, descending)
+    indices = tf.math.top_k(keys if is_last else tf.transpose(keys, order), shape[axis]).indices
+    return with_known_lengths(tf.cast(indices if is_last else tf.transpose(indices, order), tf.int64), shape)
+
+
+@kernel
+def median_position(x: Tensor, axis: int, skips_nan: bool) -> Tensor:
+    """The index of the lower median, or else of the first NaN, on an axis of length 1."""
+    length = dim(x, axis)
+    numbers = tf.reduce_sum(tf.cast(tf.equal(x, x), tf.int32), axis, keepdims=True)
+    if skips_nan:
+        place = (tf.where(numbers > 0, numbers, length) - 1) // 2
+    else:
+        place = tf.where(numbers < length, numbers, (length - 1) // 2)
+    return gather_elements(sorted_positions(x, axis), place, axis)
+
+
+@kernel
+def search_sorted(edges: Tensor, values: Tensor, right: bool) -> Tensor:
+    """Along the last axis. It probes where PyTorch does, so it agrees on NaN and on edges that are not sorted."""
+    length, last = dim(edges, -1), len(edges.shape) - 1
+    low, high = (broadcast_to(tf.convert_to_tensor(it, tf.int32), dims(values)) for it in (0, length))
+    edges = tf.pad(edges, [[0, 0]] * last + [[0, 1]])  # a finished search may probe one past the end
+    for _ in range(length.bit_length() if isinstance(length, int) else 31):
+        middle = low + (high - low) // 2
+        edge = take_along(edges, middle, last) if last else tf.gather(edges, middle)
+        is_past = (edge > values if right else edge >= values) | (low >= high)
+        low, high = tf.where(is_past, low, middle + 1), tf.where(is_past, middle, high)
+    return with_known_lengths(low, values.shape)
+
+
+def scan_by_doubling(
+    combine: Callable[[list[Tensor], list[Tensor]], list[Tensor]], state: list[Tensor], axis: int
+) -> list[Tensor]:
+    """A running `combine(earlier, later)`. Each round joins runs that are twice as long."""
+    length = dim(state[0], axis)
+    positions, broadcasting = tf.range(length), positions_along(state[0], axis)
+
+    def step(distance: Length, later: list[Tensor]) -> tuple[Length, list[Tensor]]:
+        earlier = [tf.gather(it, tf.maximum(positions - distance, 0), axis=axis) for it in later]
+        pairs = zip(combine(earlier, later), later, strict=True)
+        joined = [with_known_lengths(tf.where(broadcasting >= distance, new, old), old.shape) for new, old in pairs]
+        return distance * 2, joined
+
+    if not isinstance(length, int):
+        return list(tf.while_loop(lambda distance, _: distance < length, step, (1, state))[1])
+    distance = 1
+    while distance < length:
+        distance, state = step(distance, state)
+    return state
+
+
+@kernel
+def running_best_position(x: Tensor, axis: int, largest: bool) -> Tensor:
+    """The indices of `cummax` or `cummin`: the last of equal ones, and a NaN beats every number in both."""
+
+    def better(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
+        return [tf.where(later[0] >= earlier[0], new, old) for new, old in zip(later, earlier, strict=True)]
+
+    keys = _integer_keys(x if largest else -x, True) if x.dtype.is_floating else _integer_keys(x, largest)
+    return tf.cast(scan_by_doubling(better, [keys, broadcast_to(positions_along(x, axis), dims(x))], axis)[1], tf.int64)
