@@ -196,3 +196,14 @@ def test_quantized_embedding_and_sequence(kind, tmp_path):
 def test_calibration_sample_of_another_shape_is_refused(tmp_path):
     with pytest.raises(TransplantError, match="Calibration sample 0 has shapes"):
         written(chain((None, 3), L.Dense(2)), tmp_path / "m.tflite", quantize="int8", calibration=[[np.ones((1, 4))]])
+
+
+def test_saved_model_runs_without_transplant(tmp_path):
+    model = chain((None, None, 70), L.Dense(70), Formula("x * x", name="y"))
+    written(model, tmp_path / "saved")
+    code = (
+        "import sys; sys.modules['transplant'] = None; import tensorflow as tf; saved = tf.saved_model.load(sys.argv[1]);"
+        "print(float(tf.reduce_sum(saved.signatures['serving_default'](x=tf.ones((2, 3, 70)))['y'])))"
+    )
+    run = subprocess.run([sys.executable, "-c", code, tmp_path / "saved"], capture_output=True, text=True, check=True)
+    assert float(run.stdout) == pytest.approx(np.sum(model(np.ones((2, 3, 70), "float32"))), rel=1e-4)
