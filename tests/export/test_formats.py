@@ -202,7 +202,8 @@ def test_saved_model_runs_without_transplant(tmp_path):
     model = chain((None, None, 70), L.Dense(70), Formula("x * x", name="y"))
     written(model, tmp_path / "saved")
     code = (
-        "import sys; sys.modules['transplant'] = None; import tensorflow as tf; saved = tf.saved_model.load(sys.argv[1]);"
+        "import sys; sys.modules['transplant'] = None; import tensorflow as tf;"
+        "saved = tf.saved_model.load(sys.argv[1]);"
         "print(float(tf.reduce_sum(saved.signatures['serving_default'](x=tf.ones((2, 3, 70)))['y'])))"
     )
     run = subprocess.run([sys.executable, "-c", code, tmp_path / "saved"], capture_output=True, text=True, check=True)
