@@ -21,7 +21,7 @@ def large_depthwise_in_bands(node: Node) -> Replacement:
     height, width, _, multiplier = kernel.shape
     if height * width <= MOST_TAPS or multiplier != 1 or not kernel.is_constant:
         return None
-    attrs = node.attrs | {"padding": "VALID"}
+    attrs: dict[str, Any] = node.attrs | {"padding": "VALID"}
     activation = attrs.pop("activation", None)
     if node.attrs["padding"] == "SAME":
         margins = []
