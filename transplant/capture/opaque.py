@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from transplant import registry, torch_forms
+from transplant.capture.stock_modules import TRACEABLE_FORWARDS, shape_rule
 from transplant.errors import UnsupportedError
 from transplant.registry import Form
 
@@ -36,9 +38,9 @@ class WholeCall:
         given = dict(zip(self.places, tensors, strict=True))
         return pytree.tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(self.leaves)], self.structure)
 
-    def run(self, tensors: list[Any]) -> list[torch.Tensor]:
+    def run(self, tensors: list[Any], forward: Callable[..., Any] | None = None) -> list[torch.Tensor]:
         args, kwargs = self.arguments(tensors)
-        leaves, structure = pytree.tree_flatten(self.twin.forward(*args, **kwargs))
+        leaves, structure = pytree.tree_flatten((forward or self.twin.forward)(*args, **kwargs))
         self.results = [None if torch.is_tensor(it) else [it] for it in leaves], structure
         return [it for it in leaves if torch.is_tensor(it)]
 
@@ -54,6 +56,8 @@ _library.impl("whole", lambda tensors, call: CALLS[call].run(tensors), "CPU")
 
 @torch.library.register_fake("transplant::whole", lib=_library)
 def _whole_results(tensors: list[torch.Tensor], call: int) -> list[torch.Tensor]:
+    if rule := shape_rule(CALLS[call].twin):
+        return CALLS[call].run(tensors, functools.partial(rule, CALLS[call].twin))
     try:
         shapes = _probed(CALLS[call], tensors)
     except Exception:
@@ -89,13 +93,26 @@ def _probed(call: WholeCall, tensors: list[torch.Tensor]) -> list[tuple[list[Any
     return found
 
 
-def _whole_form(module: nn.Module, forms: dict[str, Form]) -> Form | None:
+def _entry_for(module: nn.Module, by_class: dict[str, Any]) -> Any:
     for kind in type(module).__mro__:
-        if form := forms.get(f"{kind.__module__}.{kind.__qualname__}"):
-            return form
+        if entry := by_class.get(f"{kind.__module__}.{kind.__qualname__}"):
+            return entry
         if "forward" in vars(kind):  # a subclass that computes something else
             return None
     return None
+
+
+def _is_altered(module: nn.Module, form: Form) -> bool:
+    """Whether one of PyTorch's modules holds other tensors than its class does, as after pruning or with adapters."""
+    if not form.mapping.weights or not _class_path(form).startswith("torch.nn."):
+        return False
+    shapes = {key: tuple(tensor.shape) for key, tensor in module.state_dict().items()}
+    try:
+        given = _held_arguments(module, form, set())
+        plain = torch_forms.construct(form, torch_forms.told_arguments(form, shapes, given))
+    except Exception:
+        return True
+    return shapes != {key: tuple(tensor.shape) for key, tensor in plain.state_dict().items()}
 
 
 def _class_path(form: Form) -> str:
@@ -110,9 +127,14 @@ def kept_whole(model: nn.Module) -> Iterator[None]:
     forms = {_class_path(it): it for it in registry.forms().values() if it.is_module and it.mapping.whole}
     swapped, first_id = [], next(_ids)
     for path, module in model.named_modules():
-        if form := _whole_form(module, forms):
+        if "forward" in vars(module):  # the caller's own replacement
+            continue
+        if (form := _entry_for(module, forms)) and not _is_altered(module, form):
             twin = copy.deepcopy(module, {id(it): it for it in module.parameters()})
             module.forward = _swapped_forward(form, path, twin)
+            swapped.append(module)
+        elif (traceable := _entry_for(module, TRACEABLE_FORWARDS)) and (forward := traceable(module)):
+            module.forward = forward
             swapped.append(module)
     try:
         yield
@@ -147,12 +169,18 @@ def layer_arguments(call: WholeCall, tensors: list[Any]) -> dict[str, Any]:
     arguments = {}
     for index, (name, given) in enumerate(signature.bind(*args, **kwargs).arguments.items()):
         if name in ours or index == 0:
-            arguments[ours.get(name, mapping.tensor_parameters[0])] = given
+            arguments[ours.get(name, mapping.tensor_parameters[0])] = list(given) if type(given) is tuple else given
         elif given is not signature.parameters[name].default:
             raise UnsupportedError(f"the mapping of {form.name} does not reproduce its argument '{name}'")
-    own = {registry.ALL_WEIGHTS, *(name.rstrip("?") for name in mapping.weights), *ours.values(), *arguments}
+    return arguments | _held_arguments(call.twin, form, set(arguments))
+
+
+def _held_arguments(module: nn.Module, form: Form, passed: set[str]) -> dict[str, Any]:
+    mapping, arguments = form.mapping, {}
+    weights = (name.rstrip("?") for name in mapping.weights)
+    own = {registry.ALL_WEIGHTS, *weights, *torch_forms.forward_parameters(form), *passed}
     for name in [*(it for it in mapping.signature.parameters if it not in own), *mapping.told, *mapping.switches]:
-        if isinstance(held := getattr(call.twin, name, ...), bool | int | float | str | tuple | list | None):
+        if isinstance(held := getattr(module, name, ...), bool | int | float | str | tuple | list | None):
             arguments[name] = held
         elif name not in mapping.told and name not in mapping.switches:
             raise UnsupportedError(f"its mapping takes '{name}', but the module has no plain attribute of that name")

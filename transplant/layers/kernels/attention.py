@@ -25,20 +25,6 @@ def _attention_scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor
     return tf.matmul(query if isinstance(scale, float) and scale == 1 else query * scale, key, transpose_b=True)
 
 
-def _attention_parts(
-    query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None
-) -> tuple[Tensor, Tensor | None]:
-    """Finite weights, and a factor that is 0 for the rows in which the mask leaves nothing."""
-    scores = _attention_scores(query, key, scale)
-    if mask is None:
-        return tf.nn.softmax(scores + _causal_bias(query, key) if causal else scores), None
-    bias = mask_bias(mask, scores) if mask.dtype == tf.bool else tf.cast(mask, scores.dtype)
-    bias = bias + _causal_bias(query, key) if causal else bias
-    # Empty rows are found in the mask, which is mostly far smaller than the scores.
-    live = _sees_something(bias, -1)
-    return tf.nn.softmax(scores + tf.where(live, bias, tf.zeros([], bias.dtype))), tf.cast(live, scores.dtype)
-
-
 def _sees_something(bias: Tensor, axis: int) -> Tensor:
     return tf.reduce_any(tf.not_equal(bias, -math.inf), axis, keepdims=True)
 
@@ -51,18 +37,29 @@ def attention(
     mask: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
+    dropout: float = 0.0,
+    training: bool = False,
 ) -> Tensor:
     """Over the last two axes. A boolean mask says what is seen, a float mask is added; a row that sees nothing is 0."""
-    weights, live = _attention_parts(query, key, mask, causal, scale)
+    scores, live = _attention_scores(query, key, scale), None
+    bias = _causal_bias(query, key) if causal else None
+    if mask is not None:
+        added = mask_bias(mask, scores) if mask.dtype == tf.bool else tf.cast(mask, scores.dtype)
+        added = added if bias is None else added + bias
+        live = _sees_something(added, -1)  # found in the mask, which is mostly far smaller than the scores
+        bias = tf.where(live, added, tf.zeros([], added.dtype))
+    weights = tf.nn.softmax(scores if bias is None else scores + bias)
+    if training and dropout:
+        weights = tf.nn.dropout(weights, dropout) if dropout < 1 else tf.zeros_like(weights)
     attended = tf.matmul(weights, value)
-    return attended if live is None else attended * live
+    return attended if live is None else attended * tf.cast(live, attended.dtype)
 
 
 @kernel
-def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, empty_rows: float) -> Tensor:
-    """The weights that `attention` applies, with `empty_rows` in the rows that see nothing."""
-    weights, live = _attention_parts(query, key, mask, causal, None)
-    return weights if live is None else tf.where(live > 0, weights, tf.constant(empty_rows, weights.dtype))
+def attention_weights(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
+    """A row that sees nothing is NaN, as in the weights that `nn.MultiheadAttention` returns."""
+    scores = _attention_scores(query, key, None)
+    return tf.nn.softmax(scores if bias is None else scores + bias)
 
 
 @kernel

@@ -1,0 +1,81 @@
+"""Complex numbers, Fourier transforms along the last axis, and the framing of signals."""
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from transplant.layers.kernels.spatial import greatest_length, known_equal, reshaped, widened, with_lengths
+from transplant.layers.kernels.table import KERNELS, Length, Tensor, dim, dims, kernel
+
+KERNELS.update(conj=tf.math.conj, imag=tf.math.imag, real=tf.math.real)
+
+
+@kernel
+def complex_from(real: Tensor, imag: Tensor) -> Tensor:
+    return tf.complex(widened(real), widened(imag))
+
+
+@kernel
+def fit_last_axis(x: Tensor, length: Length) -> Tensor:
+    """Cut, or filled with zeros at the end."""
+    if known_equal(dim(x, -1), length):
+        return x
+    missing = greatest_length(length - dim(x, -1), 0)
+    filled = x if known_equal(missing, 0) else tf.pad(x, [*[[0, 0]] * (len(x.shape) - 1), [0, missing]])
+    return with_lengths(filled[..., :length], [*dims(x)[:-1], length])
+
+
+@kernel
+def fourier(x: Tensor, kind: str, n: Length, power: float = 0) -> Tensor:
+    """TensorFlow's "fft", "ifft", "rfft" or "irfft" for a signal of length `n`, times `n ** power`."""
+    x = fit_last_axis(x if x.dtype.is_complex else widened(x), n // 2 + 1 if kind == "irfft" else n)
+    transform = {"fft": tf.signal.fft, "ifft": tf.signal.ifft, "rfft": tf.signal.rfft, "irfft": tf.signal.irfft}[kind]
+    y = transform(x, [n]) if "rfft" in kind else transform(x)
+    y = with_lengths(y, [*dims(x)[:-1], n // 2 + 1 if kind == "rfft" else n])
+    if not power:
+        return y
+    return y * (tf.cast(tf.cast(n, y.dtype.real_dtype) ** power, y.dtype) if tf.is_tensor(n) else n**power)
+
+
+@kernel
+def signal_frames(x: Tensor, length: int, hop: int) -> Tensor:
+    """(batch, samples) as (batch, frames, length)."""
+    count = 1 + (dim(x, 1) - length) // hop
+    # Gathering whole blocks of samples keeps the table of positions small.
+    block = math.gcd(length, hop)
+    blocks = (count - 1) * (hop // block) + length // block
+    pieces = reshaped(fit_last_axis(x, blocks * block), [dim(x, 0), blocks, block])
+    places = tf.reshape(tf.range(count)[:, None] * (hop // block) + tf.range(length // block), [-1])
+    return reshaped(tf.gather(pieces, places, axis=1), [dim(x, 0), count, length])
+
+
+@kernel
+def overlap_add(frames: Tensor, hop: int) -> Tensor:
+    """Adds (batch, frames, length) into (batch, samples), each frame `hop` after the one before."""
+    batch, count, length = dims(frames)
+    parts = -(-length // hop)
+    frames = fit_last_axis(frames, parts * hop)
+    shifted = [
+        tf.pad(frames[:, :, part * hop : (part + 1) * hop], [[0, 0], [part, parts - 1 - part], [0, 0]])
+        for part in range(parts)
+    ]
+    total = reshaped(sum(shifted[1:], shifted[0]), [batch, (count + parts - 1) * hop])
+    return fit_last_axis(total, (count - 1) * hop + length)
+
+
+def _window_places(length: Length, periodic: bool, dtype: str) -> Tensor:
+    """From 0 to 1. A window of one sample is its peak."""
+    span = tf.cast(greatest_length(length - (0 if periodic else 1), 1), dtype)
+    return tf.cast(tf.range(length), dtype) / span + tf.cast(tf.equal(length, 1), dtype) / 2
+
+
+@kernel
+def cosine_window(length: Length, periodic: bool, dtype: str, weights: Sequence[float]) -> Tensor:
+    angles = _window_places(length, periodic, dtype) * (2 * math.pi)
+    return sum((weight * tf.cos(order * angles) for order, weight in enumerate(weights[1:], 1)), weights[0])
+
+
+@kernel
+def triangular_window(length: Length, periodic: bool, dtype: str) -> Tensor:
+    return 1 - tf.abs(2 * _window_places(length, periodic, dtype) - 1)

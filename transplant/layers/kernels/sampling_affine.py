@@ -1,0 +1,22 @@
+"""The grid of an affine map, for `grid_sample`."""
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from transplant.layers.kernels.spatial import greatest_length, reshaped
+from transplant.layers.kernels.table import Length, Tensor, dim, kernel
+
+
+@kernel
+def affine_grid(theta: Tensor, lengths: Sequence[Length], align_corners: bool) -> Tensor:
+    """`theta` is (batch, axes, axes + 1). Returns (batch, *lengths, axes), with the last axis' coordinate first."""
+    places = tf.range(math.prod(lengths))
+    grid = theta[:, None, :, -1]
+    for column, axis in enumerate(reversed(range(len(lengths)))):
+        n = lengths[axis]
+        from_centre = 2 * (places // math.prod(lengths[axis + 1 :]) % n) - (n - 1)
+        extent = tf.cast(greatest_length(n - 1, 1) if align_corners else n, theta.dtype)
+        grid += (tf.cast(from_centre, theta.dtype) / extent)[:, None] * theta[:, None, :, column]
+    return reshaped(grid, [dim(theta, 0), *lengths, len(lengths)])
