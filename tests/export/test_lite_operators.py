@@ -81,6 +81,9 @@ FLOATS = {
     "size": lambda x: tf.size(x) + tf.ones_like(x, tf.int32),
     "argsort": lambda x: tf.argsort(x, 1),
     "token": lambda x: tf.concat([tf.broadcast_to(WEIGHTS[:1, :4], [tf.shape(x)[0], 1, 4]), x], 1),
+    "spectrum": lambda x: tf.abs(tf.signal.rfft(x, [6]) ** 3 * (1 - 2j))[:, 1:],
+    "filtered": lambda x: tf.signal.irfft(tf.square(M.conj(tf.signal.rfft(x))) / tf.exp(tf.signal.rfft(x) * 0.1)),
+    "fft": lambda x: M.imag(tf.signal.ifft(tf.transpose(tf.signal.fft(tf.complex(x, x * x)), [0, 2, 1]))),
     "same": lambda x: x,
     "constant": lambda x: tf.constant(WEIGHTS),
 }

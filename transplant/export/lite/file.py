@@ -13,6 +13,7 @@ from transplant.export.lean import lean_graph
 from transplant.export.linear import LINEAR_FORMS
 from transplant.export.lite import quantize
 from transplant.export.lite.arithmetic import ARITHMETIC
+from transplant.export.lite.complex_numbers import COMPLEX
 from transplant.export.lite.convolutions import CONVOLUTIONS
 from transplant.export.lite.delegate import FOR_XNNPACK
 from transplant.export.lite.dtypes import DTYPES
@@ -33,7 +34,19 @@ from transplant.export.tracing import rewrite
 def write(model: Any, path: Path, options: Options) -> list[str]:
     with lean_graph(model, options.static_shapes) as graph:
         lower_tensor_lists(graph)
-        rewrite(graph, SIMPLIFY, LINEAR_FORMS, ARITHMETIC, STRUCTURE, DTYPES, SLICES, RANKS, CONVOLUTIONS, FOR_XNNPACK)
+        rewrite(
+            graph,
+            SIMPLIFY,
+            LINEAR_FORMS,
+            COMPLEX,
+            ARITHMETIC,
+            STRUCTURE,
+            DTYPES,
+            SLICES,
+            RANKS,
+            CONVOLUTIONS,
+            FOR_XNNPACK,
+        )
         _separate_outputs(graph)
         rewrite(graph, SELECTION)
         if options.quantize in quantize.WEIGHT_RULES:
