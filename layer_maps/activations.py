@@ -152,7 +152,7 @@ def _softmax_axis(input: Value, dim: int | None) -> int:
     return dim if dim is not None else 0 if input.rank in (0, 1, 3) else 1
 
 
-@mapping(modules="Softmax", functions="softmax", aten="softmax _softmax", layout=along("dim"), sample={"dim": 1})
+@mapping(modules="Softmax", functions="softmax", layout=along("dim"), sample={"dim": 1})
 def softmax(ctx: Context, input: Value, dim: int | None = None, *, dtype: DType | None = None) -> Value:
     x, axis = ctx.cast(input, dtype or input.dtype), _softmax_axis(input, dim)
     if axis == x.rank - 1 and x.shape[axis] != 1:
@@ -173,9 +173,13 @@ def softmin(ctx: Context, input: Value, dim: int | None = None) -> Value:
 @mapping(
     modules="LogSoftmax",
     functions="log_softmax",
-    aten="log_softmax _log_softmax",
     layout=along("dim"),
     sample={"dim": 1},
 )
 def log_softmax(ctx: Context, input: Value, dim: int | None = None, *, dtype: DType | None = None) -> Value:
     return ctx.formula("log_softmax(x, axis)", x=ctx.cast(input, dtype or input.dtype), axis=_softmax_axis(input, dim))
+
+
+@aten_form("_softmax _log_softmax")
+def _softmax(op: Any, input: Any, dim: int, half_to_float: bool) -> tuple[str, dict[str, Any]]:
+    return op.name[1:], {"input": input, "dim": dim, "dtype": "float32" if half_to_float else None}

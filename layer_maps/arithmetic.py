@@ -20,9 +20,9 @@ FLOAT_FUNCTIONS = {
     "exp2": "power(cast_like(2, x), x)",
     "expm1": "expm1(x)",
     "log": "log(x)",
-    "log10": "log(x) * 0.4342944819032518",
+    "log10": "logarithm(x, 10.0)",
     "log1p": "log1p(x)",
-    "log2": "log(x) * 1.4426950408889634",
+    "log2": "logarithm(x, 2.0)",
     "reciprocal": "1 / x",
     "rsqrt": "rsqrt(x)",
     "sin": "sin(x)",
@@ -31,7 +31,7 @@ FLOAT_FUNCTIONS = {
     "tan": "tan(x)",
 }
 # Functions that keep the dtype: names, formula.
-TYPED_FUNCTIONS = {"abs absolute": "abs(x)", "neg negative": "-x", "sign": "sign(x)", "square": "square(x)"}
+TYPED_FUNCTIONS = {"abs absolute": "abs(x)", "neg negative": "-x", "square": "square(x)"}
 # Functions that leave integers as they are: names, formula.
 ROUNDINGS = {"ceil": "ceil(x)", "floor": "floor(x)", "trunc fix": "trunc(x)"}
 # Tests of one tensor: names, formula, and the answer for integers.
@@ -52,13 +52,15 @@ PAIR_FUNCTIONS = {
     "ge greater_equal": ("x >= y", "x | ~y", True),
     "maximum": ("maximum(x, y)", "x | y", False),
     "minimum": ("minimum(x, y)", "x & y", False),
+    "fmax": ("where((x >= y) | not_equal(y, y), x, y)", "x | y", False),
+    "fmin": ("where((x <= y) | not_equal(y, y), x, y)", "x & y", False),
     "remainder": ("x % y", None, True),
-    "floor_divide": ("x // y", None, True),
+    "floor_divide": ("floor_divide(x, y)", None, True),
 }
 LOGIC = {"logical_and": "x & y", "logical_or": "x | y", "logical_xor": "not_equal(x, y)"}
 
 
-def _function(names: str, formula: str, to_float: bool) -> None:
+def function_of_one(names: str, formula: str, to_float: bool) -> None:
     @mapping(functions=names, layout=any_order)
     def function(ctx: Context, input: Value) -> Value:
         return ctx.formula(formula, x=ctx.promote(input, to_float=to_float)[0])
@@ -82,7 +84,7 @@ def _pair_function(names: str, formula: str, for_booleans: str | None, jumps: bo
     @mapping(functions=names, layout=any_order, discrete=jumps)
     def pair_function(ctx: Context, input: Operand, other: Operand) -> Value:
         x, y = ctx.promote(input, other)
-        return ctx.formula(for_booleans if for_booleans and _dtype(x, y) == "bool" else formula, x=x, y=y)
+        return ctx.formula(for_booleans if for_booleans and common_dtype(x, y) == "bool" else formula, x=x, y=y)
 
 
 def _logic(name: str, formula: str) -> None:
@@ -92,9 +94,9 @@ def _logic(name: str, formula: str) -> None:
 
 
 for _names, _formula in FLOAT_FUNCTIONS.items():
-    _function(_names, _formula, to_float=True)
+    function_of_one(_names, _formula, to_float=True)
 for _names, _formula in TYPED_FUNCTIONS.items():
-    _function(_names, _formula, to_float=False)
+    function_of_one(_names, _formula, to_float=False)
 for _names, _formula in ROUNDINGS.items():
     _rounding(_names, _formula)
 for _names, _test_row in TESTS.items():
@@ -105,7 +107,7 @@ for _names, _formula in LOGIC.items():
     _logic(_names, _formula)
 
 
-def _dtype(*operands: Any) -> str:
+def common_dtype(*operands: Any) -> str:
     return next(operand.dtype for operand in operands if isinstance(operand, Value))
 
 
@@ -118,21 +120,24 @@ def merge(ctx: Context, stock: Any, formula: str, x: Any, y: Any) -> Value:
     return ctx.formula(formula, x=x, y=y)
 
 
-def _scaled(ctx: Context, operand: Any, alpha: Any) -> Any:
+def _with_alpha(ctx: Context, input: Any, other: Any, alpha: Any) -> list[Any]:
+    """The promoted operands, with the second scaled in their common dtype."""
+    x, y = ctx.promote(input, other)
     if alpha == 1:
-        return operand
-    return ctx.call("mul", operand, alpha) if isinstance(operand, Value) else operand * alpha
+        return [x, y]
+    alpha = ctx.cast(alpha, common_dtype(x, y))
+    return [x, ctx.call("mul", y, alpha) if isinstance(y, Value) else ctx.cast(y * alpha, common_dtype(x, y))]
 
 
 @mapping(functions="add", layout=any_order, sample={"alpha": 2})
 def add(ctx: Context, input: Operand, other: Operand, *, alpha: Scalar = 1) -> Value:
-    x, y = ctx.promote(input, _scaled(ctx, other, alpha))
-    return merge(ctx, ctx.layers.Add, "x | y" if _dtype(x, y) == "bool" else "x + y", x, y)
+    x, y = _with_alpha(ctx, input, other, alpha)
+    return merge(ctx, ctx.layers.Add, "x | y" if common_dtype(x, y) == "bool" else "x + y", x, y)
 
 
 @mapping(functions="sub subtract", layout=any_order, sample={"alpha": 2})
 def sub(ctx: Context, input: Operand, other: Operand, *, alpha: Scalar = 1) -> Value:
-    return merge(ctx, ctx.layers.Subtract, "x - y", *ctx.promote(input, _scaled(ctx, other, alpha)))
+    return merge(ctx, ctx.layers.Subtract, "x - y", *_with_alpha(ctx, input, other, alpha))
 
 
 @mapping(functions="rsub", layout=any_order, sample={"other": 1.5})
@@ -143,22 +148,33 @@ def rsub(ctx: Context, input: Value, other: Operand, *, alpha: Scalar = 1) -> Va
 @mapping(functions="mul multiply", layout=any_order)
 def mul(ctx: Context, input: Operand, other: Operand) -> Value:
     x, y = ctx.promote(input, other)
-    return merge(ctx, ctx.layers.Multiply, "x & y" if _dtype(x, y) == "bool" else "x * y", x, y)
+    return merge(ctx, ctx.layers.Multiply, "x & y" if common_dtype(x, y) == "bool" else "x * y", x, y)
 
 
-@mapping(functions="div divide true_divide", layout=any_order)
+@mapping(functions="div divide true_divide", layout=any_order, discrete=lambda given: bool(given.get("rounding_mode")))
 def div(
     ctx: Context, input: Operand, other: Operand, *, rounding_mode: Literal["trunc", "floor"] | None = None
 ) -> Value:
     x, y = ctx.promote(input, other, to_float=rounding_mode is None)
-    truncating = "trunc(x / y)" if kind_of(_dtype(x, y)) == "float" else "truncate_divide(x, y)"
-    return ctx.formula({None: "x / y", "floor": "x // y", "trunc": truncating}[rounding_mode], x=x, y=y)
+    truncating = "trunc(x / y)" if kind_of(common_dtype(x, y)) == "float" else "truncate_divide(x, y)"
+    return ctx.formula({None: "x / y", "floor": "floor_divide(x, y)", "trunc": truncating}[rounding_mode], x=x, y=y)
+
+
+@mapping(functions="sign", layout=any_order, discrete=True)
+def sign(ctx: Context, input: Value) -> Value:
+    return input if input.dtype == "bool" else ctx.formula("sign(x)", x=input)
+
+
+@mapping(functions="addcmul", layout=any_order, sample={"value": -0.5})
+def addcmul(ctx: Context, input: Value, tensor1: Value, tensor2: Value, *, value: Scalar = 1) -> Value:
+    x, first, second = ctx.promote(input, tensor1, tensor2)
+    return add(ctx, x, mul(ctx, first, second), alpha=value)
 
 
 @mapping(functions="fmod", layout=any_order, discrete=True)
 def fmod(ctx: Context, input: Value, other: Operand) -> Value:
     x, y = ctx.promote(input, other)
-    return ctx.formula("sign(x) * (abs(x) % abs(cast_like(y, x)))", x=x, y=y)
+    return ctx.formula("truncate_remainder(x, y)", x=x, y=y)
 
 
 @mapping(functions="pow", layout=any_order, sample=lambda t: {"input": t.x.abs()})
@@ -233,3 +249,19 @@ def _bitwise(name: str, formula: str) -> None:
 _bitwise("and", "x & y")
 _bitwise("or", "x | y")
 _bitwise("xor", "(x | y) & ~(x & y)")
+
+
+def _shift(side: str) -> None:
+    @mapping(
+        functions=f"bitwise_{side}_shift",
+        aten=f"bitwise_{side}_shift __{side[0]}shift__",
+        layout=any_order,
+        sample=lambda t: {"input": t.integers(99, 3, 5) - 50, "other": t.integers(7, 5)},
+    )
+    def shift(ctx: Context, input: Operand, other: Operand) -> Value:
+        x, y = ctx.promote(input, other)
+        return ctx.formula(f"{side}_shift(cast(x, dtype), cast(y, dtype))", x=x, y=y, dtype=common_dtype(x, y))
+
+
+_shift("left")
+_shift("right")

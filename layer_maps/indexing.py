@@ -120,6 +120,12 @@ def nonzero(ctx: Context, input: Value) -> Value:
     return ctx.formula(template, x=at_least_vector(ctx.cast(input, "bool")))
 
 
+@mapping(functions="nonzero_static", discrete=True, sample=lambda t: {"input": t.mask(3, 5), "size": 12})
+def nonzero_static(ctx: Context, input: Value, *, size: Length, fill_value: int = -1) -> Value:
+    template = "reshape(concat([found, fill(shape, filler, 'int64')], 0)[:size], shape)"
+    return ctx.formula(template, found=nonzero(ctx, input), size=size, shape=[size, input.rank], filler=fill_value)
+
+
 def broadcast_pair(ctx: Context, x: Value, mask: Value) -> list[Value]:
     if x.shape == mask.shape:
         return [x, mask]

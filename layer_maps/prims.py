@@ -9,7 +9,9 @@ from transplant.mappings import Context, Lengths, Value, aten_form, mapping, own
 SAME_ARGUMENTS = """
     abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos cosh eq erf
     erfc exp exp2 expm1 floor fmod ge gt isfinite le log log10 log1p log2 lt maximum minimum mul ne neg pow reciprocal
-    remainder round rsqrt sign sin sinh sqrt sub tan tanh trunc where cat rev=flip transpose=permute amax amin prod
+    digamma erf_inv=erfinv bessel_i0=i0 fmax fmin frexp hypot igamma igammac lgamma nextafter signbit
+    shift_left=bitwise_left_shift shift_right_arithmetic=bitwise_right_shift
+    remainder round rsqrt sign sin sinh sqrt sub tan tanh trunc where cat rev=flip transpose=permute amax amin
 """
 
 
@@ -37,6 +39,11 @@ def _reshape(op: Any, input: Any, *_: Any) -> tuple[str, dict[str, Any]]:
 @aten_form("prims::clone prims::copy_strided prims::device_put")
 def _same_numbers(op: Any, input: Any, *_: Any) -> Any:
     return input
+
+
+@aten_form("prims::sum prims::prod")
+def _accumulate(op: Any, input: Any, dims: Any) -> tuple[str, dict[str, Any]]:
+    return op.name, {"input": input, "dim": dims, "dtype": op.result.dtype}
 
 
 @aten_form("prims::var")

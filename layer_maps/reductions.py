@@ -22,7 +22,7 @@ def accumulator(ctx: Context, input: Value, dtype: str | None) -> Value:
     return ctx.cast(input, dtype or ("int64" if kind_of(input.dtype) in ("int", "bool") else input.dtype))
 
 
-@mapping(functions="sum", aten="sum prims::sum", layout=REDUCING, sample=SOME_AXES)
+@mapping(functions="sum", layout=REDUCING, sample=SOME_AXES)
 def sum_(
     ctx: Context, input: Value, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Value:
@@ -89,7 +89,8 @@ def _spread(name: str, template: str) -> None:
     ) -> Value:
         variance = (
             "squares = square(x - reduce_mean(x, axes, keepdims=True));"
-            "variance = reduce_sum(squares, axes, keepdims=keep) / relu(cast_like(count_along(x, axes), x) - correction);"
+            "degrees = relu(cast_like(count_along(x, axes), x) - correction);"
+            "variance = reduce_sum(squares, axes, keepdims=keep) / degrees;"
         )
         return ctx.formula(variance + template, x=input, axes=axes_of(input, dim), keep=keepdim, correction=correction)
 
@@ -101,9 +102,9 @@ def _spread(name: str, template: str) -> None:
 
 
 _spread("var", "variance")
-_spread("std", "sqrt(variance)")
+_spread("std", "root_of_sum(variance)")
 _spread("var_mean", "[variance, reduce_mean(x, axes, keepdims=keep)]")
-_spread("std_mean", "[sqrt(variance), reduce_mean(x, axes, keepdims=keep)]")
+_spread("std_mean", "[root_of_sum(variance), reduce_mean(x, axes, keepdims=keep)]")
 
 
 @mapping(functions="logsumexp", layout=REDUCING, sample=SOME_AXES)
@@ -126,7 +127,7 @@ def vector_norm(
     templates = {
         0: "reduce_sum(cast_like(not_equal(abs(x), 0), abs(x)), axes, keep)",
         1: "reduce_sum(abs(x), axes, keep)",
-        2: "sqrt(reduce_sum(square(abs(x)), axes, keep))",
+        2: "root_of_sum(reduce_sum(square(abs(x)), axes, keep))",
         math.inf: "reduce_max(abs(x), axes, keep)",
         -math.inf: "reduce_min(abs(x), axes, keep)",
     }
@@ -142,3 +143,8 @@ def cumsum(ctx: Context, input: Value, dim: int, *, dtype: DType | None = None) 
 @mapping(functions="cumprod", layout=along("dim"), sample={"dim": 1})
 def cumprod(ctx: Context, input: Value, dim: int, *, dtype: DType | None = None) -> Value:
     return ctx.formula("cumprod(x, axis)", x=accumulator(ctx, input, dtype), axis=dim)
+
+
+@mapping(functions="logcumsumexp", aten="logcumsumexp _logcumsumexp", layout=along("dim"), sample={"dim": 2})
+def logcumsumexp(ctx: Context, input: Value, dim: int) -> Value:
+    return ctx.formula("running_log_sum_exp(x, axis)", x=input, axis=dim)

@@ -4,7 +4,6 @@ import itertools
 from typing import Any
 
 from transplant.build.dtypes import result_type
-from transplant.build.sizes import largest, smallest
 from transplant.mappings import (
     Context,
     Ints,
@@ -78,8 +77,10 @@ def _slice(op: Any, input: Any, dim: int, start: Any, end: Any, step: int) -> An
 
 @mapping(functions="narrow", layout=along("dim"), view=True, sample={"dim": 2, "start": -4, "length": 3})
 def narrow(ctx: Context, input: Value, dim: int, start: Length, length: Length) -> Value:
-    start = start + input.shape[dim] if is_static(start) and start < 0 else start
-    return slice_(ctx, input, dim, start, start + length)
+    if not isinstance(start, int):  # its sign is not known
+        return slice_(ctx, slice_(ctx, input, dim, start), dim, None, length)
+    first = start + input.shape[dim] if start < 0 else start
+    return slice_(ctx, input, dim, first, first + length)
 
 
 @mapping(functions="select", aten="select select_copy", layout=along("dim"), view=True, sample={"dim": 2, "index": -2})
@@ -89,10 +90,10 @@ def select(ctx: Context, input: Value, dim: int, index: Length) -> Value:
     return ctx.formula("select_axis(x, axis, index)", x=input, axis=dim, index=index)
 
 
-def _fixed_length(input: Value, dim: int) -> int:
-    if not is_static(input.shape[dim]):
-        raise UnsupportedError("The number of results would depend on a dynamic size.")
-    return int(input.shape[dim])
+def _fixed_length(length: Length) -> int:
+    if not isinstance(length, int):
+        raise UnsupportedError("The number of results would depend on a dynamic size. List the sizes, or use 'chunk'.")
+    return length
 
 
 def _pieces(ctx: Context, input: Value, dim: int, borders: list[Any]) -> list[Value]:
@@ -102,7 +103,7 @@ def _pieces(ctx: Context, input: Value, dim: int, borders: list[Any]) -> list[Va
 
 @mapping(
     functions="split",
-    aten="split split_with_sizes unsafe_split split_with_sizes_copy",
+    aten="",
     layout=along("dim"),
     view=True,
     sample={"split_size_or_sections": [1, 3], "dim": 1},
@@ -110,8 +111,15 @@ def _pieces(ctx: Context, input: Value, dim: int, borders: list[Any]) -> list[Va
 def split(ctx: Context, input: Value, split_size_or_sections: Lengths, dim: int = 0) -> list[Value]:
     if isinstance(split_size_or_sections, list):
         return _pieces(ctx, input, dim, [0, *itertools.accumulate(split_size_or_sections)])
-    length = _fixed_length(input, dim)
-    return _pieces(ctx, input, dim, [*range(0, max(length, 1), split_size_or_sections or 1), length])
+    length, size = _fixed_length(input.shape[dim]), _fixed_length(split_size_or_sections)
+    return _pieces(ctx, input, dim, [*range(0, max(length, 1), size or 1), length])
+
+
+@aten_form("split split_with_sizes unsafe_split split_copy split_with_sizes_copy")
+def _split(op: Any, input: Any, sizes: Any, dim: int) -> Any:
+    if not isinstance(sizes, list) and not (isinstance(sizes, int) and isinstance(input.shape[dim], int)):
+        return None  # the decomposition lists the sizes
+    return "split", {"input": input, "split_size_or_sections": sizes, "dim": dim}
 
 
 @mapping(functions="chunk", aten="chunk unsafe_chunk", layout=along("dim"), view=True, sample={"chunks": 3, "dim": 2})
@@ -124,7 +132,7 @@ def chunk(ctx: Context, input: Value, chunks: int, dim: int = 0) -> list[Value]:
 
 @mapping(functions="unbind", aten="unbind unbind_copy", layout=along("dim"), view=True, sample={"dim": 1})
 def unbind(ctx: Context, input: Value, dim: int = 0) -> list[Value]:
-    pieces = ", ".join(f"select_axis(x, axis, {index})" for index in range(_fixed_length(input, dim)))
+    pieces = ", ".join(f"select_axis(x, axis, {index})" for index in range(_fixed_length(input.shape[dim])))
     return ctx.formula(f"[{pieces}]", x=input, axis=dim)
 
 
@@ -144,13 +152,6 @@ def roll(ctx: Context, input: Value, shifts: Lengths, dims: Ints | None = None) 
     return input
 
 
-def _within(index: Any, length: Any, default: Any) -> Any:
-    """A slice's start or end as a position from 0 to `length`."""
-    if index is None or (is_static(index) and index >= _ENDLESS):
-        return default if index is None else length
-    return largest(length + max(index, -_ENDLESS), 0) if is_static(index) and index < 0 else smallest(index, length)
-
-
 @mapping(
     functions="slice_scatter",
     layout=along("dim"),
@@ -166,23 +167,11 @@ def slice_scatter(
     step: int = 1,
 ) -> Value:
     """`input` after `input[start:end:step] = src` along one axis."""
-    length, src = input.shape[dim], ctx.cast(src, input.dtype)
-    first = 0 if start in (None, 0) else _within(start, length, 0)
-    if first == 0 and _bound(end, True) is None and step == 1:
+    src, start = ctx.cast(src, input.dtype), _bound(start, False)
+    if start is None and _bound(end, True) is None and step == 1:
         return src
-    if src.shape[dim] == 0:
-        return input
-    if step == 1:
-        template = (
-            "concat([slice_axis(x, axis, None, first), src, slice_axis(x, axis, first + dim(src, axis), None)], axis)"
-        )
-        return ctx.formula(template, x=input, src=src, axis=dim, first=first)
-    template = (
-        "own = arange(dim(x, axis)); shift = own - first; taken = shift // step;"
-        "written = (shift >= 0) & equal(shift % step, 0) & (taken < dim(src, axis));"
-        "gather(concat([x, src], axis), where(written, taken + dim(x, axis), own), axis)"
-    )
-    return ctx.formula(template, x=input, src=src, axis=dim, first=first, step=step)
+    start = 0 if start is None else start
+    return ctx.formula("write_slice(x, src, axis, start, step)", x=input, src=src, axis=dim, start=start, step=step)
 
 
 @mapping(functions="select_scatter", layout=own_tags, sample=lambda t: {"src": t.x[:, 0] * 2, "dim": 1, "index": -2})

@@ -33,9 +33,11 @@ def constant(ctx: Context, data: Any, *, dtype: DType) -> Value:
 
 @mapping(functions="full", sample=lambda t: {"size": [t.length, 3], "fill_value": -1.5})
 def full(ctx: Context, size: Lengths, fill_value: Scalar, *, dtype: DType | None = None) -> Value:
-    dtype = dtype or result_type(fill_value)  # type: ignore[assignment]
-    value = ctx.cast(fill_value, str(dtype))
-    return ctx.formula("fill(size, value, dtype)", size=per_axis(size, 1), value=value, dtype=dtype)
+    return _full(ctx, per_axis(size, 1), fill_value, dtype or result_type(fill_value))
+
+
+def _full(ctx: Context, size: list[Any], number: Any, dtype: str) -> Value:
+    return ctx.formula("fill(size, value, dtype)", size=size, value=ctx.cast(number, dtype), dtype=dtype)
 
 
 def _filled(name: str, number: int) -> None:
@@ -54,7 +56,7 @@ _filled("ones", 1)
 
 @mapping(functions="full_like", layout=any_order, sample={"fill_value": 2.5})
 def full_like(ctx: Context, input: Value, fill_value: Scalar, *, dtype: DType | None = None) -> Value:
-    return full(ctx, list(input.shape), fill_value, dtype=dtype or input.dtype)  # type: ignore[arg-type]
+    return _full(ctx, list(input.shape), fill_value, dtype or input.dtype)
 
 
 @aten_form("new_zeros new_ones new_empty empty_like empty new_full scalar_tensor empty_strided empty_permuted")
@@ -78,27 +80,24 @@ def arange(ctx: Context, start: Scalar, end: Scalar, step: Scalar = 1, *, dtype:
 
 @aten_form("arange")
 def _arange(op: Any, *arguments: Any) -> tuple[str, dict[str, Any]]:
-    return "arange", {"start": 0, **{name: op.arguments[name] for name in op.arguments.keys() & _ARANGE_ARGUMENTS}}
-
-
-_ARANGE_ARGUMENTS = {"start", "end", "step", "dtype"}
+    given = op.arguments
+    return "arange", {"start": given.get("start", 0), **{it: given.get(it) for it in ("end", "step", "dtype")}}
 
 
 @mapping(functions="linspace", sample=lambda t: {"start": -1.5, "end": 2, "steps": t.length})
 def linspace(ctx: Context, start: Scalar, end: Scalar, steps: Length, *, dtype: DType | None = None) -> Value:
-    """The first half counts from the start and the second from the end, as in PyTorch, so both are exact."""
     result = dtype or "float32"
     working = "float32" if result in ("float16", "bfloat16", "float32") else "float64"
-    start, end = (ctx.cast(ctx.cast(it, result), working) for it in (start, end))
-    template = (
-        "at = arange(steps); step = (end - start) / cast(maximum(steps - 1, 1), working);"
-        "rising = start + step * cast(at, working); falling = end - step * cast(steps - 1 - at, working);"
-        "cast(where(at < maximum(steps // 2, 1), rising, falling), result)"
-    )
+    start, end = (ctx.cast(it, result) for it in (start, end))
+    template = "cast(evenly_spaced(cast(start, working), cast(end, working), steps), result)"
     return ctx.formula(template, start=start, end=end, steps=steps, working=working, result=result)
 
 
-@mapping(functions="to", aten="", layout=any_order, discrete=True, sample={"dtype": "int32"})
+def _rounds(given: dict[str, Any]) -> bool:
+    return given["dtype"] not in ("float32", "float64", "complex64", "complex128")
+
+
+@mapping(functions="to", aten="", layout=any_order, discrete=_rounds, sample={"dtype": "int32"})
 def to(ctx: Context, input: Value, dtype: DType) -> Value:
     return ctx.cast(input, dtype)
 

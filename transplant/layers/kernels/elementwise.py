@@ -1,5 +1,6 @@
 """Element-wise kernels. They broadcast, and expect operands of one dtype."""
 
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -24,6 +25,7 @@ KERNELS.update(
     exp=tf.exp,
     expm1=tf.math.expm1,
     floor=tf.floor,
+    left_shift=tf.bitwise.left_shift,
     log=tf.math.log,
     log1p=tf.math.log1p,
     maximum=tf.maximum,
@@ -33,10 +35,10 @@ KERNELS.update(
     power=tf.pow,
     relu=tf.nn.relu,
     relu6=tf.nn.relu6,
+    right_shift=tf.bitwise.right_shift,
     round=tf.round,
     rsqrt=tf.math.rsqrt,
     sigmoid=tf.sigmoid,
-    sign=tf.sign,
     sin=tf.sin,
     sinh=tf.sinh,
     sqrt=tf.sqrt,
@@ -53,7 +55,11 @@ KERNELS.update(
 def cast(x: Any, dtype: str) -> Tensor:
     if not tf.is_tensor(x):
         return tf.cast(tf.stack(x), dtype) if isinstance(x, list) else tf.constant(x, dtype)
-    return tf.not_equal(x, tf.zeros([], x.dtype)) if dtype == "bool" and x.dtype != tf.bool else tf.cast(x, dtype)
+    if dtype == "bool" and x.dtype != tf.bool:
+        return tf.not_equal(x, tf.zeros([], x.dtype))
+    if x.dtype.is_floating and dtype in ("uint8", "int8", "int16"):
+        x = tf.cast(x, tf.int32)  # so that a number out of range wraps, as in PyTorch
+    return tf.cast(x, dtype)
 
 
 @kernel
@@ -72,6 +78,53 @@ def truncate_divide(x: Any, y: Any) -> Tensor:
     """Integer division that rounds towards zero."""
     quotient = x // y
     return tf.where((quotient < 0) & tf.not_equal(quotient * y, x), quotient + 1, quotient)
+
+
+def _as_tensors(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    like = x if tf.is_tensor(x) else y
+    return cast_like(x, like), cast_like(y, like)
+
+
+@kernel
+def sign(x: Tensor) -> Tensor:
+    """0 for NaN, as in PyTorch."""
+    return tf.cast(x > 0, x.dtype) - tf.cast(x < 0, x.dtype)
+
+
+@kernel
+def truncate_remainder(x: Any, y: Any) -> Tensor:
+    """The remainder with the sign of x."""
+    x, y = _as_tensors(x, y)
+    if x.dtype.is_unsigned:
+        return x % y
+    size = tf.abs(x) % tf.abs(y)
+    return tf.where(x < 0, -size, size)
+
+
+@kernel
+def floor_divide(x: Any, y: Any) -> Tensor:
+    """From the exact remainder, as in Python: 1 // 0.1 is 9, where the floor of the rounded quotient is 10."""
+    x, y = _as_tensors(x, y)
+    if not x.dtype.is_floating:
+        return x // y
+    rest = truncate_remainder(x, y)
+    is_below = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0))
+    return tf.stop_gradient(tf.where(tf.equal(y, 0), x / y, tf.round((x - rest) / y) - tf.cast(is_below, x.dtype)))
+
+
+@kernel
+def logarithm(x: Tensor, base: float) -> Tensor:
+    """Exact for powers of the base, whose result is often rounded down to a level or a bucket."""
+    rough = tf.math.log(x) * (1 / math.log(base))
+    whole = tf.round(rough)
+    is_power = tf.equal(tf.pow(cast_like(base, x), whole), x) & (tf.abs(rough) < math.inf)
+    return rough + tf.stop_gradient(tf.where(is_power, whole - rough, tf.zeros_like(x)))
+
+
+@kernel
+def root_of_sum(x: Tensor) -> Tensor:
+    """The square root, with a finite gradient at 0, as PyTorch's norms have."""
+    return tf.where(x > 0, tf.sqrt(tf.where(x > 0, x, tf.ones_like(x))), x)
 
 
 @kernel

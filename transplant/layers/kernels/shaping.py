@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from transplant.layers.kernels.elementwise import cast
-from transplant.layers.kernels.table import KERNELS, Length, Tensor, dims, kernel
+from transplant.layers.kernels.table import KERNELS, Length, Tensor, dim, dims, kernel
 
 KERNELS.update(concat=tf.concat, reverse=tf.reverse, transpose=tf.transpose)
 
@@ -55,6 +55,14 @@ def arange(count: Length) -> Tensor:
 
 
 @kernel
+def evenly_spaced(start: Tensor, end: Tensor, steps: Length) -> Tensor:
+    """The first half counts from the start and the second from the end, as in PyTorch, so that both are exact."""
+    at, step = tf.range(steps), (end - start) / tf.cast(tf.maximum(steps - 1, 1), start.dtype)
+    rising, falling = start + step * tf.cast(at, start.dtype), end - step * tf.cast(steps - 1 - at, start.dtype)
+    return with_known_lengths(tf.where(at < tf.maximum(steps // 2, 1), rising, falling), [steps])
+
+
+@kernel
 def slice_axis(x: Tensor, axis: int, start: Length | None, stop: Length | None, step: int = 1) -> Tensor:
     """x[start:stop:step] along one axis, by Python's rules."""
     shape = list(x.shape)
@@ -67,6 +75,23 @@ def slice_axis(x: Tensor, axis: int, start: Length | None, stop: Length | None, 
 def select_axis(x: Tensor, axis: int, index: Length) -> Tensor:
     shape = [length for position, length in enumerate(x.shape) if position != axis]
     return with_known_lengths(x[(slice(None),) * axis + (index,)], shape)
+
+
+@kernel
+def write_slice(x: Tensor, src: Tensor, axis: int, start: Length, step: int) -> Tensor:
+    """x after `x[start::step] = src` along one axis, as far as `src` reaches."""
+    length, count = dim(x, axis), dim(src, axis)
+    if tf.is_tensor(start) or tf.is_tensor(length):
+        first = tf.clip_by_value(tf.where(start < 0, start + length, start), 0, length)
+    else:
+        first = slice(start, None).indices(length)[0]
+    if step == 1:
+        parts = [slice_axis(x, axis, None, first), src, slice_axis(x, axis, first + count, None)]
+        return with_known_lengths(tf.concat([it for it in parts if it.shape[axis] != 0] or [x], axis), x.shape)
+    own = tf.range(length)
+    taken = (own - first) // step
+    is_written = (own >= first) & tf.equal((own - first) % step, 0) & (taken < count)
+    return tf.gather(tf.concat([x, src], axis), tf.where(is_written, taken + length, own), axis=axis)
 
 
 @kernel

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from transplant.layers.kernels.indexing import gather_elements, positions_along, take_along
+from transplant.layers.kernels.reduction import log_sum_exp
 from transplant.layers.kernels.shaping import broadcast_to, with_known_lengths
 from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
 
@@ -88,3 +89,11 @@ def running_best_position(x: Tensor, axis: int, largest: bool) -> Tensor:
 
     keys = _integer_keys(x if largest else -x, True) if x.dtype.is_floating else _integer_keys(x, largest)
     return tf.cast(scan_by_doubling(better, [keys, broadcast_to(positions_along(x, axis), dims(x))], axis)[1], tf.int64)
+
+
+@kernel
+def running_log_sum_exp(x: Tensor, axis: int) -> Tensor:
+    def added(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
+        return [log_sum_exp(tf.stack(earlier + later), [0], keepdims=False)]
+
+    return scan_by_doubling(added, [x], axis)[0]

@@ -1,0 +1,124 @@
+"""PyTorch's own samples for each operator, in float32, with every tensor as an input of fixed shape."""
+
+import copy
+import fnmatch
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import nn
+from torch.testing._internal import common_methods_invocations as invocations
+from torch.utils import _pytree as pytree
+
+import transplant
+
+SAMPLES_PER_OPERATOR = 3
+TOLERANCE = 1e-4  # of the largest finite value of an output
+# What is left out: the reason, and patterns for the names. Matrix factorizations and special functions stay in
+# where PyTorch lists them outside `linalg` and `special`.
+EXCLUDED = {
+    "a loss": "*_loss nn.functional.*cross_entropy* nn.functional.kl_div",
+    "random sampling": (
+        "bernoulli cauchy exponential geometric log_normal multinomial normal normal.* rand_like randint randint_like "
+        "randn randn_like uniform pca_lowrank svd_lowrank"
+    ),
+    "sparse": "sparse.* to_sparse",
+    "linalg": "linalg.*",
+    "special": "special.*",
+    "a backward pass": "*_backward *_backward_data",
+    "uninitialised memory": "empty empty_* new_empty new_empty_strided",
+    "runs only on CUDA": "jiterator_*",
+}
+
+
+def _is_excluded(name: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for patterns in EXCLUDED.values() for pattern in patterns.split())
+
+
+OPERATORS = {
+    op.full_name: op
+    for op in invocations.op_db
+    if torch.float32 in op.supported_dtypes("cpu") and not _is_excluded(op.full_name)
+}
+
+
+def names() -> list[str]:
+    return list(OPERATORS)
+
+
+class Calls(nn.Module):
+    """Calls an operator once for each sample. A Python result, such as that of `equal`, becomes a tensor."""
+
+    def __init__(self, op: Any, samples: list[Any]) -> None:
+        super().__init__()
+        leaves, structure = pytree.tree_flatten([(it.input, it.args, it.kwargs) for it in samples])
+        places = [place for place, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
+        self.example = lambda: [copy.deepcopy(leaves[place].detach()) for place in places] or [torch.zeros(1)]
+
+        def results(tensors: tuple[torch.Tensor, ...]) -> list[Any]:
+            given = dict(zip(places, tensors, strict=False))
+            calls = pytree.tree_unflatten([given.get(place, leaf) for place, leaf in enumerate(leaves)], structure)
+            return [op(first, *args, **kwargs) for first, args, kwargs in calls]
+
+        self.results = results
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        leaves = (it for it in pytree.tree_leaves(self.results(tensors)) if it is not None)
+        return [it if torch.is_tensor(it) else torch.tensor(it) for it in leaves]
+
+
+def _is_random(op: Any, sample: Any) -> bool:
+    """As dropout is while training."""
+    calls, before = Calls(op, [sample]), torch.get_rng_state()
+    calls(*calls.example())
+    return not torch.equal(before, torch.get_rng_state())
+
+
+def _chosen_samples(op: Any) -> list[Any]:
+    torch.manual_seed(0)
+    samples = [it for it in list(op.sample_inputs("cpu", torch.float32)) if not _is_random(op, it)]
+    middles = {(2 * part + 1) * len(samples) // (2 * SAMPLES_PER_OPERATOR) for part in range(SAMPLES_PER_OPERATOR)}
+    return [samples[index] for index in sorted(middles)]
+
+
+def _compare(got: np.ndarray, expected: torch.Tensor) -> None:
+    assert (got.shape, f"torch.{got.dtype}") == (expected.shape, str(expected.dtype)), "the shape or dtype differs"
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return np.testing.assert_array_equal(got, expected.numpy())
+    wanted = expected.to(torch.complex128 if expected.is_complex() else torch.float64).resolve_conj().numpy()
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    return np.testing.assert_allclose(got.astype(wanted.dtype), wanted, rtol=0, atol=TOLERANCE * scale)
+
+
+def _check_samples(op: Any, samples: list[Any]) -> None:
+    calls = Calls(op, samples).eval()
+    example = calls.example()
+    result = transplant.convert(calls, tuple(example), shapes=[None] * len(example))
+    arrays = [x.numpy().transpose(axes) for x, axes in zip(calls.example(), result.input_axes, strict=True)]
+    outputs = pytree.tree_leaves(result.model(arrays if len(arrays) > 1 else arrays[0]))
+    for got, axes, expected in zip(outputs, result.output_axes, calls(*calls.example()), strict=True):
+        _compare(np.asarray(got).transpose(np.argsort(axes)), expected)
+
+
+def _refusal(op: Any, samples: list[Any]) -> transplant.TransplantError | None:
+    try:
+        _check_samples(op, samples)
+    except transplant.ParityError:
+        raise
+    except transplant.TransplantError as problem:
+        return problem
+    return None
+
+
+def check(name: str) -> None:
+    """All samples in one model. If that is refused, each alone, so that a refusal hides no wrong result."""
+    op = OPERATORS[name]
+    # OpInfo fixes the seed inside a call, which would hide that the call draws numbers.
+    with mock.patch.object(
+        invocations, "wrapper_set_seed", lambda function, *args, **kwargs: function(*args, **kwargs)
+    ):
+        samples = _chosen_samples(op)
+        if refusal := _refusal(op, samples):
+            alone = [_refusal(op, [sample]) for sample in samples] if len(samples) > 1 else []
+            raise next(filter(None, alone), refusal)

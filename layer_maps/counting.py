@@ -1,0 +1,88 @@
+"""Distinct values and histograms."""
+
+from typing import Any
+
+from transplant.mappings import Context, Length, Value, along, aten_form, mapping
+
+
+def _distinct(ctx: Context, input: Value, consecutive: bool, inverse: bool, counts: bool, dim: int | None) -> Any:
+    x = ctx.call("flatten", input) if dim is None else ctx.call("movedim", input, dim, 0)
+    values, places, numbers = ctx.formula("distinct_slices(x, consecutive)", x=x, consecutive=consecutive)
+    results = [values if dim is None else ctx.call("movedim", values, 0, dim)]
+    if inverse:
+        results.append(ctx.call("reshape", places, list(input.shape)) if dim is None else places)
+    return results + [numbers] * counts
+
+
+def _repeating(t: Any) -> dict[str, Any]:
+    return {"input": t.integers(2, 2, 9), "return_inverse": True, "return_counts": True, "dim": 1}
+
+
+@mapping(functions="unique", aten="", discrete=True, sample=_repeating)
+def unique(
+    ctx: Context,
+    input: Value,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """Always sorted, as on PyTorch's CPU."""
+    return _distinct(ctx, input, False, return_inverse, return_counts, dim)
+
+
+@mapping(functions="unique_consecutive", aten="", discrete=True, sample=_repeating)
+def unique_consecutive(
+    ctx: Context, input: Value, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    return _distinct(ctx, input, True, return_inverse, return_counts, dim)
+
+
+@aten_form("_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive")
+def _unique(op: Any, *_: Any) -> tuple[str, dict[str, Any]]:
+    """ATen has a place for each result, so the counts are the third only beside the inverse."""
+    wanted = {"return_inverse": op.uses(1) or op.uses(2), "return_counts": op.uses(2)}
+    return "unique_consecutive" if "consecutive" in op.name else "unique", {**op.arguments, **wanted}
+
+
+@mapping(functions="mode", layout=along("dim"), discrete=True, sample=lambda t: {"input": t.integers(3, 4, 9)})
+def mode(ctx: Context, input: Value, dim: int = -1, keepdim: bool = False) -> list[Value]:
+    results = ctx.formula("at = mode_position(x, axis); [gather_elements(x, at, axis), at]", x=input, axis=dim)
+    return [it if keepdim else it.squeeze(dim) for it in results]
+
+
+@mapping(functions="bincount", sample=lambda t: {"input": t.integers(5, 9), "weights": t.noise(9), "minlength": 7})
+def bincount(ctx: Context, input: Value, weights: Value | None = None, minlength: Length = 0) -> Value:
+    if weights is not None and weights.dtype != "float32":
+        weights = ctx.cast(weights, "float64")
+    amounts = "ones_like(cast(x, 'int64'))" if weights is None else "weights"
+    template = f"sum_into_bins({amounts}, x, maximum(reduce_max(cast(x, 'int32')) + 1, least))"
+    return ctx.formula(template, x=input, weights=weights, least=minlength)
+
+
+@mapping(functions="histc", discrete=True, sample={"bins": 5, "min": -1, "max": 1.5})
+def histc(ctx: Context, input: Value, bins: int = 100, min: float = 0, max: float = 0) -> Value:
+    template = (
+        "range = histogram_range(x, limits, 1.0); low = range[0]; high = range[1];"
+        "place = minimum(floor((x - low) * bins / (high - low)), bins - 1);"
+        "sum_into_bins(ones_like(x), where((x >= low) & (x <= high), place, -ones_like(x)), bins)"
+    )
+    return ctx.formula(template, x=ctx.call("flatten", input), bins=bins, limits=None if min == max else [min, max])
+
+
+@mapping(functions="histogram", discrete=True, sample={"bins": 5, "density": True})
+def histogram(
+    ctx: Context,
+    input: Value,
+    bins: Value | int,
+    *,
+    range: list[float] | None = None,
+    weight: Value | None = None,
+    density: bool = False,
+) -> list[Value]:
+    template = "edges = bins;"
+    if isinstance(bins, int):
+        template = "ends = histogram_range(x, limits, 0.5); edges = evenly_spaced(ends[0], ends[1], bins + 1);"
+    template += f"totals = histogram_by_edges(x, {'ones_like(x)' if weight is None else 'weight'}, edges);"
+    template += "[totals / reduce_sum(totals) / (edges[1:] - edges[:-1]), edges]" if density else "[totals, edges]"
+    return list(ctx.formula(template, x=input, bins=bins, limits=range, weight=weight))

@@ -1,0 +1,60 @@
+"""Embeddings that are pooled over bags of ids."""
+
+from typing import Any, Literal
+
+from transplant.mappings import Context, UnsupportedError, Value, aten_form, length_of, mapping
+
+
+@mapping(
+    modules="EmbeddingBag",
+    functions="embedding_bag",
+    aten="",
+    weights="weight",
+    told={"num_embeddings": length_of("weight", 0), "embedding_dim": length_of("weight", 1)},
+    sample=lambda t: {"input": t.integers(11, 3, 5), "weight": t.noise(11, 6), "padding_idx": 1},
+)
+def embedding_bag(
+    ctx: Context,
+    input: Value,
+    weight: Value,
+    offsets: Value | None = None,
+    mode: Literal["sum", "mean", "max"] = "mean",
+    per_sample_weights: Value | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Value:
+    if offsets is None:
+        count, template = input.shape[0], "bags = arange(dim(ids, 0)) // width;"
+    else:
+        count = offsets.shape[0] - include_last_offset
+        template = "bags = search_sorted(cast(offsets, 'int32'), arange(dim(ids, 0)), True) - 1;"
+    if padding_idx is not None:  # one more bag takes what is left out
+        template += "bags = where(equal(ids, row), count, bags);"
+    rows = "gather(weight, ids)" + " * scales[:, None]" * (per_sample_weights is not None)
+    return ctx.formula(
+        f"{template} put_at(cast_like(fill(shape, 0, 'int32'), weight), [bags], {rows}, reduce, False)[:-1]",
+        ids=ctx.call("flatten", input),
+        weight=weight,
+        offsets=offsets,
+        scales=per_sample_weights and ctx.call("flatten", per_sample_weights),
+        width=input.shape[-1],
+        count=count,
+        shape=[count + 1, weight.shape[1]],
+        row=padding_idx and padding_idx % weight.shape[0],
+        reduce="amax" if mode == "max" else mode,
+    )
+
+
+@aten_form("embedding_bag _embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(op: Any, weight: Any, ids: Any, offsets: Any, by_frequency: bool, mode: int, *_: Any) -> Any:
+    if by_frequency:
+        raise UnsupportedError("scale_grad_by_freq has no counterpart; it only affects training, so turn it off")
+    given = {name: op.arguments.get(name) for name in ("per_sample_weights", "include_last_offset", "padding_idx")}
+    given["padding_idx"] = None if given["padding_idx"] == -1 else given["padding_idx"]
+    return "embedding_bag", {
+        "input": ids,
+        "weight": weight,
+        "offsets": offsets,
+        "mode": ("sum", "mean", "max")[mode],
+        **given,
+    }

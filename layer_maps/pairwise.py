@@ -1,0 +1,75 @@
+"""Distances and bilinear forms between vectors."""
+
+import math
+from typing import Any, Literal
+
+from transplant.mappings import Context, Value, aten_form, has, length_of, mapping
+
+_LARGEST_DIRECT = 25  # rows; past this PyTorch computes Euclidean distances by a matrix product
+_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
+
+
+@mapping(functions="cdist", aten="", sample=lambda t: {"x1": t.noise(2, 5, 3), "x2": t.noise(7, 3), "p": 1.5})
+def cdist(
+    ctx: Context,
+    x1: Value,
+    x2: Value,
+    p: float = 2.0,
+    compute_mode: Literal[
+        "use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist"
+    ] = "use_mm_for_euclid_dist_if_necessary",
+) -> Value:
+    is_large = any(isinstance(it.shape[-2], int) and it.shape[-2] > _LARGEST_DIRECT for it in (x1, x2))
+    if p == 2 and (compute_mode == _MODES[1] or (compute_mode == _MODES[0] and is_large)):
+        squares = "reduce_sum(square(x), -1)[..., None] + reduce_sum(square(y), -1)[..., None, :]"
+        return ctx.formula(f"root_of_sum(relu({squares} - 2 * matmul(x, y, transpose_b=True)))", x=x1, y=x2)
+    return _length(ctx, ctx.call("sub", x1.unsqueeze(-2), x2.unsqueeze(-3)), p)
+
+
+@aten_form("cdist _cdist_forward")
+def _cdist(op: Any, x1: Any, x2: Any, p: float, mode: int | None) -> tuple[str, dict[str, Any]]:
+    return "cdist", {"x1": x1, "x2": x2, "p": p, "compute_mode": _MODES[mode or 0]}
+
+
+def _length(ctx: Context, differences: Value, p: float) -> Value:
+    return ctx.call("vector_norm", differences, 1 if p == math.inf and differences.shape[-1] == 0 else p, -1)
+
+
+@mapping(functions="pdist", aten="pdist _pdist_forward", sample=lambda t: {"input": t.noise(5, 3), "p": 3.0})
+def pdist(ctx: Context, input: Value, p: float = 2.0) -> Value:
+    template = (
+        "rows = arange(count); pairs = reshape(true_positions(rows[:, None] < rows), [count * (count - 1) // 2, 2]);"
+        "gather(x, pairs[:, 0]) - gather(x, pairs[:, 1])"
+    )
+    return _length(ctx, ctx.formula(template, role="pairs", x=input, count=input.shape[0]), p)
+
+
+@mapping(
+    modules="Bilinear",
+    functions="bilinear",
+    weights="weight bias?",
+    told={
+        "out_features": length_of("weight", 0),
+        "in1_features": length_of("weight", 1),
+        "in2_features": length_of("weight", 2),
+        "bias": has("bias"),
+    },
+    sample=lambda t: {
+        "input1": t.noise(2, 3, 5),
+        "input2": t.noise(2, 3, 7),
+        "weight": t.noise(4, 5, 7),
+        "bias": t.noise(4),
+    },
+)
+def bilinear(ctx: Context, input1: Value, input2: Value, weight: Value, bias: Value | None = None) -> Value:
+    template = "reduce_sum(einsum('...i,oij->...oj', x, weight) * y[..., None, :], -1)" + " + bias" * (bias is not None)
+    return ctx.formula(template, x=input1, y=input2, weight=weight, bias=bias)
+
+
+@mapping(
+    functions="addbmm",
+    sample=lambda t: {"input": t.noise(5), "batch1": t.noise(2, 3, 7), "batch2": t.noise(2, 7, 5), "beta": 0.5},
+)
+def addbmm(ctx: Context, input: Value, batch1: Value, batch2: Value, *, beta: float = 1, alpha: float = 1) -> Value:
+    left, right = ctx.call("flatten", batch1.permute([1, 0, 2]), 1), ctx.call("flatten", batch2, 0, 1)
+    return ctx.call("addmm", input, left, right, beta=beta, alpha=alpha)

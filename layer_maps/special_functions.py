@@ -1,0 +1,47 @@
+"""Special functions, and functions of a float's sign and exponent."""
+
+from layer_maps.arithmetic import common_dtype, function_of_one
+from transplant.mappings import Context, Operand, Value, any_order, mapping
+
+# Functions of one tensor, which make integers float: names, formula.
+SINGLES = {"digamma": "polygamma(0, x)", "erfinv": "erfinv(x)", "i0": "bessel_i0(x)", "lgamma": "lgamma(x)"}
+# Functions of two operands: name, formula, and whether the result jumps.
+PAIRS = {
+    "copysign": ("where(sign_bit(y), -abs(x), abs(x))", True),
+    "hypot": ("hypotenuse(x, y)", False),
+    "igamma": ("igamma(x, y)", False),
+    "igammac": ("igammac(x, y)", False),
+    "nextafter": ("nextafter(x, y)", False),
+}
+
+
+def _pair(name: str, formula: str, jumps: bool) -> None:
+    @mapping(
+        functions=name, layout=any_order, discrete=jumps, sample=lambda t: {"input": t.x.abs(), "other": t.x.exp()}
+    )
+    def pair(ctx: Context, input: Value, other: Operand) -> Value:
+        x, y = ctx.promote(input, other, to_float=True)
+        return ctx.formula(
+            f"x = cast(first, dtype); y = cast(second, dtype); {formula}", first=x, second=y, dtype=common_dtype(x, y)
+        )
+
+
+for _name, _formula in SINGLES.items():
+    function_of_one(_name, _formula, to_float=True)
+for _name, _row in PAIRS.items():
+    _pair(_name, *_row)
+
+
+@mapping(functions="polygamma", layout=any_order, sample=lambda t: {"n": 2, "input": t.x.exp()})
+def polygamma(ctx: Context, n: int, input: Value) -> Value:
+    return ctx.formula("polygamma(n, x)", n=n, x=ctx.promote(input, to_float=True)[0])
+
+
+@mapping(functions="signbit", layout=any_order, discrete=True)
+def signbit(ctx: Context, input: Value) -> Value:
+    return ctx.formula("sign_bit(x)", x=input)
+
+
+@mapping(functions="frexp", layout=any_order, discrete=True)
+def frexp(ctx: Context, input: Value) -> list[Value]:
+    return list(ctx.formula("mantissa_and_exponent(x)", x=input))

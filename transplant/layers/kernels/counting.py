@@ -1,0 +1,79 @@
+"""Kernels that find equal values, and count them."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from transplant.layers.kernels.elementwise import cast_like
+from transplant.layers.kernels.indexing import flat_vector, gather_elements, positions_along, true_positions
+from transplant.layers.kernels.reduction import first_largest
+from transplant.layers.kernels.shaping import reshape, with_known_lengths
+from transplant.layers.kernels.sorting import scan_by_doubling, search_sorted, sorted_positions
+from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
+
+
+def _previous(x: Tensor, axis: int) -> Tensor:
+    return tf.gather(x, tf.maximum(tf.range(dim(x, axis)) - 1, 0), axis=axis)
+
+
+def _lexical_order(rows: Tensor) -> Tensor:
+    """Stable sorts, from the last column to the first."""
+    if rows.shape[1] == 1:
+        return tf.cast(sorted_positions(rows[:, 0], 0), tf.int32)
+
+    def step(column: Length, order: Tensor) -> tuple[Length, Tensor]:
+        keys = tf.gather(tf.gather(rows, column, axis=1), order)
+        return column - 1, with_known_lengths(tf.gather(order, sorted_positions(keys, 0)), order.shape)
+
+    return tf.while_loop(lambda column, _: column >= 0, step, (dim(rows, 1) - 1, tf.range(dim(rows, 0))))[1]
+
+
+@kernel
+def distinct_slices(x: Tensor, consecutive: bool) -> list[Tensor]:
+    """Along the first axis: the distinct slices, where each slice of x is among them, and how often each occurs."""
+    count = dim(x, 0)
+    rows = reshape(x, [count, math.prod(dims(x)[1:])])
+    order = tf.range(count) if consecutive else _lexical_order(rows)
+    rows = tf.gather(rows, order)
+    is_new = tf.reduce_any(tf.not_equal(rows, _previous(rows, 0)), 1) | tf.equal(tf.range(count), 0)
+    starts, groups = true_positions(is_new)[:, 0], tf.cumsum(tf.cast(is_new, tf.int32)) - 1
+    inverse = tf.math.unsorted_segment_sum(groups, order, count)
+    counts = tf.math.unsorted_segment_sum(tf.ones_like(groups), groups, dim(starts, 0))
+    return [tf.gather(x, tf.gather(order, starts)), tf.cast(inverse, tf.int64), tf.cast(counts, tf.int64)]
+
+
+@kernel
+def mode_position(x: Tensor, axis: int) -> Tensor:
+    """The last index of the smallest of the most frequent values, on an axis of length 1."""
+    order, positions = sorted_positions(x, axis), positions_along(x, axis)
+    ordered = gather_elements(x, order, axis)
+    starts = tf.where(tf.not_equal(ordered, _previous(ordered, axis)), positions, 0)
+    run_starts = scan_by_doubling(lambda earlier, later: [tf.maximum(earlier[0], later[0])], [starts], axis)[0]
+    return gather_elements(order, tf.expand_dims(first_largest(positions - run_starts, axis), axis), axis)
+
+
+@kernel
+def sum_into_bins(weights: Tensor, bins: Tensor, count: Length) -> Tensor:
+    """What falls outside the bins is dropped."""
+    bins = tf.cast(bins, tf.int32)
+    inside = tf.where((bins >= 0) & (bins < count), bins, count)
+    return with_known_lengths(tf.math.unsorted_segment_sum(weights, inside, count + 1)[:count], [count])
+
+
+@kernel
+def histogram_range(x: Tensor, limits: Any, margin: float) -> list[Tensor]:
+    """The limits, or else the data's own. An empty range grows by the margin on both sides."""
+    if limits is None and x.shape.num_elements() == 0:
+        limits = [0, 1]
+    low, high = [cast_like(it, x) for it in limits] if limits else (tf.reduce_min(x), tf.reduce_max(x))
+    growth = tf.cast(tf.equal(low, high), x.dtype) * margin
+    return [low - growth, high + growth]
+
+
+@kernel
+def histogram_by_edges(x: Tensor, weights: Tensor, edges: Tensor) -> Tensor:
+    """The last bin holds its right edge too."""
+    x, count = flat_vector(x), dim(edges, 0) - 1
+    bins = tf.where(tf.equal(x, edges[-1]), count, search_sorted(edges, x, right=True)) - 1
+    return sum_into_bins(flat_vector(weights), bins, count)
