@@ -1,6 +1,7 @@
 """A finished conversion: the Keras model, its report, and checked saving."""
 
 import functools
+import linecache
 import logging
 import os
 from collections.abc import Sequence
@@ -14,11 +15,13 @@ from transplant import export
 from transplant.build.builder import Build
 from transplant.errors import ParityError, TransplantError
 from transplant.files import staging
+from transplant.graph import Node
 from transplant.nested import as_list
-from transplant.outputs import check_outputs
+from transplant.outputs import check_outputs, files_of
 from transplant.parity import diagnosis, samples
-from transplant.parity.check import Check, keras_inputs
-from transplant.parity.report import Port, Report
+from transplant.parity.check import keras_inputs
+from transplant.parity.recording import RecordedCheck, pictures
+from transplant.parity.report import Culprit, Port, Report
 from transplant.plan import Plan
 from transplant.spec.model import Spec, axis_bounds
 from transplant.torch_forms import from_numpy
@@ -49,7 +52,7 @@ class Result:
             self._ports(),
             functools.partial(diagnosis.layer_errors, plan.program, build, plan.traced, plan.oracle.samples[0]),
             notes=[*plan.notes, *bounds, *plan.oracle.notes],
-            has_choices=any(node.form.mapping.discrete for node in plan.program.nodes),
+            has_choices=any(node.is_discrete for node in plan.program.nodes),
         )
 
     def save(
@@ -87,24 +90,58 @@ class Result:
         with staging() as stage:
             for path in finals:
                 _log.info("Writing %s", path)
-                details = export.write(self.model, stage(path), options)
-                checks.append(self._check_file(stage(path), str(path), quantize is not None, given))
+                staged, *_ = map(stage, files_of(path))
+                details = export.write(self.model, staged, options)
+                checks.append(self._check_file(self._load(staged, path), str(path), quantize is not None, given))
                 checks[-1].details[:0] = details
                 self._require(checks[-1])
         for check in checks:
             self._record(self.report, check)
 
+    def check_gradients(self) -> None:
+        """Compares the gradient of every trainable weight with PyTorch's, and adds the errors to the report.
+
+        Call it before you train `model`.
+
+        Raises:
+            ParityError: A gradient differs. The error names the weight.
+        """
+        self._check_gradients(self.model)
+
+    def _check_gradients(self, model: Any) -> None:
+        from transplant.tuning.gradients import compare_gradients
+
+        _log.info("Checking the gradients")
+        report = replace(self.report, gradients=compare_gradients(self._plan, self._build, model))
+        if failed := [it.weight for it in report.gradients if not it.passed]:
+            report.diagnosis = (
+                f"Parity failed. The outputs match, but the gradient of '{failed[-1]}' differs, the last such weight "
+                "before the outputs. Look at its layer and the ones after it, before you fine-tune."
+            )
+            raise ParityError(str(report), report)
+        self.report.gradients = report.gradients
+
     def _own_inputs(self) -> list[Any]:
         return [sample.inputs for sample in self._plan.oracle.samples[1:] if not sample.is_drawn]
 
-    def _check_saved(self, path: Path) -> None:
-        check = self._check_file(path, str(path))
+    def _load(self, path: Path, shown: Path) -> export.Runner:
+        _log.info("Checking %s, loaded again", shown)
+        return export.load(path, [it.name for it in self.model.inputs], list(self.model.output_names))
+
+    def _check_saved(self, path: Path, gradients: bool = False) -> None:
+        runner = self._load(path, path)
+        self._check_loaded(runner, str(path))
+        if gradients:
+            self._check_gradients(runner.model)
+
+    def _check_loaded(self, runner: export.Runner, name: str) -> None:
+        check = self._check_file(runner, name)
         self._require(check)
         self._record(self.report, check)
 
-    def _check_file(self, path: Path, name: str, quantized: bool = False, calibration: Sequence[Any] = ()) -> Check:
-        _log.info("Checking %s, loaded again", name)
-        runner = export.load(path, [it.name for it in self.model.inputs], list(self.model.output_names))
+    def _check_file(
+        self, runner: export.Runner, name: str, quantized: bool = False, calibration: Sequence[Any] = ()
+    ) -> RecordedCheck:
         oracle = self._plan.oracle
 
         def fits(inputs: Any) -> bool:
@@ -121,13 +158,13 @@ class Result:
                 f"{name} takes inputs of shape {list(runner.input_shapes)}, and the spec gives "
                 f"{[it.shape for it in self.model.inputs]}. Use the --layout and --size that it was converted with."
             )
-        check = Check(name, runner, oracle, self._build)
+        check = RecordedCheck(name, runner, oracle, self._build)
         if quantized:
             own = [sample for sample in usable if not sample.is_drawn][1:]
             extra = [it for it in calibration[:4] if fits(it)] if not own else []
             check.quantized(own or [samples.Sample("calibration data", it, oracle.run(it)) for it in extra] or usable)
         else:
-            check.exact(usable, not export.format_of(path).is_keras, len(usable) == len(oracle.samples))
+            check.exact(usable, runner.model is None, len(usable) == len(oracle.samples))
         if check.failed and runner.model is not None and [it.shape for it in runner.model.weights] == self._shapes():
             check.weights = runner.model.get_weights()
         return check
@@ -137,12 +174,12 @@ class Result:
             return [np.asarray(y) for y in as_list(self.model(arrays if len(arrays) > 1 else arrays[0]))]
 
         _log.info("Checking the Keras model")
-        check = Check("the Keras model", run, self._plan.oracle, self._build)
+        check = RecordedCheck("the Keras model", run, self._plan.oracle, self._build)
         check.exact(self._plan.oracle.samples)
         self._require(check)
         self._record(self.report, check)
 
-    def _require(self, check: Check) -> None:
+    def _require(self, check: RecordedCheck) -> None:
         if not check.failed:
             return
         _log.info("Looking for the first layer that differs")
@@ -157,15 +194,18 @@ class Result:
             measure_layers=functools.partial(
                 diagnosis.layer_errors, plan.program, self._build, plan.traced, check.failed
             ),
-            first_differing=node.label if node else None,
+            culprit=_culprit(node) if node else None,
+            gradients=[],
             diagnosis=f"Parity failed. {explanation}",
         )
         self._record(report, check)
         raise ParityError(str(report), report)
 
-    def _record(self, report: Report, check: Check) -> None:
+    def _record(self, report: Report, check: RecordedCheck) -> None:
         report.comparisons = [it for it in report.comparisons if it.subject != check.subject] + check.comparisons
         report.details[check.subject] = check.details
+        if check.shown:
+            report.draw_pictures = functools.partial(pictures, self._plan, self._build, check.subject, *check.shown)
 
     def _shapes(self) -> list[Any]:
         return [weight.shape for weight in self.model.weights]
@@ -177,3 +217,10 @@ class Result:
         ]
         outputs = zip(self.model.output_names, self.model.outputs, self.output_axes, strict=True)
         return ports + [Port("output", name, tensor.dtype, tuple(tensor.shape), axes) for name, tensor, axes in outputs]
+
+
+def _culprit(node: Node) -> Culprit:
+    file, _, number = node.where.rpartition(":")
+    linecache.checkcache(file)
+    line = linecache.getline(file, int(number)) if number.isdigit() else ""
+    return Culprit(node.label, node.form.name, node.where, line.strip()[:1000])

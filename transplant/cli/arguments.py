@@ -2,10 +2,39 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 _EXIT_STATUS = "exit status: 0 done, 1 parity failed, 2 bad input, 3 unsupported operator"
+_ARRAY_FILES: dict[str, Any] = {"type": Path, "action": "append", "default": [], "metavar": "NPZ"}
+STANDARD_OUTPUT = Path("-")
+
+
+class _Command(argparse.ArgumentParser):
+    """Lets an optional positional argument follow an option, which argparse alone does not."""
+
+    intermixed = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if not self.intermixed:
+            return super().parse_known_args(args, namespace)
+        self.intermixed = False  # the intermixed parse calls this method
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self.intermixed = True
+
+
+def _file(*suffixes: str) -> Callable[[str], Path]:
+    """The suffix keeps `--json model.keras` from taking, and overwriting, the next argument."""
+
+    def checked(text: str) -> Path:
+        if text not in suffixes and Path(text).suffix.lower() not in suffixes:
+            raise argparse.ArgumentTypeError(f"expected a file name that ends in {suffixes[0]}, not '{text}'")
+        return Path(text)
+
+    return checked
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -82,29 +111,49 @@ def _add_plugins(parser: argparse.ArgumentParser) -> None:
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, help="a file or folder of weights")
+    _add_trust(parser)
+
+
+def _add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-pickle", action="store_true", help="let the checkpoint run code while it loads")
 
 
 def _add_checking(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--key", help="the set of weights to take, where several fit")
     parser.add_argument(
-        "--layout", choices=["channels_last", "torch"], default="channels_last", help="of image inputs and outputs"
+        "--inputs", **_ARRAY_FILES, help="also check on your own inputs: input_0, ... in PyTorch's axes"
     )
-    files: dict[str, Any] = {"type": Path, "action": "append", "default": [], "metavar": "NPZ"}
-    parser.add_argument("--inputs", **files, help="also check on your own inputs: input_0, ... in PyTorch's axes")
-    parser.add_argument("--reference", **files, help="also check on input_0, ... and output_0, ... of the original")
     parser.add_argument("--seed", type=_seed, default=0, help="for the inputs that the check draws")
     _add_size(parser)
     _add_plugins(parser)
+
+
+def _add_reporting(parser: argparse.ArgumentParser) -> None:
+    _add_checking(parser)
+    parser.add_argument(
+        "--layout", choices=["channels_last", "torch"], default="channels_last", help="of image inputs and outputs"
+    )
+    parser.add_argument(
+        "--reference", **_ARRAY_FILES, help="also check on input_0, ... and output_0, ... of the original"
+    )
+    parser.add_argument("--report", type=_file(".html", ".htm"), metavar="FILE.html", help="write the report as a page")
+    parser.add_argument(
+        "--json",
+        type=_file(".json", str(STANDARD_OUTPUT)),
+        nargs="?",
+        const=STANDARD_OUTPUT,
+        metavar="FILE.json",
+        help="write the report as JSON; without a file, to standard output",
+    )
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="transplant", description="Move a trained PyTorch model into TensorFlow/Keras 3.", epilog=_EXIT_STATUS
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", parser_class=_Command)
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str) -> _Command:
         return commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_STATUS, allow_abbrev=False)
 
     convert = command("convert", "convert a checkpoint, and keep the files that match PyTorch")
@@ -120,7 +169,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="OUT",
         help=".keras, .h5, .tflite, .pb, .py or a SavedModel folder; may be repeated (default: model.keras)",
     )
-    _add_checking(convert)
+    _add_reporting(convert)
     _add_inputs(convert, required=False)
     convert.add_argument("--static", action="store_true", help="fix every axis at the example's size")
     convert.add_argument("--allow-flex", action="store_true", help="let a .tflite file hold TensorFlow operators")
@@ -129,8 +178,22 @@ def make_parser() -> argparse.ArgumentParser:
     check = command("check", "compare a file that was saved earlier with PyTorch")
     _add_reading(check)
     check.add_argument("config", type=Path, help="the YAML spec")
-    check.add_argument("model", type=Path, help="the converted file")
-    _add_checking(check)
+    check.add_argument("model", type=Path, nargs="?", help="the converted file; with --gradients it may be left out")
+    check.add_argument("--gradients", action="store_true", help="also compare the gradient of every trainable weight")
+    _add_reporting(check)
+    convert.intermixed = check.intermixed = True
+
+    restore = command("restore", "write the weights of a fine-tuned Keras model as a PyTorch checkpoint")
+    restore.add_argument("model", type=Path, help="the tuned .keras, .h5 or .py file")
+    restore.add_argument("config", type=Path, help="the YAML spec that it was converted with")
+    restore.add_argument(
+        "--like", dest="checkpoint", type=Path, required=True, help="the checkpoint that it was converted from"
+    )
+    restore.add_argument(
+        "-o", "--output", type=Path, default=Path("tuned.pth"), help="a .pth or .safetensors file (default: tuned.pth)"
+    )
+    _add_trust(restore)
+    _add_checking(restore)
 
     init = command("init", "write the spec of a model class")
     init.add_argument("source", metavar="FILE.py:CLASS", help="or package.module:name; it is imported and called")

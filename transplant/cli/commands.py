@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from transplant import api, catalogue, export, sources
+from transplant.cli.reporting import report_paths, reported
 from transplant.errors import TransplantError
 from transplant.files import check_destinations
-from transplant.outputs import check_outputs
+from transplant.outputs import check_outputs, files_of
+from transplant.parity.report import Report
 from transplant.spec import document
 from transplant.spec.model import Source
+
+_CHECKPOINT_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".tar", ".safetensors")
 
 
 def _sizes(options: Namespace) -> dict[str, int]:
@@ -34,7 +38,7 @@ def _job(options: Namespace) -> api.Job:
         options.key,
         options.trust_pickle,
         options.inputs,
-        options.reference,
+        getattr(options, "reference", []),
         _sizes(options),
         options.seed,
         _described_inputs(options),
@@ -49,28 +53,63 @@ def convert(options: Namespace) -> str:
     early = export.Options(
         options.allow_flex, [] if options.static else None, options.quantize, [[]] * (options.quantize == "int8")
     )
-    check_outputs(outputs, job.files, early, 0)
-    result = api.built(
-        job.attempts(), options.layout, lambda plan: check_outputs(outputs, job.files, early, plan.weight_bytes)
-    )
-    calibration = result._own_inputs() if options.quantize == "int8" else ()
-    result.save(
-        *outputs,
-        static=options.static,
-        allow_flex=options.allow_flex,
-        quantize=options.quantize,
-        calibration=calibration,
-    )
-    return f"{result.report}\nWrote {', '.join(map(str, outputs))}"
+    check_outputs(outputs, job.files, early, 0, report_paths(options))
+
+    def work() -> Report:
+        result = api.built(
+            job.attempts(), options.layout, lambda plan: check_outputs(outputs, job.files, early, plan.weight_bytes)
+        )
+        result.save(
+            *outputs,
+            static=options.static,
+            allow_flex=options.allow_flex,
+            quantize=options.quantize,
+            calibration=result._own_inputs() if options.quantize == "int8" else (),
+        )
+        return result.report
+
+    return reported(options, work, [file for path in outputs for file in files_of(path)])
+
+
+def _saved_files(path: Path, needs_keras: str | None) -> list[Path]:
+    """Those of a model that was saved earlier. `needs_keras` names what cannot do with a frozen format."""
+    if not export.format_of(path).is_keras and needs_keras:
+        raise TransplantError(f"{needs_keras} needs a trainable model: a .keras, .h5 or .py file, not {path}.")
+    for file in files_of(path):
+        if not os.path.exists(file):
+            raise TransplantError(f"There is no file {file}.")
+    return files_of(path)
 
 
 def check(options: Namespace) -> str:
-    export.format_of(options.model)
-    if not options.model.exists():
-        raise TransplantError(f"There is no file {options.model}.")
-    result = api.built(_job(options).attempts(), options.layout)
-    result._check_saved(options.model)
-    return str(result.report)
+    if not options.model and not options.gradients:
+        raise TransplantError("Name the converted file, as in: transplant check model.pth config.yaml model.keras")
+    saved = _saved_files(options.model, "--gradients" if options.gradients else None) if options.model else []
+    job = _job(options)
+    check_destinations(report_paths(options), [*job.files, *saved], lambda _: False)
+
+    def work() -> Report:
+        result = api.built(job.attempts(), options.layout)
+        if options.model:
+            result._check_saved(options.model, options.gradients)
+        else:
+            result._check_model()
+            result.check_gradients()
+        return result.report
+
+    return reported(options, work, [])
+
+
+def restore(options: Namespace) -> str:
+    saved, job = _saved_files(options.model, "restore"), _job(options)
+    if options.output.suffix not in _CHECKPOINT_SUFFIXES:
+        raise TransplantError(f"{options.output} must end in one of {', '.join(_CHECKPOINT_SUFFIXES)}.")
+    shards = [it for it in job.checkpoint.glob("*") if it.name == options.output.name]  # where it is a folder
+    check_destinations([options.output], [*job.files, *shards, *saved], lambda _: False)
+    (attempt,) = job.attempts()
+    from transplant.tuning.restore import restore
+
+    return restore(job, attempt(), options.model, options.output)
 
 
 def init(options: Namespace) -> str:

@@ -63,9 +63,56 @@ class LayerError:
     error: float
 
 
+@dataclass(frozen=True)
+class Culprit:
+    """The first layer that differs."""
+
+    name: str
+    type: str
+    where: str  # file and line
+    line: str  # its text, where the file can be read
+
+
+@dataclass(frozen=True)
+class GradientError:
+    """The gradient of one weight, by its key in the checkpoint."""
+
+    weight: str
+    sample: str
+    error: float
+    tolerance: float
+    problem: str = ""
+    vanishes: bool = False  # PyTorch's is zero up to rounding, so the error is relative to its neighbours' gradients
+    replayed: bool = False  # PyTorch differentiated at Keras' activations
+
+    @property
+    def passed(self) -> bool:
+        return not self.problem and self.error <= self.tolerance
+
+    @property
+    def share_of_tolerance(self) -> float:
+        return self.error / self.tolerance
+
+    def __str__(self) -> str:
+        result = f"error {self.error:.1e} {'<=' if self.passed else '>'} {self.tolerance:.1e}"
+        return f"{self.weight} on {self.sample}: {self.problem or result}{' (zero in PyTorch)' * self.vanishes}"
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image output. The three pictures are data URIs."""
+
+    output: str
+    caption: str
+    expected: str
+    got: str
+    difference: str
+    largest_difference: float
+
+
 @dataclass
 class Report:
-    """`passed` is the verdict; `outputs` and `layers` hold the errors."""
+    """`passed` is the verdict; `outputs`, `layers` and `gradients` hold the errors."""
 
     oracle: str
     ports: list[Port]
@@ -74,12 +121,19 @@ class Report:
     details: dict[str, list[str]] = field(default_factory=dict)  # by subject
     notes: list[str] = field(default_factory=list)
     has_choices: bool = False  # the model has operators at which near-ties can occur
-    first_differing: str | None = None  # the layer's name
+    culprit: Culprit | None = None
     diagnosis: str = ""
+    gradients: list[GradientError] = field(default_factory=list)
+    draw_pictures: Callable[[], list[Picture]] = field(default=list, repr=False)
 
     @property
     def passed(self) -> bool:
-        return bool(self.comparisons) and all(it.passed for it in self.comparisons)
+        return bool(self.comparisons) and all(it.passed for rows in (self.comparisons, self.gradients) for it in rows)
+
+    @property
+    def first_differing(self) -> str | None:
+        """The layer's name."""
+        return self.culprit.name if self.culprit else None
 
     @property
     def outputs(self) -> dict[str, float]:
@@ -97,6 +151,30 @@ class Report:
         """Measured on first use."""
         return self.measure_layers()
 
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from transplant.page.document import to_html
+
+        return to_html(self)
+
+    def to_json(self) -> str:
+        from transplant.page.facts import to_json
+
+        return to_json(self)
+
+    def _gradient_lines(self) -> list[str]:
+        failed, count = [it for it in self.gradients if not it.passed], len(self.gradients)
+        if failed:
+            more = [f"  and {len(failed) - 10} more"] * (len(failed) > 10)
+            return [f"Gradients: {len(failed)} of {count} DIFFER", *(f"  {it}" for it in failed[:10]), *more]
+        worst = max(self.gradients, key=lambda it: it.share_of_tolerance)
+        lines = [f"Gradients: all {count} match", f"  the worst is {worst}"]
+        if vanishing := [it.weight for it in self.gradients if it.vanishes]:
+            lines.append(f"  zero up to rounding on both sides: {len(vanishing)}, such as {vanishing[0]}")
+        if any(it.replayed for it in self.gradients):
+            lines.append("  rounding moved activations across kinks or ties, so PyTorch was replayed on Keras' own")
+        return lines
+
     def __str__(self) -> str:
         lines = [*map(str, self.ports), f"Compared with {self.oracle}."]
         for subject in dict.fromkeys(it.subject for it in self.comparisons):
@@ -106,5 +184,6 @@ class Report:
             lines += [f"  {line}" for line in (*own, *self.details.get(subject, []))]
         if self.has_choices:
             lines.append(f"Near-ties replayed: {self.near_ties}.")
+        lines += self._gradient_lines() if self.gradients else []
         lines += [f"Note: {note}" for note in self.notes]
         return "\n".join([*lines, self.diagnosis or ("Parity passed." if self.passed else "Parity failed.")])

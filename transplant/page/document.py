@@ -1,0 +1,146 @@
+"""The report as one self-contained page."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from transplant.page.assets import SCRIPT, STYLE
+from transplant.page.markup import Markup, error_cell, error_text, joined, number_cell, table, tag
+from transplant.page.plot import error_plot
+from transplant.parity.report import Comparison, GradientError, LayerError, Picture, Report
+
+Parts = Iterator[Markup]
+
+
+def to_html(report: Report) -> str:
+    verdict = "Parity passed" if report.passed else "Parity failed"
+    digest = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
+    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{verdict} - transplant"),
+        tag("style", Markup(STYLE)),
+    ]
+    header = tag("header", tag("h1", verdict), _summary(report), class_=None if report.passed else "failed")
+    sections = [_culprit(report), _compared(report), _depth(report), _pictures(report.draw_pictures())]
+    sections += [_gradients(report.gradients), _layers(report)]
+    page = tag("html", tag("head", head), tag("body", header, sections, tag("script", Markup(SCRIPT))), lang="en")
+    return f"<!doctype html>\n{page}\n".encode("ascii", "xmlcharrefreplace").decode()
+
+
+def _summary(report: Report) -> Parts:
+    if report.diagnosis:
+        yield tag("p", report.diagnosis.removeprefix("Parity failed. "))
+    elif exact := [it.error for it in report.comparisons if it.tolerance is not None]:
+        yield tag("p", f"The largest error of an output is {error_text(max(exact))}.")
+    else:
+        yield tag("p", "The file is quantized, so it is measured and not called exact.")
+    yield tag("p", f"Compared with {report.oracle}.")
+
+
+def _culprit(report: Report) -> Parts:
+    if culprit := report.culprit:
+        yield tag("h2", "First layer that differs")
+        yield tag("p", tag("b", culprit.name), f" ({culprit.type}), at {culprit.where}", id="culprit")
+        if culprit.line:
+            yield tag("pre", culprit.line)
+
+
+def _compared(report: Report) -> Parts:
+    yield tag("h2", "What was compared")
+    yield tag("p", "An error is the largest difference, divided by PyTorch's largest magnitude.", class_="hint")
+    headings = ["Model", "Inputs", "Output", "Error", "Tolerance", "Near-ties", "Result"]
+    yield table("comparisons", headings, map(_comparison_row, report.comparisons))
+    rows = (_row(it.role, it.name, it.dtype, _shape(it.shape), _transposition(it.axes)) for it in report.ports)
+    yield table("ports", ["Role", "Name", "Dtype", "Keras shape", "Transposition"], rows)
+    details = [f"{subject}: {line}" for subject, lines in report.details.items() for line in lines]
+    if remarks := [*details, *report.notes]:
+        yield tag("ul", (tag("li", it) for it in remarks))
+
+
+def _comparison_row(it: Comparison) -> Markup:
+    result = "quantized" if it.tolerance is None else "matches" if it.passed else "differs"
+    result += "" if it.agreement is None else f", top-1 agreement {it.agreement:.1%}"
+    tolerance = number_cell(math.inf, "none") if it.tolerance is None else error_cell(it.tolerance)
+    numbers = [error_cell(it.error), tolerance, number_cell(it.near_ties, it.near_ties)]
+    return _row(it.subject, it.sample, it.output, *numbers, _result(it.problem or result), failed=not it.passed)
+
+
+def _depth(report: Report) -> Parts:
+    if report.layers:
+        yield tag("h2", "Error against depth")
+        yield tag("p", "Each Keras layer against PyTorch's, including what earlier layers added.", class_="hint")
+        yield error_plot(report.layers, _culprit_index(report))
+
+
+def _pictures(pictures: Sequence[Picture]) -> Parts:
+    if pictures:
+        yield tag("h2", "Image outputs")
+    for it in pictures:
+        gap = f"Difference over all channels, from 0 (dark) to {error_text(it.largest_difference)} (bright)"
+        shown = [(it.expected, "PyTorch"), (it.got, "Converted"), (it.difference, gap)]
+        figures = (tag("figure", tag("img", src=uri, alt=text), tag("figcaption", text)) for uri, text in shown)
+        yield joined([tag("h3", it.output), tag("p", it.caption, class_="hint")])
+        yield tag("div", figures, class_="pictures")
+
+
+def _gradients(gradients: Sequence[GradientError]) -> Parts:
+    def row(it: GradientError) -> Markup:
+        result = it.problem or ("differs" if not it.passed else "zero up to rounding" if it.vanishes else "matches")
+        numbers = error_cell(it.error), error_cell(it.tolerance)
+        return _row(it.weight, it.sample, *numbers, _result(result), failed=not it.passed)
+
+    if gradients:
+        yield tag("h2", "Gradients")
+        ordered = sorted(gradients, key=lambda it: it.passed)
+        yield table("gradients", ["Weight", "Inputs", "Error", "Tolerance", "Result"], map(row, ordered))
+
+
+def _layers(report: Report) -> Parts:
+    culprit = _culprit_index(report)
+
+    def row(index: int, it: LayerError) -> Markup:
+        return _row(
+            number_cell(index, index + 1),
+            [it.name, tag("small", it.type)],
+            [tag("div", name) for name in it.keras_layers] or "none needed",
+            number_cell(math.prod(it.shape), _shape(it.shape)),
+            number_cell(math.prod(it.shape), _shape([it.shape[axis] for axis in it.axes])),
+            [_transposition(it.axes), (tag("small", rule) for rule in it.weights)],
+            error_cell(it.error),
+            failed=index == culprit,
+            id=f"layer-{index + 1}",
+        )
+
+    if report.layers:
+        yield tag("h2", "Layers")
+        yield tag("p", "Click a heading to sort.", class_="hint")
+        headings = ["#", "PyTorch name", "Keras layer", "PyTorch shape", "Keras shape", "Transposition", "Error"]
+        yield table("layers", headings, (row(*pair) for pair in enumerate(report.layers)))
+
+
+def _culprit_index(report: Report) -> int | None:
+    place = report.culprit and (report.culprit.name, report.culprit.where)
+    return next((index for index, it in enumerate(report.layers) if (it.name, it.where) == place), None)
+
+
+def _row(*cells: Any, failed: bool = False, id: str | None = None) -> Markup:
+    """What is not yet a cell becomes one."""
+    made = (it if isinstance(it, Markup) else tag("td", it) for it in cells)
+    return tag("tr", made, class_="failed" if failed else None, id=id)
+
+
+def _result(text: str) -> Markup:
+    return tag("td", text, class_="result")
+
+
+def _shape(shape: Sequence[Any]) -> str:
+    return f"({', '.join('?' if length is None else str(length) for length in shape)})"
+
+
+def _transposition(axes: Sequence[int]) -> str:
+    return "none" if list(axes) == sorted(axes) else _shape(axes)

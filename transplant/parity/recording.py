@@ -1,0 +1,56 @@
+"""Keeps what a model gave during its check, to draw its image outputs."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from transplant.build.builder import Build
+from transplant.build.values import channels_last_order
+from transplant.page.pictures import picture_of
+from transplant.parity.check import Check
+from transplant.parity.report import Comparison, Picture
+from transplant.parity.samples import Sample
+from transplant.plan import Plan
+
+Shown = tuple[Sample, list[np.ndarray]]
+_MOST_PICTURES = 8
+
+
+class RecordedCheck(Check):
+    """`shown` is the sample that failed, or else the first, with the outputs for it in PyTorch's axes."""
+
+    _first: tuple[Sample, Shown | None] | None = None
+    _latest: Shown | None = None
+
+    @property
+    def shown(self) -> Shown | None:
+        return self._latest if self.failed or not self._first else self._first[1]
+
+    def _measured(
+        self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray] | str, tolerances: list[float] | None
+    ) -> list[Comparison]:
+        self._latest = None if isinstance(got, str) else (replace(sample, expected=expected), got)
+        if self._first is None or self._first[0] is sample:  # a replay of near-ties measures it again
+            self._first = sample, self._latest
+        return super()._measured(sample, expected, got, tolerances)
+
+
+def pictures(plan: Plan, build: Build, subject: str, sample: Sample, outputs: list[np.ndarray]) -> list[Picture]:
+    """Of the outputs that a convolution, pooling or resize makes image-like."""
+    images = {id(it.source): it for it in reversed(build.values.values()) if it.image and None not in it.places}
+    drawn: list[Picture] = []
+    rows = zip(plan.program.graph.outputs.items(), build.output_axes, sample.expected, outputs, strict=False)
+    for (name, ref), axes, expected, got in rows:
+        value = build.values[ref]
+        if value.rank != 4 or got.ndim != 4 or expected.dtype.kind == "c" or len(drawn) == _MOST_PICTURES:
+            continue
+        if axes == channels_last_order(4):
+            order = [0, 1, 2, 3]
+        elif (image := images.get(id(value.source))) and set(image.places) == set(value.places):
+            order = [value.places.index(place) for place in image.places]  # the model may have permuted it since
+        else:
+            continue
+        if got.shape == expected.shape and got.size:
+            caption = f"{subject} on {sample.label}"
+            drawn.append(picture_of(name, caption, expected.transpose(order), got.transpose(order)))
+    return drawn
