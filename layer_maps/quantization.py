@@ -9,6 +9,7 @@ def _scalar(number: Value | float) -> Value | float:
 
 @mapping(
     functions="fake_quantize_per_tensor_affine",
+    aten="fake_quantize_per_tensor_affine transplant::fake_quantize_per_tensor_affine",
     layout=any_order,
     discrete=True,
     sample={"scale": 0.25, "zero_point": 3, "quant_min": 0, "quant_max": 7},
@@ -22,6 +23,7 @@ def per_tensor(
 
 @mapping(
     functions="fake_quantize_per_channel_affine",
+    aten="fake_quantize_per_channel_affine transplant::fake_quantize_per_channel_affine",
     layout=along("axis"),
     discrete=True,
     sample=lambda t: {

@@ -121,7 +121,9 @@ def _stock_layer(
     config |= {"return_sequences": True, "return_state": True}
     paths = ["cell"]
     if len(cells) == 2:
-        kind, config = ctx.layers.Bidirectional, {"layer": kind(**config, name=mode, dtype="float32")}
+        learns = cells[0]["weight_ih"].source.kind == "parameter"  # the wrapper does not pass that on
+        inner = kind(**config, name=mode, dtype="float32", trainable=learns)
+        kind, config = ctx.layers.Bidirectional, {"layer": inner}
         paths = ["forward_layer.cell", "backward_layer.cell"]
     kernel, biases = (GRU_KERNEL, GRU_BIASES) if mode == "gru" else (KERNEL, BIASES)
     weights = {}

@@ -36,7 +36,7 @@ def _grid_sampler(op: Any, input: Any, grid: Any, mode: int, padding: int, corne
 
 @mapping(
     functions="affine_grid",
-    aten="affine_grid_generator",
+    aten="affine_grid_generator transplant::affine_grid",
     sample=lambda t: {"theta": t.noise(2, 2, 3), "size": [t.length, 4, 5, 3], "align_corners": True},
 )
 def affine_grid(ctx: Context, theta: Value, size: list[Length], align_corners: bool | None = False) -> Value:

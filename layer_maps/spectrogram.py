@@ -15,7 +15,7 @@ WINDOWS = {
 
 
 def _register_window(name: str, formula: str) -> None:
-    @mapping(functions=name, sample=lambda t: {"window_length": t.length, "periodic": name == "hann_window"})
+    @mapping(functions=name, sample=lambda t: {"window_length": t.length})
     def window(ctx: Context, window_length: Length, periodic: bool = True, *, dtype: DType | None = None) -> Value:
         return ctx.formula(formula, length=window_length, periodic=periodic, dtype=dtype or "float32")
 
@@ -83,6 +83,7 @@ def _stft(op: Any, *_: Any) -> tuple[str, dict[str, Any]]:
 
 @mapping(
     functions="istft",
+    aten="istft transplant::istft",
     sample=lambda t: {
         "input": t.noise(2, 6, 9) + 1j * t.noise(2, 6, 9),
         "window": t.noise(7).abs() + 0.1,

@@ -33,7 +33,7 @@ def nms(ctx: Context, boxes: Value, scores: Value, iou_threshold: float) -> Valu
 
 
 @mapping(
-    functions="torchvision.ops.roi_align",
+    functions="roi_align=torchvision.ops:roi_align",  # a module has the same path
     aten="",
     layout=channels_last,
     discrete=True,  # a sample stops counting one pixel outside the image, and a region's size may set their number

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from transplant import registry, torch_forms
+from transplant.capture.stand_ins import STAND_INS
 from transplant.capture.stock_modules import TRACEABLE_FORWARDS, shape_rule
 from transplant.errors import UnsupportedError
 from transplant.registry import Form
@@ -188,7 +189,7 @@ def _held_arguments(module: nn.Module, form: Form, passed: set[str]) -> dict[str
 
 
 class GlobalPooling(TorchFunctionMode):
-    """Export pins a size that is used as a pooling window. A window over the whole image needs none."""
+    """Swaps the calls in which export pins a size: `STAND_INS`, and pooling with the whole image as its window."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -205,7 +206,7 @@ class GlobalPooling(TorchFunctionMode):
                 and any(isinstance(it, torch.SymInt) for it in window)
             ):
                 return getattr(nn.functional, f"adaptive_{name}")(given["input"], 1)
-        return func(*args, **kwargs)
+        return STAND_INS.get(func, func)(*args, **kwargs)
 
 
 _CHANGING_OPTIONS = ("padding", "return_indices", "divisor_override")

@@ -88,4 +88,5 @@ TRACEABLE_FORWARDS: dict[str, Callable[[Any], Callable[..., Any] | None]] = {
     "torch.nn.modules.transformer.TransformerEncoder": _encoder_forward,
     "torch.nn.modules.transformer.TransformerDecoder": _decoder_forward,
     "torch.ao.quantization.fake_quantize.FakeQuantize": _fake_quantize_forward,
+    "torch.ao.quantization.fake_quantize.FusedMovingAvgObsFakeQuantize": _fake_quantize_forward,
 }
