@@ -17,6 +17,7 @@ from transplant.mappings import (
 )
 
 KERNEL = Rule("outputs inputs -> inputs outputs")
+PIXEL_KERNEL = Rule("outputs inputs -> 1 1 inputs outputs")
 
 
 @mapping(
@@ -34,8 +35,11 @@ def linear(ctx: Context, input: Value, weight: Value, bias: Value | None = None)
         return linear(ctx, input.unsqueeze(0), weight, bias).squeeze(0)
     units, features = weight.shape
     if ctx.owns(weight, bias) and (bias is None or bias.shape == (units,)) and 0 not in weight.shape:
-        x, weights = ctx.with_length(input, input.rank - 1, features), {"kernel": KERNEL(weight), "bias": bias}
-        return ctx.layer(ctx.layers.Dense, x, units=units, use_bias=bias is not None, weights=weights)
+        x, config = ctx.with_length(input, input.rank - 1, features), {"use_bias": bias is not None}
+        if input.image and input.rank == 4:  # over pixels, Dense would wrap its product in a transpose and reshapes
+            weights = {"kernel": PIXEL_KERNEL(weight), "bias": bias}
+            return ctx.layer(ctx.layers.Conv2D, x, filters=units, kernel_size=1, weights=weights, **config)
+        return ctx.layer(ctx.layers.Dense, x, units=units, weights={"kernel": KERNEL(weight), "bias": bias}, **config)
     template = "matmul(x, weight, transpose_b=True)" + ("" if bias is None else " + bias")
     return ctx.formula(template, x=input, weight=weight, bias=bias)
 

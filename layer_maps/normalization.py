@@ -98,7 +98,9 @@ def batch_norm(
     "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
     "_native_batch_norm_legit_functional"
 )
-def _batch_norm(op: Any, *_: Any) -> tuple[str, dict[str, Any]]:
+def _batch_norm(op: Any, *_: Any) -> tuple[str, dict[str, Any]] | None:
+    if op.uses(1) or op.uses(2):  # the statistics that it saves for the backward pass
+        return None
     return "batch_norm", {"running_mean": None, "running_var": None, **op.arguments}
 
 

@@ -22,6 +22,10 @@ OutputSize = Length | list[Length | None]
 WINDOW = {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}
 
 
+def _has_indices(arguments: dict[str, Any]) -> bool:
+    return bool(arguments.get("return_indices"))
+
+
 def _window(x: Value, kernel_size: Any, stride: Any, padding: Any) -> list[list[Any]]:
     return [per_axis(it, x.rank - 2) for it in (kernel_size, kernel_size if stride in (None, []) else stride, padding)]
 
@@ -58,7 +62,7 @@ def _custom(ctx: Context, layer: str, kernel: str, x: Value, **config: Any) -> A
     return ctx.formula(f"{kernel}(x, {', '.join(f'{name}={name}' for name in config)})", x=x, **config)
 
 
-@mapping(modules="MaxPool{n}d", functions="max_pool{n}d", layout=channels_last, sample=WINDOW)
+@mapping(modules="MaxPool{n}d", functions="max_pool{n}d", layout=channels_last, discrete=_has_indices, sample=WINDOW)
 def max_pool(
     ctx: Context,
     input: Value,
@@ -214,6 +218,7 @@ def adaptive_avg_pool(ctx: Context, input: Value, output_size: OutputSize) -> Va
 @mapping(
     modules="AdaptiveMaxPool{n}d",
     functions="adaptive_max_pool{n}d",
+    discrete=_has_indices,
     aten="",
     layout=channels_last,
     sample={"output_size": 3},

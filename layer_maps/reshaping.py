@@ -157,7 +157,7 @@ def _cuts(old: list[Any], new: list[Any], runs: list[list[int]]) -> list[int] | 
 def _view(op: Any, input: Any, shape: Any, *_: Any) -> Any:
     if isinstance(shape, str):
         return None  # a view as another dtype reads the bits
-    return "reshape", {"input": input, "shape": op.result.shape}
+    return input if input.shape == op.result.shape else ("reshape", {"input": input, "shape": op.result.shape})
 
 
 @mapping(functions="flatten", aten="flatten ravel", layout=own_tags, view=True, sample={"start_dim": 2})

@@ -84,10 +84,9 @@ def from_yaml(text, weights, folder, **options):
 def count_transposes(model):
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in model.inputs]
     traced = tf.function(lambda *xs: model(list(xs) if len(xs) > 1 else xs[0]), autograph=False)
-    graph = traced.get_concrete_function(*specs).graph.as_graph_def()
-    return sum(
-        node.op == "Transpose" for node in (*graph.node, *(it for f in graph.library.function for it in f.node_def))
-    )
+    transposes = [it for it in traced.get_concrete_function(*specs).graph.get_operations() if it.type == "Transpose"]
+    # Keras' Dense holds a transpose that moves nothing.
+    return sum("Tensordot" not in it.name for it in transposes)
 
 
 def custom_layers(model):

@@ -36,6 +36,8 @@ def load_keras() -> Any:
         import tensorflow as tf
 
         tf.config.list_physical_devices()  # the search for a GPU is noisy too
+    # Keras compiles each grouped convolution anew, and TensorFlow takes that for the user's mistake.
+    tf.get_logger().addFilter(lambda record: "_conv_xla" not in record.getMessage())
     if keras.backend.backend() != "tensorflow":
         raise TransplantError(
             f"Keras is already running on {keras.backend.backend()}, and transplant builds TensorFlow models. "

@@ -38,9 +38,10 @@ class ParityError(TransplantError):
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing where no known word is close."""
-    by_lower_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
-    return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""
+    names = list(known)
+    close = difflib.get_close_matches(str(word).lower(), {name.lower() for name in names}, n=1)
+    spellings = [name for name in names if name.lower() in close]
+    return f" Did you mean '{difflib.get_close_matches(str(word), spellings, n=1, cutoff=0)[0]}'?" if close else ""
 
 
 def first_line(problem: BaseException) -> str:

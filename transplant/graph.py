@@ -37,6 +37,11 @@ class Node:
     def title(self) -> str:
         return f"{self.where}: {self.label} ({self.form.name})"
 
+    @property
+    def is_discrete(self) -> bool:
+        rule = self.form.mapping.discrete
+        return bool(rule(self.arguments) if callable(rule) else rule)
+
     def reads(self) -> Iterator[Ref]:
         yield from leaves(self.arguments, Ref)
         for expression in leaves(self.arguments, Expression):

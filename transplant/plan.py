@@ -1,6 +1,5 @@
 """Everything that is settled before Keras is loaded: the graph, its weights, and what PyTorch makes of them."""
 
-import glob
 import logging
 import math
 from collections.abc import Sequence
@@ -48,7 +47,7 @@ def bind_program(spec: Spec, graph: Graph, weights: Weights) -> tuple[Program, W
     """The graph with its weights, every tensor accounted for; the weights with their ties; and notes."""
     weights = weights.with_ties(spec.tied) if spec.tied else weights
     modules, expected = binding.bind(graph, weights)
-    notes = account(weights, expected, [*spec.ignore, *map(glob.escape, [*spec.tied, *spec.tied.values()])])
+    notes = account(weights, expected, spec.ignore)
     binding.check_patterns(spec, weights)
     return Program(graph, modules, weights), weights, notes
 

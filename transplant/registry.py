@@ -28,7 +28,8 @@ class Mapping:
     weights: tuple[str, ...]
     told: dict[str, Told]
     switches: dict[str, str]
-    discrete: bool
+    discrete: bool | Callable[[dict[str, Any]], Any]
+    open_ties: bool
     view: bool
     whole: bool | str
     sample: Any
@@ -82,7 +83,8 @@ def mapping(
     weights: str = "",
     told: dict[str, Told] | None = None,
     switches: dict[str, str] | None = None,
-    discrete: bool = False,
+    discrete: bool | Callable[[dict[str, Any]], Any] = False,
+    open_ties: bool = False,
     view: bool = False,
     whole: bool | str = False,
     sample: Any = None,
@@ -103,6 +105,9 @@ def mapping(
         switches: Constructor flags, each with the tensor that it turns on. They are never inferred from a
             checkpoint, where a lost tensor would then pass for a choice.
         discrete: The result jumps where its input crosses a threshold, so parity looks for near-ties here.
+            May be a function of the arguments that the spec gives.
+        open_ties: The results are values and their indices along `dim`, and among equal values PyTorch leaves the
+            index open, as in `topk`.
         view: The result shares its input's memory in PyTorch.
         whole: Capture keeps a module of these classes as one layer, with the arguments that its attributes hold.
             Always so for a class that is passed itself. A class's dotted path stands for that class instead.
@@ -112,7 +117,16 @@ def mapping(
     def register(build: Build) -> Build:
         is_whole = whole or any(isinstance(it, type) for it in modules)
         entry = Mapping(
-            build, layout, tuple(weights.split()), told or {}, switches or {}, discrete, view, is_whole, sample
+            build,
+            layout,
+            tuple(weights.split()),
+            told or {},
+            switches or {},
+            discrete,
+            open_ties,
+            view,
+            is_whole,
+            sample,
         )
         for name, parameter in entry.signature.parameters.items():
             if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):

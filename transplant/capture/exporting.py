@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,8 @@ from transplant.capture.opaque import GlobalPooling
 from transplant.errors import TransplantError, UnsupportedError, first_line
 from transplant.parity import samples
 from transplant.spec.model import Input, axis_bounds, axis_sizes
+
+_MOST_OTHER_SIZES = 3
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,23 @@ def export(flat: Flat, example: Sequence[torch.Tensor], inputs: dict[str, Input]
     bounds = axis_bounds(inputs)
     # Export takes a size of 1 for a fixed one.
     sizes = {axis: size + (size == 1 and bounds[axis].allow(2)) for axis, size in axis_sizes(inputs).items()}
+    exported = _export_at(flat, example, inputs, sizes)
+    if _merges_axes(exported):  # as a square example can make it do
+        unequal = (it for it in samples.other_sizes(inputs) if len({1, *it.values()}) > len(it))
+        for other in itertools.islice(unequal, _MOST_OTHER_SIZES):
+            with contextlib.suppress(UnsupportedError):
+                return _export_at(flat, example, inputs, other)
+    return exported
+
+
+def _merges_axes(exported: Exported) -> bool:
+    equal = (it.condition for it in exported.guards if it.condition.is_Equality and not it.is_users)
+    return any(len({exported.axes.get(symbol) for symbol in it.free_symbols}) > 1 for it in equal)
+
+
+def _export_at(
+    flat: Flat, example: Sequence[torch.Tensor], inputs: dict[str, Input], sizes: dict[str, int]
+) -> Exported:
     tensors = tuple(map(samples.tiled, example, samples.shapes_at(inputs, sizes)))
     free = [[isinstance(axis, str) and sizes[axis] > 1 for axis in it.shape] for it in inputs.values()]
     dynamic = tuple({index: torch.export.Dim.AUTO for index, it in enumerate(row) if it} or None for row in free)

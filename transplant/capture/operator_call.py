@@ -15,7 +15,17 @@ from transplant.registry import Form, admits, takes_list
 from transplant.spec.arguments import choices
 
 # These say where and how a result is stored or computed, never what its numbers are.
-_PLACEMENT = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "copy", "cudnn_enabled", "cudnn_enable", "implicit"}
+_PLACEMENT = {
+    "device",
+    "layout",
+    "pin_memory",
+    "memory_format",
+    "non_blocking",
+    "copy",
+    "cudnn_enabled",
+    "cudnn_enable",
+    "implicit",
+}
 
 
 class OperatorCall:

@@ -33,7 +33,9 @@ class _WriteGuard(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         schema = getattr(func, "_schema", None)
-        for index, argument in enumerate(schema.arguments if schema and schema.is_mutable else ()):
+        # An observer declares writes even when it is off. Its buffers are our own copies, compared after the run.
+        writes = schema and schema.is_mutable and schema.name != "aten::_fused_moving_avg_obs_fq_helper"
+        for index, argument in enumerate(schema.arguments if writes else ()):
             if argument.alias_info and argument.alias_info.is_write:
                 for tensor in leaves(args[index] if index < len(args) else kwargs.get(argument.name), torch.Tensor):
                     if name := self.names.get(_memory(tensor)):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 
 @keras.saving.register_keras_serializable("transplant")
@@ -27,7 +28,7 @@ class Weight(keras.layers.Layer):
         self.built = True
 
     def call(self, anchor: Any) -> Any:
-        return keras.ops.convert_to_tensor(self.value)
+        return tf.convert_to_tensor(self.value)
 
     def compute_output_spec(self, anchor: Any) -> Any:
         return keras.KerasTensor(self.shape, self.value_dtype)

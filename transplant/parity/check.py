@@ -31,7 +31,7 @@ class Check:
         self.details: list[str] = []
         self.failed: Sample | None = None
         self.weights: list[np.ndarray] = []  # of a Keras file that failed
-        self.has_choices = any(node.form.mapping.discrete for node in oracle.program.nodes)
+        self.has_choices = any(node.is_discrete for node in oracle.program.nodes)
 
     def exact(self, samples: list[Sample], hides_choices: bool = False, may_shrink: bool = True) -> None:
         for sample in samples:

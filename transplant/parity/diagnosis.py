@@ -45,6 +45,12 @@ def diagnose(oracle: Oracle, build: Build, sample: Sample) -> tuple[Node | None,
             f"The first layer that differs is {first.title}: error {lockstep.errors[first]:.1e} on PyTorch's own "
             "inputs. Its weights were changed, or its mapping is wrong for these arguments."
         )
+    if (noise := max(oracle.noise(sample))) >= measure.LARGEST_NOISE:
+        return None, (
+            f"Each Keras layer matches on PyTorch's own inputs, but on {sample.label} PyTorch differs from itself by "
+            f"{noise:.1e} between float32 and float64, so nothing can be proved there. Give the input a 'range' in "
+            "the config, or a realistic example."
+        )
     if worst and lockstep.errors[worst] > measure.TOLERANCE / 20:
         return worst, (
             "No layer passes the tolerance alone, but their errors add up. The largest, "

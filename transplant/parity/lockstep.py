@@ -44,7 +44,7 @@ class Lockstep:
         steps = self.build.steps[node]
         for step in steps:
             step.replay(self._keras)
-        if node.form.mapping.discrete and not self.isolate:
+        if node.is_discrete and not self.isolate:
             self._adopt_choices(node, values)
         computed = [ref for ref in node.outputs if not self.build.values[ref].is_stored]
         if computed:
@@ -67,6 +67,8 @@ class Lockstep:
         if not measure.agree([to_numpy(values[ref]) for ref in theirs], list(theirs.values())):
             return
         results = self.program.call(node, lambda ref: from_numpy(theirs[ref]) if ref in theirs else values[ref])
+        if node.form.mapping.open_ties and len(node.outputs) > 1:
+            results[1] = self._equally_right(node, from_numpy(next(iter(theirs.values()))), results)
         only_floats = all(result.is_floating_point() for result in results)
         for ref, result in zip(node.outputs, results, strict=False):
             own = values[ref]
@@ -77,6 +79,19 @@ class Lockstep:
                 jumped = _jumps(own, result)
                 self.near_ties += int(jumped.sum())
                 values[ref] = torch.where(jumped, result, own)
+
+    def _equally_right(self, node: Node, candidates: torch.Tensor, results: list[torch.Tensor]) -> torch.Tensor:
+        """Keras' indices where they are distinct and pick exactly the values that PyTorch picks, else PyTorch's."""
+        indices, axis = from_numpy(self._read(node.outputs[1])), node.arguments.get("dim", -1)
+        if indices.shape != results[1].shape or not candidates.ndim:
+            return results[1]
+        along = indices if indices.ndim == candidates.ndim else indices.unsqueeze(axis)
+        if (
+            not ((along >= 0) & (along < candidates.shape[axis])).all()
+            or not along.sort(axis).values.diff(dim=axis).all()
+        ):
+            return results[1]
+        return indices if torch.equal(candidates.gather(axis, along).reshape(indices.shape), results[0]) else results[1]
 
     def _feed(self, ref: Ref, tensor: torch.Tensor) -> None:
         value = self.build.values[ref]
@@ -109,7 +124,7 @@ def shows_near_tie(program: Program, inputs: Tensors) -> bool:
 
     def observe(node: Node, values: Values) -> None:
         nonlocal found
-        for _ in range(4 if node.form.mapping.discrete and not found else 0):
+        for _ in range(4 if node.is_discrete and not found else 0):
             results = program.call(node, lambda ref: nudged(values[ref]))
             pairs = [(values[ref], result) for ref, result in zip(node.outputs, results, strict=False)]
             found = found or any(own.shape != new.shape or bool(_jumps(own, new).any()) for own, new in pairs)

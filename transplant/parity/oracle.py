@@ -25,7 +25,7 @@ class Oracle:
         self.generator = torch.Generator().manual_seed(seed)
         self.samples: list[Sample] = []
         self.notes: list[str] = []
-        self._tolerances: dict[Sample, list[float]] = {}
+        self._noise: dict[Sample, list[float]] = {}
 
     @property
     def description(self) -> str:
@@ -125,14 +125,18 @@ class Oracle:
                 sizes = wanted
                 yield sample
 
-    def tolerances(self, sample: Sample) -> list[float]:
-        if sample not in self._tolerances:
+    def noise(self, sample: Sample) -> list[float]:
+        """For each output, PyTorch's float32 result against its own in float64."""
+        if sample not in self._noise:
             try:
                 pairs = zip(self.run_spec(sample.inputs, double=True), self.run_spec(sample.inputs), strict=True)
-                self._tolerances[sample] = [measure.tolerance_for(measure.error(*pair)) for pair in pairs]
+                self._noise[sample] = [measure.error(*pair) for pair in pairs]
             except TransplantError:  # some operators have no double-precision kernel
-                self._tolerances[sample] = [measure.TOLERANCE] * len(sample.expected)
-        return self._tolerances[sample]
+                self._noise[sample] = [0.0] * len(sample.expected)
+        return self._noise[sample]
+
+    def tolerances(self, sample: Sample) -> list[float]:
+        return [measure.tolerance_for(noise) for noise in self.noise(sample)]
 
     def note_weak_checks(self, names: list[str], fresh: Sample | None) -> None:
         example = self.samples[0]

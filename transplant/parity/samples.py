@@ -77,8 +77,9 @@ def other_sizes(inputs: dict[str, Input]) -> Iterator[Sizes]:
 
     def options(axis: str, position: int) -> list[int]:
         size, step = sizes[axis], bounds[axis].multiple_of
-        odd = size + 1 + size % 2 + 2 * (position % 2)
-        wanted = [odd, size + 8, size + 32, size * 2, size + step, size - step, size // 2]
+        apart = 1 + position % 2  # so that a square example does not stay square
+        odd = size + size % 2 + 2 * apart - 1
+        wanted = [odd, size + 8 * apart, size + 32 * apart, size * 2, size + step, size - step, size // 2]
         wanted = [size + 1] * 3 + wanted[3:] if axis in leading and step == 1 else wanted
         allowed = [it for it in wanted if it != size and bounds[axis].allow(it)]
         return allowed + allowed[-1:] * (len(wanted) - len(allowed)) or [size] * len(wanted)

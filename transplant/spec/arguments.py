@@ -1,5 +1,6 @@
 """Checks a layer's arguments against the annotations of its build function."""
 
+import re
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from transplant.build.sizes import Size
 from transplant.build.values import Value
 from transplant.errors import SpecError, did_you_mean
 from transplant.graph import Expression, Ref
+from transplant.spec.document import Plain, literal
 from transplant.spec.fields import shown
 from transplant.spec.inputs import dtype_named
 
@@ -67,6 +69,8 @@ def coerce(name: str, given: Any, annotation: Any, scope: Scope) -> Any:
             return word
         if str in options:
             return given
+        if items is not None and re.fullmatch(r"[(\[][-\d., ]*[)\]]", given) and "," in given:  # a tuple in quotes
+            return coerce(name, [literal(Plain(it)) for it in re.findall(r"[-\d.]+", given)], annotation, scope)
         if Value in options and (Size not in options or scope.has_tensor(given) or given.isidentifier()):
             if Size not in options or scope.has_tensor(given):
                 return scope.tensor(given)

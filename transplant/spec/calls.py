@@ -29,7 +29,11 @@ def spec_arguments(form: Form) -> dict[str, Any]:
     mapping, hidden = form.mapping, weight_parameters(form)
     known = {name: it.annotation for name, it in mapping.signature.parameters.items() if name not in hidden}
     if form.is_module:
-        known = {**dict.fromkeys(mapping.told, Any), **dict.fromkeys(mapping.switches, bool), **known}
+        known = {
+            **dict.fromkeys(mapping.told, bool | int | list[int]),
+            **dict.fromkeys(mapping.switches, bool),
+            **known,
+        }
     return known
 
 

@@ -38,7 +38,9 @@ def parse_inputs(section: Fields) -> dict[str, Input]:
             if isinstance(axis, str):
                 limit = bounds.get(axis, Bounds())
                 if not limit.allow(sizes.setdefault(axis, default_size(position, limit))):
-                    raise fields[name].fail("example", f"'{axis}' is {sizes[axis]} here, but must be {limit}.")
+                    raise fields[name].fail(
+                        "example", f"'{axis}' is {sizes[axis]} here, but must be {str(limit) or 'at least 1'}."
+                    )
         it.example = [sizes[axis] if isinstance(axis, str) else axis for axis in it.shape]
         try:
             check_example_size(it)
@@ -108,7 +110,7 @@ def with_sizes(inputs: dict[str, Input], sizes: dict[str, int]) -> dict[str, Inp
 
 
 def _is_size(thing: Any) -> bool:
-    return type(thing) is int and thing > 0
+    return type(thing) is int and thing >= 0
 
 
 def _are_numbers(things: list[Any]) -> bool:
@@ -146,7 +148,7 @@ def _parse_bounds(axes: Fields, axis: str, shape: list[Any]) -> Bounds:
         raise axes.fail(axis, f"The shape has no axis '{axis}'.{did_you_mean(axis, map(str, shape))}")
     fields = axes.mapping(axis, ("min", "max", "multiple_of"))
     for key in fields.table:
-        if not _is_size(fields.value(key)):
+        if not _is_size(fields.value(key)) or not fields.value(key):
             raise fields.wrong(key, "a whole number above 0")
     return Bounds(**{key: fields.value(key) for key in fields.table})
 

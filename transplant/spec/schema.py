@@ -14,7 +14,7 @@ from transplant.spec.parse import LAYER_KEYS
 _TYPES = {int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _NAME = {"type": ["string", "number"]}
 _NAMES = {"anyOf": [_NAME, {"type": "array", "items": _NAME}]}
-_SIZE = {"type": "integer", "minimum": 1}
+_SIZE = {"type": "integer", "minimum": 0}
 _LAYERS = {"type": "array", "items": {"$ref": "#/definitions/layer"}}
 
 
@@ -46,12 +46,10 @@ def _rule(forms: list[Form]) -> dict[str, Any]:
         if name in arguments and parameter.default is not inspect.Parameter.empty:
             arguments[name]["default"] = parameter.default
     extra = ("inplace", "file", "key") if forms[0].name == "tensor" else ("inplace",)
+    common = f"^({'|'.join((*LAYER_KEYS, *extra))})$"
     return {
         "if": {"properties": {"type": {"enum": [form.name for form in forms]}}, "required": ["type"]},
-        "then": {
-            "properties": {**dict.fromkeys((*LAYER_KEYS, *extra), True), **arguments},
-            "additionalProperties": False,
-        },
+        "then": {"properties": arguments, "patternProperties": {common: True}, "additionalProperties": False},
     }
 
 

@@ -1,0 +1,147 @@
+"""What cannot be reproduced is refused, with the model's own line."""
+
+import pytest
+import torch
+from conversion_checks import Net, converted, function
+from torch import nn
+
+import transplant
+
+X = torch.randn(2, 3, 8, 10)
+FREE = [("batch", 3, "height", "width")]
+
+
+def refusal(model, *inputs, **options):
+    with pytest.raises(transplant.UnsupportedError) as caught:
+        transplant.convert(model, inputs or (X,), **options)
+    assert caught.value.exit_status == 3
+    return str(caught.value)
+
+
+def test_all_unmapped_operators_come_at_once():
+    class Head(nn.Module):
+        def forward(self, x):
+            return torch.linalg.eigvalsh(x[..., :8]) + torch.linalg.eigvalsh(x[..., 2:])
+
+    message = refusal(Net(lambda m, x: (m.head(x), torch.special.airy_ai(x)), head=Head()))
+    assert "linalg_eigvalsh, 2 times" in message
+    assert "special_airy_ai, 1 time" in message
+    assert f"in head at {__file__}:" in message
+    assert "return torch.linalg.eigvalsh" in message
+    assert "--plugin" in message
+
+
+def test_a_branch_on_values():
+    def run(x):
+        if x.sum() > 0:
+            return x
+        return -x
+
+    message = refusal(function(run))
+    assert "`if x.sum() > 0:`" in message
+    assert "torch.where" in message
+
+
+def on_height(x):
+    if x.shape[2] > 20:
+        return x * 2
+    return x
+
+
+def on_parity(x):
+    if x.shape[3] % 2:
+        return x * 2
+    return x
+
+
+def on_batch(x):
+    if x.shape[0] == 1:
+        return x * 2
+    return x
+
+
+@pytest.mark.parametrize(
+    ("run", "line", "axes"),
+    [
+        (on_height, "if x.shape[2] > 20:", {"height": {"max": 20}}),
+        (on_parity, "if x.shape[3] % 2:", {"width": {"multiple_of": 2}}),
+        (on_batch, "if x.shape[0] == 1:", {"batch": {"min": 2}}),
+    ],
+)
+def test_a_branch_on_a_dynamic_size_needs_a_bound(run, line, axes):
+    assert f"`{line}`" in refusal(function(run), shapes=FREE)
+    assert f"'{next(iter(axes))}' must be" in str(converted(function(run), X, shapes=FREE, axes=axes).report)
+
+
+def test_a_branch_too_large_to_try():
+    assert "too large to try" in refusal(function(lambda x: x * 2 if x.shape[2] > 10**7 else x), shapes=FREE)
+
+
+def test_a_size_check_that_only_raises_is_no_branch():
+    def run(x):
+        assert x.shape[2] % 4 == 0
+        return x * 2
+
+    converted(function(run), X, shapes=FREE, on=[torch.randn(1, 3, 12, 5)])
+
+
+def test_without_shapes_the_batch_is_fixed_where_the_model_needs_that():
+    result = converted(function(on_batch), X[:1])
+    assert result.model.inputs[0].shape[0] == 1
+    assert "first axis is fixed" in str(result.report)
+
+
+def test_an_axis_that_the_model_fixes():
+    def run(m, x):
+        x = x.relu()
+        return m.fc(x)
+
+    message = refusal(Net(run, fc=nn.Linear(10, 2)), shapes=FREE)
+    assert "fixes the axis 'width'" in message
+    assert "`return m.fc(x)`" in message
+
+
+def count_calls(m, x):
+    m.calls += 1
+    return x
+
+
+def replace_buffer(m, x):
+    m.calls = m.calls + x.mean()
+    return x
+
+
+@pytest.mark.parametrize("run", [count_calls, replace_buffer])
+def test_a_written_buffer(run):
+    model = Net(run, calls=torch.zeros(()))
+    assert "writes 'calls'" in refusal(model)
+    assert model.calls == 0
+
+
+def test_a_written_parameter_is_refused_before_it_changes():
+    model = nn.Embedding(5, 3, max_norm=0.1)
+    before = model.weight.clone()
+    assert "writes 'weight'" in refusal(model, torch.tensor([[1, 2]]))
+    assert torch.equal(model.weight, before)
+
+
+@pytest.mark.parametrize("run", [lambda x: x + torch.randn_like(x), lambda x: nn.functional.dropout(x, 0.5)])
+def test_randomness_in_eval_mode(run):
+    assert "random" in refusal(function(run))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"module": {"weight": X}}, "Expected a torch.nn.Module"),
+        ({"example_inputs": (X[0, 0, 0],)}, "fails on the example"),
+        ({"example_inputs": (X.numpy(),)}, "hold no tensor"),
+        ({"shapes": ("batch", 3, 8, 10)}, "a tuple for each input"),
+        ({"shapes": [("batch", 4, 8, 10)]}, "fits the shape"),
+        ({"axes": {"hieght": {"min": 2}}}, "does not name"),
+        ({"layout": "nhwc"}, "'channels_last' or 'torch'"),
+    ],
+)
+def test_bad_arguments(arguments, words):
+    with pytest.raises(transplant.TransplantError, match=words):
+        transplant.convert(**{"module": nn.Conv2d(3, 2, 1), "example_inputs": (X,), **arguments})
