@@ -1,5 +1,7 @@
 """Fake quantization, which leaves floats on the levels of a quantized tensor."""
 
+from typing import Any
+
 from transplant.mappings import Context, Value, along, any_order, kind_of, mapping
 
 
@@ -17,7 +19,12 @@ def _scalar(number: Value | float) -> Value | float:
 def per_tensor(
     ctx: Context, input: Value, scale: Value | float, zero_point: Value | int, quant_min: int, quant_max: int
 ) -> Value:
-    given = {"scale": _scalar(scale), "zero_point": _scalar(zero_point), "low": quant_min, "high": quant_max}
+    given: dict[str, Any] = {
+        "scale": _scalar(scale),
+        "zero_point": _scalar(zero_point),
+        "low": quant_min,
+        "high": quant_max,
+    }
     return ctx.formula("fake_quantize(x, scale, zero_point, low, high)", x=input, **given)
 
 
@@ -37,6 +44,6 @@ def per_channel(
 ) -> Value:
     for _ in range(axis + 1, input.rank):
         scale, zero_point = scale.unsqueeze(-1), zero_point.unsqueeze(-1)
-    given = {"scale": scale, "zero_point": zero_point, "low": quant_min, "high": quant_max}
+    given: dict[str, Any] = {"scale": scale, "zero_point": zero_point, "low": quant_min, "high": quant_max}
     fractional = kind_of(zero_point.dtype) == "float"
     return ctx.formula("fake_quantize(x, scale, zero_point, low, high, first)", x=input, first=fractional, **given)

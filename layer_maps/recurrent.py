@@ -93,7 +93,8 @@ def _layers(
         output, *last = _layers(ctx, mode, x.unsqueeze(0), [it.unsqueeze(1) for it in first], weights, True, dropout)
         return [output.squeeze(0), *(it.squeeze(1) for it in last)]
     order = (0, 1, 2) if batch_first else (1, 0, 2)
-    x, count, last = x.permute(order), _layer_count(weights), []
+    x, count = x.permute(order), _layer_count(weights)
+    ends: list[list[Value]] = []
     for index in range(count):
         suffixes = [it for it in (f"_l{index}", f"_l{index}_reverse") if f"weight_ih{it}" in weights]
         cells = [{key.removesuffix(end): it for key, it in weights.items() if key.endswith(end)} for end in suffixes]
@@ -104,10 +105,10 @@ def _layers(
             x = ctx.call("Dropout", x, dropout) if index else x
         with part(ctx, f"l{index}" if count > 1 else ""):
             is_stock = "weight_hr" not in cells[0] and ctx.owns(*(it for cell in cells for it in cell.values()))
-            x, ends = (_stock_layer if is_stock else _loops)(ctx, mode, x, states, cells)
-        last += ends
+            x, own_ends = (_stock_layer if is_stock else _loops)(ctx, mode, x, states, cells)
+        ends += own_ends
     with part(ctx, "state"):
-        return [x.permute(order), *(ctx.call("stack", list(it)) for it in zip(*last, strict=True))]
+        return [x.permute(order), *(ctx.call("stack", list(it)) for it in zip(*ends, strict=True))]
 
 
 def _stock_layer(
@@ -126,7 +127,7 @@ def _stock_layer(
         kind, config = ctx.layers.Bidirectional, {"layer": inner}
         paths = ["forward_layer.cell", "backward_layer.cell"]
     kernel, biases = (GRU_KERNEL, GRU_BIASES) if mode == "gru" else (KERNEL, BIASES)
-    weights = {}
+    weights: dict[str, Any] = {}
     for path, cell in zip(paths, cells, strict=True):
         weights[f"{path}.kernel"] = kernel(cell["weight_ih"])
         weights[f"{path}.recurrent_kernel"] = kernel(cell["weight_hh"])
@@ -147,7 +148,11 @@ def _loops(
     for backwards, (cell, first) in enumerate(zip(cells, states, strict=True)):
         with part(ctx, "ih"):
             from_input = ctx.call("linear", x, cell["weight_ih"], cell.get("bias_ih")).permute((1, 0, 2))
-        given = {"weight": cell["weight_hh"], "bias": cell.get("bias_hh"), "projection": cell.get("weight_hr")}
+        given: dict[str, Any] = {
+            "weight": cell["weight_hh"],
+            "bias": cell.get("bias_hh"),
+            "projection": cell.get("weight_hr"),
+        }
         template = "recur(mode, x, states, weight, bias, projection, backwards)"
         runs.append(ctx.formula(template, mode=mode, x=from_input, states=first, backwards=bool(backwards), **given))
     with part(ctx, "directions"):

@@ -24,7 +24,7 @@ def grid_sample(
     padding_mode: GridPadding = "zeros",
     align_corners: bool | None = False,
 ) -> Value:
-    options = {"mode": mode, "padding_mode": padding_mode, "align_corners": bool(align_corners)}
+    options: dict[str, Any] = {"mode": mode, "padding_mode": padding_mode, "align_corners": bool(align_corners)}
     return ctx.layer(ctx.custom.GridSample, [input, grid], **options)
 
 
@@ -57,7 +57,7 @@ _one_image = replace(channels_last, present=lambda arguments, _: channels_last.p
 def unfold(
     ctx: Context, input: Value, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1
 ) -> Value:
-    window = {"size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
+    window: dict[str, Any] = {"size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
     return ctx.formula("unfold(x, size, dilation, padding, stride)", x=input, **window)
 
 
@@ -83,7 +83,7 @@ def fold(
     padding: Ints = 0,
     stride: Ints = 1,
 ) -> Value:
-    window = {"size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
+    window: dict[str, Any] = {"size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
     patches = input.with_rank(3).permute((0, 2, 1))
     image = ctx.formula("fold(x, lengths, size, dilation, padding, stride)", x=patches, lengths=output_size, **window)
     image = replace(image.permute((0, 3, 1, 2)), image=True)

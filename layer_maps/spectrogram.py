@@ -104,8 +104,10 @@ def istft(
     return_complex: bool = False,
 ) -> Value:
     """`onesided` only says what the input's shape shows too. A real result reads the first half in either case."""
-    spectra, norm = input.with_rank(3).permute((0, 2, 1)), "ortho" if normalized else None
-    frames = transformed(ctx, "ifft" if return_complex else "irfft", spectra, [n_fft], [2], norm)
+    spectra = input.with_rank(3).permute((0, 2, 1))
+    frames = transformed(
+        ctx, "ifft" if return_complex else "irfft", spectra, [n_fft], [2], "ortho" if normalized else None
+    )
     window = ctx.cast(_frame_window(ctx, window, n_fft, win_length, frames.dtype), frames.dtype)
     start = n_fft // 2 if center else 0
     template = (
@@ -114,7 +116,13 @@ def istft(
         "y = slice_axis(total, 1, start, end) / slice_axis(cover, 1, start, end);"
     )
     end = -start or None if length is None else start + length
-    sizes = {"hop": hop_length or n_fft // 4, "n_fft": n_fft, "start": start, "end": end, "length": length}
+    sizes: dict[str, Any] = {
+        "hop": hop_length or n_fft // 4,
+        "n_fft": n_fft,
+        "start": start,
+        "end": end,
+        "length": length,
+    }
     y = ctx.formula(
         template + ("y" if length is None else "fit_last_axis(y, length)"), x=frames, window=window, **sizes
     )

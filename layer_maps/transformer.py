@@ -29,7 +29,9 @@ class _Layer:
     norm_first: bool
 
     def attend(self, name: str, x: Value, memory: Value | None = None, **masks: Any) -> Value:
-        own = {key.removeprefix(f"{name}."): it for key, it in self.weights.items() if key.startswith(f"{name}.")}
+        own: dict[str, Any] = {
+            key.removeprefix(f"{name}."): it for key, it in self.weights.items() if key.startswith(f"{name}.")
+        }
         options = {"need_weights": False, "dropout": self.dropout, "batch_first": self.batch_first, **masks}
         with part(self.ctx, name):
             return self.ctx.call("MultiheadAttention", x, memory or x, memory or x, own, self.nhead, **options)[0]
@@ -78,7 +80,7 @@ def encoder_layer(
     norm_first: bool = False,
 ) -> Value:
     layer = _Layer(ctx, weights, nhead, dropout, activation, layer_norm_eps, batch_first, norm_first)
-    masks = {"attn_mask": src_mask, "key_padding_mask": src_key_padding_mask, "is_causal": is_causal}
+    masks: dict[str, Any] = {"attn_mask": src_mask, "key_padding_mask": src_key_padding_mask, "is_causal": is_causal}
     return layer.run(src, functools.partial(layer.attend, "self_attn", memory=None, **masks))
 
 
@@ -114,8 +116,12 @@ def decoder_layer(
     norm_first: bool = False,
 ) -> Value:
     layer = _Layer(ctx, weights, nhead, dropout, activation, layer_norm_eps, batch_first, norm_first)
-    own = {"attn_mask": tgt_mask, "key_padding_mask": tgt_key_padding_mask, "is_causal": tgt_is_causal}
-    other = {"attn_mask": memory_mask, "key_padding_mask": memory_key_padding_mask, "is_causal": memory_is_causal}
+    own: dict[str, Any] = {"attn_mask": tgt_mask, "key_padding_mask": tgt_key_padding_mask, "is_causal": tgt_is_causal}
+    other: dict[str, Any] = {
+        "attn_mask": memory_mask,
+        "key_padding_mask": memory_key_padding_mask,
+        "is_causal": memory_is_causal,
+    }
     return layer.run(
         tgt,
         functools.partial(layer.attend, "self_attn", memory=None, **own),

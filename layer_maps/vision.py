@@ -53,7 +53,7 @@ def roi_align(
     aligned: bool = False,
 ) -> Value:
     """`boxes` holds rows of (image number, x1, y1, x2, y2)."""
-    options = {"size": output_size, "scale": spatial_scale, "ratio": sampling_ratio, "aligned": aligned}
+    options: dict[str, Any] = {"size": output_size, "scale": spatial_scale, "ratio": sampling_ratio, "aligned": aligned}
     return ctx.formula("roi_align(x, boxes, size, scale, ratio, aligned)", x=input, boxes=boxes, **options)
 
 
@@ -61,7 +61,12 @@ def roi_align(
 def _roi_align(
     op: Any, input: Any, rois: Any, scale: float, height: int, width: int, ratio: int, aligned: bool
 ) -> tuple[str, dict[str, Any]]:
-    options = {"output_size": [height, width], "spatial_scale": scale, "sampling_ratio": ratio, "aligned": aligned}
+    options: dict[str, Any] = {
+        "output_size": [height, width],
+        "spatial_scale": scale,
+        "sampling_ratio": ratio,
+        "aligned": aligned,
+    }
     return "roi_align", {"input": input, "boxes": rois, **options}
 
 
@@ -99,7 +104,13 @@ def deform_conv2d(
     mask: Value | None = None,
 ) -> Value:
     template = "deform_conv2d(x, offset, weight, bias, stride, padding, dilation, mask)"
-    tensors = {"x": input, "offset": offset, "weight": weight.permute((2, 3, 1, 0)), "bias": bias, "mask": mask}
+    tensors: dict[str, Any] = {
+        "x": input,
+        "offset": offset,
+        "weight": weight.permute((2, 3, 1, 0)),
+        "bias": bias,
+        "mask": mask,
+    }
     return ctx.formula(template, **tensors, stride=stride, padding=padding, dilation=dilation)
 
 
@@ -109,5 +120,5 @@ def _deform_conv2d(
 ) -> tuple[str, dict[str, Any]]:
     """The numbers of groups follow from the shapes."""
     window = {"stride": list(numbers[:2]), "padding": list(numbers[2:4]), "dilation": list(numbers[4:6])}
-    tensors = {"input": input, "offset": offset, "weight": weight, "bias": bias}
+    tensors: dict[str, Any] = {"input": input, "offset": offset, "weight": weight, "bias": bias}
     return "deform_conv2d", {**tensors, **window, "mask": mask if op.arguments["use_mask"] else None}
