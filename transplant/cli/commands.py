@@ -143,7 +143,7 @@ def layers(options: Namespace) -> str:
     if options.schema:
         from transplant.spec.schema import json_schema
 
-        return json.dumps(json_schema(), indent=1)
+        return json.dumps(json_schema())
     return catalogue.describe(options.name) if options.name else catalogue.overview()
 
 

@@ -36,6 +36,7 @@ class Format:
 FORMATS = (
     Format("Keras", ".keras", "transplant.export.keras_file", is_keras=True),
     Format("HDF5", ".h5", "transplant.export.keras_file", is_keras=True),
+    Format("Python source", ".py", "transplant.source.file", is_keras=True),
     Format("TFLite", ".tflite", "transplant.export.lite.file", tuple(FLAGS), OFFSET_LIMIT),
     Format("frozen graph", ".pb", "transplant.export.frozen_graph", ("static_shapes",), OFFSET_LIMIT),
     Format("SavedModel", "", "transplant.export.saved_model", ("static_shapes",)),

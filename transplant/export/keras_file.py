@@ -17,7 +17,10 @@ def write(model: Any, path: Path, options: Options) -> list[str]:
 
 
 def load(path: Path, input_names: list[str], output_names: list[str]) -> Runner:
-    model = keras.saving.load_model(path, compile=False)
+    return runner_of(keras.saving.load_model(path, compile=False), input_names, output_names)
+
+
+def runner_of(model: Any, input_names: list[str], output_names: list[str]) -> Runner:
     own_inputs, own_outputs = [x.name for x in model.inputs], list(model.output_names)
     require_names("input", input_names, own_inputs)
     require_names("output", output_names, own_outputs)

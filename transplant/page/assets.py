@@ -19,7 +19,8 @@ p, li, h3 { overflow-wrap: anywhere; }
 .hint, figcaption, small { color: var(--faint); font-size: 13px; }
 pre { margin: 8px 0; padding: 10px 14px; border-radius: 6px; background: var(--panel); white-space: pre-wrap;
   overflow-wrap: anywhere; }
-.scrolling { margin: 10px 0; max-height: 720px; overflow: auto; border: 1px solid var(--line); border-radius: 6px; }
+.scrolling { margin: 10px 0; max-height: 720px; overflow: auto; scrollbar-gutter: stable;
+  border: 1px solid var(--line); border-radius: 6px; }
 table { width: 100%; border-collapse: collapse; font-size: 13px; }
 th { position: sticky; top: 0; padding: 0; background: var(--panel); }
 th button { width: 100%; padding: 7px 10px; border: 0; background: none; color: inherit; font: inherit;
@@ -27,6 +28,7 @@ th button { width: 100%; padding: 7px 10px; border: 0; background: none; color: 
 th[aria-sort=ascending] button::after { content: " \\25B2"; }
 th[aria-sort=descending] button::after { content: " \\25BC"; }
 td { padding: 5px 10px; border-top: 1px solid var(--line); vertical-align: top; }
+#layers td:not(.number) { min-width: 130px; overflow-wrap: anywhere; }
 td small { display: block; font-size: 12px; }
 .number { white-space: nowrap; font-variant-numeric: tabular-nums; }
 .result { color: var(--good); font-weight: 600; }

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from transplant.build.rules import COPY
 from transplant.page.assets import SCRIPT, STYLE
 from transplant.page.markup import Markup, error_cell, error_text, joined, number_cell, table, tag
 from transplant.page.plot import error_plot
@@ -81,7 +82,7 @@ def _pictures(pictures: Sequence[Picture]) -> Parts:
     if pictures:
         yield tag("h2", "Image outputs")
     for it in pictures:
-        gap = f"Difference over all channels, from 0 (dark) to {error_text(it.largest_difference)} (bright)"
+        gap = f"Difference in any channel, up to {error_text(it.largest_difference)} (bright)"
         shown = [(it.expected, "PyTorch"), (it.got, "Converted"), (it.difference, gap)]
         figures = (tag("figure", tag("img", src=uri, alt=text), tag("figcaption", text)) for uri, text in shown)
         yield joined([tag("h3", it.output), tag("p", it.caption, class_="hint")])
@@ -104,13 +105,14 @@ def _layers(report: Report) -> Parts:
     culprit = _culprit_index(report)
 
     def row(index: int, it: LayerError) -> Markup:
+        moved = [rule for rule in it.weights if not rule.endswith(f": {COPY}")]
         return _row(
             number_cell(index, index + 1),
             [it.name, tag("small", it.type)],
             [tag("div", name) for name in it.keras_layers] or "none needed",
             number_cell(math.prod(it.shape), _shape(it.shape)),
             number_cell(math.prod(it.shape), _shape([it.shape[axis] for axis in it.axes])),
-            [_transposition(it.axes), (tag("small", rule) for rule in it.weights)],
+            [_transposition(it.axes), (tag("small", rule.removeprefix(f"{it.name}.")) for rule in moved)],
             error_cell(it.error),
             failed=index == culprit,
             id=f"layer-{index + 1}",
