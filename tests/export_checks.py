@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from transplant import export
@@ -80,6 +81,14 @@ def check(model, path, sizes=(5, 8), **options):
 
 def lite_operators(path):
     return [name for name, _, _ in operators(path.read_bytes())]
+
+
+def declared_versions(content):
+    """The highest version of each builtin in a file."""
+    model, versions = schema.Model.GetRootAs(content), {}
+    for name, operator, _ in operators(content):
+        versions[name] = max(versions.get(name, 1), model.OperatorCodes(operator.OpcodeIndex()).Version())
+    return versions
 
 
 def execution_plan(path, arrays):

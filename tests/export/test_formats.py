@@ -10,6 +10,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from export_checks import (
     GRAPH_FILES,
+    Function,
     assert_agrees,
     chain,
     check,
@@ -25,6 +26,7 @@ from transplant import export
 from transplant.errors import TransplantError, UnsupportedError
 from transplant.export import Options
 from transplant.layers import Formula
+from transplant.layers.kernels.unpooling import max_unpool
 
 ALL_FILES = ["model.keras", "model.h5", *GRAPH_FILES]
 
@@ -139,6 +141,33 @@ def test_failure_to_run_is_one_line(file, tmp_path):
     runner, _ = written(keras.Model([a, b], Formula("x * y", ["x", "y"])([a, b])), tmp_path / file)
     with pytest.raises(TransplantError, match=r"\AThe saved file fails on inputs of shapes .*\Z"):
         runner([np.ones((2, 3), "float32"), np.ones((2, 4), "float32")])
+
+
+@pytest.mark.parametrize("file", GRAPH_FILES)
+def test_report_says_that_an_assertion_is_left_out(file, tmp_path):
+    def guarded(x):
+        tf.debugging.assert_less(x, 100.0)
+        return x * 2
+
+    lines = check(chain((None, 3), Function(guarded)), tmp_path / file)
+    assert "assertions (tf.Assert) are left out" in lines[-1]
+
+
+@pytest.mark.parametrize("file", GRAPH_FILES)
+@pytest.mark.parametrize(
+    ("function", "index"),
+    [
+        (lambda x, i: tf.gather(x, i, axis=1), 2),
+        (lambda x, i: tf.gather(x, i, axis=1), -1),
+        (lambda x, i: max_unpool(x, i, 2), 4),
+        (lambda x, i: max_unpool(x, i, 2), -1),
+    ],
+)
+def test_index_out_of_range_still_fails(file, function, index, tmp_path):
+    model = of_functions({"y": function}, ((None, 2, 1), "float32"), ((None, 2, 1), "int64"))
+    runner, _ = written(model, tmp_path / file)
+    with pytest.raises(TransplantError, match="fails on inputs"):
+        runner([np.ones((2, 2, 1), "float32"), np.array([index, 0, 0, 1]).reshape(2, 2, 1)])
 
 
 def test_checking_a_request_imports_no_framework():

@@ -11,11 +11,20 @@ import tensorflow as tf
 from transplant.export.graph import Graph, Value, constant
 from transplant.export.tracing import fused, tensor_of, trace, tracer, value_of
 
+DROPPED_ASSERTIONS = "a layer's run-time assertions (tf.Assert) are left out: this file accepts inputs that they refuse"
+
 
 def read_model(model: Any, static_shapes: Sequence[tuple[int, ...]] | None) -> Graph:
     shapes = static_shapes or [x.shape for x in model.inputs]
     inputs = [Value(x.dtype, tuple(shape)) for x, shape in zip(model.inputs, shapes, strict=True)]
-    return Graph(inputs, tf.nest.flatten(trace(functools.partial(_call, model), inputs)))
+    outputs = tf.nest.flatten(trace(functools.partial(_call, model), inputs))
+    return Graph(inputs, outputs, [DROPPED_ASSERTIONS] if _has_assertions() else [])
+
+
+def _has_assertions() -> bool:
+    """They feed no output, so the graph loses them. No built-in mapping has one; a user's own layer may."""
+    inner = (node.op for function in tracer()._functions.values() for node in function.cached_definition.node_def)
+    return "Assert" in {*inner, *(op.type for op in tracer().get_operations())}
 
 
 def _call(layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +109,10 @@ def _layer_norm(layer: Any, x: Any) -> Value | None:
 
 
 def _prelu(layer: Any, x: Any) -> Value:
-    return fused("Prelu", [value_of(x), value_of(layer.alpha)], tuple(x.shape))
+    slopes = value_of(layer.alpha)
+    if x.dtype == tf.float32 and np.ptp(slopes.array) == 0:  # TensorFlow fuses this one into a convolution
+        return trace(tf.nn.leaky_relu, x, float(slopes.array.flat[0]))
+    return fused("Prelu", [value_of(x), slopes], tuple(x.shape))
 
 
 LEAN_FORMS: dict[type, Callable[..., Value | None]] = {

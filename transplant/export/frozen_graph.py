@@ -37,7 +37,7 @@ def write(model: Any, path: Path, options: Options) -> list[str]:
         if had_functions:
             v1.enable_control_flow_v2()
     path.write_bytes(frozen.as_graph_def().SerializeToString())
-    return [f"input nodes: {', '.join(input_names)}", f"output nodes: {', '.join(output_names)}"]
+    return [f"input nodes: {', '.join(input_names)}", f"output nodes: {', '.join(output_names)}", *graph.notes]
 
 
 def load(path: Path, input_names: list[str], output_names: list[str]) -> Runner:

@@ -85,6 +85,7 @@ class Node:
 class Graph:
     inputs: list[Value]
     outputs: list[Value]
+    notes: list[str] = field(default_factory=list)  # for the report
 
     def nodes(self) -> list[Node]:
         """The nodes that the outputs need, each after its inputs. Graphs are too deep for recursion."""

@@ -46,7 +46,7 @@ def write(model: Any, path: Path, options: Options) -> list[str]:
             builder = v1.saved_model.Builder(str(path))
             builder.add_meta_graph_and_variables(session, [tf.saved_model.SERVING], {SIGNATURE: signature})
         builder.save()
-    return [f"signature {SIGNATURE}: {', '.join(names)} -> {', '.join(model.output_names)}"]
+    return [f"signature {SIGNATURE}: {', '.join(names)} -> {', '.join(model.output_names)}", *graph.notes]
 
 
 def load(path: Path, input_names: list[str], output_names: list[str]) -> Runner:

@@ -61,7 +61,7 @@ def write(model: Any, path: Path, options: Options) -> list[str]:
     elif options.quantize:
         lines = quantize.weight_losses(graph)
     path.write_bytes(content)
-    return [*describe(content, graph), *lines]
+    return [*describe(content, graph), *lines, *graph.notes]
 
 
 def _separate_outputs(graph: Graph) -> None:

@@ -12,10 +12,10 @@ from tensorflow.python.framework import op_def_library, op_def_registry
 
 from transplant.export.graph import Graph, Node, Value
 from transplant.export.lite.operators import is_builtin, tensor_type
+from transplant.export.lite.versions import version
 
 SIGNATURE = "serving_default"
 ALIGNMENT = 16  # kernels read weights in place, with vector instructions
-FIRST_VERSIONS = {"BROADCAST_TO": 2}  # the runtime knows every other operator as version 1
 BODY_FIELDS = {
     "IF": ("If", "thenSubgraphIndex", "elseSubgraphIndex"),
     "WHILE": ("While", "condSubgraphIndex", "bodySubgraphIndex"),
@@ -72,7 +72,7 @@ class _Writer:
     def __init__(self) -> None:
         self.subgraphs: list[Any] = []
         self.buffers = [Buffer()]
-        self.codes: dict[tuple[str, bool], int] = {}
+        self.codes: dict[tuple[str, bool, int], int] = {}
         self.stored: dict[Any, int] = {}
 
     def add_subgraph(self, graph: Graph, names: dict[Value, str]) -> int:
@@ -122,7 +122,8 @@ class _Writer:
         return self.stored[key]
 
     def _operator(self, node: Node) -> Any:
-        operator = _table("Operator", opcodeIndex=self.codes.setdefault((node.op, is_builtin(node)), len(self.codes)))
+        code = (node.op, True, version(node)) if is_builtin(node) else (node.op, False, 1)
+        operator = _table("Operator", opcodeIndex=self.codes.setdefault(code, len(self.codes)))
         settings = node.attrs.get("settings")
         if node.bodies:
             table, *fields = BODY_FIELDS[node.op]
@@ -139,14 +140,14 @@ def _table(kind: str, /, **fields: Any) -> Any:
     return getattr(schema, f"{kind}T")(**fields)
 
 
-def _operator_code(op: str, builtin: bool) -> Any:
+def _operator_code(op: str, builtin: bool, needed: int) -> Any:
     code = getattr(schema.BuiltinOperator, op if builtin else "CUSTOM")
     return _table(
         "OperatorCode",
         builtinCode=code,
         deprecatedBuiltinCode=min(code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES),
         customCode=None if builtin else f"Flex{op}",
-        version=FIRST_VERSIONS.get(op, 1),
+        version=needed,
     )
 
 

@@ -1,0 +1,82 @@
+"""The version of each builtin that a file needs. A runtime that lacks it refuses the file.
+
+Without it, an old runtime would skip a setting that it does not know, such as a dilation, and give other numbers.
+Only what this writer can emit is listed; the int8 quantizer declares its own versions.
+"""
+
+from collections.abc import Callable
+
+from transplant.export.graph import Node
+
+Need = Callable[[Node], bool]
+
+
+def _takes(*dtypes: str, position: int = 0) -> Need:
+    return lambda node: node.inputs[position].dtype in dtypes
+
+
+def _casts(*dtypes: str) -> Need:
+    return lambda node: node.inputs[0].dtype in dtypes or node.output.dtype in dtypes
+
+
+def _rank_above(rank: int) -> Need:
+    return lambda node: node.inputs[0].rank > rank
+
+
+def _sets(*fields: str, default: int = 0) -> Need:
+    return lambda node: any(node.attrs["settings"][1][field] != default for field in fields)
+
+
+def _broadcasts_in_5d(node: Node) -> bool:
+    x, y = node.inputs
+    return node.output.rank > 4 and not (x.is_static and x.shape == y.shape)
+
+
+def _has_int8_weights(node: Node) -> bool:
+    return node.inputs[1].dtype == "int8"
+
+
+def _has_groups(node: Node) -> bool:
+    return node.inputs[0].shape is None or node.inputs[0].shape[-1] != node.inputs[1].shape[-1]
+
+
+_NEEDS: list[tuple[str, int, Need]] = [
+    ("ABS", 5, _takes("int32")),
+    ("ADD SUB", 4, _takes("int64")),
+    ("BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND", 3, lambda node: node.inputs[0].rank != 4),
+    ("BROADCAST_TO", 2, lambda node: True),
+    ("CAST", 3, _casts("int8")),
+    ("CAST", 5, _casts("float16", "float64")),
+    ("CONV_2D", 5, _has_int8_weights),
+    ("CONV_2D", 6, _has_groups),
+    ("DEPTHWISE_CONV_2D", 2, _sets("dilationHFactor", "dilationWFactor", default=1)),
+    ("DEQUANTIZE", 2, _takes("int8")),
+    ("DEQUANTIZE", 3, _takes("float16")),
+    ("DIV", 2, _broadcasts_in_5d),
+    ("FILL", 2, _takes("bool", position=1)),
+    ("FLOOR_DIV", 2, _takes("float32")),
+    ("FULLY_CONNECTED", 5, _sets("keepNumDims")),
+    ("FULLY_CONNECTED", 12, _has_int8_weights),
+    ("GATHER", 2, _takes("int8")),
+    ("GATHER", 5, _sets("batchDims")),
+    ("GATHER STRIDED_SLICE TRANSPOSE UNPACK", 3, _takes("bool")),
+    ("GATHER_ND", 5, _takes("bool")),
+    ("MAXIMUM MINIMUM SUB", 3, _broadcasts_in_5d),
+    ("MUL", 5, _takes("int64")),
+    ("PAD PADV2 STRIDED_SLICE TRANSPOSE", 4, _rank_above(4)),
+    ("RANGE", 2, _takes("int64")),
+    ("RESIZE_BILINEAR", 3, _sets("halfPixelCenters")),
+    ("RESIZE_NEAREST_NEIGHBOR", 3, _sets("halfPixelCenters", "alignCorners")),
+    ("REVERSE_V2", 2, _takes("bool")),
+    ("SIGN", 2, _takes("int32")),
+    ("SLICE", 5, _rank_above(4)),
+    ("SPLIT", 3, _takes("int32", "int64", position=1)),
+    ("TRANSPOSE", 6, _rank_above(5)),
+    ("TRANSPOSE_CONV", 3, lambda node: len(node.inputs) == 4),  # a bias
+    ("TRANSPOSE_CONV", 4, _sets("fusedActivationFunction")),
+    ("WHERE", 2, lambda node: node.inputs[0].dtype != "bool"),
+]
+
+
+def version(node: Node) -> int:
+    return max((number for names, number, applies in _NEEDS if node.op in names.split() and applies(node)), default=1)
