@@ -70,8 +70,12 @@ def conv(
         return _convolve(ctx, pad_spatial(ctx, x, amounts, mode), kernel, bias, strides, dilations, groups)
     same = mode == "constant" and any(map(any, amounts)) and is_same_padding(x, amounts, reach, strides)
     x = x if same else pad_spatial(ctx, x, amounts, mode)
-    config = {"kernel_size": tuple(window), "strides": tuple(strides), "dilation_rate": tuple(dilations)}
-    config |= {"padding": "same" if same else "valid", "use_bias": bias is not None}  # type: ignore[dict-item]
+    config: dict[str, Any] = {
+        "kernel_size": tuple(window),
+        "strides": tuple(strides),
+        "dilation_rate": tuple(dilations),
+    }
+    config |= {"padding": "same" if same else "valid", "use_bias": bias is not None}
     if is_depthwise and rank < 3:
         multiplier = filters // groups
         weights = {"kernel": DEPTHWISE_KERNEL(weight, multiplier=multiplier), "bias": bias}

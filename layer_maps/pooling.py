@@ -186,6 +186,11 @@ def avg_pool(
     return _custom(ctx, "AvgPool", "avg_pool", input, kernel_size=window, stride=strides, padding=pads, **config)
 
 
+@aten_form("transplant::pool")
+def _pool_with_dynamic_window(op: Any, input: Any, type: str, window: Any, stride: Any) -> tuple[str, dict[str, Any]]:
+    return type, {"input": input, "kernel_size": window, "stride": None if stride == window else stride}
+
+
 def _adaptive(ctx: Context, kind: str, x: Value, output_size: Any) -> Value | None:
     """A stock layer, where the windows are all alike."""
     lengths = x.shape[1:-1]

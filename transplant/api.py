@@ -86,13 +86,8 @@ def convert_checkpoint(
         sizes: Other example sizes for dynamic axes, such as `{"height": 360}`.
         seed: For the inputs that the check draws.
     """
-    paths = [
-        [Path(it) for it in ([given] if isinstance(given, str | os.PathLike) else given)]
-        for given in (inputs, references)
-    ]
-    job = Job(
-        Path(checkpoint), None if config is None else Path(config), key, trust_pickle, *paths, dict(sizes or {}), seed
-    )
+    path = None if config is None else Path(config)
+    job = Job(Path(checkpoint), path, key, trust_pickle, _paths(inputs), _paths(references), dict(sizes or {}), seed)
     _check_layout(layout)
     result = built(job.attempts(), layout)
     result._check_model()
@@ -176,11 +171,17 @@ def built(
             from transplant.result import Result
 
             if refusal:
-                plan.notes.append(f"A first axis is fixed at the example's size. {refusal.splitlines()[0]}")
+                plan.notes.append(
+                    f"A first axis is fixed at the example's size. {' '.join(' '.join(refusal.splitlines()[:2]).split())}"
+                )
             return Result(plan, build(plan.spec, plan.program, plan.weights, plan.traced, layout))
         except UnsupportedError as problem:
             refusal = str(problem)
     raise UnsupportedError(refusal)
+
+
+def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else [Path(it) for it in given]
 
 
 def _check_layout(layout: str) -> None:

@@ -64,7 +64,7 @@ def bind(graph: Graph, weights: Weights) -> tuple[dict[Node, BoundModule], dict[
         under[""][key] = shape
         for dot in re.finditer(r"\.", key):
             under[key[: dot.start()]][key[dot.end() :]] = shape
-    bound, expected = {}, {}
+    bound, expected = {}, dict[str, Expected]()
     for node in graph.nodes:
         if node.form.name in BARE_TENSORS:
             is_parameter, key = node.form.name == "Parameter", node.name or ""

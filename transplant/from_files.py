@@ -73,7 +73,8 @@ def pickled_model(path: Path, key: str | None, trust: bool) -> Any:
         several = f" Pick one of {', '.join(checkpoint.modules)} with --key." if checkpoint.modules else ""
         raise CheckpointError(
             f"{path} needs a config: transplant convert {path.name} config.yaml (`transplant init` writes one). "
-            f"Only an exported program (.pt2), or a whole pickled model with --trust-pickle and --input, needs none.{several}"
+            "Only an exported program (.pt2), or a whole pickled model with --trust-pickle and --input, needs none."
+            + several
         )
     return model
 
@@ -102,7 +103,8 @@ def exported_attempts(path: Path, trust: bool, evidence: Evidence) -> Iterator[C
         return name
 
     shapes = [[axis_of(*pair) for pair in enumerate(it.shape)] for it in values if torch.is_tensor(it)]
-    return attempts(program.module(check_guards=False), *program.example_inputs, shapes, axes, evidence)
+    args, kwargs = program.example_inputs
+    return attempts(program.module(check_guards=False), args, kwargs, shapes, axes, evidence)
 
 
 def _example(inputs: dict[str, Input], evidence: Evidence) -> list[torch.Tensor]:

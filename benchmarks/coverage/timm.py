@@ -8,6 +8,7 @@ import torch
 from benchmarks.coverage.judging import check_model
 
 CHOSEN = dict(line.split() for line in (Path(__file__).parent / "timm_models.txt").read_text().splitlines())
+SHORTENED = {"deepseek_vit", "gemma4_vit", "naflexvit", "qwen3_vit"}  # to three blocks: they have no small model
 SMALL_SIDE = 128  # where the model takes any size
 FULL_SIZE = {"inception_v4"}  # with seeded weights and a small image, PyTorch's float32 and float64 results disagree
 
@@ -20,8 +21,9 @@ def names() -> list[str]:
 
 def check(name: str) -> None:
     torch.manual_seed(0)
-    model = timm.create_model(name.split("/")[1]).eval()
-    shape = model.pretrained_cfg["input_size"] if name.split("/")[0] in FULL_SIZE else (3, SMALL_SIDE, SMALL_SIDE)
+    family, chosen = name.split("/")
+    model = timm.create_model(chosen, **({"depth": 3} if family in SHORTENED else {})).eval()
+    shape = model.pretrained_cfg["input_size"] if family in FULL_SIZE else (3, SMALL_SIDE, SMALL_SIDE)
     try:
         with torch.no_grad():
             model(torch.zeros(1, *shape))

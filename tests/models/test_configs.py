@@ -20,7 +20,12 @@ from conversion_checks import (
 import transplant
 from transplant.api import SHIPPED_CONFIGS
 
-KERAS_ALONE = "import sys; sys.modules['torch'] = sys.modules['transplant'] = None; import keras; keras.saving.load_model(sys.argv[1])"
+KERAS_ALONE = """
+import sys
+sys.modules.update(torch=None, transplant=None)
+import keras
+keras.saving.load_model(sys.argv[1])
+"""
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from transplant import registry
 from transplant.backend import load_keras
 from transplant.build.dtypes import floating, kind_of, result_type
 from transplant.build.formulas import fill
-from transplant.build.rules import COPY, Transfer
+from transplant.build.rules import COPY
 from transplant.build.sizes import Size, is_static
 from transplant.build.tape import Binding, Names, Tape
 from transplant.build.values import Stored, Value
@@ -53,7 +53,7 @@ class Context:
         """Where the layout policy has put one of PyTorch's axes."""
         return self._order.index(torch_axis % len(self._order))
 
-    def formula(self, template: str, /, role: str = "", **bindings: Any) -> Any:
+    def formula(self, template: str, /, role: Any = "", **bindings: Any) -> Any:
         """One `Formula` layer. Each name in the template stands for the tensor, size or number bound to it."""
         expression, tensors = fill(template, bindings, self.tensor)
         tensors = tensors or {"anchor": self._anchor}
@@ -67,14 +67,14 @@ class Context:
         kind: Any,
         /,
         *args: Any,
-        weights: dict[str, Transfer | Value | None] | None = None,
-        call: dict[str, Any] | None = None,
-        role: str = "",
+        weights: Any = None,
+        call: Any = None,
+        role: Any = "",
         **config: Any,
     ) -> Any:
         """Applies `kind(**config)` to `args` and the keywords in `call`.
 
-        `weights` fills its variables, each named by its attribute path, from tensors that `owns` has accepted.
+        `weights` maps its variables' attribute paths to tensors that `owns` has accepted, bare or under a `Rule`.
         `role` names a helping layer; the one without a role carries the PyTorch module's name.
         """
         if not is_static(list(config.values())):

@@ -143,7 +143,7 @@ def is_static(*things: Any) -> bool:
 
 def factors(*lengths: Any) -> tuple[int, list[str]]:
     """A product in a form that can be compared: its fixed part, and its dynamic factors in order."""
-    fixed, dynamic = 1, []
+    fixed, dynamic = 1, list[str]()
     for length in lengths:
         if not isinstance(length, Size):
             fixed *= length

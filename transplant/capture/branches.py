@@ -16,7 +16,6 @@ from transplant.parity.oracle import Oracle
 from transplant.parity.samples import Sample, Sizes
 from transplant.spec.model import axis_bounds, axis_sizes
 
-_TRIES_FOR_A_CONDITION = 8
 _TRIES_FOR_SHAPE_RULES = 6  # in all: the conditions of PyTorch's own shape rules rarely change the graph
 _LARGEST_TRY = 2**22  # input elements, or four times the example's
 
@@ -29,25 +28,24 @@ class _Branches:
     def __init__(self, captured: Captured, oracle: Oracle) -> None:
         self.captured, self.oracle, self.inputs = captured, oracle, captured.spec.inputs
         self.sizes, self.bounds = axis_sizes(self.inputs), axis_bounds(self.inputs)
-        self.tried: dict[tuple[int, ...], bool] = {}  # whether PyTorch runs at these sizes
+        self.tried: set[tuple[int, ...]] = set()
 
     def check(self) -> None:
         guards = self.captured.exported.guards
         # Export assumes that no dynamic size is 1, and records no condition for it.
         for axis in self.sizes:
             if self.bounds[axis].allow(1):
-                self.runs_alike({**self.sizes, axis: 1}, None)
+                self.compare({**self.sizes, axis: 1}, None)
         for guard in (it for it in guards if it.is_users):
-            for count, sizes in enumerate(self.breaking(guard, scan=True)):
+            for sizes in self.breaking(guard, scan=True):
                 if self.is_too_large(sizes):
                     raise self.refusal(guard.place, sizes, "takes another path, which is too large to try")
-                if self.runs_alike(sizes, guard) or count >= _TRIES_FOR_A_CONDITION:
-                    break
+                self.compare(sizes, guard)
         budget = len(self.tried) + _TRIES_FOR_SHAPE_RULES
         for guard in (it for it in guards if not it.is_users):
             sizes = next(self.breaking(guard, scan=False), {})
             if sizes and len(self.tried) < budget and not self.is_too_large(sizes):
-                self.runs_alike(sizes, guard)
+                self.compare(sizes, guard)
 
     def breaking(self, guard: Guard, scan: bool) -> Iterator[Sizes]:
         """Sizes within the user's bounds at which the condition fails: the nearest, then rounder ones."""
@@ -76,39 +74,40 @@ class _Branches:
 
         return elements(sizes) > max(_LARGEST_TRY, 4 * elements(self.sizes))
 
-    def runs_alike(self, sizes: Sizes, guard: Guard | None) -> bool:
-        """False where PyTorch itself rejects these sizes. Raises where the spec gives something else than the model."""
-        key = tuple(sizes.values())
-        if key not in self.tried:
+    def compare(self, sizes: Sizes, guard: Guard | None) -> None:
+        """Raises where PyTorch runs at these sizes, and the spec gives something else than the model."""
+        if (key := tuple(sizes.values())) not in self.tried:
+            self.tried.add(key)
             sample = self.oracle.samples[0] if sizes == self.sizes else self.oracle.draw("", sizes)
-            self.tried[key] = sample is not None
-            if sample and not self.agrees(sample, may_fail=guard is not None and not guard.is_users):
-                raise self.refusal(self.place_of(sample, guard), sizes, "gives other results than the captured graph")
-        return self.tried[key]
+            if sample and (agrees := self.agrees(sample)) is not True:
+                fork = self.fork(sample, guard)
+                if fork or agrees is False:  # on the same path, an error is no wrong result
+                    place = fork or (guard.place if guard else next(iter(self.captured.squeezes), ""))
+                    raise self.refusal(place, sizes, "gives other results than the captured graph")
 
-    def agrees(self, sample: Sample, may_fail: bool) -> bool:
+    def agrees(self, sample: Sample) -> bool | None:
+        """None where the spec does not run."""
         try:
             got = self.oracle.run_spec(sample.inputs)
         except TransplantError:
-            return may_fail  # an error is not a wrong result
-        return measure.agree(sample.expected, got) or measure.agree(
-            sample.expected, got, self.oracle.tolerances(sample)
-        )
+            return None
+        expected = sample.expected
+        return measure.agree(expected, got) or measure.agree(expected, got, self.oracle.tolerances(sample))
 
-    def place_of(self, sample: Sample, guard: Guard | None) -> str:
+    def fork(self, sample: Sample, guard: Guard | None) -> str:
+        """Where the model's code takes another path for this sample, if it does."""
         if guard and guard.is_users:
             return guard.place
         traced = {axis: max(size, 2) for axis, size in self.sizes.items()}
         example = list(map(samples.tiled, self.oracle.samples[0].inputs, samples.shapes_at(self.inputs, traced)))
-        fork = places.first_fork(lambda: self.oracle.run(example), lambda: self.oracle.run(sample.inputs))
-        return fork or (guard.place if guard else next(iter(self.captured.squeezes), ""))
+        return places.first_fork(lambda: self.oracle.run(example), lambda: self.oracle.run(sample.inputs))
 
     def refusal(self, place: str, sizes: Sizes, outcome: str) -> UnsupportedError:
         moved: Any = {axis: size for axis, size in sizes.items() if size != self.sizes[axis]} or sizes
         axis = next(iter(moved))
-        limit = f"max: {self.sizes[axis]}" if moved[axis] > self.sizes[axis] else f"min: {max(self.sizes[axis], 2)}"
+        limit = f"max: {self.sizes[axis]}" if moved[axis] > self.sizes[axis] else f"min: {moved[axis] + 1}"
         return UnsupportedError(
-            f"The model depends on a dynamic size{place and f' at {place}'}: with '{axis}' at {moved[axis]} it {outcome}. "
-            f"Give that axis a number, or bound it to the sizes that you use (min, max, multiple_of), as in "
-            f"axes: {{{axis}: {{{limit}}}}}."
+            f"The model depends on a dynamic size{place and f' at {place}'}: with '{axis}' at {moved[axis]} "
+            f"it {outcome}. Give that axis a number, or bound it to the sizes that you use "
+            f"(min, max, multiple_of), as in axes: {{{axis}: {{{limit}}}}}."
         )

@@ -4,6 +4,8 @@ import contextlib
 import io
 import itertools
 import logging
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +16,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 
 from transplant.capture import places
 from transplant.capture.flat import Flat
-from transplant.capture.opaque import GlobalPooling
+from transplant.capture.free_builtins import free_builtins
+from transplant.capture.free_sizes import FreeSizes
 from transplant.errors import TransplantError, UnsupportedError, first_line
 from transplant.parity import samples
 from transplant.spec.model import Input, axis_bounds, axis_sizes
@@ -28,7 +31,11 @@ class Guard:
 
     condition: Any  # a sympy expression
     place: str
-    is_users: bool  # asked by the model's own code, not by an operator's shape rule
+    namespace: dict[str, Any] | None  # the globals of the model's code that asked; None for an operator's shape rule
+
+    @property
+    def is_users(self) -> bool:
+        return self.namespace is not None
 
 
 @dataclass
@@ -36,6 +43,7 @@ class Exported:
     program: Any
     guards: list[Guard]
     axes: dict[Any, str]  # the dynamic axes by their symbols
+    fixed: list[tuple[str, str, int]]  # the input, axis and size of those that the model pins
 
 
 @contextlib.contextmanager
@@ -61,7 +69,7 @@ class _Entry(torch.nn.Module):
 
 def _traced(flat: Flat, tensors: Sequence[torch.Tensor], guards: list[Guard]) -> Any:
     sizes = [it for tensor in tensors for it in tensor.shape if isinstance(it, torch.SymInt)]
-    with GlobalPooling(), _recorded(sizes[0].node.shape_env, guards) if sizes else contextlib.nullcontext():
+    with FreeSizes(), _recorded(sizes[0].node.shape_env, guards) if sizes else contextlib.nullcontext():
         return flat.forward(*tensors)
 
 
@@ -72,9 +80,11 @@ class _GuardList(list[Any]):
 
     def append(self, guard: Any) -> None:
         super().append(guard)
-        frames = places.model_frames()
-        asker = next((file for file, _ in reversed(frames) if not file.endswith(_SYMBOLIC_FILES)), "<none>")
-        self.found.append(Guard(guard.expr, places.describe(frames), places.is_users(asker)))
+        asker = next(
+            it for it, _ in traceback.walk_stack(sys._getframe()) if not it.f_code.co_filename.endswith(_SYMBOLIC_FILES)
+        )
+        namespace = asker.f_globals if places.is_users(asker.f_code.co_filename) else None
+        self.found.append(Guard(guard.expr, places.describe(places.model_frames()), namespace))
 
 
 _SYMBOLIC_FILES = (
@@ -102,15 +112,21 @@ def export(flat: Flat, example: Sequence[torch.Tensor], inputs: dict[str, Input]
     # Export takes a size of 1 for a fixed one.
     sizes = {axis: size + (size == 1 and bounds[axis].allow(2)) for axis, size in axis_sizes(inputs).items()}
     exported = _export_at(flat, example, inputs, sizes)
-    if _merges_axes(exported):  # as a square example can make it do
+    pinning = [it.namespace for it in exported.guards if it.namespace and it.condition.is_Equality]
+    with free_builtins(pinning):
         unequal = (it for it in samples.other_sizes(inputs) if len({1, *it.values()}) > len(it))
-        for other in itertools.islice(unequal, _MOST_OTHER_SIZES):
+        retries = list(itertools.islice(unequal, _MOST_OTHER_SIZES)) if _merges_axes(exported) else []
+        for other in retries + [sizes] * bool(pinning):
             with contextlib.suppress(UnsupportedError):
-                return _export_at(flat, example, inputs, other)
+                exported = _export_at(flat, example, inputs, other)
+                break
+    if exported.fixed:
+        raise _fixed_axis(*exported.fixed[0], exported.guards)
     return exported
 
 
 def _merges_axes(exported: Exported) -> bool:
+    """Whether a shape rule took two axes for equal, as a square example can make it do."""
     equal = (it.condition for it in exported.guards if it.condition.is_Equality and not it.is_users)
     return any(len({exported.axes.get(symbol) for symbol in it.free_symbols}) > 1 for it in equal)
 
@@ -130,14 +146,14 @@ def _export_at(
     except Exception as problem:
         raise _refusal(problem, [axis for axis, size in axis_sizes(inputs).items() if size != sizes[axis]]) from None
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"][-len(tensors) :]
-    axes = {}
+    axes, fixed = {}, []
     for (name, it), row, node in zip(inputs.items(), free, placeholders, strict=True):
         for axis, is_free, length in zip(it.shape, row, node.meta["val"].shape, strict=True):
             if is_free and (not isinstance(length, torch.SymInt) or length.node.expr.is_number):
-                raise _fixed_axis(name, str(axis), int(length), guards)
-            if is_free:
+                fixed.append((name, str(axis), int(length)))
+            elif is_free:
                 axes[length.node._expr] = str(axis)
-    return Exported(program, guards, axes)
+    return Exported(program, guards, axes, fixed)
 
 
 def _fixed_axis(name: str, axis: str, size: int, guards: list[Guard]) -> UnsupportedError:

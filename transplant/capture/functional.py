@@ -28,7 +28,7 @@ def tangled_writes(graph: Any) -> set[Any]:
     """
     position = {node: index for index, node in enumerate(graph.nodes)}
     sharing: dict[Any, list[Any]] = defaultdict(list)
-    root, tangled = {}, set()
+    root, tangled = dict[Any, Any](), set()
     for node in graph.nodes:
         schema = getattr(node.target, "_schema", None)
         first = node.args[0] if node.args and isinstance(node.args[0], torch.fx.Node) else None
@@ -110,8 +110,13 @@ def _table(rejected: Collection[Any], every: bool) -> dict[Any, Any]:
         if hasattr(op, "_schema")
         and not op._schema.is_mutable
         and (op in rejected or op._schema.name not in mapped)
-        and op._schema.name not in _SIZE_OPERATORS
+        and op._schema.name not in _NEVER_DECOMPOSED
     }
 
 
-_SIZE_OPERATORS = ("aten::sym_numel", "aten::sym_size", "aten::_local_scalar_dense")
+_NEVER_DECOMPOSED = (
+    "aten::sym_numel",
+    "aten::sym_size",
+    "aten::_local_scalar_dense",
+    "aten::_scaled_dot_product_flash_attention_for_cpu",  # its decomposition gives another second result
+)

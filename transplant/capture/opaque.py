@@ -12,12 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from transplant import registry, torch_forms
-from transplant.capture.stand_ins import STAND_INS
 from transplant.capture.stock_modules import TRACEABLE_FORWARDS, shape_rule
 from transplant.errors import UnsupportedError
 from transplant.registry import Form
@@ -186,27 +184,3 @@ def _held_arguments(module: nn.Module, form: Form, passed: set[str]) -> dict[str
         elif name not in mapping.told and name not in mapping.switches:
             raise UnsupportedError(f"its mapping takes '{name}', but the module has no plain attribute of that name")
     return arguments
-
-
-class GlobalPooling(TorchFunctionMode):
-    """Swaps the calls in which export pins a size: `STAND_INS`, and pooling with the whole image as its window."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name[:-2] in ("avg_pool", "max_pool") and args:
-            given = dict(zip(("input", "kernel_size", "stride", "padding"), args, strict=False)) | kwargs
-            rank, window = int(name[-2]), given["kernel_size"]
-            window = list(window) if isinstance(window, list | tuple) else [window] * rank
-            plain = len(args) <= 4 and not any(it for key, it in given.items() if key in _CHANGING_OPTIONS)
-            covers = list(map(str, window)) == list(map(str, given["input"].shape[-rank:]))
-            if (
-                plain
-                and covers
-                and given.get("dilation", 1) == 1
-                and any(isinstance(it, torch.SymInt) for it in window)
-            ):
-                return getattr(nn.functional, f"adaptive_{name}")(given["input"], 1)
-        return STAND_INS.get(func, func)(*args, **kwargs)
-
-
-_CHANGING_OPTIONS = ("padding", "return_indices", "divisor_override")

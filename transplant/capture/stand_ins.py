@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-STAND_INS: dict[Any, Any] = {}
+from transplant.capture.indexing_stand_ins import INDEXING_STAND_INS
+
+STAND_INS: dict[Any, Any] = {**INDEXING_STAND_INS}
 _library = torch.library.Library("transplant", "FRAGMENT")
 
 

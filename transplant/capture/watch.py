@@ -32,7 +32,7 @@ class _WriteGuard(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        schema = getattr(func, "_schema", None)
+        schema: Any = getattr(func, "_schema", None)
         # An observer declares writes even when it is off. Its buffers are our own copies, compared after the run.
         writes = schema and schema.is_mutable and schema.name != "aten::_fused_moving_avg_obs_fq_helper"
         for index, argument in enumerate(schema.arguments if writes else ()):

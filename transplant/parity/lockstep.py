@@ -100,7 +100,7 @@ class Lockstep:
 
     def _read(self, ref: Ref) -> np.ndarray:
         value = self.build.values[ref]
-        return value.view_of(np.asarray(self._keras[id(value.source)]))
+        return value.view_of(np.asarray(self._keras[id(value.source)].numpy()))
 
 
 def _jumps(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:

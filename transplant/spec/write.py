@@ -69,7 +69,7 @@ def save(spec: Spec, path: Path) -> None:
 
     def arguments_of(layer: Layer) -> dict[str, Any]:
         given = layer.arguments
-        if layer.type != "tensor" or "dtype" not in given or np.size(given.get("data")) <= _LONGEST_INLINE_CONSTANT:
+        if layer.type != "tensor" or "dtype" not in given or np.size(given.get("data", 0)) <= _LONGEST_INLINE_CONSTANT:
             return given
         key = f"constant_{len(constants)}"
         constants[key] = np.array(given["data"], given["dtype"])

@@ -1,0 +1,56 @@
+"""The manual's examples run as they stand. The pages on fine-tuning, source and reports have their own tests."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from transplant import catalogue
+from transplant.cli import main
+from transplant.spec.expand import expand
+from transplant.spec.parse import parse_spec
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+TESTED_ELSEWHERE = ("fine-tuning.md", "source.md", "reports.md")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [it for it in PAGES if blocks(it, "python") and it.name not in TESTED_ELSEWHERE], ids=lambda it: it.name
+)
+def test_python_examples(page, tmp_path):
+    (tmp_path / "examples.py").write_text("\n".join(blocks(page, "python")))
+    done = subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = [
+        shlex.split(line) for it in blocks(ROOT / "docs/command-line.md", "console") for line in it.splitlines()
+    ]
+    assert [main(words[1:]) for words in commands] == [0] * len(commands)
+    assert (tmp_path / "tuned.pth").exists()
+
+
+def test_specs():
+    written, captured = map(parse_spec, blocks(ROOT / "docs/spec.md", "yaml"))
+    assert expand(written).nodes[-1].name == "mask"
+    assert captured.source.args == {"num_classes": 10}
+
+
+def test_the_list_of_types_is_current():
+    assert catalogue.markdown_table() in (ROOT / "docs/coverage.md").read_text(), "run `make docs`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL))
+    assert [link for link in links if not (page.parent / link).exists()] == []
