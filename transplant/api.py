@@ -171,9 +171,8 @@ def built(
             from transplant.result import Result
 
             if refusal:
-                plan.notes.append(
-                    f"A first axis is fixed at the example's size. {' '.join(' '.join(refusal.splitlines()[:2]).split())}"
-                )
+                reason = " ".join(line.strip() for line in refusal.splitlines()[:2])
+                plan.notes.append(f"A first axis is fixed at the example's size. {reason}")
             return Result(plan, build(plan.spec, plan.program, plan.weights, plan.traced, layout))
         except UnsupportedError as problem:
             refusal = str(problem)

@@ -44,3 +44,16 @@ def load_keras() -> Any:
             "Set KERAS_BACKEND=tensorflow before importing keras."
         )
     return keras
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Newer GPUs round a product's operands to 10 bits by default, which no float32 comparison survives."""
+    from tensorflow import config
+
+    before = config.experimental.tensor_float_32_execution_enabled()
+    config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        config.experimental.enable_tensor_float_32_execution(before)

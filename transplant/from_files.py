@@ -12,7 +12,7 @@ from transplant import binding, checkpoints, sources
 from transplant.capture import flat as flattening
 from transplant.capture import prepare
 from transplant.checkpoints import Checkpoint, Expected, Weights
-from transplant.errors import CheckpointError, TransplantError
+from transplant.errors import CheckpointError, TransplantError, UnsupportedError
 from transplant.graph import Graph
 from transplant.parity import samples
 from transplant.plan import Evidence, Plan, make_plan
@@ -63,7 +63,11 @@ def plan_model(model: Any, described: list[dict[str, Any]], sizes: dict[str, int
     if len(fields) < len(described):
         raise TransplantError("--input: Two inputs have the same name.")
     inputs = with_sizes(described_inputs(fields, "--input"), sizes)
-    return plan_flat(flattening.from_names(model, list(inputs)), _example(inputs, evidence), inputs, evidence, notes)
+    plan = plan_flat(flattening.from_names(model, list(inputs)), _example(inputs, evidence), inputs, evidence, notes)
+    for sample in plan.oracle.samples:  # `init` builds no Keras model, whose check would show this
+        if not plan.oracle.spec_agrees(sample):
+            raise UnsupportedError(f"The captured graph gives other results than the model on {sample.label}.")
+    return plan
 
 
 def pickled_model(path: Path, key: str | None, trust: bool) -> Any:

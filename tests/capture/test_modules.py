@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 
+import keras
 import pytest
 import torch
 import transformers
@@ -101,6 +102,17 @@ def test_wrappers_come_out_right_and_the_module_is_untouched(wrap, x, tmp_path):
         expected = torch_outputs(model.eval(), [x])
     assert_same(keras_outputs(result, [x]), expected)
     assert_same(keras_outputs(from_own_spec(result, model, tmp_path), [x]), expected)
+
+
+def test_the_users_keras_settings_change_nothing(x):
+    keras.config.set_image_data_format("channels_first")
+    keras.config.set_dtype_policy("mixed_float16")
+    try:
+        layers = conv(stride=2), nn.Dropout2d(), nn.Upsample(scale_factor=2), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)
+        converted(nn.Sequential(*layers).eval(), x)
+    finally:
+        keras.config.set_image_data_format("channels_last")
+        keras.config.set_dtype_policy("float32")
 
 
 def test_a_half_precision_model_is_converted_in_float32(x):

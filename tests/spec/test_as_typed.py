@@ -92,6 +92,8 @@ LAUGHS = "a: &a0 [0, 0, 0, 0]\n" + "".join(f"a{i}: &a{i + 1} [*a{i}, *a{i}, *a{i
         ("  - type: relu\n    type: tanh", 5, "repeated; it is first on line 4"),
         ("\t- {type: relu}", 4, "tab"),
         ("  - {name: a, type: relu}\n  - {name: a, type: tanh}", 5, "already taken"),
+        ("  - type:\xa0relu", 4, "no-break space"),
+        ("  - {type: relu}\n```", 5, "code fence"),
         ("  - {type: FLATTEN}", 4, "could be"),
         ("  - {type: relu, inplace: true}\n  - {type: add, other: x}", 5, "overwritten"),
         ("  - {type: flatten}\n  - {type: relu, inplace: true}\noutputs: [x]", 6, "overwritten"),

@@ -1,5 +1,6 @@
 """What a build function builds with."""
 
+import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Collection
@@ -199,6 +200,8 @@ class Context:
 
     def _new(self, kind: Any, role: str, inputs: list[Any], config: dict[str, Any]) -> Any:
         name = self._names.take(f"{self.label}_{role}" if role else self.label)
+        if "data_format" in inspect.signature(kind).parameters:  # the default is the user's keras.json
+            config = {"data_format": "channels_last", **config}
         return kind(**config, name=name, dtype=_policy(list(leaves(inputs, type(self._anchor)))))
 
     def _wrap(self, result: Any) -> Any:

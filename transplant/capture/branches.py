@@ -10,8 +10,8 @@ import sympy
 from transplant.capture import places
 from transplant.capture.capturing import Captured
 from transplant.capture.exporting import Guard
-from transplant.errors import TransplantError, UnsupportedError
-from transplant.parity import measure, samples
+from transplant.errors import UnsupportedError
+from transplant.parity import samples
 from transplant.parity.oracle import Oracle
 from transplant.parity.samples import Sample, Sizes
 from transplant.spec.model import axis_bounds, axis_sizes
@@ -79,20 +79,11 @@ class _Branches:
         if (key := tuple(sizes.values())) not in self.tried:
             self.tried.add(key)
             sample = self.oracle.samples[0] if sizes == self.sizes else self.oracle.draw("", sizes)
-            if sample and (agrees := self.agrees(sample)) is not True:
+            if sample and not (agrees := self.oracle.spec_agrees(sample)):
                 fork = self.fork(sample, guard)
                 if fork or agrees is False:  # on the same path, an error is no wrong result
                     place = fork or (guard.place if guard else next(iter(self.captured.squeezes), ""))
                     raise self.refusal(place, sizes, "gives other results than the captured graph")
-
-    def agrees(self, sample: Sample) -> bool | None:
-        """None where the spec does not run."""
-        try:
-            got = self.oracle.run_spec(sample.inputs)
-        except TransplantError:
-            return None
-        expected = sample.expected
-        return measure.agree(expected, got) or measure.agree(expected, got, self.oracle.tolerances(sample))
 
     def fork(self, sample: Sample, guard: Guard | None) -> str:
         """Where the model's code takes another path for this sample, if it does."""

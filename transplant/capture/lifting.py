@@ -16,7 +16,8 @@ from transplant.registry import Form, Shapes
 
 def lift(records: list[Record], model: nn.Module) -> None:
     under: dict[str, Shapes] = defaultdict(dict)
-    for key, tensor in model.state_dict().items():
+    state = model.state_dict()
+    for key, tensor in state.items():
         prefix, _, local = key.rpartition(".")
         under[prefix][local] = tuple(getattr(tensor, "shape", ()))
     for record in records:
@@ -24,7 +25,7 @@ def lift(records: list[Record], model: nn.Module) -> None:
         if not form.is_module and form.mapping.weights:
             _lift_weighted(record, form, under)
         elif record.name is not None:
-            shapes = {key[len(record.name) :].lstrip("."): tuple(model.state_dict()[key].shape) for key in record.keys}
+            shapes = {key[len(record.name) :].lstrip("."): tuple(state[key].shape) for key in record.keys}
             record.arguments = _untold(form, shapes, record.arguments)
     leaf_paths = {path for path, module in model.named_modules(remove_duplicate=False) if not any(module.children())}
     calls = [record for record in records if record.type != "tensor"]

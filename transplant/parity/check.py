@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from transplant.backend import full_precision
 from transplant.build.builder import Build
-from transplant.errors import TransplantError, first_line
+from transplant.errors import first_line
 from transplant.parity import measure
 from transplant.parity.lockstep import Lockstep, shows_near_tie
 from transplant.parity.oracle import Oracle
@@ -67,7 +68,8 @@ class Check:
     def _run(self, sample: Sample) -> list[np.ndarray] | str:
         """The outputs in PyTorch's axes, or why there are none."""
         try:
-            outputs = self.runner(keras_inputs(self.build, sample.inputs))
+            with full_precision():
+                outputs = self.runner(keras_inputs(self.build, sample.inputs))
             return [y.transpose(np.argsort(axes)) for y, axes in zip(outputs, self.build.output_axes, strict=True)]
         except Exception as problem:
             return f"it does not run: {first_line(problem)}"
@@ -79,7 +81,7 @@ class Check:
             return comparisons
         tolerances = self.oracle.tolerances(sample)
         comparisons = self._measured(sample, sample.expected, got, tolerances)
-        if all(it.passed for it in comparisons) or not self.has_choices or not spec_agrees(self.oracle, sample):
+        if all(it.passed for it in comparisons) or not self.has_choices or not self.oracle.spec_agrees(sample):
             return comparisons
         lockstep = Lockstep(self.oracle.program, self.build)
         try:
@@ -104,16 +106,6 @@ class Check:
             tolerance = tolerances[index] if tolerances else None
             comparisons.append(Comparison(self.subject, _described(sample), name, error, tolerance, 0, problem))
         return comparisons
-
-
-def spec_agrees(oracle: Oracle, sample: Sample) -> bool:
-    """Whether the spec, run in PyTorch, gives what the original gave. Only then may it stand in for the original."""
-    try:
-        tolerances = oracle.tolerances(sample)
-        precisions = (False, True) if sample.is_recorded else (False,)
-        return any(measure.agree(sample.expected, oracle.run_spec(sample.inputs, it), tolerances) for it in precisions)
-    except TransplantError:
-        return False
 
 
 def _described(sample: Sample) -> str:

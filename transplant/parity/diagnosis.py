@@ -12,7 +12,6 @@ from transplant.errors import TransplantError, first_line
 from transplant.graph import Node, Ref
 from transplant.nested import leaves
 from transplant.parity import measure
-from transplant.parity.check import spec_agrees
 from transplant.parity.lockstep import Lockstep
 from transplant.parity.oracle import Oracle
 from transplant.parity.report import LayerError
@@ -23,7 +22,7 @@ from transplant.torch_forms import to_numpy
 
 def diagnose(oracle: Oracle, build: Build, sample: Sample) -> tuple[Node | None, str]:
     """The first layer that differs, where one does, and what to make of it."""
-    if not spec_agrees(oracle, sample):
+    if not oracle.spec_agrees(sample):
         node = _first_unlike_original(oracle, sample) if oracle.original and not sample.is_recorded else None
         truth = f"the outputs recorded in {sample.label}" if sample.is_recorded else "the original model"
         place = f" The first named layer that differs is {node.title}." if node else ""

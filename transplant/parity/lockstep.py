@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from transplant.backend import load_keras
+from transplant.backend import full_precision, load_keras
 from transplant.build.builder import Build
 from transplant.graph import Node, Ref
 from transplant.nested import leaves
@@ -38,7 +38,8 @@ class Lockstep:
         """PyTorch's outputs, with Keras' choices at near-ties."""
         for ref, tensor in zip(self.program.graph.inputs.values(), inputs, strict=True):
             self._feed(ref, tensor)
-        return [to_numpy(output) for output in self.program.run(inputs, self._follow)]
+        with full_precision():
+            return [to_numpy(output) for output in self.program.run(inputs, self._follow)]
 
     def _follow(self, node: Node, values: Values) -> None:
         steps = self.build.steps[node]

@@ -1,5 +1,6 @@
 """What a converted model is compared with, and on which inputs."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -137,6 +138,18 @@ class Oracle:
 
     def tolerances(self, sample: Sample) -> list[float]:
         return [measure.tolerance_for(noise) for noise in self.noise(sample)]
+
+    def spec_agrees(self, sample: Sample) -> bool | None:
+        """Whether the spec, run in PyTorch, gives what the original gave; None where it does not run."""
+        try:
+            got = self.run_spec(sample.inputs)
+        except TransplantError:
+            return None
+        if measure.agree(sample.expected, got) or measure.agree(sample.expected, got, self.tolerances(sample)):
+            return True
+        with contextlib.suppress(TransplantError):  # a recording may be in float64, with other choices at near-ties
+            return sample.is_recorded and measure.agree(sample.expected, self.run_spec(sample.inputs, double=True))
+        return False
 
     def note_weak_checks(self, names: list[str], fresh: Sample | None) -> None:
         example = self.samples[0]

@@ -79,6 +79,9 @@ def read_text(path: Path) -> str:
 def load(text: str, file: str) -> Any:
     """Tables, lists, `Plain` scalars and quoted strings. No tag is honoured, so nothing runs."""
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    if pasted := re.search(r"^(?: *|[^#'\"\n]*:)\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, pasted.end()) + 1
+        raise SpecError(f"{file}:{line}: This line holds a no-break space, as pasted text can. Type a plain one.")
     text = _TUPLE.sub(lambda found: found[0] if found["items"] is None else f"[{found['items']}]", text)
     builder = _Builder(file)
     try:
@@ -98,6 +101,8 @@ def _explain(problem: yaml.MarkedYAMLError, lines: list[str]) -> str:
     line = "".join(lines)
     if re.match(r" *\t", line):
         return "This line is indented with a tab. YAML needs spaces."
+    if line.lstrip().startswith("```"):
+        return "This is a Markdown code fence. Remove it, and the one at the end."
     start = f" (in what starts on line {problem.context_mark.line + 1})" if problem.context_mark else ""
     hint = " Inside {...} or [...], put quotes around text such as x.shape[2]." if ".shape[" in line else ""
     return f"This is not valid YAML: {problem.problem}{start}.{hint}"

@@ -134,7 +134,7 @@ class _Expansion:
         reads = frame.previous[:1] if inputs is None else inputs
         is_sequential = layer.type.lower().rsplit(".", 1)[-1] == "sequential" and layer.type not in self.spec.blocks
         if is_sequential != (layer.layers is not None):
-            raise SpecError("A Sequential, and nothing else, has 'layers'.")
+            raise SpecError(f"A Sequential has 'layers', and no other type does. This is a '{layer.type}'.")
         is_source = False
         if not layer.when:
             results = reads

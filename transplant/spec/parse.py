@@ -18,9 +18,12 @@ def read_spec(path: Path) -> Spec:
 
 def parse_spec(text: str, path: Path | None = None) -> Spec:
     file = str(path or "spec")
-    top = Fields(document.load(text, file), file, 1, "the config", None)
+    if (root := document.load(text, file)) in (None, ""):
+        raise SpecError(f"{file}:1: The config is empty. `transplant init` writes one.")
+    top = Fields(root, file, 1, "the config")
     if (version := top.value("version", VERSION)) not in (VERSION, str(VERSION)):
-        raise top.fail("version", f"This transplant reads spec version {VERSION}, not {version!r}. Upgrade it.")
+        advice = "Upgrade it." if type(version) is int and version > VERSION else f"Write 'version: {VERSION}'."
+        raise top.fail("version", f"This transplant reads spec version {VERSION}, not {version!r}. {advice}")
     top = Fields(top.table, file, 1, "the config", SPEC_KEYS)
     blocks, tied = top.mapping("blocks"), top.mapping("tied")
     spec = Spec(
