@@ -57,6 +57,7 @@ def test_transposed_convolution_stays_in_one_partition(tmp_path_factory, kernel,
     keras.utils.set_random_seed(0)
     model = chain((None, 4, 5, 2), L.Conv2DTranspose(3, kernel, strides, padding), L.BatchNormalization(), L.ReLU())
     assert_one_partition(model, tmp_path_factory.mktemp("files") / "model.tflite")
+    check(model, tmp_path_factory.mktemp("files") / "saved", sizes=(2,))
 
 
 @pytest.mark.parametrize(
@@ -74,6 +75,11 @@ def test_large_depthwise_kernel_runs_in_bands(size, options, bands, tmp_path):
     model = chain((None, size, size, 3), L.DepthwiseConv2D(**options), L.ReLU())
     check(model, tmp_path / "model.tflite", sizes=(11, 14))
     assert lite_operators(tmp_path / "model.tflite").count("DEPTHWISE_CONV_2D") == bands
+
+
+def test_seven_by_seven_kernel_needs_no_copies(tmp_path):
+    check(chain((None, None, None, 3), L.DepthwiseConv2D(7, padding="same")), tmp_path / "model.tflite", sizes=(1, 9))
+    assert set(lite_operators(tmp_path / "model.tflite")) == {"DEPTHWISE_CONV_2D", "ADD"}
 
 
 @pytest.mark.parametrize("size", [None, 5])

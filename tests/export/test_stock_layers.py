@@ -45,7 +45,7 @@ CASES = {
     "transposed_unequal": (lambda: chain(IMAGE, L.Conv2DTranspose(3, (2, 4), (3, 2), "same"), Norm()), None),
     "transposed_static": (
         lambda: chain((2, 5, 6, 4), L.Conv2DTranspose(3, 4, 2), L.Cropping2D(1), Norm(), L.ReLU()),
-        ["TRANSPOSE_CONV", "STRIDED_SLICE"],
+        ["PAD", "CONV_2D", "DEPTH_TO_SPACE", "STRIDED_SLICE"],
     ),
     "transposed_1d": (lambda: chain(SEQUENCE, L.Conv1DTranspose(3, 4, 2), L.Cropping1D(1), Norm()), None),
     "transposed_3d": (lambda: chain(VOLUME, L.Conv3DTranspose(3, 3, 2), Norm(), L.ReLU(), L.AveragePooling3D(2)), None),

@@ -13,7 +13,7 @@ DEEP = (2, 3, 2, 3, 2)
 
 
 def convolutions():
-    layers = L.DepthwiseConv2D(3, dilation_rate=2), L.Conv2DTranspose(32, 2, 2, activation="relu"), L.Conv2D(32, 3)
+    layers = L.DepthwiseConv2D(3, dilation_rate=2), L.Conv2DTranspose(32, 2, (2, 1), activation="relu"), L.Conv2D(32, 3)
     return chain(IMAGE, *layers, L.UpSampling2D(interpolation="bilinear"), L.Dense(32))
 
 

@@ -115,6 +115,14 @@ def _prelu(layer: Any, x: Any) -> Value:
     return fused("Prelu", [value_of(x), slopes], tuple(x.shape))
 
 
+def _upsampling(layer: Any, x: Any) -> Value | None:
+    """Keras repeats the rows and then the columns, in six operators."""
+    form = (layer.interpolation, tuple(layer.size), layer.data_format, x.dtype)
+    if form != ("nearest", (2, 2), "channels_last", tf.float32) or not x.shape[1:].is_fully_defined():
+        return None
+    return value_of(tf.raw_ops.ResizeNearestNeighbor(images=x, size=[2 * size for size in x.shape[1:3]]))
+
+
 LEAN_FORMS: dict[type, Callable[..., Value | None]] = {
     keras.layers.Conv1D: _convolution,
     keras.layers.Conv2D: _convolution,
@@ -125,4 +133,5 @@ LEAN_FORMS: dict[type, Callable[..., Value | None]] = {
     keras.layers.BatchNormalization: _batch_norm,
     keras.layers.LayerNormalization: _layer_norm,
     keras.layers.PReLU: _prelu,
+    keras.layers.UpSampling2D: _upsampling,
 }

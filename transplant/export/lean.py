@@ -8,6 +8,7 @@ from transplant.export.activations import activation_rules
 from transplant.export.folding import FOLDING
 from transplant.export.from_keras import read_model
 from transplant.export.graph import Graph
+from transplant.export.less_work import LESS_WORK
 from transplant.export.linear import LINEAR_FORMS
 from transplant.export.simplify import SIMPLIFY
 from transplant.export.tracing import Tracer, rewrite
@@ -21,4 +22,5 @@ def lean_graph(model: Any, static_shapes: Sequence[tuple[int, ...]] | None) -> I
         rewrite(graph, SIMPLIFY, LINEAR_FORMS)
         rewrite(graph, activation_rules())  # before folding, which would take their constants away
         rewrite(graph, SIMPLIFY, FOLDING)
+        rewrite(graph, SIMPLIFY, LESS_WORK)
         yield graph

@@ -11,6 +11,9 @@ from transplant.export.lean import lean_graph
 from transplant.export.options import Options
 from transplant.export.replay import replay
 from transplant.export.runner import Runner, require_names
+from transplant.export.simplify import SIMPLIFY
+from transplant.export.subpixel import SUBPIXEL
+from transplant.export.tracing import rewrite
 
 v1 = tf.compat.v1
 
@@ -21,7 +24,7 @@ LARGEST_INLINE = 4096  # elements; larger constants become variables, which lie 
 def write(model: Any, path: Path, options: Options) -> list[str]:
     """Builds the signature by hand: `tf.saved_model.save` would put the inputs' names in lower case."""
     with lean_graph(model, options.static_shapes) as graph:
-        pass
+        rewrite(graph, SIMPLIFY, SUBPIXEL)
     variables: dict[Value, Any] = {}
 
     def read(value: Value) -> Any:

@@ -15,6 +15,20 @@ MOST_TAPS = 25  # of XNNPACK's depthwise kernels; beyond, it runs one tiny matri
 
 
 @CONVOLUTIONS.on("Depthwise")
+def seven_by_seven_in_lattices(node: Node) -> Replacement:
+    """ConvNeXt's kernel. Lattices of taps around the centre are dilated kernels, which need no copies of the input."""
+    x, kernel, bias = node.inputs
+    plain = {"strides": (1, 1), "dilations": (1, 1), "padding": "SAME"}
+    if kernel.shape[:2] != (7, 7) or kernel.shape[3] != 1 or not kernel.is_constant or node.attrs != plain:
+        return None
+    terms = []
+    for rows, columns in (np.s_[::2, 1:6:1], np.s_[1::2, ::1], np.s_[::2, ::6]):
+        terms.append(node.but([x, constant(kernel.array[rows, columns]), bias], dilations=(rows.step, columns.step)))
+        bias = constant(np.zeros_like(bias.array))
+    return trace(tf.add_n, terms)
+
+
+@CONVOLUTIONS.on("Depthwise")
 def large_depthwise_in_bands(node: Node) -> Replacement:
     """A 7x7 kernel is six times quicker as the sum of three bands of its rows."""
     x, kernel, bias = node.inputs
@@ -51,38 +65,3 @@ def large_depthwise_in_bands(node: Node) -> Replacement:
         bias = constant(np.zeros_like(bias.array))
     total = trace(tf.add_n, terms)
     return trace(lambda y: call_op(activation, [y], {})[0], total) if activation else total
-
-
-@CONVOLUTIONS.on("ConvTranspose")
-def subpixel_convolution(node: Node) -> Replacement:
-    """The builtin needs its output's shape, so a free batch takes shape arithmetic.
-
-    A plain convolution that computes each pixel's stride-by-stride block as channels needs none.
-    """
-    x, kernel, bias, shape = node.inputs
-    if shape.is_constant or x.rank != 4 or not kernel.is_constant or None in (*x.shape[1:], *node.output.shape[1:]):
-        return None
-    strides, channels = node.attrs["strides"], kernel.shape[2]
-    taps, margins, crops, lengths = [], [], [], []
-    for size, out, span, stride in zip(x.shape[1:3], node.output.shape[1:3], kernel.shape[:2], strides, strict=True):
-        start = max((size - 1) * stride + span - out, 0) // 2 if node.attrs["padding"] == "SAME" else 0
-        taps.append(-(-span // stride))
-        lengths.append(-(-(start + out) // stride))
-        margins.append([taps[-1] - 1, lengths[-1] - size])
-        crops.append(slice(start, start + out))
-    blocks = np.zeros((taps[0] * strides[0], taps[1] * strides[1], *kernel.shape[2:]), "float32")
-    blocks[: kernel.shape[0], : kernel.shape[1]] = kernel.array
-    blocks = blocks.reshape(taps[0], strides[0], taps[1], strides[1], *kernel.shape[2:])[::-1, :, ::-1]
-    blocks = blocks.transpose(0, 2, 5, 1, 3, 4).reshape(*taps, x.shape[3], -1)
-    padded = trace(tf.pad, x, [[0, 0], *margins, [0, 0]])
-    inputs = [padded, constant(blocks), constant(np.tile(bias.array, strides[0] * strides[1]))]
-    attrs = node.attrs | {"strides": (1, 1), "padding": "VALID"}
-    y = fused("Conv", inputs, (x.shape[0], *lengths, blocks.shape[-1]), **attrs)
-
-    def spread(y: Any) -> Any:
-        if strides[0] == strides[1] > 1:
-            return tf.nn.depth_to_space(y, strides[0])[:, crops[0], crops[1]]
-        y = tf.transpose(tf.reshape(y, [-1, *lengths, strides[0], strides[1] * channels]), [0, 1, 3, 2, 4])
-        return tf.reshape(y, [-1, lengths[0] * strides[0], lengths[1] * strides[1], channels])[:, crops[0], crops[1]]
-
-    return trace(spread, y)

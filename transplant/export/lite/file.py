@@ -28,6 +28,7 @@ from transplant.export.lite.tensor_lists import lower_tensor_lists
 from transplant.export.options import Options
 from transplant.export.runner import Runner, require_names
 from transplant.export.simplify import SIMPLIFY
+from transplant.export.subpixel import SUBPIXEL
 from transplant.export.tracing import rewrite
 
 
@@ -45,6 +46,7 @@ def write(model: Any, path: Path, options: Options) -> list[str]:
             SLICES,
             RANKS,
             CONVOLUTIONS,
+            SUBPIXEL,
             FOR_XNNPACK,
         )
         _separate_outputs(graph)

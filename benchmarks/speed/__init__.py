@@ -1,0 +1,1 @@
+"""Latency, conversion time and memory, beside PyTorch, handwritten Keras models and other converters."""

@@ -1,0 +1,92 @@
+"""Measures latency, conversion time and memory, and rewrites the tables and the plot of docs/performance.md."""
+
+import argparse
+import json
+import os
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed import models, report
+from benchmarks.speed.processes import Bench
+
+RESULTS = Path(__file__).with_name("results.json")
+STEPS = ("files", "latency", "race", "memory", "int8", "docs")
+PEER_STEPS = ("litert_torch", "onnx", "onnx2tf")
+
+
+def store(*keys: str, value: Any) -> None:
+    """Writes at once, so that a run that is stopped keeps what it has measured."""
+    results = place = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    for key in keys[:-1]:
+        place = place.setdefault(key, {})
+    place[keys[-1]] = value
+    RESULTS.write_text(json.dumps(json.loads(json.dumps(results), parse_float=_rounded), indent=1) + "\n")
+
+
+def _rounded(text: str) -> float:
+    return round(float(text), 2)
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    libraries = ", ".join(f"{it} {version(it)}" for it in ("torch", "tensorflow", "keras", "ai-edge-litert"))
+    return f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores; {libraries}"
+
+
+def make_files(bench: Bench, model: str, batches: list[int], again: bool) -> None:
+    store("files", model, "to_tflite", value=bench.convert("to_tflite", model, again=again))
+    if model in models.HANDWRITTEN:
+        bench.convert("handwritten", model)
+    for batch in batches:  # the peers' files have a fixed batch
+        for step in PEER_STEPS:
+            figures = bench.convert(step, model, batch)
+            if batch == 1:
+                store("files", model, step, value=figures)
+
+
+def time_files(bench: Bench, model: str, batch: int) -> None:
+    peers, own = bench.folder(model, batch), bench.folder(model, 1)
+    figures = bench.measure("latency", peers / "latency.json", model, batch, bench.threads, peers, own)
+    for contender, step in (("tflite", "to_tflite"), ("litert-torch", "litert_torch"), ("onnx2tf", "onnx2tf")):
+        record = (own if step == "to_tflite" else peers) / f"{step}.json"
+        if contender not in figures and record.exists():
+            figures[contender] = "does not convert"
+    store("latency", str(batch), model, value=figures)
+    store("machine", value=f"{machine()}; {bench.threads} threads")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="by default, all")
+    parser.add_argument("--models", nargs="+", choices=models.SIZES, default=list(models.SIZES))
+    parser.add_argument("--batches", nargs="+", type=int, choices=(1, 8), default=[1, 8])
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--cache", type=Path, default=Path("build/speed"), help="holds environments and files")
+    parser.add_argument("--python312", default="python3.12", help="the Python that onnx2tf is installed with")
+    parser.add_argument("--again", action="store_true", help="make transplant's files again, after a change to it")
+    options = parser.parse_args()
+    bench = Bench(options.cache.resolve(), options.python312, options.threads)
+
+    if "files" in options.steps:
+        for model in options.models:
+            make_files(bench, model, options.batches, options.again)
+    if "latency" in options.steps:
+        for batch in options.batches:
+            for model in options.models:
+                time_files(bench, model, batch)
+    if "race" in options.steps:
+        for step in ("to_keras", "to_tflite", *PEER_STEPS):
+            store("race", step, value=bench.convert(step, "resnet50", again=True))
+    if "memory" in options.steps:
+        store("memory", value=bench.convert("language_model_to_keras", "openai-community/gpt2", again=True))
+    if "int8" in options.steps:
+        store("int8", value=bench.measure("quantized", bench.folder("resnet18", 1) / "quantized.json"))
+    if "docs" in options.steps:
+        print(report.rewrite_docs(json.loads(RESULTS.read_text())))
+
+
+main()

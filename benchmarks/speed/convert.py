@@ -1,0 +1,127 @@
+"""One conversion, in the converter's own environment: python -m benchmarks.speed.convert STEP MODEL BATCH FOLDER.
+
+Each step imports what it needs and builds the model, and only then is timed. The figures go to FOLDER/STEP.json.
+"""
+
+import importlib
+import json
+import resource
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed import models
+
+figures: dict[str, float] = {}
+
+
+def peak_megabytes() -> float:
+    largest = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return largest * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def cpu_seconds() -> float:
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+
+def imported(*names: str) -> Any:
+    """Imports them all, notes the memory that this takes, and returns the first."""
+    modules = [importlib.import_module(name) for name in names]
+    figures["imports_mb"] = peak_megabytes()
+    return modules[0]
+
+
+@contextmanager
+def timed() -> Iterator[None]:
+    start, cpu_start = time.perf_counter(), cpu_seconds()
+    yield
+    figures.update(seconds=time.perf_counter() - start, cpu_seconds=cpu_seconds() - cpu_start, peak_mb=peak_megabytes())
+
+
+def imported_transplant(*others: str) -> Any:
+    engine = ("transplant.from_module", "transplant.result", "transplant.export.lite.file")
+    return imported("transplant", *engine, "torchvision", "keras", *others)
+
+
+def to_keras(name: str, batch: int, folder: Path) -> None:
+    transplant, module = imported_transplant(), models.build(name)
+    with timed():
+        transplant.convert(module, (models.images(name, batch),)).save(folder / "transplant.keras")
+
+
+def to_tflite(name: str, batch: int, folder: Path) -> None:
+    transplant, module = imported_transplant(), models.build(name)
+    with timed():
+        result = transplant.convert(module, (models.images(name, batch),))
+        result.save(folder / "transplant.tflite")
+    result.save(folder / "saved")
+
+
+def language_model_to_keras(name: str, batch: int, folder: Path) -> None:
+    """The peak includes loading the model."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    transplant = imported_transplant("transformers.models.gpt2.modeling_gpt2")
+    module = AutoModelForCausalLM.from_pretrained(name, use_cache=False)
+    figures["weights_mb"] = sum(weight.nbytes for weight in module.parameters()) / 1e6
+    tokens = torch.randint(module.config.vocab_size, (batch, 16), generator=torch.Generator().manual_seed(0))
+    with timed():
+        transplant.convert(module, (tokens,), shapes=[("batch", "length")]).save(folder / "transplant.keras")
+
+
+def litert_torch(name: str, batch: int, folder: Path) -> None:
+    """With channels last, which spares the file its outer transposes."""
+    converter, module = imported("litert_torch", "torchvision"), models.build(name)
+    example = models.images(name, batch)
+    outputs = [0] if module(example).ndim == 4 else None
+    module = converter.to_channel_last_io(module, args=[0], outputs=outputs).eval()
+    with timed():
+        converter.convert(module, (example.permute(0, 2, 3, 1).contiguous(),)).export(folder / "litert-torch.tflite")
+
+
+def onnx(name: str, batch: int, folder: Path) -> None:
+    torch, module = imported("torch", "torchvision", "onnx", "onnxscript"), models.build(name)
+    with timed():
+        torch.onnx.export(module, (models.images(name, batch),), folder / "model.onnx", external_data=False)
+
+
+def onnx2tf(name: str, batch: int, folder: Path) -> None:
+    converter = imported("onnx2tf", "onnx2tf.onnx2tf")
+    with timed():
+        converter.convert(str(folder / "model.onnx"), output_folder_path=str(folder / "onnx2tf"), verbosity="error")
+    (folder / "onnx2tf" / "model_float32.tflite").rename(folder / "onnx2tf.tflite")
+    shutil.rmtree(folder / "onnx2tf")
+
+
+def handwritten(name: str, batch: int, folder: Path) -> None:
+    """Freezing folds nothing; TensorFlow folds the batch norms when it loads the graph."""
+    import keras
+    import numpy as np
+    import tensorflow as tf
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    shape = (*models.SIZES[name], 3)
+    model = getattr(keras.applications, models.HANDWRITTEN[name])(weights=None, input_shape=shape)
+    for weight in model.weights:  # TensorFlow would drop a bias of zeros, which no trained model has
+        if weight.dtype == "float32" and np.ptp(weight.numpy()) == 0:
+            weight.assign_add(np.random.default_rng(0).uniform(0, 0.1, weight.shape))
+    function = tf.function(lambda x: model(x, training=False)).get_concrete_function(tf.TensorSpec((None, *shape)))
+    (folder / "handwritten.pb").write_bytes(
+        convert_variables_to_constants_v2(function).graph.as_graph_def().SerializeToString()
+    )
+
+
+STEPS: dict[str, Callable[[str, int, Path], None]] = {
+    step.__name__: step
+    for step in (to_keras, to_tflite, language_model_to_keras, litert_torch, onnx, onnx2tf, handwritten)
+}
+
+if __name__ == "__main__":
+    step, model_name, batch_size, place = sys.argv[1:]
+    STEPS[step](model_name, int(batch_size), Path(place))
+    (Path(place) / f"{step}.json").write_text(json.dumps(figures))

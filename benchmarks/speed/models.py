@@ -1,0 +1,60 @@
+"""The benchmark's models. Their weights are seeded, so that each converter's process builds the same one."""
+
+from typing import Any
+
+SIZES = {
+    "resnet50": (224, 224),
+    "mobilenet_v3_large": (224, 224),
+    "efficientnet_b0": (224, 224),
+    "convnext_tiny": (224, 224),
+    "vit_b_32": (224, 224),
+    "unet_resnet18": (256, 256),
+    "enet": (360, 480),
+}
+HANDWRITTEN = {  # in keras.applications
+    "resnet50": "ResNet50",
+    "mobilenet_v3_large": "MobileNetV3Large",
+    "efficientnet_b0": "EfficientNetB0",
+    "convnext_tiny": "ConvNeXtTiny",
+}
+
+
+def images(name: str, batch: int) -> Any:
+    import torch
+
+    return torch.randn(batch, 3, *SIZES[name], generator=torch.Generator().manual_seed(1))
+
+
+def build(name: str) -> Any:
+    import torch
+
+    torch.manual_seed(0)
+    module = _architecture(name)
+    with torch.no_grad():
+        # A converter could drop a weight that starts as all zeros or ones, which no trained model has.
+        for weight in module.parameters():
+            if weight.min() == weight.max():
+                weight += torch.randn_like(weight) / 20
+        # Without fitted statistics the activations fade into subnormal numbers, which slow PyTorch down.
+        if norms := [layer for layer in module.eval().modules() if isinstance(layer, torch.nn.BatchNorm2d)]:
+            for norm in norms:
+                norm.train().momentum = 1.0
+            module(torch.randn(2, 3, 128, 128))
+            for norm in norms:
+                norm.eval().momentum = 0.1
+                norm.running_var *= 1.5  # damps each layer: an untrained net with exact statistics amplifies rounding
+    return module
+
+
+def _architecture(name: str) -> Any:
+    if name == "enet":
+        from benchmarks.speed.enet import ENet
+
+        return ENet()
+    if name == "unet_resnet18":
+        from segmentation_models_pytorch import Unet
+
+        return Unet("resnet18", encoder_weights=None)
+    from torchvision.models import get_model
+
+    return get_model(name)
