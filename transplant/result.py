@@ -171,7 +171,7 @@ class Result:
 
     def _check_model(self) -> None:
         def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-            return [np.asarray(y) for y in as_list(self.model(arrays if len(arrays) > 1 else arrays[0]))]
+            return [np.asarray(y.numpy()) for y in as_list(self.model(arrays if len(arrays) > 1 else arrays[0]))]
 
         _log.info("Checking the Keras model")
         check = RecordedCheck("the Keras model", run, self._plan.oracle, self._build)

@@ -30,6 +30,6 @@ def runner_of(model: Any, input_names: list[str], output_names: list[str]) -> Ru
     def run(arrays: list[np.ndarray]) -> list[Any]:
         inputs = [keras.ops.convert_to_tensor(arrays[input_names.index(name)]) for name in own_inputs]
         outputs = keras.tree.flatten(model(keras.tree.pack_sequence_as(model.input, inputs), training=False))
-        return [outputs[index] for index in order]
+        return [outputs[index].numpy() for index in order]
 
     return Runner(run, [tuple(model.inputs[own_inputs.index(name)].shape) for name in input_names], model)

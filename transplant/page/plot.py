@@ -38,12 +38,12 @@ def error_plot(layers: Sequence[LayerError], culprit: int | None) -> Markup:
         tag("text", "tolerance", x=_LEFT + 6, y=y(math.log10(TOLERANCE)) - 6),
         tag("polyline", points=" ".join(f"{x(index)},{y(power)}" for index, power in enumerate(powers))),
     ]
-    for index, (layer, power) in enumerate(zip(layers, powers, strict=True)):
+    for index, (layer, height) in enumerate(zip(layers, powers, strict=True)):
         dot = tag(
             "circle",
             tag("title", f"{layer.name}: {error_text(layer.error)}"),
             cx=x(index),
-            cy=y(power),
+            cy=y(height),
             r=7 if index == culprit else 4 if len(layers) < 100 else 2.2,
             class_="culprit" if index == culprit else "over" if layer.error > TOLERANCE else None,
         )

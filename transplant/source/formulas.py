@@ -134,6 +134,8 @@ class Formulas:
             node.func = ast.parse(self._kernels[_called(node)], mode="eval").body
         lines = bracketed("def call", ["self", *(spelled[name] for name in arguments), *mode], ":", 1)
         *steps, last = tree.body
+        if steps and ast.unparse(last) == steps[-1].targets[0].id:
+            last = steps.pop()
         for step in steps:
             lines += assigned(f"{step.targets[0].id} =", _written(step.value), 2)
         is_lone = isinstance(last.value, ast.List) and len(last.value.elts) == 1

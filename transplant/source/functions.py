@@ -31,7 +31,7 @@ def _function(name: str, blocks: list[Statement], names: Namespace) -> str:
     first, scope = blocks[0], Namespace([*names.taken, *PASSING_NAMES, "name"])
     parameters: dict[tuple[str, ...], str] = {}
     defaults: dict[str, str] = {}
-    items = {}
+    items: dict[Statement, list[str]] = {}
     for statements in zip(*(block.body for block in blocks), strict=True):
         constructors, items[statements[0]] = [it.constructor for it in statements if it.constructor], []
         for key in constructors[0].options if constructors else ():
@@ -51,7 +51,7 @@ def _function(name: str, blocks: list[Statement], names: Namespace) -> str:
         block.constructor = Constructor(
             name, options, frozenset(it for it in options if options[it] != defaults.get(it))
         )
-    spelled = {}
+    spelled: dict[Variable, str] = {}
     for variable in first.captured:
         hint = variable.hint if variable.is_layer else "indices" if variable.is_integer else "x"
         spelled[variable] = scope.take(hint, separator="") if spelled or variable.is_layer else "x"
@@ -79,7 +79,7 @@ class Body:
         self.last_read.update(dict.fromkeys(results, len(statements)))
 
     def lines(self, returns: bool) -> list[str]:
-        lines = []
+        lines: list[str] = []
         for index, statement in enumerate(self.statements):
             if returns and statement is self.statements[-1] and statement.results == self.results:
                 return lines + self._call("return", statement)

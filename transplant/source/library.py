@@ -13,7 +13,7 @@ from typing import Any
 
 from transplant.errors import UnsupportedError
 from transplant.layers.kernels.table import KERNELS
-from transplant.source.text import WIDTH
+from transplant.source.text import WIDTH, assigned
 
 REGISTER = "@keras.saving.register_keras_serializable(PACKAGE)"
 _COPIED = "transplant.layers"
@@ -27,6 +27,13 @@ class _Module:
     definitions: dict[str, str] = field(default_factory=dict)
     imports: dict[str, tuple[str, ast.alias]] = field(default_factory=dict)  # "" for a plain `import`
     rows: dict[str, str] = field(default_factory=dict)  # of `KERNELS.update(...)`
+
+    def add_row(self, kernel: str, function: ast.expr) -> None:
+        self.rows[kernel] = ast.unparse(function)
+        if isinstance(function, ast.Lambda):
+            name = self.rows[kernel] = f"{kernel}_of"
+            lines = [f"def {name}({ast.unparse(function.args)}):", *assigned("return", ast.unparse(function.body), 1)]
+            self.definitions[name] = "\n".join(lines)
 
 
 @functools.cache
@@ -47,7 +54,8 @@ def _read(module: Any) -> _Module:
                 bound = [it for it in ast.walk(statement) if isinstance(it, ast.Name) and type(it.ctx) is ast.Store]
                 found.definitions.update({it.id: own for it in bound})
             case ast.Expr(value=ast.Call(func=function, keywords=rows)) if ast.unparse(function) == "KERNELS.update":
-                found.rows.update({str(row.arg): ast.unparse(row.value) for row in rows})
+                for row in rows:
+                    found.add_row(str(row.arg), row.value)
     return found
 
 

@@ -197,7 +197,7 @@ class _Comparison:
                 step.replay(tensors)
             for ref in node.outputs:
                 if not (value := self.build.values[ref]).is_stored and values[ref].is_floating_point():
-                    theirs = value.view_of(np.asarray(tensors[id(value.source)]))
+                    theirs = value.view_of(np.asarray(tensors[id(value.source)].numpy()))
                     if measure.agree([to_numpy(values[ref])], [theirs]):
                         values[ref] = values[ref].clone()
                         values[ref].detach().copy_(from_numpy(theirs))

@@ -10,6 +10,8 @@ from transplant.build.values import Stored
 from transplant.errors import TransplantError
 from transplant.tuning.variables import Pairs
 
+_Share = tuple[Stored, np.ndarray, np.ndarray | None, np.ndarray]
+
 
 def changed_tensors(pairs: Pairs, rounded: Callable[[Stored, np.ndarray], np.ndarray]) -> dict[Stored, np.ndarray]:
     """The new numbers of each tensor that a changed variable comes from.
@@ -44,14 +46,14 @@ def changed_tensors(pairs: Pairs, rounded: Callable[[Stored, np.ndarray], np.nda
     return changed
 
 
-def _shares(transfer: Transfer, differs: np.ndarray) -> list[tuple[Stored, np.ndarray, np.ndarray | None, np.ndarray]]:
+def _shares(transfer: Transfer, differs: np.ndarray) -> list[_Share]:
     """For each tensor that takes a change: its flat places, what other terms add there, and the variable's places."""
     stored = [value.source for value in transfer.values]
     indices = transfer.parts([np.arange(math.prod(it.shape)).reshape(it.shape) for it in stored])
     if transfer.rule.merge != "stack":  # the first term of a sum takes the whole change
         others = transfer.parts([it.read() for it in stored])[1:]
         return [(stored[0], indices[0][differs], sum(others[1:], others[0])[differs] if others else None, differs)]
-    shares = []
+    shares: list[_Share] = []
     for row, (it, own) in enumerate(zip(stored, indices, strict=True)):
         where = np.zeros_like(differs)
         where[row] = differs[row]
