@@ -1,4 +1,4 @@
-"""Element-wise arithmetic, comparisons and logic, with PyTorch's broadcasting and type promotion."""
+"""Element-wise arithmetic and comparisons, with PyTorch's broadcasting and type promotion."""
 
 from typing import Any, Literal
 
@@ -30,8 +30,6 @@ FLOAT_FUNCTIONS = {
     "sqrt": "sqrt(x)",
     "tan": "tan(x)",
 }
-# Functions that keep the dtype: names, formula.
-TYPED_FUNCTIONS = {"abs absolute": "abs(x)", "neg negative": "-x", "square": "square(x)"}
 # Functions that leave integers as they are: names, formula.
 ROUNDINGS = {"ceil": "ceil(x)", "floor": "floor(x)", "trunc fix": "trunc(x)"}
 # Tests of one tensor: names, formula, and the answer for integers.
@@ -57,13 +55,12 @@ PAIR_FUNCTIONS = {
     "remainder": ("x % y", None, True),
     "floor_divide": ("floor_divide(x, y)", None, True),
 }
-LOGIC = {"logical_and": "x & y", "logical_or": "x | y", "logical_xor": "not_equal(x, y)"}
 
 
-def function_of_one(names: str, formula: str, to_float: bool) -> None:
+def float_function(names: str, formula: str) -> None:
     @mapping(functions=names, layout=any_order)
     def function(ctx: Context, input: Value) -> Value:
-        return ctx.formula(formula, x=ctx.promote(input, to_float=to_float)[0])
+        return ctx.formula(formula, x=ctx.promote(input, to_float=True)[0])
 
 
 def _rounding(names: str, formula: str) -> None:
@@ -87,24 +84,14 @@ def _pair_function(names: str, formula: str, for_booleans: str | None, jumps: bo
         return ctx.formula(for_booleans if for_booleans and common_dtype(x, y) == "bool" else formula, x=x, y=y)
 
 
-def _logic(name: str, formula: str) -> None:
-    @mapping(functions=name, layout=any_order, sample=lambda t: {"input": t.x.relu(), "other": t.mask()})
-    def logic(ctx: Context, input: Value, other: Value) -> Value:
-        return ctx.formula(formula, x=ctx.cast(input, "bool"), y=ctx.cast(other, "bool"))
-
-
 for _names, _formula in FLOAT_FUNCTIONS.items():
-    function_of_one(_names, _formula, to_float=True)
-for _names, _formula in TYPED_FUNCTIONS.items():
-    function_of_one(_names, _formula, to_float=False)
+    float_function(_names, _formula)
 for _names, _formula in ROUNDINGS.items():
     _rounding(_names, _formula)
 for _names, _test_row in TESTS.items():
     _test(_names, *_test_row)
 for _names, _pair_row in PAIR_FUNCTIONS.items():
     _pair_function(_names, *_pair_row)
-for _names, _formula in LOGIC.items():
-    _logic(_names, _formula)
 
 
 def common_dtype(*operands: Any) -> str:
@@ -160,6 +147,21 @@ def div(
     return ctx.formula({None: "x / y", "floor": "floor_divide(x, y)", "trunc": truncating}[rounding_mode], x=x, y=y)
 
 
+@mapping(functions="abs absolute", layout=any_order)
+def absolute(ctx: Context, input: Value) -> Value:
+    return ctx.formula("abs(x)", x=input)
+
+
+@mapping(functions="neg negative", layout=any_order)
+def negative(ctx: Context, input: Value) -> Value:
+    return ctx.formula("0 - x" if input.dtype == "uint8" else "-x", x=input)
+
+
+@mapping(functions="square", layout=any_order)
+def square(ctx: Context, input: Value) -> Value:
+    return power(ctx, input, 2)
+
+
 @mapping(functions="sign", layout=any_order, discrete=True)
 def sign(ctx: Context, input: Value) -> Value:
     return input if input.dtype == "bool" else ctx.formula("sign(x)", x=input)
@@ -181,7 +183,8 @@ def fmod(ctx: Context, input: Value, other: Operand) -> Value:
 def power(ctx: Context, input: Operand, exponent: Operand) -> Value:
     x, y = ctx.promote(input, exponent)
     shortcuts = {2: "square(x)", 3: "square(x) * x", 0.5: "sqrt(x)", -0.5: "rsqrt(x)"}
-    return ctx.formula(shortcuts.get(y, "power(x, y)") if isinstance(y, int | float) else "power(x, y)", x=x, y=y)
+    general = "integer_power(x, y)" if kind_of(common_dtype(x, y)) == "int" else "power(x, y)"
+    return ctx.formula(shortcuts.get(y, general) if isinstance(y, int | float) else general, x=x, y=y)
 
 
 @mapping(functions="atan2 arctan2", layout=any_order)
@@ -205,63 +208,3 @@ def clamp(ctx: Context, input: Value, min: Operand | None = None, max: Operand |
 @aten_form("clamp_min clamp_max")
 def _clamp(op: Any, input: Any, limit: Any) -> tuple[str, dict[str, Any]]:
     return "clamp", {"input": input, op.name.removeprefix("clamp_"): limit}
-
-
-@mapping(functions="where", aten="", layout=any_order, sample=lambda t: {"condition": t.mask()})
-def where(ctx: Context, condition: Value, input: Operand, other: Operand) -> Value:
-    x, y = ctx.promote(input, other)
-    first, second = (
-        "x" if isinstance(x, Value) else "cast_like(x, y)",
-        "y" if isinstance(y, Value) else "cast_like(y, x)",
-    )
-    return ctx.formula(f"where(condition, {first}, {second})", condition=ctx.cast(condition, "bool"), x=x, y=y)
-
-
-@aten_form("where")
-def _where(op: Any, condition: Any, *choices: Any) -> Any:
-    return choices and ("where", {"condition": condition, "input": choices[0], "other": choices[1]})
-
-
-@mapping(functions="masked_fill", layout=any_order, sample=lambda t: {"mask": t.mask(), "value": float("-inf")})
-def masked_fill(ctx: Context, input: Value, mask: Value, value: Operand) -> Value:
-    return where(ctx, mask, ctx.cast(value, input.dtype), input)
-
-
-@mapping(functions="logical_not", layout=any_order, sample=lambda t: {"input": t.x.relu()})
-def logical_not(ctx: Context, input: Value) -> Value:
-    return ctx.formula("~x", x=ctx.cast(input, "bool"))
-
-
-@mapping(functions="bitwise_not", layout=any_order, sample=lambda t: {"input": t.mask()})
-def bitwise_not(ctx: Context, input: Value) -> Value:
-    return ctx.formula("~x", x=input)
-
-
-def _bitwise(name: str, formula: str) -> None:
-    masks = lambda t: {"input": t.mask(), "other": t.mask()}  # noqa: E731
-
-    @mapping(functions=f"bitwise_{name}", aten=f"bitwise_{name} __{name}__", layout=any_order, sample=masks)
-    def bitwise(ctx: Context, input: Operand, other: Operand) -> Value:
-        x, y = ctx.promote(input, other)
-        return ctx.formula(formula, x=x, y=y)
-
-
-_bitwise("and", "x & y")
-_bitwise("or", "x | y")
-_bitwise("xor", "(x | y) & ~(x & y)")
-
-
-def _shift(side: str) -> None:
-    @mapping(
-        functions=f"bitwise_{side}_shift",
-        aten=f"bitwise_{side}_shift __{side[0]}shift__",
-        layout=any_order,
-        sample=lambda t: {"input": t.integers(99, 3, 5) - 50, "other": t.integers(7, 5)},
-    )
-    def shift(ctx: Context, input: Operand, other: Operand) -> Value:
-        x, y = ctx.promote(input, other)
-        return ctx.formula(f"{side}_shift(cast(x, dtype), cast(y, dtype))", x=x, y=y, dtype=common_dtype(x, y))
-
-
-_shift("left")
-_shift("right")

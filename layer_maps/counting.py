@@ -45,7 +45,13 @@ def _unique(op: Any, *_: Any) -> tuple[str, dict[str, Any]]:
     return "unique_consecutive" if "consecutive" in op.name else "unique", {**op.arguments, **wanted}
 
 
-@mapping(functions="mode", layout=along("dim"), discrete=True, sample=lambda t: {"input": t.integers(3, 4, 9)})
+@mapping(
+    functions="mode",
+    layout=along("dim"),
+    discrete=True,
+    open_ties=True,
+    sample=lambda t: {"input": t.integers(3, 4, 9)},
+)
 def mode(ctx: Context, input: Value, dim: int = -1, keepdim: bool = False) -> list[Value]:
     results = ctx.formula("at = mode_position(x, axis); [gather_elements(x, at, axis), at]", x=input, axis=dim)
     return [it if keepdim else it.squeeze(dim) for it in results]

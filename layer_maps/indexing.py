@@ -106,7 +106,11 @@ def take(ctx: Context, input: Value, index: Value) -> Value:
     return ctx.formula("gather_at(x, [index])", x=ctx.call("flatten", input), index=index)
 
 
-@mapping(functions="take_along_dim", sample=lambda t: {"indices": t.integers(7, 2, 1, 5, 6), "dim": 2})
+@mapping(
+    functions="take_along_dim",
+    aten="take_along_dim transplant::take_along_dim",
+    sample=lambda t: {"indices": t.integers(7, 2, 1, 5, 6), "dim": 2},
+)
 def take_along_dim(ctx: Context, input: Value, indices: Value, dim: int | None = None) -> Value:
     if dim is None:
         return take(ctx, input, ctx.call("flatten", indices))

@@ -22,7 +22,7 @@ def accumulator(ctx: Context, input: Value, dtype: str | None) -> Value:
     return ctx.cast(input, dtype or ("int64" if kind_of(input.dtype) in ("int", "bool") else input.dtype))
 
 
-@mapping(functions="sum", layout=REDUCING, sample=SOME_AXES)
+@mapping(functions="sum", aten="", layout=REDUCING, sample=SOME_AXES)
 def sum_(
     ctx: Context, input: Value, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Value:
@@ -36,7 +36,7 @@ def prod(
     return reduce(ctx, "reduce_prod", accumulator(ctx, input, dtype), dim, keepdim)
 
 
-@mapping(functions="mean", layout=REDUCING, sample=SOME_AXES)
+@mapping(functions="mean", aten="", layout=REDUCING, sample=SOME_AXES)
 def mean(
     ctx: Context, input: Value, dim: Ints | None = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Value:
@@ -44,6 +44,14 @@ def mean(
     if 3 <= x.rank <= 5 and axes_of(x, dim) == list(range(1, x.rank - 1)) and x.dtype == "float32":
         return ctx.layer(getattr(ctx.layers, f"GlobalAveragePooling{x.rank - 2}D"), x, keepdims=keepdim)
     return reduce(ctx, "reduce_mean", x, dim, keepdim)
+
+
+@aten_form("sum mean")
+def _sum(op: Any, input: Any, *_: Any) -> tuple[str, dict[str, Any]]:
+    given = op.arguments
+    if given.get("keepdim") and not given["dim"]:  # Python's functions take `keepdim` only beside `dim`
+        given = {**given, "dim": list(range(len(input.shape))) or 0}
+    return op.name, given
 
 
 def _truth(name: str) -> None:

@@ -59,8 +59,8 @@ def _write_slices(
 
 
 def _slices_sample(t: Any) -> dict[str, Any]:
-    more = {"index_add": {"alpha": 1.5}, "index_reduce": {"reduce": "mean"}}.get(t.name, {})
-    return {"dim": 2, "index": t.integers(7, 5), "source": t.noise(2, 4, 5, 6), **more}
+    more: dict[str, dict[str, Any]] = {"index_add": {"alpha": 1.5}, "index_reduce": {"reduce": "mean"}}
+    return {"dim": 2, "index": t.integers(7, 5), "source": t.noise(2, 4, 5, 6), **more.get(t.name, {})}
 
 
 @mapping(functions="index_add", layout=own_tags, sample=_slices_sample)

@@ -24,7 +24,7 @@ def argsort(ctx: Context, input: Value, dim: int = -1, descending: bool = False,
     return ctx.formula("sorted_positions(x, axis, descending)", x=input, axis=dim, descending=descending)
 
 
-@mapping(functions="topk", layout=ALONG, discrete=True, sample={"k": 3, "dim": 2, "largest": False})
+@mapping(functions="topk", layout=ALONG, discrete=True, open_ties=True, sample={"k": 3, "dim": 2, "largest": False})
 def topk(
     ctx: Context, input: Value, k: Length, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Value]:
@@ -32,7 +32,7 @@ def topk(
     return _picked(ctx, "sorted_positions(x, axis, largest, k)", input, dim, largest=largest, k=k)
 
 
-@mapping(functions="kthvalue", layout=ALONG, discrete=True, sample={"k": 3, "dim": 2})
+@mapping(functions="kthvalue", layout=ALONG, discrete=True, open_ties=True, sample={"k": 3, "dim": 2})
 def kthvalue(ctx: Context, input: Value, k: Length, dim: int = -1, keepdim: bool = False) -> list[Value]:
     results = _picked(ctx, "slice_axis(sorted_positions(x, axis, False, k), axis, -1, None)", input, dim, k=k)
     return results if keepdim else [ctx.call("select", it, dim, 0) for it in results]

@@ -1,6 +1,6 @@
 """Special functions, and functions of a float's sign and exponent."""
 
-from layer_maps.arithmetic import common_dtype, function_of_one
+from layer_maps.arithmetic import common_dtype, float_function
 from transplant.mappings import Context, Operand, Value, any_order, mapping
 
 # Functions of one tensor, which make integers float: names, formula.
@@ -27,7 +27,7 @@ def _pair(name: str, formula: str, jumps: bool) -> None:
 
 
 for _name, _formula in SINGLES.items():
-    function_of_one(_name, _formula, to_float=True)
+    float_function(_name, _formula)
 for _name, _row in PAIRS.items():
     _pair(_name, *_row)
 

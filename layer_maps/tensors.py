@@ -93,6 +93,11 @@ def linspace(ctx: Context, start: Scalar, end: Scalar, steps: Length, *, dtype: 
     return ctx.formula(template, start=start, end=end, steps=steps, working=working, result=result)
 
 
+@aten_form("transplant::linspace")
+def _linspace(op: Any, like: Any, start: Any, end: Any, steps: Any) -> tuple[str, dict[str, Any]]:
+    return "linspace", {"start": start, "end": end, "steps": steps, "dtype": like.dtype}
+
+
 def _rounds(given: dict[str, Any]) -> bool:
     return given["dtype"] not in ("float32", "float64", "complex64", "complex128")
 

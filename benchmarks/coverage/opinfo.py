@@ -98,7 +98,7 @@ def _check_samples(op: Any, samples: list[Any]) -> None:
     arrays = [x.numpy().transpose(axes) for x, axes in zip(calls.example(), result.input_axes, strict=True)]
     outputs = pytree.tree_leaves(result.model(arrays if len(arrays) > 1 else arrays[0]))
     for got, axes, expected in zip(outputs, result.output_axes, calls(*calls.example()), strict=True):
-        _compare(np.asarray(got).transpose(np.argsort(axes)), expected)
+        _compare(np.asarray(got.numpy()).transpose(np.argsort(axes)), expected)
 
 
 def _refusal(op: Any, samples: list[Any]) -> transplant.TransplantError | None:

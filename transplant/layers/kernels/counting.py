@@ -75,5 +75,6 @@ def histogram_range(x: Tensor, limits: Any, margin: float) -> list[Tensor]:
 def histogram_by_edges(x: Tensor, weights: Tensor, edges: Tensor) -> Tensor:
     """The last bin holds its right edge too."""
     x, count = flat_vector(x), dim(edges, 0) - 1
-    bins = tf.where(tf.equal(x, edges[-1]), count, search_sorted(edges, x, right=True)) - 1
+    bins = tf.minimum(search_sorted(edges, x, right=True), count) - 1
+    bins = tf.where((x >= edges[0]) & (x <= edges[-1]), bins, -1)
     return sum_into_bins(flat_vector(weights), bins, count)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from transplant.layers.kernels.table import KERNELS, Tensor, kernel
 
 KERNELS.update(
-    abs=tf.abs,
+    abs=lambda x: x if getattr(x, "dtype", None) == tf.uint8 else tf.abs(x),
     acos=tf.acos,
     acosh=tf.acosh,
     asin=tf.asin,
@@ -110,6 +110,15 @@ def floor_divide(x: Any, y: Any) -> Tensor:
     rest = truncate_remainder(x, y)
     is_below = ((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0))
     return tf.stop_gradient(tf.where(tf.equal(y, 0), x / y, tf.round((x - rest) / y) - tf.cast(is_below, x.dtype)))
+
+
+@kernel
+def integer_power(x: Any, y: Any) -> Tensor:
+    """A negative exponent gives 0, unless the base is 1 or -1. TensorFlow would raise."""
+    x, y = _as_tensors(x, y)
+    base, exponent = (tf.cast(it, tf.int64 if x.dtype == tf.int64 else tf.int32) for it in (x, y))
+    result = tf.pow(base, tf.abs(exponent))
+    return tf.cast(tf.where((exponent < 0) & tf.not_equal(tf.abs(base), 1), tf.zeros_like(result), result), x.dtype)
 
 
 @kernel

@@ -81,6 +81,7 @@ def pad(x: Tensor, amounts: Any, mode: str = "constant", value: Any = 0) -> Tens
         mode == "reflect"
         and x.dtype == tf.float32
         and len(axes) <= 4
+        and 0 not in x.shape
         and all_static(amounts)
         and min(map(min, amounts)) >= 0
     ):

@@ -21,7 +21,8 @@ KERNELS.update(
 @kernel
 def polygamma(order: int, x: Tensor) -> Tensor:
     if order:
-        return tf.math.polygamma(cast_like(order, x), x)
+        wide = tf.cast(x, tf.float64)  # TensorFlow's single-precision series is wrong below 0
+        return tf.cast(tf.math.polygamma(cast_like(order, wide), wide), x.dtype)
     return tf.where(tf.equal(x, 0), -1 / x, tf.math.digamma(x))  # TensorFlow gives NaN at 0
 
 

@@ -1,0 +1,78 @@
+"""Choosing by a mask, logic and bit operations."""
+
+from typing import Any
+
+from layer_maps.arithmetic import common_dtype
+from transplant.mappings import Context, Operand, Value, any_order, aten_form, mapping
+
+LOGIC = {"logical_and": "x & y", "logical_or": "x | y", "logical_xor": "not_equal(x, y)"}
+
+
+def _logic(name: str, formula: str) -> None:
+    @mapping(functions=name, layout=any_order, sample=lambda t: {"input": t.x.relu(), "other": t.mask()})
+    def logic(ctx: Context, input: Value, other: Value) -> Value:
+        return ctx.formula(formula, x=ctx.cast(input, "bool"), y=ctx.cast(other, "bool"))
+
+
+for _names, _formula in LOGIC.items():
+    _logic(_names, _formula)
+
+
+@mapping(functions="where", aten="", layout=any_order, sample=lambda t: {"condition": t.mask()})
+def where(ctx: Context, condition: Value, input: Operand, other: Operand) -> Value:
+    x, y = ctx.promote(input, other)
+    first, second = (
+        "x" if isinstance(x, Value) else "cast_like(x, y)",
+        "y" if isinstance(y, Value) else "cast_like(y, x)",
+    )
+    return ctx.formula(f"where(condition, {first}, {second})", condition=ctx.cast(condition, "bool"), x=x, y=y)
+
+
+@aten_form("where")
+def _where(op: Any, condition: Any, *choices: Any) -> Any:
+    return choices and ("where", {"condition": condition, "input": choices[0], "other": choices[1]})
+
+
+@mapping(functions="masked_fill", layout=any_order, sample=lambda t: {"mask": t.mask(), "value": float("-inf")})
+def masked_fill(ctx: Context, input: Value, mask: Value, value: Operand) -> Value:
+    return where(ctx, mask, ctx.cast(value, input.dtype), input)
+
+
+@mapping(functions="logical_not", layout=any_order, sample=lambda t: {"input": t.x.relu()})
+def logical_not(ctx: Context, input: Value) -> Value:
+    return ctx.formula("~x", x=ctx.cast(input, "bool"))
+
+
+@mapping(functions="bitwise_not", layout=any_order, sample=lambda t: {"input": t.mask()})
+def bitwise_not(ctx: Context, input: Value) -> Value:
+    return ctx.formula("~x", x=input)
+
+
+def _bitwise(name: str, formula: str) -> None:
+    masks = lambda t: {"input": t.mask(), "other": t.mask()}  # noqa: E731
+
+    @mapping(functions=f"bitwise_{name}", aten=f"bitwise_{name} __{name}__", layout=any_order, sample=masks)
+    def bitwise(ctx: Context, input: Operand, other: Operand) -> Value:
+        x, y = ctx.promote(input, other)
+        return ctx.formula(formula, x=x, y=y)
+
+
+_bitwise("and", "x & y")
+_bitwise("or", "x | y")
+_bitwise("xor", "(x | y) & ~(x & y)")
+
+
+def _shift(side: str) -> None:
+    @mapping(
+        functions=f"bitwise_{side}_shift",
+        aten=f"bitwise_{side}_shift __{side[0]}shift__",
+        layout=any_order,
+        sample=lambda t: {"input": t.integers(99, 3, 5) - 50, "other": t.integers(7, 5)},
+    )
+    def shift(ctx: Context, input: Operand, other: Operand) -> Value:
+        x, y = ctx.promote(input, other)
+        return ctx.formula(f"{side}_shift(cast(x, dtype), cast(y, dtype))", x=x, y=y, dtype=common_dtype(x, y))
+
+
+_shift("left")
+_shift("right")
