@@ -78,6 +78,8 @@ class Result:
         given = [[it if hasattr(it, "detach") else from_numpy(it) for it in as_list(sample)] for sample in calibration]
         given = [samples.check_shapes("calibration", self.spec.inputs, sample) for sample in given]
         given = [oracle.typed("calibration", sample) for sample in given]
+        if static:
+            given = [part for sample in given for part in _in_batches(sample, oracle.samples[0].inputs)]
         example = keras_inputs(self._build, oracle.samples[0].inputs)
         options = export.Options(
             allow_flex=allow_flex,
@@ -217,6 +219,15 @@ class Result:
         ]
         outputs = zip(self.model.output_names, self.model.outputs, self.output_axes, strict=True)
         return ports + [Port("output", name, tensor.dtype, tuple(tensor.shape), axes) for name, tensor, axes in outputs]
+
+
+def _in_batches(sample: list[Any], example: list[Any]) -> list[list[Any]]:
+    """A larger batch, cut into batches of the example's size: a static file takes no other."""
+    pairs = list(zip(sample, example, strict=True))
+    counts = {len(x) / len(like) if x.ndim and len(like) else 1.0 for x, like in pairs}
+    if len(counts) > 1 or (count := counts.pop()) <= 1 or count % 1:
+        return [sample]
+    return [list(part) for part in zip(*(x.split(len(like)) for x, like in pairs), strict=True)]
 
 
 def _culprit(node: Node) -> Culprit:

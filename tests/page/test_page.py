@@ -202,3 +202,13 @@ def test_the_manual_names_every_key_of_the_json(project):
         *(key for it in ("ports", "comparisons", "layers") for key in facts[it][0]),
     ]
     assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+def test_a_static_quantized_file_is_measured_on_each_of_the_users_samples(project):
+    np.savez("samples.npz", input_0=torch.randn(3, 3, 12, 17).numpy())
+    words = f"convert {project}/model.pth {project}/config.yaml -o small.tflite --quantize int8 --static"
+    facts = strict(run(f"{words} --inputs samples.npz --report a.html --json").out)
+    assert [(it["sample"], it["tolerance"]) for it in facts["comparisons"]] == [
+        ("calibration data (1x3x12x17)", None)
+    ] * 3
+    assert "The file is quantized" in Path("a.html").read_text()

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 import torch
 
+from transplant.backend import full_precision
 from transplant.binding import matches
 from transplant.build.builder import Build
 from transplant.errors import TransplantError, UnsupportedError, first_line
@@ -31,6 +32,7 @@ _DRAWS = 3
 Gradients = dict[str, np.ndarray]  # by canonical key; the first axis counts the draws
 
 
+@full_precision()
 def compare_gradients(plan: Plan, build: Build, model: Any) -> list[GradientError]:
     """The worst row of each weight, over the example and the user's own inputs."""
     worst: dict[str, GradientError] = {}
