@@ -8,6 +8,7 @@ from export_checks import Function, chain, check, lite_operators, of_functions, 
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers as L
+from tensorflow.core.protobuf import saved_model_pb2
 
 from transplant.layers import Formula, Weight
 
@@ -33,6 +34,8 @@ NOT_FOLDABLE = {
     "hard_swish_of_two": lambda: [Function(lambda x: -x * tf.nn.relu6(x + 3) / 6)],
     "broadcast_by_one": lambda: [Function(lambda x: x[..., :1] * np.ones(4, "float32"))],
     "norm_over_two_axes": lambda: [L.LayerNormalization([1, 3]), L.Dense(3)],
+    "norm_before_padding": lambda: [L.LayerNormalization(), L.Conv2D(3, 3, padding="same")],
+    "norm_before_groups": lambda: [L.LayerNormalization(), L.Conv2D(4, 1, groups=2)],
     "shorter_batch": lambda: [Function(lambda x: x[1:, :, :4])],
 }
 
@@ -40,6 +43,18 @@ NOT_FOLDABLE = {
 @pytest.mark.parametrize("name", NOT_FOLDABLE)
 def test_lookalike_keeps_its_meaning(name, tmp_path):
     check(chain(SHAPE, L.Conv2D(4, 1), *NOT_FOLDABLE[name]()), tmp_path / "model.tflite")
+
+
+def test_layer_norm_folds_into_an_unpadded_convolution(tmp_path):
+    check(chain(SHAPE, L.LayerNormalization(), L.Conv2D(3, 2, 2)), tmp_path / "model.tflite")
+    assert lite_operators(tmp_path / "model.tflite")[-3:] == ["RSQRT", "MUL", "CONV_2D"]
+
+
+def test_factors_of_activations_fold_in_a_saved_model(tmp_path):
+    layers = L.Conv2D(4, 1, activation="gelu"), L.Dense(4, "hard_silu"), L.DepthwiseConv2D(3, padding="same")
+    check(chain(SHAPE, *layers), tmp_path / "saved")
+    saved = saved_model_pb2.SavedModel.FromString((tmp_path / "saved" / "saved_model.pb").read_bytes())
+    assert [node.op for node in saved.meta_graphs[0].graph_def.node].count("Mul") == 2
 
 
 def test_tensor_with_two_readers_is_kept(tmp_path):

@@ -37,11 +37,13 @@ def scale_or_shift_after(node: Node) -> Replacement:
     return x.node.but([source, constant(kernel.array * numbers.reshape(layout)), constant(bias.array * numbers), *rest])
 
 
-@FOLDING.on("Dense")
+@FOLDING.on("Dense", "Conv")
 def scale_or_shift_before(node: Node) -> Replacement:
     """Takes in the weights of a layer norm, which saves two passes over the activations."""
     x, kernel, bias = node.inputs
     if x.op not in ("AddV2", "Mul") or x.uses > 1:
+        return None
+    if node.op == "Conv" and not (kernel.is_constant and kernel.shape[-2] == x.shape[-1] and _reads_no_padding(node)):
         return None
     source, other = x.node.inputs
     # Only values of order one: after an arbitrary shift, the sum could cancel and lose digits.
@@ -50,7 +52,11 @@ def scale_or_shift_before(node: Node) -> Replacement:
         return None
     if x.op == "Mul":
         return node.but([source, constant(kernel.array * numbers[:, None]), bias])
-    return node.but([source, kernel, constant(bias.array + numbers @ kernel.array)])
+    return node.but([source, kernel, constant(bias.array + (numbers @ kernel.array).reshape(-1, *bias.shape).sum(0))])
+
+
+def _reads_no_padding(node: Node) -> bool:
+    return node.attrs["padding"] == "VALID" or set(node.inputs[1].shape[:-2]) == {1}
 
 
 @FOLDING.on("Relu", "Relu6")

@@ -1,5 +1,7 @@
 """.keras and .h5: the trainable model as it is."""
 
+import tempfile
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,22 @@ def write(model: Any, path: Path, options: Options) -> list[str]:
 
 
 def load(path: Path, input_names: list[str], output_names: list[str]) -> Runner:
-    return runner_of(keras.saving.load_model(path, compile=False), input_names, output_names)
+    with tempfile.TemporaryDirectory() as folder:
+        if path.suffix == ".keras" and _is_uncompressed_archive(path):
+            # From an archive, Keras first reads all weights into memory; from a folder, one at a time.
+            with zipfile.ZipFile(path) as archive:
+                archive.extractall(folder)
+            path = Path(folder)
+        return runner_of(keras.saving.load_model(path, compile=False), input_names, output_names)
+
+
+def _is_uncompressed_archive(path: Path) -> bool:
+    """As Keras writes it, so that unpacking takes no more room than the file."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        fits = sum(member.file_size for member in archive.infolist()) <= path.stat().st_size
+        return fits and "config.json" in archive.namelist()
 
 
 def runner_of(model: Any, input_names: list[str], output_names: list[str]) -> Runner:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from transplant.export.activations import FEWER_PASSES
+from transplant.export.folding import FOLDING
 from transplant.export.graph import Value
 from transplant.export.lean import lean_graph
 from transplant.export.options import Options
@@ -24,7 +26,7 @@ LARGEST_INLINE = 4096  # elements; larger constants become variables, which lie 
 def write(model: Any, path: Path, options: Options) -> list[str]:
     """Builds the signature by hand: `tf.saved_model.save` would put the inputs' names in lower case."""
     with lean_graph(model, options.static_shapes) as graph:
-        rewrite(graph, SIMPLIFY, SUBPIXEL)
+        rewrite(graph, SIMPLIFY, SUBPIXEL, FEWER_PASSES, FOLDING)
     variables: dict[Value, Any] = {}
 
     def read(value: Value) -> Any:
