@@ -90,4 +90,4 @@ def _range(example: torch.Tensor) -> list[float] | None:
     low, high = example.min().item(), example.max().item()
     if example.is_floating_point():
         return [0, 1] if example.numel() > 16 and 0 <= low < high <= 1 else None
-    return [low, high]
+    return [low, high] if max(-low, high) < 2**62 else None

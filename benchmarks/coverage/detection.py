@@ -40,4 +40,4 @@ def check(name: str) -> None:
     side = SIDES[model]
     sizes = {} if model.startswith("ssd") else {"min_size": side, "max_size": side}
     detector = torchvision.models.get_model(model, weights=None, weights_backbone=None, num_classes=3, **sizes)
-    check_model(Network(detector) if part == "network" else detector, (3, side, side))
+    check_model(name, Network(detector) if part == "network" else detector, (3, side, side))

@@ -10,6 +10,9 @@ from torch.utils import _pytree as pytree
 
 import transplant
 
+# With statistics from one image, PyTorch's own float32 and float64 results for these differ by more than 1e-3.
+FITTED_ON_EIGHT = {"efficientnet_v2_s", "efficientvit_m0", "inception_v3", "inception_v4"}
+
 
 @torch.no_grad()
 def awakened(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> nn.Module:
@@ -44,10 +47,11 @@ def _error(expected: list[np.ndarray], got: list[np.ndarray]) -> float:
     return max(float(np.abs(a - b).max() / np.abs(a).max()) for a, b in zip(expected, got, strict=True))
 
 
-def check_model(model: nn.Module, *shapes: tuple[int, ...]) -> None:
+def check_model(name: str, model: nn.Module, *shapes: tuple[int, ...]) -> None:
     """Converts from a batch of 1, and compares on new inputs, at a batch of 2 where that axis came out dynamic."""
     example = tuple(torch.randn(1, *shape) for shape in shapes)
-    result = transplant.convert(awakened(model, example), example)
+    fitting = tuple(torch.randn(8, *shape) for shape in shapes) if name in FITTED_ON_EIGHT else example
+    result = transplant.convert(awakened(model, fitting), example)
     fresh = tuple(torch.randn(it.shape[0] or 2, *shape) for it, shape in zip(result.model.inputs, shapes, strict=True))
     arrays = [x.numpy().transpose(axes) for x, axes in zip(fresh, result.input_axes, strict=True)]
     outputs = pytree.tree_leaves(result.model(arrays if len(arrays) > 1 else arrays[0]))

@@ -10,7 +10,6 @@ from benchmarks.coverage.judging import check_model
 CHOSEN = dict(line.split() for line in (Path(__file__).parent / "timm_models.txt").read_text().splitlines())
 SHORTENED = {"deepseek_vit", "gemma4_vit", "naflexvit", "qwen3_vit"}  # to three blocks: they have no small model
 SMALL_SIDE = 128  # where the model takes any size
-FULL_SIZE = {"inception_v4"}  # with seeded weights and a small image, PyTorch's float32 and float64 results disagree
 
 
 def names() -> list[str]:
@@ -23,10 +22,10 @@ def check(name: str) -> None:
     torch.manual_seed(0)
     family, chosen = name.split("/")
     model = timm.create_model(chosen, **({"depth": 3} if family in SHORTENED else {})).eval()
-    shape = model.pretrained_cfg["input_size"] if family in FULL_SIZE else (3, SMALL_SIDE, SMALL_SIDE)
+    shape = (3, SMALL_SIDE, SMALL_SIDE)
     try:
         with torch.no_grad():
             model(torch.zeros(1, *shape))
     except (AssertionError, RuntimeError, ValueError):
         shape = model.pretrained_cfg["input_size"]
-    check_model(model, shape)
+    check_model(chosen, model, shape)

@@ -36,4 +36,4 @@ def names() -> list[str]:
 def check(name: str) -> None:
     torch.manual_seed(0)
     shapes, arguments = MODELS[name]
-    check_model(torchvision.models.get_model(name, weights=None, **arguments), *shapes)
+    check_model(name, torchvision.models.get_model(name, weights=None, **arguments), *shapes)

@@ -63,6 +63,8 @@ def draw_like(example: torch.Tensor, shape: Sequence[int], generator: torch.Gene
     two_valued = example.numel() > 2 and bool(((example == low) | (example == high)).all())
     if not example.is_floating_point() or two_valued or not example.isfinite().all():
         values = tiled(example, shape).flatten()
+        if example.ndim == 1 and example.dtype in (torch.int32, torch.int64) and bool((example.diff() >= 0).all()):
+            return values.sort().values  # offsets are valid only in order, and PyTorch does not check that
         return values[torch.randperm(len(values), generator=generator)].reshape(shape)
     noise = example.mean() + example.std() * torch.randn(shape, generator=generator, dtype=example.dtype)
     # Clipping would make ties, so what falls outside the range is drawn again inside it.
