@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -37,23 +38,19 @@ def machine() -> str:
     return f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores; {libraries}"
 
 
-def make_files(bench: Bench, model: str, batches: list[int], again: bool) -> None:
-    store("files", model, "to_tflite", value=bench.convert("to_tflite", model, again=again))
+def make_files(bench: Bench, model: str, again: bool) -> None:
+    store("files", model, "to_tflite", value=bench.convert("to_tflite", model, again))
+    for step in PEER_STEPS:
+        store("files", model, step, value=bench.convert(step, model))
     if model in models.HANDWRITTEN:
         bench.convert("handwritten", model)
-    for batch in batches:  # the peers' files have a fixed batch
-        for step in PEER_STEPS:
-            figures = bench.convert(step, model, batch)
-            if batch == 1:
-                store("files", model, step, value=figures)
 
 
 def time_files(bench: Bench, model: str, batch: int) -> None:
-    peers, own = bench.folder(model, batch), bench.folder(model, 1)
-    figures = bench.measure("latency", peers / "latency.json", model, batch, bench.threads, peers, own)
+    folder = bench.folder(model)
+    figures = bench.measure("latency", folder / "latency.json", model, batch, bench.threads, folder)
     for contender, step in (("tflite", "to_tflite"), ("litert-torch", "litert_torch"), ("onnx2tf", "onnx2tf")):
-        record = (own if step == "to_tflite" else peers) / f"{step}.json"
-        if contender not in figures and record.exists():
+        if contender not in figures and (folder / f"{step}.json").exists():
             figures[contender] = "does not convert"
     store("latency", str(batch), model, value=figures)
     store("machine", value=f"{machine()}; {bench.threads} threads")
@@ -73,18 +70,18 @@ def main() -> None:
 
     if "files" in options.steps:
         for model in options.models:
-            make_files(bench, model, options.batches, options.again)
+            make_files(replace(bench, threads=1), model, options.again)  # idle threads spin, which counts as CPU time
     if "latency" in options.steps:
         for batch in options.batches:
             for model in options.models:
                 time_files(bench, model, batch)
     if "race" in options.steps:
         for step in ("to_keras", "to_tflite", *PEER_STEPS):
-            store("race", step, value=bench.convert(step, "resnet50", again=True))
+            store("race", step, value=bench.convert(step, "resnet50", again=True, place="race"))
     if "memory" in options.steps:
         store("memory", value=bench.convert("language_model_to_keras", "openai-community/gpt2", again=True))
     if "int8" in options.steps:
-        store("int8", value=bench.measure("quantized", bench.folder("resnet18", 1) / "quantized.json"))
+        store("int8", value=bench.measure("quantized", bench.folder("resnet18") / "quantized.json"))
     if "docs" in options.steps:
         print(report.rewrite_docs(json.loads(RESULTS.read_text())))
 

@@ -1,4 +1,4 @@
-"""One conversion, in the converter's own environment: python -m benchmarks.speed.convert STEP MODEL BATCH FOLDER.
+"""One conversion, in the converter's own environment: python -m benchmarks.speed.convert STEP MODEL FOLDER.
 
 Each step imports what it needs and builds the model, and only then is timed. The figures go to FOLDER/STEP.json.
 """
@@ -47,21 +47,21 @@ def imported_transplant(*others: str) -> Any:
     return imported("transplant", *engine, "torchvision", "keras", *others)
 
 
-def to_keras(name: str, batch: int, folder: Path) -> None:
+def to_keras(name: str, folder: Path) -> None:
     transplant, module = imported_transplant(), models.build(name)
     with timed():
-        transplant.convert(module, (models.images(name, batch),)).save(folder / "transplant.keras")
+        transplant.convert(module, (models.images(name),)).save(folder / "transplant.keras")
 
 
-def to_tflite(name: str, batch: int, folder: Path) -> None:
+def to_tflite(name: str, folder: Path) -> None:
     transplant, module = imported_transplant(), models.build(name)
     with timed():
-        result = transplant.convert(module, (models.images(name, batch),))
+        result = transplant.convert(module, (models.images(name),))
         result.save(folder / "transplant.tflite")
     result.save(folder / "saved")
 
 
-def language_model_to_keras(name: str, batch: int, folder: Path) -> None:
+def language_model_to_keras(name: str, folder: Path) -> None:
     """The peak includes loading the model."""
     import torch
     from transformers import AutoModelForCausalLM
@@ -69,28 +69,28 @@ def language_model_to_keras(name: str, batch: int, folder: Path) -> None:
     transplant = imported_transplant("transformers.models.gpt2.modeling_gpt2")
     module = AutoModelForCausalLM.from_pretrained(name, use_cache=False)
     figures["weights_mb"] = sum(weight.nbytes for weight in module.parameters()) / 1e6
-    tokens = torch.randint(module.config.vocab_size, (batch, 16), generator=torch.Generator().manual_seed(0))
+    tokens = torch.randint(module.config.vocab_size, (1, 16), generator=torch.Generator().manual_seed(0))
     with timed():
         transplant.convert(module, (tokens,), shapes=[("batch", "length")]).save(folder / "transplant.keras")
 
 
-def litert_torch(name: str, batch: int, folder: Path) -> None:
+def litert_torch(name: str, folder: Path) -> None:
     """With channels last, which spares the file its outer transposes."""
     converter, module = imported("litert_torch", "torchvision"), models.build(name)
-    example = models.images(name, batch)
+    example = models.images(name)
     outputs = [0] if module(example).ndim == 4 else None
     module = converter.to_channel_last_io(module, args=[0], outputs=outputs).eval()
     with timed():
         converter.convert(module, (example.permute(0, 2, 3, 1).contiguous(),)).export(folder / "litert-torch.tflite")
 
 
-def onnx(name: str, batch: int, folder: Path) -> None:
+def onnx(name: str, folder: Path) -> None:
     torch, module = imported("torch", "torchvision", "onnx", "onnxscript"), models.build(name)
     with timed():
-        torch.onnx.export(module, (models.images(name, batch),), folder / "model.onnx", external_data=False)
+        torch.onnx.export(module, (models.images(name),), folder / "model.onnx", external_data=False)
 
 
-def onnx2tf(name: str, batch: int, folder: Path) -> None:
+def onnx2tf(name: str, folder: Path) -> None:
     converter = imported("onnx2tf", "onnx2tf.onnx2tf")
     with timed():
         converter.convert(str(folder / "model.onnx"), output_folder_path=str(folder / "onnx2tf"), verbosity="error")
@@ -98,7 +98,7 @@ def onnx2tf(name: str, batch: int, folder: Path) -> None:
     shutil.rmtree(folder / "onnx2tf")
 
 
-def handwritten(name: str, batch: int, folder: Path) -> None:
+def handwritten(name: str, folder: Path) -> None:
     """Freezing folds nothing; TensorFlow folds the batch norms when it loads the graph."""
     import keras
     import numpy as np
@@ -116,12 +116,12 @@ def handwritten(name: str, batch: int, folder: Path) -> None:
     )
 
 
-STEPS: dict[str, Callable[[str, int, Path], None]] = {
+STEPS: dict[str, Callable[[str, Path], None]] = {
     step.__name__: step
     for step in (to_keras, to_tflite, language_model_to_keras, litert_torch, onnx, onnx2tf, handwritten)
 }
 
 if __name__ == "__main__":
-    step, model_name, batch_size, place = sys.argv[1:]
-    STEPS[step](model_name, int(batch_size), Path(place))
+    step, model_name, place = sys.argv[1:]
+    STEPS[step](model_name, Path(place))
     (Path(place) / f"{step}.json").write_text(json.dumps(figures))

@@ -1,7 +1,4 @@
-"""Times one model's contenders in turns: python -m benchmarks.speed.latency MODEL BATCH THREADS FOLDER OWN RECORD.
-
-FOLDER holds the peers' files for this batch. OWN holds those with a dynamic batch.
-"""
+"""Times one model's contenders in turns: python -m benchmarks.speed.latency MODEL BATCH THREADS FOLDER RECORD."""
 
 import json
 import statistics
@@ -15,13 +12,15 @@ import numpy as np
 import tensorflow as tf
 import torch
 from ai_edge_litert.interpreter import Interpreter
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed import models
 
 Call = Callable[[], Any]
-ROUNDS = {1: 15, 8: 5}  # by batch
+ROUNDS = {1: 15, 8: 4}  # by batch
 TURN = 0.1  # seconds; a turn has at least one call
 PAUSE = 0.03  # lets the last contender's threads stop spinning
+MATRIX_SIDE = 1500  # of a product that shows how fast the machine can multiply
 LARGEST_ERROR = 1e-3  # of the output's range: the point is to catch a wrong file, not rounding
 MOST_OUTLIERS = 0.05  # a near-tie in ENet's pooling moves a patch of pixels
 
@@ -29,16 +28,18 @@ MOST_OUTLIERS = 0.05  # a near-tie in ENet's pooling moves a patch of pixels
 def lite(path: Path, x: np.ndarray, threads: int) -> Call:
     interpreter = Interpreter(str(path), num_threads=threads)
     (source,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
-    if tuple(source["shape"]) != x.shape:
+    if source["shape_signature"][0] == -1:
         interpreter.resize_tensor_input(source["index"], x.shape, strict=True)
     interpreter.allocate_tensors()
 
-    def call() -> Any:
-        interpreter.set_tensor(source["index"], x)
+    def run(batch: np.ndarray) -> Any:
+        interpreter.set_tensor(source["index"], batch)
         interpreter.invoke()
         return interpreter.get_tensor(result["index"])
 
-    return call
+    if source["shape_signature"][0] == -1 or len(x) == 1:
+        return lambda: run(x)
+    return lambda: np.concatenate([run(image[None]) for image in x])  # the peers' files have a fixed batch of 1
 
 
 def saved_model(path: Path, x: np.ndarray, threads: int) -> Call:
@@ -75,20 +76,20 @@ def take_turns(calls: dict[str, Call], rounds: int) -> dict[str, float]:
     return {name: 1000 * statistics.median(times) for name, times in turns.items()}
 
 
-def measure(name: str, batch: int, threads: int, peers: Path, own: Path) -> dict[str, float | str]:
-    """Milliseconds for each contender, or a word for why there are none."""
+def measure(name: str, batch: int, threads: int, folder: Path) -> dict[str, float | str]:
+    """Milliseconds for each contender, or why there are none; at batch 1, also the arithmetic that it takes."""
     module, images = models.build(name), models.images(name, batch)
     x = np.ascontiguousarray(images.permute(0, 2, 3, 1))
     calls: dict[str, Call] = {"pytorch": torch.inference_mode()(lambda: module(images))}
     wanted = np.moveaxis(calls["pytorch"]().numpy(), 1, -1)
     files = {
-        "tflite": (lite, own / "transplant.tflite"),
-        "litert-torch": (lite, peers / "litert-torch.tflite"),
-        "onnx2tf": (lite, peers / "onnx2tf.tflite"),
-        "savedmodel": (saved_model, own / "saved"),
-        "handwritten": (frozen_graph, own / "handwritten.pb"),
+        "tflite": (lite, folder / "transplant.tflite"),
+        "litert-torch": (lite, folder / "litert-torch.tflite"),
+        "onnx2tf": (lite, folder / "onnx2tf.tflite"),
+        "savedmodel": (saved_model, folder / "saved"),
+        "handwritten": (frozen_graph, folder / "handwritten.pb"),
     }
-    absent: dict[str, float | str] = {}
+    others: dict[str, float | str] = {}
     for contender, (load, path) in files.items():
         if not path.exists():
             continue
@@ -97,16 +98,22 @@ def measure(name: str, batch: int, threads: int, peers: Path, own: Path) -> dict
             found = call()
         except (RuntimeError, ValueError) as problem:
             print(contender, problem)
-            absent[contender] = "does not run"
+            others[contender] = "does not run"
             continue
         if contender != "handwritten" and is_wrong(found, wanted):  # that one has weights of its own
-            absent[contender] = "wrong output"
+            others[contender] = "wrong output"
         else:
             calls[contender] = call
-    return {**take_turns(calls, ROUNDS[batch]), **absent}
+    if batch == 1:
+        with FlopCounterMode(display=False) as counter:
+            module(images)
+        matrix = tf.random.normal((MATRIX_SIDE, MATRIX_SIDE))
+        calls["matmul"] = lambda: tf.matmul(matrix, matrix)
+        others |= {"gflop": counter.get_total_flops() / 1e9, "matmul_gflop": 2 * MATRIX_SIDE**3 / 1e9}
+    return {**take_turns(calls, ROUNDS[batch]), **others}
 
 
 if __name__ == "__main__":
-    model_name, batch_size, thread_count, peer_folder, own_folder, record = sys.argv[1:]
-    figures = measure(model_name, int(batch_size), int(thread_count), Path(peer_folder), Path(own_folder))
+    model_name, batch_size, thread_count, place, record = sys.argv[1:]
+    figures = measure(model_name, int(batch_size), int(thread_count), Path(place))
     Path(record).write_text(json.dumps(figures))

@@ -19,7 +19,7 @@ HANDWRITTEN = {  # in keras.applications
 }
 
 
-def images(name: str, batch: int) -> Any:
+def images(name: str, batch: int = 1) -> Any:
     import torch
 
     return torch.randn(batch, 3, *SIZES[name], generator=torch.Generator().manual_seed(1))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -30,18 +31,18 @@ class Bench:
     python312: str
     threads: int
 
-    def folder(self, model: str, batch: int) -> Path:
-        folder = self.cache / f"{model.replace('/', '--')}-{batch}"
+    def folder(self, model: str) -> Path:
+        folder = self.cache / model.replace("/", "--")
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def convert(self, step: str, model: str, batch: int = 1, again: bool = False) -> dict[str, Any]:
+    def convert(self, step: str, model: str, again: bool = False, place: str = "") -> dict[str, Any]:
         """The step's figures, or why it `failed`. A step that the cache holds is run only `again`."""
-        folder = self.folder(model, batch)
+        folder = self.folder(place or model)
         record = folder / f"{step}.json"
         if again or not record.exists():
             python = self._python(ENVIRONMENT_OF[step]) if step in ENVIRONMENT_OF else sys.executable
-            if failure := self._run(python, "convert", [step, model, batch, folder], folder / f"{step}.log"):
+            if failure := self._run(python, "convert", [step, model, folder], folder / f"{step}.log"):
                 record.write_text(json.dumps({"failed": failure}))
         return dict(json.loads(record.read_text()))
 
@@ -68,7 +69,7 @@ class Bench:
         if not status:
             return None
         errors = [line for line in log.read_text().splitlines() if line.split(":")[0].endswith("Error")]
-        return errors[-1].replace(str(self.cache), "")[:160] if errors else f"exit status {status}"
+        return re.sub(r"/\S+ (error: )?", "", errors[-1]).split(": %")[0][:200] if errors else f"exit status {status}"
 
     def _python(self, peer: str) -> str:
         folder = self.cache / "environments" / peer

@@ -47,6 +47,14 @@ def latency_table(by_model: Figures) -> str:
     return table(header, [*rows, ["geometric mean", "", *map(mean, CONTENDERS)]])
 
 
+def limit_table(by_model: Figures) -> str:
+    rows = []
+    for name, it in by_model.items():
+        rates = [f"{1000 * it['gflop'] / it[runtime]:.0f}" for runtime in ("pytorch", "tflite", "savedmodel")]
+        rows.append([name, f"{it['gflop']:.1f}", *rates, f"{1000 * it['matmul_gflop'] / it['matmul']:.0f}"])
+    return table(["Model", "GFLOP", "PyTorch, GFLOP/s", "`.tflite`", "SavedModel", "A large `tf.matmul`"], rows)
+
+
 def cost(by_step: Figures, steps: list[str], clock: str) -> list[str]:
     """The time and the peak memory of steps that run one after the other."""
     figures = [by_step.get(step, {"failed": "not run"}) for step in steps]
@@ -131,6 +139,7 @@ def rewrite_docs(results: Figures) -> str:
     makers["int8"] = int8_table
     sections |= {name: make(results[name]) for name, make in makers.items() if name in results}
     if "1" in latency:
+        sections["limit"] = limit_table(latency["1"])
         plot(latency["1"], DOCS / "performance.png")
 
     def filled(match: re.Match[str]) -> str:

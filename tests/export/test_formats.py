@@ -81,7 +81,8 @@ def test_static_shapes_leave_no_shape_arithmetic(file, tmp_path):
     lines = check(model, tmp_path / file, sizes=[5], static_shapes=[(5, 6, 7, 4)])
     assert export.load(tmp_path / file, ["x"], model.output_names).input_shapes == [(5, 6, 7, 4)]
     if file.endswith(".tflite"):
-        assert not {"SHAPE", "PACK", "STRIDED_SLICE"} & set(lite_operators(tmp_path / file))
+        assert not {"SHAPE", "PACK"} & set(lite_operators(tmp_path / file))
+        assert lite_operators(tmp_path / file).count("STRIDED_SLICE") == 1  # crops the image
         assert "dynamic sizes" not in lines[1]
     with pytest.raises(TransplantError, match="do not fit"):
         written(model, tmp_path / file, static_shapes=[(5, 6, 7, 3)])
