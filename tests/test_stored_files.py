@@ -1,5 +1,7 @@
 """What users stored with a release opens in every later one. Never rewrite the files in frozen/: add new ones."""
 
+import inspect
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import torch
 from conversion_checks import assert_same, keras_outputs
 
 import transplant
+from transplant.layers.kernels.table import KERNELS
 
 STEM = Path(__file__).parent / "frozen" / "version_1"
 RECORDED = np.load(STEM.with_suffix(".npz"))  # from PyTorch
@@ -32,3 +35,9 @@ def test_model(suffix, tmp_path):
     files = [STEM.with_suffix(suffix), STEM.with_suffix(".npz"), tmp_path / "outputs.npz"]
     subprocess.run([sys.executable, "-c", RUN_WITHOUT_TORCH, *files], check=True)
     assert_same(list(np.load(files[-1]).values()), [RECORDED["mask"], RECORDED["summary"]])
+
+
+def test_kernels_keep_their_names_and_arguments():
+    """Saved formulas call them. A kernel may gain optional arguments at its end."""
+    for name, arguments in json.loads(STEM.with_suffix(".kernels.json").read_text()).items():
+        assert list(inspect.signature(KERNELS[name]).parameters)[: len(arguments)] == arguments, name

@@ -9,6 +9,7 @@ from torch.nn import functional
 import transplant
 from transplant import registry
 from transplant.parity import measure
+from transplant.parity.check import Check
 
 
 def almost_flat(x):
@@ -75,3 +76,20 @@ def test_pytorchs_own_error_widens_the_tolerance_only_while_it_is_small(noise, t
 
 def test_a_check_that_proves_nothing_says_so():
     assert "all zeros" in str(transplant.convert(function(lambda x: (-x.abs()).relu()), (torch.randn(2, 3),)).report)
+
+
+@pytest.mark.parametrize("fault", [0.0, 0.01])
+def test_a_file_that_hides_its_choices_is_checked_away_from_near_ties(fault):
+    """The file takes the other of two all but equal candidates, as another runtime's rounding may."""
+    torch.manual_seed(0)
+    x = torch.randn(3, 6)
+    x[0, :2] = torch.tensor([5.0, 5.000002])
+    result = transplant.convert(function(lambda x: x * x.argmax(1, keepdim=True)), (x,))
+
+    def file(arrays):
+        return [arrays[0] * arrays[0].round(5).argmax(1, keepdims=True).astype("float32") + np.float32(fault)]
+
+    check = Check("file", file, result._plan.oracle, result._build)
+    check.exact(result._plan.oracle.samples, hides_choices=True)
+    assert "Not checked on the example" in check.details[0]
+    assert bool(check.failed) == bool(fault)

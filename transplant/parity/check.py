@@ -38,11 +38,11 @@ class Check:
         for sample in samples:
             comparisons = self._compare(sample)
             if hides_choices and self._lost_to_near_tie(sample, comparisons):
-                # The file does not show which way it chose, so it is checked where there is no choice.
+                # The file does not show which way it chose, so it is checked where no near-tie is in the way.
                 for other in self.oracle.stand_ins([list(x.shape) for x in sample.inputs], may_shrink):
-                    if not shows_near_tie(self.oracle.program, other.inputs):
+                    if not self._lost_to_near_tie(other, instead := self._compare(other)):
                         self.details.append(f"Not checked on {_described(sample)}: PyTorch shows a near-tie there.")
-                        sample, comparisons = other, self._compare(other)
+                        sample, comparisons = other, instead
                         break
             self.comparisons += comparisons
             if not all(it.passed for it in comparisons):

@@ -121,8 +121,8 @@ class Oracle:
         )
         sizes = {axis: size for axis, size in pairs if isinstance(axis, str)}
         for attempt in range(12):
-            wanted = samples.smaller_sizes(self.inputs, sizes) if may_shrink and attempt % 3 == 2 else sizes
-            if sample := self.draw("inputs without a near-tie", wanted):
+            wanted = samples.smaller_sizes(self.inputs, sizes) if may_shrink and attempt % 2 else sizes
+            if sample := self.draw("other inputs", wanted):
                 sizes = wanted
                 yield sample
 
