@@ -49,4 +49,4 @@ def max_unpool(
     is_last = tf.equal(tf.gather(tf.math.unsorted_segment_max(order, targets, total), targets), order)
     finite = tf.maximum(tf.minimum(values, x.dtype.max), x.dtype.min)
     values = tf.where(is_last, values, finite - tf.stop_gradient(finite))
-    return reshaped(tf.scatter_nd(tf.expand_dims(targets, 1), values, [total]), [batch, *sizes, channels])
+    return reshaped(tf.math.unsorted_segment_sum(values, targets, total), [batch, *sizes, channels])
