@@ -228,6 +228,11 @@ def test_calibration_sample_of_another_shape_is_refused(tmp_path):
         written(chain((None, 3), L.Dense(2)), tmp_path / "m.tflite", quantize="int8", calibration=[[np.ones((1, 4))]])
 
 
+def test_only_dense_weights_are_variables_in_a_saved_model(tmp_path):
+    check(chain((None, 3, 3, 70), L.Conv2D(80, 1), L.ReLU(), L.Flatten(), L.Dense(9)), tmp_path / "saved")
+    assert [shape for _, shape in tf.train.list_variables(str(tmp_path / "saved/variables/variables"))] == [[720, 9]]
+
+
 def test_saved_model_runs_without_transplant(tmp_path):
     model = chain((None, None, 70), L.Dense(70), Formula("x * x", name="y"))
     written(model, tmp_path / "saved")

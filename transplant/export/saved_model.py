@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from transplant.export.activations import FEWER_PASSES
 from transplant.export.folding import FOLDING
-from transplant.export.graph import Value
+from transplant.export.graph import Graph, Value
 from transplant.export.lean import lean_graph
 from transplant.export.options import Options
 from transplant.export.replay import replay
@@ -21,6 +21,7 @@ v1 = tf.compat.v1
 
 SIGNATURE = "serving_default"
 LARGEST_INLINE = 4096  # elements; larger constants become variables, which lie outside the 2 GB protocol buffer
+MOST_KERNEL_BYTES = 2**29  # of convolution kernels that stay constants all the same
 
 
 def write(model: Any, path: Path, options: Options) -> list[str]:
@@ -28,9 +29,10 @@ def write(model: Any, path: Path, options: Options) -> list[str]:
     with lean_graph(model, options.static_shapes) as graph:
         rewrite(graph, SIMPLIFY, SUBPIXEL, FEWER_PASSES, FOLDING)
     variables: dict[Value, Any] = {}
+    kernels = _constant_kernels(graph)
 
     def read(value: Value) -> Any:
-        if value.array.size <= LARGEST_INLINE:
+        if value.array.size <= LARGEST_INLINE or value in kernels:
             return tf.constant(value.array)
         if value not in variables:
             with tf.init_scope():
@@ -52,6 +54,13 @@ def write(model: Any, path: Path, options: Options) -> list[str]:
             builder.add_meta_graph_and_variables(session, [tf.saved_model.SERVING], {SIGNATURE: signature})
         builder.save()
     return [f"signature {SIGNATURE}: {', '.join(names)} -> {', '.join(model.output_names)}", *graph.notes]
+
+
+def _constant_kernels(graph: Graph) -> set[Value]:
+    """With oneDNN on, an AVX2 CPU convolves hundreds of times more slowly where the kernel is a variable."""
+    kernels = {node.inputs[1] for node in graph.nodes() if node.op in ("Conv", "Depthwise")}
+    kernels = {kernel for kernel in kernels if kernel.is_constant}
+    return kernels if sum(kernel.array.nbytes for kernel in kernels) <= MOST_KERNEL_BYTES else set()
 
 
 def load(path: Path, input_names: list[str], output_names: list[str]) -> Runner:
