@@ -63,8 +63,8 @@ def conv(
     x = ctx.with_length(input, rank + 1, group_channels * groups) if is_static(group_channels) else input
     mode = "constant" if padding_mode == "zeros" else padding_mode
     is_depthwise = groups > 1 and group_channels == 1
-    # Keras refuses stride with dilation, and its depthwise kernel needs equal strides.
-    refused = (max(strides) > 1 and max(dilations) > 1) or (is_depthwise and rank < 3 and len(set(strides)) > 1)
+    # Keras refuses stride with dilation. Its depthwise kernel needs equal strides, and has no 3-D form.
+    refused = (max(strides) > 1 and max(dilations) > 1) or (is_depthwise and (rank == 3 or len(set(strides)) > 1))
     if refused or not ctx.owns(weight, bias):
         kernel = weight.permute([*range(2, rank + 2), 1, 0])
         return _convolve(ctx, pad_spatial(ctx, x, amounts, mode), kernel, bias, strides, dilations, groups)
@@ -76,7 +76,7 @@ def conv(
         "dilation_rate": tuple(dilations),
     }
     config |= {"padding": "same" if same else "valid", "use_bias": bias is not None}
-    if is_depthwise and rank < 3:
+    if is_depthwise:
         multiplier = filters // groups
         weights = {"kernel": DEPTHWISE_KERNEL(weight, multiplier=multiplier), "bias": bias}
         kind = getattr(ctx.layers, f"DepthwiseConv{rank}D")

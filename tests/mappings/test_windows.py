@@ -3,9 +3,10 @@
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from conversion_checks import Net, assert_same, from_yaml, keras_outputs, torch_outputs
-from hypothesis import assume, given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from torch import nn
 
@@ -27,8 +28,9 @@ def check(kind, arguments, lengths, dynamic):
         model = Net(lambda m, x: m.layer(x), layer=getattr(nn, kind)(**arguments))
         expected = [torch_outputs(model, [x]) for x in inputs]
     except (RuntimeError, ValueError):
-        assume(False)
-    assume(all(y.size and (y > -1e30).all() for outputs in expected for y in outputs))
+        reject()
+    if not all(y.size and (y > -1e30).all() for outputs in expected for y in outputs):
+        reject()
     shape = [2, 4, *("hwd"[: len(lengths)] if dynamic else lengths)]
     text = Spec({"x": Input(shape, list(inputs[0].shape))}, [Layer(kind, "layer", arguments)]).to_yaml()
     with tempfile.TemporaryDirectory() as folder:
@@ -47,6 +49,13 @@ def test_convolution(drawn, groups, mode, bias, dynamic):
     rank, window = drawn[0], dict(drawn[1])
     size, fixed = window.pop("size"), {"in_channels": 4, "out_channels": 8, "groups": groups, "bias": bias}
     check(f"Conv{rank}d", {**fixed, **window, "padding_mode": mode}, size, dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("window", [{"stride": (2, 1, 2)}, {"dilation": (2, 1, 2)}, {"stride": (1, 2, 2)}])
+def test_depthwise_convolution_in_three_dimensions(window, dynamic):
+    arguments = {"in_channels": 4, "out_channels": 8, "groups": 4, "kernel_size": (3, 2, 3), "padding": 1}
+    check("Conv3d", {**arguments, **window}, (6, 5, 7), dynamic)
 
 
 @given(axes(**CONVOLUTION, output_padding=(0, 2)), GROUPS, FLAG, FLAG)

@@ -25,7 +25,7 @@ def convolve(x: Tensor, filters: Tensor, strides: Sequence[int], dilations: Sequ
     """`filters` has Keras' layout: (*window, inputs / groups, outputs)."""
     if max(strides) > 1 and max(dilations) > 1:  # TensorFlow has no gradient for both at once
         filters, dilations = spread(filters, 0, dilations), [1] * len(strides)
-    if groups > 1 and filters.shape[-2] == 1 and len(strides) <= 2:
+    if groups > 1 and filters.shape[-2] == 1:
         return _convolve_depthwise(x, filters, list(strides), list(dilations), groups)
     pairs = zip(tf.split(x, groups, -1), tf.split(filters, groups, -1), strict=True) if groups > 1 else [(x, filters)]
     return tf.concat([tf.nn.convolution(part, own, strides, "VALID", dilations=dilations) for part, own in pairs], -1)
@@ -34,6 +34,13 @@ def convolve(x: Tensor, filters: Tensor, strides: Sequence[int], dilations: Sequ
 def _convolve_depthwise(x: Tensor, filters: Tensor, strides: list[int], dilations: list[int], groups: int) -> Tensor:
     if len(strides) == 1:
         return _convolve_depthwise(x[:, None], filters[None], strides * 2, [1, *dilations], groups)[:, 0]
+    if len(strides) == 3:  # one 2-D convolution of all frames for each tap in time
+        reach, total = (filters.shape[0] - 1) * dilations[0], 0
+        for tap, start in enumerate(range(0, reach + 1, dilations[0])):
+            frames = slice_axis(x, 1, start, start - reach or None, strides[0])
+            images = reshape(frames, [-1, *dims(x)[2:]])
+            total += _convolve_depthwise(images, filters[tap], strides[1:], dilations[1:], groups)
+        return reshape(total, [*dims(frames)[:2], *dims(total)[1:]])
     filters = reshape(filters, [*dims(filters)[:2], groups, -1])
     if strides[0] == strides[1]:
         return tf.nn.depthwise_conv2d(x, filters, [1, *strides, 1], "VALID", dilations=dilations)
