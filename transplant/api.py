@@ -17,6 +17,7 @@ from transplant.spec.parse import read_spec
 if TYPE_CHECKING:
     from transplant.plan import Plan
     from transplant.result import Result
+    from transplant.verifier import Verifier
 
 PathLike = str | os.PathLike[str]
 SHIPPED_CONFIGS = Path(__file__).parent / "configs"
@@ -56,9 +57,7 @@ def convert(
     args, kwargs = ((), example_inputs) if isinstance(example_inputs, Mapping) else (example_inputs, {})
     args = args if isinstance(args, list | tuple) else (args,)
     ways = attempts(module, args, {**kwargs, **(example_kwargs or {})}, shapes, axes or {}, Evidence(seed=seed))
-    result = built(ways, layout)
-    result._check_model()
-    return result
+    return _checked(built(ways, layout))
 
 
 def convert_checkpoint(
@@ -89,9 +88,7 @@ def convert_checkpoint(
     path = None if config is None else Path(config)
     job = Job(Path(checkpoint), path, key, trust_pickle, _paths(inputs), _paths(references), dict(sizes or {}), seed)
     _check_layout(layout)
-    result = built(job.attempts(), layout)
-    result._check_model()
-    return result
+    return _checked(built(job.attempts(), layout))
 
 
 @dataclass
@@ -159,7 +156,7 @@ class Job:
 
 def built(
     attempts: Iterable[Callable[[], "Plan"]], layout: str, vet: Callable[["Plan"], None] = lambda plan: None
-) -> "Result":
+) -> "Verifier":
     """The first attempt that is not refused, built and not yet checked. `vet` may stop it before the build."""
     refusal = None
     for attempt in attempts:
@@ -168,15 +165,22 @@ def built(
             vet(plan)
             _log.info("Building the Keras model")
             from transplant.build.builder import build
-            from transplant.result import Result
+            from transplant.verifier import Verifier
 
             if refusal:
                 reason = " ".join(line.strip() for line in refusal.splitlines()[:2])
                 plan.notes.append(f"A first axis is fixed at the example's size. {reason}")
-            return Result(plan, build(plan.spec, plan.program, plan.weights, plan.traced, layout))
+            return Verifier(plan, build(plan.spec, plan.program, plan.weights, plan.traced, layout))
         except UnsupportedError as problem:
             refusal = str(problem)
     raise UnsupportedError(refusal)
+
+
+def _checked(verifier: "Verifier") -> "Result":
+    from transplant.result import Result
+
+    verifier.check_model()
+    return Result(verifier)
 
 
 def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:

@@ -4,26 +4,11 @@ import contextlib
 import functools
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
 from transplant.errors import TransplantError
-
-
-@contextlib.contextmanager
-def _silenced_stderr() -> Iterator[None]:
-    """TensorFlow's C++ side logs before it reads its own log level, so only the descriptor can stop it."""
-    sys.stderr.flush()
-    saved = os.dup(2)
-    with tempfile.TemporaryFile() as sink:
-        os.dup2(sink.fileno(), 2)
-        try:
-            yield
-        finally:
-            sys.stderr.flush()
-            os.dup2(saved, 2)
-            os.close(saved)
+from transplant.quiet import quiet
 
 
 @functools.cache
@@ -31,7 +16,7 @@ def load_keras() -> Any:
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with _silenced_stderr():
+    with quiet():  # TensorFlow's C++ side logs before it reads its own log level
         import keras
         import tensorflow as tf
 

@@ -42,6 +42,11 @@ class Plan:
         keys = {self.weights.canonical(key): key for it in self.program.modules.values() for key in it.keys.values()}
         return 4 * sum(math.prod(self.weights.shapes[key]) for key in keys.values())
 
+    @property
+    def activation_bytes(self) -> int:
+        """Of all layers together, for the example."""
+        return 4 * sum(math.prod(it.shape) for it in self.traced.values())
+
 
 def bind_program(spec: Spec, graph: Graph, weights: Weights) -> tuple[Program, Weights, list[str]]:
     """The graph with its weights, every tensor accounted for; the weights with their ties; and notes."""

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conversion_checks import randomized
+from conversion_checks import function, randomized
 
 import layer_maps.convolution
 import transplant
-from transplant import demo, registry
+from transplant import demo, registry, verifier
 from transplant.cli import main
 from transplant.mappings import Rule
 
@@ -107,3 +107,17 @@ def test_a_model_changed_after_its_check_is_not_saved(model, tmp_path):
         result.save(tmp_path / "model.keras")
     assert caught.value.report.first_differing == "head"
     assert not list(tmp_path.iterdir())
+
+
+def test_a_large_model_is_checked_as_a_graph(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(verifier, "_MOST_EAGER_BYTES", 0)
+    result = transplant.convert(model, (torch.randn(1, 3, 15, 18),), shapes=[("batch", 3, "height", "width")])
+    result.save(tmp_path / "model.keras")
+    result.model.get_layer("head").bias.assign_add([1.0, 0.0, 0.0])
+    with pytest.raises(transplant.ParityError, match="head"):
+        result.save(tmp_path / "model.keras")
+
+
+def test_activations_that_fade_are_not_blamed_on_a_mapping():
+    with pytest.raises(transplant.ParityError, match="activations fade"):
+        transplant.convert(function(lambda x: (x * 1e-20).relu() * 1e-20), (torch.randn(2, 5),))

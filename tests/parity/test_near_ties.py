@@ -89,7 +89,8 @@ def test_a_file_that_hides_its_choices_is_checked_away_from_near_ties(fault):
     def file(arrays):
         return [arrays[0] * arrays[0].round(5).argmax(1, keepdims=True).astype("float32") + np.float32(fault)]
 
-    check = Check("file", file, result._plan.oracle, result._build)
-    check.exact(result._plan.oracle.samples, hides_choices=True)
+    oracle = result._verifier.plan.oracle
+    check = Check("file", file, oracle, result._verifier.build)
+    check.exact(oracle.samples, hides_choices=True)
     assert "Not checked on the example" in check.details[0]
     assert bool(check.failed) == bool(fault)

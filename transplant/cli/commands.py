@@ -56,17 +56,20 @@ def convert(options: Namespace) -> str:
     check_outputs(outputs, job.files, early, 0, report_paths(options))
 
     def work() -> Report:
-        result = api.built(
+        verifier = api.built(
             job.attempts(), options.layout, lambda plan: check_outputs(outputs, job.files, early, plan.weight_bytes)
         )
-        result.save(
+        from transplant.result import Result
+
+        own = [sample.inputs for sample in verifier.plan.oracle.samples[1:] if not sample.is_drawn]
+        Result(verifier).save(
             *outputs,
             static=options.static,
             allow_flex=options.allow_flex,
             quantize=options.quantize,
-            calibration=result._own_inputs() if options.quantize == "int8" else (),
+            calibration=own if options.quantize == "int8" else (),
         )
-        return result.report
+        return verifier.report
 
     return reported(options, work, [file for path in outputs for file in files_of(path)])
 
@@ -89,13 +92,17 @@ def check(options: Namespace) -> str:
     check_destinations(report_paths(options), [*job.files, *saved], lambda _: False)
 
     def work() -> Report:
-        result = api.built(job.attempts(), options.layout)
+        verifier = api.built(job.attempts(), options.layout)
+        model = verifier.build.model
         if options.model:
-            result._check_saved(options.model, options.gradients)
+            runner = verifier.load(options.model, options.model)
+            verifier.check_runner(runner, str(options.model))
+            model = runner.model
         else:
-            result._check_model()
-            result.check_gradients()
-        return result.report
+            verifier.check_model()
+        if options.gradients:
+            verifier.check_gradients(model)
+        return verifier.report
 
     return reported(options, work, [])
 

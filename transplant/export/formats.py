@@ -9,8 +9,8 @@ from typing import Any
 
 from transplant.errors import TransplantError
 from transplant.export.options import QUANTIZATIONS, Options
-from transplant.export.quiet import quiet
 from transplant.export.runner import Runner, cause, fits
+from transplant.quiet import quiet
 
 OFFSET_LIMIT = 2**31 - 1  # protocol buffers and flatbuffers count bytes in a signed 32-bit integer
 FLAGS = {"allow_flex": "--allow-flex", "static_shapes": "--static", "quantize": "--quantize"}

@@ -69,13 +69,8 @@ def pick_the_token_first(node: Node) -> Replacement:
         return None
     if not all(bound.is_constant and bound.shape == (2,) for bound in bounds) or bounds[2].array[0] != 1:
         return None
-    if [node.attrs[f"{mask}_mask"] for mask in ("begin", "end", "shrink_axis", "ellipsis", "new_axis")] != [
-        1,
-        1,
-        2,
-        0,
-        0,
-    ]:
+    masks = {"begin": 1, "end": 1, "shrink_axis": 2, "ellipsis": 0, "new_axis": 0}  # those of x[:, i]
+    if any(node.attrs[f"{name}_mask"] != bits for name, bits in masks.items()):
         return None
     inputs = [trace(lambda x: x[:, int(bounds[0].array[1])], it) if it.rank == 3 else it for it in x.node.inputs]
     attrs = x.node.attrs | ({"axes": [1]} if x.op == "Normalize" else {})

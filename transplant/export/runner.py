@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from transplant.backend import load_keras
 from transplant.errors import TransplantError, first_line
-from transplant.export.quiet import quiet
+from transplant.quiet import quiet
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,25 @@ class Runner:
             raise
         except Exception as problem:
             raise TransplantError(f"The saved file fails on inputs of shapes {shapes}: {cause(problem)}") from problem
+
+
+def keras_runner(model: Any, input_names: list[str], output_names: list[str], as_graph: bool = False) -> Runner:
+    keras = load_keras()
+    import tensorflow as tf
+
+    own_inputs, own_outputs = [x.name for x in model.inputs], list(model.output_names)
+    require_names("input", input_names, own_inputs)
+    require_names("output", output_names, own_outputs)
+    # One layer can give several outputs, which then share its name.
+    order = range(len(own_outputs)) if output_names == own_outputs else list(map(own_outputs.index, output_names))
+    call = tf.function(model, autograph=False) if as_graph else model
+
+    def run(arrays: list[np.ndarray]) -> list[Any]:
+        inputs = [keras.ops.convert_to_tensor(arrays[input_names.index(name)]) for name in own_inputs]
+        outputs = keras.tree.flatten(call(keras.tree.pack_sequence_as(model.input, inputs), training=False))
+        return [outputs[index].numpy() for index in order]
+
+    return Runner(run, [tuple(model.inputs[own_inputs.index(name)].shape) for name in input_names], model)
 
 
 def fits(shapes: Sequence[Sequence[int]], declared: Sequence[Sequence[int | None]]) -> bool:

@@ -17,6 +17,7 @@ from transplant.parity.samples import Sample, Tensors
 from transplant.torch_forms import to_numpy
 
 Runner = Callable[[list[np.ndarray]], list[np.ndarray]]
+Shown = tuple[Sample, list[np.ndarray]]  # with the subject's outputs, in PyTorch's axes
 
 
 def keras_inputs(build: Build, inputs: Tensors) -> list[np.ndarray]:
@@ -31,8 +32,14 @@ class Check:
         self.comparisons: list[Comparison] = []
         self.details: list[str] = []
         self.failed: Sample | None = None
-        self.weights: list[np.ndarray] = []  # of a Keras file that failed
         self.has_choices = any(node.is_discrete for node in oracle.program.nodes)
+        self._first: tuple[Sample, Shown | None] | None = None
+        self._latest: Shown | None = None
+
+    @property
+    def shown(self) -> Shown | None:
+        """What the report draws: the sample that failed, or else the first."""
+        return self._latest if self.failed or not self._first else self._first[1]
 
     def exact(self, samples: list[Sample], hides_choices: bool = False, may_shrink: bool = True) -> None:
         for sample in samples:
@@ -93,6 +100,9 @@ class Check:
     def _measured(
         self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray] | str, tolerances: list[float] | None
     ) -> list[Comparison]:
+        self._latest = None if isinstance(got, str) else (replace(sample, expected=expected), got)
+        if self._first is None or self._first[0] is sample:  # a replay of near-ties measures it again
+            self._first = sample, self._latest
         comparisons = []
         for index, (name, tensor) in enumerate(
             zip(self.build.model.output_names, self.build.model.outputs, strict=True)

@@ -39,6 +39,11 @@ def diagnose(oracle: Oracle, build: Build, sample: Sample) -> tuple[Node | None,
         return node, f"The first layer that fails in Keras is {node.title}: {first_line(problem)}"
     worst = max(lockstep.errors, key=lockstep.errors.__getitem__, default=None)
     first = next((node for node, error in lockstep.errors.items() if error > measure.TOLERANCE), None)
+    if first and first in lockstep.faded:
+        return first, (
+            f"The activations fade to almost nothing by {first.title}, and TensorFlow rounds numbers below 1e-38 to "
+            "zero. That is usual in an untrained model: load its trained weights."
+        )
     if first:
         return first, (
             f"The first layer that differs is {first.title}: error {lockstep.errors[first]:.1e} on PyTorch's own "

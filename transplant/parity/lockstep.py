@@ -14,6 +14,8 @@ from transplant.parity.samples import Tensors
 from transplant.program import Program, Values
 from transplant.torch_forms import from_numpy, to_numpy
 
+_FADED = 1e-30
+
 
 class Lockstep:
     """After `run`, `errors` holds each layer's error and `near_ties` the choices that PyTorch took over from Keras.
@@ -25,6 +27,7 @@ class Lockstep:
         self.program, self.build, self.isolate = program, build, isolate
         self.errors: dict[Node, float] = {}
         self.near_ties = 0
+        self.faded: set[Node] = set()  # with results so small that TensorFlow rounds some to zero
         self._keras: dict[int, Any] = {}
         self._last_use = {id(it): node for node, steps in build.steps.items() for step in steps for it in step.inputs}
         self._position = {node: index for index, node in enumerate(program.nodes)}
@@ -51,6 +54,8 @@ class Lockstep:
         if computed:
             self.errors[node] = max(measure.error(to_numpy(values[ref]), self._read(ref)) for ref in computed)
         for ref in computed if self.isolate else ():
+            if values[ref].is_floating_point() and values[ref].any() and values[ref].abs().max() < _FADED:
+                self.faded.add(node)
             self._feed(ref, values[ref])
         touched = [it for step in steps for it in (*step.inputs, *step.outputs)]
         for tensor in touched + [self.build.values[ref].source for ref in node.reads()]:

@@ -7,9 +7,8 @@ from typing import Any
 import keras
 
 from transplant.errors import TransplantError
-from transplant.export.keras_file import runner_of
 from transplant.export.options import Options
-from transplant.export.runner import Runner
+from transplant.export.runner import Runner, keras_runner
 from transplant.source import is_generated, weights_beside
 from transplant.source.module import module_text
 
@@ -28,7 +27,7 @@ def load(path: Path, input_names: list[str], output_names: list[str]) -> Runner:
         raise TransplantError(f"{path} does not begin as the source that transplant writes does, so it is not run.")
     if not weights_beside(path).is_file():
         raise TransplantError(f"{path} needs its weights, {weights_beside(path).name}, beside it.")
-    return runner_of(_executed(path).load_model(), input_names, output_names)
+    return keras_runner(_executed(path).load_model(), input_names, output_names)
 
 
 def _executed(path: Path) -> Any:

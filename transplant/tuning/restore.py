@@ -32,16 +32,16 @@ def restore(job: api.Job, plan: Plan, tuned: Path, output: Path) -> str:
     with staging() as stage:
         _log.info("Writing %s", output)
         write_state(original.state_dict(changed), stage(output))
-        result = api.built(replace(job, checkpoint=stage(output), key=original.key).attempts(), layout)
-        result._check_loaded(runner, str(tuned))
+        verifier = api.built(replace(job, checkpoint=stage(output), key=original.key).attempts(), layout)
+        verifier.check_runner(runner, str(tuned))
     if original.narrow_dtypes:
         moved = max(map(measure.error, unrounded, runner(example)))
-        result.report.notes.append(
+        verifier.report.notes.append(
             f"The tuned weights are rounded to {' and '.join(sorted(original.narrow_dtypes))}, as the original's are, "
             f"and were checked so. The rounding moves the example's outputs by {moved:.1e}."
         )
     count = len({key for stored in changed for key in original.keys_of(stored)})
-    return f"{result.report}\nWrote {output}: {count} of {counted(len(original.tensors), 'tensor')} changed."
+    return f"{verifier.report}\nWrote {output}: {count} of {counted(len(original.tensors), 'tensor')} changed."
 
 
 def _matched(plan: Plan, tuned: Path) -> tuple[export.Runner, str, Pairs, list]:

@@ -1,38 +1,15 @@
-"""Keeps what a model gave during its check, to draw its image outputs."""
-
-from dataclasses import replace
+"""Picks the outputs that are images, and draws them for the report."""
 
 import numpy as np
 
 from transplant.build.builder import Build
 from transplant.build.values import channels_last_order
 from transplant.page.pictures import picture_of
-from transplant.parity.check import Check
-from transplant.parity.report import Comparison, Picture
+from transplant.parity.report import Picture
 from transplant.parity.samples import Sample
 from transplant.plan import Plan
 
-Shown = tuple[Sample, list[np.ndarray]]
 _MOST_PICTURES = 8
-
-
-class RecordedCheck(Check):
-    """`shown` is the sample that failed, or else the first, with the outputs for it in PyTorch's axes."""
-
-    _first: tuple[Sample, Shown | None] | None = None
-    _latest: Shown | None = None
-
-    @property
-    def shown(self) -> Shown | None:
-        return self._latest if self.failed or not self._first else self._first[1]
-
-    def _measured(
-        self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray] | str, tolerances: list[float] | None
-    ) -> list[Comparison]:
-        self._latest = None if isinstance(got, str) else (replace(sample, expected=expected), got)
-        if self._first is None or self._first[0] is sample:  # a replay of near-ties measures it again
-            self._first = sample, self._latest
-        return super()._measured(sample, expected, got, tolerances)
 
 
 def pictures(plan: Plan, build: Build, subject: str, sample: Sample, outputs: list[np.ndarray]) -> list[Picture]:
