@@ -52,7 +52,8 @@ def attempts(
     """Ways to make a plan, to try in turn: without `shapes`, ever fewer first axes are dynamic."""
     notes: list[str] = []
     flat, tensors = flattening.from_examples(prepare.plain_copy(module, notes), args, kwargs)
-    example = [(prepare.as_float32(x) if notes else x).detach().cpu().clone() for x in tensors.values()]
+    example = [prepare.dense(name, x) for name, x in tensors.items()]
+    example = [(prepare.as_float32(x) if notes else x).detach().cpu().clone() for x in example]
     if shapes is not None and (
         len(shapes) != len(example) or not all(isinstance(it, list | tuple | None) for it in shapes)
     ):

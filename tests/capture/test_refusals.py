@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchvision
 from conversion_checks import Net, converted, function
 from torch import nn
 
@@ -40,6 +41,41 @@ def test_a_branch_on_values():
     message = refusal(function(run))
     assert "`if x.sum() > 0:`" in message
     assert "torch.where" in message
+
+
+def test_a_condition_on_plain_numbers_is_no_branch():
+    normalize = torchvision.transforms.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.1])  # asks `(std == 0).any()`
+    converted(nn.Sequential(normalize, nn.Conv2d(3, 2, 3)), X, shapes=FREE, on=[torch.randn(1, 3, 7, 5)])
+    converted(function(lambda x: -x if (torch.tensor([1.0, 0.0]) == 0).any() else x), X)
+
+
+def written_through_a_view(m, x):
+    flags = torch.tensor([0.0, 0.0])
+    flags[0] = x.sum()
+    return flags
+
+
+@pytest.mark.parametrize(
+    "flags", [written_through_a_view, lambda m, x: m.flags, lambda m, x: torch.arange(x.shape[2]) - 20.0]
+)
+def test_a_condition_that_an_input_a_buffer_or_a_size_reaches(flags):
+    model = Net(lambda m, x: -x if (flags(m, x) > 0).any() else x, flags=torch.ones(2))
+    assert "depends on a tensor's values" in refusal(model, shapes=FREE)
+
+
+def test_an_operator_that_checks_its_input_is_refused_by_name():
+    assert "linalg_cholesky, 1 time" in refusal(function(lambda x: torch.linalg.cholesky(x @ x.mT + torch.eye(8))))
+
+
+def test_sparse_tensors():
+    adjacency = torch.eye(3).to_sparse()
+    assert "'edges' is a sparse" in refusal(Net(lambda m, x: m.edges @ x, edges=adjacency), X[0, :, 0])
+    assert "'inputs_0' is a sparse" in refusal(function(lambda x: x.to_dense()), adjacency)
+
+
+def test_the_suggested_bound_is_where_the_branch_begins():
+    assert "{min: 6}" in refusal(function(lambda x: x * 2 if x.shape[2] < 6 else x), shapes=FREE)
+    assert "{max: 20}" in refusal(function(on_height), shapes=FREE)
 
 
 def on_height(x):

@@ -32,15 +32,15 @@ class _Branches:
 
     def check(self) -> None:
         guards = self.captured.exported.guards
+        for guard in (it for it in guards if it.is_users):
+            for sizes in self.breaking(guard, scan=True):
+                if self.is_too_large(sizes):
+                    raise self.refusal(guard.place, guard, sizes, "takes another path, which is too large to try")
+                self.compare(sizes, guard)
         # Export assumes that no dynamic size is 1, and records no condition for it.
         for axis in self.sizes:
             if self.bounds[axis].allow(1):
                 self.compare({**self.sizes, axis: 1}, None)
-        for guard in (it for it in guards if it.is_users):
-            for sizes in self.breaking(guard, scan=True):
-                if self.is_too_large(sizes):
-                    raise self.refusal(guard.place, sizes, "takes another path, which is too large to try")
-                self.compare(sizes, guard)
         budget = len(self.tried) + _TRIES_FOR_SHAPE_RULES
         for guard in (it for it in guards if not it.is_users):
             sizes = next(self.breaking(guard, scan=False), {})
@@ -83,7 +83,7 @@ class _Branches:
                 fork = self.fork(sample, guard)
                 if fork or agrees is False:  # on the same path, an error is no wrong result
                     place = fork or (guard.place if guard else next(iter(self.captured.squeezes), ""))
-                    raise self.refusal(place, sizes, "gives other results than the captured graph")
+                    raise self.refusal(place, guard, sizes, "gives other results than the captured graph")
 
     def fork(self, sample: Sample, guard: Guard | None) -> str:
         """Where the model's code takes another path for this sample, if it does."""
@@ -93,10 +93,12 @@ class _Branches:
         example = list(map(samples.tiled, self.oracle.samples[0].inputs, samples.shapes_at(self.inputs, traced)))
         return places.first_fork(lambda: self.oracle.run(example), lambda: self.oracle.run(sample.inputs))
 
-    def refusal(self, place: str, sizes: Sizes, outcome: str) -> UnsupportedError:
+    def refusal(self, place: str, guard: Guard | None, sizes: Sizes, outcome: str) -> UnsupportedError:
         moved: Any = {axis: size for axis, size in sizes.items() if size != self.sizes[axis]} or sizes
         axis = next(iter(moved))
-        limit = f"max: {self.sizes[axis]}" if moved[axis] > self.sizes[axis] else f"min: {moved[axis] + 1}"
+        holds_below = guard and guard.is_users and not self.fails(guard, {**sizes, axis: moved[axis] - 1})
+        most = moved[axis] - 1 if holds_below else self.sizes[axis]
+        limit = f"max: {most}" if moved[axis] > self.sizes[axis] else f"min: {moved[axis] + 1}"
         return UnsupportedError(
             f"The model depends on a dynamic size{place and f' at {place}'}: with '{axis}' at {moved[axis]} "
             f"it {outcome}. Give that axis a number, or bound it to the sizes that you use "

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from transplant.capture import places
 from transplant.capture.flat import Flat
 from transplant.capture.free_builtins import free_builtins
-from transplant.capture.free_sizes import FreeSizes
+from transplant.capture.stand_ins import StandIns
 from transplant.errors import TransplantError, UnsupportedError, first_line
 from transplant.parity import samples
 from transplant.spec.model import Input, axis_bounds, axis_sizes
@@ -69,7 +69,7 @@ class _Entry(torch.nn.Module):
 
 def _traced(flat: Flat, tensors: Sequence[torch.Tensor], guards: list[Guard]) -> Any:
     sizes = [it for tensor in tensors for it in tensor.shape if isinstance(it, torch.SymInt)]
-    with FreeSizes(), _recorded(sizes[0].node.shape_env, guards) if sizes else contextlib.nullcontext():
+    with StandIns(), _recorded(sizes[0].node.shape_env, guards) if sizes else contextlib.nullcontext():
         return flat.forward(*tensors)
 
 

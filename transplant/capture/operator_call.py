@@ -110,7 +110,7 @@ def _check_kinds(name: str, given: Any, annotation: Any) -> None:
     if any(leaves(given, Handle)) and not admits(annotation, Value):
         raise UnsupportedError(f"its argument '{name}' is a tensor, where only a number is reproduced")
     if any(True for _ in leaves(given, sympy.Basic)) and not admits(annotation, Size):
-        raise UnsupportedError(f"its argument '{name}' depends on a dynamic size")
+        raise UnsupportedError(f"its argument '{name}' depends on a dynamic size; give that axis a number")
     if any(True for _ in leaves(given, complex)) or (isinstance(given, list) and not takes_list(annotation)):
         raise UnsupportedError(f"its argument '{name}' is of a kind that is not reproduced")
     if choices(annotation) == [Value] and not isinstance(given, Handle):

@@ -28,15 +28,15 @@ def plain_copy(module: Any, notes: list[str]) -> nn.Module:
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise TransplantError(f"'{name}' has no values yet. Run the model once, or load its weights.")
-        own = as_float32(tensor.detach().cpu())
+        own = as_float32(dense(name, tensor).detach().cpu())
         is_parameter = isinstance(tensor, nn.Parameter)
         memo[id(tensor)] = nn.Parameter(own, tensor.requires_grad) if is_parameter else own.clone()
     if other := {str(it.dtype) for it in module.parameters() if it.is_floating_point()} - {"torch.float32"}:
         notes.append(f"The model's {' and '.join(sorted(other))} weights are converted, and checked, in float32.")
     for part in module.modules():
-        for attribute in vars(part).values():
+        for name, attribute in vars(part).items():
             if isinstance(attribute, torch.Tensor) and id(attribute) not in memo:
-                memo[id(attribute)] = as_float32(attribute.detach().cpu()).clone()
+                memo[id(attribute)] = as_float32(dense(name, attribute).detach().cpu()).clone()
     try:
         module = copy.deepcopy(module, memo)
     except Exception as problem:
@@ -50,6 +50,16 @@ def plain_copy(module: Any, notes: list[str]) -> nn.Module:
         part.training, part._compiled_call_impl = False, None
         _fold_weights(part)
     return module
+
+
+def dense(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise UnsupportedError(
+            f"'{name}' is a sparse or nested tensor. Give the model a plain one, from to_dense() or to_padded_tensor()."
+        )
+    if tensor.is_quantized:
+        raise UnsupportedError(f"'{name}' is quantized. Convert the float model, and quantize the .tflite file.")
+    return tensor
 
 
 def as_float32(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,32 +1,52 @@
-"""Operators that stand in, during export, for the functions whose own shape rules pin dynamic sizes."""
+"""What stands in, during export, for the functions that would pin a dynamic size or stop it without need."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from transplant.capture.indexing_stand_ins import INDEXING_STAND_INS
+from transplant.capture.fixed_values import fixed_truth
 
-STAND_INS: dict[Any, Any] = {**INDEXING_STAND_INS}
 _library = torch.library.Library("transplant", "FRAGMENT")
+_PLAIN_POOLING = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False, "divisor_override": None}
 
 
-def _stand_in(function: Callable[..., Any], shape_rule: Callable[..., Any], **overloads: str) -> None:
-    """Defines `transplant::` and the function's name, with the function's own arguments."""
+class StandIns(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_pooling = getattr(func, "__name__", "")[:-2] in ("avg_pool", "max_pool")
+        stand_in = functools.partial(_pool, func) if is_pooling else _STAND_INS.get(func, func)
+        return stand_in(*args, **kwargs or {})
+
+
+def _operator(name: str, compute: Callable[..., Any], shape_rule: Callable[..., Any], **overloads: str) -> Any:
+    """Defines `transplant::name`, with each overload's arguments. A mapping of that name takes it up."""
     for overload, arguments in overloads.items():
-        name = f"{function.__name__}.{overload}".removesuffix(".default")
-        _library.define(f"{name}({arguments}) -> Tensor")
-        _library.impl(name, function, "CPU")
-        torch.library.register_fake(f"transplant::{name}", shape_rule, lib=_library)
-    STAND_INS[function] = getattr(torch.ops.transplant, function.__name__)
+        full = f"{name}.{overload}".removesuffix(".default")
+        _library.define(f"{full}({arguments}) -> Tensor")
+        _library.impl(full, compute, "CPU")
+        torch.library.register_fake(f"transplant::{full}", shape_rule, lib=_library)
+    return getattr(torch.ops.transplant, name)
+
+
+def _pooled(input: Any, type: str, kernel_size: list[Any], stride: list[Any]) -> Any:
+    axes = zip(input.shape[-len(stride) :], kernel_size, stride, strict=True)
+    lengths = [(length - size) // step + 1 for length, size, step in axes]
+    return input.new_empty([*input.shape[: -len(stride)], *lengths])
+
+
+def _taken(input: Any, indices: Any, dim: int | None = None) -> Any:
+    if dim is None:
+        return input.new_empty(indices.numel())
+    shape = list(input.shape)
+    shape[dim] = 1
+    return input.new_empty(torch.broadcast_shapes(shape, indices.shape))
 
 
 def _like_input(input: Any, *_: Any) -> Any:
     return input.new_empty(input.shape)
-
-
-def _grid(theta: Any, size: list[Any], *_: Any) -> Any:
-    return theta.new_empty(theta.shape[0], *size[2:], len(size) - 2)
 
 
 def _signal(
@@ -46,21 +66,86 @@ def _signal(
     return input.new_empty(*input.shape[:-2], length, dtype=input.dtype if return_complex else input.dtype.to_real())
 
 
-_stand_in(torch.nn.functional.affine_grid, _grid, default="Tensor theta, SymInt[] size, bool? align_corners=None")
-_stand_in(
-    torch.istft,
-    _signal,
-    default="Tensor input, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, "
-    "bool center=True, bool normalized=False, bool? onesided=None, SymInt? length=None, bool return_complex=False",
+_POOL = _operator(
+    "pool",
+    lambda input, type, *window: getattr(functional, type)(input, *window),
+    _pooled,
+    default="Tensor input, str type, SymInt[] kernel_size, SymInt[] stride",
 )
-_stand_in(
-    torch.fake_quantize_per_tensor_affine,
-    _like_input,
-    tensors="Tensor input, Tensor scale, Tensor zero_point, int quant_min, int quant_max",
-    default="Tensor input, float scale, int zero_point, int quant_min, int quant_max",
+_LINSPACE = _operator(
+    "linspace",
+    lambda like, *numbers: torch.linspace(*numbers, dtype=like.dtype),
+    lambda like, start, end, steps: like.new_empty(steps),
+    default="Tensor like, Scalar start, Scalar end, SymInt steps",
 )
-_stand_in(
-    torch.fake_quantize_per_channel_affine,
-    _like_input,
-    default="Tensor input, Tensor scale, Tensor zero_point, int axis, int quant_min, int quant_max",
-)
+_TAKE = _operator("take_along_dim", torch.take_along_dim, _taken, default="Tensor input, Tensor indices, int? dim=None")
+
+
+def _pool(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(("input", "kernel_size", "stride", "padding"), args, strict=False)) | kwargs
+    window, stride = (
+        list(it) if isinstance(it, list | tuple) else [it] * int(function.__name__[-2])
+        for it in (given["kernel_size"], given["kernel_size"] if given.get("stride") is None else given["stride"])
+    )
+    is_plain = len(args) <= 4 and all(given.get(option, plain) == plain for option, plain in _PLAIN_POOLING.items())
+    if is_plain and any(isinstance(it, torch.SymInt) for it in window + stride):
+        return _POOL(given["input"], function.__name__, window, stride)
+    return function(*args, **kwargs)
+
+
+def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
+    numbers = (start, end, steps)
+    if any(map(torch.is_tensor, numbers)) or not any(isinstance(it, torch.SymInt | torch.SymFloat) for it in numbers):
+        return torch.linspace(*numbers, **options)
+    return _LINSPACE(torch.empty(0, **options), *numbers)
+
+
+def _take_along_dim(input: Any, indices: Any, dim: int | None = None) -> Any:
+    return (_TAKE if input.ndim else torch.take_along_dim)(input, indices, dim)
+
+
+def _one_hot(tensor: Any, num_classes: Any = -1) -> Any:
+    if not isinstance(num_classes, torch.SymInt):
+        return functional.one_hot(tensor, num_classes)
+    return (tensor.unsqueeze(-1) == torch.arange(num_classes)).long()
+
+
+def _truth(tensor: Any) -> bool:
+    fixed = fixed_truth(tensor)
+    return bool(tensor) if fixed is None else fixed
+
+
+def _twin(function: Callable[..., Any], shape_rule: Callable[..., Any], **overloads: str) -> dict[Any, Any]:
+    """An operator with the function's own name and arguments."""
+    return {function: _operator(function.__name__, function, shape_rule, **overloads)}
+
+
+_STAND_INS: dict[Any, Any] = {
+    torch.Tensor.__bool__: _truth,
+    torch.linspace: _linspace,
+    functional.one_hot: _one_hot,
+    torch.take_along_dim: _take_along_dim,
+    torch.Tensor.take_along_dim: _take_along_dim,
+    **_twin(
+        functional.affine_grid,
+        lambda theta, size, *_: theta.new_empty(theta.shape[0], *size[2:], len(size) - 2),
+        default="Tensor theta, SymInt[] size, bool? align_corners=None",
+    ),
+    **_twin(
+        torch.istft,
+        _signal,
+        default="Tensor input, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, "
+        "bool center=True, bool normalized=False, bool? onesided=None, SymInt? length=None, bool return_complex=False",
+    ),
+    **_twin(
+        torch.fake_quantize_per_tensor_affine,
+        _like_input,
+        tensors="Tensor input, Tensor scale, Tensor zero_point, int quant_min, int quant_max",
+        default="Tensor input, float scale, int zero_point, int quant_min, int quant_max",
+    ),
+    **_twin(
+        torch.fake_quantize_per_channel_affine,
+        _like_input,
+        default="Tensor input, Tensor scale, Tensor zero_point, int axis, int quant_min, int quant_max",
+    ),
+}

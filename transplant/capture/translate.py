@@ -49,7 +49,7 @@ class Translation:
             elif key in aliases:
                 handle.keys, handle.is_parameter = aliases[key], given.kind.name == "PARAMETER"
                 handle = stored.setdefault(handle.keys, handle)
-            elif node.users:
+            elif node.users and given.kind.name not in ("TOKEN", "CUSTOM_OBJ"):  # neither holds numbers
                 self.constants[node] = {**program.state_dict, **program.constants}[given.target]
                 self.add_constant(node, handle, self.constants[node])
             self.values[node] = handle
