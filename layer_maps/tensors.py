@@ -72,7 +72,9 @@ def _new(op: Any, *arguments: Any) -> tuple[str, dict[str, Any]]:
 @mapping(functions="arange", aten="", sample=lambda t: {"start": 2, "end": t.length * 3, "step": 2})
 def arange(ctx: Context, start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | None = None) -> Value:
     natural = result_type(start, end, step)
-    count = largest(SIZE_FUNCTIONS["ceil"]((end - start) / step), 0)
+    # Whole numbers are counted as integers, because TFLite has no double precision.
+    first, last, stride = (int(it) if isinstance(it, float) and it.is_integer() else it for it in (start, end, step))
+    count = largest(SIZE_FUNCTIONS["ceil"]((last - first) / stride), 0)
     template = "cast(arange(count), natural)" + (" * step" if step != 1 else "") + (" + start" if start != 0 else "")
     numbers = {"start": ctx.cast(start, natural), "step": ctx.cast(step, natural)}
     return ctx.cast(ctx.formula(template, count=count, natural=natural, **numbers), dtype or natural)

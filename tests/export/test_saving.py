@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from ai_edge_litert.interpreter import Interpreter
+from conversion_checks import converted, function
 from export_checks import lite_operators
 from torch import nn
 
@@ -57,3 +58,10 @@ def test_refused_option_leaves_no_file(result, tmp_path):
     with pytest.raises(TransplantError, match="--quantize does not apply"):
         result.save(tmp_path / "model.tflite", tmp_path / "model.pb", quantize="dynamic")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_float_range_over_a_dynamic_length_needs_no_flex(tmp_path):
+    model = function(lambda x: x.sum(0).repeat(2) * torch.arange(x.shape[1], -x.shape[1], -1.0))
+    converted(model, torch.randn(2, 5), shapes=[("batch", "length")], on=[torch.randn(3, 8)]).save(
+        tmp_path / "m.tflite"
+    )
