@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from benchmarks.speed import models
 
@@ -36,10 +37,31 @@ def imported(*names: str) -> Any:
 
 
 @contextmanager
+def late_imports() -> Iterator[list[float]]:
+    """The seconds of each import that a converter makes only once it runs, as `torch.export` does."""
+    seconds: list[float] = []
+    machinery: Any = importlib._bootstrap  # every import of a new module passes through here
+    load = machinery._find_and_load
+
+    def outermost(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        with mock.patch.object(machinery, "_find_and_load", load):
+            try:
+                return load(*arguments)
+            finally:
+                seconds.append(time.perf_counter() - start)
+
+    with mock.patch.object(machinery, "_find_and_load", outermost):
+        yield seconds
+
+
+@contextmanager
 def timed() -> Iterator[None]:
     start, cpu_start = time.perf_counter(), cpu_seconds()
-    yield
+    with late_imports() as imports:
+        yield
     figures.update(seconds=time.perf_counter() - start, cpu_seconds=cpu_seconds() - cpu_start, peak_mb=peak_megabytes())
+    figures["late_imports"] = float(sum(imports))
 
 
 def imported_transplant(*others: str) -> Any:

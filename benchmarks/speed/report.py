@@ -81,8 +81,12 @@ def files_table(by_model: Figures) -> str:
 def race_table(by_step: Figures) -> str:
     roads = {"transplant, a checked `.keras`": ["to_keras"], "transplant, a checked `.tflite`": ["to_tflite"]}
     roads |= {f"{name}, an unchecked `.tflite`": steps for name, steps in CONVERTERS.items() if name != "transplant"}
-    rows = [[name, *cost(by_step, steps, "seconds")] for name, steps in roads.items()]
-    return table(["resnet50", "Seconds", "Peak, GB"], rows)
+    rows = []
+    for name, steps in roads.items():
+        seconds, peak = cost(by_step, steps, "seconds")
+        apart = f"{sum(by_step[it]['seconds'] - by_step[it]['late_imports'] for it in steps):.1f}" if peak else ""
+        rows.append([name, seconds, apart, peak])
+    return table(["resnet50", "Seconds", "Without late imports", "Peak, GB"], rows)
 
 
 def memory_table(figures: Figures) -> str:
