@@ -19,6 +19,7 @@ from transplant.export.lite.delegate import FOR_XNNPACK
 from transplant.export.lite.dtypes import DTYPES
 from transplant.export.lite.flatbuffer import SIGNATURE, serialize
 from transplant.export.lite.flex import flex_signature
+from transplant.export.lite.linear_algebra import LINEAR_ALGEBRA
 from transplant.export.lite.operators import SELECTION, is_builtin
 from transplant.export.lite.ranks import RANKS
 from transplant.export.lite.report import describe, operators
@@ -41,6 +42,7 @@ def write(model: Any, path: Path, options: Options) -> list[str]:
             LINEAR_FORMS,
             COMPLEX,
             ARITHMETIC,
+            LINEAR_ALGEBRA,
             STRUCTURE,
             DTYPES,
             SLICES,

@@ -1,0 +1,53 @@
+"""Inverses and determinants, as in camera geometry and normalizing flows."""
+
+from typing import Any
+
+from transplant.mappings import Context, UnsupportedError, Value, is_static, mapping
+
+
+def _matrices(t: Any) -> dict[str, Any]:
+    return {"input": t.noise(2, 3, 3)}
+
+
+@mapping(functions="inverse inv=torch.linalg.inv", aten="inverse linalg_inv", sample=_matrices)
+def inverse(ctx: Context, input: Value) -> Value:
+    return ctx.formula("matrix_inverse(x)", x=input)
+
+
+@mapping(functions="det", aten="det linalg_det", sample=_matrices)
+def det(ctx: Context, input: Value) -> Value:
+    return ctx.formula("determinant(x)", x=input)
+
+
+@mapping(functions="slogdet", aten="slogdet linalg_slogdet", sample=_matrices)
+def slogdet(ctx: Context, input: Value) -> list[Value]:
+    return ctx.formula("sign_and_log_determinant(x)", x=input)
+
+
+@mapping(functions="logdet", sample=_matrices)
+def logdet(ctx: Context, input: Value) -> Value:
+    return ctx.formula("both = sign_and_log_determinant(x); log(both[0]) + both[1]", x=input)
+
+
+@mapping(
+    functions="solve=torch.linalg.solve",
+    aten="linalg_solve",
+    sample=lambda t: {**_matrices(t), "other": t.noise(2, 3, 5)},
+)
+def solve(ctx: Context, input: Value, other: Value, *, left: bool = True) -> Value:
+    inverted = ctx.formula("matrix_inverse(x)", role="inverse", x=input)
+    if left and _holds_vectors(other, input):
+        return ctx.call("matmul", inverted, other.unsqueeze(-1)).squeeze(-1)
+    return ctx.call("matmul", inverted, other) if left else ctx.call("matmul", other, inverted)
+
+
+def _holds_vectors(other: Value, matrices: Value) -> bool:
+    """PyTorch tells by the sizes: the matrices' own, less the last."""
+    if other.rank == 1 or other.rank != matrices.rank - 1:
+        return other.rank == 1
+    pairs = list(zip(other.shape, matrices.shape, strict=False))
+    if any(is_static(pair) and pair[0] != pair[1] for pair in pairs):
+        return False
+    if any(is_static(one) != is_static(two) for one, two in pairs):
+        raise UnsupportedError("A dynamic size decides whether 'other' holds vectors or matrices. Give it a last axis.")
+    return True
