@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# pip compiles nothing here, and without cached bytecode every import of PyTorch and TensorFlow takes 20 s more.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow docs lint
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import platform
 import re
@@ -16,6 +17,7 @@ from benchmarks.speed.processes import Bench
 RESULTS = Path(__file__).with_name("results.json")
 STEPS = ("files", "latency", "race", "memory", "int8", "docs")
 PEER_STEPS = ("litert_torch", "onnx", "onnx2tf")
+RACE_ROUNDS = 3
 
 
 def store(*keys: str, value: Any) -> None:
@@ -56,6 +58,13 @@ def time_files(bench: Bench, model: str, batch: int) -> None:
     store("machine", value=f"{machine()}; {bench.threads} threads")
 
 
+def race(bench: Bench) -> None:
+    steps = ("to_keras", "command_to_keras", "to_tflite", *PEER_STEPS)
+    rounds = [[bench.convert(step, "resnet50", again=True, place="race") for step in steps] for _ in range(RACE_ROUNDS)]
+    for step, runs in zip(steps, zip(*rounds, strict=True), strict=True):
+        store("race", step, value=min(runs, key=lambda it: it.get("seconds", math.inf)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="by default, all")
@@ -76,8 +85,7 @@ def main() -> None:
             for model in options.models:
                 time_files(bench, model, batch)
     if "race" in options.steps:
-        for step in ("to_keras", "to_tflite", *PEER_STEPS):
-            store("race", step, value=bench.convert(step, "resnet50", again=True, place="race"))
+        race(bench)
     if "memory" in options.steps:
         store("memory", value=bench.convert("language_model_to_keras", "openai-community/gpt2", again=True))
     if "int8" in options.steps:

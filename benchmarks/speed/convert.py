@@ -75,6 +75,23 @@ def to_keras(name: str, folder: Path) -> None:
         transplant.convert(module, (models.images(name),)).save(folder / "transplant.keras")
 
 
+def command_to_keras(name: str, folder: Path) -> None:
+    """`transplant convert`, with a config that only names the class. Its time includes building that and loading it."""
+    import torch
+
+    imported_transplant("transplant.cli.commands")
+    from transplant.cli import main
+
+    checkpoint, config = folder / "model.pth", folder / "config.yaml"
+    torch.save(models.build(name).state_dict(), checkpoint)
+    example = list(models.images(name).shape)
+    inputs = {"x": {"shape": ["batch", *example[1:]], "example": example}}
+    config.write_text(json.dumps({"source": {"model": f"torchvision.models:{name}"}, "inputs": inputs}))
+    with timed():
+        if status := main(["convert", str(checkpoint), str(config), "-o", str(folder / "transplant.keras")]):
+            raise SystemExit(status)
+
+
 def to_tflite(name: str, folder: Path) -> None:
     transplant, module = imported_transplant(), models.build(name)
     with timed():
@@ -140,7 +157,16 @@ def handwritten(name: str, folder: Path) -> None:
 
 STEPS: dict[str, Callable[[str, Path], None]] = {
     step.__name__: step
-    for step in (to_keras, to_tflite, language_model_to_keras, litert_torch, onnx, onnx2tf, handwritten)
+    for step in (
+        to_keras,
+        command_to_keras,
+        to_tflite,
+        language_model_to_keras,
+        litert_torch,
+        onnx,
+        onnx2tf,
+        handwritten,
+    )
 }
 
 if __name__ == "__main__":

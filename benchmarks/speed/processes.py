@@ -58,6 +58,7 @@ class Bench:
         threads = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(self.threads))
         variables = os.environ | threads | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
         variables["PATH"] = f"{Path(python).parent}{os.pathsep}{variables['PATH']}"  # onnx2tf calls onnxsim by name
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or late imports would be compiled in every run
         command = [python, "-m", f"benchmarks.speed.{module}", *map(str, arguments)]
         with log.open("w") as output:
             try:

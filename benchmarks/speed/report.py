@@ -79,7 +79,11 @@ def files_table(by_model: Figures) -> str:
 
 
 def race_table(by_step: Figures) -> str:
-    roads = {"transplant, a checked `.keras`": ["to_keras"], "transplant, a checked `.tflite`": ["to_tflite"]}
+    roads = {
+        "the `transplant convert` command, a checked `.keras`": ["command_to_keras"],
+        "`transplant.convert` and `save`, a checked `.keras`": ["to_keras"],
+        "`transplant.convert` and `save`, a checked `.tflite`": ["to_tflite"],
+    }
     roads |= {f"{name}, an unchecked `.tflite`": steps for name, steps in CONVERTERS.items() if name != "transplant"}
     rows = []
     for name, steps in roads.items():
