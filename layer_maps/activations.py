@@ -170,12 +170,7 @@ def softmin(ctx: Context, input: Value, dim: int | None = None) -> Value:
     return ctx.formula("softmax(-x, axis)", x=input, axis=_softmax_axis(input, dim))
 
 
-@mapping(
-    modules="LogSoftmax",
-    functions="log_softmax",
-    layout=along("dim"),
-    sample={"dim": 1},
-)
+@mapping(modules="LogSoftmax", functions="log_softmax", layout=along("dim"), sample={"dim": 1})
 def log_softmax(ctx: Context, input: Value, dim: int | None = None, *, dtype: DType | None = None) -> Value:
     return ctx.formula("log_softmax(x, axis)", x=ctx.cast(input, dtype or input.dtype), axis=_softmax_axis(input, dim))
 
