@@ -155,7 +155,7 @@ def _softmax_axis(input: Value, dim: int | None) -> int:
 @mapping(modules="Softmax", functions="softmax", layout=along("dim"), sample={"dim": 1})
 def softmax(ctx: Context, input: Value, dim: int | None = None, *, dtype: DType | None = None) -> Value:
     x, axis = ctx.cast(input, dtype or input.dtype), _softmax_axis(input, dim)
-    if axis == x.rank - 1 and x.shape[axis] != 1:
+    if axis == x.rank - 1 and x.shape[axis] != 1 and x.rank <= 5:  # with oneDNN, Keras' layer fails on more axes
         return ctx.layer(ctx.layers.Softmax, x)
     return ctx.formula("softmax(x, axis)", x=x, axis=axis)
 

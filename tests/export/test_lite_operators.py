@@ -102,7 +102,7 @@ HIGH_RANK = {
     "slice": lambda x: tf.slice(x, [1, 0, 1, 0, 0, 0, 1], [-1, 2, 2, 1, 3, 2, 1]),
     "product": lambda x: tf.matmul(x, x[:1], transpose_b=True),
     "reduce": lambda x: tf.reduce_max(x, [1, 4]) + tf.reduce_mean(x, [1, 4]),
-    "softmax": tf.nn.softmax,
+    "log_softmax": tf.nn.log_softmax,
     "join": lambda x: tf.concat([x, tf.reverse(x, [3])], 2),
 }
 MOVES = {

@@ -30,6 +30,12 @@ def test_masks_at_any_size(tmp_path):
     assert b"Flex" not in (tmp_path / "model.tflite").read_bytes()
 
 
+def test_softmax_of_more_axes_than_onednn_takes(tmp_path):
+    model = function(lambda x: (x.softmax(-1), F.softmin(x, -1), F.scaled_dot_product_attention(x, x, x * 2)))
+    result = converted(model, torch.randn(2, 3, 1, 2, 5, 3))
+    result.save(tmp_path / "model.tflite")
+
+
 def test_dropout_in_eval_mode_is_refused():
     model = function(lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5))
     with pytest.raises(UnsupportedError, match="random"):

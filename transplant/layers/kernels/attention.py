@@ -48,7 +48,7 @@ def attention(
         added = added if bias is None else added + bias
         live = _sees_something(added, -1)  # found in the mask, which is mostly far smaller than the scores
         bias = tf.where(live, added, tf.zeros([], added.dtype))
-    weights = tf.nn.softmax(scores if bias is None else scores + bias)
+    weights = softmax(scores if bias is None else scores + bias, len(scores.shape) - 1)
     if training and dropout:
         weights = tf.nn.dropout(weights, dropout) if dropout < 1 else tf.zeros_like(weights)
     attended = tf.matmul(weights, value)
@@ -59,7 +59,7 @@ def attention(
 def attention_weights(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
     """A row that sees nothing is NaN, as in the weights that `nn.MultiheadAttention` returns."""
     scores = _attention_scores(query, key, None)
-    return tf.nn.softmax(scores if bias is None else scores + bias)
+    return softmax(scores if bias is None else scores + bias, len(scores.shape) - 1)
 
 
 @kernel

@@ -29,7 +29,7 @@ def count_along(x: Tensor, axes: Sequence[int]) -> Length:
 
 @kernel
 def softmax(x: Tensor, axis: int) -> Tensor:
-    if axis == len(x.shape) - 1:
+    if axis == len(x.shape) - 1 and len(x.shape) <= 5:  # oneDNN's kernel takes no more axes
         return tf.nn.softmax(x)
     powers = tf.exp(x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True)))  # TensorFlow's would transpose
     return powers / tf.reduce_sum(powers, axis, keepdims=True)
