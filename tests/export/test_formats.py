@@ -96,15 +96,14 @@ def test_report_names_what_hinders_a_gpu(tmp_path):
 
 
 def test_operator_without_a_builtin_is_refused_by_layer(tmp_path):
-    model = of_functions(
-        {"head.solve": lambda x: tf.linalg.inv(x + 5 * tf.eye(3)) * x, "fine": tf.sin}, ((None, 3, 3), "float32")
-    )
-    with pytest.raises(UnsupportedError, match=r"(?s)head\.solve: MatrixInverse.*--allow-flex") as refusal:
+    functions = {"head.factor": lambda x: tf.linalg.cholesky(x + 20 * tf.eye(3)) * x, "fine": tf.sin}
+    model = of_functions(functions, ((None, 3, 3), "float32"))
+    with pytest.raises(UnsupportedError, match=r"(?s)head\.factor: Cholesky.*--allow-flex") as refusal:
         written(model, tmp_path / "model.tflite")
     assert "fine" not in str(refusal.value)
     assert not list(tmp_path.iterdir())
     lines = export.write(model, tmp_path / "model.tflite", Options(allow_flex=True))
-    assert "FlexMatrixInverse x1" in lines[0]
+    assert "FlexCholesky x1" in lines[0]
     check(model, tmp_path / "model.tflite", allow_flex=True)
 
 
