@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import transplant
+from transplant.torch_forms import one_thread
 
 
 class Net(nn.Module):
@@ -39,6 +40,7 @@ def randomized(model):
     return model.eval()
 
 
+@one_thread()
 @torch.no_grad()
 def torch_outputs(model, inputs):
     leaves = pytree.tree_leaves(model(*(x.clone() for x in inputs)))

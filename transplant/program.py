@@ -33,6 +33,7 @@ class Program:
         for ref in graph.outputs.values():
             self._last_reader.pop(ref, None)
 
+    @torch_forms.one_thread()
     def run(
         self, inputs: Sequence[torch.Tensor], observe: Observer | None = None, double: bool = False, guard: bool = False
     ) -> list[torch.Tensor]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import pkgutil
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,17 @@ def target_of(form: Form) -> Any:
             raise UnsupportedError(f"{form.name} needs {path}. Install {path.split('.')[0]}.") from None
     homes = [torch.nn] if form.is_module else [torch.nn.functional, torch, torch.Tensor, torch.ops.aten]
     return next(getattr(home, path) for home in homes if callable(getattr(home, path, None)))
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Where indices repeat, as in ENet's unpooling, PyTorch's threads race to write. On one, the last write wins."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

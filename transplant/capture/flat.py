@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from transplant.errors import TransplantError
+from transplant.torch_forms import one_thread
 
 Path = tuple[Any, ...]
 
@@ -24,6 +25,7 @@ class Flat(nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(it for _, it in self.results(tensors) if isinstance(it, torch.Tensor))
 
+    @one_thread()
     def results(self, tensors: Sequence[torch.Tensor]) -> list[tuple[Path, Any]]:
         args, kwargs = self.arrange(tensors)
         return list(_leaves(self.model(*args, **kwargs), ()))
