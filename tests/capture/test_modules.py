@@ -220,6 +220,7 @@ FREE = [("batch", 4, "height", "width")]
     [
         lambda x: functional.avg_pool2d(x, x.shape[2:]).view(x.size(0), -1),
         lambda x: functional.max_pool2d(x, (x.shape[2], 1)),
+        lambda x: functional.avg_pool2d(x, x.shape[2] // 3, (2,)).flatten(1),
         lambda x: functional.interpolate(x, size=(int(x.shape[2] * 0.6 + 1), int(x.shape[3] / 2) + 1)).view(len(x), -1),
         lambda x: torch.cat(x.chunk(2, 2)[::-1], 2) / float(x.shape[3]),
         lambda x: functional.pad(x, (0, -x.shape[3] % 4, 0, -x.shape[2] % 4)),

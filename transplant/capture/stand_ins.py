@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from transplant.capture.fixed_values import fixed_truth
+from transplant.mappings import per_axis
 
 _library = torch.library.Library("transplant", "FRAGMENT")
 _PLAIN_POOLING = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False, "divisor_override": None}
@@ -84,7 +85,7 @@ _TAKE = _operator("take_along_dim", torch.take_along_dim, _taken, default="Tenso
 def _pool(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(("input", "kernel_size", "stride", "padding"), args, strict=False)) | kwargs
     window, stride = (
-        list(it) if isinstance(it, list | tuple) else [it] * int(function.__name__[-2])
+        per_axis(it, int(function.__name__[-2]))
         for it in (given["kernel_size"], given["kernel_size"] if given.get("stride") is None else given["stride"])
     )
     is_plain = len(args) <= 4 and all(given.get(option, plain) == plain for option, plain in _PLAIN_POOLING.items())
