@@ -7,6 +7,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 
 import transplant
@@ -31,6 +32,13 @@ def run(command, status=0):
     return Run(code, out.getvalue(), err.getvalue())
 
 
+@pytest.fixture(autouse=True)
+def own_folder_and_seed(tmp_path, monkeypatch):
+    """For the test folders whose conftest.py imports it."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
 def write_project(model, *inputs, state=None, **options):
     """Converts the module, and writes its config.yaml and model.pth."""
     result = transplant.convert(model, inputs, **options)
@@ -43,9 +51,13 @@ def files_here():
     return sorted(it.name for it in Path().iterdir())
 
 
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
 def run_examples(page):
     """Runs the Python blocks of a page of the manual in order, and returns its text."""
-    text, names = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8"), {}
-    for block in re.findall(r"```python\n(.*?)```", text, re.S):
+    path, names = Path(__file__).parents[1] / "docs" / page, {}
+    for block in blocks(path, "python"):
         exec(block, names)
-    return text
+    return path.read_text(encoding="utf-8")

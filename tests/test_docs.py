@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from command_runs import blocks
 
 from transplant import catalogue
 from transplant.cli import main
@@ -16,10 +17,6 @@ from transplant.spec.parse import parse_spec
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TESTED_ELSEWHERE = ("fine-tuning.md", "source.md", "reports.md")
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(

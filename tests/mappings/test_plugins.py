@@ -1,18 +1,18 @@
 """Users' own mappings, loaded in each way. Each runs in a process of its own, since a name registers only once."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from command_runs import blocks
 
 from transplant.mappings import Context, Value, mapping
 
 GUIDE = Path(__file__).parents[2] / "docs" / "mappings.md"
-EXAMPLE = re.search(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[1]
+EXAMPLE = blocks(GUIDE, "python")[0]
 MODEL = """
 import torch
 from my_mappings import Snake
