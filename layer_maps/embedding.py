@@ -4,13 +4,20 @@ from typing import Any
 
 from transplant.mappings import Context, UnsupportedError, Value, aten_form, length_of, mapping
 
+TABLE_SIZES = {"num_embeddings": length_of("weight", 0), "embedding_dim": length_of("weight", 1)}
+
+
+def refuse_scaled_gradients(by_frequency: bool) -> None:
+    if by_frequency:
+        raise UnsupportedError("scale_grad_by_freq has no counterpart; it only affects training, so turn it off")
+
 
 @mapping(
     modules="Embedding",
     functions="embedding",
     aten="",
     weights="weight",
-    told={"num_embeddings": length_of("weight", 0), "embedding_dim": length_of("weight", 1)},
+    told=TABLE_SIZES,
     sample=lambda t: {"input": t.integers(11, 2, 5), "weight": t.noise(11, 6), "padding_idx": 1},
 )
 def embedding(ctx: Context, input: Value, weight: Value, padding_idx: int | None = None) -> Value:
@@ -29,6 +36,5 @@ def embedding(ctx: Context, input: Value, weight: Value, padding_idx: int | None
 
 @aten_form("embedding")
 def _embedding(op: Any, weight: Any, indices: Any, padding_idx: int, by_frequency: bool, sparse: bool) -> Any:
-    if by_frequency:
-        raise UnsupportedError("scale_grad_by_freq has no counterpart; it only affects training, so turn it off")
+    refuse_scaled_gradients(by_frequency)
     return "embedding", {"input": indices, "weight": weight, "padding_idx": None if padding_idx == -1 else padding_idx}

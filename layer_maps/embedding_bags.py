@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from transplant.mappings import Context, UnsupportedError, Value, aten_form, length_of, mapping
+from layer_maps.embedding import TABLE_SIZES, refuse_scaled_gradients
+from transplant.mappings import Context, Value, aten_form, mapping
 
 
 @mapping(
@@ -10,7 +11,7 @@ from transplant.mappings import Context, UnsupportedError, Value, aten_form, len
     functions="embedding_bag",
     aten="",
     weights="weight",
-    told={"num_embeddings": length_of("weight", 0), "embedding_dim": length_of("weight", 1)},
+    told=TABLE_SIZES,
     sample=lambda t: {"input": t.integers(11, 3, 5), "weight": t.noise(11, 6), "padding_idx": 1},
 )
 def embedding_bag(
@@ -47,8 +48,7 @@ def embedding_bag(
 
 @aten_form("embedding_bag _embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(op: Any, weight: Any, ids: Any, offsets: Any, by_frequency: bool, mode: int, *_: Any) -> Any:
-    if by_frequency:
-        raise UnsupportedError("scale_grad_by_freq has no counterpart; it only affects training, so turn it off")
+    refuse_scaled_gradients(by_frequency)
     given = {name: op.arguments.get(name) for name in ("per_sample_weights", "include_last_offset", "padding_idx")}
     given["padding_idx"] = None if given["padding_idx"] == -1 else given["padding_idx"]
     return "embedding_bag", {

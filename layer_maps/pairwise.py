@@ -1,12 +1,13 @@
 """Distances and bilinear forms between vectors."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from transplant.mappings import Context, Value, aten_form, has, length_of, mapping
 
 _LARGEST_DIRECT = 25  # rows; past this PyTorch computes Euclidean distances by a matrix product
-_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
+_Mode = Literal["use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist"]
+_MODES = get_args(_Mode)
 
 
 @mapping(functions="cdist", aten="", sample=lambda t: {"x1": t.noise(2, 5, 3), "x2": t.noise(7, 3), "p": 1.5})
@@ -15,9 +16,7 @@ def cdist(
     x1: Value,
     x2: Value,
     p: float = 2.0,
-    compute_mode: Literal[
-        "use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist"
-    ] = "use_mm_for_euclid_dist_if_necessary",
+    compute_mode: _Mode = "use_mm_for_euclid_dist_if_necessary",
 ) -> Value:
     is_large = any(isinstance(it.shape[-2], int) and it.shape[-2] > _LARGEST_DIRECT for it in (x1, x2))
     if p == 2 and (compute_mode == _MODES[1] or (compute_mode == _MODES[0] and is_large)):

@@ -33,6 +33,11 @@ class Program:
         for ref in graph.outputs.values():
             self._last_reader.pop(ref, None)
 
+    @property
+    def has_choices(self) -> bool:
+        """Whether near-ties can occur."""
+        return any(node.is_discrete for node in self.nodes)
+
     @torch_forms.one_thread()
     def run(
         self, inputs: Sequence[torch.Tensor], observe: Observer | None = None, double: bool = False, guard: bool = False

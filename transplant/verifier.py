@@ -38,7 +38,7 @@ class Verifier:
             self._ports(),
             self._layer_errors(plan.oracle.samples[0]),
             notes=[*plan.notes, *bounds, *plan.oracle.notes],
-            has_choices=any(node.is_discrete for node in plan.program.nodes),
+            has_choices=plan.program.has_choices,
         )
 
     def check_model(self) -> None:

@@ -59,9 +59,13 @@ class Transfer:
         return parts
 
     def array(self) -> Any:
+        return self.merged([value.source.read() for value in self.values])
+
+    def merged(self, arrays: Sequence[Any]) -> Any:
+        """The whole rule, on one array for each source."""
         import numpy as np
 
-        parts = self.parts([value.source.read() for value in self.values])
+        parts = self.parts(arrays)
         return np.stack(parts) if self.rule.merge == "stack" else sum(parts[1:], parts[0])
 
 

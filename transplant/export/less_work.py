@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from transplant.export.graph import Node, Replacement, Rules, Value, constant
-from transplant.export.tracing import call_op, fused, trace
+from transplant.export.tracing import activated, fused, trace
 from transplant.layers.kernels.table import dim
 
 LESS_WORK = Rules()
@@ -45,8 +45,7 @@ def convolution_of_doubled_pixels(node: Node) -> Replacement:
     doubled = fused("ConvTranspose", inputs, node.output.shape, **window | {"strides": (2, 2)})
     weights = constant(np.delete(kernel.array, channels, 2)), constant(np.zeros_like(bias.array))
     rest = fused("Conv", [trace(tf.concat, others, 3), *weights], node.output.shape, **window)
-    total, activation = trace(tf.add, doubled, rest), node.attrs.get("activation")
-    return trace(lambda y: call_op(activation, [y], {})[0], total) if activation else total
+    return activated(trace(tf.add, doubled, rest), node.attrs.get("activation"))
 
 
 def _is_row_by_row(node: Any) -> bool:

@@ -60,6 +60,11 @@ def fused(op: str, inputs: Sequence[Value], shape: Any, **attrs: Any) -> Value:
     return Node(op, list(inputs), attrs, [Value(inputs[0].dtype, shape)], tracer().layer).output
 
 
+def activated(x: Value, activation: str | None) -> Value:
+    """Applies what was a node's fused activation, where it had one."""
+    return trace(lambda y: call_op(activation, [y], {})[0], x) if activation else x
+
+
 def call_op(op: str, tensors: Sequence[Any], attrs: dict[str, Any]) -> list[Any]:
     """Adds a TensorFlow operator, given a flat list of inputs, to the default graph."""
     remaining, arguments, inferred = list(tensors), {}, set()

@@ -32,7 +32,7 @@ class Check:
         self.comparisons: list[Comparison] = []
         self.details: list[str] = []
         self.failed: Sample | None = None
-        self.has_choices = any(node.is_discrete for node in oracle.program.nodes)
+        self.has_choices = oracle.program.has_choices
         self._first: tuple[Sample, Shown | None] | None = None
         self._latest: Shown | None = None
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from transplant.nested import leaves
 from transplant.source.constructors import Constructor
 
 _LEAST_STATEMENTS = 5  # of a block that is used once; a repeated one needs two
@@ -40,18 +41,11 @@ class Statement:
 
     @property
     def reads(self) -> list[Variable]:
-        return list(_variables([self.captured, self.args, self.kwargs, self.shared]))
-
-
-def _variables(tree: Any) -> Iterator[Variable]:
-    if isinstance(tree, Variable):
-        yield tree
-    elif isinstance(tree, list | tuple | dict):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from _variables(branch)
+        return list(leaves([self.captured, self.args, self.kwargs, self.shared], Variable))
 
 
 def substituted(tree: Any, values: dict[Variable, Any]) -> Any:
+    """Unlike `map_leaves` it keeps tuples, which the source must spell as they were."""
     if isinstance(tree, list | tuple):
         return (list if isinstance(tree, list) else tuple)(substituted(branch, values) for branch in tree)
     if isinstance(tree, dict):

@@ -23,7 +23,7 @@ from transplant.parity.samples import Sample
 from transplant.plan import Plan
 from transplant.program import Observer, Program, Values
 from transplant.torch_forms import doubled, from_numpy, to_numpy
-from transplant.tuning.variables import paired
+from transplant.tuning.variables import Pairs, paired
 
 TOLERANCE = 1e-3
 # The gradient of a lone number, such as a PReLU's slope, is near zero by chance in one draw, but not in all.
@@ -56,6 +56,10 @@ class _Comparison:
             for _ in sample.expected
         ]
 
+    @functools.cached_property
+    def pairs(self) -> Pairs:
+        return paired(self.build, self.model)
+
     def rows(self) -> list[GradientError]:
         if not self.keys and not self.model.trainable_weights:
             raise TransplantError("The model has no trainable weight, so there is no gradient to compare.")
@@ -76,7 +80,7 @@ class _Comparison:
 
     def measured(self, expected: Gradients, got: list[Any], replayed: bool = False) -> list[GradientError]:
         pieces, untrained, rows = defaultdict(list), set(), []
-        for (transfer, variable), gradient in zip(paired(self.build, self.model), got, strict=True):
+        for (transfer, variable), gradient in zip(self.pairs, got, strict=True):
             stored = [value.source for value in transfer.values]
             keys = [it.key and self.plan.weights.canonical(it.key) for it in stored]
             if variable.trainable and (fixed := [key for key in keys if key not in expected]):
@@ -129,7 +133,7 @@ class _Comparison:
     def of_keras(self) -> list[Any]:
         """For each of the paired variables; None where it is not trainable."""
         inputs = [tf.constant(x) for x in keras_inputs(self.build, self.sample.inputs)]
-        variables = [variable for _, variable in paired(self.build, self.model)]
+        variables = [variable for _, variable in self.pairs]
         trained = [it.value for it in variables if it.trainable]
         try:
             with tf.GradientTape(persistent=True) as tape:

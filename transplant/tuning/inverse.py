@@ -36,8 +36,7 @@ def changed_tensors(pairs: Pairs, rounded: Callable[[Stored, np.ndarray], np.nda
         variable.assign(after.reshape(variable.shape))
     for transfer, variable in pairs:
         if touched := [value.source for value in transfer.values if value.source in changed]:
-            parts = transfer.parts([changed.get(it.source, it.source.read()) for it in transfer.values])
-            refilled = np.stack(parts) if transfer.rule.merge == "stack" else sum(parts[1:], parts[0])
+            refilled = transfer.merged([changed.get(it.source, it.source.read()) for it in transfer.values])
             if not np.array_equal(refilled.ravel(), variable.numpy().ravel(), equal_nan=True):
                 raise TransplantError(
                     f"'{touched[0].key}' is one tensor in PyTorch, but its copies in Keras, such as '{variable.path}', "

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from transplant.export.graph import Node, Replacement, Rules, constant
-from transplant.export.tracing import call_op, fused, trace
+from transplant.export.tracing import activated, fused, trace
 
 CONVOLUTIONS = Rules()
 MOST_TAPS = 25  # of XNNPACK's depthwise kernels; beyond, it runs one tiny matrix product a channel
@@ -63,5 +63,4 @@ def large_depthwise_in_bands(node: Node) -> Replacement:
         taps = constant(kernel.array[tap_rows, tap_columns])
         terms.append(fused("Depthwise", [part, taps, bias], node.output.shape, **attrs))
         bias = constant(np.zeros_like(bias.array))
-    total = trace(tf.add_n, terms)
-    return trace(lambda y: call_op(activation, [y], {})[0], total) if activation else total
+    return activated(trace(tf.add_n, terms), activation)
