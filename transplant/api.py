@@ -11,7 +11,8 @@ from transplant._support.stages import entry_point
 from transplant._support.trees import as_list
 from transplant._support.types import Model, PathLike
 from transplant.errors import CheckpointError, SpecError, TransplantError, did_you_mean
-from transplant.pipeline.jobs import Job, built, built_methods
+from transplant.pipeline.attempts import built, built_methods
+from transplant.pipeline.jobs import Job
 from transplant.registry.layout import Layout
 from transplant.spec.model import Cut
 

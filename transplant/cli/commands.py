@@ -17,6 +17,7 @@ from transplant.cli.reporting import report_paths, reported
 from transplant.errors import TransplantError
 from transplant.export.options import CALIBRATED, DEVICES, Wishes
 from transplant.pipeline import jobs, user_code
+from transplant.pipeline.attempts import built
 from transplant.pipeline.outputs import check_outputs, files_of
 from transplant.registry.layout import Layout
 from transplant.registry.values import Arguments
@@ -78,7 +79,7 @@ def convert(options: Namespace) -> str:
     check_outputs(outputs, job.files, early, 0, options.force, report_paths(options))
 
     def work() -> Report:
-        verifier = jobs.built(
+        verifier = built(
             job.attempts(),
             Layout(options.layout),
             options.nested,
@@ -159,7 +160,7 @@ def check(options: Namespace) -> str:
     check_destinations(report_paths(options), [*job.files, *saved], lambda _: False)
 
     def work() -> Report:
-        verifier = jobs.built(job.attempts(), Layout(options.layout), options.nested)
+        verifier = built(job.attempts(), Layout(options.layout), options.nested)
         model = verifier.build.model
         if options.model:
             with closing(verifier.load(options.model)) as runner:

@@ -1,36 +1,31 @@
-"""A conversion from files, and the step from attempts at a plan to a built model."""
+"""A conversion from files."""
 
 import contextlib
-import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from transplant._support.stages import is_debugging
 from transplant._support.stamps import CHECKPOINT_SUFFIXES, is_shard
-from transplant.errors import CheckpointError, InternalError, TransplantError, UnsupportedError
+from transplant.errors import CheckpointError, TransplantError
 from transplant.pipeline import user_code
+from transplant.pipeline.attempts import Attempts, built_methods
 from transplant.pipeline.hub.repository import Repository, is_pretrained
 from transplant.registry.layout import Layout
 from transplant.spec.cutting import keep_outputs
 from transplant.spec.expand import expand
 from transplant.spec.inputs import with_sizes
-from transplant.spec.model import Cut, axis_sizes
+from transplant.spec.model import Cut
 from transplant.spec.parse import read_spec
 
 if TYPE_CHECKING:
     from transplant.parity.plan import Evidence, Plan
     from transplant.pipeline.hub.loading import Pretrained
     from transplant.pipeline.result import Bundle
-    from transplant.pipeline.verifier import Verifier
 
 _PRETRAINED = "hf:NAME, timm:NAME or a downloaded model's folder, without a config"
-Attempts = Iterable[Callable[[], "Plan"]]
-Finished = TypeVar("Finished")
-_log = logging.getLogger("transplant")
 
 
 @dataclass
@@ -157,59 +152,6 @@ class Job:
 
     def _with_files(self, attempt: Callable[[], "Plan"]) -> Callable[[], "Plan"]:
         return lambda: replace(attempt(), files=self.files)
-
-
-def built(
-    attempts: Attempts, layout: Layout, nested: bool = False, vet: Callable[["Plan"], None] = lambda plan: None
-) -> "Verifier":
-    """The first attempt that is not refused, built and not yet checked. `vet` may stop it before the build."""
-
-    def finish(plan: "Plan") -> "Verifier":
-        vet(plan)
-        return _built_together([plan], layout, nested)[0]
-
-    return _first(attempts, finish)
-
-
-def built_methods(methods: Mapping[str, Attempts], layout: Layout) -> dict[str, "Verifier"]:
-    from transplant.pipeline.methods import check_independent
-
-    plans = {name: _first(attempts, lambda plan: plan) for name, attempts in methods.items()}
-    check_independent(plans)
-    return dict(zip(plans, _built_together(list(plans.values()), layout), strict=True))
-
-
-def _built_together(plans: list["Plan"], layout: Layout, nested: bool = False) -> list["Verifier"]:
-    _log.info("Building the Keras model")
-    from transplant.build.builder import build
-    from transplant.pipeline.verifier import Verifier
-
-    return list(map(Verifier, plans, build([plan.part for plan in plans], layout, nested)))
-
-
-def _first(attempts: Attempts, finish: Callable[["Plan"], Finished]) -> Finished:
-    refusals: list[UnsupportedError] = []
-    for attempt in attempts:
-        try:
-            plan = attempt()
-            plan.notes += _fixed_axes(plan, refusals)
-            return finish(plan)
-        except UnsupportedError as problem:
-            if isinstance(problem, InternalError) and is_debugging():
-                raise
-            refusals.append(problem)
-    raise refusals[-1]
-
-
-def _fixed_axes(plan: "Plan", refusals: list[UnsupportedError]) -> list[str]:
-    if not refusals:
-        return []
-    firsts = {name: described.shape[0] for name, described in plan.spec.inputs.items() if described.shape}
-    fixed = ", ".join(f"'{name}' at {size}" for name, size in firsts.items() if isinstance(size, int))
-    reasons = " Then: ".join(dict.fromkeys(" ".join(str(problem).split()) for problem in refusals))
-    if not fixed:
-        return [f"The only dynamic axes are {', '.join(axis_sizes(plan.spec.inputs))}. With more: {reasons}"]
-    return [f"The first axis is fixed, of {fixed}. With it dynamic: {reasons}"]
 
 
 def _checkpoint_versions(path: Path) -> dict[Path, tuple[int, int]]:

@@ -15,6 +15,7 @@ from transplant.parity import measure
 from transplant.parity.plan import Plan
 from transplant.parity.torch_judge import keras_inputs
 from transplant.pipeline import jobs
+from transplant.pipeline.attempts import built
 from transplant.pipeline.from_keras import in_full_precision
 from transplant.pipeline.original import Original, write_state
 from transplant.registry.layout import Layout
@@ -33,7 +34,7 @@ def restore(job: jobs.Job, plan: Plan, tuned: Path, output: Path) -> str:
         unrounded, changed = runner(example), changed_tensors(pairs, original.rounded)
         _log.info("Writing %s", output)
         write_state(original.state_dict(changed), stage(output))
-        verifier = jobs.built(replace(job, checkpoint=stage(output), key=original.key).attempts(), layout)
+        verifier = built(replace(job, checkpoint=stage(output), key=original.key).attempts(), layout)
         verifier.check_runner(runner, str(tuned))
         moved = max(map(measure.error, unrounded, runner(example))) if original.narrow_dtypes else 0.0
     if original.narrow_dtypes:
