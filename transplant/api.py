@@ -38,6 +38,7 @@ def convert(
     seed: int = 0,
     nested: bool = False,
     outputs: Sequence[str] | None = None,
+    tolerance: float | None = None,
 ) -> "Result":
     """Converts a PyTorch module, and checks the result against it. The module is left as it was.
 
@@ -52,6 +53,7 @@ def convert(
         seed: For the fresh inputs of the check.
         nested: Makes a sub-model of each submodule that has several layers.
         outputs: Names of the model's outputs, or paths of modules, in the order wanted. The rest is left out.
+        tolerance: The largest relative error that passes, in place of 1e-4. It also holds for the files that are saved.
     Raises:
         UnsupportedError: The model does something that cannot be reproduced exactly.
         ParityError: The Keras model gives other numbers.
@@ -66,7 +68,7 @@ def convert(
         {**kwargs, **(example_kwargs or {})},
         shapes,
         axes or {},
-        Evidence(seed=seed),
+        Evidence(seed=seed, tolerance=tolerance),
         _cut(outputs, nested),
     )
     return _checked(built(ways, _layout(layout), nested))
@@ -118,11 +120,12 @@ def convert_methods(
     *,
     axes: Mapping[str, Mapping[str, int]] | None = None,
     seed: int = 0,
+    tolerance: float | None = None,
 ) -> "Bundle":
     """Converts several methods of one module into Keras models that share their variables.
 
     Args:
-        module: As in `convert`, and so are `layout`, `axes` and `seed`.
+        module: As in `convert`, and so are `layout`, `axes`, `seed` and `tolerance`.
         examples: For each method's name, its example inputs.
         shapes: For some or all of the methods, their `shapes`.
     """
@@ -145,7 +148,9 @@ def convert_methods(
         raise SpecError(f"'axes' bounds '{axis}', which 'shapes' does not name.")
     for name, example in examples.items():
         bounds = {axis: limits for axis, limits in (axes or {}).items() if axis in named[name]}
-        methods[name] = attempts(loan, *_call_of(example), shapes.get(name), bounds, Evidence(seed=seed), Cut(), name)
+        methods[name] = attempts(
+            loan, *_call_of(example), shapes.get(name), bounds, Evidence(seed=seed, tolerance=tolerance), Cut(), name
+        )
     return _checked_together(Bundle(built_methods(methods, _layout(layout))))
 
 
@@ -228,6 +233,7 @@ def export_model(
     labels: Sequence[str] | PathLike | None = None,
     example_inputs: object = None,
     seed: int = 0,
+    tolerance: float | None = None,
 ) -> "Report":
     """Writes a Keras model in each format, and checks the files against it. It needs no PyTorch.
 
@@ -237,6 +243,7 @@ def export_model(
         model: A Functional or Sequential model of stock layers and ours, such as one that you have fine-tuned.
         example_inputs: An array, or a list or dict of them, to check on. Without it, inputs are drawn.
         seed: For those.
+        tolerance: As in `convert`.
     """
     load_keras()
     from transplant.export.options import Wishes
@@ -257,7 +264,7 @@ def export_model(
         min_runtime,
         labels,
     )
-    return export_keras(model, list(map(Path, paths)), wishes, examples, calibration, seed=seed)
+    return export_keras(model, list(map(Path, paths)), wishes, examples, calibration, seed=seed, tolerance=tolerance)
 
 
 def set_precision(model: Model, policy: str) -> None:

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import argparse
+import contextlib
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -89,6 +90,19 @@ def _seed(text: str) -> int:
     return int(text)
 
 
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number above 0 and below 1, such as 1e-3, not '{text}'")
+
+
+def _add_tolerance(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tolerance", type=_tolerance, metavar="SHARE", help="the largest relative error that passes (default: 1e-4)"
+    )
+
+
 def _add_inputs(parser: argparse.ArgumentParser, required: bool) -> None:
     parser.add_argument(
         "--input",
@@ -135,6 +149,7 @@ def _add_checking(parser: argparse.ArgumentParser) -> None:
         "--inputs", **_ARRAY_FILES, help="also check on your own inputs: input_0, ... in PyTorch's axes"
     )
     parser.add_argument("--seed", type=_seed, default=0, help="for the inputs that the check draws")
+    _add_tolerance(parser)
     parser.add_argument("--nested", action="store_true", help="a sub-model for each module that has several layers")
     parser.add_argument("--outputs", **_NAMES, help="keep only these outputs, or those of the modules at these paths")
     _add_size(parser)
@@ -229,6 +244,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_outputs(export, "model.tflite")
     export.add_argument("--inputs", **_ARRAY_FILES, help="check on your own inputs: input_0, ... in Keras' axes")
     export.add_argument("--seed", type=_seed, default=0, help="for the inputs that the check draws")
+    _add_tolerance(export)
     _add_saving(export)
     _add_reports(export)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from transplant._support.types import Model
-from transplant.parity.measure import Verdict
+from transplant.parity.measure import TOLERANCE, Verdict
 from transplant.reference.sample import Origin, Sample
 
 Axes = tuple[int, ...]
@@ -21,6 +21,7 @@ class Judge(ABC):
     output_axes: list[Axes]
     output_dtypes: list[str]
     samples: list[Sample]  # the example comes first
+    tolerance = TOLERANCE
     draws = False  # random numbers
     state_count = 0  # of the last inputs, which the last outputs feed
 

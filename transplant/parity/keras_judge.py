@@ -27,7 +27,11 @@ _ID_LIMITS = (1000, 100, 10)
 class KerasJudge(Judge):
     """`examples` are labelled inputs. Without one, the example is drawn at the first sizes that the model takes."""
 
-    def __init__(self, model: keras.Model, examples: Sequence[tuple[str, Arrays]], seed: int) -> None:
+    def __init__(
+        self, model: keras.Model, examples: Sequence[tuple[str, Arrays]], seed: int, tolerance: float | None = None
+    ) -> None:
+        measure.check_tolerance(tolerance)
+        self.tolerance = tolerance or measure.TOLERANCE
         self.model, self.random = model, np.random.default_rng(seed)
         self.input_axes, self.output_axes = (
             [tuple(range(x.ndim)) for x in side] for side in (model.inputs, model.outputs)
@@ -64,7 +68,7 @@ class KerasJudge(Judge):
         def widened() -> list[float]:  # a shake is four roundings
             return [measure.tolerance_for(measure.error(*pair) / 4) for pair in shaking.usual_and_shaken()]
 
-        return measure.verdicts(expected, got, widened, shaking)
+        return measure.verdicts(expected, got, widened, shaking, self.tolerance)
 
     def shows_near_tie(self, sample: Sample) -> bool:
         shaking = _Shaking(self.model, sample)

@@ -3,11 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
 
 from transplant._support.parts import local_scales
+from transplant.errors import TransplantError
 
 TOLERANCE = 1e-4
 NOISE_FACTOR = 10
@@ -15,6 +17,12 @@ LARGEST_NOISE = 1e-3  # PyTorch's own error past this is a flipped tie, which ex
 SHAKE = 2.0**-21  # four times the spacing of float32, for the sums inside a layer
 _MOST_DRAWS = 8
 _TINY = np.finfo("float32").tiny  # TensorFlow rounds what is smaller to zero
+
+
+def check_tolerance(tolerance: object) -> None:
+    """Refuses a tolerance that no model could meet, or that any model would."""
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 < float(tolerance) < 1):
+        raise TransplantError(f"The tolerance is a number above 0 and below 1, such as 1e-3, not {tolerance!r}.")
 
 
 def difference(expected: np.ndarray, got: np.ndarray, scales: np.ndarray | None = None) -> tuple[float, str]:
@@ -80,12 +88,20 @@ class Shaking(ABC):
 
 
 def verdicts(
-    expected: list[np.ndarray], got: list[np.ndarray], widened: Callable[[], list[float]], rounding: Shaking
+    expected: list[np.ndarray],
+    got: list[np.ndarray],
+    widened: Callable[[], list[float]],
+    rounding: Shaking,
+    tolerance: float,
 ) -> list[Verdict]:
     """Each output's error, with each number on the scale of its part. What rounding can do is measured on need."""
     pairs = list(zip(expected, got, strict=True))
     local = [local_scales(want) if want.dtype.kind in "fc" else None for want in expected]
-    tolerances = widened() if any(error(*pair) > TOLERANCE for pair in pairs) else [TOLERANCE] * len(pairs)
+    tolerances = (
+        [max(tolerance, limit) for limit in widened()]
+        if any(error(*pair) > tolerance for pair in pairs)
+        else [tolerance] * len(pairs)
+    )
     is_close = all(error(*pair) <= limit for pair, limit in zip(pairs, tolerances, strict=True))
     while True:
         found = []

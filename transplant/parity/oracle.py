@@ -23,7 +23,15 @@ from transplant.spec.model import Input, axis_sizes
 class Oracle:
     """The original model where there is one, else the spec run in PyTorch."""
 
-    def __init__(self, inputs: dict[str, Input], program: Program, original: Flat | None, seed: int = 0) -> None:
+    def __init__(
+        self,
+        inputs: dict[str, Input],
+        program: Program,
+        original: Flat | None,
+        seed: int = 0,
+        tolerance: float | None = None,
+    ) -> None:
+        self.tolerance = tolerance or measure.TOLERANCE
         self.inputs, self.program, self.original = inputs, program, original
         self.generator = torch.Generator().manual_seed(seed)
         self.samples: list[Sample] = []
@@ -149,10 +157,12 @@ class Oracle:
     def tolerances(self, sample: Sample) -> list[float]:
         return [measure.tolerance_for(noise) for noise in self.noise(sample)]
 
-    def judge(self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray]) -> list[measure.Verdict]:
+    def judge(
+        self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray], tolerance: float = measure.TOLERANCE
+    ) -> list[measure.Verdict]:
         """Each output's error, with each number on the scale of its part. What rounding can do is measured on need."""
         rounding = self._rounding.setdefault(sample, Rounding(self.program, sample.inputs))
-        return measure.verdicts(expected, got, lambda: self.tolerances(sample), rounding)
+        return measure.verdicts(expected, got, lambda: self.tolerances(sample), rounding, tolerance)
 
     def agrees(self, sample: Sample, got: list[np.ndarray]) -> bool:
         return len(got) == len(sample.expected) and all(row.passed for row in self.judge(sample, sample.expected, got))

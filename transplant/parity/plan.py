@@ -15,6 +15,7 @@ from transplant.checkpoints import Weights, account
 from transplant.export.options import Pixels
 from transplant.ir import Graph
 from transplant.ir.text import to_text
+from transplant.parity.measure import check_tolerance
 from transplant.parity.oracle import Oracle
 from transplant.parity.sides import Sides
 from transplant.parity.stream import drawn_stream, starting_state
@@ -32,6 +33,10 @@ class Evidence:
     inputs: Sequence[Path] = ()
     references: Sequence[Path] = ()
     seed: int = 0
+    tolerance: float | None = None  # in place of the default
+
+    def __post_init__(self) -> None:
+        check_tolerance(self.tolerance)
 
 
 @dataclass
@@ -90,7 +95,7 @@ def make_plan(
     program.trace(example, Mode.GUARDED if original is None else Mode.PLAIN)
     dump("spec", spec.to_yaml)
     dump("graph", lambda: to_text(graph))
-    oracle = Oracle(spec.inputs, program, original, evidence.seed)
+    oracle = Oracle(spec.inputs, program, original, evidence.seed, evidence.tolerance)
     start = starting_state(spec, weights)
     oracle.collect(example, evidence.inputs, evidence.references, dict(zip(spec.state, start, strict=True)))
     oracle.samples += drawn_stream(oracle, spec, start) if start else []

@@ -23,6 +23,7 @@ class TorchJudge(Judge):
     def __init__(self, oracle: Oracle, build: Build) -> None:
         self.oracle, self.build, self.samples, self.draws = oracle, build, oracle.samples, oracle.program.draws
         self.model, self.input_axes, self.output_axes = build.model, build.input_axes, build.output_axes
+        self.tolerance = oracle.tolerance
         self.state_count = len(oracle.program.graph.state)
         self.output_dtypes = [y.dtype for y in build.model.outputs]
 
@@ -33,7 +34,7 @@ class TorchJudge(Judge):
         return Sample(label, inputs, self.oracle.run(inputs))
 
     def verdicts(self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray]) -> list[Verdict]:
-        return self.oracle.judge(sample, expected, got)
+        return self.oracle.judge(sample, expected, got, self.tolerance)
 
     def shows_near_tie(self, sample: Sample) -> bool:
         return self.oracle.program.has_choices and shows_near_tie(self.oracle.program, sample.inputs)

@@ -39,6 +39,7 @@ class Checker:
 
     def __init__(self, judge: Judge, report: Report, own_names: export.Names) -> None:
         self.judge, self.report, self.own_names, self._names = judge, report, own_names, names_of(judge.model)
+        report.tolerance = judge.tolerance
 
     def load(self, path: Path) -> export.Runner:
         """A file of the user's. One that `transplant export` wrote has the Keras model's names."""

@@ -31,6 +31,7 @@ def export_keras(
     calibration: Sequence[object] | str | os.PathLike[str],
     read: Sequence[Path] = (),
     seed: int = 0,
+    tolerance: float | None = None,
 ) -> Report:
     """`examples` are labelled inputs to check on."""
     if not isinstance(model, keras.Model):
@@ -54,7 +55,7 @@ def export_keras(
             "--static needs the sizes of the free axes. Give an example: `example_inputs`, or --inputs."
         )
     with in_full_precision(model) as was_mixed:
-        judge, names = KerasJudge(model, given, seed), names_of(model)
+        judge, names = KerasJudge(model, given, seed, tolerance), names_of(model)
         if wishes.stateful and given and (count := _state_count(names)):
             judge.follow_state(count)
         elif wishes.stateful:

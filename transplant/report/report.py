@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from transplant._support.versions import newer_than_tested
 from transplant.parity.findings import Comparison, GradientError, LayerError
+from transplant.parity.measure import TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Report:
     diagnosis: str = ""
     gradients: list[GradientError] = field(default_factory=list)
     draw_pictures: Callable[[], list[Picture]] = field(default=list, repr=False)
+    tolerance: float = TOLERANCE
 
     @property
     def passed(self) -> bool:
@@ -72,7 +74,10 @@ class Report:
         if not self.passed:
             return "Parity failed"
         measured = ", ".join(dict.fromkeys(row.subject for row in self.comparisons if row.tolerance is None))
-        return f"Not exact, but within the limit for quantized files: {measured}" if measured else "Parity passed"
+        verdict = f"Not exact, but within the limit for quantized files: {measured}" if measured else "Parity passed"
+        if self.tolerance != TOLERANCE:
+            verdict += f", at a tolerance of {self.tolerance:g} (the default is {TOLERANCE:g})"
+        return verdict
 
     @property
     def first_differing(self) -> str | None:
@@ -137,6 +142,7 @@ def merged(reports: Mapping[str, Report]) -> Report:
     """Of several methods, whose names then come before those of their inputs and outputs."""
     first = next(iter(reports.values()))
     whole = Report(first.oracle, [], lambda: [layer for report in reports.values() for layer in report.layers])
+    whole.tolerance = first.tolerance
     for key, report in reports.items():
         subjects = {
             subject: subject if subject.endswith(f"({key})") else f"{subject} ({key})" for subject in report.details
