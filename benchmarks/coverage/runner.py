@@ -1,24 +1,17 @@
-"""Runs a suite's cases in a worker process, which is replaced when it grows, hangs or dies."""
+"""Runs a suite's cases in a worker process, and stores their results."""
 
-import contextlib
-import gc
-import importlib
 import json
-import multiprocessing
-import os
 import time
 import traceback
-import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
+from benchmarks.coverage.worker import OverTheCap, Worker, WorkerDied
 
 RESULTS = Path(__file__).parent / "results"
 SHORTFALLS = ("refused", "wrong", "crash", "over the cap", "not run")
 LEFT_OUT = "left out"
-_GROWTH_BEFORE_RESTART = 0.4  # of the memory cap: TensorFlow grows in a long process
 
 
 class NotRun(Exception):
@@ -35,7 +28,7 @@ def load(suite: str) -> dict[str, list[str]]:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
-def _store(suite: str, results: dict[str, list[str]]) -> None:
+def store(suite: str, results: Mapping[str, object]) -> None:
     RESULTS.mkdir(exist_ok=True)
     rows = (f" {json.dumps(name)}: {json.dumps(result)}" for name, result in sorted(results.items()))
     (RESULTS / f"{suite}.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
@@ -69,62 +62,22 @@ def _reason(problem: object) -> str:
     return " ".join(word.split("site-packages/")[-1].replace(f"{Path.cwd()}/", "") for word in words)[:400]
 
 
-def _work(suite_name: str, pipe: Any) -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    warnings.simplefilter("ignore")
-    suite = importlib.import_module(f"{__package__}.{suite_name}")
-    pipe.send(suite.names())
-    gc.freeze()  # or each collection walks all that the libraries hold
-    while True:
-        pipe.send(_verdict(suite, pipe.recv()))
-
-
-class _Worker:
-    def __init__(self, suite: str) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_work, args=(suite, theirs), daemon=True)
-        self.process.start()
-        theirs.close()
-        self.names: list[str] = self.pipe.recv()
-
-    def gigabytes(self) -> float:
-        return float(psutil.Process(self.process.pid).memory_info().rss / 2**30)
-
-    def clock(self) -> float:
-        """Processor time, so that a busy machine changes no verdict. It still ticks, slowly, in a case that hangs."""
-        own = psutil.Process(self.process.pid)
-        return float(sum(sum(one.cpu_times()[:4]) for one in (own, *own.children()))) + time.monotonic() / 20
-
-    def stop(self) -> None:
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(self.process.pid).children():
-                child.kill()
-        self.process.kill()
-
-    def check(self, name: str, seconds: int, gigabytes: float) -> list[str]:
-        self.pipe.send(name)
-        deadline = self.clock() + seconds
-        try:
-            while not self.pipe.poll(1):
-                if self.clock() > deadline or self.gigabytes() > gigabytes:
-                    return ["over the cap", f"more than {seconds} s or {gigabytes:g} GiB"]
-            return list(self.pipe.recv())
-        except (EOFError, psutil.Error):
-            return ["crash", "the process died"]
-
-
 def run(suite: str, names: list[str], again: Collection[str], seconds: int, gigabytes: float) -> None:
-    worker = _Worker(suite)
-    if unknown := set(names) - set(worker.names):
+    worker = Worker(f"{__package__}.{suite}", seconds, gigabytes)
+    cases: list[str] = worker.call("names")
+    if unknown := set(names) - set(cases):
         raise SystemExit(f"{suite} has no case {', '.join(sorted(unknown))}")
     known = load(suite)
-    for name in names or [it for it in worker.names if it not in known or known[it][0] in again]:
+    for name in names or [it for it in cases if it not in known or known[it][0] in again]:
         start = time.monotonic()
-        result = worker.check(name, seconds, gigabytes)
+        try:
+            result = worker.call(_verdict, name)
+        except OverTheCap as problem:
+            result = ["over the cap", str(problem)]
+        except WorkerDied as problem:
+            result = ["crash", str(problem)]
         print(f"{result[0]:13}{name:44}{time.monotonic() - start:5.0f} s  {result[1]}", flush=True)
-        _store(suite, {it: old for it, old in load(suite).items() if it in worker.names} | {name: result})
-        if result[0] in ("crash", "over the cap") or worker.gigabytes() > gigabytes * _GROWTH_BEFORE_RESTART:
+        store(suite, {it: old for it, old in load(suite).items() if it in cases} | {name: result})
+        if result[0] == "crash":
             worker.stop()
-            worker = _Worker(suite)
     worker.stop()

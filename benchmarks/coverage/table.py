@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.coverage import runner
+from benchmarks.coverage.programs.verdicts import Verdict
 from transplant.cli import catalogue
 
 SUITES = {
@@ -17,6 +18,7 @@ SUITES = {
     "detection": "torchvision detectors' networks ([whole ones](#real-code))",
 }
 PEERS = "gpu_peers"  # has a table of its own
+PROGRAMS = "programs"  # Only its tally is stored.
 DOCS = Path(__file__).parents[2] / "docs" / "coverage.md"
 
 
@@ -74,6 +76,18 @@ def _peers() -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
+def _programs() -> str:
+    tally = runner.load(PROGRAMS)
+    if not tally:
+        return "No run is recorded."
+    start, stop = tally["seeds"]
+    counts = {verdict: tally.get(verdict, 0) for verdict in Verdict}
+    share = counts[Verdict.PASSED] / (stop - start - counts[Verdict.LEFT_OUT])
+    cells = {"Seeds": f"`{start}:{stop}`"} | {verdict.capitalize(): str(count) for verdict, count in counts.items()}
+    cells["Passed"] += f" ({share:.1%})"
+    return "\n".join(f"| {' | '.join(row)} |" for row in (cells, ["---"] * len(cells), cells.values()))
+
+
 def rewrite_docs() -> str:
     """Fills the marked parts of the page, and returns the summary."""
     text = DOCS.read_text()
@@ -83,6 +97,7 @@ def rewrite_docs() -> str:
         ("formulas", _formulas()),
         ("transformers", _transformers()),
         ("peers", _peers()),
+        ("programs", _programs()),
     ):
         start, end = f"<!-- {mark} -->\n", f"<!-- end of {mark} -->"
         text = text[: text.index(start)] + f"{start}{table}\n" + text[text.index(end) :]
