@@ -38,7 +38,7 @@ from transplant.export.lite import (
     tensor_lists,
 )
 from transplant.export.lite.quantization import integers, trained
-from transplant.export.lite.targets import four_axes, gpu_forms, micro_kernels, narrow
+from transplant.export.lite.targets import four_axes, gpu_forms, half_precision, micro_kernels, narrow
 from transplant.export.options import CALIBRATED, DEVICES, Options, Quantization, Target
 from transplant.export.passes import (
     activations,
@@ -106,8 +106,9 @@ def tflite(options: Options, loud_layers: Collection[str] = ()) -> Pipeline:
     plain.append(tensor_lists.TENSOR_LISTS)
     is_integer, lowering = options.quantize in CALIBRATED, [plain, TO_BUILTIN_FORMS]
     if options.target == Target.GPU:
-        lowering = [plain, [narrow.NARROW], [four_axes.FOUR_AXES, gpu_forms.FOR_GPU, *TO_BUILTIN_FORMS]]
-        lowering += [[gpu_forms.rescaled_norms(loud_layers)], [narrow.NARROW], [simplify.SIMPLIFY]]
+        lowering = [plain, [half_precision.rescaled_norms(loud_layers)], [half_precision.LOST_EPSILONS]]
+        lowering += [[narrow.NARROW], [four_axes.FOUR_AXES, gpu_forms.FOR_GPU, *TO_BUILTIN_FORMS]]
+        lowering += [[narrow.NARROW], [simplify.SIMPLIFY], [gpu_forms.SCALAR_OUTPUTS]]
     elif options.target == Target.MICRO:
         lowering = [plain, [narrow.NARROW], [*TO_BUILTIN_FORMS, micro_kernels.FOR_MICRO]]
     elif not is_integer:  # which holds no infinity or NaN to keep

@@ -37,6 +37,7 @@ BOUNDS: dict[str, Callable[..., Bounds]] = {
     **dict.fromkeys(("Sigmoid", "Softmax"), lambda x: (0.0, 1.0)),
     "Abs": _size,
     "Square": lambda x: _product(_size(x), _size(x)),
+    "Sqrt": lambda x: (math.sqrt(max(x[0], 0.0)), math.sqrt(max(x[1], 0.0))),
     "Neg": lambda x: (-x[1], -x[0]),
     "Exp": lambda x: (0.0, math.exp(x[1]) if x[1] <= LARGEST_EXPONENT else math.inf),
     "Relu": lambda x: (max(x[0], 0.0), max(x[1], 0.0)),

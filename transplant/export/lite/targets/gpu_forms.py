@@ -2,18 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 from transplant.export.ir.graph import Node, Value, constant
 from transplant.export.ir.passes import Pass, Replacement
+from transplant.export.ir.replay import EXPANSIONS
 from transplant.export.ir.tracing import activated, trace
 from transplant.export.lite.operators import ELEMENTWISE
 from transplant.export.lite.targets.four_axes import MOST_AXES, repeated, reshaped, with_shape
 
 FOR_GPU = Pass("for-gpu", "Ceil(x) -> -Floor(-x)")
+SCALAR_OUTPUTS = Pass("scalar-outputs", "Reshape(x[1, 1], []) -> Sum(x)")
+
+
+def _in_four_axes(x: Value) -> Value:
+    return reshaped(x, (1,) * (MOST_AXES - x.rank) + x.shape) if x.rank else x
 
 
 @FOR_GPU.on("ArgMax", "ArgMin")
@@ -68,6 +74,36 @@ def choice_of_one_shape(node: Node) -> Replacement:
     return None if inputs == sides else node.but([condition, *inputs])
 
 
+@FOR_GPU.on(*ELEMENTWISE, "Cast")
+def scalars_with_an_axis(node: Node) -> Replacement:
+    """The accelerator rejects a computed operand without axes, such as the result of `x.mean()`."""
+    if not node.output.is_static or all(x.is_constant or x.shape != () for x in node.inputs):
+        return None
+    ones = (1,) * max(node.output.rank, 1)
+    inputs = [x if x.is_constant or x.rank else reshaped(x, ones) for x in node.inputs]
+    return with_shape(node, inputs, node.output.shape or ones)
+
+
+@FOR_GPU.on("Mean", "Sum", "Prod", "Max", "Min")
+def reduction_to_a_scalar(node: Node) -> Replacement:
+    """Keeping the axes lets the reshapes around the scalar cancel."""
+    x = node.inputs[0]
+    if node.output.shape != () or not x.rank:
+        return None
+    return with_shape(node, node.inputs, (1,) * x.rank, keep_dims=True)
+
+
+@FOR_GPU.on("GatherV2")
+def gather_of_floats(node: Node) -> Replacement:
+    """The classic delegate does not gather bools."""
+    x, *others = node.inputs
+    if x.dtype != "bool":
+        return None
+    gathered = node.but([trace(tf.cast, x, tf.float32), *others])
+    gathered.dtype = "float32"
+    return trace(tf.greater, gathered, 0.5)
+
+
 @FOR_GPU.on(*ELEMENTWISE)
 def plain_broadcasts(node: Node) -> Replacement:
     """It misreads a computed operand of fewer axes, and an integer constant that has to be broadcast."""
@@ -94,8 +130,7 @@ def tables_in_four_axes(node: Node) -> Replacement:
         return None
     if not any(x.is_constant and math.prod(x.shape[:-1]) > 1 for x in node.inputs):
         return None
-    inputs = [reshaped(x, (1,) * (MOST_AXES - x.rank) + x.shape) if x.rank else x for x in node.inputs]
-    return with_shape(node, inputs, (1,) * (MOST_AXES - len(whole)) + whole)
+    return with_shape(node, list(map(_in_four_axes, node.inputs)), (1,) * (MOST_AXES - len(whole)) + whole)
 
 
 @FOR_GPU.on("Pad", "PadV2")
@@ -171,23 +206,99 @@ def as_reshape(node: Node) -> Replacement:
     return reshaped(node.inputs[0], node.output.shape) if node.output.is_static else None
 
 
-def rescaled_norms(layers: Collection[str]) -> Pass:
-    rules = Pass("rescaled-norms", "Rsqrt(Mean(Square(x)) + e) -> s * Rsqrt(Mean(Square(s * x)) + s * s * e)")
+@FOR_GPU.on("LeakyRelu")
+def slope_outside_zero_to_one(node: Node) -> Replacement:
+    """The GPU computes `max(x, min(slope * x, 0))`, which is a leaky ReLU only for slopes from 0 to 1.
 
-    @rules.on("Rsqrt")
-    def of_a_smaller_square(node: Node) -> Replacement:
-        total = node.inputs[0]
-        if total.op != "AddV2" or (mean := total.node.inputs[0]).op != "Mean" or not mean.node.attrs["keep_dims"]:
-            return None
-        (squares, axes), epsilon = mean.node.inputs, total.node.inputs[1]
-        is_square = squares.op in ("Square", "Mul") and squares.node.inputs[0] is squares.node.inputs[-1]
-        if not is_square or squares.node.layer not in layers or not epsilon.is_constant:
-            return None
+    A trained PReLU often has another slope. The GPU's PRELU is right for all of them.
+    """
+    slope = node.attrs["alpha"]
+    return None if 0 <= slope <= 1 else node.becomes("Prelu", [node.inputs[0], constant([slope], "float32")])
 
-        def scaled(x: tf.Tensor, axes: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
-            factor = 1 / tf.maximum(tf.reduce_max(tf.abs(x), axes, keepdims=True), 1)
-            return factor * tf.math.rsqrt(tf.reduce_mean(tf.square(x * factor), axes, True) + factor * factor * epsilon)
 
-        return trace(scaled, squares.node.inputs[0], axes, epsilon)
+@FOR_GPU.on("Prelu")
+def slopes_along_another_axis(node: Node) -> Replacement:
+    """The GPU's PRELU takes constant slopes along the last axis, and it reads a vector as a batch."""
+    x, slopes = node.inputs
+    if x.rank > 1 and slopes.is_constant and slopes.array.size in (1, *slopes.shape[-1:]):
+        return None
+    return trace(EXPANSIONS["Prelu"], x, slopes)
 
-    return rules
+
+@FOR_GPU.on("StridedSlice", "Slice")
+def slice_of_four_axes(node: Node) -> Replacement:
+    """The classic delegate slices only tensors of three or four axes. Leading axes of length 1 are added."""
+    x, *bounds = node.inputs
+    if x.rank not in (1, 2) or not x.is_static or not node.output.is_static:
+        return None
+    if not all(bound.is_constant and bound.shape == (x.rank,) for bound in bounds):
+        return None
+    if any(node.attrs.get(f"{mask}_mask") for mask in ("ellipsis", "new_axis")):
+        return None
+    arrays = [bound.array.tolist() for bound in bounds]
+    cuts = [slice(None)] * (MOST_AXES - x.rank)
+    for axis, begin in enumerate(arrays[0]):
+        if node.op == "Slice":
+            cuts.append(slice(begin, begin + node.output.shape[axis]))
+        elif node.attrs["shrink_axis_mask"] >> axis & 1:
+            cuts.append(slice(begin, begin + 1 or None))
+        else:
+            start = None if node.attrs["begin_mask"] >> axis & 1 else begin
+            stop = None if node.attrs["end_mask"] >> axis & 1 else arrays[1][axis]
+            cuts.append(slice(start, stop, arrays[2][axis]))
+    return reshaped(trace(lambda x: x[tuple(cuts)], _in_four_axes(x)), node.output.shape)
+
+
+@FOR_GPU.on("SelectV2")
+def choice_between_matrices(node: Node) -> Replacement:
+    """The classic delegate takes a computed operand of any rank but 2."""
+    if not all(x.is_static for x in node.inputs) or all(x.is_constant or x.rank != 2 for x in node.inputs[1:]):
+        return None
+    if node.output.rank != 2:
+        return None
+    return with_shape(node, list(map(_in_four_axes, node.inputs)), (1, 1, *node.output.shape))
+
+
+@FOR_GPU.on("Cast")
+def cast_by_way_of_float(node: Node) -> Replacement:
+    """The classic delegate casts a bool only to a float, and back."""
+    x = node.inputs[0]
+    if {x.dtype, node.output.dtype} != {"bool", "int32"}:
+        return None
+    return trace(lambda x: tf.cast(tf.cast(x, tf.float32), node.output.dtype), x)
+
+
+@FOR_GPU.on("MatMul", "BatchMatMulV2")
+def product_without_broadcasting(node: Node) -> Replacement:
+    """The GPU multiplies stacks of matrices only if they are equally many, and only the second may be a constant.
+
+    The classic delegate also ignores the flags that transpose an operand.
+    """
+    x, y = node.inputs
+    if not (x.is_static and y.is_static) or (y.is_constant and y.rank == 2):  # which becomes a dense layer
+        return None
+    flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+    turned = tf.linalg.matrix_transpose
+    if any(node.attrs[flag] for flag in flags):
+        operands = [trace(turned, one) if node.attrs[flag] else one for one, flag in zip((x, y), flags, strict=True)]
+        return node.but(operands, **dict.fromkeys(flags, False))
+    if x.is_constant and not y.is_constant:
+        return trace(turned, trace(tf.matmul, trace(turned, y), trace(turned, x)))
+    if x.shape[:-2] == y.shape[:-2]:
+        return None
+    if math.prod(y.shape[:-2]) == 1:
+        rows = reshaped(x, (1, math.prod(x.shape[:-1]), x.shape[-1]))
+        matrix = reshaped(y, y.shape[-2:] if y.is_constant else (1, *y.shape[-2:]))
+        return reshaped(trace(tf.matmul, rows, matrix), node.output.shape)
+    return node.but([repeated(one, node.output.shape[:-2] + one.shape[-2:]) for one in (x, y)])
+
+
+@SCALAR_OUTPUTS.on("Reshape")
+def scalar_by_a_sum(node: Node) -> Replacement:
+    """The accelerator rejects a reshape to no axes, but it takes a reduction that leaves none."""
+    x = node.inputs[0]
+    return (
+        trace(tf.reduce_sum, x, list(range(x.rank)))
+        if node.output.shape == () and x.rank and x.dtype != "bool"
+        else None
+    )

@@ -1,6 +1,6 @@
 """What a GPU delegate takes, by its published source."""
 
-from transplant.export.ir.graph import Graph, Node
+from transplant.export.ir.graph import Graph, Node, Value
 from transplant.export.lite.versions import version
 
 _OPERATORS = (
@@ -11,7 +11,50 @@ _OPERATORS = (
     "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RSQRT SELECT_V2 SIGN SIN SLICE SOFTMAX SPACE_TO_DEPTH SPLIT SPLIT_V SQRT "
     "SQUARE SQUARED_DIFFERENCE STRIDED_SLICE SUB SUM TANH TILE TRANSPOSE TRANSPOSE_CONV UNPACK"
 )
-_NEWEST = {"FULLY_CONNECTED": 9, "TRANSPOSE_CONV": 3}
+# The newest version of each operator that the delegate's parser accepts, where this writer can emit a newer one.
+_NEWEST = {
+    **dict.fromkeys(("GATHER", "CUMSUM", "ONE_HOT", "PRELU", "RESHAPE", "SELECT_V2"), 1),
+    **dict.fromkeys(("ABS", "ADD", "DIV", "LOGISTIC", "MAXIMUM", "MINIMUM", "SUB", "TANH"), 2),
+    **dict.fromkeys(("AVERAGE_POOL_2D", "CONCATENATION", "MAX_POOL_2D", "MIRROR_PAD", "PAD", "PADV2"), 2),
+    **dict.fromkeys(("LEAKY_RELU", "RELU", "RELU6", "SLICE", "SOFTMAX"), 2),
+    **dict.fromkeys(("MUL", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TRANSPOSE_CONV"), 3),
+    **dict.fromkeys(("STRIDED_SLICE", "TRANSPOSE"), 4),
+    "FULLY_CONNECTED": 9,
+}
+_CASTS = ({"bool", "float32"}, {"int32", "float32"})
+
+
+def _rejected_form(node: Node) -> str | None:
+    """Describes what the delegate rejects, or gets wrong, in a use of an operator that it has."""
+    first, *others = node.inputs
+    fields = node.attrs["settings"][1] if node.attrs["settings"] else {}
+    if node.op in _NEWEST and version(node) > _NEWEST[node.op]:
+        return f"of version {version(node)}"
+    if node.op in ("SLICE", "STRIDED_SLICE", "PAD", "PADV2", "MIRROR_PAD") and first.rank < 3:
+        return "of fewer than 3 axes"
+    if node.op == "STRIDED_SLICE" and fields["shrinkAxisMask"]:
+        return "that drops an axis"
+    if node.op == "BATCH_MATMUL":
+        return _rejected_product(first, others[0], fields["adjX"] or fields["adjY"])
+    if node.op == "GATHER" and others[0].rank != 1:
+        return "whose indices are not a vector"
+    if node.op == "CAST" and {first.dtype, node.output.dtype} not in _CASTS:
+        return f"from {first.dtype} to {node.output.dtype}"
+    if node.op == "SELECT_V2" and any(x.rank == 2 and not x.is_constant for x in others):
+        return "of matrices"
+    if node.op == "SELECT_V2" and any(x.shape not in ((), (1,), node.output.shape) for x in others):
+        return "that broadcasts"
+    if node.op == "LEAKY_RELU" and not 0 <= fields["alpha"] <= 1:
+        return "with a slope outside 0 to 1"
+    return None
+
+
+def _rejected_product(x: Value, y: Value, is_transposed: bool) -> str | None:
+    if x.is_constant or (y.is_constant and y.rank != 2):
+        return "of a constant"
+    if not y.is_constant and x.is_static and y.is_static and x.shape[:-2] != y.shape[:-2]:
+        return "that broadcasts"
+    return "that transposes" if is_transposed else None
 
 
 def obstacles(graph: Graph) -> list[str]:
@@ -27,8 +70,8 @@ def obstacles(graph: Graph) -> list[str]:
         for node in (node for node in nodes if not node.bodies):
             if node.op not in known:
                 found.setdefault(node.op if "settings" in node.attrs else "Flex operators", []).append(node)
-            elif node.op in _NEWEST and version(node) > _NEWEST[node.op]:
-                found.setdefault(f"{node.op} of version {version(node)}", []).append(node)
+            elif form := _rejected_form(node):
+                found.setdefault(f"{node.op} {form}", []).append(node)
     lines = [] if is_static else ["dynamic sizes (--static fixes them)"]
     for obstacle, culprits in found.items():
         if layers := list(dict.fromkeys(node.layer for node in culprits)):
