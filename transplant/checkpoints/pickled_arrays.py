@@ -25,6 +25,14 @@ def as_array(node: object) -> torch.Tensor | None:
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C")) if is_plain else None
 
 
+def as_scalar(node: Inert) -> object:
+    """The NumPy number that `node` stands for, or else None."""
+    match node:
+        case Inert(name=str(name), args=(Inert() as dtype, data)) if name.endswith("multiarray.scalar"):
+            return _from_bytes(data, dtype, (), "C")[()]
+    return None
+
+
 def _from_bytes(data: object, dtype: Inert, shape: tuple[int, ...], order: object) -> np.ndarray:
     code = str(dtype.args[0]) if dtype.args else ""
     if not re.fullmatch(r"[biufc]\d\d?", code):

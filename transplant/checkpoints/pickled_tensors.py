@@ -9,7 +9,7 @@ import torch
 from transplant.checkpoints.pickles import Inert, entries
 from transplant.checkpoints.storage import Unreadable, dense, flat, strided
 
-_DTYPES = {f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+DTYPES = {f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _STORAGE_DTYPES = {
     "Double": torch.float64,
     "Float": torch.float32,
@@ -69,7 +69,7 @@ def as_tensor(node: object) -> torch.Tensor | None:
         case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
             return _rebuild(args, None, args[6:])
         case "torch._utils._rebuild_tensor_v3":
-            return _rebuild(args, _DTYPES[args[6].name], args[7:])
+            return _rebuild(args, DTYPES[args[6].name], args[7:])
         case (
             "torch._utils._rebuild_parameter"
             | "torch._utils._rebuild_parameter_with_state"

@@ -2,21 +2,23 @@
 
 import pickle
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 
+from transplant._support.state_dict_private import VERSIONS_ATTRIBUTE, Versions
 from transplant.checkpoints import exported, torch_files
 from transplant.checkpoints.archive import Archive
-from transplant.checkpoints.bundles import Contents, Tensors
+from transplant.checkpoints.bundles import Contents, Others, Tensors
 from transplant.checkpoints.folders import entry_file, read_shards
 from transplant.checkpoints.formats import Format, recognise
-from transplant.checkpoints.messages import Refusal, explained, printable
+from transplant.checkpoints.messages import Refusal, explained, listed, printable
 from transplant.checkpoints.pickles import Inert, entries
-from transplant.checkpoints.selection import select
+from transplant.checkpoints.plain_values import NeedsCode, plain_value
+from transplant.checkpoints.selection import renamed, select
 from transplant.checkpoints.storage import mapped, private_copy
 from transplant.checkpoints.weights import Weights
 from transplant.errors import first_line
@@ -35,6 +37,7 @@ class Checkpoint:
     path: Path
     sets: dict[str, Tensors] = field(repr=False)
     modules: dict[str, torch.nn.Module] = field(default_factory=dict, repr=False)  # only from a trusted pickle
+    others: dict[str, Others] = field(default_factory=dict, repr=False)  # by set
 
     @property
     def module(self) -> torch.nn.Module | None:
@@ -46,6 +49,41 @@ class Checkpoint:
     def select(self, wanted: Collection[str], key: str | None = None, transposed: Collection[str] = ()) -> Weights:
         """The set that best fits the model keys `wanted`, without wrapper prefixes. `key` picks a set or a prefix."""
         return select(self.path, self.sets, wanted, key, transposed)
+
+    def as_stored(self, weights: Weights) -> Weights:
+        """The tensors that `select` chose, under the file's own keys."""
+        tensors = self.sets[weights.set_name]
+        keys = [*weights.stored.values(), *weights.outside]
+        return Weights({key: tensors[key] for key in keys}, origin=weights.origin, set_name=weights.set_name)
+
+    def other_keys(self, weights: Weights) -> dict[str, str]:
+        """For each entry beside these weights that is not a tensor: its key in the model, and its key in the file."""
+        stored = self.others.get(weights.set_name, Others()).entries
+        return {name: key for key, name in renamed(stored, weights.stored).items()}
+
+    def other_entries(self, weights: Weights, is_wanted: Callable[[str], bool] = bool) -> dict[str, object]:
+        """Those entries, such as extra state, by their keys in the model."""
+        stored = self.others.get(weights.set_name, Others()).entries
+        keys = self.other_keys(weights)
+        return {name: self._rebuilt(key, stored[key]) for name, key in keys.items() if is_wanted(name)}
+
+    def versions(self, weights: Weights) -> Versions | None:
+        """The versions that PyTorch saved of the modules, by their paths in the model. None if the file has none."""
+        stored = self._rebuilt(VERSIONS_ATTRIBUTE, self.others.get(weights.set_name, Others()).versions)
+        if not isinstance(stored, dict):
+            return None
+        by_prefix = {f"{path}.".removeprefix("."): version for path, version in stored.items()}
+        return {name.removesuffix("."): by_prefix[key] for key, name in renamed(by_prefix, weights.stored).items()}
+
+    def _rebuilt(self, key: str, node: object) -> object:
+        with explained(self.path):
+            try:
+                return plain_value(node)
+            except NeedsCode as problem:
+                raise Refusal(
+                    f"holds a {listed([str(problem)])} at {listed([key])}, which the model's class may read while it "
+                    "loads. Rebuilding that runs code: if you trust the file, pass --trust-pickle."
+                ) from problem
 
 
 def read(path: Path, trust_pickle: bool = False) -> Checkpoint:
@@ -64,7 +102,7 @@ def read(path: Path, trust_pickle: bool = False) -> Checkpoint:
                 "pass --trust-pickle."
             )
     modules = {name: _unwrapped(module) for name, module in contents.modules.items()}
-    return Checkpoint(path, contents.sets or {"": {}}, modules)
+    return Checkpoint(path, contents.sets or {"": {}}, modules, contents.others)
 
 
 def read_script(path: Path, trust_pickle: bool) -> torch.nn.Module | None:

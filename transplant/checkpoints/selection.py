@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,10 +24,14 @@ def is_counter(key: str) -> bool:
     return key.rpartition(".")[2] == "num_batches_tracked"
 
 
+def without_wrappers(key: str) -> str:
+    *owners, last = key.split(".")
+    return ".".join([*(part for part in owners if part not in _WRAPPERS), last])
+
+
 def _plain(key: str) -> str:
     """The same for all spellings of a key."""
-    *owners, last = key.split(".")
-    return whole_key(".".join([*(part for part in owners if part not in _WRAPPERS), last]))
+    return whole_key(without_wrappers(key))
 
 
 def _prefixes(key: str) -> Iterator[str]:
@@ -106,6 +110,23 @@ class _Model:
             if not is_wrapper or f"{name}{part}." in self.owners:
                 name += part + "."
         return name + last
+
+
+def renamed(stored: Iterable[str], names: Mapping[str, str]) -> dict[str, str]:
+    """The model's key for each of `stored` that belongs to the model, though it is not a tensor's.
+
+    `names` holds the file's key for each of the model's tensors. It shows where the file keeps each module.
+    """
+    modules = {"": ""} if all(without_wrappers(key) == without_wrappers(name) for name, key in names.items()) else {}
+    for name, key in names.items():
+        for own in _prefixes(name):
+            if key.endswith(rest := name[len(own) :]):
+                modules.setdefault(key.removesuffix(rest), own)
+    found = {}
+    for key in stored:
+        if owners := [prefix for prefix in _prefixes(key) if prefix in modules]:
+            found[key] = modules[owners[-1]] + key[len(owners[-1]) :]
+    return found
 
 
 def shared_prefix(keys: Iterable[str]) -> str:

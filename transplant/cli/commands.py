@@ -11,7 +11,7 @@ from pathlib import Path
 from transplant import export as formats
 from transplant._support import stamps
 from transplant._support.backend import load_keras
-from transplant._support.files import check_destinations, seen_from
+from transplant._support.files import check_destinations
 from transplant.cli import catalogue
 from transplant.cli.reporting import report_paths, reported
 from transplant.errors import TransplantError
@@ -56,6 +56,8 @@ def _job(options: Namespace) -> jobs.Job:
         Cut(tuple(dict.fromkeys(options.outputs)), options.nested),
         getattr(options, "trust_remote_code", False),
         options.plugin,
+        options.tolerance,
+        getattr(options, "text_only", False),
     )
 
 
@@ -137,7 +139,8 @@ def export(options: Namespace) -> str:
         own = [(path.name, read_inputs(path, model)) for path in options.inputs]
         calibration = options.calibration or [inputs for _, inputs in own if options.quantize in CALIBRATED]
         examples = [] if calibration and not options.calibration else own
-        return export_keras(model, outputs, Wishes(**_wishes(options)), examples, calibration, read, options.seed)
+        wishes = Wishes(**_wishes(options))
+        return export_keras(model, outputs, wishes, examples, calibration, read, options.seed, options.tolerance)
 
     return reported(options, work, [file for path in outputs for file in files_of(path)])
 
@@ -197,15 +200,16 @@ def init(options: Namespace) -> str:
     arguments = {name: items[0] if len(items) == 1 else items for name, items in arguments.items()}
     inputs = _described_inputs(options)
     user_code.load_plugins(options.plugin, Path())
-    model = user_code.instantiate(Source(options.source, arguments), Path())
+    source = Source(options.source, arguments)
+    user_code.find(source, Path())
     from transplant.parity.plan import Evidence
+    from transplant.pipeline.captured_from import capture_class
     from transplant.pipeline.from_files import plan_model
 
-    plan = plan_model(model, inputs, _sizes(options), Evidence(), Cut())
-    plugins = [seen_from(options.output.parent, name) if name.endswith(".py") else name for name in options.plugin]
-    replace(plan.spec, plugins=plugins).save(options.output, force=options.force)
-    notes = [f"Note: {note}" for note in plan.notes]
-    return "\n".join([*notes, f"Wrote {options.output}. Next: transplant convert model.pth {options.output}"])
+    spec, notes = capture_class(source, lambda model: plan_model(model, inputs, _sizes(options), Evidence(), Cut()))
+    replace(spec, plugins=options.plugin).save(options.output, force=options.force)
+    lines = [f"Note: {note}" for note in notes]
+    return "\n".join([*lines, f"Wrote {options.output}. Next: transplant convert model.pth {options.output}"])
 
 
 def inspect(options: Namespace) -> str:

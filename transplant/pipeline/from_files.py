@@ -1,8 +1,6 @@
-"""The roads from a checkpoint to a plan: with a spec, with a `source`, or alone."""
+"""Makes a plan from a file that needs no config: a whole pickled model, TorchScript or an exported program."""
 
-import logging
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,65 +10,13 @@ from transplant import checkpoints
 from transplant._support.stages import fault
 from transplant._support.torch_private import unguarded
 from transplant.capture import flat as flattening
-from transplant.capture import prepare
 from transplant.capture.loan import Loan
-from transplant.checkpoints import Checkpoint, Expected, Weights
-from transplant.checkpoints.selection import is_counter
-from transplant.errors import CheckpointError, InvalidInputs, SpecError, TransplantError
-from transplant.ir import Graph
-from transplant.parity.as_given import check_as_given
-from transplant.parity.plan import Evidence, Plan, make_plan
-from transplant.pipeline import user_code
-from transplant.pipeline.watching import watched
-from transplant.reference import binding, samples
+from transplant.errors import CheckpointError, InvalidInputs, TransplantError
+from transplant.parity.plan import Evidence, Plan
+from transplant.reference import samples
 from transplant.registry.values import Arguments
 from transplant.spec.inputs import described_inputs, with_sizes
-from transplant.spec.model import Cut, Input, Spec
-
-_log = logging.getLogger("transplant")
-
-
-def plan_config(
-    path: Path, spec: Spec, graph: Graph | None, key: str | None, trust: bool, evidence: Evidence, cut: Cut
-) -> Plan:
-    """`graph` is None where the spec has a `source` and no layers."""
-    _log.info("Reading %s", path)
-    checkpoint = checkpoints.read(path, trust)
-    if spec.source:
-        model = user_code.instantiate(spec.source, spec.folder)
-        notes = _load_into(model, checkpoint, key, spec)
-        flat = flattening.from_names(Loan(model), [name for name in spec.inputs if name not in spec.state])
-        flat.cut = cut
-        with flat.loan.lent():
-            weights = Weights(flat.loan.weights())
-    else:
-        assert graph
-        flat, weights = None, checkpoint.select(binding.needed_keys(graph), key, binding.transposed_keys(graph))
-        notes = weights.notes
-    if graph:
-        if flat and spec.state:
-            _carry_state(flat, spec, evidence)
-        plan = _on_drawn(spec.inputs, evidence, lambda x: make_plan(spec, graph, weights, x, flat, evidence))
-        plan.notes[:0] = notes + (check_as_given(plan.oracle, None) if flat else [])
-        return plan
-    from transplant.pipeline.from_module import plan_flat
-
-    assert flat
-    plan = _on_drawn(spec.inputs, evidence, lambda x: plan_flat(flat, x, spec.inputs, evidence))
-    plan.notes[:0] = notes
-    binding.check_patterns(spec, weights)
-    plan.spec = replace(plan.spec, frozen=plan.spec.frozen + spec.frozen, plugins=spec.plugins)
-    return plan
-
-
-def _carry_state(flat: flattening.Flat, spec: Spec, evidence: Evidence) -> None:
-    own = {name: described for name, described in spec.inputs.items() if name not in spec.state}
-    with flat.loan.lent():
-        seen = watched(
-            flat, own, samples.draw_example(own, torch.Generator().manual_seed(evidence.seed)), evidence.seed
-        )
-    if (found := list(seen.inputs)[len(own) :]) != list(spec.state):
-        raise SpecError(f"The 'source' model's state is {found}, but the config's is {list(spec.state)}.")
+from transplant.spec.model import Cut, Input
 
 
 def plan_model(
@@ -90,7 +36,7 @@ def plan_model(
     inputs = with_sizes(described_inputs(fields, "--input"), sizes)
     flat = flattening.from_names(loan, list(inputs))
     flat.cut = cut
-    plan = _on_drawn(inputs, evidence, lambda example: plan_flat(flat, example, inputs, evidence))
+    plan = on_drawn(inputs, evidence, lambda example: plan_flat(flat, example, inputs, evidence))
     for sample in plan.oracle.samples:  # `init` builds no Keras model, whose check would show this
         if not plan.oracle.spec_agrees(sample):
             raise fault("capturing the model", f"The captured graph differs from the model on {sample.label}.")
@@ -140,28 +86,10 @@ def exported_attempts(path: Path, trust: bool, evidence: Evidence, cut: Cut) -> 
     return attempts(unguarded(program), args, kwargs, shapes, axes, evidence, cut)
 
 
-def _on_drawn(inputs: dict[str, Input], evidence: Evidence, plan: Callable[[samples.Tensors], Plan]) -> Plan:
+def on_drawn(inputs: dict[str, Input], evidence: Evidence, plan: Callable[[samples.Tensors], Plan]) -> Plan:
     """Plans on an example that is drawn from the inputs' description."""
     generator = torch.Generator().manual_seed(evidence.seed + 1)
     try:
         return plan(samples.draw_example(inputs, generator))
     except InvalidInputs:
         return plan(samples.draw_example(inputs, generator, is_cautious=True))
-
-
-def _load_into(model: torch.nn.Module, checkpoint: Checkpoint, key: str | None, spec: Spec) -> list[str]:
-    """Fills the `source` model from the checkpoint, with every tensor accounted for."""
-    state = prepare.tensors_of(model)
-    state = {name: tensor for name, tensor in state.items() if not is_counter(name)}
-    tied, learned = {**prepare.tied_keys(model), **spec.tied}, dict(model.named_parameters(remove_duplicate=False))
-    transposed = [
-        f"{path}.weight" for path, module in model.named_modules() if getattr(module, "transposed", False) is True
-    ]
-    weights = checkpoint.select(list(state), key, transposed).with_ties(tied)
-    where = spec.source.model if spec.source else ""
-    expected = {name: Expected(tuple(tensor.shape), where, name not in learned) for name, tensor in state.items()}
-    notes = weights.notes + checkpoints.account(weights, expected, spec.ignore)
-    with torch.no_grad():
-        for name, tensor in state.items():
-            tensor.copy_(weights[name])
-    return notes

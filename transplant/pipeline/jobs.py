@@ -14,7 +14,7 @@ from transplant.pipeline import user_code
 from transplant.pipeline.attempts import Attempts, built_methods
 from transplant.pipeline.hub.repository import Repository, is_pretrained
 from transplant.registry.layout import Layout
-from transplant.spec.cutting import keep_outputs
+from transplant.spec.digest import architecture_digest
 from transplant.spec.expand import expand
 from transplant.spec.inputs import with_sizes
 from transplant.spec.model import Cut
@@ -44,6 +44,8 @@ class Job:
     cut: Cut = field(default_factory=Cut)
     trust_remote_code: bool = False
     plugins: list[str] = field(default_factory=list)
+    tolerance: float | None = None
+    text_only: bool = False
 
     def __post_init__(self) -> None:
         self._versions = _checkpoint_versions(self.checkpoint)
@@ -80,18 +82,18 @@ class Job:
         shipped = shipped_config(self.config.name)
         by_name = len(self.config.parts) == 1 and not self.config.is_file() and shipped.is_file()
         spec = read_spec(shipped if by_name else self.config)
-        spec = replace(spec, inputs=with_sizes(spec.inputs, self.sizes))
-        named = [*spec.plugins, *([spec.source.model.rpartition(":")[0]] if spec.source else [])]
+        named = [*spec.plugins, *(source.location for source in (spec.source, spec.captured_from) if source)]
         self._code += [spec.folder / name for name in named if name.endswith(".py")]
         user_code.load_plugins(spec.plugins, spec.folder)
-        graph = expand(spec) if spec.layers or not spec.source else None
-        if graph and self.cut.outputs:
-            keep_outputs(spec, graph, self.cut.outputs)
+        sized = replace(spec, inputs=with_sizes(spec.inputs, self.sizes))
+        graph = expand(sized) if spec.layers or not spec.source else None
+        is_as_captured = spec.captured_from is not None and spec.captured_from.digest == architecture_digest(spec)
 
         def plan() -> "Plan":
-            from transplant.pipeline.from_files import plan_config
+            from transplant.pipeline.from_config import Config, plan_config
 
-            return plan_config(self.checkpoint, spec, graph, self.key, self.trust_pickle, self._evidence(), self.cut)
+            config = Config(sized, graph, is_as_captured)
+            return plan_config(self.checkpoint, config, self.key, self.trust_pickle, self._evidence(), self.cut)
 
         return [self._with_files(plan)]
 
@@ -148,7 +150,7 @@ class Job:
     def _evidence(self) -> "Evidence":
         from transplant.parity.plan import Evidence
 
-        return Evidence(self.inputs, self.references, self.seed)
+        return Evidence(self.inputs, self.references, self.seed, self.tolerance)
 
     def _with_files(self, attempt: Callable[[], "Plan"]) -> Callable[[], "Plan"]:
         return lambda: replace(attempt(), files=self.files)

@@ -1,14 +1,17 @@
 """The checkpoint that a tuned one is modelled on: its keys, its dtypes and its unchanged tensors."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import save
 
 from transplant import checkpoints
+from transplant._support.state_dict_private import with_versions
+from transplant.checkpoints.bundles import is_extra_state
 from transplant.checkpoints.messages import listed
 from transplant.checkpoints.storage import unreadable_kind
 from transplant.errors import TransplantError, first_line
@@ -25,9 +28,10 @@ class Original:
     def __init__(self, job: Job, plan: Plan) -> None:
         checkpoint, self._model = checkpoints.read(job.checkpoint, job.trust_pickle), plan.weights
         self._file = plan.weights
-        if plan.spec.source:  # the plan's weights are then the module's
+        if plan.oracle.original:  # The plan's weights are then those of the model's class.
             self._file = checkpoint.select(list(plan.weights), job.key, binding.transposed_keys(plan.program.graph))
         self.tensors = {key: x for key, x in checkpoint.sets[self._file.set_name].items() if not unreadable_kind(x)}
+        self._checkpoint = checkpoint
         self.narrow_dtypes: set[str] = set()  # to which changed numbers were rounded
         prefixes = {stored.removesuffix(key) for key, stored in self._file.stored.items() if stored.endswith(key)}
         #: What picks the same weights from the new file.
@@ -61,8 +65,8 @@ class Original:
             self.narrow_dtypes.add(dtype_name(dtype))
         return np.asarray(kept.numpy())
 
-    def state_dict(self, changed: dict[Stored, np.ndarray]) -> dict[str, torch.Tensor]:
-        """Keys that shared a tensor still do."""
+    def state_dict(self, changed: dict[Stored, np.ndarray]) -> dict[str, object]:
+        """Keys that shared a tensor still do. The original's extra state and module versions are kept."""
         copies = {_place(tensor): tensor for tensor in self.tensors.values()}
         copies = {identity: tensor.detach().cpu().clone() for identity, tensor in copies.items()}
         state = {key: copies[_place(tensor)] for key, tensor in self.tensors.items()}
@@ -70,14 +74,18 @@ class Original:
             differs = from_numpy(numbers != stored.read())  # the rest keeps what float32 could not hold
             for key in self.keys_of(stored):
                 state[key].copy_(torch.where(differs, from_numpy(numbers).to(state[key].dtype), state[key]))
-        return state
+        as_stored = self._checkpoint.as_stored(self._file)
+        whole = OrderedDict[str, object](state) | self._checkpoint.other_entries(as_stored, is_extra_state)
+        return with_versions(whole, self._checkpoint.versions(as_stored))
 
 
 def _place(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def write_state(state: dict[str, torch.Tensor], path: Path) -> None:
+def write_state(state: dict[str, Any], path: Path) -> None:
+    if path.suffix == ".safetensors" and (extra := [key for key in state if not torch.is_tensor(state[key])]):
+        raise TransplantError(f"A .safetensors file cannot hold the extra state {listed(extra)}. Write a .pth file.")
     with path.open("wb") as file:
         if path.suffix == ".safetensors":  # which has no shared tensors
             copies = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in state.items()}

@@ -7,6 +7,17 @@ from transplant.errors import SpecError, did_you_mean, first_line
 from transplant.registry.dtypes import DTYPES
 from transplant.registry.values import Arguments
 from transplant.spec import limits
+from transplant.spec.model import Layer
+
+_MAX_INLINE_SIZE = 32
+
+
+def is_large_constant(layer: Layer) -> bool:
+    """Whether `Spec.save` moves this layer's inline data into the .npz file."""
+    import numpy as np
+
+    given = layer.arguments
+    return layer.type == "tensor" and "dtype" in given and np.size(given.get("data", 0)) > _MAX_INLINE_SIZE
 
 
 def load_constant(given: Arguments, folder: Path) -> Arguments:

@@ -77,6 +77,24 @@ class Source:
     model: str
     args: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def location(self) -> str:
+        """The file or the module that holds the model."""
+        return self.model.rpartition(":")[0]
+
+
+@dataclass
+class CapturedFrom(Source):
+    """The class that `transplant init` captured the layers from.
+
+    Attributes:
+        digest: That of the architecture as it was written. While it fits, the layers may be captured again.
+        optional: Whether the layers are right for any checkpoint, so that the config converts without the class.
+    """
+
+    digest: str | None = None
+    optional: bool = False
+
 
 @dataclass
 class State:
@@ -112,6 +130,7 @@ class Spec:
     frozen: list[str] = field(default_factory=list)
     tied: dict[str, str] = field(default_factory=dict)
     state: dict[str, State] = field(default_factory=dict)  # they are the last inputs, and give the last outputs
+    captured_from: CapturedFrom | None = None
     path: Path | None = field(default=None, compare=False)
 
     @property

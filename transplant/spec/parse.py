@@ -7,11 +7,12 @@ from transplant.registry.control import BODY_KEYS
 from transplant.spec import document
 from transplant.spec.fields import Fields
 from transplant.spec.inputs import parse_inputs
-from transplant.spec.model import PREVIOUS, VERSION, Block, Layer, Output, Source, Spec, State, next_of
+from transplant.spec.model import PREVIOUS, VERSION, Block, CapturedFrom, Layer, Output, Source, Spec, State, next_of
 
 SPEC_KEYS = (
     "version",
     "source",
+    "captured_from",
     "plugins",
     "inputs",
     "state",
@@ -44,7 +45,8 @@ def parse_spec(text: str, path: Path | None = None) -> Spec:
         layers=_layers(top) if top.has("layers") else [],
         outputs=_outputs(top),
         blocks={name: _block(blocks, name) for name in blocks.table},
-        source=_source(top),
+        source=_source(top, "source"),
+        captured_from=_captured_from(top),
         plugins=top.texts("plugins") or [],
         ignore=top.texts("ignore") or [],
         frozen=top.texts("frozen") or [],
@@ -149,17 +151,30 @@ def _outputs(top: Fields) -> dict[str, Output]:
     return outputs
 
 
-def _source(top: Fields) -> Source | None:
-    if not top.has("source"):
+def _source(top: Fields, key: str, *more_keys: str) -> Source | None:
+    if not top.has(key):
         return None
-    if isinstance(top.table["source"], str):
-        source = Source(top.text("source"))
+    if isinstance(top.table[key], str):
+        source = Source(top.text(key))
     else:
-        fields = top.mapping("source", ("model", "args"))
+        fields = top.mapping(key, ("model", "args", *more_keys))
         source = Source(fields.text("model"), document.literal(fields.mapping("args").table))
     if ":" not in source.model:
         raise SpecError(
-            f"{top.file}:{top.line_of('source')}: Name the model as file.py:Class or package.module:name, "
+            f"{top.file}:{top.line_of(key)}: Name the model as file.py:Class or package.module:name, "
             f"not '{source.model}'."
         )
     return source
+
+
+def _captured_from(top: Fields) -> CapturedFrom | None:
+    source = _source(top, "captured_from", "digest", "optional")
+    if source is None:
+        return None
+    if isinstance(top.table["captured_from"], str):
+        return CapturedFrom(source.model)
+    fields = top.mapping("captured_from")
+    optional = fields.value("optional", False)
+    if not isinstance(optional, bool):
+        raise fields.wrong("optional", "true or false")
+    return CapturedFrom(source.model, source.args, fields.text("digest") if fields.has("digest") else None, optional)

@@ -24,6 +24,12 @@ def _object(required: tuple[str, ...] = (), **properties: object) -> dict[str, o
     return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
 
+def _source(**more: object) -> dict[str, object]:
+    return {
+        "anyOf": [{"type": "string"}, _object(("model",), model={"type": "string"}, args={"type": "object"}, **more)]
+    }
+
+
 def _by_name(value: object) -> dict[str, object]:
     return {"type": "object", "additionalProperties": value}
 
@@ -91,9 +97,8 @@ def json_schema() -> dict[str, object]:
         **_object(
             ("inputs",),
             version={"const": VERSION},
-            source={
-                "anyOf": [{"type": "string"}, _object(("model",), model={"type": "string"}, args={"type": "object"})]
-            },
+            source=_source(),
+            captured_from=_source(digest=_NAME, optional={"type": "boolean"}),
             plugins=_NAMES,
             inputs=_by_name(
                 _object(("shape",), **described, preprocess=_object(scale=numbers, mean=numbers, std=numbers))

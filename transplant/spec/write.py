@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from transplant._support import stamps
-from transplant._support.files import check_destinations, staging
+from transplant._support.files import check_destinations, seen_from, staging
 from transplant.registry.values import Arguments
+from transplant.spec.constants import is_large_constant
 from transplant.spec.document import Plain, literal
 from transplant.spec.model import VERSION, Block, Bounds, Input, Layer, Spec, next_of
 
-_LONGEST_INLINE_CONSTANT = 32
 _SAFE_UNQUOTED = re.compile(r"[\w$(][\w$./*+%() -]*(?<! )", re.ASCII)
 
 
@@ -57,8 +57,9 @@ def to_yaml(spec: Spec, arguments_of: Callable[[Layer], Arguments] = lambda laye
         return lines + ([f"{indent}  outputs: {_flow(_names(block.outputs))}"] if block.outputs else [])
 
     lines = [f"version: {VERSION}"]
-    if spec.source:
-        lines.append(f"source: {_flow(_given({'model': spec.source.model, 'args': spec.source.args or None}))}")
+    for key, source in (("source", spec.source), ("captured_from", spec.captured_from)):
+        if source:
+            lines.append(f"{key}: {_flow({name: value for name, value in vars(source).items() if value})}")
     if spec.plugins:
         lines.append(f"plugins: {_flow(spec.plugins)}")
     described = {name: _input_fields(given) | _state_fields(spec, name) for name, given in spec.inputs.items()}
@@ -86,19 +87,33 @@ def save(spec: Spec, path: Path, force: bool) -> None:
 
     def arguments_of(layer: Layer) -> Arguments:
         given = layer.arguments
-        if layer.type != "tensor" or "dtype" not in given or np.size(given.get("data", 0)) <= _LONGEST_INLINE_CONSTANT:
+        if not is_large_constant(layer):
             return given
         key = f"constant_{len(constants)}"
         constants[key] = np.array(given["data"], given["dtype"])
         return {"file": constants_path.name, "key": key}
 
-    text = to_yaml(spec, arguments_of)
+    text = to_yaml(_moved_to(spec, path.parent), arguments_of)
     check_destinations([path, constants_path], [], lambda _: False)
     stamps.check_replaceable(path, force)
     with staging() as stage:
         stage(path).write_text(stamps.stamped(text), encoding="utf-8")
         if constants:
             np.savez_compressed(stage(constants_path), **constants)
+
+
+def _moved_to(spec: Spec, folder: Path) -> Spec:
+    """The spec with the Python files that it names as paths from `folder`."""
+
+    def moved(name: str) -> str:
+        return seen_from(folder, str(spec.folder / name)) if name.endswith(".py") else name
+
+    sources = {
+        key: replace(source, model=moved(source.location) + source.model.removeprefix(source.location))
+        for key in ("source", "captured_from")
+        if (source := getattr(spec, key))
+    }
+    return replace(spec, plugins=list(map(moved, spec.plugins)), **sources)
 
 
 def _given(fields: Arguments) -> Arguments:
