@@ -30,6 +30,7 @@ _INEXACT = {
     *("mean", "sum", "cumsum", "std", "var", "linalg_vector_norm", "avg_pool2d", "native_layer_norm"),
     *("addmm", "mm", "bmm", "div", "pow", "tanh", "tanh_", "sigmoid", "silu", "_softmax"),
 }
+_MAY_SKIP_NAN = {"amax": -np.inf, "amin": np.inf}
 
 
 class Raised(Enum):
@@ -117,7 +118,11 @@ def distance(expected: Outcome, got: Outcome) -> float:
 
 
 class _Perturbation(TorchDispatchMode):
-    """Moves the results of inexact operators in their last bits. Python's own numbers stay exact."""
+    """Moves the results of inexact operators in their last bits. Python's own numbers stay exact.
+
+    It also takes the two liberties that docs/deployment.md gives the files: denormal numbers count as zero, and `amax`
+    and `amin` skip a NaN.
+    """
 
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -131,8 +136,15 @@ class _Perturbation(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: torch._ops.OpOverload, types: object, args: Sequence[object] = (), kwargs: dict | None = None
     ) -> object:
-        result = func(*args, **(kwargs or {}))
-        if func.overloadpacket.__name__ in _INEXACT:
+        name = func.overloadpacket.__name__
+        if name in _MAY_SKIP_NAN and args[0].is_floating_point():
+            args = (args[0].masked_fill(args[0].isnan(), _MAY_SKIP_NAN[name]), *args[1:])
+        torch.set_flush_denormal(True)
+        try:
+            result = func(*args, **(kwargs or {}))
+        finally:
+            torch.set_flush_denormal(False)
+        if name in _INEXACT:
             self.perturb_(result[0] if isinstance(result, tuple) else result)
         return result
 
