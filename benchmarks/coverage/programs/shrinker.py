@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 _BLOCKS = ("body", "orelse", "finalbody")
+Edit = tuple[str, int]  # It holds the text that is replaced, and the number of the replacement.
 
 
 def _functions(tree: ast.Module) -> list[ast.FunctionDef]:
@@ -17,8 +18,8 @@ def _nodes(tree: ast.Module) -> list[ast.AST]:
     return [node for function in _functions(tree) for node in ast.walk(function)]
 
 
-def _statement_edits(tree: ast.Module) -> Iterator[None]:
-    """Edits the tree, yields, and undoes the edit: a statement is deleted, or replaced by one of its own blocks."""
+def _statement_edits(tree: ast.Module) -> Iterator[Edit]:
+    """Makes each edit, yields it, and undoes it: a statement is deleted, or replaced by one of its own blocks."""
     for node in _nodes(tree):
         for field in _BLOCKS:
             block = getattr(node, field, None)
@@ -26,10 +27,10 @@ def _statement_edits(tree: ast.Module) -> Iterator[None]:
                 continue
             for index, statement in enumerate(block):
                 inner = [getattr(statement, name) for name in _BLOCKS if getattr(statement, name, None)]
-                for replacement in ([], *inner):
+                for number, replacement in enumerate(([], *inner)):
                     edited = block[:index] + replacement + block[index + 1 :]
                     setattr(node, field, edited or ([] if field == "orelse" else [ast.Pass()]))
-                    yield
+                    yield ast.unparse(statement), number
                     setattr(node, field, block)
 
 
@@ -51,14 +52,14 @@ def _operands(node: object) -> list[ast.expr]:
     return []
 
 
-def _expression_edits(tree: ast.Module) -> Iterator[None]:
+def _expression_edits(tree: ast.Module) -> Iterator[Edit]:
     """Like `_statement_edits`, but replaces a statement's value or condition by one of its operands."""
     for node in _nodes(tree):
         for field in ("value", "test", "left", "right"):
             expression = getattr(node, field, None)
-            for operand in _operands(expression):
+            for number, operand in enumerate(_operands(expression)):
                 setattr(node, field, operand)
-                yield
+                yield ast.unparse(expression), number
                 setattr(node, field, expression)
 
 
@@ -83,27 +84,30 @@ def _without_unused(tree: ast.Module) -> str:
     return ast.unparse(tree) + "\n"
 
 
-def _candidates(source: str, edits: Callable[[ast.Module], Iterator[None]]) -> list[str]:
+def _candidates(source: str, edits: Callable[[ast.Module], Iterator[Edit]]) -> list[tuple[str, Edit]]:
     """Returns the valid programs that one edit gives, the shortest first."""
-    tree, found = ast.parse(source), set()
-    for _ in edits(tree):
+    tree, found = ast.parse(source), []
+    for edit in edits(tree):
         try:
             candidate = _without_unused(tree)
             compile(candidate, "<candidate>", "exec")
         except SyntaxError:  # For instance, a `break` has lost its loop.
             continue
-        found.add(candidate)
-    return sorted((it for it in found if len(it) < len(source)), key=lambda it: (len(it), it))
+        if len(candidate) < len(source):
+            found.append((candidate, edit))
+    return sorted(found, key=lambda it: len(it[0]))
 
 
 def shrink(source: str, has_fault: Callable[[str], bool]) -> str:
     """Returns a program that has the fault, and that loses it with any one further edit."""
-    source, tried = ast.unparse(ast.parse(source)) + "\n", set()
+    source, failed = ast.unparse(ast.parse(source)) + "\n", set()
     while True:
-        for candidate in _candidates(source, _statement_edits) + _candidates(source, _expression_edits):
-            if candidate not in tried and has_fault(candidate):
+        candidates = _candidates(source, _statement_edits) + _candidates(source, _expression_edits)
+        # Each try costs a conversion, and an edit that has lost the fault once will probably lose it again.
+        for candidate, edit in sorted(candidates, key=lambda it: it[1] in failed):
+            if has_fault(candidate):
                 source = candidate
                 break
-            tried.add(candidate)
+            failed.add(edit)
         else:
             return source
