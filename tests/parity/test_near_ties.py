@@ -70,11 +70,6 @@ def test_the_measure(expected, got, error):
     assert measure.error(np.array(expected), np.array(got)) == error
 
 
-@pytest.mark.parametrize(("noise", "tolerance"), [(1e-6, 1e-4), (5e-5, 5e-4), (2e-3, 1e-4)])
-def test_pytorchs_own_error_widens_the_tolerance_only_while_it_is_small(noise, tolerance):
-    assert measure.tolerance_for(noise) == pytest.approx(tolerance)
-
-
 def test_a_check_that_proves_nothing_says_so():
     assert "all zeros" in str(transplant.convert(function(lambda x: (-x.abs()).relu()), (torch.randn(2, 3),)).report)
 

@@ -16,6 +16,7 @@ from transplant.parity import measure
 from transplant.parity.findings import Comparison
 from transplant.parity.judge import Judge
 from transplant.parity.measure import Verdict
+from transplant.parity.noise import Noise
 from transplant.reference.sample import Origin, Sample
 
 Shown = tuple[Sample, list[np.ndarray]]  # with the subject's outputs, in the original's axes
@@ -32,6 +33,7 @@ class Check:
         self.failed: Sample | None = None
         self._first: tuple[Sample, Shown | None] | None = None
         self._latest: Shown | None = None
+        self._seen_clearly: set[str] = set()
 
     @property
     def shown(self) -> Shown | None:
@@ -42,22 +44,39 @@ class Check:
         """A file that hides its choices comes with `stand_ins` for a sample that has a near-tie."""
         for sample in samples:
             comparisons = self._compare(sample)
-            if stand_ins and self._lost_to_near_tie(sample, comparisons):
-                for other in stand_ins(sample):
-                    if not self._lost_to_near_tie(other, instead := self._compare(other)):
-                        self.details.append(
-                            f"Not checked on {_described(sample)}: the original shows a near-tie there."
-                        )
-                        sample, comparisons = other, instead
-                        break
+            if (stand_ins or self.judge.has_hidden_choices) and self._lost_to_near_tie(sample, comparisons):
+                sample, comparisons = self._past_near_ties(sample, comparisons, stand_ins(sample) if stand_ins else ())
             self._add(comparisons)
             if not all(row.passed for row in comparisons):
                 self.failed = sample
                 return
 
+    def _past_near_ties(
+        self, tied: Sample, comparisons: list[Comparison], stand_ins: Iterable[Sample]
+    ) -> tuple[Sample, list[Comparison]]:
+        """Compares on other inputs; or, if near-ties spoil those too, allows for what flipped choices can change."""
+        for other in stand_ins:
+            if not self._lost_to_near_tie(other, instead := self._compare(other)):
+                self.details.append(f"Not checked on {_described(tied)}: the original shows a near-tie there.")
+                return other, instead
+        allowing = self._measured(tied, tied.expected, self._run(tied), self.judge.noise(tied, includes_flips=True))
+        if not all(row.passed for row in allowing):
+            return tied, comparisons
+        self.details.append(
+            f"On {_described(tied)}, it differs only where near-ties change the original's results too."
+        )
+        return tied, allowing
+
+    def drowned_outputs(self) -> list[str]:
+        """The outputs that rounding noise hides on every sample."""
+        drowned = {row.output for row in self.comparisons if row.is_drowned}
+        return [name for name in self.names if name in drowned and name not in self._seen_clearly]
+
     def _add(self, comparisons: list[Comparison]) -> None:
         """Of the calls in a stream, each output's worst stands for all."""
         for row in comparisons:
+            if not row.is_drowned:
+                self._seen_clearly.add(row.output)
             earlier = [other for other in self.comparisons if (other.sample, other.output) == (row.sample, row.output)]
             if earlier and row.sample.startswith("a stream"):
                 self.comparisons.remove(earlier[0])
@@ -127,21 +146,28 @@ class Check:
 
     def _compare(self, sample: Sample) -> list[Comparison]:
         got = self._run(sample)
-        comparisons = self._measured(sample, sample.expected, got)
+        comparisons = self._measured(sample, sample.expected, got, self.judge.noise(sample))
         if isinstance(got, str) or all(row.passed for row in comparisons):
             return comparisons
         if not (replay := self.judge.replayed(sample)):
             return comparisons
-        return [replace(row, near_ties=replay[1]) for row in self._measured(sample, replay[0], got)]
+        replayed = self._measured(sample, replay.expected, got, replay.noise)
+        return [replace(row, near_ties=replay.near_ties) for row in replayed]
 
-    def _measured(self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray] | str) -> list[Comparison]:
+    def _measured(
+        self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray] | str, noise: Noise
+    ) -> list[Comparison]:
         self._keep(sample, expected, got)
-        failed = [Verdict(math.inf, "", measure.TOLERANCE)] * len(expected)
-        verdicts = failed if isinstance(got, str) else self.judge.verdicts(sample, expected, got)
+        tolerance = self.judge.tolerance
+        if isinstance(got, str):
+            verdicts = [Verdict(math.inf, got, tolerance)] * len(expected)
+        else:
+            verdicts = measure.verdicts(expected, got, noise, tolerance)
         comparisons = []
         for index, (name, verdict) in enumerate(zip(self.names, verdicts, strict=True)):
-            error, problem = (math.inf, fault) if (fault := self._fault(got, index)) else verdict[:2]
-            comparisons.append(Comparison(self.subject, _described(sample), name, error, verdict.tolerance, 0, problem))
+            if fault := self._fault(got, index):
+                verdict = Verdict(math.inf, fault, tolerance)
+            comparisons.append(Comparison(self.subject, _described(sample), name, **verdict._asdict()))
         return comparisons
 
     def _fault(self, got: list[np.ndarray] | str, index: int) -> str:

@@ -20,6 +20,8 @@ from transplant.reference.program import Program, Values
 from transplant.reference.sample import Origin, Sample
 from transplant.reference.torch_forms import to_numpy
 
+_LARGE_NOISE = 1e-2
+
 
 def diagnose(oracle: Oracle, build: Build, sample: Sample, is_captured: bool) -> tuple[Node | None, str]:
     """The first layer that differs, where one does, and what to make of it."""
@@ -44,7 +46,7 @@ def diagnose(oracle: Oracle, build: Build, sample: Sample, is_captured: bool) ->
         return node, f"The first layer that fails in Keras is {node.title}: {first_line(problem)}"
     worst = max(lockstep.errors, key=lockstep.errors.__getitem__, default=None)
     differing = [node for node, error in lockstep.errors.items() if error > measure.TOLERANCE]
-    if all(node.is_discrete for node in differing) and (noise := max(oracle.noise(sample))) >= measure.LARGEST_NOISE:
+    if all(node.is_discrete for node in differing) and (noise := max(oracle.noise(sample))) >= _LARGE_NOISE:
         return None, (
             f"Each Keras layer matches on PyTorch's own inputs{', apart from its choices' * bool(differing)}, "
             f"but on {sample.label} PyTorch differs from itself by {noise:.1e} between float32 and float64, so nothing "

@@ -16,6 +16,7 @@ class Comparison:
     problem: str = ""
     agreement: float | None = None  # of a quantized file: the share of positions with PyTorch's top class
     limit: float | None = None  # of a quantized file's error, which is an rms
+    is_drowned: bool = False  # PyTorch's own rounding noise is about as large as the output, so the row proves nothing
 
     @property
     def passed(self) -> bool:
@@ -28,6 +29,8 @@ class Comparison:
             result += "" if self.agreement is None else f", top-1 agreement {self.agreement:.1%}"
         elif not self.problem:
             result += f" {'<=' if self.passed else '>'} {self.tolerance:.1e}"
+        if self.is_drowned:
+            result = "not compared, as the original's own rounding noise is too large there"
         ties = f", {self.near_ties} near-tie{'s' * (self.near_ties != 1)} replayed" if self.near_ties else ""
         return f"{self.output} on {self.sample}: {result}{ties}"
 

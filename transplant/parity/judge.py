@@ -2,15 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from transplant._support.types import Model
-from transplant.parity.measure import TOLERANCE, Verdict
+from transplant.parity.measure import TOLERANCE
+from transplant.parity.noise import Noise
 from transplant.reference.sample import Origin, Sample
 
 Axes = tuple[int, ...]
+
+
+class Replay(NamedTuple):
+    """The original's outputs with the Keras model's choices at near-ties."""
+
+    expected: list[np.ndarray]
+    noise: Noise
+    near_ties: int
 
 
 class Judge(ABC):
@@ -22,6 +31,7 @@ class Judge(ABC):
     output_dtypes: list[str]
     samples: list[Sample]  # the example comes first
     tolerance = TOLERANCE
+    has_hidden_choices = False  # inside a branch or a loop, where a replay cannot follow them
     draws = False  # random numbers
     state_count = 0  # of the last inputs, which the last outputs feed
 
@@ -42,7 +52,8 @@ class Judge(ABC):
     def sample(self, label: str, inputs: list[Any]) -> Sample: ...
 
     @abstractmethod
-    def verdicts(self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray]) -> list[Verdict]: ...
+    def noise(self, sample: Sample, includes_flips: bool = False) -> Noise:
+        """The original's rounding noise on that sample, which is measured on need."""
 
     @abstractmethod
     def shows_near_tie(self, sample: Sample) -> bool: ...
@@ -51,6 +62,6 @@ class Judge(ABC):
     def stand_ins(self, tied: Sample, may_shrink: bool) -> Iterator[Sample]:
         """Fresh samples to try in place of one with a near-tie."""
 
-    def replayed(self, sample: Sample) -> tuple[list[np.ndarray], int] | None:
-        """The original's outputs with the Keras model's choices at near-ties, and how many those were."""
+    def replayed(self, sample: Sample) -> Replay | None:
+        """Returns None where the model makes no choices, or where they cannot be followed."""
         return None

@@ -17,11 +17,12 @@ from transplant.export.fed_draws import fed_draws
 from transplant.export.runner import Runner, keras_runner
 from transplant.parity import measure
 from transplant.parity.judge import Judge
+from transplant.parity.noise import Arrays, Noise, magnitudes, shaken
 from transplant.reference.sample import Origin, Sample
 
-Arrays = list[np.ndarray]
 _LENGTHS = (32, 64, 224, 16, 256, 8, 512, 1)  # to try on free axes, where no example is given
 _ID_LIMITS = (1000, 100, 10)
+_JUMP = 1e-3  # of an output's largest magnitude; a shaken run that moves it further has flipped a choice
 
 
 class KerasJudge(Judge):
@@ -37,7 +38,7 @@ class KerasJudge(Judge):
             [tuple(range(x.ndim)) for x in side] for side in (model.inputs, model.outputs)
         )
         self._run: Runner = keras_runner(model)
-        self._shakings: dict[Sample, _Shaking] = {}
+        self._noise: dict[tuple[Sample, bool], Noise] = {}
         self.samples = [self.sample(*example) for example in examples] or [self._drawn_example()]
         example, self.output_dtypes = self.samples[0].inputs, [y.dtype.name for y in self.samples[0].expected]
         self.draws = not all(
@@ -62,19 +63,12 @@ class KerasJudge(Judge):
         with full_precision(), fed_draws():
             return Sample(label, inputs, self._run(inputs))
 
-    def verdicts(self, sample: Sample, expected: Arrays, got: Arrays) -> list[measure.Verdict]:
-        shaking = self._shakings.setdefault(sample, _Shaking(self.model, sample))
-
-        def widened() -> list[float]:  # a shake is four roundings
-            return [measure.tolerance_for(measure.error(*pair) / 4) for pair in shaking.usual_and_shaken()]
-
-        return measure.verdicts(expected, got, widened, shaking, self.tolerance)
+    def noise(self, sample: Sample, includes_flips: bool = False) -> Noise:
+        return self._noise.setdefault((sample, includes_flips), _KerasNoise(self.model, sample, includes_flips))
 
     def shows_near_tie(self, sample: Sample) -> bool:
-        shaking = _Shaking(self.model, sample)
-        return any(
-            measure.error(*pair) > measure.LARGEST_NOISE for _ in range(4) for pair in shaking.usual_and_shaken()
-        )
+        noise = _KerasNoise(self.model, sample, includes_flips=True)
+        return any(measure.error(*pair) > _JUMP for _ in range(4) for pair in noise.usual_and_rerun())
 
     def stand_ins(self, tied: Sample, may_shrink: bool) -> Iterator[Sample]:
         return filter(None, (self._like("other inputs", tied.inputs, 0, 0) for _ in range(8)))
@@ -127,17 +121,20 @@ class KerasJudge(Judge):
         return sample
 
 
-class _Shaking(measure.Shaking):
-    def __init__(self, model: keras.Model, sample: Sample) -> None:
-        super().__init__()
-        self.model, self.sample, self.random = model, sample, np.random.default_rng(0)
+class _KerasNoise(Noise):
+    """Runs a Keras model again with each layer's result shaken. It cannot see the choices inside its layers."""
 
-    def usual_and_shaken(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def __init__(self, model: keras.Model, sample: Sample, includes_flips: bool) -> None:
+        super().__init__()
+        self.model, self.sample, self.includes_flips = model, sample, includes_flips
+        self._seeds = itertools.count()
+
+    def usual_and_rerun(self) -> list[tuple[np.ndarray, np.ndarray]]:
         try:
             with full_precision(), fed_draws():
                 outputs = self._call(self.model)([self._shaken(tf.constant(x)) for x in self.sample.inputs])
         except tf.errors.OpError:
-            outputs = self.sample.expected
+            return []
         return list(zip(self.sample.expected, map(np.asarray, keras.tree.flatten(outputs)), strict=True))
 
     def _call(self, layer: keras.Layer) -> Callable[..., object]:
@@ -146,8 +143,7 @@ class _Shaking(measure.Shaking):
         return lambda *args, **kwargs: keras.tree.map_structure(self._shaken, layer(*args, **kwargs))
 
     def _shaken(self, tensor: tf.Tensor) -> tf.Tensor:
-        if getattr(tensor, "dtype", None) != tf.float32 or np.array_equal(tensor, np.round(tensor)):
-            return tensor  # masks and counts are exact
-        sizes = np.nan_to_num(np.abs(tensor), posinf=0)
-        noise = self.random.standard_normal(sizes.shape) * (sizes + np.median(sizes) / 4) * measure.SHAKE
-        return tensor + np.asarray(noise, "float32")
+        if getattr(tensor, "dtype", None) != tf.float32 or not np.size(tensor):
+            return tensor
+        array = np.asarray(tensor)
+        return tf.constant(shaken(array, next(self._seeds), floor=float(np.median(magnitudes(array)))))

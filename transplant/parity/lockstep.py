@@ -10,6 +10,7 @@ from transplant.build.builder import Build
 from transplant.export.fed_draws import fed_draws
 from transplant.ir import Node, Value
 from transplant.parity import measure
+from transplant.parity.rounding import Rounding, jumps
 from transplant.reference.program import Program, Values
 from transplant.reference.samples import Tensors
 from transplant.reference.torch_forms import from_numpy, to_numpy
@@ -21,9 +22,12 @@ class Lockstep:
     """After `run`, `errors` holds each layer's error and `near_ties` the choices that PyTorch took over from Keras.
 
     With `isolate`, every Keras layer is fed PyTorch's own inputs, so that an error is that layer's own.
+    With `rounding`, a choice is also taken over where its input is beyond the tolerance, but within the noise.
     """
 
-    def __init__(self, program: Program, build: Build, isolate: bool = False) -> None:
+    def __init__(self, program: Program, build: Build, isolate: bool = False, rounding: Rounding | None = None) -> None:
+        self.rounding = rounding
+        self.adopted: Values = {}  # the results that hold choices of Keras
         self.program, self.build, self.isolate = program, build, isolate
         self.errors: dict[Node, float] = {}
         self.near_ties = 0
@@ -66,14 +70,15 @@ class Lockstep:
                 self._keras.pop(id(tensor), None)
 
     def _adopt_choices(self, node: Node, values: Values) -> None:
-        """Lets PyTorch's operator choose on Keras' input, where that equals its own within the tolerance.
+        """Lets PyTorch's operator choose on Keras' input, where that equals its own up to rounding.
 
-        Another choice is then possible only between candidates that are equal within the tolerance, and a wrong
+        Another choice is then possible only between candidates that are equal up to rounding, and a wrong
         rule for ties in Keras still shows, because the rule remains PyTorch's.
         """
         read = [ref for ref in node.operands() if not self.build.values[ref].is_stored]
         theirs = {ref: self._read(ref) for ref in read}
-        if not measure.agree([to_numpy(values[ref]) for ref in theirs], list(theirs.values())):
+        error = max((measure.error(to_numpy(values[ref]), array) for ref, array in theirs.items()), default=0.0)
+        if error > measure.TOLERANCE and not self._is_noise(node, error):
             return
         results = self.program.call(node, lambda ref: from_numpy(theirs[ref]) if ref in theirs else values[ref])
         if node.form.mapping.open_ties and len(node.outputs) > 1:
@@ -83,11 +88,15 @@ class Lockstep:
             own = values[ref]
             if own.shape != result.shape:
                 self.near_ties += 1
-                values[ref] = result
-            elif only_floats or not result.is_floating_point():
-                jumped = _jumps(own, result)
+                values[ref] = self.adopted[ref] = result
+            elif (only_floats or not result.is_floating_point()) and (jumped := jumps(own, result)).any():
                 self.near_ties += int(jumped.sum())
-                values[ref] = torch.where(jumped, result, own)
+                values[ref] = self.adopted[ref] = torch.where(jumped, result, own)
+
+    def _is_noise(self, node: Node, error: float) -> bool:
+        if self.rounding is None or error > measure.MAX_CLEAR_ALLOWANCE:
+            return False
+        return error <= measure.NOISE_FACTOR * self.rounding.operand_noise(node)
 
     def _equally_right(self, node: Node, candidates: torch.Tensor, results: list[torch.Tensor]) -> torch.Tensor:
         """Keras' indices where they are distinct and pick exactly the values that PyTorch picks, else PyTorch's."""
@@ -112,31 +121,30 @@ class Lockstep:
         return value.view_of(np.asarray(self._keras[id(value.source)].numpy()))
 
 
-def _jumps(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-    if not before.is_floating_point() or not before.numel():
-        return before != after
-    return (before - after).abs() > measure.TOLERANCE * before.nan_to_num(0, 0, 0).abs().max()
-
-
 @torch.no_grad()
-def shows_near_tie(program: Program, inputs: Tensors) -> bool:
+def shows_near_tie(program: Program, inputs: Tensors, rounding: Rounding) -> bool:
     """Whether some choice in PyTorch changes when its input moves by a rounding error."""
     found, generator = False, torch.Generator().manual_seed(0)
 
-    def nudged(tensor: torch.Tensor) -> torch.Tensor:
+    def nudged(tensor: torch.Tensor, share: float) -> torch.Tensor:
         if not tensor.is_floating_point():
             return tensor
         # Equal values get equal nudges, so that exact ties, which are no near-ties, stay ties.
         distinct, places = tensor.unique(return_inverse=True)
-        scale = distinct.nan_to_num(0, 0, 0).abs().max() * measure.TOLERANCE / 10 if len(distinct) else 0
+        scale = distinct.nan_to_num(0, 0, 0).abs().max() * share if len(distinct) else 0
         return (distinct + scale * (distinct != 0) * (2 * torch.rand(len(distinct), generator=generator) - 1))[places]
 
     def observe(node: Node, values: Values) -> None:
         nonlocal found
-        for _ in range(4 if node.is_discrete and not found else 0):
-            results = program.call(node, lambda ref: nudged(values[ref]))
+        if found or not node.is_discrete:
+            return
+        share = max(measure.TOLERANCE / 10, rounding.operand_noise(node))
+        for _ in range(4):
+            results = program.call(node, lambda ref: nudged(values[ref], share))
             pairs = [(values[ref], result) for ref, result in zip(node.outputs, results, strict=False)]
-            found = found or any(own.shape != new.shape or bool(_jumps(own, new).any()) for own, new in pairs)
+            found = found or any(
+                own.shape != new.shape or bool(jumps(own, new, 10 * share).any()) for own, new in pairs
+            )
 
     program.run(inputs, observe)
     return found

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +14,19 @@ from transplant.parity import measure
 from transplant.parity.rounding import Rounding
 from transplant.reference import samples
 from transplant.reference.program import Mode, Program
-from transplant.reference.sample import Origin, Sample
+from transplant.reference.sample import Origin, Sample, outputs_without_numbers
 from transplant.reference.samples import Sizes, Tensors
 from transplant.reference.torch_forms import dtype_name, to_numpy
 from transplant.spec.model import Input, axis_sizes
+
+_MAX_FLOAT32_LOSS = 1e-3  # beyond this, a float64 model needs its precision
+# Tried on the example's floats when an output holds no number to compare, as after the logarithm of signed noise.
+_RESCUES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "made positive": torch.abs,
+    "squeezed into (0, 1)": torch.sigmoid,
+    "scaled down": lambda x: x / 100,
+    "scaled up": lambda x: x * 30,
+}
 
 
 class Oracle:
@@ -37,7 +46,7 @@ class Oracle:
         self.samples: list[Sample] = []
         self.notes: list[str] = []
         self._noise: dict[Sample, list[float]] = {}
-        self._rounding: dict[Sample, Rounding] = {}
+        self._rounding: dict[tuple[Sample, bool], Rounding] = {}
 
     @property
     def description(self) -> str:
@@ -92,6 +101,7 @@ class Oracle:
         sizes = axis_sizes(self.inputs)
         if fresh := self.draw("fresh inputs", sizes):
             self.samples.append(fresh)
+        self._find_finite_outputs()
         self.note_weak_checks(names[: len(names) - len(start)], fresh)
         unmoved = set(sizes)
         for candidate in samples.other_sizes(self.inputs):
@@ -103,6 +113,19 @@ class Oracle:
             self.notes.append(
                 f"'{axis}' is checked at {sizes[axis]} only: PyTorch accepted no other size that was tried."
             )
+
+    def _find_finite_outputs(self) -> None:
+        """Adds variants of the example as samples, if they give finite numbers in an output that has had none."""
+        example = self.samples[0]
+        for label, change in _RESCUES.items():
+            lacking = outputs_without_numbers(self.samples)
+            if not lacking or not any(x.is_floating_point() for x in example.inputs):
+                return
+            inputs = [change(x) if x.is_floating_point() else x for x in example.inputs]
+            with contextlib.suppress(SpecError):
+                sample = Sample(f"the example, {label}", inputs, self.run(inputs), Origin.DRAWN)
+                if outputs_without_numbers([*self.samples, sample]) != lacking:
+                    self.samples.append(sample)
 
     def typed(self, origin: object, tensors: Tensors) -> Tensors:
         """In the dtypes that the model takes, where that loses nothing but float precision."""
@@ -155,17 +178,25 @@ class Oracle:
         return self._noise[sample]
 
     def tolerances(self, sample: Sample) -> list[float]:
-        return [measure.tolerance_for(noise) for noise in self.noise(sample)]
+        """For each output, how far float32 may be from a model that computes in float64."""
+        return [
+            max(self.tolerance, measure.NOISE_FACTOR * noise) if noise < _MAX_FLOAT32_LOSS else self.tolerance
+            for noise in self.noise(sample)
+        ]
 
-    def judge(
-        self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray], tolerance: float = measure.TOLERANCE
-    ) -> list[measure.Verdict]:
-        """Each output's error, with each number on the scale of its part. What rounding can do is measured on need."""
-        rounding = self._rounding.setdefault(sample, Rounding(self.program, sample.inputs))
-        return measure.verdicts(expected, got, lambda: self.tolerances(sample), rounding, tolerance)
+    def rounding(self, sample: Sample, includes_flips: bool = False) -> Rounding:
+        """The sample's rounding noise, which is kept for the next model or file that is checked on it."""
+        fresh = Rounding(self.program, sample.inputs, includes_flips=includes_flips)
+        return self._rounding.setdefault((sample, includes_flips), fresh)
+
+    def judge(self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray]) -> list[measure.Verdict]:
+        """Each output's verdict at the default tolerance: capture's decisions do not depend on the user's."""
+        return measure.verdicts(expected, got, self.rounding(sample), measure.TOLERANCE)
 
     def agrees(self, sample: Sample, got: list[np.ndarray]) -> bool:
-        return len(got) == len(sample.expected) and all(row.passed for row in self.judge(sample, sample.expected, got))
+        if len(got) != len(sample.expected):
+            return False
+        return all(row.passed and not row.is_drowned for row in self.judge(sample, sample.expected, got))
 
     def spec_agrees(self, sample: Sample) -> bool | None:
         """Whether the spec, run in PyTorch, gives what the original gave; None where it does not run."""
@@ -185,7 +216,7 @@ class Oracle:
         for index, name in enumerate(names):
             seen = [sample.expected[index] for sample in self.samples]
             if not any(np.isfinite(output).any() for output in seen):
-                self.notes.append(f"The check proves nothing about '{name}': it holds no finite value.")
+                self.notes.append(f"The check proves nothing about '{name}': it holds no finite number.")
             elif not any(output.any() for output in seen):
                 self.notes.append(f"The check proves nothing about '{name}': it is all zeros.")
             elif other and np.array_equal(example.expected[index], other.expected[index]):

@@ -7,10 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from transplant.build.builder import Build
-from transplant.parity.judge import Judge
+from transplant.errors import TransplantError
+from transplant.parity import measure
+from transplant.parity.judge import Judge, Replay
 from transplant.parity.lockstep import Lockstep, shows_near_tie
-from transplant.parity.measure import Verdict
 from transplant.parity.oracle import Oracle
+from transplant.parity.rounding import Rounding
 from transplant.reference.sample import Sample
 from transplant.reference.torch_forms import to_numpy
 
@@ -24,6 +26,7 @@ class TorchJudge(Judge):
         self.oracle, self.build, self.samples, self.draws = oracle, build, oracle.samples, oracle.program.draws
         self.model, self.input_axes, self.output_axes = build.model, build.input_axes, build.output_axes
         self.tolerance = oracle.tolerance
+        self.has_hidden_choices = any(node.bodies and node.is_discrete for node in oracle.program.nodes)
         self.state_count = len(oracle.program.graph.state)
         self.output_dtypes = [y.dtype for y in build.model.outputs]
 
@@ -33,18 +36,33 @@ class TorchJudge(Judge):
     def sample(self, label: str, inputs: list[Tensor]) -> Sample:
         return Sample(label, inputs, self.oracle.run(inputs))
 
-    def verdicts(self, sample: Sample, expected: list[np.ndarray], got: list[np.ndarray]) -> list[Verdict]:
-        return self.oracle.judge(sample, expected, got, self.tolerance)
+    def noise(self, sample: Sample, includes_flips: bool = False) -> Rounding:
+        return self.oracle.rounding(sample, includes_flips)
 
     def shows_near_tie(self, sample: Sample) -> bool:
-        return self.oracle.program.has_choices and shows_near_tie(self.oracle.program, sample.inputs)
+        return self.oracle.program.has_choices and shows_near_tie(
+            self.oracle.program, sample.inputs, self.noise(sample)
+        )
 
     def stand_ins(self, tied: Sample, may_shrink: bool) -> Iterator[Sample]:
         return self.oracle.stand_ins(tied, may_shrink)
 
-    def replayed(self, sample: Sample) -> tuple[list[np.ndarray], int] | None:
-        if self.oracle.program.has_choices and self.oracle.spec_agrees(sample):
-            lockstep = Lockstep(self.oracle.program, self.build)
-            with contextlib.suppress(Exception):
-                return lockstep.run(sample.inputs), lockstep.near_ties
-        return None
+    def replayed(self, sample: Sample) -> Replay | None:
+        program = self.oracle.program
+        if not program.has_choices or not self._graph_is_the_original(sample):
+            return None
+        lockstep = Lockstep(program, self.build, rounding=self.noise(sample))
+        try:
+            expected = lockstep.run(sample.inputs)
+        except Exception:  # a Keras layer fails, which the diagnosis will name
+            return None
+        noise = Rounding(program, sample.inputs, lockstep.adopted) if lockstep.adopted else self.noise(sample)
+        return Replay(expected, noise, lockstep.near_ties)
+
+    def _graph_is_the_original(self, sample: Sample) -> bool:
+        """A replay runs the graph in the original's place, so the two must agree first."""
+        rounding = self.noise(sample)
+        with contextlib.suppress(TransplantError):
+            if all(row.passed for row in measure.verdicts(sample.expected, rounding.usual, rounding, self.tolerance)):
+                return True
+        return bool(self.oracle.spec_agrees(sample))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,12 +20,14 @@ from transplant.export.fed_draws import fed_draws
 from transplant.export.options import Options, Pixels, Signature
 from transplant.export.runner import Run, fits, in_four_axes, keras_runner, names_of
 from transplant.parity.check import Check
+from transplant.parity.findings import Comparison
 from transplant.parity.judge import Judge
-from transplant.reference.sample import Origin, Sample
+from transplant.reference.sample import Origin, Sample, outputs_without_numbers
 from transplant.report.report import Report
 
 _log = logging.getLogger("transplant")
 _MOST_MEASURED = 8  # calibration samples, on which a quantized file is compared with the original
+_REAL_INPUTS = "Give a realistic example, a 'range' in the config, or your own inputs with --inputs."
 
 Blame = Callable[[Callable[[Run], bool]], str]  # given a judge, names the step that made a file wrong
 Shapes = Sequence[Sequence[int | None]]
@@ -94,6 +97,7 @@ class Checker:
             runner = keras_runner(runner.model, *self._names, as_graph=True)
         check = Check(name, runner, self.judge, may_be_int32)
         check.details += details
+        self._require_numbers(check, usable)
         if self.judge.draws and runner.model is None and not is_fed:
             check.of_shapes(usable)
             if check.failed:
@@ -106,6 +110,7 @@ class Checker:
         check.exact(usable, stand_ins if runner.model is None else None)
         if check.failed:
             raise self._failure(check, check.failed, runner.model, blame)
+        self._require_clear_outputs(check)
         return check
 
     def passed_with_state_inside(
@@ -120,6 +125,7 @@ class Checker:
 
         check = Check(name, run, self.judge, options.int32)
         check.details += details
+        self._require_numbers(check, self.judge.stream)
         for _ in range(2):
             if options.error_limit is None:
                 check.exact(self.judge.stream)
@@ -129,7 +135,51 @@ class Checker:
             if not all(row.passed for row in check.comparisons):
                 raise Checker._failure(self, check, self.judge.stream[0], None, None)
             runner.reset()
+        self._require_clear_outputs(check)
         return check
+
+    def _require_numbers(self, check: Check, samples: list[Sample]) -> None:
+        """Fails if an output holds only NaN and infinity on every sample, or if all outputs are always empty."""
+        count = len(check.names) - self.judge.state_count
+        lacking = [index for index in outputs_without_numbers(samples) if index < count]
+        if not_finite := [index for index in lacking if any(sample.expected[index].size for sample in samples)]:
+            raise self._nothing_compared(
+                check,
+                [check.names[index] for index in not_finite],
+                "holds only NaN or infinity",
+                f"Check that the weights are finite, and that the inputs are valid. {_REAL_INPUTS} An output that "
+                "you do not need can be left out, with --outputs.",
+            )
+        if lacking and len(lacking) == count:
+            advice = f"The model must find something, as a detector does in a photograph. {_REAL_INPUTS}"
+            raise self._nothing_compared(check, check.names[:count], "is empty", advice)
+
+    def _require_clear_outputs(self, check: Check) -> None:
+        if drowned := check.drowned_outputs():
+            advice = (
+                f"The model magnifies rounding, as an untrained one often does: load trained weights. {_REAL_INPUTS}"
+            )
+            raise self._nothing_compared(check, drowned, "is drowned in its own rounding noise", advice)
+
+    def _nothing_compared(self, check: Check, outputs: list[str], cause: str, advice: str) -> ParityError:
+        for name in outputs:
+            problem = f"the original's output {cause}"
+            check.comparisons.append(
+                Comparison(check.subject, "every input", name, math.inf, self.judge.tolerance, problem=problem)
+            )
+        return self.refusal(
+            check,
+            f"Nothing could be compared in '{outputs[0]}': on every input that was tried, the original's output "
+            f"{cause}. {advice}",
+        )
+
+    def refusal(self, check: Check, explanation: str) -> ParityError:
+        """The error for a failed check whose cause is known, so that no layer needs to be searched for."""
+        report = replace(
+            self.report, comparisons=[], details={}, gradients=[], diagnosis=f"Parity failed. {explanation}"
+        )
+        self.record(check, report)
+        return ParityError(str(report), report)
 
     def measured_samples(self, calibration: Sequence[Inputs], shapes: Shapes) -> list[Sample]:
         """Real inputs where there are any: a file that was calibrated on them may clip the noise that we draw."""
@@ -142,13 +192,11 @@ class Checker:
     def _check_quantized(self, check: Check, usable: list[Sample], measured: list[Sample], limit: float) -> None:
         check.quantized(measured, limit)
         if check.failed:
-            report = replace(self.report, comparisons=[], details={}, gradients=[])
-            report.diagnosis = (
-                f"Parity failed. {check.subject} loses more to quantization than the limit of {limit:g}, so it is not "
-                "kept. Choose a mode with more bits, calibrate on inputs like the real ones, or raise --max-error."
+            raise self.refusal(
+                check,
+                f"{check.subject} loses more to quantization than the limit of {limit:g}, so it is not "
+                "kept. Choose a mode with more bits, calibrate on inputs like the real ones, or raise --max-error.",
             )
-            self.record(check, report)
-            raise ParityError(str(report), report)
         if measured[0] not in usable and (
             clipped := [row for row in check.losses(usable[:1], limit) if not row.passed]
         ):

@@ -16,7 +16,8 @@ from transplant._support.trees import as_list
 from transplant.errors import TransplantError
 from transplant.export.options import SERVING, Names, Wishes
 from transplant.export.runner import fits, names_of
-from transplant.parity.keras_judge import Arrays, KerasJudge
+from transplant.parity.keras_judge import KerasJudge
+from transplant.parity.noise import Arrays
 from transplant.pipeline.calibration import read_samples
 from transplant.pipeline.checker import Checker
 from transplant.pipeline.saving import Part, Saving

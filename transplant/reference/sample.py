@@ -1,5 +1,6 @@
 """One set of inputs, with the outputs that are right for it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -20,3 +21,9 @@ class Sample:
     inputs: list[Any]  # as the original takes them: PyTorch's tensors in its axes, or arrays for a Keras model
     expected: list[np.ndarray]
     origin: Origin = Origin.GIVEN
+
+
+def outputs_without_numbers(samples: Sequence[Sample]) -> list[int]:
+    """Returns the indices of the outputs that hold no finite number in any of the samples."""
+    outputs = zip(*(sample.expected for sample in samples), strict=False)
+    return [index for index, seen in enumerate(outputs) if not any(np.isfinite(array).any() for array in seen)]

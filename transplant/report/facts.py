@@ -20,6 +20,7 @@ def to_json(report: Report) -> str:
     facts = {
         "version": VERSION,
         "passed": report.passed,
+        "tolerance": report.tolerance,
         "oracle": report.oracle,
         "ports": [asdict(port) for port in report.ports],
         "outputs": report.outputs,

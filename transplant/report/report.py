@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from transplant._support.versions import newer_than_tested
 from transplant.parity.findings import Comparison, GradientError, LayerError
-from transplant.parity.measure import TOLERANCE
+from transplant.parity.measure import NOISE_FACTOR, TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,8 @@ class Report:
             verdict = "matches" if own[0].tolerance is not None else "quantized, so not exact"
             lines.append(f"{subject}: {verdict if all(row.passed for row in own) else 'DIFFERS'}")
             lines += [f"  {line}" for line in (*own, *self.details.get(subject, []))]
+        if any(row.passed and (row.tolerance or 0) > self.tolerance for row in self.comparisons):
+            lines.append(f"A limit above {self.tolerance:g} is {NOISE_FACTOR} times the original's own rounding noise.")
         if self.has_choices:
             lines.append(f"Near-ties replayed: {self.near_ties}.")
         lines += self._gradient_lines() if self.gradients else []
