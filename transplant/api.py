@@ -231,6 +231,7 @@ def export_model(
     keep_float: Sequence[str] = (),
     min_runtime: str | None = None,
     labels: Sequence[str] | PathLike | None = None,
+    gpu_precision: str | None = None,
     example_inputs: object = None,
     seed: int = 0,
     tolerance: float | None = None,
@@ -263,6 +264,7 @@ def export_model(
         keep_float,
         min_runtime,
         labels,
+        gpu_precision,
     )
     return export_keras(model, list(map(Path, paths)), wishes, examples, calibration, seed=seed, tolerance=tolerance)
 

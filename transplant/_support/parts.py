@@ -43,17 +43,17 @@ def parts_of(tensor: np.ndarray, unsliced: Container[int] = ()) -> list[np.ndarr
         )
         ordered, remaining = np.sort(levels[levels > 0]), rest
         for rank in np.flatnonzero(ordered[1:] > _GAP * ordered[:-1])[::-1]:
-            if rank + 1 >= levels.size / 32 and not _are_probabilities(tensor[remaining]):  # fewer are dead channels
+            if rank + 1 >= levels.size / 32 and not are_probabilities(tensor[remaining]):  # fewer are dead channels
                 found += [remaining & (levels > ordered[rank]), remaining := remaining & (levels <= ordered[rank])]
     return found
 
 
+def rms(numbers: np.ndarray) -> float:
+    return math.sqrt(np.square(np.abs(numbers), dtype="float64").sum() / max(numbers.size, 1))
+
+
 def rms_error(expected: np.ndarray, got: np.ndarray, parts: list[np.ndarray]) -> float:
     """The rms of the difference over the rms of what is expected, in the part where that is largest."""
-
-    def rms(numbers: np.ndarray) -> float:
-        return math.sqrt(np.square(np.abs(numbers), dtype="float64").sum())
-
     with np.errstate(all="ignore"):
         errors = [rms(got[part] - expected[part]) / max(rms(expected[part]), 1e-30) for part in parts]
     return float(np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max())
@@ -87,5 +87,5 @@ def _others(tensor: np.ndarray, axis: int) -> tuple[int, ...]:
     return tuple(other for other in range(tensor.ndim) if other != axis)
 
 
-def _are_probabilities(numbers: np.ndarray) -> bool:
+def are_probabilities(numbers: np.ndarray) -> bool:
     return numbers.dtype.kind == "f" and bool(((numbers >= 0) & (numbers <= 1)).all())

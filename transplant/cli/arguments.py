@@ -198,6 +198,11 @@ def _add_saving(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--io-dtype", choices=["int8", "uint8"], help="for an int8 file's inputs and outputs")
     parser.add_argument("--keep-float", **_NAMES, help="layers or modules that are not quantized")
     parser.add_argument("--target", choices=["cpu", "gpu", "micro"], help="write the file for that hardware")
+    parser.add_argument(
+        "--gpu-precision",
+        choices=["float16", "float32"],
+        help="what the app will run a --target gpu file in (default: float16, which also checks float32)",
+    )
     parser.add_argument("--min-runtime", metavar="VERSION", help="the oldest TensorFlow Lite to open it, such as 2.14")
     parser.add_argument("--labels", type=Path, metavar="FILE", help="the classes' names, one a line, for the metadata")
     parser.add_argument(

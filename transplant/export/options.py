@@ -31,11 +31,24 @@ class Target(StrEnum):
     MICRO = "micro"
 
 
+class GpuPrecision(StrEnum):
+    FLOAT16 = "float16"  # the accelerator's default
+    FLOAT32 = "float32"
+
+
 DEVICES = (Target.GPU, Target.MICRO)  # whose runtimes take only static shapes, few operators and no int64
 CALIBRATED = (Quantization.INT8, Quantization.INT16X8)  # they round the activations too
 
 # For each mode, the rms error that only a ruined file exceeds.
 _DEFAULT_LIMITS = dict.fromkeys(Quantization, 0.3) | {Quantization.FLOAT16: 0.05, Quantization.INT4: 0.6}
+_GPU_FLOAT32_LIMIT = 0.01  # beyond it, the accelerator or its driver computes something else
+
+
+class Limits(NamedTuple):
+    """What a file that is not exact may lose."""
+
+    rms: float  # the error over the rms of the original's output
+    judges_use: bool = True  # by the variation between inputs and by top classes, and state only by its effect
 
 
 class Pixels(NamedTuple):
@@ -63,7 +76,7 @@ class Options:
         int32: Inputs and outputs that are int64 in the Keras model are int32 in the file.
         state: The starting values of the last inputs, which the file then keeps inside and feeds from the last outputs.
         metadata: What the file stores beside the model, by name.
-        target, io_dtype, keep_float, min_runtime: As in `Result.save`.
+        target, io_dtype, keep_float, min_runtime, gpu_precision: As in `Result.save`.
         labels: The names of the classes.
         pixels: By the place of each input that is known to be a picture.
         trials: Inputs like the calibration's, on which a file's error and its largest numbers are measured.
@@ -87,6 +100,7 @@ class Options:
     pixels: Mapping[int, Pixels] = field(default_factory=dict)
     trials: Sequence[Sequence[np.ndarray]] = ()
     has_trained_scales: bool = False
+    gpu_precision: GpuPrecision | None = None
 
     @property
     def unrolls(self) -> bool:
@@ -94,9 +108,16 @@ class Options:
         return self.target in DEVICES or (self.quantize in CALIBRATED and self.static_shapes is not None)
 
     @property
-    def error_limit(self) -> float | None:
+    def limits(self) -> Limits | None:
         """None for a file that must be exact."""
-        return _DEFAULT_LIMITS[self.quantize] if self.quantize and self.max_error is None else self.max_error
+        if self.max_error is not None:
+            return Limits(self.max_error, judges_use=False)
+        return Limits(_DEFAULT_LIMITS[self.quantize]) if self.quantize else None
+
+    def limits_on_gpu(self, precision: GpuPrecision, tolerance: float) -> Limits:
+        if precision == GpuPrecision.FLOAT32 or self.max_error is not None:
+            return self.limits or Limits(max(_GPU_FLOAT32_LIMIT, tolerance))
+        return Limits(_DEFAULT_LIMITS[Quantization.INT8])
 
 
 class Signature(NamedTuple):
@@ -129,6 +150,7 @@ class Wishes:
     keep_float: Sequence[str] = ()
     min_runtime: str | None = None
     labels: Sequence[str] | str | os.PathLike[str] | None = None
+    gpu_precision: str | None = None
 
     @property
     def is_static(self) -> bool:
@@ -157,6 +179,7 @@ class Wishes:
             io_dtype=self.io_dtype,
             keep_float=as_list(self.keep_float),
             min_runtime=self.min_runtime,
+            gpu_precision=cast(GpuPrecision | None, self.gpu_precision),
             labels=None if self.labels is None else _labels(self.labels),
         )
 

@@ -1,17 +1,14 @@
 """Compares a model, or a file as its own runtime runs it, with the original."""
 
-import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from transplant._support.backend import full_precision
-from transplant._support.parts import loss
 from transplant.errors import first_line
-from transplant.export.runner import Run, in_four_axes, names_of
+from transplant.export.runner import Run, in_four_axes
 from transplant.parity import measure
 from transplant.parity.findings import Comparison
 from transplant.parity.judge import Judge
@@ -26,10 +23,11 @@ class Check:
     """One subject's comparisons. `failed` is the first sample on which it differs."""
 
     def __init__(self, subject: str, runner: Run, judge: Judge, may_be_int32: bool = False) -> None:
-        self.subject, self.runner, self.judge, self.names = subject, runner, judge, names_of(judge.model).outputs
+        self.subject, self.runner, self.judge, self.names = subject, runner, judge, judge.output_names
         self.may_be_int32 = may_be_int32  # where the Keras model gives int64
         self.comparisons: list[Comparison] = []
         self.details: list[str] = []
+        self.missed_target = ""  # why a file for a device was not run there
         self.failed: Sample | None = None
         self._first: tuple[Sample, Shown | None] | None = None
         self._latest: Shown | None = None
@@ -57,14 +55,12 @@ class Check:
         """Compares on other inputs; or, if near-ties spoil those too, allows for what flipped choices can change."""
         for other in stand_ins:
             if not self._lost_to_near_tie(other, instead := self._compare(other)):
-                self.details.append(f"Not checked on {_described(tied)}: the original shows a near-tie there.")
+                self.details.append(f"Not checked on {described(tied)}: the original shows a near-tie there.")
                 return other, instead
         allowing = self._measured(tied, tied.expected, self._run(tied), self.judge.noise(tied, includes_flips=True))
         if not all(row.passed for row in allowing):
             return tied, comparisons
-        self.details.append(
-            f"On {_described(tied)}, it differs only where near-ties change the original's results too."
-        )
+        self.details.append(f"On {described(tied)}, it differs only where near-ties change the original's results too.")
         return tied, allowing
 
     def drowned_outputs(self) -> list[str]:
@@ -93,42 +89,8 @@ class Check:
             for index, (name, expected) in enumerate(zip(self.names, sample.expected, strict=True)):
                 problem = self._fault(got, index) or ("" if np.ndim(got[index]) == expected.ndim else "its axes differ")
                 if problem:
-                    self.comparisons.append(Comparison(self.subject, _described(sample), name, math.inf, 0, 0, problem))
+                    self.comparisons.append(Comparison(self.subject, described(sample), name, math.inf, 0, 0, problem))
                     self.failed = sample
-
-    def quantized(self, samples: list[Sample], limit: float) -> None:
-        """Samples of one shape are judged together: a single one may hold too few numbers to have an rms."""
-        groups: dict[str, list[Sample]] = defaultdict(list)
-        for sample in samples:
-            groups[f"{_described(sample)} {[y.shape for y in sample.expected]}"].append(sample)
-        for group in groups.values():
-            self.comparisons += (comparisons := self.losses(group, limit))
-            if not all(comparison.passed for comparison in comparisons):
-                self.failed = group[0]
-                return
-
-    def losses(self, samples: list[Sample], limit: float) -> list[Comparison]:
-        runs = [self._run(sample) for sample in samples]
-        self._keep(samples[0], samples[0].expected, runs[0])
-        comparisons = []
-        for index, name in enumerate(self.names):
-            row = functools.partial(Comparison, self.subject, _described(samples[0]), name, tolerance=None, limit=limit)
-            expected = np.stack([sample.expected[index] for sample in samples])
-            if problem := next(filter(None, (self._fault(run, index) for run in runs)), ""):
-                comparisons.append(row(math.inf, problem=problem))
-            elif any(np.shape(run[index]) != expected.shape[1:] for run in runs):
-                comparisons.append(row(math.inf))
-            else:
-                got = np.stack([run[index] for run in runs])
-                is_image = self.judge.output_axes[index] != tuple(range(got.ndim - 1))
-                agreement = _agreement(expected, got, 2 if is_image or got.ndim > 4 else -1)
-                comparisons.append(row(loss(expected, got, self._lengths(index)), agreement=agreement))
-        return comparisons
-
-    def _lengths(self, index: int) -> list[int]:
-        """The free axes after the batch, in stacked samples. Their positions all hold the same kind of number."""
-        pairs = zip(self.judge.output_axes[index], self.judge.model.outputs[index].shape, strict=True)
-        return [axis + 1 for axis, size in pairs if axis and size is None]
 
     def _lost_to_near_tie(self, sample: Sample, comparisons: list[Comparison]) -> bool:
         failed = not all(row.passed for row in comparisons)
@@ -167,7 +129,7 @@ class Check:
         for index, (name, verdict) in enumerate(zip(self.names, verdicts, strict=True)):
             if fault := self._fault(got, index):
                 verdict = Verdict(math.inf, fault, tolerance)
-            comparisons.append(Comparison(self.subject, _described(sample), name, **verdict._asdict()))
+            comparisons.append(Comparison(self.subject, described(sample), name, **verdict._asdict()))
         return comparisons
 
     def _fault(self, got: list[np.ndarray] | str, index: int) -> str:
@@ -191,17 +153,8 @@ def _with_all_axes(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return got.reshape(expected.shape) if expected.ndim > 4 and got.shape == in_four_axes(expected.shape) else got
 
 
-def _described(sample: Sample) -> str:
+def described(sample: Sample) -> str:
     if sample.origin is Origin.STREAMED:
         return sample.label
     shapes = ", ".join("x".join(map(str, x.shape)) or "scalar" for x in sample.inputs)
     return f"{sample.label} ({shapes})"
-
-
-def _agreement(expected: np.ndarray, got: np.ndarray, classes: int) -> float | None:
-    """The first axis counts the samples."""
-    if expected.dtype.kind in "biu":
-        return float(np.mean(expected == got)) if expected.size else None
-    if expected.ndim < 3 or expected.shape[classes] < 2 or not expected.size:
-        return None
-    return float(np.mean(expected.argmax(classes) == got.argmax(classes)))

@@ -16,6 +16,9 @@ class Comparison:
     problem: str = ""
     agreement: float | None = None  # of a quantized file: the share of positions with PyTorch's top class
     limit: float | None = None  # of a quantized file's error, which is an rms
+    variation_error: float | None = (
+        None  # of a quantized file: its rms error over the output's variation between inputs
+    )
     is_drowned: bool = False  # PyTorch's own rounding noise is about as large as the output, so the row proves nothing
 
     @property
@@ -26,7 +29,10 @@ class Comparison:
         result = self.problem or f"error {self.error:.1e}"
         if self.tolerance is None:
             result = self.problem or f"rms error {self.error:.2g} {'<=' if self.passed else '>'} {self.limit:.2g}"
-            result += "" if self.agreement is None else f", top-1 agreement {self.agreement:.1%}"
+            if self.variation_error is not None and not self.problem:
+                result += f", {self.variation_error:.2g} of the variation between inputs"
+            if self.agreement is not None and not self.problem:
+                result += f", top-1 agreement {self.agreement:.1%}"
         elif not self.problem:
             result += f" {'<=' if self.passed else '>'} {self.tolerance:.1e}"
         if self.is_drowned:

@@ -1,5 +1,6 @@
 """What a check asks of the original, be that a PyTorch model or a Keras one."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from transplant._support.types import Model
+from transplant.export.runner import names_of
 from transplant.parity.measure import TOLERANCE
 from transplant.parity.noise import Noise
 from transplant.reference.sample import Origin, Sample
@@ -32,8 +34,13 @@ class Judge(ABC):
     samples: list[Sample]  # the example comes first
     tolerance = TOLERANCE
     has_hidden_choices = False  # inside a branch or a loop, where a replay cannot follow them
+    channel_axis = -1  # of the original's images
     draws = False  # random numbers
     state_count = 0  # of the last inputs, which the last outputs feed
+
+    @functools.cached_property
+    def output_names(self) -> list[str]:
+        return names_of(self.model).outputs
 
     @property
     def stream(self) -> list[Sample]:
@@ -47,6 +54,14 @@ class Judge(ABC):
     def arrays(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         """As the Keras model takes them."""
         return [np.array(x.transpose(axes), order="C") for x, axes in zip(inputs, self.input_axes, strict=True)]
+
+    def as_input(self, output: np.ndarray, like: Any) -> Any:
+        """Turns an output into an input of the original, with the dtype of `like`."""
+        return output.astype(like.dtype)
+
+    def with_state(self, inputs: Sequence[Any], state: Sequence[np.ndarray]) -> list[Any]:
+        """Returns the inputs, with the state that an earlier call gave in place of their own."""
+        return [*inputs[: -len(state)], *map(self.as_input, state, inputs[-len(state) :])]
 
     @abstractmethod
     def sample(self, label: str, inputs: list[Any]) -> Sample: ...

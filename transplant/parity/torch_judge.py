@@ -14,7 +14,7 @@ from transplant.parity.lockstep import Lockstep, shows_near_tie
 from transplant.parity.oracle import Oracle
 from transplant.parity.rounding import Rounding
 from transplant.reference.sample import Sample
-from transplant.reference.torch_forms import to_numpy
+from transplant.reference.torch_forms import from_numpy, to_numpy
 
 
 def keras_inputs(build: Build, inputs: Sequence[Tensor]) -> list[np.ndarray]:
@@ -22,6 +22,8 @@ def keras_inputs(build: Build, inputs: Sequence[Tensor]) -> list[np.ndarray]:
 
 
 class TorchJudge(Judge):
+    channel_axis = 1
+
     def __init__(self, oracle: Oracle, build: Build) -> None:
         self.oracle, self.build, self.samples, self.draws = oracle, build, oracle.samples, oracle.program.draws
         self.model, self.input_axes, self.output_axes = build.model, build.input_axes, build.output_axes
@@ -32,6 +34,9 @@ class TorchJudge(Judge):
 
     def arrays(self, inputs: Sequence[Tensor]) -> list[np.ndarray]:
         return keras_inputs(self.build, inputs)
+
+    def as_input(self, output: np.ndarray, like: Tensor) -> Tensor:
+        return from_numpy(output).to(like.dtype)
 
     def sample(self, label: str, inputs: list[Tensor]) -> Sample:
         return Sample(label, inputs, self.oracle.run(inputs))

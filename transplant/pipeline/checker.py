@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +17,15 @@ from transplant._support.stages import fault
 from transplant._support.types import Model
 from transplant.errors import ParityError, TransplantError, UnsupportedError
 from transplant.export.fed_draws import fed_draws
-from transplant.export.options import Options, Pixels, Signature
+from transplant.export.options import Limits, Pixels, Signature
 from transplant.export.runner import Run, fits, in_four_axes, keras_runner, names_of
-from transplant.parity.check import Check
+from transplant.parity import lossy_samples
+from transplant.parity.chaining import LaterCall
+from transplant.parity.check import Check, described
 from transplant.parity.findings import Comparison
 from transplant.parity.judge import Judge
+from transplant.parity.lossy import LossyCheck
+from transplant.parity.usefulness import MIN_OBSERVATIONS
 from transplant.reference.sample import Origin, Sample, outputs_without_numbers
 from transplant.report.report import Report
 
@@ -32,6 +36,24 @@ _REAL_INPUTS = "Give a realistic example, a 'range' in the config, or your own i
 Blame = Callable[[Callable[[Run], bool]], str]  # given a judge, names the step that made a file wrong
 Shapes = Sequence[Sequence[int | None]]
 Inputs = list[Any]  # as the original takes them
+
+
+class Lossy(NamedTuple):
+    """How a file that is not exact is judged.
+
+    Attributes:
+        complaint: What the error says after the file's name, if the file is beyond the limits.
+        is_slow: Its runtime is, so it gets as few samples as will do.
+    """
+
+    limits: Limits
+    calibration: Sequence[Inputs]
+    later_calls: Sequence[LaterCall]
+    complaint: str = (
+        "loses more to quantization than the limit allows, so it is not kept. Choose a mode with more bits, use inputs "
+        "like the real ones, or set your own limit with --max-error."
+    )
+    is_slow: bool = False
 
 
 class Checker:
@@ -74,17 +96,16 @@ class Checker:
         runner: export.Runner,
         name: str,
         details: Sequence[str] = (),
-        calibration: Sequence[Inputs] = (),
-        limit: float | None = None,
+        lossy: Lossy | None = None,
         blame: Blame | None = None,
         is_fed: bool = False,
         may_be_int32: bool = False,
     ) -> Check:
-        """The check of one subject, not yet recorded. A quantized file has a `limit`, and one of ours a `blame`.
+        """The check of one subject, not yet recorded. One of our own files has a `blame`.
 
         `is_fed` is for a file that was written with fixed numbers in place of its random ones.
         """
-        usable = [sample for sample in self.judge.samples if self._takes(runner.input_shapes, sample.inputs)]
+        usable = self._usable(runner.input_shapes)
         if not usable:
             raise TransplantError(
                 f"{name} takes inputs of shape {list(runner.input_shapes)}, and the spec gives "
@@ -103,9 +124,16 @@ class Checker:
             if check.failed:
                 raise self._failure(check, check.failed, None, None)
             return check
-        if limit is not None:
-            self._check_quantized(check, usable, self.measured_samples(calibration, runner.input_shapes), limit)
-            return check
+        if lossy:
+            measured = LossyCheck(name, runner, self.judge, lossy.limits, may_be_int32, lossy.later_calls)
+            measured.details += details
+            measured.measure(*self._lossy_samples(measured, lossy, runner.input_shapes))
+            self._require_limits(measured, lossy)
+            if lossy.calibration and (error := max(measured.rms_errors(usable[0]), default=0)) > lossy.limits.rms:
+                measured.details.append(
+                    f"The calibration data does not cover {described(usable[0])}: rms error {error:.2g}."
+                )
+            return measured
         stand_ins = functools.partial(self.judge.stand_ins, may_shrink=len(usable) == len(self.judge.samples))
         check.exact(usable, stand_ins if runner.model is None else None)
         if check.failed:
@@ -114,28 +142,33 @@ class Checker:
         return check
 
     def passed_with_state_inside(
-        self, runner: export.Runner, name: str, details: Sequence[str], options: Options
+        self, runner: export.Runner, name: str, details: Sequence[str], lossy: Lossy | None, may_be_int32: bool
     ) -> Check:
-        """Runs the stream twice, with a reset between."""
-        count, calls = self.judge.state_count, itertools.cycle(self.judge.stream)
+        """Runs a stream of calls twice, with a reset between."""
+        count, stream, is_real = self.judge.state_count, self.judge.stream, False
+        if lossy and lossy.limits.judges_use:
+            stream, is_real = lossy_samples.stream(self.judge, lossy.calibration)
+        calls = itertools.cycle(stream)
 
         def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
             expected = next(calls).expected  # its state shows only in the later calls' outputs
             return [*runner(arrays[:-count]), *map(np.transpose, expected[-count:], self.judge.output_axes[-count:])]
 
-        check = Check(name, run, self.judge, options.int32)
-        check.details += details
-        self._require_numbers(check, self.judge.stream)
+        check = Check(name, run, self.judge, may_be_int32)
+        self._require_numbers(check, stream)
         for _ in range(2):
-            if options.error_limit is None:
-                check.exact(self.judge.stream)
+            if lossy:
+                check = LossyCheck(name, run, self.judge, lossy.limits, may_be_int32, hides_state=True)
+                check.measure(stream, is_real)
+                self._require_limits(check, lossy)
             else:
-                check.comparisons = check.losses(self.judge.stream, options.error_limit)
-            check.comparisons = [row for row in check.comparisons if row.output in check.names[:-count]]
-            if not all(row.passed for row in check.comparisons):
-                raise Checker._failure(self, check, self.judge.stream[0], None, None)
+                check.exact(stream)
+                check.comparisons = [row for row in check.comparisons if row.output in check.names[:-count]]
+                if check.failed:
+                    raise Checker._failure(self, check, stream[0], None, None)
             runner.reset()
         self._require_clear_outputs(check)
+        check.details += details
         return check
 
     def _require_numbers(self, check: Check, samples: list[Sample]) -> None:
@@ -183,31 +216,50 @@ class Checker:
 
     def measured_samples(self, calibration: Sequence[Inputs], shapes: Shapes) -> list[Sample]:
         """Real inputs where there are any: a file that was calibrated on them may clip the noise that we draw."""
-        usable = [sample for sample in self.judge.samples if self._takes(shapes, sample.inputs)]
+        usable = self._usable(shapes)
         own = [sample for sample in usable[1:] if sample.origin in (Origin.GIVEN, Origin.RECORDED)]
-        fitting = [inputs for inputs in calibration if self._takes(shapes, inputs)]
-        spread = fitting[:: max(len(fitting) // _MOST_MEASURED, 1)][:_MOST_MEASURED]
-        return [self.judge.sample("calibration data", inputs) for inputs in spread] or own or usable
+        return list(itertools.islice(self._calibration_samples(calibration, shapes), _MOST_MEASURED)) or own or usable
 
-    def _check_quantized(self, check: Check, usable: list[Sample], measured: list[Sample], limit: float) -> None:
-        check.quantized(measured, limit)
+    def _calibration_samples(self, calibration: Sequence[Inputs], shapes: Shapes) -> Iterator[Sample]:
+        """The first ones are spread over all of the data."""
+        fitting = [inputs for inputs in calibration if self._takes(shapes, inputs)]
+        step = max(len(fitting) // _MOST_MEASURED, 1)
+        for start in range(step):
+            for inputs in fitting[start::step]:
+                yield self.judge.sample("calibration data", inputs)
+
+    def _lossy_samples(self, check: LossyCheck, lossy: Lossy, shapes: Shapes) -> tuple[list[Sample], bool]:
+        """Returns the samples to judge a lossy file on, and whether they all are the user's."""
+        if lossy.limits.judges_use and self.judge.state_count:
+            stream, is_real = lossy_samples.stream(self.judge, lossy.calibration)
+            return stream or self.judge.stream, is_real
+        calibrated = self._calibration_samples(lossy.calibration, shapes)
+        samples = list(itertools.islice(calibrated, _MOST_MEASURED))
+        if not lossy.limits.judges_use:
+            return samples or self.measured_samples((), shapes), False
+        if samples:
+            return lossy_samples.extended(self.judge, samples, calibrated, check.judged, lossy.is_slow), True
+        samples = self.measured_samples((), shapes)
+        is_real = all(sample.origin in (Origin.GIVEN, Origin.RECORDED) for sample in samples)
+        if is_real and lossy_samples.decisions(self.judge, samples, check.judged) >= MIN_OBSERVATIONS:
+            return samples, True
+        drawn = lossy_samples.drawn_like(self.judge, samples[0])
+        return lossy_samples.extended(self.judge, samples, drawn, check.judged, lossy.is_slow), False
+
+    def _require_limits(self, check: Check, lossy: Lossy) -> None:
         if check.failed:
-            raise self.refusal(
-                check,
-                f"{check.subject} loses more to quantization than the limit of {limit:g}, so it is not "
-                "kept. Choose a mode with more bits, calibrate on inputs like the real ones, or raise --max-error.",
-            )
-        if measured[0] not in usable and (
-            clipped := [row for row in check.losses(usable[:1], limit) if not row.passed]
-        ):
-            check.details.append(
-                f"The calibration data does not cover {clipped[0].sample}: rms error {clipped[0].error:.2g}."
-            )
+            raise self.refusal(check, f"{check.subject} {lossy.complaint}")
+
+    def _usable(self, shapes: Shapes) -> list[Sample]:
+        return [sample for sample in self.judge.samples if self._takes(shapes, sample.inputs)]
 
     def record(self, check: Check, report: Report | None = None) -> None:
         report = report or self.report
         report.comparisons = [row for row in report.comparisons if row.subject != check.subject] + check.comparisons
         report.details[check.subject] = check.details
+        report.missed_targets = {name: why for name, why in report.missed_targets.items() if name != check.subject}
+        if check.missed_target:
+            report.missed_targets[check.subject] = check.missed_target
 
     def _takes(self, declared: Shapes, inputs: Inputs) -> bool:
         shapes = [[x.shape[axis] for axis in axes] for x, axes in zip(inputs, self.judge.input_axes, strict=True)]

@@ -1,69 +1,158 @@
-"""Runs a file that was written for a target on that target's own runtime."""
+"""Runs a file that was written for a device on that device's own runtime, and fails the save if it is wrong there."""
 
 import contextlib
+import functools
 import importlib.util
 import logging
+import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
-from transplant.errors import ParityError, UnsupportedError
+from transplant.errors import ParityError, TransplantError, UnsupportedError
 from transplant.export import Runner
 from transplant.export.formats import c_array
 from transplant.export.isolation import isolated
-from transplant.export.options import Signature, Target
+from transplant.export.options import RESET, GpuPrecision, Signature, Target
+from transplant.export.runner import in_four_axes
+from transplant.parity.chaining import LaterCall
 from transplant.parity.check import Check
-from transplant.pipeline.checker import Checker, Inputs
-from transplant.reference.sample import Sample
+from transplant.parity.noise import Arrays
+from transplant.pipeline.checker import Checker, Inputs, Lossy
 
 _log = logging.getLogger("transplant")
-_MOST_ON_GPU = 0.01  # rms error in float32, beyond which the accelerator or its driver computes something else
+_FAULT_OF_MICRO = "LiteRT runs the file well, and Micro's kernels do not. Please report it."
+_COMPLAINTS = {
+    GpuPrecision.FLOAT32: "is wrong, although the file is right on the CPU, so it is not kept. The accelerator or its "
+    "driver computes some operator differently. Save it without --target gpu, and please report it.",
+    GpuPrecision.FLOAT16: "loses too much, so it is not kept. That is the accelerator's default precision. If your app "
+    "will ask it for float32, pass --gpu-precision float32.",
+}
 
 
-def on_target(
-    checker: Checker, staged: Path, signature: Signature, check: Check, calibration: Sequence[Inputs]
-) -> None:
-    """Adds what it finds to the file's check on the CPU."""
-    options = signature.options
-    if options.state or checker.judge.draws:
-        check.details.append(f"It was not run on the target: it {'keeps state' if options.state else 'draws'} inside.")
-    elif options.target == Target.MICRO:
-        _on_micro(checker, staged, signature, check, calibration)
-    elif staged.suffix == ".tflite":
-        check.details += _on_gpu(checker, staged, signature, calibration)
-    else:
-        check.details.append("GPU accelerator: not run, as it takes only a .tflite file.")
+@dataclass
+class OnTarget:
+    """One signature's runs on its device. They add their findings to `check`, which is the file's check on the CPU.
 
+    `is_fed` is for a file that was written with fixed numbers in place of its random ones.
+    """
 
-def _on_micro(
-    checker: Checker, staged: Path, signature: Signature, check: Check, calibration: Sequence[Inputs]
-) -> None:
-    if not importlib.util.find_spec("tflite_micro"):
-        check.details.append("TFLite Micro: not run. For its check and the arena's size: pip install tflite-micro")
-        return
-    from transplant.export.lite.targets import micro
+    checker: Checker
+    signature: Signature
+    check: Check
+    calibration: Sequence[Inputs]
+    later_calls: Sequence[LaterCall]
+    is_fed: bool
 
-    _log.info("Running it in TFLite Micro")
-    options, count = signature.options, len(signature.names.outputs)
-    content = c_array.content_of(staged) if staged.suffix == ".cc" else staged.read_bytes()
-    try:
-        arena = _least_arena(content)
-    except RuntimeError as problem:
-        raise UnsupportedError(f"TFLite Micro cannot run {check.subject}: {problem}") from problem
-    runner = Runner(
-        lambda arrays: isolated(micro.run, content, arena, arrays, count), list(options.static_shapes or ())
-    )
-    subject = f"{check.subject} in TFLite Micro"
-    try:
-        own = checker.passed(runner, subject, (), calibration, options.error_limit, may_be_int32=True)
-    except ParityError as failure:
-        assert failure.report
-        cause = "Parity failed. LiteRT runs the file well, and Micro's kernels do not. Please report it."
-        raise ParityError(str(report := replace(failure.report, diagnosis=cause)), report) from failure
-    worst = max(row.error for row in own.comparisons)
-    check.details.append(f"TFLite Micro: error {worst:.1e}; its arena takes {arena} bytes on this 64-bit machine")
+    def run(self, staged: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=staged.parent) as folder:
+            flatbuffer = staged.absolute()
+            if staged.suffix == ".cc":
+                (flatbuffer := Path(folder, "model.tflite").absolute()).write_bytes(c_array.content_of(staged))
+            if self.signature.options.target == Target.MICRO:
+                self._on_micro(flatbuffer.read_bytes())
+            else:
+                self._on_gpu(flatbuffer)
+
+    def _on_micro(self, content: bytes) -> None:
+        if not importlib.util.find_spec("tflite_micro"):
+            self.check.details.append(
+                "TFLite Micro: not run. For its check and the arena's size: pip install tflite-micro"
+            )
+            self.check.missed_target = "tflite-micro is not installed"
+            return
+        from transplant.export.lite.targets import micro
+
+        _log.info("Running it in TFLite Micro")
+        limits, count = self.signature.options.limits, len(self.signature.outer_names.outputs)
+        try:
+            arena = _least_arena(content)
+            isolated(micro.open_file, content, arena)
+        except RuntimeError as problem:
+            raise UnsupportedError(f"TFLite Micro cannot run {self.check.subject}: {problem}") from problem
+        runner = Runner(
+            lambda arrays: isolated(micro.run, arrays, count),
+            self._shapes(),
+            close=lambda: isolated(micro.close_file),
+            reset=lambda: isolated(micro.open_file, content, arena),
+        )
+        try:
+            error = self._worst_error(
+                runner, "in TFLite Micro", limits and Lossy(limits, self.calibration, self.later_calls)
+            )
+        except ParityError as failure:
+            assert failure.report
+            report = replace(failure.report, diagnosis=f"Parity failed. {_FAULT_OF_MICRO}")
+            raise ParityError(str(report), report) from failure
+        found = "it runs" if error is None else f"error {error:.1e}"
+        self.check.details.append(f"TFLite Micro: {found}; its arena takes {arena} bytes on this 64-bit machine")
+
+    def _on_gpu(self, path: Path) -> None:
+        _log.info("Running it on the GPU accelerator")
+        options, errors = self.signature.options, dict[GpuPrecision, float | None]()
+        for precision in dict.fromkeys([GpuPrecision.FLOAT32, options.gpu_precision or GpuPrecision.FLOAT16]):
+            if (runner := self._gpu_runner(path, precision)) is None:
+                self.check.details.append("GPU accelerator: not run, as no driver was found")
+                self.check.missed_target = "no Vulkan driver was found"
+                return
+            limits = options.limits_on_gpu(precision, self.checker.judge.tolerance)
+            lossy = Lossy(limits, self.calibration, self.later_calls, _COMPLAINTS[precision], is_slow=True)
+            errors[precision] = self._worst_error(runner, f"on the GPU accelerator in {precision}", lossy)
+        single, half = errors[GpuPrecision.FLOAT32], errors.get(GpuPrecision.FLOAT16)
+        line = "GPU accelerator: all taken"
+        if single is not None and half is not None:
+            line += f"; rms error {single:.1e} in float32, and {half:.1e} in its default float16"
+        elif single is not None:
+            line += f"; rms error {single:.1e} in float32, which the app must ask for"
+        self.check.details.append(line)
+
+    def _gpu_runner(self, path: Path, precision: GpuPrecision) -> Runner | None:
+        """Returns None where there is no driver."""
+        from transplant.export.lite.targets import accelerator
+
+        subject, (inputs, outputs) = self.check.subject, self.signature.outer_names
+        try:
+            opened = isolated(accelerator.open_file, path, precision == GpuPrecision.FLOAT16)
+        except RuntimeError as problem:
+            raise UnsupportedError(f"The GPU accelerator cannot load {subject} in {precision}: {problem}") from problem
+        if not opened.has_driver and not self.signature.options.state:  # it is known to reject variables
+            return None
+        if opened.rejections or not opened.has_driver:
+            advice = "Save it without --target gpu, or end the model before these operators with --outputs."
+            if self.signature.options.state:
+                advice = "It keeps no state inside a file: drop --stateful, and feed the state back in your app."
+            reasons = [f"  {reason}" for reason in opened.rejections]
+            raise UnsupportedError("\n".join([f"The GPU accelerator rejects {subject}:", *reasons, advice]))
+
+        def run(arrays: Arrays) -> Arrays:
+            results = isolated(accelerator.run, self.signature.key, dict(zip(inputs, arrays, strict=True)))
+            return [results[name] for name in outputs]
+
+        shapes = [tuple[int | None, ...](in_four_axes(shape)) for shape in self._shapes()]
+        reset = functools.partial(isolated, accelerator.run, RESET, {})
+        return Runner(run, shapes, close=lambda: isolated(accelerator.close_file), reset=reset)
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        """Those of the inputs, without the state that the file keeps inside."""
+        return list(self.signature.options.static_shapes or ())[: len(self.signature.outer_names.inputs)]
+
+    def _worst_error(self, runner: Runner, place: str, lossy: Lossy | None) -> float | None:
+        """Checks the file with that runner, and closes it. A file that draws its own random numbers is only run."""
+        checker, subject = self.checker, f"{self.check.subject} {place}"
+        with contextlib.closing(runner):
+            if checker.judge.draws and not self.is_fed:
+                try:
+                    runner(checker.judge.arrays(checker.judge.samples[0].inputs)[: len(runner.input_shapes)])
+                except TransplantError as problem:
+                    raise UnsupportedError(f"{subject}: {problem}") from problem
+                return None
+            if self.signature.options.state:
+                check = checker.passed_with_state_inside(runner, subject, (), lossy, may_be_int32=True)
+            else:
+                check = checker.passed(
+                    runner, subject, self.check.details, lossy, is_fed=self.is_fed, may_be_int32=True
+                )
+        return max((row.error for row in check.comparisons), default=0.0)
 
 
 def _least_arena(content: bytes) -> int:
@@ -75,36 +164,3 @@ def _least_arena(content: bytes) -> int:
         with contextlib.suppress(RuntimeError):
             isolated(micro.arena_in_use, content, arena)
             return arena
-
-
-def _on_gpu(checker: Checker, staged: Path, signature: Signature, calibration: Sequence[Inputs]) -> list[str]:
-    from transplant.export.lite.targets import accelerator
-
-    _log.info("Running it on the GPU accelerator")
-    samples = checker.measured_samples(calibration, signature.options.static_shapes or ())[:2]
-    inputs, outputs = signature.names
-    given = [dict(zip(inputs, checker.judge.arrays(sample.inputs), strict=True)) for sample in samples]
-    errors = []
-    for is_half in (False, True):
-        try:
-            results, rejected = isolated(accelerator.run, staged.absolute(), signature.key, given, is_half)
-        except RuntimeError as problem:
-            return [f"GPU accelerator: FAILED in {'half' if is_half else 'single'} precision: {problem}"]
-        if results is None:
-            return [
-                f"GPU accelerator: NOT all taken. {' '.join(rejected)}"
-                if rejected
-                else "GPU accelerator: not run, as no driver was found"
-            ]
-        pairs = zip(samples, results, strict=True)
-        errors.append(max(_loss(checker, sample, [result[name] for name in outputs]) for sample, result in pairs))
-    verdict = (
-        "all taken" if errors[0] <= (signature.options.error_limit or _MOST_ON_GPU) else "all taken, but it DIFFERS"
-    )
-    single, half = errors
-    return [f"GPU accelerator: {verdict}; rms error {single:.1e} in float32, and {half:.1e} in its default float16"]
-
-
-def _loss(checker: Checker, sample: Sample, got: list[np.ndarray]) -> float:
-    check = Check("", lambda _: got, checker.judge, may_be_int32=True)
-    return max(row.error for row in check.losses([sample], np.inf))

@@ -58,6 +58,7 @@ class Result:
         keep_float: Sequence[str] = (),
         min_runtime: str | None = None,
         labels: Sequence[str] | PathLike | None = None,
+        gpu_precision: str | None = None,
     ) -> None:
         """Writes each file, loads it with its own runtime and checks it. All are kept, or none.
 
@@ -69,8 +70,8 @@ class Result:
             calibration: For int8 and int16x8: samples of the inputs in PyTorch's axes, each a tensor or a tuple of
                 them; or an .npz file with a stack of them, or a folder of pictures.
             max_error: For a quantized file: the most rms error, over the rms of PyTorch's output, in any part of an
-                output. The default is one that only a ruined file exceeds; `inf` keeps any file. Given, it is a
-                budget: the layers that lose most keep more bits, until the file meets it.
+                output; `inf` keeps any file. It is also a budget: the layers that lose most keep more bits, until the
+                file meets it. Without it, default limits judge how outputs follow the inputs, and their top classes.
             force: Replaces a .py file that a person wrote or edited.
             int32: Makes a deployment file's int64 inputs and outputs int32.
             stateful: Keeps the state inside a .tflite file or a SavedModel, which then has the signature `reset`.
@@ -80,6 +81,7 @@ class Result:
             keep_float: Layers, or paths of modules, that are not quantized.
             min_runtime: The oldest TensorFlow Lite that must open the file, such as "2.14".
             labels: The classes' names, or a text file of them, for the file's standard metadata.
+            gpu_precision: "float32" if the app will ask the GPU for that, so that float16 need not be good enough.
         """
         wishes = Wishes(
             static,
@@ -94,6 +96,7 @@ class Result:
             keep_float,
             min_runtime,
             labels,
+            gpu_precision,
         )
         plan = self._verifier.plan
         saving = Saving(

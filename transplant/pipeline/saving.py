@@ -1,6 +1,7 @@
 """Writes files, and keeps them only if each passes its check. It needs no PyTorch."""
 
 import functools
+import itertools
 import logging
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -15,10 +16,11 @@ from transplant.errors import ParityError, TransplantError, UnsupportedError
 from transplant.export.fed_draws import fed_draws
 from transplant.export.generating.served import close_served
 from transplant.export.options import CALIBRATED, DEVICES, SERVING, Signature, Target, Wishes
+from transplant.parity.chaining import Method, later_calls, links
 from transplant.parity.check import Check
 from transplant.pipeline.calibration import without_outliers
-from transplant.pipeline.checker import Checker, Inputs
-from transplant.pipeline.on_target import on_target
+from transplant.pipeline.checker import Checker, Inputs, Lossy
+from transplant.pipeline.on_target import OnTarget
 from transplant.pipeline.outputs import check_outputs, files_of
 
 _log = logging.getLogger("transplant")
@@ -51,6 +53,11 @@ class Saving:
             raise TransplantError("--stateful keeps a model's state inside the file, and this model has none. Drop it.")
         self.parts, self.paths, self.options = dict[str, Part](), paths, dict[str, export.Options]()
         self.notes: dict[str, list[str]] = {}
+        self.methods = {key: Method(checker.judge, checker.own_names) for key, (checker, _) in parts.items()}
+        if wishes.is_static and SERVING not in parts:
+            _check_that_calls_can_be_chained(self.methods)
+        if wishes.target == Target.MICRO and len(parts) > 1:
+            raise UnsupportedError("TFLite Micro runs only a file's first signature. Save each method on its own.")
         for key, (checker, calibration) in parts.items():
             judge, example = checker.judge, checker.judge.samples[0].inputs
             if wishes.is_static or wishes.stateful:
@@ -114,23 +121,24 @@ class Saving:
         }
         checks = []
         for key, details in export.write_signatures(models, staged).items():
-            (checker, calibration), (model, options) = self.parts[key], models[key]
+            checker, (model, options) = self.parts[key].checker, models[key]
             name = str(path) if key == SERVING else f"{path} ({key})"
-            blame, limit = functools.partial(export.blame, model, path, options), options.error_limit
             signature = Signature(key, model, options, export.format_of(path).names(model, options.names))
+            calibration, later = self.parts[key].calibration, later_calls(self.methods, key)
+            lossy = Lossy(options.limits, calibration, later) if options.limits else None
             with checker.loaded(staged, path, signature) as runner:
                 if not options.state:
-                    checks.append(
-                        checker.passed(runner, name, details, calibration, limit, blame, is_fed, options.int32)
-                    )
+                    blame = functools.partial(export.blame, model, path, options)
+                    check = checker.passed(runner, name, details, lossy, blame, is_fed, options.int32)
                 elif is_fed or not checker.judge.draws:
-                    checks.append(checker.passed_with_state_inside(runner, name, details, options))
+                    check = checker.passed_with_state_inside(runner, name, details, lossy, options.int32)
                 else:
-                    checks.append(Check(name, runner, checker.judge))
-                    checks[-1].details += details
-            checks[-1].details += self.notes[key]
+                    check = Check(name, runner, checker.judge)
+                    check.details += details
+            check.details += self.notes[key]
             if options.target in DEVICES:
-                on_target(checker, staged, signature, checks[-1], calibration)
+                OnTarget(checker, signature, check, calibration, later, is_fed).run(staged)
+            checks.append(check)
         return checks
 
 
@@ -147,6 +155,20 @@ def _check_that_state_keeps_its_shape(checker: Checker) -> None:
                 f"The state '{checker.own_names.inputs[place]}' changes its shape from call to call, so it can only be "
                 "a dynamic input and output. Drop --stateful and --static."
             )
+
+
+def _check_that_calls_can_be_chained(methods: Mapping[str, Method]) -> None:
+    """In a static file, an output `NAME_next` must have the very shape of the input `NAME` that takes it."""
+    for (earlier, giver), (later, taker) in itertools.product(methods.items(), repeat=2):
+        for index, place in links(methods, earlier, later).items():
+            output, name = giver.names.outputs[index], taker.names.inputs[place]
+            given, taken = giver.judge.samples[0].expected[index].shape, taker.judge.samples[0].inputs[place].shape
+            if output != name and tuple(given) != tuple(taken):
+                raise UnsupportedError(
+                    f"With every size fixed, the signatures could not be chained: '{earlier}' would give '{output}' as "
+                    f"{list(given)}, and '{later}' take '{name}' as {list(taken)}. A cache that grows needs dynamic "
+                    "sizes, so drop --static and --target."
+                )
 
 
 def _in_batches(sample: Inputs, example: Inputs) -> list[Inputs]:

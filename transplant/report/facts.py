@@ -27,6 +27,7 @@ def to_json(report: Report) -> str:
         "comparisons": [judged(row) for row in report.comparisons],
         "near_ties": report.near_ties,
         "details": report.details,
+        "missed_targets": report.missed_targets,
         "notes": report.notes,
         "diagnosis": report.diagnosis or None,
         "first_differing": report.culprit and asdict(report.culprit),

@@ -68,6 +68,10 @@ def _compared(report: Report) -> Parts:
 
 def _comparison_row(row: Comparison) -> Markup:
     result = "quantized" if row.tolerance is None else "matches" if row.passed else "differs"
+    if row.is_drowned:
+        result = "drowned in rounding noise"
+    if row.variation_error is not None:
+        result += f", {row.variation_error:.2g} of the variation between inputs"
     result += "" if row.agreement is None else f", top-1 agreement {row.agreement:.1%}"
     tolerance = error_cell(row.tolerance or row.limit or math.inf)
     numbers = [error_cell(row.error), tolerance, number_cell(row.near_ties, row.near_ties)]

@@ -64,6 +64,7 @@ class Report:
     gradients: list[GradientError] = field(default_factory=list)
     draw_pictures: Callable[[], list[Picture]] = field(default=list, repr=False)
     tolerance: float = TOLERANCE
+    missed_targets: dict[str, str] = field(default_factory=dict)  # by subject: why it was not run on its device
 
     @property
     def passed(self) -> bool:
@@ -77,6 +78,8 @@ class Report:
         verdict = f"Not exact, but within the limit for quantized files: {measured}" if measured else "Parity passed"
         if self.tolerance != TOLERANCE:
             verdict += f", at a tolerance of {self.tolerance:g} (the default is {TOLERANCE:g})"
+        for subject, reason in self.missed_targets.items():
+            verdict += f". {subject} was checked on the CPU only: {reason}"
         return verdict
 
     @property
@@ -154,6 +157,7 @@ def merged(reports: Mapping[str, Report]) -> Report:
             replace(row, subject=subjects[row.subject], output=f"{key}.{row.output}") for row in report.comparisons
         ]
         whole.details |= {subjects[subject]: lines for subject, lines in report.details.items()}
+        whole.missed_targets |= {subjects[subject]: why for subject, why in report.missed_targets.items()}
         whole.notes += [note for note in report.notes if note not in whole.notes]
         whole.has_choices |= report.has_choices
     return whole

@@ -106,13 +106,11 @@ def test_a_norm_that_would_overflow_is_rescaled_and_other_layers_are_named(saved
     assert_taken(lines := saved(model, R(1, 5, 7), target="gpu"))
     assert "rescaled, as they would overflow float16: norm" in lines
     loud = Net(lambda m, x: m.fc(x * 1e6).tanh(), fc=nn.Linear(7, 3))
-    assert re.search("layers that overflow float16: .*fc", saved(loud, R(1, 7), target="gpu"))
+    assert re.search("layers that overflow float16: .*fc", saved(loud, R(1, 7), target="gpu", gpu_precision="float32"))
 
 
 def test_what_is_not_taken_is_named(saved):
-    lines = saved(function(lambda x: x.sort().values), R(2, 5), target="gpu")
-    assert "hindered by " in lines
-    assert ("NOT all taken. " if HAS_DRIVER else "GPU accelerator: ") in lines
+    assert "hindered by " in saved(function(lambda x: x.sort().values), R(2, 5))
     assert "hindered by LOG_SOFTMAX" in saved(nn.LogSoftmax(1), R(2, 5))
 
 

@@ -66,12 +66,12 @@ def test_the_gpu_gives_pytorchs_numbers(name, tmp_path):
     if "VK_ICD_FILENAMES" not in os.environ:
         pytest.skip("no Vulkan driver")
     for is_half, limit in ((False, 1e-5), (True, 1e-2)):
-        run = isolated(accelerator.run, path, "serving_default", [{result.model.inputs[0].name: x.numpy()}], is_half)
-        assert run.results, run.rejected
+        assert isolated(accelerator.open_file, path, is_half) == (True, [])
+        results = isolated(accelerator.run, "serving_default", {result.model.inputs[0].name: x.numpy()})
         outputs = model(x)
         for output, wanted in zip(result.model.output_names, torch.utils._pytree.tree_leaves(outputs), strict=True):
             wanted = wanted.detach().numpy()
-            np.testing.assert_allclose(run.results[0][output], wanted, atol=limit * np.abs(wanted).max())
+            np.testing.assert_allclose(results[output], wanted, atol=limit * np.abs(wanted).max())
 
 
 def test_the_published_rules_name_what_other_files_hold(tmp_path):

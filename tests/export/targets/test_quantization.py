@@ -107,6 +107,8 @@ def test_trained_scales_need_no_samples(levels):
     lite = Interpreter("m.tflite")
     steps = np.concatenate([tensor["quantization_parameters"]["scales"] for tensor in lite.get_tensor_details()])
     assert all(np.isclose(steps, step).any() for step in (0.03, 0.011, *model.steps.tolist()))
+    (kernel,) = (tensor for tensor in lite.get_tensor_details() if tensor["shape"].tolist() == [5, 23])
+    assert lite.get_tensor(kernel["index"]).min() == -127  # trained down to -128, which TFLite forbids
     got = lite.get_signature_runner()(inputs_0=x.numpy())["output_0"]
     assert np.abs(got - model(x).detach().numpy()).max() < 0.0111
 

@@ -4,7 +4,7 @@ import re
 from numbers import Real
 
 from transplant.errors import TransplantError
-from transplant.export.options import CALIBRATED, DEVICES, Options, Quantization, Target
+from transplant.export.options import CALIBRATED, DEVICES, GpuPrecision, Options, Quantization, Target
 
 OFFSET_LIMIT = 2**31 - 1  # protocol buffers and flatbuffers count bytes in a signed 32-bit integer
 _MODES = {
@@ -19,6 +19,7 @@ def check_options(options: Options, weight_bytes: int) -> None:
         ("--quantize", mode, list(Quantization)),
         ("--target", target, list(Target)),
         ("--io-dtype", options.io_dtype, ["int8", "uint8"]),
+        ("--gpu-precision", options.gpu_precision, list(GpuPrecision)),
     ):
         if given is not None and given not in known:
             raise TransplantError(f"{flag} is one of {', '.join(known)}, not {given!r}.")
@@ -28,6 +29,8 @@ def check_options(options: Options, weight_bytes: int) -> None:
         )
     if target in DEVICES and options.allow_flex:
         raise TransplantError(f"--target {target} runs no Flex operators. Drop --allow-flex.")
+    if options.gpu_precision and target != Target.GPU:
+        raise TransplantError("--gpu-precision is for --target gpu. Add that.")
     if options.io_dtype and mode != Quantization.INT8:
         raise TransplantError("--io-dtype is for --quantize int8. Add that.")
     if options.keep_float and not mode:
@@ -52,7 +55,9 @@ def check_options(options: Options, weight_bytes: int) -> None:
             "Calibration samples are used only by --quantize int8 and int16x8. Add one, or drop them."
         )
     if options.max_error is not None and not mode:
-        raise TransplantError("--max-error is for quantized files: no option loosens an exact one. Add --quantize.")
+        raise TransplantError(
+            "--max-error is for quantized files. Add --quantize, or loosen an exact one with --tolerance."
+        )
     if options.max_error is not None and not (isinstance(options.max_error, Real) and options.max_error > 0):
         raise TransplantError(f"--max-error is a share above 0, such as 0.05, or inf; not {options.max_error!r}.")
     if mode in CALIBRATED and weight_bytes > OFFSET_LIMIT:

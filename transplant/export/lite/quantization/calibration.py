@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from transplant._support.parts import parts_of, rms_error
+from transplant._support.parts import parts_of, rms, rms_error
 from transplant.export.lite.interpreter import from_port, invoke, transparent
 
 Sample = Sequence[np.ndarray]
 _MOST_LOSS, _MOST_LOSS_OF_A_PART = 0.1, 0.04  # rms, by rounding one tensor
+_MOST_LOSS_OF_VARIATION = 0.2
 DTYPES = ("int8", "int16")
 _HEADROOM, _MASK_FILL = 2, 1e30
 _ENOUGH_NUMBERS = 2**16  # of one tensor, to tell that loss
@@ -58,9 +59,10 @@ def measure_tensors(
     fixed: Mapping[int, Mapping[str, Grid]],
     mixed: Collection[int],
     averaged: Collection[int],
+    consumed: Collection[int],
 ) -> dict[int, dict[str, Measured]]:
     """For each of `DTYPES`. `fixed` are the grids that a kernel dictates. The slices of the `mixed` tensors may have
-    scales of their own."""
+    scales of their own. A grid holds one of the `consumed` outputs only if that keeps its variation between samples."""
     interpreter = transparent(content)
     extremes: dict[int, list[float]] = defaultdict(list)
     kept: dict[int, list[np.ndarray]] = defaultdict(list)
@@ -75,7 +77,8 @@ def measure_tensors(
                 if index in averaged:
                     means[index].append(tensor.reshape(-1, tensor.shape[-1]).mean(0))
                 earlier = kept[index]
-                if not earlier or (earlier[0].shape == tensor.shape and len(earlier) * tensor.size < _ENOUGH_NUMBERS):
+                is_wanted = len(earlier) * tensor.size < _ENOUGH_NUMBERS or (index in consumed and len(earlier) < 2)
+                if not earlier or (earlier[0].shape == tensor.shape and is_wanted):
                     earlier.append(tensor)
     measured = {index: {dtype: Measured(Grid(1.0, 0, dtype), fits=False) for dtype in DTYPES} for index in indices}
     for index, numbers in extremes.items():
@@ -83,7 +86,8 @@ def measure_tensors(
             seen, is_held = np.stack(kept.pop(index)), False
             for dtype in DTYPES:
                 grid = fixed[index][dtype] if index in fixed else Grid.spanning(min(numbers), max(numbers), dtype)
-                is_held = is_held or survives(seen, grid, index in mixed)
+                if not is_held and survives(seen, grid, index in mixed):
+                    is_held = index not in consumed or _keeps_variation(seen, grid)
                 is_free = dtype == "int8" and index not in fixed and index not in mixed
                 tight = tightest(counts[index], min(numbers), max(numbers)) if is_free else None
                 mean = np.mean(means[index], 0) if index in averaged else None
@@ -128,6 +132,13 @@ def survives(tensor: np.ndarray, grid: Grid, by_slices: bool) -> bool:
     parts = parts_of(tensor, () if by_slices else range(tensor.ndim))
     loss = rms_error(tensor, grid.restored(grid.rounded(tensor)), parts)
     return loss <= (_MOST_LOSS if len(parts) == 1 else _MOST_LOSS_OF_A_PART)
+
+
+def _keeps_variation(samples: np.ndarray, grid: Grid) -> bool:
+    """An offset can take up the whole grid, as in a temperature of 290 ± 0.2 or in box centres beside their anchors."""
+    variation = rms(samples - samples.mean(0, dtype="float64"))
+    is_constant = bool((samples == samples[0]).all())
+    return is_constant or rms(grid.restored(grid.rounded(samples)) - samples) <= _MOST_LOSS_OF_VARIATION * variation
 
 
 def tensor_errors(

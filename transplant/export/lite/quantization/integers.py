@@ -61,7 +61,10 @@ class Calibrated:
         fixed = {indices[node.output]: FIXED_GRIDS[node.op] for node in graph.nodes() if node.op in FIXED_GRIDS}
         mixed = {indices[value] for value in mixed_tensors(graph)}
         averaged = {indices[node.inputs[0]] for node in graph.nodes() if node.op in CHANNEL_AXES}
-        found = isolated(measure_tensors, content_of(graph), samples, list(floats.values()), fixed, mixed, averaged)
+        consumed = set() if options.io_dtype else {indices[y] for y in graph.outputs}  # those can stay float
+        found = isolated(
+            measure_tensors, content_of(graph), samples, list(floats.values()), fixed, mixed, averaged, consumed
+        )
         self.measured = {dtype: {value: found[index][dtype] for value, index in floats.items()} for dtype in DTYPES}
         known = self.measured["int8"]
         if not options.calibration:  # only what training has set counts

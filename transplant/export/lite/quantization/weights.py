@@ -23,7 +23,7 @@ def with_rounded_weights(
 ) -> Rounded:
     is_old = options.target == Target.GPU or release_of(options.min_runtime or "9.0") < release_of("2.17")
     in_int8 = functools.partial(_in_int8, scales_apart=is_old, may_be_trained=options.has_trained_scales)
-    rules: list[Rule] = [_halving()] if options.quantize == Quantization.FLOAT16 else [in_int8]
+    rules: list[Rule] = [_halving(options)] if options.quantize == Quantization.FLOAT16 else [in_int8]
     if options.quantize == Quantization.INT4:
         rules.insert(0, lambda node: in_four_bits(node) if any(map(_is_weight, node.inputs)) else None)
 
@@ -44,8 +44,11 @@ def _relative_error(exact: np.ndarray, rounded: np.ndarray) -> float:
 
 
 def in_steps(kernel: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Neighbouring pixels are alike, so the taps of a window are rounded such that their errors cancel."""
-    exact = (kernel / scales).reshape(len(kernel), -1, kernel.shape[-1])
+    """Neighbouring pixels are alike, so the taps of a window are rounded such that their errors cancel.
+
+    A trained weight of -128 steps becomes -127. TFLite's specification forbids -128, and its kernels rely on that.
+    """
+    exact = np.clip(kernel / scales, -127, 127).reshape(len(kernel), -1, kernel.shape[-1])
     steps = np.rint(exact)
     if kernel.ndim > 3 and exact.shape[1] > 1:
         excess = np.rint((steps - exact).sum(1, keepdims=True))
@@ -58,7 +61,7 @@ def _is_weight(value: Value) -> bool:
     return value.is_constant and value.dtype == "float32" and value.array.size >= SMALLEST
 
 
-def _halving() -> Rule:
+def _halving(options: Options) -> Rule:
     """A new one for each file, since it remembers the weights that it has halved."""
     done: dict[Hashable, tuple[Value, Value]] = {}  # with the weight, so that its memory stays its own
 
@@ -76,6 +79,8 @@ def _halving() -> Rule:
         return Node("DEQUANTIZE", [constant(half)], attrs, [Value("float32", value.shape)], layer).output
 
     def halve_weights(node: Node) -> list[Value] | None:
+        if node.op == "GATHER" and options.target == Target.GPU:
+            return None  # the accelerator rejects a float16 table
         inputs = [halved(x, node.layer) if _is_weight(x) else x for x in node.inputs]
         if node.op in (*CHANNEL_AXES, "TRANSPOSE_CONV") and inputs != node.inputs and inputs[-1].is_constant:
             inputs[-1] = halved(inputs[-1], node.layer)  # XNNPACK wants a bias stored like its kernel

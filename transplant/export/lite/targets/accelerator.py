@@ -1,4 +1,4 @@
-"""Runs a file on LiteRT's GPU accelerator. It is called through `isolated`."""
+"""Runs a file on LiteRT's GPU accelerator. These functions are called through `isolated`."""
 
 import re
 from pathlib import Path
@@ -16,37 +16,48 @@ from transplant.export.lite.interpreter import from_port, to_port
 Arrays = dict[str, np.ndarray]
 
 
-class OnGpu(NamedTuple):
-    results: list[Arrays] | None  # None where the accelerator did not take all of the file
-    rejected: list[str]  # as it logs them; none where it found no driver
+class Opened(NamedTuple):
+    has_driver: bool
+    rejections: list[str]  # the accelerator's reasons, if it did not take all of the file
 
 
-def run(path: Path, key: str, samples: list[Arrays], is_half: bool) -> OnGpu:
+_OPEN: list[tuple[CompiledModel, Interpreter]] = []  # the latest file, with an interpreter that describes its ports
+
+
+def open_file(path: Path, is_half: bool) -> Opened:
+    close_file()
     # The GPU alone: beside the CPU, what XNNPACK takes also counts as accelerated.
     options = Options(hardware_accelerators=HardwareAccelerator.GPU, gpu_options=GpuOptions(enforce_f32=not is_half))
     with native_log() as log:
         try:
             model = CompiledModel.from_file(str(path), options=options)
         except RuntimeError:
-            return OnGpu(None, _reasons(log()))
+            has_driver = "Selected adapter" in log()
+            return Opened(has_driver, _reasons(log()) if has_driver else [])
     plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    ports = Interpreter(str(path), experimental_op_resolver_type=plain).get_signature_runner(key)
+    _OPEN.append((model, Interpreter(str(path), experimental_op_resolver_type=plain)))
+    return Opened(True, [])
+
+
+def run(key: str, arrays: Arrays) -> Arrays:
+    """Runs one signature of the open file."""
+    ((model, interpreter),) = _OPEN
+    ports = interpreter.get_signature_runner(key)
     taken, given = ports.get_input_details(), ports.get_output_details()
     inputs = {name: model.create_input_buffer_by_name(key, name) for name in taken}
     outputs = {name: model.create_output_buffer_by_name(key, name) for name in given}
-    results = []
-    for sample in samples:
-        for name, port in taken.items():
-            inputs[name].write(to_port(sample[name], port))
-        model.run_by_name(key, inputs, outputs)
-        read = {name: outputs[name].read(int(np.prod(port["shape"])), port["dtype"]) for name, port in given.items()}
-        results.append({name: from_port(read[name].reshape(port["shape"]), port) for name, port in given.items()})
-    return OnGpu(results, [])
+    for name, port in taken.items():
+        inputs[name].write(to_port(arrays[name], port))
+    model.run_by_name(key, inputs, outputs)
+    read = {name: outputs[name].read(int(np.prod(port["shape"])), port["dtype"]) for name, port in given.items()}
+    return {name: from_port(read[name].reshape(port["shape"]), port) for name, port in given.items()}
+
+
+def close_file() -> None:
+    _OPEN.clear()
 
 
 def _reasons(log: str) -> list[str]:
-    if "Selected adapter" not in log:
-        return []
     operators = re.findall(r"^(?!INFO|WARNING|ERROR|VERBOSE)[A-Z_0-9]+: .*", log, re.MULTILINE)
     errors = re.findall(r"^(?:ERROR: |E\d{4} )(.*)", log, re.MULTILINE)
     return list(dict.fromkeys(operators)) or errors[:2] or ["It gives no reason."]

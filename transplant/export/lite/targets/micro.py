@@ -10,6 +10,7 @@ from transplant._support.native_log import native_log
 from transplant.export.lite.interpreter import from_port, to_port
 
 _MOST_ARENA = 2**28
+_OPEN: list[Interpreter] = []  # the latest file, which keeps its state from call to call
 
 
 def _port(details: dict[str, Any]) -> dict[str, Any]:
@@ -28,8 +29,17 @@ def arena_in_use(content: bytes, arena: int = _MOST_ARENA) -> int:
     return int(used)
 
 
-def run(content: bytes, arena: int, arrays: list[np.ndarray], count: int) -> list[np.ndarray]:
-    model = Interpreter.from_bytes(content, arena_size=arena)
+def open_file(content: bytes, arena: int) -> None:
+    _OPEN[:] = [Interpreter.from_bytes(content, arena_size=arena)]
+
+
+def close_file() -> None:
+    _OPEN.clear()
+
+
+def run(arrays: list[np.ndarray], count: int) -> list[np.ndarray]:
+    """Runs the open file, and returns that many outputs."""
+    (model,) = _OPEN
     for place, array in enumerate(arrays):
         model.set_input(to_port(array, _port(model.get_input_details(place))), place)
     model.invoke()
