@@ -88,6 +88,7 @@ def convert_checkpoint(
     seed: int = 0,
     nested: bool = False,
     outputs: Sequence[str] | None = None,
+    tolerance: float | None = None,
 ) -> "Result":
     """Converts a checkpoint by its config, and checks the result.
 
@@ -101,11 +102,11 @@ def convert_checkpoint(
         references: .npz files of inputs and the outputs that the original model gave for them.
         sizes: Other example sizes for dynamic axes, such as `{"height": 360}`.
         seed: For the inputs that the check draws.
-        nested, outputs: As in `convert`.
+        nested, outputs, tolerance: As in `convert`.
     """
     path = None if config is None else Path(config)
     job = Job(Path(checkpoint), path, key, trust_pickle, _paths(inputs), _paths(references), dict(sizes or {}), seed)
-    job.cut, wanted = _cut(outputs, nested), _layout(layout)
+    job.cut, job.tolerance, wanted = _cut(outputs, nested), tolerance, _layout(layout)
     result = _checked(built(job.attempts(), wanted, nested))
     job.check_unchanged()
     return result
@@ -164,6 +165,8 @@ def convert_pretrained(
     seed: int = 0,
     nested: bool = False,
     outputs: Sequence[str] | None = None,
+    tolerance: float | None = None,
+    text_only: bool = False,
 ) -> "Result | Bundle":
     """Converts a Hugging Face or timm model, whose own files tell its class and its inputs.
 
@@ -172,9 +175,19 @@ def convert_pretrained(
         generate: Gives a bundle of `prefill` and `decode`, and `encode` for an encoder-decoder, for `generate`.
             Its inputs keep PyTorch's axes.
         trust_remote_code: Lets the model's own repository run code.
+        text_only: Converts a multimodal model without its pictures or sound. Without it, such a model gets them as
+            inputs, or is refused.
         layout: As in `convert`, and so are the others.
     """
-    job = Job(Path(name), None, seed=seed, cut=_cut(outputs, nested), trust_remote_code=trust_remote_code)
+    job = Job(
+        Path(name),
+        None,
+        seed=seed,
+        cut=_cut(outputs, nested),
+        trust_remote_code=trust_remote_code,
+        tolerance=tolerance,
+        text_only=text_only,
+    )
     if not job.is_pretrained:
         raise CheckpointError(f"'{name}' is neither hf:NAME, timm:NAME nor a folder with a config.json.")
     if generate:

@@ -131,7 +131,9 @@ def _add_plugins(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_force(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--force", action="store_true", help="replace a config or a .py file that you wrote or edited")
+    parser.add_argument(
+        "--force", action="store_true", help="replace a file that transplant did not write, or that was changed since"
+    )
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
@@ -240,6 +242,9 @@ def make_parser() -> argparse.ArgumentParser:
     _add_outputs(convert, "model.keras, or with --generate model.tflite")
     convert.add_argument("--generate", action="store_true", help="signatures over a key-value cache, for `generate`")
     convert.add_argument("--trust-remote-code", action="store_true", help="let a model's own repository run code")
+    convert.add_argument(
+        "--text-only", action="store_true", help="convert a multimodal model without its pictures or sound"
+    )
     _add_reporting(convert)
     _add_inputs(convert, required=False)
     _add_saving(convert)
@@ -281,6 +286,7 @@ def make_parser() -> argparse.ArgumentParser:
     restore.add_argument(
         "-o", "--output", type=Path, default=Path("tuned.pth"), help="a .pth or .safetensors file (default: tuned.pth)"
     )
+    _add_force(restore)
     _add_trust(restore)
     _add_checking(restore)
 
@@ -307,4 +313,5 @@ def make_parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "folder", type=Path, nargs="?", default=Path("demo"), help="for the example's files (default: demo)"
     )
+    _add_force(demo)
     return parser

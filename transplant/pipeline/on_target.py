@@ -72,7 +72,7 @@ class OnTarget:
             raise UnsupportedError(f"TFLite Micro cannot run {self.check.subject}: {problem}") from problem
         runner = Runner(
             lambda arrays: isolated(micro.run, arrays, count),
-            self._shapes(),
+            list(self._shapes()),
             close=lambda: isolated(micro.close_file),
             reset=lambda: isolated(micro.open_file, content, arena),
         )

@@ -72,7 +72,8 @@ class Result:
             max_error: For a quantized file: the most rms error, over the rms of PyTorch's output, in any part of an
                 output; `inf` keeps any file. It is also a budget: the layers that lose most keep more bits, until the
                 file meets it. Without it, default limits judge how outputs follow the inputs, and their top classes.
-            force: Replaces a .py file that a person wrote or edited.
+            force: Replaces a .py, .cc or .h file, or the .weights.h5 file beside a .py file, that is not transplant's
+                unchanged output.
             int32: Makes a deployment file's int64 inputs and outputs int32.
             stateful: Keeps the state inside a .tflite file or a SavedModel, which then has the signature `reset`.
             target: "cpu": a larger file that does less arithmetic. "gpu" or "micro": a static .tflite file of what that
