@@ -35,6 +35,7 @@ class Judge(ABC):
     tolerance = TOLERANCE
     has_hidden_choices = False  # inside a branch or a loop, where a replay cannot follow them
     channel_axis = -1  # of the original's images
+    may_select = True  # so that the inputs decide whether an output is empty
     draws = False  # random numbers
     state_count = 0  # of the last inputs, which the last outputs feed
 

@@ -29,6 +29,7 @@ class TorchJudge(Judge):
         self.model, self.input_axes, self.output_axes = build.model, build.input_axes, build.output_axes
         self.tolerance = oracle.tolerance
         self.has_hidden_choices = any(node.bodies and node.is_discrete for node in oracle.program.nodes)
+        self.may_select = any(node.selects for node in oracle.program.all_nodes)
         self.state_count = len(oracle.program.graph.state)
         self.output_dtypes = [y.dtype for y in build.model.outputs]
 

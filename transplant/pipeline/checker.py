@@ -172,7 +172,7 @@ class Checker:
         return check
 
     def _require_numbers(self, check: Check, samples: list[Sample]) -> None:
-        """Fails if an output holds only NaN and infinity on every sample, or if all outputs are always empty."""
+        """Fails if an output holds only NaN and infinity on every sample, or if the model never selects anything."""
         count = len(check.names) - self.judge.state_count
         lacking = [index for index in outputs_without_numbers(samples) if index < count]
         if not_finite := [index for index in lacking if any(sample.expected[index].size for sample in samples)]:
@@ -183,7 +183,7 @@ class Checker:
                 f"Check that the weights are finite, and that the inputs are valid. {_REAL_INPUTS} An output that "
                 "you do not need can be left out, with --outputs.",
             )
-        if lacking and len(lacking) == count:
+        if lacking and len(lacking) == count and self.judge.may_select:
             advice = f"The model must find something, as a detector does in a photograph. {_REAL_INPUTS}"
             raise self._nothing_compared(check, check.names[:count], "is empty", advice)
 
