@@ -61,7 +61,7 @@ def test_flips_and_look_ups(tmp_path):
     "model",
     [
         function(lambda x: x[:, :, 9:]),
-        function(lambda x: x[x[:, 0, 0] > 99]),
+        function(lambda x: (x[x[:, 0, 0] > 99], x + 1)),
         nn.Sequential(nn.Linear(4, 0), nn.Linear(0, 3)),
     ],
 )
