@@ -1,5 +1,8 @@
 import errno
 import os
+import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -167,3 +170,16 @@ def test_the_last_look_before_moving(name, words):
         if not (temporary := stage(Path(name))).suffix:
             temporary.mkdir()
     assert snapshot() == before
+
+
+@pytest.mark.parametrize(("handler", "status"), [("SIG_DFL", -signal.SIGHUP), ("SIG_IGN", 0)])
+def test_a_hangup_ends_a_script_after_its_temporary_files_are_removed(handler, status):
+    code = (
+        "import pathlib, signal; from transplant._support.files import staging\n"
+        f"signal.signal(signal.SIGHUP, signal.{handler})\n"
+        "with staging() as stage: stage(pathlib.Path('old.keras')).write_text('new')"
+        "; signal.raise_signal(signal.SIGHUP)"
+    )
+    before = snapshot()
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == status
+    assert snapshot() == (before if status else before | {"old.keras": "new"})

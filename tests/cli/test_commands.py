@@ -1,5 +1,6 @@
 """The commands, as typed."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -15,7 +16,7 @@ from conversion_checks import assert_same, randomized, torch_outputs
 from torch import nn
 
 from transplant import demo
-from transplant.cli import main
+from transplant.cli import commands, main
 
 COMMAND = [sys.executable, "-m", "transplant"]
 SOURCE = Path(demo.__file__).with_name("model.py")
@@ -58,6 +59,20 @@ def test_the_demo_is_quiet_whatever_backend_is_set(tmp_path):
 
 def test_the_demo_overwrites_nobodys_files(model, run):
     assert "would overwrite" in run("demo", ".", status=2)
+
+
+def test_a_second_demo_replaces_only_its_own_files(model, run, monkeypatch):
+    monkeypatch.setattr(demo, "train", lambda: (model, 1.0))
+    monkeypatch.setattr(commands, "convert", lambda options: "")
+    run("demo")
+    run("demo")
+    assert torch.load("demo/model.pth", mmap=True).keys() == model.state_dict().keys()
+    for name in ("model.pth", "model.keras", "model.py", "config.yaml"):
+        Path("demo", name).write_text("mine")
+        assert name in run("demo", status=2)
+        assert Path("demo", name).read_text() == "mine"
+        run("demo", "--force")
+        Path("demo/model.keras").unlink(missing_ok=True)
 
 
 @pytest.mark.parametrize("words", [["--help"], ["layers"], ["layers", "Conv2d"]])
@@ -145,19 +160,21 @@ def test_an_unmapped_operator_exits_with_3(model, run):
 )
 def test_bad_input_exits_with_2_and_loses_nothing(model, run, words, cause):
     Path("model.keras").write_text("earlier work")
-    said = run("convert", *words, status=2)
+    said = run("convert", *words, "--force", status=2)
     assert cause in said
     assert Path("model.keras").read_text() == "earlier work"
     assert sorted(os.listdir()) == ["model.keras", "model.pth"]
 
 
-def test_an_interrupt_while_writing_loses_nothing(model):
+@pytest.mark.parametrize("number", [signal.SIGHUP, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+def test_an_interrupt_while_writing_loses_nothing(model, number):
     Path("model.keras").write_text("earlier work")
     words = [*COMMAND, "convert", "model.pth", CONFIG, "-o", "model.keras", "-o", "model.tflite"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+    as_without_nohup = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, preexec_fn=as_without_nohup) as process:
         next(line for line in process.stderr if line.startswith("Checking"))
         time.sleep(0.05)
-        process.send_signal(signal.SIGTERM)
+        process.send_signal(number)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130
     assert Path("model.keras").read_text() == "earlier work"

@@ -1,7 +1,12 @@
 """Nothing of the user's is lost: files, and the names of outputs."""
 
+import errno
 import os
+import shutil
+import tempfile
+import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -35,6 +40,51 @@ def test_only_our_unedited_text_is_replaced(result, command, name):
         assert path.read_text() == text
         run(f"{command} --force")
         assert "mine" not in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("convert model.pth config.yaml", "model.keras"),
+        ("convert model.pth config.yaml -o own.py", "own.weights.h5"),
+        ("export first.keras --labels labels.txt", "model.tflite"),
+        ("restore first.keras config.yaml --like model.pth", "tuned.pth"),
+    ],
+)
+def test_an_unnamed_file_is_replaced_only_if_it_is_our_unchanged_output(result, command, name):
+    result.save("first.keras")
+    Path("labels.txt").write_text("a\nb\nc\nd\n")
+    run(command)
+    run(command)
+    changed = bytearray(Path(name).read_bytes())
+    changed[len(changed) // 2] ^= 1
+    for content in (changed, b"mine"):
+        Path(name).write_bytes(content)
+        assert f"{name} " in run(command, status=2).err
+        assert Path(name).read_bytes() == content
+    run(f"{command} --force")
+    assert Path(name).read_bytes() != b"mine"
+
+
+def test_the_constants_of_a_config_replace_nobodys_file():
+    spec = transplant.convert(function(lambda x: x + torch.tensor([*range(40)])), (torch.randn(2, 40),)).spec
+    spec.save("config.yaml")
+    spec.save("config.yaml")
+    np.savez("config.constants.npz", mine=1)
+    with pytest.raises(transplant.TransplantError, match=r"config\.constants\.npz is not marked"):
+        spec.save("config.yaml")
+    assert list(np.load("config.constants.npz")) == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(shutil, "copyfile"), (tempfile, "TemporaryDirectory"), (zipfile.ZipFile, "extractall")]
+)
+def test_a_full_temporary_folder_is_named_as_the_cause(result, monkeypatch, owner, name):
+    result.save("model.keras")
+    monkeypatch.setattr(owner, name, mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    said = run("check model.pth config.yaml model.keras", status=2).err
+    assert "The temporary folder" in said
+    assert "TMPDIR" in said
 
 
 @pytest.mark.parametrize("name", ["model.pth", "weights"])

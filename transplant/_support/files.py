@@ -1,5 +1,6 @@
 """Where outputs may go, and writing them whole or not at all."""
 
+import errno
 import json
 import os
 import shutil
@@ -9,7 +10,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from transplant._support.signals import unwinding_before_exit
 from transplant.errors import TransplantError, first_line
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def text_of(content: bytes, errors: str = "strict") -> str:
@@ -193,13 +197,37 @@ def _flush(written: Path) -> None:
 def staging() -> Iterator[Callable[[Path], Path]]:
     """Yields `stage`: write to `stage(path)`, and all staged paths appear together on success, or none does."""
     stage = _Stage()
+    with unwinding_before_exit():
+        try:
+            yield stage.add
+            stage.publish()
+        except OSError as problem:
+            raise TransplantError(
+                f"Cannot write {stage.blame(problem) or 'the output'}: {_reason(problem)}. Earlier files are "
+                "unchanged. Check the free space and the permissions there, or choose another path."
+            ) from problem
+        finally:
+            stage.clean()
+
+
+@contextmanager
+def temporary_folder(purpose: str) -> Iterator[Path]:
+    """A folder in the system's temporary folder. `purpose` says what goes there, for the error if it does not fit."""
+
+    def unusable(problem: OSError) -> TransplantError:
+        return TransplantError(
+            f"The temporary folder {tempfile.tempdir or 'of this system'} cannot hold {purpose}: {_reason(problem)}. "
+            "Free some space there, or set TMPDIR to another folder."
+        )
+
     try:
-        yield stage.add
-        stage.publish()
+        folder = tempfile.TemporaryDirectory(prefix="transplant-", ignore_cleanup_errors=True)
     except OSError as problem:
-        raise TransplantError(
-            f"Cannot write {stage.blame(problem) or 'the output'}: {_reason(problem)}. Earlier files are unchanged. "
-            "Check the free space and the permissions there, or choose another path."
-        ) from problem
-    finally:
-        stage.clean()
+        raise unusable(problem) from problem
+    try:
+        with folder:
+            yield Path(folder.name)
+    except OSError as problem:
+        if problem.errno in _NO_ROOM:
+            raise unusable(problem) from problem
+        raise

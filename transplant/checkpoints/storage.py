@@ -1,15 +1,18 @@
 """Tensors over a file's bytes, with every size checked before PyTorch sees it."""
 
+import errno
 import math
 import mmap
+import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+from transplant._support.files import temporary_folder
+from transplant._support.signals import unwinding_before_exit
 from transplant.checkpoints.messages import Refusal
 
 Buffer = mmap.mmap | bytearray
@@ -37,10 +40,10 @@ class Unreadable(Refusal):
 @contextmanager
 def private_copy(path: Path) -> Iterator[Path]:
     """What is mapped must be a copy: if training cut the file itself short, the next read would kill the process."""
-    with tempfile.TemporaryDirectory(prefix="transplant-", ignore_cleanup_errors=True) as folder:
+    with unwinding_before_exit(), temporary_folder(f"a working copy of {path}") as folder:
         if path.stat().st_size > shutil.disk_usage(folder).free:
-            raise Refusal(f"does not fit into {tempfile.gettempdir()}. Set TMPDIR to a folder with room for a copy.")
-        yield Path(shutil.copyfile(path, Path(folder, path.name)))
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        yield Path(shutil.copyfile(path, folder / path.name))
 
 
 def mapped(path: Path) -> mmap.mmap:

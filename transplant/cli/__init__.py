@@ -1,11 +1,11 @@
 """The command line. It imports nothing heavy before a command needs it."""
 
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Sequence
 
+from transplant._support.signals import interruptible
 from transplant.cli.arguments import make_parser
 from transplant.errors import ParityError, TransplantError
 
@@ -48,5 +48,6 @@ def run() -> None:
     """The installed command."""
     os.environ["KERAS_BACKEND"] = "tensorflow"  # also for a `source` or plug-in that imports Keras first
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
-    sys.exit(main())
+    with interruptible():
+        status = main()
+    sys.exit(status)

@@ -12,6 +12,7 @@ from transplant import export as formats
 from transplant._support import stamps
 from transplant._support.backend import load_keras
 from transplant._support.files import check_destinations
+from transplant._support.trees import as_list
 from transplant.cli import catalogue
 from transplant.cli.reporting import report_paths, reported
 from transplant.errors import TransplantError
@@ -74,10 +75,18 @@ def _early_options(options: Namespace) -> formats.Options:
     return replace(early, has_trained_scales=True)
 
 
+def _outputs(options: Namespace, default: str) -> list[Path]:
+    """The files that -o names, or else the default one, which must not replace a person's file."""
+    if options.output:
+        return as_list(options.output)
+    stamps.check_unnamed(Path(default), options.force, "Name the output with -o")
+    return [Path(default)]
+
+
 def convert(options: Namespace) -> str:
     if options.generate:
         return _convert_for_generation(options)
-    outputs, job, early = options.output or [Path("model.keras")], _job(options), _early_options(options)
+    outputs, job, early = _outputs(options, "model.keras"), _job(options), _early_options(options)
     check_outputs(outputs, job.files, early, 0, options.force, report_paths(options))
 
     def work() -> Report:
@@ -96,14 +105,19 @@ def convert(options: Namespace) -> str:
             if sample.origin in (Origin.GIVEN, Origin.RECORDED)
         ]
         calibration = options.calibration or (own if options.quantize in CALIBRATED else ())
-        Result(verifier, job.check_unchanged).save(*outputs, calibration=calibration, **_wishes(options))
+
+        def before_keeping() -> None:
+            job.check_unchanged()
+            _outputs(options, "model.keras")  # Someone may have saved a file there in the meantime.
+
+        Result(verifier, before_keeping).save(*outputs, calibration=calibration, **_wishes(options))
         return verifier.report
 
     return reported(options, work, [file for path in outputs for file in files_of(path)])
 
 
 def _convert_for_generation(options: Namespace) -> str:
-    outputs, job = options.output or [Path("model.tflite")], _job(options)
+    outputs, job = _outputs(options, "model.tflite"), _job(options)
     check_outputs(outputs, job.files, _early_options(options), 0, options.force, report_paths(options))
     for path in outputs:
         formats.check_signatures(path)
@@ -128,7 +142,7 @@ def generate(options: Namespace) -> str:
 
 
 def export(options: Namespace) -> str:
-    outputs, read = options.output or [Path("model.tflite")], [*_saved_files(options.model, "export"), *options.inputs]
+    outputs, read = _outputs(options, "model.tflite"), [*_saved_files(options.model, "export"), *options.inputs]
     check_outputs(outputs, read, _early_options(options), 0, options.force, report_paths(options))
 
     def work() -> Report:
@@ -181,13 +195,14 @@ def check(options: Namespace) -> str:
 
 def restore(options: Namespace) -> str:
     saved, job = _saved_files(options.model, "restore"), _job(options)
-    if options.output.suffix not in stamps.CHECKPOINT_SUFFIXES:
-        raise TransplantError(f"{options.output} must end in one of {', '.join(stamps.CHECKPOINT_SUFFIXES)}.")
-    check_destinations([options.output], [*job.files, *saved], lambda _: False)
+    (output,) = _outputs(options, "tuned.pth")
+    if output.suffix not in stamps.CHECKPOINT_SUFFIXES:
+        raise TransplantError(f"{output} must end in one of {', '.join(stamps.CHECKPOINT_SUFFIXES)}.")
+    check_destinations([output], [*job.files, *saved], lambda _: False)
     (attempt,) = job.attempts()
     from transplant.pipeline.restore import restore
 
-    return restore(job, attempt(), options.model, options.output)
+    return restore(job, attempt(), options.model, output)
 
 
 def init(options: Namespace) -> str:
@@ -232,7 +247,7 @@ def demo(options: Namespace) -> str:
     from transplant.cli.arguments import make_parser
     from transplant.demo import write_example
 
-    accuracy = write_example(options.folder)
+    accuracy = write_example(options.folder, options.force)
     words = ["convert", *(str(options.folder / name) for name in ("model.pth", "config.yaml"))]
     words += ["-o", str(options.folder / "model.keras")]
     trained = f"Trained {options.folder / 'model.py'} to {accuracy:.1%} of pixels on new shapes."

@@ -30,7 +30,8 @@ def show(text: str, stream: TextIO, end: str = "\n") -> None:
     try:
         print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, file=stream, flush=True)
     except OSError as problem:
-        if problem.errno not in (errno.EPIPE, errno.EINVAL):  # as after `| head`; the second is Windows' word for it
+        # The reader is gone: after `| head`, for which Windows says EINVAL, or when the terminal has closed.
+        if problem.errno not in (errno.EPIPE, errno.EINVAL, errno.EIO):
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 

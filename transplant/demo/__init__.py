@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from transplant._support import stamps
 from transplant._support.files import check_destinations, staging
 from transplant.demo.model import Segmenter
 from transplant.errors import TransplantError
@@ -38,23 +39,29 @@ def train() -> tuple[Segmenter, float]:
     return model, (model.eval()(images).argmax(1) == labels).float().mean().item()
 
 
-def write_example(folder: Path) -> float:
+def write_example(folder: Path, force: bool = False) -> float:
     """Writes model.py, model.pth and config.yaml, and returns the trained model's pixel accuracy."""
     texts = {name: (Path(__file__).parent / name).read_bytes() for name in ("model.py", "config.yaml")}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        present = {path.name for path in folder.iterdir()}
-        is_earlier_demo = all(name in present and (folder / name).read_bytes() == text for name, text in texts.items())
+        others = [name for name in texts if (folder / name).exists() and (folder / name).read_bytes() != texts[name]]
     except OSError as problem:
         raise TransplantError(f"Cannot use the folder {folder}: {problem.strerror}.") from problem
-    if present & {*texts, "model.pth", "model.keras"} and not is_earlier_demo:
-        raise TransplantError(f"{folder} holds files that the demo would overwrite. Name another folder.")
+    advice = "Name another folder"
+    if others and not force:
+        raise TransplantError(
+            f"The demo would overwrite {folder / others[0]}, which differs from its own. {advice}, or pass --force."
+        )
+    for name in ("model.pth", "model.keras"):
+        stamps.check_unnamed(folder / name, force, f"The demo would overwrite it. {advice}")
     check_destinations([folder / name for name in (*texts, "model.pth")], [], lambda _: False)
     logging.getLogger("transplant").info("Training a small segmenter")
     model, accuracy = train()
     with staging() as stage:
         for name, text in texts.items():
             stage(folder / name).write_bytes(text)
-        with stage(folder / "model.pth").open("wb") as file:
+        checkpoint = stage(folder / "model.pth")
+        with checkpoint.open("wb") as file:
             torch.save(model.state_dict(), file)
+        stamps.stamp_binary(checkpoint)
     return accuracy

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save
 
 from transplant import checkpoints
+from transplant._support.stamps import stamp_binary
 from transplant._support.state_dict_private import with_versions
 from transplant.checkpoints.bundles import is_extra_state
 from transplant.checkpoints.messages import listed
@@ -95,3 +96,4 @@ def write_state(state: dict[str, Any], path: Path) -> None:
             torch.save(state, file)
         except RuntimeError as problem:  # PyTorch's word for a full disk
             raise OSError(first_line(problem)) from problem
+    stamp_binary(path)

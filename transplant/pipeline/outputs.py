@@ -30,3 +30,5 @@ def check_outputs(
     for path in files:
         if path.suffix in (".py", ".cc", ".h"):
             stamps.check_replaceable(path, force)
+        elif path not in paths:
+            stamps.check_unnamed(path, force, "It would hold the weights of the .py file: give that another name")

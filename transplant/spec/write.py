@@ -96,10 +96,13 @@ def save(spec: Spec, path: Path, force: bool) -> None:
     text = to_yaml(_moved_to(spec, path.parent), arguments_of)
     check_destinations([path, constants_path], [], lambda _: False)
     stamps.check_replaceable(path, force)
+    if constants:
+        stamps.check_unnamed(constants_path, force, f"It would hold the constants of {path}: give that another name")
     with staging() as stage:
         stage(path).write_text(stamps.stamped(text), encoding="utf-8")
         if constants:
-            np.savez_compressed(stage(constants_path), **constants)
+            np.savez_compressed(staged := stage(constants_path), **constants)
+            stamps.stamp_binary(staged)
 
 
 def _moved_to(spec: Spec, folder: Path) -> Spec:

@@ -1,10 +1,12 @@
 """A .tflite file as a C array, with its header, for a device that has no file system."""
 
+import contextlib
 import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from transplant._support.files import temporary_folder
 from transplant._support.stamps import stamped
 from transplant.export.formats import tflite
 from transplant.export.lite.report import operators
@@ -46,12 +48,9 @@ def content_of(path: Path) -> bytes:
 
 
 def load(path: Path, names: Names, key: str) -> Runner:
-    folder = tempfile.TemporaryDirectory()
-    (flat := Path(folder.name, "model.tflite")).write_bytes(content_of(path))
-    runner = tflite.load(flat, names, key)
-
-    def close() -> None:
-        runner.close()
-        folder.cleanup()
-
-    return replace(runner, close=close)
+    with contextlib.ExitStack() as stack:
+        flat = stack.enter_context(temporary_folder(f"the model in {path.name}")) / "model.tflite"
+        flat.write_bytes(content_of(path))
+        runner = tflite.load(flat, names, key)
+        stack.callback(runner.close)
+        return replace(runner, close=stack.pop_all().close)

@@ -10,6 +10,8 @@ import h5py
 import keras
 
 import transplant.layers  # noqa: F401 (registers the custom layers)
+from transplant._support.files import temporary_folder
+from transplant._support.stamps import stamp_binary
 from transplant.export.options import Names, Signature
 from transplant.export.runner import Runner, keras_runner
 
@@ -34,6 +36,7 @@ def write(path: Path, signature: Signature) -> list[list[str]]:
         config.write_text(_for_older_keras(config.read_text(encoding="utf-8")), encoding="utf-8")
         for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
             archive.write(file, file.relative_to(folder))
+    stamp_binary(path)
     return [[]]
 
 
@@ -48,12 +51,12 @@ def _for_older_keras(config: str) -> str:
 
 
 def load(path: Path, names: Names, key: str) -> Runner:
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder(f"an unpacked copy of {path.name}") as folder:
         if path.suffix == ".keras" and _is_uncompressed_archive(path):
             # From an archive, Keras first reads all weights into memory; from a folder, one at a time.
             with zipfile.ZipFile(path) as archive:
                 archive.extractall(folder)
-            path = Path(folder)
+            path = folder
         return keras_runner(keras.saving.load_model(path, compile=False), *names)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from transplant._support.stamps import stamp_binary
 from transplant.errors import UnsupportedError
 from transplant.export import pipelines
 from transplant.export.ir.graph import Graph
@@ -47,6 +48,7 @@ def write(path: Path, *signatures: Signature) -> list[list[str]]:
         about_it = [" ".join(micro_kernels.resolver_lines(ops)), *about_it]
     if options.labels is not None:
         append_labels(path, options.labels)
+    stamp_binary(path)
     size = path.stat().st_size
     return [
         [*describe(size, graph), f"needs a runtime of version {release} or later", *lines, *about_it, *graph.notes]

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import keras
 
-from transplant._support.stamps import stamped
+from transplant._support.stamps import stamp_binary, stamped
 from transplant.errors import TransplantError
 from transplant.export.options import Names, Signature
 from transplant.export.python import is_generated, weights_beside
@@ -21,6 +21,7 @@ def write(path: Path, signature: Signature) -> list[list[str]]:
     twin = _executed(path).build_model()
     _copy_weights(model, twin)
     twin.save_weights(weights_beside(path))
+    stamp_binary(weights_beside(path))
     return [[f"Its weights are in {weights_beside(path).name}."]]
 
 
