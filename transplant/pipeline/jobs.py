@@ -73,8 +73,9 @@ class Job:
         """Reads and checks the config at once; the slow work waits until an attempt is called."""
         if self.is_pretrained:
             return map(self._with_files, self._of_pretrained())
-        if self.trust_remote_code:
-            raise TransplantError(f"--trust-remote-code is for {_PRETRAINED}. Drop it.")
+        if self.trust_remote_code or self.text_only:
+            flag = "--text-only" if self.text_only else "--trust-remote-code"
+            raise TransplantError(f"{flag} is for {_PRETRAINED}. Drop it.")
         if self.config is None:
             return [self._with_files(attempt) for attempt in self._without_config()]
         if self.described_inputs:
@@ -115,10 +116,16 @@ class Job:
         if self.key is not None or self.trust_pickle:
             raise TransplantError(f"--key and --trust-pickle do not apply to {_PRETRAINED}. Drop them.")
         from transplant.pipeline.hub.loading import load
+        from transplant.pipeline.hub.modalities import leave_out_media
 
-        return load(Repository(self.checkpoint, self.trust_remote_code), generates)
+        source = load(Repository(self.checkpoint, self.trust_remote_code), generates)
+        if self.text_only:
+            leave_out_media(source)
+        return source
 
     def _of_pretrained(self) -> Attempts:
+        if self.text_only and self.described_inputs:
+            raise TransplantError("--input already says which inputs the model gets. Drop --text-only.")
         source = self._pretrained()
         from transplant.pipeline.from_files import plan_model
         from transplant.pipeline.hub import example

@@ -11,6 +11,8 @@ from command_runs import run
 from tiny_models import tiny, tokens
 
 import transplant
+from transplant.pipeline.hub.generation import settings_of
+from transplant.pipeline.hub.loading import Pretrained
 
 PAIR = {
     "encoder_layers": 1,
@@ -88,7 +90,7 @@ def test_bad_inputs(experts, given, words):
         transplant.generate(experts[1], **given)
 
 
-def test_a_speech_model_detects_its_language():
+def whisper(**settings):
     options = {"num_mel_bins": 6, "max_source_positions": 10, "decoder_start_token_id": 1, "begin_suppress_tokens": [7]}
     model = tiny("whisper", "AutoModelForSpeechSeq2Seq", tie_word_embeddings=False, **PAIR, **options)
     model.generation_config = transformers.GenerationConfig(
@@ -97,7 +99,40 @@ def test_a_speech_model_detects_its_language():
         task_to_id={"transcribe": 85},
         no_timestamps_token_id=89,
         is_multilingual=True,
+        **settings,
     )
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"forced_decoder_ids": [[1, 81], [2, 86], [3, 53]]},
+        {"forced_decoder_ids": [[1, None], [2, 85]]},
+        {"forced_decoder_ids": [[1, 81], [2, 86]], "language": "french"},
+    ],
+)
+def test_a_speech_model_begins_as_in_transformers(settings):
+    model = whisper(**settings)
+    prompt = settings_of(Pretrained(model, model.config)).prompt
+    own = model.generate(torch.randn(1, 6, 20), max_new_tokens=1, return_dict_in_generate=True).sequences[0, :-1]
+    assert all(token in candidates for token, candidates in zip(own.tolist(), prompt, strict=True))
+    is_detected = settings.get("forced_decoder_ids", [[1, None]])[0][1] is None
+    assert len(prompt[1]) == (4 if is_detected else 1)
+
+
+def test_the_cache_is_computed_again_past_the_short_context():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 4.0, 8.0], "rope_theta": 10.0}
+    lengths = {"max_position_embeddings": 64, "original_max_position_embeddings": 9}
+    model = tiny("phi3", "AutoModelForCausalLM", rope_parameters=rope, num_hidden_layers=1, **lengths)
+    model.save_pretrained("hub")
+    transplant.convert_pretrained("hub", generate=True).save("m.tflite")
+    assert_generates(model, left_padded(), "m.tflite")
+
+
+def test_a_speech_model_detects_its_language():
+    model = whisper(task="transcribe")
     model.save_pretrained("hub")
     transplant.convert_pretrained("hub", generate=True).save("m.tflite")
     features = 3 * torch.randn(3, 6, 20)

@@ -46,7 +46,16 @@ class Generator:
         for new in range(count):
             if new % _RESERVED_STEPS == 1 and count - new > 2:
                 self._reserve(memory, min(_RESERVED_STEPS, count - new) - 1)
-            rows = zip(self._scores("decode" if new else "prefill", memory), texts.tolist(), padding, strict=True)
+            is_stale = new > 0 and texts.shape[1] - 1 == settings.short_context
+            if is_stale:
+                mask = np.pad(memory["attention_mask"], [(0, 0), (0, 1)], constant_values=1)
+                memory |= {self._ids: texts, "attention_mask": mask}
+            rows = zip(
+                self._scores("decode" if new and not is_stale else "prefill", memory),
+                texts.tolist(),
+                padding,
+                strict=True,
+            )
             picked = [sampling.pick(settings.applied(*row, new, new == count - 1), generator) for row in rows]
             memory[self._ids] = np.where(ended, pad, picked)[:, None]
             yield (texts := np.hstack([texts, memory[self._ids]]))

@@ -9,7 +9,12 @@ SETTINGS, TOKENIZER = "generation.json", "tokenizer.json"  # in the file's metad
 
 @dataclass(frozen=True)
 class Settings:
-    """Under transformers' names, but for `prompt`: the candidates for each first token of an encoder-decoder's text."""
+    """All but two are under transformers' names.
+
+    Attributes:
+        prompt: The candidates for each of the first tokens of an encoder-decoder's text.
+        short_context: When a text grows past this length, the cache is stale and is computed again.
+    """
 
     prompt: list[list[int]] = field(default_factory=list)
     eos_token_id: list[int] = field(default_factory=list)
@@ -23,6 +28,7 @@ class Settings:
     no_repeat_ngram_size: int = 0
     min_length: int = 0
     min_new_tokens: int | None = None
+    short_context: int | None = None
 
     def applied(self, scores: np.ndarray, text: list[int], padding: int, new: int, is_last: bool) -> np.ndarray:
         """For one row, whose `text` has `padding` tokens before its prompt and `new` ones after it."""

@@ -8,22 +8,34 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from transplant.capture.loan import Loan
-from transplant.errors import CheckpointError, UnsupportedError, first_line
-from transplant.export.options import Pixels
+from transplant.errors import CheckpointError, InternalError, UnsupportedError, first_line
 from transplant.parity.plan import Evidence, Plan
 from transplant.pipeline import from_module
-from transplant.pipeline.hub import grids
-from transplant.pipeline.hub.inputs import BATCH, KINDS, Given, Inputs, features, images, mask_for
+from transplant.pipeline.hub import grids, modalities
+from transplant.pipeline.hub.inputs import (
+    BATCH,
+    KINDS,
+    Given,
+    Inputs,
+    features,
+    images,
+    mask_for,
+    placeholder_token,
+    text_with_picture,
+)
 from transplant.pipeline.hub.loading import Pretrained
+from transplant.pipeline.hub.pixels import pixels_of
 from transplant.reference.samples import tiled
 from transplant.spec.model import Cut
 
 _MOST_TRIES = 40  # for one set of arguments
 Attempt = Callable[[], Plan]
+_NO_EXAMPLE = (
+    "its files do not tell such inputs. Describe them with --input, or call `transplant.convert` with an example."
+)
 
 
 def prepare(source: Pretrained) -> Loan:
@@ -46,7 +58,10 @@ def _candidates(source: Pretrained, without: str = "") -> Iterator[Inputs]:
         yield from grids.patches(source)
         return
     masks = [name for name in parameters if name.endswith("mask") and name != "decoder_attention_mask"]
-    kinds = {name: list(make(source)) for name, make in KINDS.items() if name in parameters and name != without}
+    left_out = {without, *(filter(modalities.is_media, parameters) if source.text_only else ())}
+    kinds = {name: list(make(source)) for name, make in KINDS.items() if name in parameters and name not in left_out}
+    if {"input_ids", "pixel_values"} <= kinds.keys():
+        yield from ({name: one[name] for name in parameters if name in one} for one in text_with_picture(source))
     required = [name for name in grids.required(source) if name not in masks]
     unknown = [name for name in required if name not in KINDS] or [*parameters][: not kinds]
     kinds |= {name: list(features(source, name)) for name in unknown}
@@ -80,6 +95,10 @@ def found_example(source: Pretrained, call: Callable[..., object], without: str 
                 lacking.add(str([*inputs]))
             problems.append(f" With {', '.join(inputs)}: {type(problem).__name__}: {first_line(problem)}")
     tried = "".join(dict.fromkeys(problems[:1] + problems[-1:]))
+    if source.text_only:
+        raise UnsupportedError(
+            f"This {type(source.model).__name__} does not run on text alone.{tried}\nDrop --text-only."
+        )
     raise UnsupportedError(
         f"The files of this {type(source.model).__name__} do not tell inputs that it takes.{tried}\n"
         "Describe them with --input, or call `transplant.convert` with an example."
@@ -120,7 +139,9 @@ def forward_example(source: Pretrained, loan: Loan) -> Inputs:
 def attempts(source: Pretrained, sizes: Mapping[str, int], evidence: Evidence, cut: Cut) -> Iterator[Attempt]:
     """With all axes dynamic, then the batch alone, then none."""
     sizes = grids.fix_grid(source, sizes)
+    modalities.leave_out_picture_features(source)
     inputs, fixed = forward_example(source, loan := prepare(source)), _settled(source)
+    modalities.check_nothing_is_dropped(source, inputs, _NO_EXAMPLE)
     shapes, example = shapes_of(inputs), tensors_of(_resized(inputs, sizes))
     ways = []
     for kept in (None, "batch", ""):
@@ -131,18 +152,6 @@ def attempts(source: Pretrained, sizes: Mapping[str, int], evidence: Evidence, c
         if way not in ways:
             ways.append(way)
             yield from accounted(source, from_module.attempts(loan, (), example | fixed, way, {}, evidence, cut))
-
-
-def _pixels(source: Pretrained) -> list[Pixels]:
-    """How its picture is normalized, where its files say so."""
-    processor, own = source.image_processor, getattr(source.model, "pretrained_cfg", None)
-    if own and not source.config:
-        mean, std, scale = own["mean"], own["std"], 1 / 255
-    elif getattr(processor, "do_normalize", False) and getattr(processor, "do_rescale", False):
-        mean, std, scale = processor.image_mean, processor.image_std, processor.rescale_factor
-    else:
-        return []
-    return [Pixels(*(tuple(np.divide(np.ravel(numbers), scale).tolist()) for numbers in (mean, std)))]
 
 
 @contextlib.contextmanager
@@ -162,8 +171,13 @@ def accounted(source: Pretrained, ways: Iterable[Attempt], prefix: str = "") -> 
     """transformers fills a weight that the files lack with noise, and goes on."""
 
     def checked(attempt: Attempt) -> Plan:
-        with _without_export_forms(source):
-            plan = attempt()
+        try:
+            with _without_export_forms(source):
+                plan = attempt()
+        except UnsupportedError as problem:
+            if isinstance(problem, InternalError) or source.text_only or placeholder_token(source) is None:
+                raise
+            raise UnsupportedError(f"{problem}\n{modalities.TEXT_ONLY_ADVICE}") from problem
         used = {key for bound in plan.program.modules.values() for key in bound.keys.values()}
         if noise := [key for key in source.missing if prefix + key in used]:
             raise CheckpointError(
@@ -171,6 +185,7 @@ def accounted(source: Pretrained, ways: Iterable[Attempt], prefix: str = "") -> 
                 f"'{noise[0]}'. Check 'architectures' in its config.json."
             )
         pictures = [name for name, one in plan.spec.inputs.items() if len(one.shape) == 4]
-        return replace(plan, notes=source.notes + plan.notes, pixels=dict(zip(pictures, _pixels(source), strict=False)))
+        pixels = pixels_of(source) if pictures else None
+        return replace(plan, notes=source.notes + plan.notes, pixels={pictures[0]: pixels} if pixels else {})
 
     return (functools.partial(checked, attempt) for attempt in ways)

@@ -4,18 +4,19 @@ import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 
 from transplant._support.trees import as_list
 from transplant.capture.loan import Loan
-from transplant.errors import UnsupportedError, first_line
+from transplant.errors import CheckpointError, UnsupportedError, first_line
 from transplant.export.generating.settings import SETTINGS, TOKENIZER, Settings
 from transplant.parity import measure
 from transplant.parity.plan import Evidence
 from transplant.pipeline import from_module
-from transplant.pipeline.hub import example
+from transplant.pipeline.hub import example, modalities
 from transplant.pipeline.hub.inputs import Given, Inputs, decoder_text, text
 from transplant.pipeline.hub.loading import Pretrained
 from transplant.pipeline.hub.steps import DecoderOnly, EncoderDecoder
@@ -62,16 +63,18 @@ def _examples(source: Pretrained, steps: Any) -> dict[str, Inputs]:
     examples, ids = dict[str, Inputs](), "decoder_input_ids" if source.config.is_encoder_decoder else "input_ids"
     if source.config.is_encoder_decoder:
         examples["encode"] = prompt = example.found_example(source, steps.encode, without=ids)
+        modalities.check_nothing_is_dropped(source, prompt, "its files do not tell such inputs.")
         is_free = any(given.axes for given in prompt.values())
         axes = next(iter(prompt.values())).axes if "input_ids" in prompt else {1: "encoded_length"} if is_free else {}
         first = next(decoder_text(source))
-        first[ids].tensor[:, 0] = settings_of(source).prompt[0][0]
+        first[ids].tensor[:, 0] = _start_token(source)
         prompt, first = (
             prompt | first,
             first | {"encoded": Given(steps.encode(**example.tensors_of(prompt))["encoded"], axes)},
         )
         first |= {"attention_mask": prompt["attention_mask"]} if "attention_mask" in prompt else {}
     else:
+        modalities.check_nothing_is_dropped(source, [ids], "with --generate, a decoder-only model gets only tokens.")
         padded = next(text(source))
         lengths = padded["attention_mask"].tensor.sum(1).tolist()
         first = prompt = {  # padded on the left
@@ -123,24 +126,55 @@ def settings_of(source: Pretrained) -> Settings:
     config = source.model.generation_config
     given = {field.name: getattr(config, field.name, None) for field in dataclasses.fields(Settings)}
     given |= {name: as_list(given[name]) for name in ("eos_token_id", "forced_eos_token_id") if given[name] is not None}
-    given["prompt"] = _prompt(config) if source.config.is_encoder_decoder else None
+    given["prompt"] = _prompt(source) if source.config.is_encoder_decoder else None
+    given["short_context"] = _short_context(source)
     return Settings(**{name: value for name, value in given.items() if value is not None})
 
 
-def _prompt(config: Any) -> list[list[int]]:
-    """A speech model's holds its language, which it detects unless the config names one, and its task."""
+def _prompt(source: Pretrained) -> list[list[int]]:
+    """The candidates for each of the tokens that an encoder-decoder's text begins with."""
+    start = _start_token(source)
+    return _whisper_prompt(source.model) if hasattr(source.model, "detect_language") else [[start]]
+
+
+def _start_token(source: Pretrained) -> int:
+    config = source.model.generation_config
     start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
     if start is None:
         raise UnsupportedError("The model's generation config names no token for its decoder to start with.")
-    prompt = [[start]]
-    if (languages := getattr(config, "lang_to_id", None)) and getattr(config, "is_multilingual", True):
-        name = (getattr(config, "language", None) or "").lower().strip("<|>")
-        code = transformers.models.whisper.tokenization_whisper.TO_LANGUAGE_CODE.get(name, name)
-        forced = dict(getattr(config, "forced_decoder_ids", None) or ())
-        named = languages[f"<|{code}|>"] if name else forced.get(1)
-        task = config.task_to_id[task] if (task := getattr(config, "task", None)) else forced.get(2)
-        prompt += [[named] if named else sorted(languages.values()), [task or config.task_to_id["transcribe"]]]
-    return prompt + ([[plain]] if (plain := getattr(config, "no_timestamps_token_id", None)) else [])
+    return int(start)
+
+
+class _PromptIsKnown(Exception):
+    """Stops `generate` before its first token. The argument is the prompt."""
+
+
+def _whisper_prompt(model: Any) -> list[list[int]]:
+    """Asks Whisper's own `generate`, where the language, the task and `forced_decoder_ids` override each other."""
+
+    def stop(prompt: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        raise _PromptIsKnown(prompt[0].tolist())
+
+    silence = torch.zeros(1, model.config.num_mel_bins, 2 * model.config.max_source_positions, dtype=model.dtype)
+    options = {"max_new_tokens": 1, "num_beams": 1, "return_timestamps": False}
+    with mock.patch.object(model, "detect_language", wraps=model.detect_language) as detection:
+        try:
+            model.generate(silence, logits_processor=transformers.LogitsProcessorList([stop]), **options)
+        except _PromptIsKnown as known:
+            prompt = [[token] for token in known.args[0]]
+        except (ValueError, KeyError, TypeError, AttributeError) as problem:
+            raise CheckpointError(f"transformers rejects this generation config: {first_line(problem)}") from problem
+    if detection.called:
+        prompt[1] = sorted(model.generation_config.lang_to_id.values())
+    return prompt
+
+
+def _short_context(source: Pretrained) -> int | None:
+    """The length beyond which the model changes its rotary frequencies and discards its cache, as Phi-3 does."""
+    prepare = type(source.model).prepare_inputs_for_generation
+    if source.config.is_encoder_decoder or prepare is transformers.GenerationMixin.prepare_inputs_for_generation:
+        return None
+    return getattr(source.config, "original_max_position_embeddings", None)
 
 
 def metadata(source: Pretrained) -> dict[str, bytes]:

@@ -120,6 +120,37 @@ def images(source: Pretrained) -> Iterator[Inputs]:
     yield from videos(source, "pixel_values")
 
 
+def placeholder_token(source: Pretrained) -> int | None:
+    """The token that a vision-language model replaces by a picture's features."""
+    token = setting(source.config, "image_token_id", "image_token_index")
+    return token if hasattr(source.model, "get_image_features") else None
+
+
+def text_with_picture(source: Pretrained) -> Iterator[Inputs]:
+    """For a vision-language model: a text with as many placeholder tokens as the model makes features of a picture."""
+    if (placeholder := placeholder_token(source)) is None:
+        return
+    for picture in images(source):
+        try:
+            with torch.no_grad():
+                pixels = picture["pixel_values"].tensor.to(source.model.dtype)
+                count = (
+                    torch.cat(list(source.model.get_image_features(pixels).pooler_output)).shape[:-1].numel() // BATCH
+                )
+        except Exception:  # The model takes pictures of another size, or needs further arguments.
+            continue
+        ids = drawn_ids(source.config, count + 7)
+        ids[ids == placeholder] -= 1
+        ids[:, 2 : 2 + count] = placeholder
+        mask = torch.ones_like(ids)
+        mask[-1, -2:] = 0
+        # Some models, such as Gemma 3, let the tokens that are marked as a picture's attend to each other.
+        types = {name: (ids == placeholder).long() for name in ("token_type_ids", "mm_token_type_ids")}
+        words = {"input_ids": ids, "attention_mask": mask, **types}
+        of_one_size = {name: Given(given.tensor) for name, given in picture.items()}
+        yield of_one_size | {name: Given(x, {1: "sequence"}) for name, x in words.items()}
+
+
 def videos(source: Pretrained, name: str = "pixel_values_videos") -> Iterator[Inputs]:
     frames = setting(source.config, "num_frames", "frames_per_clip", part="vision") or 2
     for shape in _image_shapes(source):

@@ -1,7 +1,7 @@
 """The steps that a sentence-transformers folder lists after its transformer."""
 
-import operator
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from transplant.pipeline.hub.repository import Repository
 
 
 def _places(mask: Tensor) -> Tensor:
-    return torch.arange(1, mask.shape[1] + 1)[:, None] * mask
+    """Counts from 1 at each text's first token, so that padding on the left changes nothing."""
+    return (mask.cumsum(1) > 0).to(mask.dtype).cumsum(1) * mask
 
 
 def _mean(tokens: Tensor, weights: Tensor, power: float = 1) -> Tensor:
@@ -38,6 +39,21 @@ _USUAL = {
     "use_residual": False,
     "include_prompt": True,
 }
+# The library reads the first of these that exists.
+_TRANSFORMER_SETTINGS = [
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
+_DOWNLOAD_ARGUMENTS = ("trust_remote_code", "subfolder", "token", "cache_dir", "revision", "local_files_only")
+# These change only the speed or the precision of the model.
+_NEUTRAL_MODEL_ARGUMENTS = (
+    "dtype",
+    "torch_dtype",
+    "attn_implementation",
+    "device_map",
+    "low_cpu_mem_usage",
+    "add_pooling_layer",
+)
 
 
 class Normalize(nn.Module):
@@ -67,8 +83,8 @@ def _refusal(repository: Repository, what: str) -> UnsupportedError:
     )
 
 
-def _settings(repository: Repository, name: str, output: str = "sentence_embedding") -> Any:
-    settings = repository.settings(name)
+def _settings(repository: Repository, name: str, output: str = "sentence_embedding", is_required: bool = False) -> Any:
+    settings = repository.settings(name, is_required)
     for key, usual in (_USUAL | {"module_output_name": output}).items():
         if settings.get(key) not in (None, usual):
             raise _refusal(repository, f"{key}={settings[key]} in {name}")
@@ -88,30 +104,89 @@ def _dense(repository: Repository, folder: str, dtype: torch.dtype) -> nn.Module
     return nn.Sequential(linear, getattr(nn, name)())
 
 
-def with_pooling(model: Any, repository: Repository) -> tuple[nn.Module, list[str]]:
-    """The model as the library would run it, and notes on what that does to a text."""
-    steps, whole = repository.settings("modules.json"), repository.settings("config_sentence_transformers.json")
-    kinds = [
-        step["type"].rpartition(".")[2] if step["type"].startswith("sentence_transformers.") else step["type"]
-        for step in steps
-    ]
-    if kinds[:2] != ["Transformer", "Pooling"] or not {"Dense", "Normalize"}.issuperset(kinds[2:]):
-        raise _refusal(repository, f"the modules {', '.join(kinds)}")
-    text = _settings(repository, "sentence_bert_config.json", "token_embeddings")
-    pooling, *others = map(operator.itemgetter("path"), steps[1:])
-    pooling = _settings(repository, f"{pooling}/config.json")
+@dataclass
+class Steps:
+    """What a sentence-transformers folder adds to its transformer.
+
+    Attributes:
+        config_changes: Values that replace those in the transformer's config.json.
+        poolings: The modes, whose results are concatenated. There are none if the transformer is the only step.
+        after: The kind and the folder of each step after the pooling.
+        width: The length that the embedding is cut to.
+        notes: What the library does outside the model, for the report.
+    """
+
+    config_changes: dict[str, object]
+    notes: list[str]
+    poolings: list[str] = field(default_factory=list)
+    after: list[tuple[str, str]] = field(default_factory=list)
+    width: int | None = None
+
+
+def read_steps(repository: Repository) -> Steps | None:
+    """Reads and checks the folder's settings. Returns None for a model that sentence-transformers did not save."""
+    is_expected = repository.file("1_Pooling/config.json") is not None
+    if not (modules := repository.settings("modules.json", is_required=is_expected)):
+        return None
+    whole = repository.settings("config_sentence_transformers.json")
+    library_class = whole.get("model_type", "SentenceTransformer")
+    kinds, folders = list(map(_kind_of, modules)), [module["path"] for module in modules]
+    if folders[0] not in ("", "."):
+        raise _refusal(repository, f"its transformer in the subfolder {folders[0]}")
+    name = next(filter(repository.file, _TRANSFORMER_SETTINGS), _TRANSFORMER_SETTINGS[0])
+    steps = Steps(_config_changes(repository, name), _tokenizing_notes(whole, repository.settings(name)))
+    if library_class == "CrossEncoder" and kinds == ["Transformer"]:
+        steps.notes.append("The outputs are the logits, before the activation that `CrossEncoder.predict` applies.")
+        return steps
+    is_embedding = library_class == "SentenceTransformer" and kinds[:2] == ["Transformer", "Pooling"]
+    if not is_embedding or not {"Dense", "Normalize"}.issuperset(kinds[2:]):
+        raise _refusal(repository, f"a {library_class} of the modules {', '.join(kinds)}")
+    _settings(repository, name, "token_embeddings")
+    pooling = _settings(repository, f"{folders[1]}/config.json", is_required=True)
     older = [mode for mode, (key, _) in _POOLINGS.items() if pooling.get(f"pooling_mode_{key}")]
     modes = as_list(pooling.get("pooling_mode") or older or "mean")
     if unknown := set(modes) - set(_POOLINGS):
         raise _refusal(repository, f"the pooling '{unknown.pop()}'")
-    after = []
-    for kind, folder in zip(kinds[2:], others, strict=True):
-        _settings(repository, f"{folder}/config.json")
-        after.append(_dense(repository, folder, model.dtype) if kind == "Dense" else Normalize())
-    habits = {
-        f"puts {(prompt := whole.get('prompts', {}).get(whole.get('default_prompt_name')))!r} before each text": prompt,
-        f"cuts a text at {text.get('max_seq_length')} tokens": text.get("max_seq_length"),
-        "puts a text in lower case": text.get("do_lower_case"),
-    }
-    notes = [f"sentence-transformers {habit}. Do so when you tokenize." for habit, holds in habits.items() if holds]
-    return SentenceEmbedding(model, modes, after, whole.get("truncate_dim")).eval(), notes
+    after = list(zip(kinds[2:], folders[2:], strict=True))
+    for kind, folder in after:
+        _settings(repository, f"{folder}/config.json", is_required=kind == "Dense")
+    return replace(steps, poolings=modes, after=after, width=whole.get("truncate_dim"))
+
+
+def _kind_of(module: dict[str, str]) -> str:
+    return module["type"].rpartition(".")[2] if module["type"].startswith("sentence_transformers.") else module["type"]
+
+
+def _arguments(settings: dict[str, Any], old_key: str, new_key: str) -> dict[str, object]:
+    """The arguments that the library passes on to transformers, without those that only say how to find files."""
+    given = settings.get(old_key, settings.get(new_key)) or {}
+    return {key: value for key, value in given.items() if key not in _DOWNLOAD_ARGUMENTS}
+
+
+def _config_changes(repository: Repository, name: str) -> dict[str, object]:
+    settings = repository.settings(name)
+    for key, value in _arguments(settings, "model_args", "model_kwargs").items():
+        if key not in _NEUTRAL_MODEL_ARGUMENTS:
+            raise _refusal(repository, f"the model argument {key}={value} in {name}")
+    return _arguments(settings, "config_args", "config_kwargs")
+
+
+def _tokenizing_notes(whole: dict[str, Any], text: dict[str, Any]) -> list[str]:
+    habits = []
+    if prompt := (whole.get("prompts") or {}).get(whole.get("default_prompt_name")):
+        habits.append(f"puts {prompt!r} before each text")
+    if text.get("max_seq_length"):
+        habits.append(f"cuts a text at {text['max_seq_length']} tokens")
+    if text.get("do_lower_case"):
+        habits.append("puts a text in lower case")
+    if arguments := _arguments(text, "tokenizer_args", "processor_kwargs") | (text.get("processing_kwargs") or {}):
+        habits.append(f"gives the tokenizer {arguments}")
+    return [f"sentence-transformers {habit}. Do so when you tokenize." for habit in habits]
+
+
+def with_pooling(model: Any, steps: Steps, repository: Repository) -> nn.Module:
+    """The model as the library would run it."""
+    after = [
+        _dense(repository, folder, model.dtype) if kind == "Dense" else Normalize() for kind, folder in steps.after
+    ]
+    return SentenceEmbedding(model, steps.poolings, after, steps.width).eval()
