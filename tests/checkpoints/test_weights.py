@@ -96,3 +96,15 @@ def test_any_members_of_a_tie_may_be_in_the_file(present):
 def test_tied_tensors_that_differ():
     with pytest.raises(CheckpointError, match="different values for 'a' and 'b'"):
         Weights({"a": torch.ones(2), "b": torch.zeros(2)}).with_ties({"b": "a"})
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_spectral_norm_along_another_axis_of_equal_length_is_not_guessed(dim):
+    torch.manual_seed(0)
+    layer = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Conv1d(7, 7, 3), dim=dim).eval()
+    weights = Weights(layer.state_dict())
+    if dim == 0:
+        torch.testing.assert_close(weights["weight"], layer.weight)
+        return
+    with pytest.raises(CheckpointError, match="dim=1"):
+        weights["weight"]

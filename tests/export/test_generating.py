@@ -40,3 +40,23 @@ def test_penalties_and_bans(text, size, penalty):
         min_length=4,
     )
     np.testing.assert_allclose(settings.applied(SCORES, text, 0, 0, False), expected, rtol=1e-6)
+
+
+@given(st.lists(st.integers(0, 3), min_size=3, max_size=9), st.lists(st.integers(0, 5), min_size=1), st.integers(1, 3))
+def test_biases_and_the_encoders_tokens(text, encoded, size):
+    biases, ids = [[[7], 1.5], [[1, 8], -2.0], [[2, 0, 7], 0.25]], torch.tensor([encoded])
+    steps = [
+        transformers.SequenceBiasLogitsProcessor(biases),
+        transformers.EncoderRepetitionPenaltyLogitsProcessor(1.7, ids),
+        transformers.EncoderNoRepeatNGramLogitsProcessor(size, ids),
+        transformers.ExponentialDecayLengthPenalty((2, 1.4), [20, 21], 3),
+    ]
+    expected = transformers.LogitsProcessorList(steps)(torch.tensor([text]), torch.tensor(SCORES[None]))[0]
+    settings = Settings(
+        eos_token_id=[20, 21],
+        sequence_bias=biases,
+        encoder_repetition_penalty=1.7,
+        encoder_no_repeat_ngram_size=size,
+        exponential_decay_length_penalty=(2, 1.4),
+    )
+    np.testing.assert_allclose(settings.applied(SCORES, text, 0, len(text) - 3, False, encoded), expected, rtol=1e-5)

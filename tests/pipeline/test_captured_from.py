@@ -212,6 +212,15 @@ def test_extra_state_in_a_bundle_behind_a_prefix_and_through_restore(net):
     assert "extra state '_extra_state'" in run("convert model.pth config.yaml -o m.keras", status=2).err
 
 
+def test_extra_state_is_accounted_for_without_a_class(net):
+    trained(net.HasExtraState)
+    text = "inputs:\n  x: {shape: [batch, 5]}\nlayers:\n  - {name: fc, type: Linear}\n"
+    Path("config.yaml").write_text(text + "ignore: [table]\n")
+    assert "extra state '_extra_state'" in run("convert model.pth config.yaml", status=2).err
+    Path("config.yaml").write_text(text + "ignore: [table, _extra_state]\n")
+    assert "No unused tensor" not in run("convert model.pth config.yaml").out
+
+
 def test_a_class_that_converts_old_keys_gets_the_files_own(net):
     state = {f"old.{key}": x for key, x in trained(net.Base).state_dict().items()}
     torch.save(state, "model.pth")

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from transplant._support.state_dict_private import VERSIONS_ATTRIBUTE, Versions
 from transplant.checkpoints import exported, torch_files
 from transplant.checkpoints.archive import Archive
-from transplant.checkpoints.bundles import Contents, Others, Tensors
+from transplant.checkpoints.bundles import Contents, Others, Tensors, is_extra_state
 from transplant.checkpoints.folders import entry_file, read_shards
 from transplant.checkpoints.formats import Format, recognise
 from transplant.checkpoints.messages import Refusal, explained, listed, printable
@@ -60,6 +60,13 @@ class Checkpoint:
         """For each entry beside these weights that is not a tensor: its key in the model, and its key in the file."""
         stored = self.others.get(weights.set_name, Others()).entries
         return {name: key for key, name in renamed(stored, weights.stored).items()}
+
+    def extra_state_keys(self, weights: Weights) -> list[str]:
+        """The model's keys of the extra state beside these weights. An entry that is None holds no state."""
+        stored = self.others.get(weights.set_name, Others()).entries
+        return [
+            name for name, key in self.other_keys(weights).items() if is_extra_state(name) and stored[key] is not None
+        ]
 
     def other_entries(self, weights: Weights, is_wanted: Callable[[str], bool] = bool) -> dict[str, object]:
         """Those entries, such as extra state, by their keys in the model."""

@@ -8,8 +8,10 @@ from functools import partial
 import torch
 
 from transplant._support import torch_private
+from transplant.errors import CheckpointError
 
 Shape = tuple[int, ...]
+_ALIGNED = 0.99  # The cosine between W v and u, where u and v have converged to the singular vectors of W.
 
 # Each method's spellings. The first part has the weight's shape.
 _SPELLINGS = {
@@ -86,7 +88,20 @@ def _weight_norm(direction: torch.Tensor, length: torch.Tensor, axis: int) -> to
 
 def _spectral_norm(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor, axis: int) -> torch.Tensor:
     """In eval mode the stored vectors are used as they are, with no power iteration."""
-    return weight / torch.dot(left, torch.mv(weight.movedim(axis, 0).reshape(len(left), -1), right))
+
+    def image(along: int) -> torch.Tensor:
+        return torch.mv(weight.movedim(along, 0).reshape(len(left), -1), right)
+
+    # Where axes are equally long, the shapes do not tell `dim`. The singular vectors of a trained weight do.
+    for other in range(weight.ndim):
+        if other != axis and weight.shape[other] == len(left):
+            own, rival = (torch.cosine_similarity(left, image(along), dim=0) for along in (axis, other))
+            if rival > _ALIGNED > own:
+                raise CheckpointError(
+                    f"Its spectral norm seems to have dim={other}, not the default of {axis}. A checkpoint does not "
+                    "record that: name the model's class as 'source' in the config."
+                )
+    return weight / torch.dot(left, image(axis))
 
 
 def _pruning(weight: torch.Tensor, mask: torch.Tensor, axis: int) -> torch.Tensor:

@@ -13,7 +13,6 @@ from transplant.capture import flat as flattening
 from transplant.capture.loan import Loan
 from transplant.checkpoints import Checkpoint, Weights
 from transplant.checkpoints.accounting import fits
-from transplant.checkpoints.bundles import is_extra_state
 from transplant.checkpoints.messages import listed
 from transplant.errors import CheckpointError, SpecError
 from transplant.ir import Graph, with_inner
@@ -126,11 +125,18 @@ def _loaded(
 def _without_class(checkpoint: Checkpoint, config: Config, key: str | None, evidence: Evidence, cut: Cut) -> Plan:
     spec, graph = _cut_graph(config, cut)
     weights = checkpoint.select(binding.needed_keys(graph), key, binding.transposed_keys(graph))
-    plan = on_drawn(spec.inputs, evidence, lambda example: make_plan(spec, graph, weights, example, None, evidence))
-    plan.notes[:0] = weights.notes
-    if extra := list(filter(is_extra_state, checkpoint.other_keys(weights))):
-        plan.notes.append(f"The extra state {listed(extra)} is not read: only the model's class can apply it.")
-    return plan
+    extra = checkpoint.extra_state_keys(weights)
+    if unread := [key for key in extra if not any(fits(pattern, key) for pattern in spec.ignore)]:
+        raise CheckpointError(
+            f"{checkpoint.path} holds the extra state {listed(unread)}, which only the model's class can apply. Name "
+            "the class as 'source' in the config. If the layers already reflect that state, say so in the config: "
+            f"`ignore: [{unread[0]!r}]`."
+        )
+    # The accounting of tensors would report a pattern for extra state as one that matches nothing.
+    ignore = [pattern for pattern in spec.ignore if fits(pattern, *weights) or not fits(pattern, *extra)]
+    of_tensors = replace(spec, ignore=ignore)
+    plan = on_drawn(spec.inputs, evidence, lambda x: make_plan(of_tensors, graph, weights, x, None, evidence))
+    return replace(plan, spec=spec, notes=weights.notes + plan.notes)
 
 
 def _as_written(flat: flattening.Flat, config: Config, evidence: Evidence, cut: Cut) -> Plan:

@@ -18,7 +18,6 @@ from transplant._support.state_dict_private import load_hooks_of, versions_of, w
 from transplant.capture import prepare
 from transplant.checkpoints import Checkpoint, Expected, Weights, account
 from transplant.checkpoints.accounting import fits
-from transplant.checkpoints.bundles import is_extra_state
 from transplant.checkpoints.messages import listed
 from transplant.checkpoints.reparametrized import whole_key
 from transplant.checkpoints.selection import is_counter, without_wrappers
@@ -115,7 +114,7 @@ class Loader:
                 f"The loading code of {self.name} leaves {listed(missing)} at the initial values, although "
                 f"{weights.origin} holds them. Check the arguments that the class is built with."
             )
-        offered = filter(is_extra_state, self.checkpoint.other_keys(weights))
+        offered = self.checkpoint.extra_state_keys(weights)
         spare = [key for key in offered if key in unexpected or key not in given]
         if spare := [key for key in spare if not self._is_ignored(key)]:
             raise CheckpointError(

@@ -41,6 +41,7 @@ class Generator:
             memory[self._ids] = self._decoder_prompt(memory)
         yield (texts := memory[self._ids].astype("int64"))
         ended = np.zeros(len(texts), bool)
+        own_ids = memory["input_ids"].tolist() if "input_ids" in memory else [[]] * len(texts)
         padding = [0] * len(texts) if self.has_encoder else memory["attention_mask"].astype(bool).argmax(1)
         pad = next(token for token in (settings.pad_token_id, *settings.eos_token_id, 0) if token is not None)
         for new in range(count):
@@ -56,7 +57,10 @@ class Generator:
                 padding,
                 strict=True,
             )
-            picked = [sampling.pick(settings.applied(*row, new, new == count - 1), generator) for row in rows]
+            scores = [
+                settings.applied(*row, new, new == count - 1, ids) for row, ids in zip(rows, own_ids, strict=True)
+            ]
+            picked = [sampling.pick(row, generator) for row in scores]
             memory[self._ids] = np.where(ended, pad, picked)[:, None]
             yield (texts := np.hstack([texts, memory[self._ids]]))
             if (ended := ended | np.isin(picked, settings.eos_token_id)).all():

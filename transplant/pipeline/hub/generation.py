@@ -25,10 +25,7 @@ from transplant.spec.model import Cut, next_of
 
 _COMPARED_STEPS = 3
 # They change which tokens transformers picks.
-_NOT_FOLLOWED = (
-    "do_sample num_beams sequence_bias encoder_repetition_penalty encoder_no_repeat_ngram_size guidance_scale "
-    "exponential_decay_length_penalty watermarking_config stop_strings return_timestamps"
-)
+_NOT_FOLLOWED = "do_sample num_beams guidance_scale watermarking_config stop_strings return_timestamps"
 
 
 def methods(source: Pretrained, evidence: Evidence) -> dict[str, Iterator[example.Attempt]]:
