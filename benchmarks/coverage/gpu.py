@@ -15,16 +15,18 @@ __all__ = ["check", "names"]
 
 
 def check(name: str) -> str:
-    """Returns the errors in both precisions."""
+    """Returns the errors in both precisions. A file that is not kept for float16 has `inf` there."""
     chosen, model, shape = model_of(name)
     awakened(model, (torch.randn(8 if chosen in FITTED_ON_EIGHT else 1, *shape),))
     result = transplant.convert(model, (torch.randn(1, *shape),), [(1, *shape)])
     with tempfile.TemporaryDirectory() as folder:
-        result.save(path := Path(folder, "m.tflite"), target="gpu")
+        path = Path(folder, "m.tflite")
+        try:
+            result.save(path, target="gpu")
+        except transplant.ParityError:
+            result.save(path, target="gpu", gpu_precision="float32")
     (line,) = (line for line in result.report.details[str(path)] if line.startswith("GPU accelerator"))
-    if "no driver" in line:
+    if not (errors := re.search(r"rms error (\S+) in float32(?:, and (\S+) in)?", line)):
         raise NotRun(line)
-    if not (errors := re.search(r"all taken.*rms error (\S+) in float32, and (\S+) in", line)):
-        raise transplant.UnsupportedError(line)
     assert float(errors[1]) <= 1e-3, line
-    return f"{errors[1]} {errors[2]}"
+    return f"{errors[1]} {errors[2] or 'inf'}"

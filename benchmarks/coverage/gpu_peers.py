@@ -29,7 +29,7 @@ def names() -> list[str]:
 def _file(model: str, converter: str, folder: Path) -> Path:
     if converter == "transplant":
         result = transplant.convert(models.build(model), (models.example(model),))
-        result.save(folder / "m.tflite", target="gpu")
+        result.save(folder / "m.tflite", target="gpu", gpu_precision="float32")
         return folder / "m.tflite"
     bench = Bench(ROOT / "build" / "speed", "python3.12", os.cpu_count() or 1)
     if any("failed" in bench.convert(step, model) for step in STEPS[converter]):
@@ -46,10 +46,13 @@ def check(name: str) -> str:
         path = _file(model, converter, Path(folder))
         ((key, ports),) = Interpreter(str(path)).get_signature_list().items()
         given = {ports["inputs"][0]: images.permute(0, 2, 3, 1).contiguous().numpy()}
-        results, rejected = isolated(accelerator.run, path, key, [given], False)
-    if results is None:
-        raise transplant.UnsupportedError(" ".join(rejected)) if rejected else NotRun("no driver")
-    (got,), wanted = results[0].values(), expected.movedim(1, -1).numpy()
+        opened = isolated(accelerator.open_file, path, False)
+        if not opened.has_driver:
+            raise NotRun("no driver")
+        if opened.rejections:
+            raise transplant.UnsupportedError(" ".join(opened.rejections))
+        results = isolated(accelerator.run, key, given)
+    (got,), wanted = results.values(), expected.movedim(1, -1).numpy()
     error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
     assert error <= 0.01, f"rms error {error:.1e}"
     return f"{error:.0e}"

@@ -66,16 +66,21 @@ def links(methods: Mapping[str, Method], earlier: str, later: str) -> dict[int, 
     return {index: places[name] for index, name in enumerate(outputs) if name in places}
 
 
+def later_call(methods: Mapping[str, Method], earlier: str, later: str) -> LaterCall:
+    judge, names = methods[later]
+    state = {index for other in methods for index in links(methods, later, other)}
+    consumed = [index for index in range(len(names.outputs) - judge.state_count) if index not in state]
+    own_inputs = enumerate(methods[earlier].names.inputs)
+    shared = {place: names.inputs.index(name) for place, name in own_inputs if name in names.inputs}
+    return LaterCall(later, judge, links(methods, earlier, later), shared, consumed)
+
+
 def later_calls(methods: Mapping[str, Method], key: str) -> list[LaterCall]:
-    """Returns calls that together take all the state which that method gives."""
-    calls, followed = [], set[int]()
-    for later, (judge, names) in methods.items():
-        carried = links(methods, key, later)
-        state = {index for other in methods for index in links(methods, later, other)}
-        consumed = [index for index in range(len(names.outputs) - judge.state_count) if index not in state]
-        if consumed and not followed.issuperset(carried):
-            own_inputs = enumerate(methods[key].names.inputs)
-            shared = {place: names.inputs.index(name) for place, name in own_inputs if name in names.inputs}
-            calls.append(LaterCall(later, judge, carried, shared, consumed))
-            followed.update(carried)
+    """Returns calls that together take all the float state which that method gives."""
+    calls, dtypes = [], methods[key].judge.output_dtypes
+    needless = {index for index, dtype in enumerate(dtypes) if not dtype.startswith(("float", "complex"))}
+    for call in (later_call(methods, key, later) for later in methods):
+        if call.consumed and not needless.issuperset(call.carried):
+            calls.append(call)
+            needless.update(call.carried)
     return calls

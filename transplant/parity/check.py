@@ -16,6 +16,8 @@ from transplant.parity.measure import Verdict
 from transplant.parity.noise import Noise
 from transplant.reference.sample import Origin, Sample
 
+_MAX_SHAPES = 6  # in a sample's description; a key-value cache has dozens
+
 Shown = tuple[Sample, list[np.ndarray]]  # with the subject's outputs, in the original's axes
 
 
@@ -27,7 +29,7 @@ class Check:
         self.may_be_int32 = may_be_int32  # where the Keras model gives int64
         self.comparisons: list[Comparison] = []
         self.details: list[str] = []
-        self.missed_target = ""  # why a file for a device was not run there
+        self.missed_target = ""  # completes a sentence about a file that could not be fully checked on its device
         self.failed: Sample | None = None
         self._first: tuple[Sample, Shown | None] | None = None
         self._latest: Shown | None = None
@@ -156,5 +158,7 @@ def _with_all_axes(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
 def described(sample: Sample) -> str:
     if sample.origin is Origin.STREAMED:
         return sample.label
-    shapes = ", ".join("x".join(map(str, x.shape)) or "scalar" for x in sample.inputs)
+    shapes = ", ".join("x".join(map(str, x.shape)) or "scalar" for x in sample.inputs[:_MAX_SHAPES])
+    if len(sample.inputs) > _MAX_SHAPES:
+        shapes += f" and {len(sample.inputs) - _MAX_SHAPES} more"
     return f"{sample.label} ({shapes})"

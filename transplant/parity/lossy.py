@@ -20,6 +20,8 @@ from transplant.parity.noise import Arrays
 from transplant.reference.sample import Origin, Sample
 
 _MAX_FOLLOWED = 4  # samples, whose state is followed into a later call
+_MAX_WRONG_LABELS = 0.3  # as a share of an integer output
+_RUINED = 0.9  # an output of zeros has an rms error of 1
 
 
 class LossyCheck(Check):
@@ -65,7 +67,9 @@ class LossyCheck(Check):
         got = self._run(sample)
         if isinstance(got, str):
             return [math.inf]
-        return [loss(sample.expected[index], got[index], _lengths(self.judge, index)) for index in self.judged]
+        return [
+            loss(sample.expected[index], got[index], _lengths(output_of(self.judge, index))) for index in self.judged
+        ]
 
     def _runs(self, samples: list[Sample]) -> list[Arrays | str]:
         """In a stream, each call gets the state that the file itself gave, so that errors build up as in an app."""
@@ -110,11 +114,29 @@ class LossyCheck(Check):
         ]
 
     def _losses(self, judge: Judge, index: int, samples: list[Sample], got: Arrays, is_real: bool) -> list[Comparison]:
-        """Samples of one label and shape share a row: a single one may hold too few numbers to have an rms."""
+        """Returns the rows of one output. Under the default limits, one row stands for all the samples."""
         output, expected = output_of(judge, index), [sample.expected[index] for sample in samples]
-        limit = self.limits.rms
-        if self.limits.judges_use and expected[0].dtype.kind in "biu":
-            limit = min(limit, round(1 - usefulness.MIN_AGREEMENT, 2))
+        if not self.limits.judges_use:
+            return self._by_shape(output, samples, expected, got, self.limits.rms)
+        limit = min(self.limits.rms, _MAX_WRONG_LABELS) if expected[0].dtype.kind in "biu" else self.limits.rms
+        if all(wanted.shape == given.shape for wanted, given in zip(expected, got, strict=True)):
+            expected, got = ([usefulness.as_consumed(output, array) for array in side] for side in (expected, got))
+        # A few samples may lose more by chance. Much more is a fault at that shape, which the others must not dilute.
+        rows = self._by_shape(output, samples, expected, got, min(2 * limit, max(limit, _RUINED)))
+        if failed := [row for row in rows if not row.passed]:
+            return failed
+        error = loss(usefulness.pooled(expected, output.free_axes), usefulness.pooled(got, output.free_axes), (0,))
+        shares = [(_top_1(a[None], b[None], output.class_axis), a.size) for a, b in zip(expected, got, strict=True)]
+        known = [(share, size) for share, size in shares if share is not None]
+        agreement = sum(share * size for share, size in known) / sum(size for _, size in known) if known else None
+        label = rows[0].sample if len(rows) == 1 else f"{len(samples)} inputs, such as {rows[0].sample}"
+        row = replace(rows[0], sample=label, error=error, agreement=agreement, limit=limit)
+        return [_with_usefulness(row, output, expected, got, is_real) if row.passed else row]
+
+    def _by_shape(
+        self, output: usefulness.Output, samples: list[Sample], expected: Arrays, got: Arrays, limit: float
+    ) -> list[Comparison]:
+        """Samples of one label and shape share a row: a single one may hold too few numbers to have an rms."""
         groups: dict[tuple[str, tuple[int, ...]], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
         for sample, wanted, given in zip(samples, expected, got, strict=True):
             groups[described(sample), wanted.shape].append((wanted, given))
@@ -123,11 +145,9 @@ class LossyCheck(Check):
             error, agreement = math.inf, None
             if all(given.shape == shape for _, given in pairs):
                 wanted, given = (np.stack(side) for side in zip(*pairs, strict=True))
-                error = loss(wanted, given, [axis + 1 for axis in _lengths(judge, index)])
+                error = loss(wanted, given, [axis + 1 for axis in _lengths(output)])
                 agreement = _top_1(wanted, given, output.class_axis)
             rows.append(Comparison(self.subject, label, output.name, error, None, agreement=agreement, limit=limit))
-        if self.limits.judges_use and all(row.passed for row in rows):
-            rows[0] = _with_usefulness(rows[0], output, expected, got, is_real)
         return rows
 
 
@@ -141,9 +161,9 @@ def output_of(judge: Judge, index: int) -> usefulness.Output:
     return usefulness.Output(judge.output_names[index], free_axes, class_axis)
 
 
-def _lengths(judge: Judge, index: int) -> list[int]:
+def _lengths(output: usefulness.Output) -> list[int]:
     """The free axes after the batch. Their positions all hold the same kind of number."""
-    return [axis for axis in output_of(judge, index).free_axes if axis]
+    return [axis for axis in output.free_axes if axis]
 
 
 def _top_1(expected: np.ndarray, got: np.ndarray, class_axis: int | None) -> float | None:
@@ -160,7 +180,7 @@ def _top_1(expected: np.ndarray, got: np.ndarray, class_axis: int | None) -> flo
 def _with_usefulness(
     row: Comparison, output: usefulness.Output, expected: Arrays, got: Arrays, is_real: bool
 ) -> Comparison:
-    """Adds to an output's first row what all the samples together show."""
+    """Adds the error over the variation to an output's row, and a problem if that or the top classes fail."""
     problem = ""
     error = usefulness.variation_error(output, expected, got, is_real)
     if error is not None and error > usefulness.MAX_VARIATION_ERROR:

@@ -3,11 +3,12 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from transplant.errors import TransplantError
+from transplant.parity.chaining import Method, later_call, links
 from transplant.parity.judge import Judge
 from transplant.parity.lossy import output_of
 from transplant.parity.usefulness import MIN_OBSERVATIONS
@@ -58,6 +59,19 @@ def drawn_like(judge: Judge, sample: Sample) -> Iterator[Sample]:
         if (first := next(fresh, None)) is None:
             return
         yield from itertools.chain([first], fresh)
+
+
+def chained(methods: Mapping[str, Method], key: str) -> Iterator[Sample]:
+    """Yields samples whose state comes from an earlier method, if any does. A cache of noise is unlike a real one."""
+    before = list(methods)[: list(methods).index(key)]
+    earlier = max(before, key=lambda other: len(links(methods, other, key)), default=None)
+    if earlier is None or not links(methods, earlier, key):
+        return
+    call, judge = later_call(methods, earlier, key), methods[earlier].judge
+    for sample in itertools.chain(chained(methods, earlier), drawn_like(judge, judge.samples[0])):
+        if (later := call.after(sample, sample.expected, f"what '{earlier}' gives")) is None:
+            return
+        yield replace(later, origin=Origin.DRAWN)
 
 
 def stream(judge: Judge, calibration: Sequence[Sequence[Any]]) -> tuple[list[Sample], bool]:

@@ -20,6 +20,7 @@ _MAX_SEPARATE_COLUMNS = 16
 _TIE = 0.05  # of the scores' interquartile range; classes that score this close are equally right
 _MAX_SHARE_OF_ONE_ANSWER = 0.75
 _MAX_CORRELATION = 0.8  # of neighbouring scores
+_MIN_VOCABULARY = 1000
 _FEATURES = re.compile("embed|hidden|feature|encoded|pool|latent", re.IGNORECASE)
 
 
@@ -29,6 +30,14 @@ class Output(NamedTuple):
     name: str
     free_axes: tuple[int, ...]
     class_axis: int | None  # where class scores would lie
+
+
+def as_consumed(output: Output, array: np.ndarray) -> np.ndarray:
+    """Removes each row's offset from the logits of a vocabulary: the softmax ignores it, and it may dwarf the rest."""
+    axis = output.class_axis
+    if "logits" not in output.name or axis is None or array.dtype.kind != "f" or array.shape[axis] < _MIN_VOCABULARY:
+        return array
+    return np.asarray(array - np.nan_to_num(np.median(array, axis, keepdims=True), posinf=0, neginf=0))
 
 
 def variation_error(
@@ -44,7 +53,7 @@ def variation_error(
     axes = output.free_axes
     if len(expected) == 1 and expected[0].ndim and not axes:
         axes = (0,)  # a lone sample can only vary along its batch
-    wanted, given = _rows(expected, axes), _rows(got, axes)
+    wanted, given = pooled(expected, axes).astype("float64"), pooled(got, axes).astype("float64")
     if wanted.size - wanted[:1].size < MIN_OBSERVATIONS:
         return None
     is_finite = np.isfinite(wanted).all(0) & np.isfinite(given).all(0)
@@ -70,7 +79,7 @@ def agreement(
     if axis is None or axis in output.free_axes or expected[0].dtype.kind != "f" or _FEATURES.search(output.name):
         return None
     others = tuple(other for other in range(expected[0].ndim) if other != axis)
-    wanted, given = _rows(expected, others), _rows(got, others)
+    wanted, given = pooled(expected, others), pooled(got, others)
     is_finite = np.isfinite(wanted)
     if len(wanted) < MIN_OBSERVATIONS or wanted.shape[1] < 2 or not is_finite.any() or _is_a_signal(wanted):
         return None
@@ -86,17 +95,17 @@ def is_too_low(share: float, decisions: int) -> bool:
     return share < MIN_AGREEMENT - math.sqrt(MIN_AGREEMENT * (1 - MIN_AGREEMENT) / decisions)
 
 
-def _rows(arrays: Sequence[np.ndarray], axes: tuple[int, ...]) -> np.ndarray:
+def pooled(arrays: Sequence[np.ndarray], axes: tuple[int, ...]) -> np.ndarray:
     """Joins the samples and these axes into a first axis. Samples that differ in other axes are left out."""
     moved = [np.moveaxis(array, axes, range(len(axes))) for array in arrays]
     shape = moved[0].shape[len(axes) :]
     alike = [array for array in moved if array.shape[len(axes) :] == shape]
-    return np.concatenate([x.reshape(math.prod(x.shape[: len(axes)]), *shape) for x in alike], dtype="float64")
+    return np.concatenate([x.reshape(math.prod(x.shape[: len(axes)]), *shape) for x in alike])
 
 
 def _is_a_signal(rows: np.ndarray) -> bool:
     """Classes have no order. Where neighbours rise and fall together, the axis is time, frequency or colour."""
-    finite = np.nan_to_num(rows, nan=0, posinf=0, neginf=0)
+    finite = np.nan_to_num(rows.astype("float64"), nan=0, posinf=0, neginf=0)
     centred = finite - finite.mean(0)
     left, right = centred[:, :-1], centred[:, 1:]
     return bool(np.mean(left * right) > _MAX_CORRELATION * rms(left) * rms(right))

@@ -20,7 +20,7 @@ from transplant.export.fed_draws import fed_draws
 from transplant.export.options import Limits, Pixels, Signature
 from transplant.export.runner import Run, fits, in_four_axes, keras_runner, names_of
 from transplant.parity import lossy_samples
-from transplant.parity.chaining import LaterCall
+from transplant.parity.chaining import Method, later_calls
 from transplant.parity.check import Check, described
 from transplant.parity.findings import Comparison
 from transplant.parity.judge import Judge
@@ -42,13 +42,15 @@ class Lossy(NamedTuple):
     """How a file that is not exact is judged.
 
     Attributes:
+        methods: All the file's signatures, of which `key` is the one to judge.
         complaint: What the error says after the file's name, if the file is beyond the limits.
         is_slow: Its runtime is, so it gets as few samples as will do.
     """
 
     limits: Limits
     calibration: Sequence[Inputs]
-    later_calls: Sequence[LaterCall]
+    methods: Mapping[str, Method]
+    key: str
     complaint: str = (
         "loses more to quantization than the limit allows, so it is not kept. Choose a mode with more bits, use inputs "
         "like the real ones, or set your own limit with --max-error."
@@ -125,7 +127,8 @@ class Checker:
                 raise self._failure(check, check.failed, None, None)
             return check
         if lossy:
-            measured = LossyCheck(name, runner, self.judge, lossy.limits, may_be_int32, lossy.later_calls)
+            later = later_calls(lossy.methods, lossy.key)
+            measured = LossyCheck(name, runner, self.judge, lossy.limits, may_be_int32, later)
             measured.details += details
             measured.measure(*self._lossy_samples(measured, lossy, runner.input_shapes))
             self._require_limits(measured, lossy)
@@ -243,7 +246,11 @@ class Checker:
         is_real = all(sample.origin in (Origin.GIVEN, Origin.RECORDED) for sample in samples)
         if is_real and lossy_samples.decisions(self.judge, samples, check.judged) >= MIN_OBSERVATIONS:
             return samples, True
-        drawn = lossy_samples.drawn_like(self.judge, samples[0])
+        drawn = lossy_samples.chained(lossy.methods, lossy.key)
+        if (first := next(drawn, None)) and self._takes(shapes, first.inputs):
+            samples = [samples[0], first]
+        else:
+            drawn = lossy_samples.drawn_like(self.judge, samples[0])
         return lossy_samples.extended(self.judge, samples, drawn, check.judged, lossy.is_slow), False
 
     def _require_limits(self, check: Check, lossy: Lossy) -> None:

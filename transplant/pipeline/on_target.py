@@ -5,17 +5,19 @@ import functools
 import importlib.util
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from transplant.errors import ParityError, TransplantError, UnsupportedError
 from transplant.export import Runner
 from transplant.export.formats import c_array
 from transplant.export.isolation import isolated
-from transplant.export.options import RESET, GpuPrecision, Signature, Target
+from transplant.export.options import CALIBRATED, RESET, GpuPrecision, Signature, Target
 from transplant.export.runner import in_four_axes
-from transplant.parity.chaining import LaterCall
+from transplant.parity.chaining import Method
 from transplant.parity.check import Check
 from transplant.parity.noise import Arrays
 from transplant.pipeline.checker import Checker, Inputs, Lossy
@@ -41,7 +43,7 @@ class OnTarget:
     signature: Signature
     check: Check
     calibration: Sequence[Inputs]
-    later_calls: Sequence[LaterCall]
+    methods: Mapping[str, Method]
     is_fed: bool
 
     def run(self, staged: Path) -> None:
@@ -59,7 +61,7 @@ class OnTarget:
             self.check.details.append(
                 "TFLite Micro: not run. For its check and the arena's size: pip install tflite-micro"
             )
-            self.check.missed_target = "tflite-micro is not installed"
+            self.check.missed_target = "was checked on the CPU only: tflite-micro is not installed"
             return
         from transplant.export.lite.targets import micro
 
@@ -78,7 +80,7 @@ class OnTarget:
         )
         try:
             error = self._worst_error(
-                runner, "in TFLite Micro", limits and Lossy(limits, self.calibration, self.later_calls)
+                runner, "in TFLite Micro", limits and Lossy(limits, self.calibration, self.methods, self.signature.key)
             )
         except ParityError as failure:
             assert failure.report
@@ -93,18 +95,41 @@ class OnTarget:
         for precision in dict.fromkeys([GpuPrecision.FLOAT32, options.gpu_precision or GpuPrecision.FLOAT16]):
             if (runner := self._gpu_runner(path, precision)) is None:
                 self.check.details.append("GPU accelerator: not run, as no driver was found")
-                self.check.missed_target = "no Vulkan driver was found"
+                self.check.missed_target = "was checked on the CPU only: no Vulkan driver was found"
                 return
+            if precision == GpuPrecision.FLOAT16 and self._ignores_float16(runner):
+                runner.close()
+                self.check.missed_target = "was not checked in float16, which this Vulkan driver lacks"
+                break
             limits = options.limits_on_gpu(precision, self.checker.judge.tolerance)
-            lossy = Lossy(limits, self.calibration, self.later_calls, _COMPLAINTS[precision], is_slow=True)
+            lossy = Lossy(
+                limits, self.calibration, self.methods, self.signature.key, _COMPLAINTS[precision], is_slow=True
+            )
             errors[precision] = self._worst_error(runner, f"on the GPU accelerator in {precision}", lossy)
         single, half = errors[GpuPrecision.FLOAT32], errors.get(GpuPrecision.FLOAT16)
         line = "GPU accelerator: all taken"
         if single is not None and half is not None:
             line += f"; rms error {single:.1e} in float32, and {half:.1e} in its default float16"
         elif single is not None:
-            line += f"; rms error {single:.1e} in float32, which the app must ask for"
+            line += f"; rms error {single:.1e} in float32"
+        if options.gpu_precision == GpuPrecision.FLOAT32:
+            line += ", which the app must ask for"
         self.check.details.append(line)
+
+    def _ignores_float16(self, runner: Runner) -> bool:
+        """A driver without float16 computes in float32 instead, so its results have more bits than float16 holds."""
+        if self.signature.options.quantize in CALIBRATED:
+            return False  # its outputs are scaled integers
+        try:
+            outputs = [y for y in self._run_example(runner) if y.dtype.kind == "f"]
+        except TransplantError:
+            return False  # the check will report it
+        with np.errstate(over="ignore"):
+            return bool(outputs) and not any(np.array_equal(y, y.astype("float16"), True) for y in outputs)
+
+    def _run_example(self, runner: Runner) -> Arrays:
+        judge = self.checker.judge
+        return runner(judge.arrays(judge.samples[0].inputs)[: len(runner.input_shapes)])
 
     def _gpu_runner(self, path: Path, precision: GpuPrecision) -> Runner | None:
         """Returns None where there is no driver."""
@@ -142,7 +167,7 @@ class OnTarget:
         with contextlib.closing(runner):
             if checker.judge.draws and not self.is_fed:
                 try:
-                    runner(checker.judge.arrays(checker.judge.samples[0].inputs)[: len(runner.input_shapes)])
+                    self._run_example(runner)
                 except TransplantError as problem:
                     raise UnsupportedError(f"{subject}: {problem}") from problem
                 return None

@@ -16,7 +16,7 @@ from transplant.errors import ParityError, TransplantError, UnsupportedError
 from transplant.export.fed_draws import fed_draws
 from transplant.export.generating.served import close_served
 from transplant.export.options import CALIBRATED, DEVICES, SERVING, Signature, Target, Wishes
-from transplant.parity.chaining import Method, later_calls, links
+from transplant.parity.chaining import Method, links
 from transplant.parity.check import Check
 from transplant.pipeline.calibration import without_outliers
 from transplant.pipeline.checker import Checker, Inputs, Lossy
@@ -124,8 +124,8 @@ class Saving:
             checker, (model, options) = self.parts[key].checker, models[key]
             name = str(path) if key == SERVING else f"{path} ({key})"
             signature = Signature(key, model, options, export.format_of(path).names(model, options.names))
-            calibration, later = self.parts[key].calibration, later_calls(self.methods, key)
-            lossy = Lossy(options.limits, calibration, later) if options.limits else None
+            calibration = self.parts[key].calibration
+            lossy = Lossy(options.limits, calibration, self.methods, key) if options.limits else None
             with checker.loaded(staged, path, signature) as runner:
                 if not options.state:
                     blame = functools.partial(export.blame, model, path, options)
@@ -137,7 +137,7 @@ class Saving:
                     check.details += details
             check.details += self.notes[key]
             if options.target in DEVICES:
-                OnTarget(checker, signature, check, calibration, later, is_fed).run(staged)
+                OnTarget(checker, signature, check, calibration, self.methods, is_fed).run(staged)
             checks.append(check)
         return checks
 

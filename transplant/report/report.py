@@ -64,7 +64,7 @@ class Report:
     gradients: list[GradientError] = field(default_factory=list)
     draw_pictures: Callable[[], list[Picture]] = field(default=list, repr=False)
     tolerance: float = TOLERANCE
-    missed_targets: dict[str, str] = field(default_factory=dict)  # by subject: why it was not run on its device
+    missed_targets: dict[str, str] = field(default_factory=dict)  # by subject: what its check on a device lacked
 
     @property
     def passed(self) -> bool:
@@ -79,7 +79,7 @@ class Report:
         if self.tolerance != TOLERANCE:
             verdict += f", at a tolerance of {self.tolerance:g} (the default is {TOLERANCE:g})"
         for subject, reason in self.missed_targets.items():
-            verdict += f". {subject} was checked on the CPU only: {reason}"
+            verdict += f". {subject} {reason}"
         return verdict
 
     @property

@@ -97,6 +97,19 @@ def test_a_table_in_a_float16_file_runs_on_the_gpu(saved):
     assert "all taken" in saved(nn.Embedding(101, 33), torch.randint(101, (2, 7)), target="gpu", quantize="float16")
 
 
+@needs_a_driver
+def test_a_driver_without_float16_is_named(monkeypatch):
+    real = on_target.isolated
+
+    def only_float32(function, *arguments):
+        return real(function, arguments[0], False) if function is accelerator.open_file else real(function, *arguments)
+
+    monkeypatch.setattr(on_target, "isolated", only_float32)
+    result = transplant.convert(nn.Linear(5, 7), (R(3, 5),))
+    result.save("m.tflite", target="gpu")
+    assert "not checked in float16" in str(result.report).splitlines()[-1]
+
+
 def test_without_a_driver_the_last_line_says_so(monkeypatch):
     monkeypatch.setattr(on_target, "isolated", lambda *_: accelerator.Opened(has_driver=False, rejections=[]))
     result = transplant.convert(nn.Linear(5, 7), (R(3, 5),))
