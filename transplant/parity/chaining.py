@@ -5,6 +5,7 @@ An output is state if a signature has an input of its name, or if it is `NAME_ne
 """
 
 import contextlib
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,6 +32,7 @@ class LaterCall:
     Attributes:
         carried: For each such output's index, the index of the input that takes it.
         shared: Likewise for the earlier call's inputs that this one takes again, such as an encoder's mask.
+            Of a longer one, such as a prompt's tokens, it takes the end.
         consumed: The indices of this call's outputs that are no state themselves.
     """
 
@@ -44,8 +46,11 @@ class LaterCall:
         """Runs the original's call on those outputs, and on its example otherwise. None where they do not fit."""
         inputs = list(self.judge.samples[0].inputs)
         for place, own in self.shared.items():
-            if earlier.inputs[place].shape == inputs[own].shape:
-                inputs[own] = earlier.inputs[place]
+            given, shape = earlier.inputs[place], inputs[own].shape
+            if len(given.shape) == len(shape) and all(map(operator.ge, given.shape, shape)):
+                inputs[own] = given[
+                    tuple(slice(have - size, None) for have, size in zip(given.shape, shape, strict=True))
+                ]
         for place, own in self.carried.items():
             inputs[own] = self.judge.as_input(outputs[place], like=inputs[own])
         with contextlib.suppress(TransplantError):

@@ -122,7 +122,8 @@ class LossyCheck(Check):
         if all(wanted.shape == given.shape for wanted, given in zip(expected, got, strict=True)):
             expected, got = ([usefulness.as_consumed(output, array) for array in side] for side in (expected, got))
         # A few samples may lose more by chance. Much more is a fault at that shape, which the others must not dilute.
-        rows = self._by_shape(output, samples, expected, got, min(2 * limit, max(limit, _RUINED)))
+        wider_limit = min(2 * limit, max(limit, _RUINED))
+        rows = self._by_shape(output, samples, expected, got, wider_limit)
         if failed := [row for row in rows if not row.passed]:
             return failed
         error = loss(usefulness.pooled(expected, output.free_axes), usefulness.pooled(got, output.free_axes), (0,))
@@ -131,7 +132,12 @@ class LossyCheck(Check):
         agreement = sum(share * size for share, size in known) / sum(size for _, size in known) if known else None
         label = rows[0].sample if len(rows) == 1 else f"{len(samples)} inputs, such as {rows[0].sample}"
         row = replace(rows[0], sample=label, error=error, agreement=agreement, limit=limit)
-        return [_with_usefulness(row, output, expected, got, is_real) if row.passed else row]
+        agreed = usefulness.agreement(output, expected, got, is_real)
+        if agreed and usefulness.is_vocabulary(output, expected[0]):
+            row = replace(row, limit=wider_limit)  # most of the error lies in words that nobody picks
+        else:
+            row = replace(row, variation_error=usefulness.variation_error(output, expected, got, is_real))
+        return [replace(row, problem=_problem(row.variation_error, agreed)) if row.passed else row]
 
     def _by_shape(
         self, output: usefulness.Output, samples: list[Sample], expected: Arrays, got: Arrays, limit: float
@@ -177,20 +183,15 @@ def _top_1(expected: np.ndarray, got: np.ndarray, class_axis: int | None) -> flo
     return float(np.mean(expected.argmax(class_axis + 1) == got.argmax(class_axis + 1)))
 
 
-def _with_usefulness(
-    row: Comparison, output: usefulness.Output, expected: Arrays, got: Arrays, is_real: bool
-) -> Comparison:
-    """Adds the error over the variation to an output's row, and a problem if that or the top classes fail."""
-    problem = ""
-    error = usefulness.variation_error(output, expected, got, is_real)
-    if error is not None and error > usefulness.MAX_VARIATION_ERROR:
-        problem = (
-            f"its error is {error:.2g} of how much it varies between inputs, and the limit is "
+def _problem(variation_error: float | None, agreed: tuple[float, int] | None) -> str:
+    if variation_error is not None and variation_error > usefulness.MAX_VARIATION_ERROR:
+        return (
+            f"its error is {variation_error:.2g} of how much it varies between inputs, and the limit is "
             f"{usefulness.MAX_VARIATION_ERROR}"
         )
-    elif (agreed := usefulness.agreement(output, expected, got, is_real)) and usefulness.is_too_low(*agreed):
-        problem = (
+    if agreed and usefulness.is_too_low(*agreed):
+        return (
             f"it has the original's top class in {agreed[0]:.0%} of {agreed[1]} decisions, and the limit is "
             f"{usefulness.MIN_AGREEMENT:.0%}"
         )
-    return replace(row, variation_error=error, problem=problem)
+    return ""

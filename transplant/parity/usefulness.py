@@ -32,12 +32,22 @@ class Output(NamedTuple):
     class_axis: int | None  # where class scores would lie
 
 
+def is_vocabulary(output: Output, array: np.ndarray) -> bool:
+    """Whether these are logits of so many classes that a user only picks among the top ones."""
+    axis = output.class_axis
+    return (
+        "logits" in output.name
+        and axis is not None
+        and array.dtype.kind == "f"
+        and array.shape[axis] >= _MIN_VOCABULARY
+    )
+
+
 def as_consumed(output: Output, array: np.ndarray) -> np.ndarray:
     """Removes each row's offset from the logits of a vocabulary: the softmax ignores it, and it may dwarf the rest."""
-    axis = output.class_axis
-    if "logits" not in output.name or axis is None or array.dtype.kind != "f" or array.shape[axis] < _MIN_VOCABULARY:
+    if not is_vocabulary(output, array):
         return array
-    return np.asarray(array - np.nan_to_num(np.median(array, axis, keepdims=True), posinf=0, neginf=0))
+    return np.asarray(array - np.nan_to_num(np.median(array, output.class_axis, keepdims=True), posinf=0, neginf=0))
 
 
 def variation_error(
