@@ -283,9 +283,7 @@ def make_parser() -> argparse.ArgumentParser:
     restore.add_argument(
         "--like", dest="checkpoint", type=Path, required=True, help="the checkpoint that it was converted from"
     )
-    restore.add_argument(
-        "-o", "--output", type=Path, default=Path("tuned.pth"), help="a .pth or .safetensors file (default: tuned.pth)"
-    )
+    restore.add_argument("-o", "--output", type=Path, help="a .pth or .safetensors file (default: tuned.pth)")
     _add_force(restore)
     _add_trust(restore)
     _add_checking(restore)
