@@ -96,6 +96,14 @@ class LoadsOnlyAPart(Base):
     def load_state_dict(self, state):
         self.table.data.copy_(state["table"])
 
+class Streams(CachesInEval):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2, 5), persistent=False)
+    def forward(self, x):
+        self.total = self.total + super().forward(x)
+        return self.total.tanh() if x.sum() > 0 else -self.total
+
 def normalized():
     return nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(5, 3)))
 
@@ -187,6 +195,15 @@ def test_names_and_preprocessing_apply_to_layers_that_are_captured_again(net):
     assert result.model.output_names == ["scores"]
     assert len(result.model.trainable_weights) == 1
     assert assert_converts(lambda x: model(x / 2)).model.output_names == ["scores"]
+
+
+def test_state_and_branches_are_captured_again(net):
+    model, x = trained(net.Streams), torch.rand(2, 5)
+    run("init net.py:Streams --input 2,5")
+    edit("output_0", "scores")
+    result = transplant.convert_checkpoint("model.pth", "config.yaml")
+    assert result.model.output_names == ["scores", "total_next"]
+    assert_same(keras_outputs(result, [x, model.total])[:1], [model(x).detach().numpy()])
 
 
 def test_the_digest_ignores_formatting_and_sees_constants(net):

@@ -18,7 +18,7 @@ from transplant.parity.plan import Evidence
 from transplant.pipeline import from_module
 from transplant.pipeline.hub import example, modalities
 from transplant.pipeline.hub.inputs import Given, Inputs, decoder_text, text
-from transplant.pipeline.hub.loading import Pretrained
+from transplant.pipeline.hub.loading import Pretrained, quietly
 from transplant.pipeline.hub.steps import DecoderOnly, EncoderDecoder
 from transplant.reference.torch_forms import to_numpy
 from transplant.spec.model import Cut, next_of
@@ -154,7 +154,7 @@ def _whisper_prompt(model: Any) -> list[list[int]]:
 
     silence = torch.zeros(1, model.config.num_mel_bins, 2 * model.config.max_source_positions, dtype=model.dtype)
     options = {"max_new_tokens": 1, "num_beams": 1, "return_timestamps": False}
-    with mock.patch.object(model, "detect_language", wraps=model.detect_language) as detection:
+    with quietly(transformers), mock.patch.object(model, "detect_language", wraps=model.detect_language) as detection:
         try:
             model.generate(silence, logits_processor=transformers.LogitsProcessorList([stop]), **options)
         except _PromptIsKnown as known:

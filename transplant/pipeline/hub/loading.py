@@ -49,7 +49,7 @@ def load(repository: Repository, generates: bool = False) -> Pretrained:
             return _of_timm(f"{'local-dir' if repository.is_local else 'hf-hub'}:{repository.name}")
         transformers = _library("transformers", "A Hugging Face model")
         steps = None if generates else sentences.read_steps(repository)
-        with _quietly(transformers):
+        with quietly(transformers):
             found = _of_transformers(transformers, repository, generates, steps.config_changes if steps else {})
         if steps is None:
             return found
@@ -76,7 +76,7 @@ def _numbers(version: str) -> list[int]:
 
 
 @contextlib.contextmanager
-def _quietly(transformers: ModuleType) -> Iterator[None]:
+def quietly(transformers: ModuleType) -> Iterator[None]:
     level, has_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
