@@ -27,3 +27,22 @@ def _require(ctx: Context, input: Value, condition: Value, message: str) -> Valu
         return input
     test = f"reduce_all(condition, {list(range(condition.rank))}, False)" if condition.rank else "condition"
     return ctx.formula(f"require(x, {test}, message)", x=input, condition=ctx.cast(condition, "bool"), message=message)
+
+
+def is_positive_definite(input: "Tensor", upper: bool = False) -> "Tensor":
+    """For each matrix, whether `torch.linalg.cholesky` can factorize it."""
+    import torch
+
+    return torch.linalg.cholesky_ex(input, upper=upper).info == 0
+
+
+@mapping(
+    functions=[is_positive_definite],
+    aten="transplant::is_positive_definite",
+    discrete=True,
+    sample=lambda t: {"input": t.noise(19, 1, 1)},
+)
+def _is_positive_definite(ctx: Context, input: Value, upper: bool = False) -> Value:
+    # The factor's diagonal holds NaN from the first pivot that is not positive.
+    diagonal = ctx.call("diagonal", ctx.call("cholesky", input, upper=upper), 0, -2, -1)
+    return ctx.call("all", ctx.call("gt", diagonal, 0), -1)

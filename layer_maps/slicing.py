@@ -70,8 +70,12 @@ def _bound(index: Length | None, open_end: bool) -> Length | None:
     functions="slice", aten="", layout=along("dim"), view=True, sample={"dim": 2, "start": 1, "end": -1, "step": 2}
 )
 def slice_(
-    ctx: Context, input: Value, dim: int = 0, start: Length | None = None, end: Length | None = None, step: int = 1
+    ctx: Context, input: Value, dim: int = 0, start: Length | None = None, end: Length | None = None, step: Length = 1
 ) -> Value:
+    if not is_static(step):
+        part = slice_(ctx, input, dim, start, end)
+        places = ctx.call("arange", 0, (part.shape[dim] + step - 1) // step)
+        return ctx.call("index_select", part, dim, ctx.call("mul", places, step))
     start, end = _bound(start, False), _bound(end, True)
     if start is None and end in (None, input.shape[dim]) and step == 1:
         return input

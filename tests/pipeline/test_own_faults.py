@@ -12,6 +12,7 @@ from torch import nn
 
 import transplant
 from transplant import registry
+from transplant.capture.control import unit
 
 
 def break_mapping(monkeypatch, name, when=lambda x: True):
@@ -37,10 +38,30 @@ def test_an_exception_in_the_builder(monkeypatch):
     assert isinstance(caught.value, transplant.UnsupportedError) and isinstance(caught.value.__cause__, KeyError)
 
 
-def test_the_report_says_why_an_axis_was_fixed(monkeypatch):
+def test_a_fault_with_a_dynamic_batch_does_not_become_a_fixed_batch(monkeypatch):
     break_mapping(monkeypatch, "Linear", when=lambda x: not isinstance(x.shape[0], int))
-    (note,) = transplant.convert(nn.Linear(5, 4), (torch.randn(2, 5),)).report.notes
-    assert "'input' at 2" in note and "a fault in transplant" in note
+    with pytest.raises(transplant.InternalError, match="oops"):
+        transplant.convert(nn.Linear(5, 4), (torch.randn(2, 5),))
+
+
+def test_a_fault_in_the_interpreter_is_no_error_of_the_model(monkeypatch):
+    monkeypatch.setattr(unit, "shape_of", lambda thing: None)
+
+    def run(x):
+        try:
+            return x.sin() if x.sum() > 0 else x.cos()
+        except Exception:
+            return x
+
+    with pytest.raises(transplant.InternalError, match="tracing the model"):
+        transplant.convert(function(run), (torch.randn(2, 5),))
+
+
+def test_debug_prints_the_outcome_of_each_attempt(monkeypatch, capsys):
+    monkeypatch.setenv("TRANSPLANT_DEBUG", "1")
+    transplant.convert(function(lambda x: x.sin() if len(x) > 3 else x), (torch.randn(2, 5),))
+    first, second = (line for line in capsys.readouterr().err.splitlines() if line.startswith("Capturing"))
+    assert "ONE_PATH: NeedsInterpreter" in first and second == "Capturing EVERY_PATH: done"
 
 
 def test_the_item_of_a_parameter():

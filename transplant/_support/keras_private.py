@@ -2,15 +2,14 @@
 
 import contextlib
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.ops.node import Node
 
+from transplant._support.patches import patched
 from transplant._support.tensorflow_private import numbers_of
 
 _LEAST_SPARED = 4096  # elements of a variable
@@ -68,11 +67,10 @@ def filled_later(like: Sequence[keras.Variable] = ()) -> Iterator[None]:
     """
     initialize, assign = keras.Variable._initialize_with_initializer, keras.Variable._direct_assign
     waiting: dict[int, tuple[keras.Variable, Callable[..., tf.Tensor]]] = {}
-    thread = threading.get_ident()
 
     def is_spared(variable: keras.Variable) -> bool:
         is_large = variable.dtype == "float32" and math.prod(variable.shape) >= _LEAST_SPARED
-        return is_large and threading.get_ident() == thread and tf.executing_eagerly()
+        return is_large and tf.executing_eagerly()
 
     def bits(tensor: tf.Tensor) -> np.ndarray:
         return numbers_of(tensor).view("uint32")
@@ -91,7 +89,10 @@ def filled_later(like: Sequence[keras.Variable] = ()) -> Iterator[None]:
         assign(variable, value)
 
     twins = {bits(x).flat[:64].tobytes(): x for x in (one.value.value() for one in like if is_spared(one))}
-    with mock.patch.multiple(keras.Variable, _initialize_with_initializer=leave_empty, _direct_assign=fill):
+    with (
+        patched(keras.Variable, "_initialize_with_initializer", leave_empty),
+        patched(keras.Variable, "_direct_assign", fill),
+    ):
         yield
     for variable, initializer in waiting.values():
         variable.assign(initializer(variable.shape, dtype=variable.dtype))

@@ -2,9 +2,10 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from transplant._support.patches import warnings_ignored
 
 
 @contextmanager
@@ -17,8 +18,7 @@ def quiet() -> Iterator[None]:
     flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     try:
-        with open(os.devnull, "wb") as nowhere, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with open(os.devnull, "wb") as nowhere, warnings_ignored():
             for descriptor in saved:
                 os.dup2(nowhere.fileno(), descriptor)
             yield

@@ -5,12 +5,15 @@ import gc
 import inspect
 import os
 import platform
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+from transplant._support.patches import caller_undisturbed
 from transplant._support.versions import installed
 from transplant.errors import InternalError, TransplantError, first_line
 
@@ -20,11 +23,18 @@ DEBUG_VARIABLE, DUMP_VARIABLE = "TRANSPLANT_DEBUG", "TRANSPLANT_DUMP"
 _ONLY_THE_CONVERTERS = ("torch", "einops", "safetensors", "layer_maps", "transplant.configs")
 # torch.export, Keras' names and the silencing of native logs all keep their state in the process.
 _ONE_AT_A_TIME = threading.RLock()
+_running = ContextVar("is a stage running", default=False)
 _NEW_OBJECTS = 100_000  # between collections; at 700, walking all that the libraries hold takes 6% of a conversion
 
 
 def is_debugging() -> bool:
     return os.environ.get(DEBUG_VARIABLE, "") not in ("", "0")
+
+
+def debug(line: str) -> None:
+    """Prints a line to standard error, under `--debug`."""
+    if is_debugging():
+        print(line, file=sys.stderr)
 
 
 def dump(name: str, text: Callable[[], str]) -> None:
@@ -44,7 +54,9 @@ def dump(name: str, text: Callable[[], str]) -> None:
 @contextmanager
 def stage(doing: str) -> Iterator[None]:
     """Also a decorator. `doing` ends the sentence "transplant failed while ..."."""
-    with _ONE_AT_A_TIME:
+    is_outermost = not _running.get()
+    with _ONE_AT_A_TIME, caller_undisturbed() if is_outermost else nullcontext():
+        token = _running.set(True)
         thresholds = gc.get_threshold()
         gc.set_threshold(_NEW_OBJECTS)
         try:
@@ -60,6 +72,7 @@ def stage(doing: str) -> Iterator[None]:
             raise fault(doing, f"{type(problem).__name__}: {first_line(problem)}") from problem
         finally:
             gc.set_threshold(*thresholds)
+            _running.reset(token)
 
 
 def entry_point(doing: str) -> Callable[[Callable[P, R]], Callable[P, R]]:

@@ -7,16 +7,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, ModuleType
 from typing import cast
-from unittest import mock
 
 import torch
 from torch import _numpy as torch_numpy
 from torch._C import DisableTorchFunction, FunctionSchema, parse_schema
 from torch._decomp import decomposition_table, decompositions
+from torch._export.verifier import Verifier
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, is_fake, unset_fake_temporarily
-from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental import proxy_tensor, recording, sym_node, symbolic_shapes
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
@@ -32,11 +32,16 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from transplant._support.patches import patched, patched_all
+
 weight_norm = torch._weight_norm
 set_grad_enabled = torch._C._set_grad_enabled
 symbolic_log2 = torch._sym_log2
 
 is_left_aligned = torch._nested_tensor_from_mask_left_aligned
+
+# A question about a symbolic number passes through these files on its way to the shape environment.
+SYMBOLIC_NUMBER_FILES = {module.__file__ for module in (torch, recording, sym_node, symbolic_shapes)}
 
 
 class OperatorWatch(TorchDispatchMode):
@@ -103,7 +108,33 @@ def _as_python(expression: object) -> CodeType:
 
 def without_tensor_meta() -> contextlib.AbstractContextManager[object]:
     """Export asks each result for its memory format, which nothing reads. With dynamic sizes, that takes long."""
-    return mock.patch.object(proxy_tensor, "_extract_tensor_metadata", lambda *_, **__: None)
+    return patched(proxy_tensor, "_extract_tensor_metadata", lambda *_, **__: None)
+
+
+def divisions_by_a_zero_hint() -> contextlib.AbstractContextManager[object]:
+    """Export also computes each size for the example. On a side that the example does not take, a divisor may be 0."""
+
+    def tolerant(divide: Callable[[SymNode, SymNode], SymNode]) -> Callable[[SymNode, SymNode], SymNode]:
+        def method(dividend: SymNode, divisor: SymNode) -> SymNode:
+            hint = divisor._hint
+            if hint != 0 or divisor.expr.is_number:
+                return divide(dividend, divisor)
+            divisor._hint = type(hint)(1)
+            try:
+                return divide(dividend, divisor)
+            finally:
+                divisor._hint = hint
+
+        return method
+
+    names = ("_int_floordiv", "_mod", "_int_truediv", "_float_truediv")
+    return patched_all((SymNode, name, tolerant(getattr(SymNode, name))) for name in names)
+
+
+def logarithms_allowed() -> contextlib.AbstractContextManager[object]:
+    """Export traces the logarithm of a size, but its own verifier does not know that function."""
+    allowed = Verifier.allowed_op_types
+    return patched(Verifier, "allowed_op_types", lambda verifier: (*allowed(verifier), type(symbolic_log2)))
 
 
 def quick_batch_norms() -> contextlib.AbstractContextManager[object]:
@@ -116,7 +147,7 @@ def quick_batch_norms() -> contextlib.AbstractContextManager[object]:
             return whole(input, *others)
         return input.clone(), input.new_empty(0), input.new_empty(0), mean, variance
 
-    return mock.patch.object(decompositions, "native_batch_norm_helper", shapes)
+    return patched(decompositions, "native_batch_norm_helper", shapes)
 
 
 def module_calls() -> Callable[[], None]:
@@ -173,3 +204,41 @@ def stored_dtypes() -> dict[int, torch.dtype]:
 def unguarded(program: torch.export.ExportedProgram) -> torch.nn.Module:
     """Its module, without the checks of the inputs that a newer torch adds."""
     return program.module(check_guards=False) if hasattr(program, "_guards_code") else program.module()
+
+
+def is_exporting() -> bool:
+    """Whether torch.export is tracing. During a capture, the public function gives the model another answer."""
+    return bool(torch.compiler._is_exporting_flag)
+
+
+def is_compiling() -> bool:
+    return bool(torch.compiler._is_compiling_flag)
+
+
+@contextlib.contextmanager
+def untraced(environment: ShapeEnv) -> Iterator[None]:
+    """Runs operators on fake tensors for their shapes alone. They leave no node in the graph."""
+    environment.fake_tensor_cache.clear()  # A cached result would skip the shape rule, in here or afterwards.
+    try:
+        with disable_proxy_modes_tracing(), environment.ignore_fresh_unbacked_symbols():
+            yield
+    finally:
+        environment.fake_tensor_cache.clear()
+
+
+def node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
+    """The node that has made a tensor, in the graph that is being traced. None for a constant."""
+    slot = get_proxy_slot(tensor, get_proxy_mode().tracer, None)
+    return slot.proxy.node if slot else None
+
+
+def traced_graph() -> torch.fx.Graph:
+    """The graph that export is building now."""
+    return get_proxy_mode().tracer.graph
+
+
+def constant_text(node: torch.fx.Node) -> str:
+    """The numbers of a constant in the graph that is being traced."""
+    constant = functools.reduce(getattr, node.target.split("."), get_proxy_mode().tracer.root)
+    with outside_export():
+        return str(constant.tolist()) if torch.is_tensor(constant) and not is_fake(constant) else str(node.target)

@@ -4,13 +4,13 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from transplant._support.patches import Patch, patched_all
 from transplant._support.torch_private import FakeTensor, is_fake, outside_export
 from transplant._support.trees import leaves
 from transplant.capture.array_functions import FUNCTIONS, SIZES, as_tensor, mapped, numpy_dtype
@@ -24,7 +24,7 @@ _TRACED: Any = (*_ARRAYS, FakeTensor, *SIZES)
 @contextlib.contextmanager
 def traced_arrays() -> Iterator[None]:
     """NumPy asks an array's own type about most calls. It asks none about shapes, lists, or `asarray`."""
-    patches: list[tuple[object, str, object]] = [
+    patches: list[Patch] = [
         *((np, name, _watching(name, getattr(np, name))) for name in FUNCTIONS if hasattr(np, name)),
         *((kind, "__array_ufunc__", call_ufunc) for kind in (FakeTensor, *SIZES)),
         *((kind, "astype", _size_as) for kind in SIZES),
@@ -34,11 +34,8 @@ def traced_arrays() -> Iterator[None]:
         (torch, "from_numpy", _unwrapping(torch.from_numpy)),
         (torch.utils.dlpack, "from_dlpack", _unwrapping(torch.utils.dlpack.from_dlpack)),
     ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, stand_in in patches:
-            stack.enter_context(mock.patch.object(owner, name, stand_in, create=True))
-        with _Crossings():
-            yield
+    with patched_all(patches), _Crossings():
+        yield
 
 
 def _watching(name: str, function: Callable[..., object]) -> Callable[..., object]:
@@ -55,7 +52,9 @@ def _watching(name: str, function: Callable[..., object]) -> Callable[..., objec
 def _unwrapping(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def call(array: object, *args: object, **kwargs: object) -> Tensor:
         # A tensor object of its own, since `unsqueeze_` on it must leave the array's shape alone.
-        return array.tensor[...] if isinstance(array, Array) else function(array, *args, **kwargs)
+        if isinstance(array, Array):
+            return array.tensor[...]
+        return function(array, *args, **kwargs)
 
     return call
 

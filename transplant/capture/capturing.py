@@ -4,8 +4,8 @@ import glob
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -13,11 +13,13 @@ import sympy
 import torch
 
 from transplant.capture import functional, opaque, places, prepare
-from transplant.capture.carrier import cannot_carry
+from transplant.capture.attempt import Attempt, NeedsInterpreter, NoMapping, Way
+from transplant.capture.carrier import MoreState, StateRequest
 from transplant.capture.control.judge import checks_by_judge
-from transplant.capture.exporting import Exported, Way, export
+from transplant.capture.exporting import Exported, Trace, answer_of, export
 from transplant.capture.flat import Flat
 from transplant.capture.idioms.finding import find_idioms
+from transplant.capture.later_calls import LaterCalls, starts_like_zeros
 from transplant.capture.lifting import lift, with_declarations
 from transplant.capture.merging import merge_phase, merge_training
 from transplant.capture.pruning import prune
@@ -26,11 +28,11 @@ from transplant.capture.training import Training, in_training
 from transplant.capture.translate import Translation, Unmapped
 from transplant.capture.unwriting import without_writes
 from transplant.checkpoints.selection import is_counter
-from transplant.errors import UnsupportedError, first_line
+from transplant.errors import InternalError, UnsupportedError, first_line
 from transplant.ir import Graph, Node, with_inner
 from transplant.spec.expand import expand
 from transplant.spec.folding import Folding
-from transplant.spec.model import Input, Output, Spec, axis_sizes
+from transplant.spec.model import Input, Output, Spec, axis_bounds, axis_sizes
 from transplant.spec.wiring import is_safe_axis
 
 _log = logging.getLogger("transplant")
@@ -51,11 +53,10 @@ def capture(
     example: Sequence[torch.Tensor],
     inputs: dict[str, Input],
     outputs: list[str],
-    sizes: dict[str, int],
-    way: Way,
+    attempt: Attempt,
     training: Training,
 ) -> Captured:
-    """Traced at `sizes`, which need not be the example's."""
+    """Raises `UnsupportedError`, or one of its subclasses that tell which other attempt may succeed."""
     _log.info("Capturing the model")
     state, tied = prepare.tensors_of(flat.model), prepare.tied_keys(flat.model)
     names = defaultdict(list)
@@ -63,27 +64,29 @@ def capture(
         names[tied.get(key, key)].append(key)
     aliases = {key: tuple(names[tied.get(key, key)]) for key in state}
     with opaque.kept_whole(flat.model), checks_by_judge():
-        exported = export(flat, example, inputs, sizes, way)
+        exported = export(flat, example, inputs, attempt)
+        _check_state(flat, example, inputs, attempt, exported)
+        _enforce(inputs, exported.needed_bounds)
         squeezes = [places.of_node(node) for node in exported.program.graph.nodes if "aten.squeeze" in str(node.target)]
         safe_axes = {symbol: axis for symbol, axis in exported.axes.items() if is_safe_axis(axis, inputs)}
         safe_axes = {} if flat.cut.nested else safe_axes  # a block that reads the inputs' sizes cannot be called alone
-        translation, notes = _translate(exported, safe_axes, aliases), []
-        for number in range(len(flat.carrier.phases) - 1) if flat.carrier else ():
-            assert flat.carrier
-            try:
+        translation, notes = _translate(exported, safe_axes, aliases), list(exported.notes)
+        if flat.carrier and attempt.way is Way.ONE_PATH:  # The interpreter has traced each phase as a branch.
+            for number in range(len(flat.carrier.phases) - 1):
                 with mock.patch.object(flat.carrier, "traced_phase", number):
-                    first = export(flat, example, inputs, sizes, Way.ONE_PATH)
-                _check_no_further_conditions(exported, first)
+                    first = export(flat, example, inputs, attempt)
+                _check_state(flat, example, inputs, attempt, first)
+                _enforce(inputs, first.needed_bounds)
                 merge_phase(translation, _translate(first, safe_axes, aliases), number)
-            except UnsupportedError as problem:
-                why = f"the first calls take other steps than later ones, and {first_line(problem).rstrip('.')}"
-                raise cannot_carry(flat.carrier.slots[0].path, why) from problem
-        if training.has_noise:
+        if training.has_noise and not attempt.keeps_training_noise:
+            notes.append(training.left_out("they could not be reproduced"))
+        elif training.has_noise:
             try:
                 with in_training(flat):
-                    noisy = export(flat, example, inputs, sizes, Way.ONE_PATH)
-                _check_no_further_conditions(exported, noisy)
+                    noisy = export(flat, example, inputs, attempt)
                 merge_training(translation, _translate(noisy, safe_axes, aliases))
+            except InternalError:
+                raise
             except UnsupportedError as problem:
                 notes.append(training.left_out(re.split(r" at (?:\w:)?[\\/]", first_line(problem))[0].rstrip(".")))
     graph = Graph(
@@ -121,10 +124,32 @@ def capture(
     return Captured(spec, _read_back(spec, graph, exported), exported, squeezes, notes)
 
 
-def _check_no_further_conditions(plain: Exported, noisy: Exported) -> None:
-    known = {guard.condition for guard in plain.guards}
-    if any(guard.is_users and guard.condition not in known for guard in noisy.guards):
-        raise UnsupportedError("they depend on a size")
+def _check_state(
+    flat: Flat, example: Sequence[torch.Tensor], inputs: dict[str, Input], attempt: Attempt, exported: Exported
+) -> None:
+    """Raises `MoreState` if some path has state that the real runs have not shown."""
+
+    def answer(question: Callable[[Trace], Any]) -> Any:
+        try:
+            return answer_of(question, flat, example, inputs, attempt)
+        except NeedsInterpreter:  # A later call may have conditions that the first does not have.
+            return answer_of(question, flat, example, inputs, replace(attempt, way=Way.EVERY_PATH))
+
+    if exported.written:
+        paths = answer(lambda trace: LaterCalls(flat, trace.tracer, trace.log, trace.inputs).state(trace.call))
+        if paths:
+            raise MoreState(StateRequest(paths=frozenset(paths)), min(paths))
+    if not flat.carrier or not flat.carrier.zero_start:
+        return
+    if not answer(lambda trace: starts_like_zeros(flat, trace.tracer, trace.inputs, trace.call)):
+        raise MoreState(StateRequest(may_start_from_zeros=False), flat.carrier.slots[0].path)
+
+
+def _enforce(inputs: dict[str, Input], axes: Collection[str]) -> None:
+    """Makes every file fail beyond the bounds of these axes."""
+    bounds = axis_bounds(inputs)
+    for described in inputs.values():
+        described.axes |= {axis: replace(bounds[axis], enforce=True) for axis in axes if axis in described.shape}
 
 
 def _read_back(spec: Spec, captured: Graph, exported: Exported) -> Graph:
@@ -170,10 +195,6 @@ def _translate(exported: Exported, axes: dict[sympy.Expr, str], aliases: dict[st
             [use for use in called if use.name in still or (use.module, use.place) not in exact] or translation.unmapped
         )
     return translation
-
-
-class NoMapping(UnsupportedError):
-    """No other way of capturing would help."""
 
 
 def _refusal(unmapped: list[Unmapped]) -> UnsupportedError:

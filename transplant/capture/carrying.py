@@ -1,9 +1,9 @@
 """Watches a module over a stream of calls, to learn how its state can be carried."""
 
 import contextlib
+import functools
 import itertools
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from unittest import mock
@@ -11,9 +11,10 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from transplant.capture.carrier import Carrier, Leaf, Phase, Slot, cannot_carry, held_in
+from transplant._support.patches import warnings_ignored
+from transplant.capture.carrier import Carrier, Leaf, Phase, Slot, StateRequest, cannot_carry, held_in
 from transplant.capture.flat import Flat
-from transplant.capture.holders import Items, Reach, same_numbers
+from transplant.capture.holders import Holder, Items, Reach, same_numbers
 from transplant.capture.loan import ParameterGuard
 from transplant.errors import TransplantError, first_line
 from transplant.reference import samples
@@ -44,7 +45,7 @@ def streaming(flat: Flat) -> Iterator[Callable[[Tensors], Tensors]]:
         return [y.clone() for _, y in flat.results([x.clone() for x in inputs]) if isinstance(y, Tensor)]
 
     with (
-        warnings.catch_warnings(action="ignore"),
+        warnings_ignored(),
         torch.no_grad(),
         mock.patch.object(flat, "carrier", None),
         flat.loan.undone(),
@@ -54,22 +55,36 @@ def streaming(flat: Flat) -> Iterator[Callable[[Tensors], Tensors]]:
         yield call
 
 
-def carried(flat: Flat, paths: Collection[str], inputs: dict[str, Input], example: Tensors, draw: Draw) -> Carried:
-    """`paths` name what is remembered."""
-    sizes, slots = axis_sizes(inputs), _slots(flat, paths, example)
+def carried(flat: Flat, request: StateRequest, inputs: dict[str, Input], example: Tensors, draw: Draw) -> Carried:
+    """Finds the tensors that carry the places in the request, and their starting values."""
+    sizes, slots = axis_sizes(inputs), _slots(flat, request.paths, example)
     frames = [example, *(draw(sizes) for _ in range(MOST_PHASES + _SETTLED_CALLS))]
-    history, outputs = _watched(flat, slots, frames)
-    resized = [
-        (other, _briefly(flat, slots, [draw(other)] * (len(history) - 1)))
-        for other in itertools.islice(samples.other_sizes(inputs), 1)
-    ]
+    snapshot = functools.partial(_snapshot, slots, request.exact)
+    history, outputs = _watched(flat, snapshot, slots, frames)
+    others = [(other, draw(other)) for other in itertools.islice(samples.other_sizes(inputs), 1)]
+    resized = [(other, _briefly(flat, snapshot, [frame] * (len(history) - 1))) for other, frame in others]
+    # Where a stream may change its sizes, the state that one size has left meets inputs of another.
+    may_resize = any(_briefly(flat, snapshot, [*frames[: len(history) - 1], frame]) for _, frame in others)
     usual, start = history[-1][0], history[0][1]
-    phases = [*(phase for phase in _phases_of(history) if phase != usual), usual]
+    rare = [found for found in request.phases if found.phase not in _phases_of(history)]
+    phases = [*(phase for phase in _phases_of(history) if phase != usual), *(found.phase for found in rare), usual]
+    if len(phases) > MOST_PHASES:
+        raise cannot_carry(slots[0].path, f"it is filled in more than {MOST_PHASES} ways")
+    rare_shapes = {leaf: shape for found in rare for leaf, shape in found.shapes}
     latest = {leaf: tensor for _, tensors in history for leaf, tensor in tensors.items()}
-    if stand_in := _usual_start(flat, slots, history, frames[0], outputs[0]):
-        phases, latest, start = [usual], history[-1][1], stand_in
+    rare_shapes = {leaf: shape for leaf, shape in rare_shapes.items() if leaf not in latest}
+    latest |= {
+        leaf: torch.zeros([2 if n is None else n for n in shape], dtype=leaf.dtype)
+        for leaf, shape in rare_shapes.items()
+    }
+    carrier, described = Carrier(slots, phases, list(latest), exact=request.exact), {}
+    has_a_real_start = history[0][0].structure == usual.structure and len(start) == len(history[-1][1])
+    may_start_as_usual = not rare and (has_a_real_start or request.may_start_from_zeros)
+    if may_start_as_usual and (usual_start := _usual_start(flat, carrier, history, frames[0], outputs[0])):
+        phases, latest, start = [usual], history[-1][1], usual_start
         history[0] = usual, start
-    carrier, described = Carrier(slots, phases, list(latest)), {}
+        zeros = () if has_a_real_start else list(start.values())
+        carrier = Carrier(slots, phases, list(latest), exact=request.exact, zero_start=zeros)
     taken, stored = set(inputs), flat.model.state_dict()
 
     def add(wanted: str, shape: list[int | str], tensor: Tensor, state: State) -> None:
@@ -84,7 +99,11 @@ def carried(flat: Flat, paths: Collection[str], inputs: dict[str, Input], exampl
         state = State(
             leaf.name if leaf.name in stored else numbers, None if first.shape == tensor.shape else [*first.shape]
         )
-        add(leaf.name, _axes(leaf, history, sizes, resized), tensor, state)
+        if leaf in rare_shapes:
+            axes = [_own_axis(leaf, axis) if n is None else n for axis, n in enumerate(rare_shapes[leaf])]
+        else:
+            axes = _axes(leaf, history, {} if may_resize else sizes, resized)
+        add(leaf.name, axes, tensor, state)
     state_example = list(latest.values())
     if phases[1:]:
         state_example.append(torch.tensor(len(phases) - 1))
@@ -101,6 +120,11 @@ def _slots(flat: Flat, paths: Collection[str], example: Tensors) -> list[Slot]:
         holders = [holder for holder in Reach(flat.model).holders if id(holder.owner) in owners]
         keys = [(holder, key) for holder in holders if not isinstance(holder, Items) for key in holder.read()]
     places = {holder.path_of(key): Slot(holder, key) for holder, key in keys if holder.path_of(key) != holder.path}
+    for path in set(paths) - places.keys():  # It may be an attribute that only some calls create.
+        parent, _, name = path.rpartition(".")
+        owners_dicts = [own for own in holders if type(own) is Holder and own.path == parent and own.keys is None]
+        if owners_dicts and name.isidentifier():
+            places[path] = Slot(owners_dicts[0], name)
     found = set()
     for path in paths:
         ends = [match.start() for match in re.finditer(r"[.\[']|$", path)]
@@ -111,15 +135,17 @@ def _slots(flat: Flat, paths: Collection[str], example: Tensors) -> list[Slot]:
     return [slot for path, slot in places.items() if path in outermost]
 
 
-def _snapshot(slots: list[Slot]) -> Held:
-    phase, tensors = held_in(slots)
+def _snapshot(slots: list[Slot], exact: Collection[str]) -> Held:
+    phase, tensors = held_in(slots, exact)
     return phase, {leaf: tensor.detach().clone() for leaf, tensor in tensors.items()}
 
 
-def _watched(flat: Flat, slots: list[Slot], frames: list[Tensors]) -> tuple[list[Held], list[Tensors]]:
+def _watched(
+    flat: Flat, snapshot: Callable[[], Held], slots: list[Slot], frames: list[Tensors]
+) -> tuple[list[Held], list[Tensors]]:
     """What the slots hold before each call and after the last, and the calls' outputs."""
     with streaming(flat) as call:
-        history, outputs = [_snapshot(slots)], []
+        history, outputs = [snapshot()], []
         for frame in frames:
             try:
                 outputs.append(call(frame))
@@ -127,7 +153,7 @@ def _watched(flat: Flat, slots: list[Slot], frames: list[Tensors]) -> tuple[list
                 raise TransplantError(
                     f"The model fails on call {len(history)} of a stream: {first_line(problem)}"
                 ) from problem
-            history.append(_snapshot(slots))
+            history.append(snapshot())
             if len(history) - len(_phases_of(history)) == _SETTLED_CALLS:
                 return history, outputs
     longest = max(slots, key=lambda slot: sum(leaf.name.startswith(slot.path) for leaf in history[-1][1]))
@@ -139,24 +165,27 @@ def _phases_of(history: list[Held]) -> list[Phase]:
     return [phase for place, phase in enumerate(phases) if phase not in phases[:place]]
 
 
-def _briefly(flat: Flat, slots: list[Slot], frames: list[Tensors]) -> dict[Leaf, Tensor]:
+def _briefly(flat: Flat, snapshot: Callable[[], Held], frames: list[Tensors]) -> dict[Leaf, Tensor]:
     """What the slots hold after these calls; nothing, where the model rejects them."""
     with contextlib.suppress(Exception), streaming(flat) as call:
         for frame in frames:
             call(frame)
-        return _snapshot(slots)[1]
+        return snapshot()[1]
     return {}
 
 
 def _usual_start(
-    flat: Flat, slots: list[Slot], history: list[Held], frame: Tensors, expected: Tensors
+    flat: Flat, carrier: Carrier, history: list[Held], frame: Tensors, expected: Tensors
 ) -> dict[Leaf, Tensor] | None:
     """Tensors of the usual kind that do just what the real start does, as zeros do for an LSTM's None."""
     (_, start), (usual, second), (_, last) = history[0], history[1], history[-1]
     if any(phase != usual for phase, _ in history[1:]):
         return None
     given = {leaf.name: tensor for leaf, tensor in start.items()}
-    with contextlib.suppress(Exception), mock.patch.object(flat, "carrier", Carrier(slots, [usual], list(second))):
+    with (
+        contextlib.suppress(Exception),
+        mock.patch.object(flat, "carrier", Carrier(carrier.slots, [usual], list(second), exact=carrier.exact)),
+    ):
         tried = {}
         for leaf, tensor in second.items():
             shape = [
@@ -182,6 +211,9 @@ def _axes(
     for axis, lengths in enumerate(zip(*shapes, strict=True)):
         pairs = [*((sizes, length) for length in lengths), *((other, shape[axis]) for other, shape in others)]
         same = (name for name in sizes if all(own[name] == length for own, length in pairs))
-        own_name = re.sub(r"\W|^\d", "_", f"{leaf.name}_{axis}", flags=re.ASCII)
-        axes.append(lengths[0] if len({length for _, length in pairs}) == 1 else next(same, own_name))
+        axes.append(lengths[0] if len({length for _, length in pairs}) == 1 else next(same, _own_axis(leaf, axis)))
     return axes
+
+
+def _own_axis(leaf: Leaf, axis: int) -> str:
+    return re.sub(r"\W|^\d", "_", f"{leaf.name}_{axis}", flags=re.ASCII)

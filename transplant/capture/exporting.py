@@ -1,47 +1,45 @@
-"""Calls `torch.export`, quietly, and turns its failures into refusals that name the model's line."""
+"""Calls `torch.export` with a tracer inside, and turns its failures into refusals that name the model's line."""
 
 import contextlib
 import functools
-import io
-import itertools
-import logging
-import re
-import sys
-import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from enum import Enum
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
+from torch import Tensor
 
-from transplant._support.torch_private import ShapeEnv, ShapeGuard, quick_batch_norms, without_tensor_meta
-from transplant.capture import opaque, places
+from transplant._support.patches import messages_dropped
+from transplant._support.torch_private import (
+    ShapeEnv,
+    ShapeGuard,
+    logarithms_allowed,
+    quick_batch_norms,
+    without_tensor_meta,
+)
+from transplant.capture import places
 from transplant.capture.arrays import traced_arrays
-from transplant.capture.control.tracing import trace_with_control
+from transplant.capture.attempt import Attempt, MergedAxes, NeedsInterpreter, Outputs, Tracer, Way
+from transplant.capture.control.axes import TracedAxes
+from transplant.capture.control.signals import Escape
+from transplant.capture.control.tracing import Interpreter, traced_outputs
+from transplant.capture.eager_view import as_if_eager
 from transplant.capture.flat import Flat
 from transplant.capture.known import KnownValues
 from transplant.capture.packed import packed_sequences
 from transplant.capture.precision import modules_in_place
 from transplant.capture.stand_ins import StandIns
+from transplant.capture.straight_line import StraightLine
+from transplant.capture.writes import WriteLog
 from transplant.errors import TransplantError, UnsupportedError, first_line
 from transplant.reference import samples
 from transplant.spec.model import Input, axis_bounds, axis_sizes
 
-_MOST_OTHER_SIZES = 3
-
-
-class Way(Enum):
-    ONE_PATH = "as export traces, down the example's side of each condition on sizes"
-    EVERY_PATH = "with Python's branches and loops"
-    USUAL_PATHS = "the same, but the model fails in edge cases that give results of another kind"
-
 
 @dataclass(frozen=True)
 class Guard:
-    """A condition on sizes under which the captured graph is the model."""
+    """A condition on sizes that holds where the model was traced."""
 
     condition: Any  # a sympy expression
     place: str
@@ -50,101 +48,80 @@ class Guard:
 
 @dataclass
 class Exported:
-    program: Any
+    """A traced model.
+
+    Attributes:
+        axes: The names of the dynamic axes, by their symbols.
+        sizes: The sizes at which it was traced.
+        needed_bounds: The axes whose declared bounds have decided a condition of the model's.
+        written: The paths of the places in the model that some path writes, apart from the state that is carried.
+    """
+
     guards: list[Guard]
-    axes: dict[Any, str]  # the dynamic axes by their symbols
-    sizes: dict[str, int]  # at which it was traced
-    way: Way
-    fixed: list[tuple[str, str, int]]  # the input, axis and size of those that the model pins
+    sizes: dict[str, int]
+    program: Any = None
+    axes: dict[Any, str] = field(default_factory=dict)
+    needed_bounds: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Trace:
+    """What code that runs inside export works with."""
+
+    flat: Flat
+    inputs: Sequence[Tensor]
+    tracer: Tracer
+    log: WriteLog
+
+    def call(self, tensors: Sequence[Tensor] | None = None) -> Outputs:
+        """Runs the model down one path. Give it to `tracer.run` to trace all of them."""
+        return traced_outputs(self.flat, self.inputs if tensors is None else tensors, self.log)
+
+
+class _Answered(BaseException):
+    """Ends an export whose graph is not needed."""
 
 
 @contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Export prints whole graphs and harmless sympy tracebacks."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()), without_tensor_meta():
-            yield
-    finally:
-        logging.disable(level)
+def export_adjusted() -> Iterator[None]:
+    """The context for every call into export, which would otherwise print whole graphs and sympy tracebacks."""
+    with messages_dropped(), without_tensor_meta(), logarithms_allowed():
+        yield
 
 
 class _Entry(torch.nn.Module):
-    def __init__(self, flat: Flat, call: Callable[[Sequence[torch.Tensor]], tuple[torch.Tensor, ...]]) -> None:
+    def __init__(self, flat: Flat, call: Callable[[Sequence[Tensor]], tuple[Tensor, ...]]) -> None:
         super().__init__()
         self.model, self.call = flat.model, call
 
     @packed_sequences()
     @traced_arrays()
     @modules_in_place()
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         with StandIns(), KnownValues():
             return self.call(tensors)
-
-
-def _one_path(flat: Flat, guards: list[Guard], tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    with _recorded(tensors[0].fake_mode.shape_env, guards):
-        return tuple(result for _, result in flat.traced_results(tensors) if isinstance(result, torch.Tensor))
-
-
-def _every_path(
-    flat: Flat,
-    guards: list[Guard],
-    inputs: dict[str, Input],
-    real: dict[str, torch.Tensor],
-    way: Way,
-    tensors: Sequence[torch.Tensor],
-) -> tuple[torch.Tensor, ...]:
-    bounds, lengths = axis_bounds(inputs), dict[str, torch.SymInt]()
-    for described, tensor in zip(inputs.values(), tensors, strict=True):
-        for axis, length in zip(described.shape, tensor.shape, strict=True):
-            if isinstance(length, torch.SymInt):
-                torch._check(lengths.setdefault(str(axis), length) == length)
-    spans = {length.node.expr: (bounds[axis].min, bounds[axis].max or sympy.oo) for axis, length in lengths.items()}
-
-    def note(condition: sympy.Basic, is_users: bool) -> None:
-        if all(guard.condition != condition for guard in guards):
-            guards.append(Guard(condition, places.describe(places.model_frames()), is_users))
-
-    traced = _untrained(flat.model)
-    with _recorded(tensors[0].fake_mode.shape_env, guards):
-        return trace_with_control(
-            flat, tensors, spans, [(traced[key], real[key]) for key in real], note, way is Way.USUAL_PATHS
-        )
-
-
-def _untrained(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {key: x for key, x in (*model.named_parameters(), *model.named_buffers()) if not x.requires_grad}
 
 
 class _GuardList(list[Any]):
     """PyTorch notes a guard's place only as an abbreviated path, so the full one is noted as it is added."""
 
     found: list[Guard]
+    pins: list[str]  # the places at which the model's own code has turned a dynamic number into a plain one
 
+    @places.relay
     def append(self, guard: ShapeGuard) -> None:
         super().append(guard)
-        asker = next(
-            frame
-            for frame, _ in traceback.walk_stack(sys._getframe())
-            if not _SYMBOLIC_MODULES.fullmatch(frame.f_globals.get("__name__", ""))
-        )
-        is_users = places.is_users(asker.f_code.co_filename)
-        self.found.append(Guard(guard.expr, places.describe(places.model_frames()), is_users))
-
-
-# Those that only pass a question on.
-_SYMBOLIC_MODULES = re.compile(
-    r"torch|contextlib|torch\.fx\.experimental\.(symbolic_shapes|recording|sym_node)"
-    r"|transplant\.capture\.(exporting|control\.judge|control\.tracing)"
-)
+        self.found.append(Guard(guard.expr, places.here(), places.is_called_by_user()))
+        if self.found[-1].is_users:
+            self.pins.append(self.found[-1].place)
 
 
 @contextlib.contextmanager
-def _recorded(environment: ShapeEnv, guards: list[Guard]) -> Iterator[None]:
+def _recorded(environment: ShapeEnv, guards: list[Guard], pins: list[str]) -> Iterator[None]:
     environment.guards = watching = _GuardList(environment.guards)
-    watching.found = guards
+    watching.found, watching.pins = guards, pins
     environment.trace_asserts = False  # it would take a condition that looks like an `assert` for true, unchecked
     try:
         yield
@@ -152,64 +129,123 @@ def _recorded(environment: ShapeEnv, guards: list[Guard]) -> Iterator[None]:
         environment.guards = list(watching)
 
 
-def export(
-    flat: Flat, example: Sequence[torch.Tensor], inputs: dict[str, Input], sizes: dict[str, int], way: Way
-) -> Exported:
-    bounds = axis_bounds(inputs)
-    # Export takes a size of 1 for a fixed one.
-    sizes = {axis: size + (size == 1 and bounds[axis].allow(2)) for axis, size in sizes.items()}
-    exported = _export_at(flat, example, inputs, sizes, way)
-    is_pinned = exported.fixed and any(guard.is_users and guard.condition.is_Equality for guard in exported.guards)
-    unequal = (other for other in samples.other_sizes(inputs) if len({1, *other.values()}) > len(other))
-    for other in itertools.islice(unequal, _MOST_OTHER_SIZES) if _merges_axes(exported) and not is_pinned else []:
-        with contextlib.suppress(UnsupportedError):
-            exported = _export_at(flat, example, inputs, other, way)
-            break
-    if exported.fixed:
-        raise _fixed_axis(*exported.fixed[0], exported.guards)
+def export(flat: Flat, example: Sequence[Tensor], inputs: dict[str, Input], attempt: Attempt) -> Exported:
+    """Traces one call of the model."""
+
+    def script(trace: Trace) -> tuple[Tensor, ...]:
+        return trace.tracer.finished(trace.tracer.run(trace.call))
+
+    pins: list[str] = []
+    exported, fixed = _exported(flat, example, inputs, attempt, script, pins)
+    equalities = [guard for guard in exported.guards if guard.condition.is_Equality and not guard.is_users]
+    # Each further attempt has sizes of its own, so only the first can ask for them.
+    if not attempt.sizes and not (fixed and pins) and any(_names_in(guard, exported) > 1 for guard in equalities):
+        raise MergedAxes(*(_fixed_axis(*fixed[0], exported.guards).args if fixed else ["Two axes must be equal."]))
+    if fixed:
+        raise _fixed_axis(*fixed[0], exported.guards)
+    if pins:
+        raise NeedsInterpreter("needs a plain number, and gets one that depends on a dynamic size", pins[0])
     return exported
 
 
-def guards_at(flat: Flat, example: Sequence[torch.Tensor], inputs: dict[str, Input], sizes: dict[str, int]) -> Exported:
-    """For the conditions that the model asks at these sizes. An axis of length 1 is fixed there."""
-    with opaque.kept_whole(flat.model):
-        return _export_at(flat, example, inputs, sizes, Way.ONE_PATH)
+def answer_of(
+    question: Callable[[Trace], Any], flat: Flat, example: Sequence[Tensor], inputs: dict[str, Input], attempt: Attempt
+) -> Any:
+    """Runs a function inside export, for its result alone."""
+
+    def script(trace: Trace) -> tuple[Tensor, ...]:
+        raise _Answered(question(trace))
+
+    try:
+        _exported(flat, example, inputs, attempt, script, [])
+    except _Answered as answered:
+        return answered.args[0]
 
 
-def _merges_axes(exported: Exported) -> bool:
-    """Whether a shape rule took two axes for equal, as a square example can make it do."""
-    equal = (guard.condition for guard in exported.guards if guard.condition.is_Equality and not guard.is_users)
-    return any(len({exported.axes.get(symbol) for symbol in condition.free_symbols}) > 1 for condition in equal)
+def _names_in(guard: Guard, exported: Exported) -> int:
+    return len({exported.axes.get(symbol) for symbol in guard.condition.free_symbols})
 
 
-def _export_at(
-    flat: Flat, example: Sequence[torch.Tensor], inputs: dict[str, Input], sizes: dict[str, int], way: Way
-) -> Exported:
+def _untrained(model: torch.nn.Module) -> dict[str, Tensor]:
+    return {key: x for key, x in (*model.named_parameters(), *model.named_buffers()) if not x.requires_grad}
+
+
+def _exported(
+    flat: Flat,
+    example: Sequence[Tensor],
+    inputs: dict[str, Input],
+    attempt: Attempt,
+    script: Callable[[Trace], tuple[Tensor, ...]],
+    pins: list[str],
+) -> tuple[Exported, list[tuple[str, str, int]]]:
+    """Also returns the input, the axis and the size of each dynamic axis that the model has pinned."""
+    bounds, wanted = axis_bounds(inputs), axis_sizes(inputs) | dict(attempt.sizes)
+    # Export takes a size of 1 for a fixed one.
+    sizes = {axis: size + (size == 1 and bounds[axis].allow(2)) for axis, size in wanted.items()}
     tensors = tuple(map(samples.tiled, example, samples.shapes_at(inputs, sizes)))
     free = [[isinstance(axis, str) and sizes[axis] > 1 for axis in described.shape] for described in inputs.values()]
     dynamic = tuple(
         {index: torch.export.Dim.AUTO for index, is_free in enumerate(row) if is_free} or None for row in free
     )
-    guards: list[Guard] = []
-    every_path = functools.partial(_every_path, flat, guards, inputs, _untrained(flat.model), way)
-    entry = _Entry(flat, every_path if way is not Way.ONE_PATH else functools.partial(_one_path, flat, guards))
+    exported = Exported([], sizes)
+    entry = _Entry(flat, functools.partial(_run, script, flat, inputs, attempt, _untrained(flat.model), exported, pins))
     try:
         # Export leaves copies in place of the module's lists and dicts, which its hooks would not see.
-        with quiet(), quick_batch_norms(), torch.enable_grad(), flat.loan.undone():
-            program = torch.export.export(entry, tensors, dynamic_shapes=(dynamic,), strict=False)
+        with export_adjusted(), quick_batch_norms(), torch.enable_grad(), flat.loan.undone():
+            exported.program = torch.export.export(entry, tensors, dynamic_shapes=(dynamic,), strict=False)
     except TransplantError:
         raise
+    except Escape as signal:
+        raise signal.args[0] from signal.__cause__
     except Exception as problem:
-        raise _refusal(problem, [axis for axis, size in axis_sizes(inputs).items() if size != sizes[axis]]) from problem
-    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"][-len(tensors) :]
-    axes, fixed = {}, []
+        if places.is_own_fault(problem):
+            raise
+        raise _refusal(problem, [axis for axis, size in wanted.items() if size != sizes[axis]]) from problem
+    placeholders = [node for node in exported.program.graph.nodes if node.op == "placeholder"][-len(tensors) :]
+    fixed = []
     for (name, given), row, node in zip(inputs.items(), free, placeholders, strict=True):
         for axis, is_free, length in zip(given.shape, row, node.meta["val"].shape, strict=True):
             if is_free and (not isinstance(length, torch.SymInt) or length.node.expr.is_number):
                 fixed.append((name, str(axis), int(length)))
             if is_free and isinstance(length, torch.SymInt):
-                axes[length.node._expr] = str(axis)
-    return Exported(program, guards, axes, sizes, way, fixed)
+                exported.axes[length.node._expr] = str(axis)
+    return exported, fixed
+
+
+def _run(
+    script: Callable[[Trace], tuple[Tensor, ...]],
+    flat: Flat,
+    inputs: dict[str, Input],
+    attempt: Attempt,
+    untrained: dict[str, Tensor],
+    exported: Exported,
+    pins: list[str],
+    tensors: Sequence[Tensor],
+) -> tuple[Tensor, ...]:
+    """Runs inside export, where the model holds fake tensors in place of the `untrained` ones."""
+    environment, axes = tensors[0].fake_mode.shape_env, TracedAxes(inputs, tensors)
+
+    def note(condition: sympy.Basic, is_users: bool) -> None:
+        if all(guard.condition != condition for guard in exported.guards):
+            exported.guards.append(Guard(condition, places.here(), is_users))
+
+    tracer: Tracer
+    if attempt.way is Way.ONE_PATH:
+        tracer = StraightLine(flat, axes, environment)
+    else:
+        traced = _untrained(flat.model)
+        stored = [(traced[key], real) for key, real in untrained.items()]
+        tracer = Interpreter(flat, tensors, axes, attempt, stored, note, exported.notes)
+    log = WriteLog(tracer.open_conditions, tracer.possibly_written)
+    with (
+        _recorded(environment, exported.guards, pins),
+        as_if_eager(flat.loan.model_globals()),
+        log.watch,
+        tracer.tracing(),
+    ):
+        results = script(Trace(flat, tensors, tracer, log))
+    exported.needed_bounds, exported.written = axes.needed, {write.path for write in log.writes}
+    return results
 
 
 def _fixed_axis(name: str, axis: str, size: int, guards: list[Guard]) -> UnsupportedError:

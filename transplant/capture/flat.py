@@ -9,17 +9,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import nn
 
-from transplant._support.torch_private import pytree
+from transplant._support.torch_private import is_exporting, pytree
+from transplant.capture import places
 from transplant.capture.carrier import Carrier
 from transplant.capture.loan import Loan
 from transplant.capture.other_draws import drawn_by_torch
 from transplant.capture.rewritten import as_copies
+from transplant.capture.writes import WriteLog
 from transplant.errors import SpecError, TransplantError, did_you_mean
 from transplant.reference.draws import FedDraws
-from transplant.reference.torch_forms import one_thread
+from transplant.reference.torch_forms import from_numpy, one_thread
 from transplant.spec.model import Cut, next_of
 
 Path = tuple[int | str, ...]
@@ -34,6 +37,7 @@ class Flat(nn.Module):
         self.loan, self.model, self.arrange = loan, loan.model, arrange
         self.draws = True  # random numbers, until a run shows that it does not; it is fed fixed ones in their place
         self.has_caches, self.cut = False, Cut()
+        self.drifting: set[str] = set()  # the paths of what the second real call has changed again
         self.carrier: Carrier | None = None
         self.method = method
         self.given: set[str] = set()  # the parameters of `forward` that get a value
@@ -43,26 +47,30 @@ class Flat(nn.Module):
         with self.loan.undone(), FedDraws() if self.draws else contextlib.nullcontext():
             return tuple(result.clone() for _, result in self.results(tensors) if isinstance(result, torch.Tensor))
 
-    def traced_results(self, tensors: Sequence[torch.Tensor]) -> list[tuple[Path, object]]:
+    def traced_results(self, tensors: Sequence[torch.Tensor], log: WriteLog) -> list[tuple[Path, object]]:
         with self.loan.undone(), as_copies(self.model, self.loan.rewritten):
-            return self.results(tensors)
+            return self.results(tensors, log)
 
     @one_thread()
-    def results(self, tensors: Sequence[torch.Tensor]) -> list[tuple[Path, object]]:
-        if self.carrier is None:
-            return self._own_results(tensors)
-        cut = len(tensors) - len(self.carrier.state)
-        with self.carrier.holding(tensors[cut:]):
-            results = self._own_results(tensors[:cut])
-            following = zip(self.carrier.state, self.carrier.next_state(tensors[cut:]), strict=True)
-            return results + [((next_of(name),), tensor) for name, tensor in following]
+    def results(self, tensors: Sequence[torch.Tensor], log: WriteLog | None = None) -> list[tuple[Path, object]]:
+        """The model's results, and then its next state. The `log` gets all other writes to the model."""
+        cut = len(tensors) - len(self.carrier.state) if self.carrier else len(tensors)
+        with log.recording(self.model) if log else contextlib.nullcontext():
+            if self.carrier is None:
+                return self._own_results(tensors)
+            with self.carrier.holding(tensors[cut:]):
+                results = self._own_results(tensors[:cut])
+                following = zip(self.carrier.state, self.carrier.next_state(tensors[cut:]), strict=True)
+                return results + [((next_of(name),), tensor) for name, tensor in following]
 
+    @places.model_entry
     def _called(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         return (self.model if self.method == "forward" else getattr(self.model, self.method))(*args, **kwargs)
 
     def _own_results(self, tensors: Sequence[torch.Tensor]) -> list[tuple[Path, object]]:
         args, kwargs = self.arrange(tensors)
-        with drawn_by_torch() if self.draws else contextlib.nullcontext():
+        may_draw = self.draws or is_exporting()  # A trace also takes the paths that no real run has taken.
+        with drawn_by_torch(self.loan.model_globals()) if may_draw else contextlib.nullcontext():
             if self.cut.outputs:
                 return list(_leaves(self._chosen(args, kwargs), ()))
             return list(_leaves(self._called(args, kwargs), ()))
@@ -135,21 +143,29 @@ def output_names(results: list[tuple[Path, object]], notes: list[str]) -> list[s
 def from_examples(
     loan: Loan, args: Sequence[object], kwargs: Mapping[str, object], method: str = "forward"
 ) -> tuple[Flat, dict[str, torch.Tensor]]:
-    """The flat model, and its example tensors by name. What is no tensor stays fixed at the example's value."""
+    """The flat model, and its example tensors by name. A NumPy array counts as a tensor.
+
+    Any other argument stays fixed at the example's value.
+    """
     leaves, structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
     positional = positional_names(loan.model, len(args), method)
-    tensors, places = {}, []
+    tensors, positions = {}, []
     for place, ((group, first, *rest), leaf) in enumerate(leaves):
-        if isinstance(leaf, torch.Tensor):
+        if isinstance(leaf, torch.Tensor) or _is_numeric_array(leaf):
             keys = [getattr(key, dataclasses.fields(key)[0].name) for key in (first, *rest)]
             name = "_".join(map(str, [positional[keys[0]] if group.idx == 0 else keys[0], *keys[1:]]))
-            tensors[name if name not in tensors else f"{name}_{place}"] = leaf
-            places.append(place)
+            tensors[name if name not in tensors else f"{name}_{place}"] = (
+                leaf if torch.is_tensor(leaf) else from_numpy(leaf)
+            )
+            positions.append(place)
     if not tensors:
         raise TransplantError("The example inputs hold no tensor. Pass a tuple of tensors, such as (x,).")
 
     def arrange(given: Sequence[torch.Tensor]) -> Call:
-        replaced = dict(zip(places, given, strict=True))
+        replaced = {
+            place: tensor if torch.is_tensor(leaves[place][1]) else tensor.detach().numpy()
+            for place, tensor in zip(positions, given, strict=True)
+        }
         return cast(
             Call,
             pytree.tree_unflatten([replaced.get(place, leaf) for place, (_, leaf) in enumerate(leaves)], structure),
@@ -158,6 +174,10 @@ def from_examples(
     flat = Flat(loan, arrange, method)
     flat.given = {*positional, *kwargs}
     return flat, tensors
+
+
+def _is_numeric_array(thing: object) -> bool:
+    return isinstance(thing, np.ndarray) and thing.dtype.kind in "biufc"
 
 
 def from_names(loan: Loan, names: list[str]) -> Flat:

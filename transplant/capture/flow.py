@@ -37,7 +37,10 @@ class Flow(OperatorWatch):
         result = func(*args, **kwargs)
         if isinstance(result, int | float | complex):
             self.in_python |= marks
-        for tensor in leaves([result, list(written_by(func, args, kwargs))], torch.Tensor):
+        # A view, such as `weight.expand_as(x)`, changes nothing in the memory that it shares.
+        given = {id(_memory(tensor)): _memory(tensor) for tensor in leaves([args, kwargs], torch.Tensor)}
+        made = [tensor for tensor in leaves(result, torch.Tensor) if id(_memory(tensor)) not in given]
+        for tensor in [*made, *written_by(func, args, kwargs)]:
             self.mark(tensor, marks if is_overwritten else marks | self.of(tensor))
         return result
 

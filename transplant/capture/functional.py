@@ -15,7 +15,7 @@ from transplant._support import torch_private
 from transplant._support.torch_private import OpOverload, schema_of
 from transplant._support.trees import as_list
 from transplant.capture import places
-from transplant.capture.exporting import quiet
+from transplant.capture.exporting import export_adjusted
 from transplant.capture.unwriting import replace_graph
 from transplant.errors import UnsupportedError, first_line
 from transplant.reference import draws
@@ -107,7 +107,7 @@ def decompose(program: ExportedProgram, rejected: Collection[OpOverload] | None)
     tables = [{}] if rejected is None else [_table(rejected, every=True), _table(rejected, every=False)]
     for table in tables:
         try:
-            with quiet():
+            with export_adjusted():
                 return program.run_decompositions(table)
         except Exception as problem:
             failure = problem
@@ -135,7 +135,7 @@ def _detached(graph: fx.Graph, node: fx.Node) -> fx.Node:
 
 @functools.cache
 def _default_table() -> dict[OpOverload, object]:
-    with quiet():
+    with export_adjusted():
         return dict(torch.export.default_decompositions().materialize())
 
 

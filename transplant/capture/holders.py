@@ -18,6 +18,7 @@ from torch.nn.utils import parametrize
 
 from transplant._support import torch_private
 from transplant.capture import places
+from transplant.capture.tripwires import Tripwire
 
 Contents = dict[Any, object]
 Memory: TypeAlias = torch.Tensor | np.ndarray
@@ -88,6 +89,31 @@ class Attributes(Holder):
         return self.path if key == "cell_contents" else super().path_of(key)
 
 
+class ArrayContents(Holder):
+    """The numbers in a NumPy array. `read` gives the same copy of them for as long as they do not change."""
+
+    def __init__(self, owner: np.ndarray, path: str) -> None:
+        super().__init__(owner, path, ["numbers"])
+        self._copies: list[np.ndarray] = []
+
+    @staticmethod
+    def of(reach: "Reach") -> list["ArrayContents"]:
+        arrays = {path: memory for path, memory in reach.memory.items() if isinstance(memory, np.ndarray)}
+        return [ArrayContents(array, path) for path, array in arrays.items() if is_plain(array)]
+
+    def read(self) -> Contents:
+        known = next((copy for copy in self._copies if same_numbers(copy, self.owner)), None)
+        if known is None:
+            self._copies.append(known := self.owner.copy())
+        return {"numbers": known}
+
+    def write(self, contents: Contents) -> None:
+        self.owner[...] = contents["numbers"]
+
+    def path_of(self, key: object) -> str:
+        return self.path
+
+
 class Reach:
     """The `holders` and the tensors and arrays, by their paths, that running a module can reach."""
 
@@ -96,17 +122,29 @@ class Reach:
         self.memory: dict[str, Memory] = {}
         self._seen: dict[int, object] = {}
         self._waiting = collections.deque[tuple[str, object]](("", root) for root in roots)
-        self._names = {"forward", "__call__"}  # that some reachable code spells; other methods never run
+        self._names = {
+            "forward",
+            "__call__",
+            "__enter__",
+            "__exit__",
+        }  # that some reachable code spells; other methods never run
         self._methods: dict[str, list[object]] = collections.defaultdict(list)
         while self._waiting:
             path, thing = self._waiting.popleft()
-            if not isinstance(thing, _ATOMS) and id(thing) not in self._seen:
+            if not isinstance(thing, (Tripwire, *_ATOMS)) and id(thing) not in self._seen:
                 self._seen[id(thing)] = thing
                 self._waiting.extend(self._inside(path, thing))
 
     @property
     def tensors(self) -> list[torch.Tensor]:
         return [thing for thing in self._seen.values() if isinstance(thing, torch.Tensor)]
+
+    @property
+    def iterators(self) -> set[int]:
+        return {key for key, thing in self._seen.items() if hasattr(type(thing), "__next__")}
+
+    def instances(self, kinds: tuple[type, ...]) -> list[object]:
+        return [thing for thing in self._seen.values() if isinstance(thing, kinds)]
 
     def _held(self, holder: Holder) -> Iterator[tuple[str, object]]:
         self.holders.append(holder)
@@ -174,7 +212,8 @@ class Globals(Holder):
 
 
 def _names_in(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(
+    """Without those that are no identifiers: pytest adds some to `assert` statements, and they lead into all of it."""
+    return set(filter(str.isidentifier, code.co_names)).union(
         *(_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
     )
 

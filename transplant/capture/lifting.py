@@ -2,12 +2,12 @@
 
 import inspect
 import itertools
-import warnings
 from collections import defaultdict
 
 from torch import Tensor, nn
 
 from transplant import registry
+from transplant._support.patches import warnings_ignored
 from transplant._support.trees import leaves
 from transplant.capture.translate import Stored
 from transplant.checkpoints.selection import is_counter
@@ -84,7 +84,7 @@ def _switches(
     """The flags with which PyTorch's class holds exactly these tensors, or None where it cannot."""
 
     def held(flags: dict[str, bool]) -> dict[str, Tensor]:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings_ignored():
             module = torch_forms.construct(form, torch_forms.told_arguments(form, shapes, {**given, **flags}))
         state = module.state_dict(keep_vars=True).items()
         return {name: tensor for name, tensor in state if not is_counter(name)}

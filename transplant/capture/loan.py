@@ -2,15 +2,16 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from transplant._support.torch_private import OperatorWatch, OpOverload, schema_of
+from transplant._support.torch_private import OperatorWatch, OpOverload, is_exporting, schema_of
 from transplant._support.trees import leaves
 from transplant.capture import prepare
-from transplant.capture.holders import Holder, Memory, Reach, Snapshot, copy_of, is_plain, same_numbers
+from transplant.capture.holders import Globals, Holder, Memory, Reach, Snapshot, copy_of, is_plain, same_numbers
 from transplant.capture.precision import Precision
 
 
@@ -19,7 +20,7 @@ class Loan:
 
     def __init__(self, module: object) -> None:
         self.model = prepare.checked(module)
-        self._holders: list[Holder] = []
+        self.holders: list[Holder] = []
         self._tensors: dict[int, torch.Tensor] = {}
         self._memory: list[Memory] = []
         self._is_lent = False
@@ -62,8 +63,8 @@ class Loan:
     def undone(self) -> Iterator[None]:
         """Whatever a run writes in here is put back, so each run finds the module as the caller left it."""
         with self.lent():
-            if torch.compiler.is_exporting():  # no real tensor changes then, and reading one would be traced
-                state, numbers = Snapshot(self._holders), []
+            if is_exporting():  # no real tensor changes then, and reading one would be traced
+                state, numbers = Snapshot(self.holders), []
             else:
                 state, numbers = self._state(), [(memory, copy_of(memory)) for memory in self._memory]
             try:
@@ -73,6 +74,11 @@ class Loan:
                 for memory, copy in numbers:
                     if not same_numbers(memory, copy):
                         (memory if isinstance(memory, np.ndarray) else memory.data)[...] = copy
+
+    def model_globals(self) -> list[tuple[dict[str, Any], str]]:
+        """Each global name that the model's code spells, with the namespace in which it is looked up."""
+        holders = [holder for holder in self.holders if isinstance(holder, Globals)]
+        return list({(id(h.owner), name): (h.owner, name) for h in holders for name in h.keys or ()}.values())
 
     def weights(self) -> dict[str, torch.Tensor]:
         """The state of the lent model, in tensors that outlast the loan."""
@@ -88,15 +94,15 @@ class Loan:
         return bool(new)
 
     def _look(self) -> None:
-        reach, known = Reach(self.model), {(id(holder.owner), str(holder.keys)) for holder in self._holders}
-        self._holders += [holder for holder in reach.holders if (id(holder.owner), str(holder.keys)) not in known]
+        reach, known = Reach(self.model), {(id(holder.owner), str(holder.keys)) for holder in self.holders}
+        self.holders += [holder for holder in reach.holders if (id(holder.owner), str(holder.keys)) not in known]
         plain = [memory for memory in reach.memory.values() if is_plain(memory)]
         self._tensors |= {id(memory): memory for memory in plain if isinstance(memory, torch.Tensor)}
         # Parameters are too large to copy for each run. `ParameterGuard` finds those that are written.
         self._memory = [memory for memory in plain if not isinstance(memory, nn.Parameter)]
 
     def _state(self) -> "_State":
-        return _State(self._holders, list(self._tensors.values()))
+        return _State(self.holders, list(self._tensors.values()))
 
     def _to_eval_mode(self, callers: "_State") -> None:
         with ParameterGuard(self.model, with_buffers=True) as guard:

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
+from transplant._support.patches import patched, redirected
 from transplant._support.torch_private import statically_known_true, version_of
 from transplant.capture import places
 from transplant.capture.own_operators import Length, define
@@ -68,11 +68,11 @@ def packed_sequences() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_LAYOUTS.clear)
         stack.callback(_SOURCES.clear)
-        stack.enter_context(_redirected(rnn.pack_padded_sequence, _pack_padded))
-        stack.enter_context(_redirected(rnn.pad_packed_sequence, _pad_packed))
-        stack.enter_context(_redirected(rnn.pack_sequence, _pack_each))
+        stack.enter_context(redirected(rnn.pack_padded_sequence, _pack_padded))
+        stack.enter_context(redirected(rnn.pad_packed_sequence, _pad_packed))
+        stack.enter_context(redirected(rnn.pack_sequence, _pack_each))
         for kind in (nn.LSTM, nn.GRU, nn.RNN):
-            stack.enter_context(mock.patch.object(kind, "forward", _unpacked_only(kind.forward)))
+            stack.enter_context(patched(kind, "forward", _unpacked_only(kind.forward)))
         yield
 
 
@@ -89,21 +89,6 @@ def _unpacked_only(forward: Callable[..., object]) -> Callable[..., object]:
         return forward(self, input, hx)
 
     return checked
-
-
-@contextlib.contextmanager
-def _redirected(function: Any, stand_in: Callable[..., object]) -> Iterator[None]:
-    """Changes the function object itself, because models import it by name."""
-
-    def forward(*args: object, _to: Any, **kwargs: object) -> object:
-        return _to(*args, **kwargs)
-
-    before = function.__code__, function.__kwdefaults__
-    function.__code__, function.__kwdefaults__ = forward.__code__, {"_to": stand_in}
-    try:
-        yield
-    finally:
-        function.__code__, function.__kwdefaults__ = before
 
 
 def through_layer(

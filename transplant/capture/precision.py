@@ -1,13 +1,12 @@
 """A module of another float type, or under autocast, is converted in float32. This keeps what that would change."""
 
 import contextlib
-import sys
 import types
 from collections.abc import Iterator
-from unittest import mock
 
 import torch
 
+from transplant._support.patches import patched, patched_all
 from transplant.capture import places
 from transplant.reference.torch_forms import dtype_name
 
@@ -36,6 +35,7 @@ class Precision:
 
     @contextlib.contextmanager
     def as_given(self) -> Iterator[None]:
+        @places.relay
         def finfo(dtype: torch.dtype = torch.float32) -> object:
             self._asked[_call_site()] = dtype
             return _FINFO(dtype)
@@ -47,6 +47,7 @@ class Precision:
     def in_float32(self) -> Iterator[None]:
         """`finfo(x.dtype).eps` stays the number that it is in the module as given, and autocast does nothing."""
 
+        @places.relay
         def finfo(dtype: torch.dtype = torch.float32) -> object:
             given = self._asked.get(_call_site(), dtype)
             if dtype != torch.float32 or given == dtype:
@@ -75,16 +76,17 @@ def modules_in_place() -> Iterator[None]:
         stays = all(x.new_empty(0).to(*args, **kwargs).dtype == dtype for dtype, x in by_dtype.items())
         return module if stays else move(module, *args, **kwargs)
 
-    with mock.patch.object(torch.nn.Module, "to", to):
+    with patched(torch.nn.Module, "to", to):
         yield
 
 
-@contextlib.contextmanager
-def _replaced(finfo: object, enter: object, exit: object) -> Iterator[None]:
-    with mock.patch.object(torch, "finfo", finfo), mock.patch.multiple(torch.autocast, __enter__=enter, __exit__=exit):
-        yield
+def _replaced(finfo: object, enter: object, exit: object) -> contextlib.AbstractContextManager[None]:
+    return patched_all(
+        [(torch, "finfo", finfo), (torch.autocast, "__enter__", enter), (torch.autocast, "__exit__", exit)]
+    )
 
 
+@places.relay
 def _call_site() -> tuple[types.CodeType, int]:
-    frame = sys._getframe(2)
+    frame = places.caller()
     return frame.f_code, frame.f_lasti

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from transplant._support.torch_private import is_exporting
 from transplant.registry.values import Arguments
 
 
@@ -22,8 +23,13 @@ def as_copies(model: nn.Module, keys: Collection[str]) -> Iterator[None]:
         held = owner._parameters if name in owner._parameters else vars(owner)
         held[name] = copy_of(held[name])
         copies.append(held[name])
-    with _ThroughData(copies) if copies else contextlib.nullcontext():
+    with through_data(copies):
         yield
+
+
+def through_data(tensors: list[Tensor]) -> contextlib.AbstractContextManager[object]:
+    """During export, a write to the `data` of one of these tensors becomes a write to the tensor."""
+    return _ThroughData(tensors) if tensors and is_exporting() else contextlib.nullcontext()
 
 
 class _ThroughData(TorchFunctionMode):

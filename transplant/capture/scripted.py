@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from transplant._support.torch_private import is_exporting
 from transplant.capture.script_code import python_function
 from transplant.errors import UnsupportedError
 
@@ -67,7 +68,7 @@ def plain_twin(script: Any) -> nn.Module:
     def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
         given = signature.bind(self, *args, **kwargs)
         given.apply_defaults()
-        if torch.compiler.is_exporting() or torch.is_grad_enabled():
+        if is_exporting() or torch.is_grad_enabled():
             return function(*given.args)
         with torch.jit.optimized_execution(False):
             return script(*given.args[1:])

@@ -4,7 +4,6 @@ What depends only on sizes is a cache. What is read only by the call that wrote 
 """
 
 import contextlib
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
@@ -12,9 +11,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from transplant._support.patches import warnings_ignored
 from transplant._support.trees import leaves
 from transplant.capture import places
-from transplant.capture.carrier import cannot_carry
+from transplant.capture.carrier import CannotCarry, cannot_carry
 from transplant.capture.flat import Flat, Path
 from transplant.capture.flow import Flow
 from transplant.capture.holders import Contents, Holder, Items, Memory, Reach, Snapshot, copy_of, is_plain, same_numbers
@@ -34,7 +34,7 @@ _VALUES = (bool, int, float, complex, str, np.generic)
 @torch.no_grad()
 def run_watched(flat: Flat, example: Tensors, alike: Tensors, resized: Tensors | None) -> Results:
     """The results for the example. `alike` are other inputs of its size, and `resized` some of another."""
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]), Preconditions(), FedDraws() as draws:
+    with warnings_ignored(), torch.random.fork_rng([]), Preconditions(), FedDraws() as draws:
         flat.draws, seeds = True, list[str]()
         with flat.loan.undone(), ParameterGuard(flat.model) as guard, seeds_noted(seeds):
             calls = _Calls(flat)
@@ -57,6 +57,7 @@ def run_watched(flat: Flat, example: Tensors, alike: Tensors, resized: Tensors |
                 f"The model sets a seed at {seeds[0]}, and draws from it. Draw those numbers once, into a buffer."
             )
         flat.draws, flat.has_caches = bool(draws.count), bool(written)
+        flat.drifting = set(calls.censuses[2].unlike(calls.censuses[1]))
         if written and resized:  # a cache may keep what it made for the first size
             with flat.loan.undone(), contextlib.suppress(RuntimeError, ValueError, AssertionError, LookupError):
                 flat.results([x.clone() for x in resized])
@@ -88,7 +89,7 @@ def _are_close(one: torch.Tensor, other: torch.Tensor) -> bool:
     )
 
 
-class HasState(UnsupportedError):
+class HasState(CannotCarry):
     """`paths` name what `forward` writes and a later call reads."""
 
     def __init__(self, paths: Iterable[str], place: str = "") -> None:
@@ -186,9 +187,8 @@ class _Calls:
         for memory, marks in list(self.flow.marks.items()):
             self.flow.marks[memory] = frozenset([_UNNAMED] if marks else [])
         for path, marks in kept.items():
-            is_untouched = path not in changed and now.memory[path] is self.censuses[0].memory.get(path)
             # A cache is written by the first call, and the same after the second.
-            is_live = (marks and not is_untouched) or (path in changed and not is_first)
+            is_live = marks or (path in changed and not is_first)
             self.flow.mark(now.memory[path], [path] if is_live else [])
 
     def lay_tripwires(self) -> None:

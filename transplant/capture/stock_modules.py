@@ -59,6 +59,7 @@ def _encoder_forward(module: nn.Module) -> Callable[..., Tensor]:
         # In inference PyTorch skips padding that lies at the end of every sequence, and leaves zeros in its place.
         padded = src_key_padding_mask != 0
         skipped = (padded & ((padded.cumsum(1) > 0) == padded).all()).unsqueeze(2)
+        src = src.masked_fill(skipped, 0.0)  # PyTorch never reads these, so a NaN there must not spread.
         with module.layers[-1].register_forward_hook(lambda layer, args, output: output.masked_fill(skipped, 0.0)):
             return run()
 

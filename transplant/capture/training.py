@@ -5,7 +5,6 @@ their mappings know how they train.
 import contextlib
 import inspect
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from transplant._support.patches import patched, reads_reported, warnings_ignored
 from transplant._support.torch_private import DropoutBase, NormBase
 from transplant._support.trees import leaves, map_leaves
 from transplant.capture import opaque, places
@@ -59,20 +59,15 @@ class Signs:
 
 @contextlib.contextmanager
 def signs_of_training() -> Iterator[Signs]:
-    signs, apply = Signs(), vars(torch.autograd.Function)["apply"]
-
-    def read(module: nn.Module) -> object:
-        signs.asked.add(module)
-        return vars(module).get("training", False)
+    signs, apply = Signs(), inspect.getattr_static(torch.autograd.Function, "apply")
 
     def noted(kind: type, *args: object, **kwargs: object) -> object:
         signs.own_gradients |= {} if kind.__module__.startswith("torch.") else {kind.__name__: None}
         return apply.__get__(None, kind)(*args, **kwargs)
 
-    spy = property(read, lambda module, mode: vars(module).update(training=mode))
     with (
-        mock.patch.object(nn.Module, "training", spy, create=True),
-        mock.patch.object(torch.autograd.Function, "apply", classmethod(noted)),
+        reads_reported(nn.Module, "training", signs.asked.add),
+        patched(torch.autograd.Function, "apply", classmethod(noted)),
     ):
         yield signs
 
@@ -127,7 +122,7 @@ def in_training(flat: Flat, is_recording: bool = False) -> Iterator[_WithoutDrop
 
 def _recorded(flat: Flat, example: Sequence[torch.Tensor], watch: _WithoutDropout) -> int:
     """Runs the model, and returns how often it drew or dropped."""
-    with contextlib.ExitStack() as hooks, warnings.catch_warnings(action="ignore"), FedDraws() as draws:
+    with contextlib.ExitStack() as hooks, warnings_ignored(), FedDraws() as draws:
         for path, module in flat.model.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(lambda *_, path=path: watch.path.append(path)))
             hooks.enter_context(module.register_forward_hook(lambda *_: watch.path.__delitem__(-1)))

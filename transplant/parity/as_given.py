@@ -1,12 +1,12 @@
 """Holds the float32 conversion against a module that computes in another float type."""
 
 import operator
-import warnings
 
 import numpy as np
 import torch
 
 from transplant._support.parts import local_scales, loss
+from transplant._support.patches import warnings_ignored
 from transplant.capture.flat import Flat
 from transplant.errors import UnsupportedError, first_line
 from transplant.parity import measure
@@ -27,7 +27,7 @@ def run_as_given(flat: Flat, inputs: Tensors) -> list[np.ndarray] | str:
     for dtype in (None, *flat.loan.precision.weight_dtypes):
         given = [x.to(dtype, copy=True) if dtype and x.is_floating_point() else x.clone() for x in inputs]
         try:
-            with warnings.catch_warnings(action="ignore"), flat.loan.lent(as_given=True):
+            with warnings_ignored(), flat.loan.lent(as_given=True):
                 return [to_numpy(y) for y in flat(*given)]
         except Exception as problem:
             failure = first_line(problem)

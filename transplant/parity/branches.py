@@ -1,22 +1,24 @@
-"""A Python condition on a size is captured down one side. This runs the other side, and refuses where it differs."""
+"""Runs the model and its graph at sizes where a condition of the trace does not hold, and refuses a difference.
+
+This is a test of capture, and no part of its argument: nothing is left out of a graph because it has passed here.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from transplant.capture.capturing import Captured
-from transplant.capture.exporting import Exported, Guard, Way, guards_at
+from transplant.capture.exporting import Exported, Guard
 from transplant.errors import InvalidInputs, TransplantError, UnsupportedError
-from transplant.parity.conditions import breaking, fails
-from transplant.parity.following import first_fork, jumps_taken
+from transplant.parity.conditions import breaking, fails, is_threshold
+from transplant.parity.following import first_fork
 from transplant.parity.oracle import Oracle
 from transplant.reference import samples
 from transplant.reference.sample import Sample
 from transplant.reference.samples import Sizes, Tensors
-from transplant.spec.model import Bounds, Input, axis_bounds, axis_sizes
+from transplant.spec.model import Bounds, axis_bounds, axis_sizes
 
 _TRIES_FOR_SHAPE_RULES = 6  # in all: the conditions of PyTorch's own shape rules rarely change the graph
-_MOST_RAISED_MINIMA = 8
 
 
 class OtherPath(UnsupportedError):
@@ -27,16 +29,10 @@ class OtherPath(UnsupportedError):
         self.sizes = sizes
 
 
-def check_branches(captured: Captured, oracle: Oracle, offer: Callable[[Sample], None], may_raise_minima: bool) -> None:
+def check_branches(captured: Captured, oracle: Oracle, offer: Callable[[Sample], None]) -> None:
     """Refuses a difference within the bounds. Where there is one beyond them, the spec is made to enforce them."""
     inputs = captured.spec.inputs
-    for tries_left in range(_MOST_RAISED_MINIMA * may_raise_minima, -1, -1):
-        try:
-            _Branches(captured, oracle, axis_bounds(inputs), offer).check()
-            break
-        except OtherPath as path:
-            if not tries_left or not _raise_minimum(inputs, path.sizes):
-                raise
+    _Branches(captured, oracle, axis_bounds(inputs), offer).check()
     bounds = axis_bounds(inputs)
     if not (bounded := [axis for axis, limits in bounds.items() if str(limits) and not limits.enforce]):
         return
@@ -53,18 +49,6 @@ def check_branches(captured: Captured, oracle: Oracle, offer: Callable[[Sample],
             described.axes |= {axis: replace(bounds[axis], enforce=True) for axis in broken & set(described.axes)}
 
 
-def _raise_minimum(inputs: dict[str, Input], failing: dict[str, int]) -> bool:
-    """Where the model differs only below the example's size, the axis gets a minimum that every file enforces."""
-    sizes, bounds = axis_sizes(inputs), axis_bounds(inputs)
-    moved = [axis for axis in sizes if failing[axis] != sizes[axis]]
-    if not moved or any(failing[axis] > sizes[axis] for axis in moved):
-        return False
-    for described in inputs.values():
-        for axis in (axis for axis in moved if axis in described.shape):
-            described.axes[axis] = replace(bounds[axis], min=failing[axis] + 1, enforce=True)
-    return True
-
-
 def check_samples(oracle: Oracle) -> None:
     """A side that could not be traced has become a run-time check. It must not stop inputs that PyTorch takes."""
     for sample in oracle.samples[1:] if any(node.type == "require" for node in oracle.program.all_nodes) else ():
@@ -75,37 +59,32 @@ def check_samples(oracle: Oracle) -> None:
 
 
 class _Branches:
-    """Where the other side gives the same numbers, it may ask further conditions: those are traced and tried too."""
-
     def __init__(
         self, captured: Captured, oracle: Oracle, bounds: Mapping[str, Bounds], offer: Callable[[Sample], None] | None
     ) -> None:
         """`offer` gets each sample on which the graph is right. There is none for sizes beyond the bounds."""
         self.captured, self.oracle, self.inputs = captured, oracle, captured.spec.inputs
         self.sizes, self.bounds, self.is_beyond = axis_sizes(self.inputs), bounds, offer is None
-        self.offer, self.has_every_path = offer, captured.exported.way is not Way.ONE_PATH
+        self.offer = offer
         self.tried: set[tuple[int, ...]] = set()
-        self.traces = [captured.exported]
-        self.jumps: set[tuple[object, ...]] = set()
 
     def check(self) -> None:
         self.check_pinned_ones()
-        for trace in self.traces:  # it grows
-            is_the_examples = all(trace.sizes[axis] in (size, max(size, 2)) for axis, size in self.sizes.items())
-            start = self.sizes if is_the_examples and trace is self.captured.exported else trace.sizes
-            for guard in (guard for guard in trace.guards if guard.is_users):
-                for sizes in breaking(trace, guard, start, self.bounds):
-                    if samples.is_small(self.inputs, sizes):
-                        self.compare(sizes, trace, guard)
-                    elif not self.has_every_path:
-                        outcome = "takes another path, which is too large to try"
-                        raise self.refusal(guard.place, trace, guard, sizes, outcome)
-            # Export assumes that no dynamic size is 1, and records no condition for it.
-            for axis in self.sizes:
-                if self.bounds[axis].allow(1):
-                    self.compare({**start, axis: 1}, trace, None)
-        trace, budget = self.captured.exported, len(self.tried) + _TRIES_FOR_SHAPE_RULES
-        for guard in (guard for guard in trace.guards if not guard.is_users):
+        trace = self.captured.exported
+        is_the_examples = all(trace.sizes[axis] in (size, max(size, 2)) for axis, size in self.sizes.items())
+        start = self.sizes if is_the_examples else trace.sizes
+        for guard in (guard for guard in trace.guards if guard.is_users):
+            for sizes in breaking(trace, guard, start, self.bounds):
+                if samples.is_small(self.inputs, sizes):
+                    self.compare(sizes, trace, guard)
+        # Export's shape rules assume that no dynamic size is 1, and record no condition for it.
+        for axis in self.sizes:
+            if self.bounds[axis].allow(1):
+                self.compare({**start, axis: 1}, trace, None)
+        budget = len(self.tried) + _TRIES_FOR_SHAPE_RULES
+        # A threshold, such as the end of a table that is sliced, is likelier to change a size than an equation is.
+        rules = [guard for guard in trace.guards if not guard.is_users]
+        for guard in sorted(rules, key=lambda guard: not is_threshold(guard)):
             sizes = next(breaking(trace, guard, self.sizes, self.bounds), {}) if len(self.tried) < budget else {}
             if sizes and samples.is_small(self.inputs, sizes):
                 self.compare(sizes, trace, guard)
@@ -135,14 +114,8 @@ class _Branches:
             if fork or agrees is False:  # on the same path, an error is no wrong result
                 place = fork or (guard.place if guard else next(iter(self.captured.squeezes), ""))
                 raise self.refusal(place, trace, guard, sizes, "gives other results than the captured graph")
-        elif self.has_every_path:
-            if self.offer and sample is not self.oracle.samples[0]:
-                self.offer(sample)
-        elif (is_users or (guard is None and len(sizes) > 1)) and self.takes_new_jumps(sample.inputs):
-            assert self.oracle.original
-            given = list(map(samples.preprocess, self.inputs.values(), sample.inputs))
-            with contextlib.suppress(UnsupportedError):
-                self.traces.append(guards_at(self.oracle.original, given, self.inputs, sizes))
+        elif self.offer and sample is not self.oracle.samples[0]:
+            self.offer(sample)
 
     def only_the_spec_runs(self, sizes: Sizes) -> bool:
         if all(limits.allow(sizes[axis]) for axis, limits in axis_bounds(self.inputs).items()):
@@ -150,12 +123,6 @@ class _Branches:
         with contextlib.suppress(TransplantError):
             return bool(self.oracle.run_spec(self.example_at(sizes)))
         return False
-
-    def takes_new_jumps(self, inputs: Tensors) -> bool:
-        self.jumps = self.jumps or jumps_taken(self.run_as_traced)
-        new = jumps_taken(lambda: self.oracle.run(inputs)) - self.jumps
-        self.jumps |= new
-        return bool(new)
 
     def example_at(self, sizes: Sizes) -> Tensors:
         return list(map(samples.tiled, self.oracle.samples[0].inputs, samples.shapes_at(self.inputs, sizes)))

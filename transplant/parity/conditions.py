@@ -21,6 +21,10 @@ def fails(exported: Exported, guard: Guard, sizes: Sizes) -> bool:
         return False
 
 
+def is_threshold(guard: Guard) -> bool:
+    return isinstance(guard.condition, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge)
+
+
 def breaking(exported: Exported, guard: Guard, start: Sizes, bounds: Mapping[str, Bounds]) -> Iterator[Sizes]:
     """Sizes within the bounds, near `start`: with one axis moved, the nearest and then rounder ones; then several."""
     earlier = [other for other in exported.guards[: exported.guards.index(guard)] if other.is_users and guard.is_users]
@@ -32,6 +36,10 @@ def breaking(exported: Exported, guard: Guard, start: Sizes, bounds: Mapping[str
     is_done = False
     for axis in _axes_of(exported, [guard]):
         moves = [{**start, axis: size} for size in _candidates(axis, [guard], start, bounds, scan=guard.is_users)]
+        if is_threshold(guard) and not guard.is_users:  # At the threshold itself, a shape rule's two cases agree.
+            moves.sort(
+                key=lambda move: not all(fails(exported, guard, {**move, axis: move[axis] + by}) for by in (-1, 1))
+            )
         for step in (1, 2, 8, 32):
             if sizes := next((move for move in moves if move[axis] % step == 0 and fails(exported, guard, move)), None):
                 is_done = is_done or is_reached(sizes)

@@ -57,9 +57,10 @@ def drawn_stream(oracle: Oracle, spec: Spec, start: Tensors) -> list[Sample]:
     frames = [own, *([samples.draw_like(x, x.shape, oracle.generator) for x in own] for _ in range(count - 1))]
     stream = streamed(oracle, start, frames, f"a stream of {count} calls")
     if original and original.carrier:  # which must do what the module does when it is left to itself
+        path = original.carrier.slots[0].path
         with streaming(original) as call:
             for sample, frame in zip(stream, frames, strict=True):
                 real = list(map(to_numpy, call(list(map(samples.preprocess, spec.inputs.values(), frame)))))
                 if not measure.agree(real, sample.expected[: -len(start)]):
-                    raise cannot_carry(original.carrier.slots[0].path, "a stream of calls then gives other results")
+                    raise cannot_carry(path, "a stream of calls then gives other results")
     return stream

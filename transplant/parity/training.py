@@ -3,10 +3,14 @@
 import torch
 
 from transplant.capture.training import in_training
-from transplant.errors import TransplantError
+from transplant.errors import TransplantError, UnsupportedError
 from transplant.parity import measure
 from transplant.parity.oracle import Oracle
 from transplant.reference.program import Mode
+
+
+class UnlikeTraining(UnsupportedError):
+    """The captured graph is not the model in training mode."""
 
 
 @torch.no_grad()

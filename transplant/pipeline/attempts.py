@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
-from transplant._support.stages import is_debugging
-from transplant.errors import InternalError, UnsupportedError
+from transplant._support.stages import debug
+from transplant.errors import InternalError, UnsupportedError, first_line
 from transplant.registry.layout import Layout
 from transplant.spec.model import axis_sizes
 
@@ -53,9 +53,10 @@ def _first(attempts: Attempts, finish: Callable[["Plan"], Finished]) -> Finished
             plan = attempt()
             plan.notes += _fixed_axes(plan, refusals)
             return finish(plan)
+        except InternalError:
+            raise
         except UnsupportedError as problem:
-            if isinstance(problem, InternalError) and is_debugging():
-                raise
+            debug(f"With these dynamic axes, the model is refused: {first_line(problem)}")
             refusals.append(problem)
     raise refusals[-1]
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -11,32 +12,30 @@ from transplant._support.parts import loss
 from transplant._support.stages import fault
 from transplant.capture import flat as flattening
 from transplant.capture import prepare
-from transplant.capture.capturing import NoMapping, capture
-from transplant.capture.control.tracing import UnlikeEdge
-from transplant.capture.exporting import Way
+from transplant.capture.attempt import Attempt, NoMapping
+from transplant.capture.capturing import capture
+from transplant.capture.carrier import CannotCarry, StateRequest
 from transplant.capture.loan import Loan, ParameterGuard
 from transplant.capture.training import observe_training, signs_of_training
 from transplant.checkpoints import Weights
 from transplant.errors import InternalError, InvalidInputs, SpecError, UnsupportedError
+from transplant.ir import with_inner
 from transplant.parity.as_given import check_as_given, run_as_given
-from transplant.parity.branches import OtherPath, check_branches, check_samples
+from transplant.parity.branches import check_branches, check_samples
 from transplant.parity.oracle import Oracle
 from transplant.parity.plan import Evidence, Plan, make_plan
 from transplant.parity.sides import Sides
-from transplant.parity.training import trains_alike
+from transplant.parity.training import UnlikeTraining, trains_alike
+from transplant.pipeline.strategies import first_plan
 from transplant.pipeline.watching import watched
 from transplant.reference import samples
 from transplant.reference.samples import Tensors
 from transplant.reference.torch_forms import dtype_name, to_numpy
 from transplant.registry.values import Arguments
 from transplant.spec.inputs import described_inputs
-from transplant.spec.model import Cut, Input, axis_sizes
+from transplant.spec.model import Cut, Input, axis_bounds
 
 Shapes = Sequence[Sequence[int | str] | None]
-
-
-class _UnlikeTraining(Exception):
-    """The captured graph is not the model in training mode."""
 
 
 def plan_flat(
@@ -47,93 +46,86 @@ def plan_flat(
     as_given: Tensors | None = None,
 ) -> Plan:
     """Captures a model, and makes sure that the spec is the model at every size that it is free to take."""
-    notes = list[str]()
-
-    def planned(sizes: dict[str, int], way: Way, is_warm: bool = False, is_last: bool = False) -> Plan:
-        def vet(oracle: Oracle, sides: Sides) -> None:
-            remarks.extend(check_as_given(oracle, as_given))
-            check_branches(captured, oracle, sides.offer, is_last or way is not Way.ONE_PATH)
-            check_samples(oracle)
-            if not trains_alike(oracle):
-                raise _UnlikeTraining
-
-        remarks = list(notes)
-        try:
-            with flat.loan.undone(), torch.no_grad():
-                if is_warm:
-                    flat.results([x.clone() for x in given])
-                captured = capture(flat, given, copy.deepcopy(inputs), names, sizes, way, training)
-                remarks += [*training.notes, *captured.notes]
-            weights = Weights(flat.loan.weights())
-            plan = make_plan(captured.spec, captured.graph, weights, example, flat, evidence, vet)
-        except _UnlikeTraining:
-            training.has_noise = False
-            training.notes.append(training.left_out("they could not be reproduced"))
-            return planned(sizes, way, is_warm, is_last)
-        except InvalidInputs as problem:  # a side that fails only while it is traced
-            raise UnsupportedError(f"The model cannot be traced for the example: {problem}") from problem
-        except SpecError as problem:
-            raise fault("running the captured graph in PyTorch", str(problem)) from problem
-        plan.notes[:0], plan.is_captured = remarks, True
-        return plan
-
-    def at_telling_sizes(way: Way, is_warm: bool = False) -> Plan:
-        try:
-            return planned(axis_sizes(inputs), way, is_warm)
-        except OtherPath as path:
-            # The other side may be right at every size: the one that pads, makes a table anew, or has several chunks.
-            if samples.is_small(inputs, path.sizes) and 1 not in path.sizes.values():
-                with contextlib.suppress(UnsupportedError):
-                    return planned(path.sizes, way, is_warm)
-            raise
-
-    def down_every_path(is_warm: bool = False) -> Plan:
-        try:
-            return at_telling_sizes(Way.EVERY_PATH, is_warm)
-        except UnlikeEdge:
-            return planned(axis_sizes(inputs), Way.USUAL_PATHS, is_warm)
-        except UnsupportedError:
-            if is_warm or not flat.has_caches:
-                raise
-        return down_every_path(is_warm=True)  # as its first call leaves it
-
-    def best_plan() -> Plan:
-        try:
-            return at_telling_sizes(Way.ONE_PATH)
-        except NoMapping:
-            raise
-        except UnsupportedError as problem:
-            first = problem
-        try:
-            return down_every_path()
-        except UnsupportedError as problem:
-            last = problem
-        if isinstance(first, OtherPath):
-            with contextlib.suppress(UnsupportedError):
-                return planned(axis_sizes(inputs), Way.ONE_PATH, is_last=True)
-        raise first if isinstance(first, OtherPath) else last
-
     flat.carrier = None
     if flat.loan.precision.weight_dtypes:
         with ParameterGuard(flat.model):  # the run shows what it asks of `finfo`
             run_as_given(flat, as_given or list(map(samples.preprocess, inputs.values(), example)))
     with flat.loan.lent():
-        with signs_of_training() as signs:
-            seen = watched(flat, inputs, example, evidence.seed)
-        inputs, example, names = seen.inputs, seen.example, flattening.output_names(seen.results, notes)
-        as_given = as_given and [*as_given, *example[len(as_given) :]]
-        given = list(map(samples.preprocess, inputs.values(), example))
-        training = observe_training(flat, given, signs)
-        notes += flattening.left_out_tensors(flat)
+        planner = _Planner(flat, example, inputs, evidence, as_given)
         try:
-            return best_plan()
+            return first_plan(planner.plan, planner.seen.inputs, lambda: flat.has_caches)
         except UnsupportedError as problem:
-            if not flat.carrier or isinstance(problem, InternalError | NoMapping):
+            if not flat.carrier or isinstance(problem, InternalError | NoMapping | CannotCarry):
                 raise
             raise UnsupportedError(
                 f"forward writes '{flat.carrier.slots[0].path}', and a later call reads it. If it should stay as it is "
                 f"now, as an observer's range should, switch that off. With it as state: {problem}"
             ) from problem
+
+
+class _Planner:
+    """Carries out attempts. The real runs are shared by all attempts that ask for the same state."""
+
+    def __init__(
+        self,
+        flat: flattening.Flat,
+        example: Tensors,
+        inputs: dict[str, Input],
+        evidence: Evidence,
+        as_given: Tensors | None,
+    ) -> None:
+        self.flat, self.example, self.inputs, self.evidence, self.as_given = flat, example, inputs, evidence, as_given
+        self.request = StateRequest()
+        self._run_for_real()
+
+    def _run_for_real(self, found: StateRequest | None = None) -> None:
+        with signs_of_training() as signs:
+            self.seen = watched(self.flat, self.inputs, self.example, self.evidence.seed, found)
+        self.given = list(map(samples.preprocess, self.seen.inputs.values(), self.seen.example))
+        self.training = observe_training(self.flat, self.given, signs)
+
+    def plan(self, attempt: Attempt) -> Plan:
+        flat = self.flat
+        if attempt.state != self.request:
+            self.request = attempt.state
+            self._run_for_real(replace(self.seen.request | attempt.state, exact=attempt.state.exact))
+        notes, inputs = list[str](), _with_minima(self.seen.inputs, dict(attempt.minima))
+        names = flattening.output_names(self.seen.results, notes)
+        notes += flattening.left_out_tensors(flat)
+
+        def vet(oracle: Oracle, sides: Sides) -> None:
+            state = self.seen.example[len(self.example) :]
+            notes.extend(check_as_given(oracle, self.as_given and [*self.as_given, *state]))
+            check_branches(captured, oracle, sides.offer)
+            check_samples(oracle)
+            if not trains_alike(oracle):
+                raise UnlikeTraining("The captured graph is not the model in training mode.")
+
+        try:
+            with flat.loan.undone(), torch.no_grad():
+                if attempt.is_warm:
+                    flat.results([x.clone() for x in self.given])
+                captured = capture(flat, self.given, inputs, names, attempt, self.training)
+                notes += [*self.training.notes, *captured.notes]
+            # A draw on a path that the real runs have not taken must be fed too.
+            flat.draws |= any(node.form.mapping.random for node in with_inner(captured.graph.nodes) if not node.bodies)
+            weights = Weights(flat.loan.weights())
+            plan = make_plan(captured.spec, captured.graph, weights, self.seen.example, flat, self.evidence, vet)
+        except InvalidInputs as problem:  # a side that fails only while it is traced
+            raise UnsupportedError(f"The model cannot be traced for the example: {problem}") from problem
+        except SpecError as problem:
+            raise fault("running the captured graph in PyTorch", str(problem)) from problem
+        plan.notes[:0], plan.is_captured = notes, True
+        return plan
+
+
+def _with_minima(inputs: dict[str, Input], minima: dict[str, int]) -> dict[str, Input]:
+    """A copy in which these axes have lower bounds that every file enforces."""
+    bounds, inputs = axis_bounds(inputs), copy.deepcopy(inputs)
+    for described in inputs.values():
+        for axis in minima.keys() & set(described.shape):
+            described.axes[axis] = replace(bounds[axis], min=minima[axis], enforce=True)
+    return inputs
 
 
 def attempts(

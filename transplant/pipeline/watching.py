@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from transplant.capture.carrier import MoreState, StateRequest
 from transplant.capture.carrying import carried
 from transplant.capture.flat import Flat
 from transplant.capture.state import HasState, Results, run_watched
@@ -17,10 +18,14 @@ class Watched:
     inputs: dict[str, Input]  # with those of the state
     example: Tensors
     results: Results
+    request: StateRequest  # with what the runs have added to it
 
 
-def watched(flat: Flat, inputs: dict[str, Input], example: Tensors, seed: int) -> Watched:
-    generator, paths = torch.Generator().manual_seed(seed), set[str]()
+def watched(
+    flat: Flat, inputs: dict[str, Input], example: Tensors, seed: int, request: StateRequest | None = None
+) -> Watched:
+    """Sets `flat.carrier`. The `request` holds what traces have shown about the state."""
+    generator, request = torch.Generator().manual_seed(seed), request or StateRequest()
     all_inputs, all_example, flat.carrier = inputs, example, None
 
     def drawn(described: dict[str, Input], like: Tensors, sizes: Sizes) -> Tensors:
@@ -29,14 +34,20 @@ def watched(flat: Flat, inputs: dict[str, Input], example: Tensors, seed: int) -
 
     given = list(map(samples.preprocess, inputs.values(), example))
     while True:
+        if request.paths:
+            flat.carrier = None
+            state = carried(flat, request, inputs, given, lambda sizes: drawn(inputs, example, sizes))
+            all_inputs, all_example, flat.carrier = inputs | state.inputs, [*example, *state.example], state.carrier
         alike = drawn(all_inputs, all_example, axis_sizes(all_inputs))
         resized = next((drawn(all_inputs, all_example, sizes) for sizes in samples.other_sizes(all_inputs)), None)
         try:
             results = run_watched(flat, [*given, *all_example[len(given) :]], alike, resized)
-            return Watched(all_inputs, all_example, results)
+            return Watched(all_inputs, all_example, results, request)
         except HasState as found:
-            if paths.issuperset(found.paths):
+            if request.paths.issuperset(found.paths):
                 raise
-            paths.update(found.paths)
-        state = carried(flat, paths, inputs, given, lambda sizes: drawn(inputs, example, sizes))
-        all_inputs, all_example, flat.carrier = inputs | state.inputs, [*example, *state.example], state.carrier
+            request |= StateRequest(paths=frozenset(found.paths))
+        except MoreState as found:
+            if set(request.phases).issuperset(found.request.phases):
+                raise
+            request |= found.request

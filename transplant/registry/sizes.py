@@ -24,6 +24,7 @@ class Size:
     made_of: tuple[str, Any, Any] | None = field(default=None, compare=False)  # the last operator and its operands
     is_measured: bool = False  # it comes from a tensor's floats, and not from lengths alone
     is_length: bool = field(default=False, compare=False)  # so it is not negative
+    is_double: bool = False  # it comes from a float64 tensor, so it is compared in double precision
 
     @staticmethod
     def of(tensor: KerasTensor, template: str, is_float: bool = False) -> "Size":
@@ -102,7 +103,8 @@ def _combine(
         else:
             texts.append(f"({float(operand) if is_float else operand})")
     is_measured = any(isinstance(operand, Size) and operand.is_measured for operand in operands)
-    return Size(template.format(*texts), tensors, is_float, made_of, is_measured)
+    is_double = any(isinstance(operand, Size) and operand.is_double for operand in operands)
+    return Size(template.format(*texts), tensors, is_float, made_of, is_measured, is_double=is_double)
 
 
 def _operate(left: Number, sign: str, right: Number) -> Size:
@@ -150,7 +152,8 @@ def _extreme(kernel: str, on_numbers: Callable[..., Number], numbers: tuple[Numb
     result = numbers[0]
     for number in numbers[1:]:
         dynamic = isinstance(result, Size) or isinstance(number, Size)
-        result = _combine(kernel + "({}, {})", [result, number]) if dynamic else on_numbers(result, number)
+        pair = sorted([result, number], key=is_static)  # TensorFlow takes the dtype from the first operand.
+        result = _combine(kernel + "({}, {})", pair) if dynamic else on_numbers(result, number)
     return result
 
 
@@ -174,10 +177,10 @@ def compared(sign: str, left: Number, right: Number) -> Number:
     if both.is_float and sign in ("==", "!="):
         is_equal = smallest(compared("<=", left, right), compared("<=", right, left))
         return is_equal if sign == "==" else 1 - is_equal
-    if both.is_float and not both.is_measured:  # in double precision, as Python compares
-        if sign == "<=":
+    if both.is_float and (both.is_double or not both.is_measured):  # in double precision, as Python compares
+        if sign == "<=" and not both.is_measured:  # neither is NaN
             return 1 - compared("<", right, left)
-        template = "where({} < {}, cast(1, 'float64'), cast(0, 'float64'))"
+        template = f"where({{}} {sign} {{}}, cast(1, 'float64'), cast(0, 'float64'))"
         return Size(f"cast({_combine(template, [left, right]).text.replace(FLOAT, 'float64')}, 'int32')", both.tensors)
     if both.is_float:
         left, right = _in_float32(left, upwards=sign == "<="), _in_float32(right, upwards=sign == "<")

@@ -127,6 +127,5 @@ def item_of(tensor: Value) -> Number:
     if tensor.is_constant:
         return cast(float, tensor.source.read().item())
     is_float = "float" in tensor.dtype
-    return Size.of(
-        tensor.source, f"cast(stop_gradient(reshape({{}}, [])), {FLOAT if is_float else 'int32'!r})", is_float
-    )
+    template = f"cast(stop_gradient(reshape({{}}, [])), {FLOAT if is_float else 'int32'!r})"
+    return replace(Size.of(tensor.source, template, is_float), is_double=tensor.dtype == "float64")

@@ -213,7 +213,7 @@ def test_results_of_different_kinds():
 
 def test_too_many_paths():
     assert "more than 32 paths" in refusal(
-        lambda x: torch.stack([v for v in x[:2].flatten() if v > 0] + [x.sum()]).sum()
+        lambda x: torch.stack([v for v in x[0].repeat(2) if v > 0] + [x.sum()]).sum()
     )
 
 
@@ -224,8 +224,8 @@ def overwrites_on_one_side(x):
     return y + z
 
 
-def test_a_write_that_reaches_another_tensor_on_one_side():
-    assert "only one side of an earlier branch" in refusal(overwrites_on_one_side)
+def test_a_write_that_reaches_another_tensor_on_one_side(tmp_path):
+    follows(tmp_path, function(overwrites_on_one_side), *VALUES)
 
 
 def test_an_example_whose_last_feature_map_is_one_pixel():

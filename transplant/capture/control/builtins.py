@@ -22,13 +22,17 @@ from transplant.capture.control.runs import Run, has_run
 from transplant.capture.control.sequences import Counted, counted, counting
 
 StandIn = Callable[..., Any]
-_PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _TYPED = {torch.Tensor: torch.float32, torch.FloatTensor: torch.float32, torch.DoubleTensor: torch.float64,
           torch.LongTensor: torch.int64, torch.IntTensor: torch.int32, torch.BoolTensor: torch.bool}  # fmt: skip
 
 
 def is_dynamic(*things: object) -> bool:
     return any(True for _ in leaves(things, SYMBOLIC))
+
+
+def _may_be_nan(number: object) -> bool:
+    return isinstance(number, torch.SymFloat) and torch_private.is_from_values(number.node.expr)
 
 
 def _number(thing: Any) -> Any:
@@ -64,10 +68,12 @@ def _range(*bounds: Any) -> Counted:
 
 
 def is_instance(thing: object, kinds: Any) -> bool:
-    stands_for = (
-        thing.kind(*[0] * (thing.kind is range)) if isinstance(thing, Counted) else _PLAIN.get(type(thing), thing)
-    )
-    return isinstance(thing, kinds) or isinstance(stands_for, kinds)
+    """`isinstance`, for which a symbolic number or a dynamic sequence also counts as the plain one."""
+    return isinstance(thing, kinds) or (plain_type(thing) is not type(thing) and issubclass(plain_type(thing), kinds))
+
+
+def plain_type(thing: object) -> type:
+    return thing.kind if type(thing) is Counted else _PLAIN.get(type(thing), type(thing))
 
 
 def _length(thing: object) -> object:
@@ -148,6 +154,7 @@ class Builtins:
             **{function: _on_numbers(symbolic, function) for function, symbolic in by_numbers.items()},
             len: _length,
             isinstance: is_instance,
+            type: lambda *args, **options: plain_type(args[0]) if len(args) == 1 else NotImplemented,
             zip: _zip,
             enumerate: _enumerate,
             reversed: lambda thing: NotImplemented if (items := counted(thing)) is None else items[::-1],
@@ -197,8 +204,11 @@ class Builtins:
 
     def _extreme(self, symbolic: StandIn, beats: str, *things: Any, **options: object) -> object:
         def better(best: Any, other: Any) -> object:
-            if isinstance(best, NUMBERS) and isinstance(other, NUMBERS) and is_dynamic(best, other):
+            are_dynamic = isinstance(best, NUMBERS) and isinstance(other, NUMBERS) and is_dynamic(best, other)
+            if are_dynamic and not any(map(_may_be_nan, (best, other))):
                 return symbolic(best, other)
+            if are_dynamic:  # Python keeps the first one unless the other is better, and NaN never is.
+                return better(as_tensor(best, torch.float32), as_tensor(other, torch.float32)).item()  # type: ignore[attr-defined]
             is_better = other > best if beats == "__gt__" else other < best
             if isinstance(is_better, Tensor) and isinstance(best, Tensor) == isinstance(other, Tensor):
                 return (

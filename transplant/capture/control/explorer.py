@@ -7,7 +7,7 @@ things behind that cannot be merged, a wider step takes it.
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -15,10 +15,12 @@ from torch import Tensor, nn
 
 from transplant._support.torch_private import is_from_values
 from transplant.capture import places
+from transplant.capture.control.floats import CarriedFloats
 from transplant.capture.control.journal import Journal, Region
 from transplant.capture.control.judge import Judge, Stretch, expression_of
 from transplant.capture.control.numbers import as_tensor
-from transplant.capture.control.signals import Pinned, Rewind, Unmergeable
+from transplant.capture.control.signals import Pinned, Refusal, Rewind, Unmergeable
+from transplant.capture.control.text import DynamicTexts
 from transplant.capture.control.unit import Check, Piece, Place, Result, Unit
 
 _UNARMED = -1
@@ -33,6 +35,13 @@ class _Step:
     level: int
 
 
+class Handler(NamedTuple):
+    """A `try` or a `with` statement around the running code."""
+
+    catches: Callable[[Exception], bool]
+    swallows: bool  # It can go on without raising another error.
+
+
 @dataclass
 class Explorer:
     model: nn.Module
@@ -40,10 +49,14 @@ class Explorer:
     journal: Journal
     note_question: Callable[[sympy.Basic], None]
     leaves_out_edges: bool  # the model is made to fail on them
+    kept_apart: frozenset[str]
+    floats: CarriedFloats
     has_edges: bool = False
+    texts: DynamicTexts = field(default_factory=DynamicTexts)
+    notes: dict[str, None] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()  # since the innermost region began
     running: list["_Step | Unit"] = field(default_factory=list)
-    handlers: list[Callable[[Exception], bool]] = field(default_factory=list)  # of the `try` statements around
+    handlers: list[Handler] = field(default_factory=list)
     levels: dict[Hashable, int] = field(default_factory=dict)
     choices: dict[sympy.Symbol, tuple[torch.SymInt, list[int]]] = field(default_factory=dict)
 
@@ -81,7 +94,7 @@ class Explorer:
     def known(self, truth: object) -> bool | None:
         if not isinstance(truth, torch.SymBool):
             return bool(truth)
-        return self.journal.once(lambda: self.judge.truth(truth.node.expr))
+        return self.journal.once(lambda: self.judge.decide(truth.node.expr))
 
     def ask(self, truth: object) -> bool:
         if (known := self.known(truth)) is not None:
@@ -123,6 +136,12 @@ class Explorer:
         if not any(self.ask(number == value) for value in values[:-1]):
             self.assume(number == values[-1])
 
+    def check_consumable(self, iterator: object) -> None:
+        """Each side of a branch must start from the same objects, and an iterator cannot be put back."""
+        units = [taker for taker in self.running if isinstance(taker, Unit)]
+        if any(id(iterator) in unit.heap.iterators and (unit.forks or unit.piece.live) for unit in units):
+            raise Refusal("takes an item from an iterator inside a branch or a loop", "Use a list and an index.")
+
     def assume(self, truth: object) -> None:
         self.journal.once(lambda: self.judge.assume(expression_of(truth)))
 
@@ -152,8 +171,11 @@ class Explorer:
         return written
 
     def write(self, contents: dict[int, Tensor]) -> None:
+        stale = dict(self.journal.aliases.stale)  # These writes are ours, and not the model's.
+        self.journal.aliases.stale = {}
         for memory, tensor in contents.items():
             self.journal.owner(memory).copy_(tensor)
+        self.journal.aliases.stale = stale
 
     def require(self, holds: Tensor, message: str) -> None:
         self.checks += (Check(holds, message),)

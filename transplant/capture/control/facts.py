@@ -21,6 +21,13 @@ def parts_of(fact: sympy.Basic) -> Facts:
     return tuple(part for whole in fact.args for part in parts_of(whole)) if isinstance(fact, sympy.And) else (fact,)
 
 
+def negation(condition: sympy.Basic) -> sympy.Basic:
+    """sympy would turn `not v > 0` into `v <= 0`, which is false for NaN."""
+    is_order = condition.is_Relational and not isinstance(condition, sympy.Eq | sympy.Ne)
+    may_be_nan = is_order and not all(symbol.is_integer for symbol in condition.free_symbols)
+    return sympy.Not(condition, evaluate=False) if may_be_nan else sympy.Not(condition)
+
+
 @functools.lru_cache(16384)
 def symbols_of(expression: sympy.Basic) -> frozenset[sympy.Symbol]:
     return frozenset(expression.free_symbols)
@@ -77,7 +84,7 @@ class Reasoning:
     def _truth(self, question: sympy.Basic) -> bool | None:
         if question in (sympy.true, sympy.false) or question in self.facts:
             return question is not sympy.false
-        if sympy.Not(question) in self.facts:
+        if sympy.Not(question) in self.facts or negation(question) in self.facts:
             return False
         if isinstance(question, sympy.Not):
             return None if (inner := self.truth(question.args[0])) is None else not inner
@@ -92,7 +99,15 @@ class Reasoning:
         return answers.pop() if len(answers) == 1 else None
 
 
-reasoning_from = functools.lru_cache(1024)(Reasoning)
+_cached_reasoning = functools.lru_cache(1024)(Reasoning)
+
+
+def reasoning_about(expression: sympy.Basic, facts: Facts, spans: Mapping[sympy.Symbol, Span]) -> Reasoning:
+    """Reasons from those facts that share a symbol with the expression."""
+    symbols = symbols_of(expression)
+    related = tuple(fact for fact in facts if symbols_of(fact) & symbols)
+    own_spans = ((symbol, spans.get(symbol, UNBOUNDED)) for symbol in symbols.union(*map(symbols_of, related)))
+    return _cached_reasoning(related, frozenset(own_spans))
 
 
 @functools.lru_cache(16384)

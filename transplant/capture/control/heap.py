@@ -15,7 +15,7 @@ from transplant.capture.control.judge import expression_of
 from transplant.capture.control.numbers import NUMBERS, dtype_of
 from transplant.capture.control.runs import Run, has_run
 from transplant.capture.control.signals import Unmergeable
-from transplant.capture.holders import Contents, Holder, Items, Reach, Snapshot, are_identical
+from transplant.capture.holders import ArrayContents, Contents, Holder, Items, Reach, Snapshot, are_identical
 
 Path = tuple[Any, ...]  # a holder's key, and then the keys within
 _OPAQUE = (nn.Module, Tensor, type, types.ModuleType, types.FunctionType, types.MethodType, *NUMBERS)
@@ -33,9 +33,15 @@ class Heap(Snapshot):
     def __init__(self, names: dict[str, object], *others: object) -> None:
         self.names = names
         reach = Reach(*(thing for name, thing in names.items() if name != "__builtins__"), *others)
-        self.holders = {key_of(holder.owner, holder.keys): holder for holder in [*reach.holders, Holder(names, "")]}
+        holders = [*reach.holders, *ArrayContents.of(reach), Holder(names, "")]
+        self.holders = {key_of(holder.owner, holder.keys): holder for holder in holders}
+        self.iterators = reach.iterators
         self.tensors = reach.tensors
         super().__init__(self.holders.values())
+
+    def holds(self, thing: object) -> bool:
+        """Whether the object was there when the heap was read."""
+        return key_of(thing) in self.holders or key_of(getattr(thing, "__dict__", None)) in self.holders
 
     def state(self, value: object = None) -> "State":
         return State({**{key: holder.read() for key, holder in self.holders.items()}, VALUE: {0: value}}, self)
@@ -156,6 +162,7 @@ class Comparison:
     def __init__(self, one: State, other: State, once: Callable[[Callable[[], bool]], bool]) -> None:
         self.states, self.once = (one, other), once
         self.seen: set[tuple[int, int]] = set()
+        self.mutable: list[tuple[Path, object, object]] = []  # the pairs of different objects that were taken apart
 
     def __iter__(self) -> Iterator[Difference]:
         first, second = self.states
@@ -198,6 +205,8 @@ class Comparison:
                 raise self._unlike(path, f"two different {type(one).__name__} objects")
         elif (pair := (id(one), id(other))) not in self.seen:  # an object may hold itself
             self.seen.add(pair)
+            if not isinstance(one, tuple | slice):
+                self.mutable.append((path, one, other))
             yield from self._of_parts(path, parts[0] or {}, parts[1] or {}, isinstance(one, list | tuple))
             self.seen.remove(pair)
 

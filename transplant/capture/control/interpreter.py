@@ -6,24 +6,32 @@ Python itself runs every simple statement and expression. Only the statements th
 import ast
 import contextlib
 import functools
+import os
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from transplant._support.torch_private import GuardOnDataDependentSymNode
 from transplant.capture import places
-from transplant.capture.control.explorer import Explorer
+from transplant.capture.control.explorer import Explorer, Handler
+from transplant.capture.control.handlers import may_suppress
 from transplant.capture.control.loops import Loop
 from transplant.capture.control.rewriting import HELD, own_nodes
 from transplant.capture.control.sequences import Counted, counted, counting
-from transplant.capture.control.signals import Refusal, Unmergeable
+from transplant.capture.control.signals import Refusal, Unmergeable, escape_if_ours
 from transplant.capture.control.source import Source
 from transplant.capture.control.unit import Exit, Piece, Result
+from transplant.errors import TransplantError, first_line
 
 _NEXT: Result = Exit.NEXT, None
 _MOST_PEELED = 2  # iterations that are traced by themselves, since they differ in kind from the later ones
 _MOST_UNROLLED = 4  # of a fixed range that a value can end early
+_MAX_GUARDED_ITERATIONS = 256  # of an unrolled loop, after a value may have ended it
+_OWN_FOLDER = os.path.join(os.path.dirname(__file__), "")
+# These say that the trace has failed, and not the model. No handler of the model's may take them.
+_TRACING_ERRORS = (TransplantError, GuardOnDataDependentSymNode)
 
 
 class Variables(dict[str, Any]):
@@ -39,6 +47,11 @@ class Variables(dict[str, Any]):
         if name in self.own:
             raise UnboundLocalError(f"cannot access local variable '{name}' where it is not associated with a value")
         return self.cells[name].cell_contents if name in self.cells else self.function.__globals__[name]
+
+
+def is_interpreters(frame: types.FrameType) -> bool:
+    """Whether the frame belongs to the interpreter, which acts for the model's code."""
+    return frame.f_code.co_filename.startswith(_OWN_FOLDER)
 
 
 def truth_of(thing: Any) -> object:
@@ -100,12 +113,7 @@ class Frame:
             case ast.While():
                 return self.while_loop(node)
             case ast.With():
-                with contextlib.ExitStack() as stack:
-                    for item in node.items:
-                        entered = stack.enter_context(self.evaluate(item.context_expr))
-                        if item.optional_vars:
-                            self.bind(item.optional_vars, entered)
-                    return self.block(node.body)
+                return self.with_block(node)
             case ast.Try():
                 return self.try_finally(node)
             case ast.Return(value=value):
@@ -135,6 +143,35 @@ class Frame:
         bound = {inner.target.id for inner in own_nodes(node.test) if isinstance(inner, ast.NamedExpr)}
         return self.explorer.step(node.test, self.piece(run, node, live | bound))[1][1]
 
+    @contextlib.contextmanager
+    def handling(self, handler: Handler) -> Iterator[None]:
+        self.explorer.handlers.append(handler)
+        try:
+            yield
+        except Exception as problem:
+            escape_if_ours(problem)
+            if isinstance(problem, _TRACING_ERRORS) and handler.swallows and handler.catches(problem):
+                raise Refusal(
+                    f"cannot be traced: {first_line(problem).rstrip('.')}", place=places.of_error(problem)
+                ) from problem
+            raise
+        finally:
+            self.explorer.handlers.pop()
+
+    def with_block(self, node: ast.With) -> Result:
+        with contextlib.ExitStack() as stack:
+            for item in node.items:
+                context = self.evaluate(item.context_expr)
+                entered = stack.enter_context(context)
+                if isinstance(context, contextlib.suppress):
+                    stack.enter_context(self.handling(Handler(functools.partial(_is_suppressed, context), True)))
+                elif may_suppress(context):
+                    stack.enter_context(self.handling(Handler(lambda problem: True, True)))
+                if item.optional_vars:
+                    self.bind(item.optional_vars, entered)
+            return self.block(node.body)
+        return _NEXT
+
     def try_finally(self, node: ast.Try) -> Result:
         try:
             result = self.try_except(node)
@@ -150,11 +187,8 @@ class Frame:
             return next((h for h in node.handlers if not h.type or isinstance(problem, self.evaluate(h.type))), None)
 
         try:
-            self.explorer.handlers.append(lambda problem: bool(handler_of(problem)))
-            try:
+            with self.handling(Handler(lambda problem: bool(handler_of(problem)), any(map(_swallows, node.handlers)))):
                 result = self.block(node.body)
-            finally:
-                self.explorer.handlers.pop()
         except Exception as problem:
             if not (handler := handler_of(problem)):
                 raise
@@ -167,6 +201,7 @@ class Frame:
         iterable = self.evaluate(node.iter)
         items = self.at(node, lambda: counted(iterable))
         if items is None and not (isinstance(iterable, range) and len(iterable) > _MOST_UNROLLED):
+            self.at(node, lambda: self.explorer.check_consumable(iterable))
             return self.unrolled(node, iter(iterable))
         is_fixed, counter = items is None, {"count": 0}
         sequence = counting(iterable.start, iterable.stop, iterable.step) if items is None else items
@@ -179,20 +214,40 @@ class Frame:
         def assume() -> None:
             self.explorer.assume(sequence.has(counter["count"]))
 
-        return self.repeated(node, iteration, sequence.has(0), counter, assume, is_fixed)
+        def unroll_the_rest(goes_on: object) -> Result:
+            return self.unrolled(node, iter(iterable[counter["count"] :]), goes_on)
 
-    def unrolled(self, node: ast.For, items: Iterator[object]) -> Result:
-        def iteration() -> Result:
+        return self.repeated(node, iteration, sequence.has(0), counter, assume, is_fixed, unroll_the_rest)
+
+    def unrolled(self, node: ast.For, items: Iterator[object], goes_on: object = True) -> Result:
+        """Traces each iteration by itself. Once a value may have ended the loop, each is a branch of its own.
+
+        The branches follow one another and are not nested, so forty early exits cost forty times as much as one.
+        """
+
+        def iteration(item: object, is_running: object) -> Result:
+            if not self.asked(node, is_running):
+                return Exit.NEXT, False
+            self.bind(node.target, item)
             return self.going_on(self.block(node.body), lambda: True)
 
+        guarded = 0
         for item in items:
-            self.bind(node.target, item)
-            piece = self.piece(iteration, node, self.liveness.between_iterations[node])
-            exit, value = self.explorer.step(node.target, piece)[1]
+            piece = self.piece(
+                functools.partial(iteration, item, goes_on), node, self.liveness.between_iterations[node], item
+            )
+            exit, goes_on = self.explorer.step(node.target, piece)[1]
             if exit is Exit.RETURN:
-                return exit, value
-            if not self.asked(node, value):
+                return exit, goes_on
+            if isinstance(items, types.GeneratorType):  # Taking its next item runs more of the model's code.
+                goes_on = self.asked(node, goes_on)
+            known = self.explorer.known(goes_on)
+            if known is False:
                 break
+            guarded += known is None
+            if guarded > _MAX_GUARDED_ITERATIONS:
+                place = places.describe([(self.source.file, node.lineno)])
+                raise Refusal("has a long loop that only a value ends", "Write it with `while` or `range`.", place)
         return _NEXT
 
     def while_loop(self, node: ast.While) -> Result:
@@ -217,19 +272,26 @@ class Frame:
         counter: dict[str, int],
         assume: Callable[[], None],
         is_fixed: bool | None,
+        unroll_the_rest: Callable[[object], Result] | None = None,
     ) -> Result:
         """One iteration after another while it is known that there is one, and then all the others as a loop."""
         piece = self.piece(iteration, node, self.liveness.between_iterations[node], counter)
+        # A loop whose variables share memory with older ones starts with an iteration of its own.
+        peels_first = self.at(node, places.here) in self.explorer.kept_apart if self.explorer.kept_apart else False
         failures = 0
         while (known := self.explorer.known(goes_on)) is not False:
-            if (known is None or is_fixed is False) and failures <= _MOST_PEELED:
+            if peels_first:
+                peels_first, failures = False, 1
+            elif (known is None or is_fixed is False) and failures <= _MOST_PEELED:
                 try:
                     loop = Loop(self.explorer, piece, counter, assume, self.liveness.read_first[node])
                     self.at(node, functools.partial(loop.run, goes_on))
                     break
                 except (Exception, Unmergeable, Refusal) as problem:
                     failures += 1
-                    if failures > _MOST_PEELED and not is_fixed:
+                    if is_fixed and unroll_the_rest and failures > _MOST_PEELED:
+                        return unroll_the_rest(goes_on)
+                    if failures > _MOST_PEELED:
                         raise self.loop_refusal(node, problem) from problem
             is_first = failures == 1 and not is_fixed
             if not (
@@ -249,6 +311,16 @@ class Frame:
         place = places.describe([(self.source.file, node.lineno)])
         advice = "Give the loop a fixed length, or keep each variable of one kind."
         return Refusal(f"has a loop of dynamic length, in whose iterations {problem.reason}", advice, place)
+
+
+def _swallows(handler: ast.ExceptHandler) -> bool:
+    """Whether an `except` clause can end without raising."""
+    leaves_early = any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in own_nodes(handler))
+    return leaves_early or not handler.body or not isinstance(handler.body[-1], ast.Raise)
+
+
+def _is_suppressed(context: contextlib.suppress, problem: Exception) -> bool:
+    return bool(context.__exit__(type(problem), problem, None))
 
 
 @functools.lru_cache(4096)

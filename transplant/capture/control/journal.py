@@ -6,38 +6,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
+import sympy
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from transplant._support.torch_private import memory_of, set_grad_enabled
 from transplant._support.trees import leaves
+from transplant.capture.control.aliases import Aliases
 from transplant.capture.control.facts import Facts
 from transplant.capture.control.judge import Judge
 from transplant.capture.control.markers import OPERATORS
 from transplant.capture.control.signals import Pinned, Refusal
+from transplant.capture.writes import written_by_call
 from transplant.registry.values import Arguments
 
 Result = TypeVar("Result")
-_WRITING = {
-    f"__i{sign}__"
-    for sign in [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "div",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ]
-}
-_HARMLESS = ("requires_grad_", "detach_", "share_memory_")
 
 
 @dataclass
@@ -69,8 +53,9 @@ class Journal(TorchFunctionMode):
         self.settle: Callable[[Pinned], None] = lambda pinned: None
         self.is_busy = False  # inside a call, or on the way back to a snapshot
         self._owners: dict[int, tuple[Tensor, int]] = {}  # of each memory: the first tensor, and its entry
-        self._twins: dict[int, set[int]] = {}  # memory that is the same on one side of a branch
-        self._stale: set[int] = set()
+        self.aliases = Aliases()
+        self.numbers: dict[sympy.Symbol, object] = {}  # the traced number that each symbol stands for
+        self.before_call: Callable[[Callable[..., object], Sequence[object], Arguments], None] = lambda *call: None
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
@@ -78,6 +63,7 @@ class Journal(TorchFunctionMode):
         if func is set_grad_enabled or self.is_busy:
             return func(*args, **kwargs or {})
         with self:
+            self.before_call(func, args, kwargs or {})
             return self.stand_ins.get(func, self.natively(func))(*args, **kwargs or {})
 
     def natively(self, func: Callable[..., Result]) -> Callable[..., Result]:
@@ -121,13 +107,11 @@ class Journal(TorchFunctionMode):
         name = getattr(func, "__name__", "").partition(".")[0]
         if name == "__get__":
             return func(*args, **kwargs)
-        if self._stale.intersection(self._note([args, kwargs], -1)) and name not in ("size", "dim", "numel"):
-            raise Refusal(
-                "reads a tensor that only one side of an earlier branch lets a later step overwrite",
-                "Clone the tensor in that branch, or do not write in place.",
-            )
-        for memory in map(memory_of, _written(name, args, kwargs)):
-            self._stale |= self._twins.get(memory, set())
+        read = self._note([args, kwargs], -1)
+        if name not in ("size", "dim", "numel", "leave"):
+            self.aliases.note_reads(read, self.cursor)
+        for memory in map(memory_of, written_by_call(func, args, kwargs)):
+            self.aliases.note_write(memory, self.cursor)
             if any(memory not in region.saved for region in self._younger_than(memory)):
                 entry.saved[memory] = self.owner(memory).clone()
         if func is not torch.scalar_tensor:
@@ -143,6 +127,9 @@ class Journal(TorchFunctionMode):
         found = {memory_of(tensor): tensor for tensor in reversed(list(leaves(things, Tensor)))}
         for memory, tensor in found.items():
             self._owners.setdefault(memory, (tensor, place))
+        for number in leaves([things, [list(tensor.shape) for tensor in found.values()]], torch.SymInt):
+            if number.node.expr.is_Symbol:
+                self.numbers.setdefault(number.node.expr, number)
         return list(found)
 
     def _younger_than(self, memory: int) -> Iterator[Region]:
@@ -151,19 +138,21 @@ class Journal(TorchFunctionMode):
     def owner(self, memory: int) -> Tensor:
         return self._owners[memory][0]
 
-    def note_twins(self, merged: Tensor, original: Tensor, region: Region) -> None:
-        """The result of a branch is a new tensor here, where in PyTorch it may be an older one."""
-        one, other = memory_of(merged), memory_of(original)
-        if self._owners.get(other, (original, -1))[1] < region.start:
-            self._twins.setdefault(one, set()).add(other)
-            self._twins.setdefault(other, set()).add(one)
+    def is_older(self, memory: int, time: int) -> bool:
+        """Whether the memory was there before this position in the journal."""
+        return memory not in self._owners or self._owners[memory][1] < time
 
-
-def _written(name: str, args: Sequence[object], kwargs: Arguments) -> Iterator[Tensor]:
-    is_in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
-    if is_in_place or name in _WRITING or name == "__setitem__" or kwargs.get("inplace"):
-        yield from leaves([*args, *kwargs.values()][0], torch.Tensor)
-    yield from leaves(kwargs.get("out"), torch.Tensor)
+    def note_merged(
+        self, results: Sequence[Tensor], sides: Sequence[Sequence[Tensor]], start: int, origin: str
+    ) -> None:
+        """Each result stands for one tensor of each side, which may share memory with an older one or with another."""
+        for side in sides:
+            first_with: dict[int, int] = {}
+            for merged, original in zip(map(memory_of, results), map(memory_of, side), strict=True):
+                if self.is_older(original, start) or self.aliases.partners(original):
+                    self.aliases.note_pair(merged, original, origin)
+                if first_with.setdefault(original, merged) != merged:
+                    self.aliases.note_pair(merged, first_with[original], origin)
 
 
 def _with_sizes(change: Callable[[torch.SymInt], object], tree: Any) -> Any:

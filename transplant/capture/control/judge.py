@@ -7,17 +7,19 @@ take, so there the answer is that of other sizes, for which the side's condition
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 
+from transplant._support.patches import patched
 from transplant._support.torch_private import ShapeEnv, SymNode, is_from_values
+from transplant.capture import places
+from transplant.capture.control.axes import TracedAxes
+from transplant.capture.control.enumeration import simplified
 from transplant.capture.control.facts import (
-    UNBOUNDED,
     Facts,
     Point,
     Reasoning,
@@ -25,7 +27,7 @@ from transplant.capture.control.facts import (
     is_linear,
     moved_to_hold,
     parts_of,
-    reasoning_from,
+    reasoning_about,
     span_from,
     symbols_of,
     value_at,
@@ -49,12 +51,13 @@ class Stretch:
 class Judge:
     """It stays with its shape environment, so that it also answers when the graph is traced again."""
 
-    def __init__(self, environment: ShapeEnv, note_assumption: Callable[[sympy.Basic], None]) -> None:
-        self.environment, self.note_assumption = environment, note_assumption
+    def __init__(self, environment: ShapeEnv, axes: TracedAxes, note_assumption: Callable[[sympy.Basic], None]) -> None:
+        self.environment, self.axes, self.note_assumption = environment, axes, note_assumption
         self.facts: Facts = ()
         self.is_conditional = False
         self.spans: dict[sympy.Symbol, Span] = {}
-        self.example: Point = {}
+        self.example: Point = dict(axes.example)
+        self._assumed: list[sympy.Basic] | None = None  # during a dry run
         self.names: dict[sympy.Expr, torch.SymInt] = {}  # of the sizes with long expressions
         self.chosen: set[sympy.Symbol] = set()  # the numbers that a branch picks among a few constants
         self.stretches: list[Stretch] = []
@@ -62,6 +65,8 @@ class Judge:
         self._witness: tuple[Facts, Point] = (), {}
         self._exports_answer = environment.evaluate_expr
         environment.evaluate_expr, environment.judge = self._answer, self
+        self.see_new_symbols()
+        self.spans |= axes.spans
 
     def see_new_symbols(self) -> None:
         """Later, export may narrow a range for a reason that holds on one side only."""
@@ -96,18 +101,50 @@ class Judge:
         self.facts += tuple(part for part in parts_of(fact) if part not in self.facts and part.free_symbols)
 
     def reasoning(self, about: sympy.Basic, facts: Facts | None = None) -> Reasoning:
-        symbols = symbols_of(about)
-        related = tuple(fact for fact in (self.facts if facts is None else facts) if symbols_of(fact) & symbols)
-        spans = ((symbol, self.spans.get(symbol, UNBOUNDED)) for symbol in symbols.union(*map(symbols_of, related)))
-        return reasoning_from(related, frozenset(spans))
+        return reasoning_about(about, self.facts if facts is None else facts, self.spans)
 
     def truth(self, question: sympy.Basic, facts: Facts | None = None) -> bool | None:
         return self.reasoning(question, facts).truth(question)
+
+    def decide(self, question: sympy.Basic) -> bool | None:
+        """Like `truth`, but with more effort, since an open condition of the model's costs a branch."""
+        answer = self.axes.decide(question, self.facts, self.spans)
+        if answer is None and (long := self.spelled_out(question)) != question:
+            return self.axes.decide(long, tuple(map(self.spelled_out, self.facts)), self.spans)
+        return answer
+
+    def least(self, number: sympy.Expr) -> float:
+        """A lower bound of a whole number on this path, without the help of the declared bounds."""
+        return reasoning_about(number, self.facts, self.axes.without_bounds(self.spans)).span(number)[0]
+
+    def simplified(self, expression: sympy.Basic, facts: Facts) -> sympy.Basic:
+        """Replaces the parts that these facts leave only one value, without the help of the declared bounds."""
+        facts = tuple(map(self.spelled_out, facts))
+        return simplified(self.spelled_out(expression), facts, self.axes.without_bounds(self.spans))
+
+    @contextlib.contextmanager
+    def supposing(self, facts: Sequence[sympy.Basic]) -> Iterator[list[sympy.Basic]]:
+        """For a dry run of an operator under further facts. Gives the list of what its shape rule assumes."""
+        before = self.facts, self.is_conditional
+        self.is_conditional, self._assumed = True, []
+        for fact in facts:
+            self.assume(fact)
+        try:
+            yield self._assumed
+        finally:
+            (self.facts, self.is_conditional), self._assumed = before, None
+
+    def note_guess(self, condition: sympy.Basic) -> None:
+        """A shape rule goes on as if this condition held, although the path condition does not imply it."""
+        if self._assumed is not None:
+            self._assumed.append(condition)
+            self.assume(condition)
 
     def resume(self, marker: int) -> None:
         if self.is_tracing_again:
             self.facts, self.is_conditional = self.stretches[marker].facts, self.stretches[marker].is_conditional
 
+    @places.relay
     def _answer(
         self,
         question: sympy.Basic,
@@ -123,15 +160,18 @@ class Judge:
         if not question.is_Boolean and not question.is_Relational:
             return self._number(question)
         known = self.truth(question)
-        known = self.environment._maybe_evaluate_static(question) if known is None else known
+        if known is None and self._assumed is None:
+            known = self.environment._maybe_evaluate_static(question)
         if known is not None or (from_values and fallback_value is not None):
             return sympy.sympify(fallback_value if known is None else bool(known))
         if from_values and isinstance(question, sympy.Eq | sympy.Ne) and not question.rhs.is_number:
+            self.note_guess(sympy.Eq(*question.args))
             return sympy.sympify(question.is_Equality)  # an operator checks that two sizes fit
         answer = value_at(question, self._plain_point(question))
         if answer not in (sympy.true, sympy.false) or not all(symbol.is_integer for symbol in symbols_of(question)):
             raise Refusal(f"calls an operator that must know whether {question}, and that depends on the inputs")
-        if not from_values:
+        self.note_guess(question if answer else sympy.Not(question))
+        if not from_values and self._assumed is None:
             self.note_assumption(question if answer else sympy.Not(question))
         return answer
 
@@ -170,16 +210,19 @@ def checks_by_judge() -> Iterator[None]:
     """An operator's demand on its sizes is taken as met. If it is not, the operator fails when it runs."""
     exports_check = SymNode.expect_true
 
+    @places.relay
     def expect_true(node: SymNode, *place: Any) -> bool:
         judge: Judge | None = getattr(node.shape_env, "judge", None)
         if judge is None or not (judge.is_conditional or is_from_values(node.expr)) or not node.expr.free_symbols:
             return bool(exports_check(node, *place))
         known = judge.truth(node.expr)
+        if known is None:
+            judge.note_guess(node.expr)
         if known is None and (node.expr.is_Equality or is_linear(node.expr)):  # the others would only slow things
             judge.assume(node.expr)
         return known is not False
 
-    with mock.patch.object(SymNode, "expect_true", expect_true):
+    with patched(SymNode, "expect_true", expect_true):
         yield
 
 

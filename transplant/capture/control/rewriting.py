@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 CALL, PART, EACH, UNPACKED, HELD = (f"_transplant_{hook}_" for hook in ("call", "part", "each", "unpacked", "held"))
+OPERAND, IS = "_transplant_operand_", "_transplant_is_"
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 LOOP_FORMS: list[Any] = []  # each comprehension as a function with a `for` statement, made on need
@@ -113,13 +114,27 @@ class Interception(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self.generic_visit(node)
-        node.value = _hook(PART, node.value, node.value) if isinstance(node.ctx, ast.Load) else node.value
+        node.value = _hook(PART, node.value, node.value) if not isinstance(node.ctx, ast.Del) else node.value
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(node.ops[-1], ast.In | ast.NotIn):
-            node.comparators[-1] = _hook(PART, node, node.comparators[-1])
+        match node:
+            case ast.Compare(comparators=[ast.Constant(value=None)]):
+                return node
+            case ast.Compare(ops=[ast.Is() | ast.IsNot() as sign], comparators=[other]):
+                same = _hook(IS, node, node.left, other)
+                return same if isinstance(sign, ast.Is) else ast.copy_location(ast.UnaryOp(ast.Not(), same), node)
+        is_membership = isinstance(node.ops[-1], ast.In | ast.NotIn)
+        *others, last = node.comparators
+        node.left = _hook(OPERAND, node, node.left)
+        node.comparators = [_hook(OPERAND, node, other) for other in others]
+        node.comparators.append(_hook(PART if is_membership else OPERAND, node, last))
+        return node
+
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        self.generic_visit(node)
+        node.subject = _hook(OPERAND, node.subject, node.subject)
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:

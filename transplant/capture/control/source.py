@@ -6,7 +6,6 @@ import ast
 import contextlib
 import copy
 import functools
-import linecache
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from typing import Any
 
 from transplant.capture.control.liveness import Liveness
 from transplant.capture.control.rewriting import Desugaring, Interception, own_nodes
+from transplant.capture.control.source_text import lines_compiled_to
 
 _NEEDS_A_FRAME = {"locals", "vars", "eval", "exec"}
 _NOT_INTERPRETED = (ast.Yield, ast.YieldFrom, ast.Await, ast.Global)
@@ -71,12 +71,9 @@ def source_of(function: types.FunctionType) -> Source | None:
 
 @functools.lru_cache(1024)
 def _source_of(code: types.CodeType, file: str) -> Source | None:
-    found = [
-        pair
-        for pair in _definitions(tuple(linecache.getlines(file))).get(code.co_firstlineno, [])
-        if _is_of(code, pair[0])
-    ]
-    if not found or _NEEDS_A_FRAME.intersection(code.co_names):
+    lines = lines_compiled_to(code)
+    found = [pair for pair in _definitions(lines or ()).get(code.co_firstlineno, []) if _is_of(code, pair[0])]
+    if not found:
         return None
     definition, owner = copy.deepcopy(found[-1])
     body = (
@@ -93,6 +90,7 @@ def _source_of(code: types.CodeType, file: str) -> Source | None:
     )
     if (
         leaves_a_match
+        or any(isinstance(node, ast.Name) and node.id in _NEEDS_A_FRAME for node in own)
         or any(isinstance(node, _NOT_INTERPRETED) for node in own)
         or any(isinstance(node, ast.Nonlocal) for node in ast.walk(definition))
     ):

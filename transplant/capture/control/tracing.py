@@ -4,10 +4,11 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeGuard
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeGuard, cast
 from unittest import mock
 
 import sympy
@@ -16,77 +17,132 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from transplant._support import torch_private
+from transplant._support.patches import Patch, patched, patched_all
+from transplant._support.torch_private import memory_of
 from transplant._support.trees import as_list, leaves, per_axis
 from transplant.capture import places
-from transplant.capture.control import plain_python, rewriting
-from transplant.capture.control.builtins import Builtins, StandIn, is_dynamic, is_instance
-from transplant.capture.control.containers import CONTAINERS, HARMLESS_ON_A_RUN, Container
+from transplant.capture.attempt import Attempt, NeedsSeparatePaths, Outputs, SizeDependent, Tracer, UnlikeEdge, Way
+from transplant.capture.control import plain_python, rewriting, text
+from transplant.capture.control.aliases import AliasedWrite
+from transplant.capture.control.axes import TracedAxes
+from transplant.capture.control.builtins import Builtins, StandIn, is_dynamic, is_instance, plain_type
+from transplant.capture.control.containers import CONTAINERS, HARMLESS_ON_A_RUN, Container, DistinctItems
 from transplant.capture.control.explorer import Explorer
-from transplant.capture.control.facts import Span
-from transplant.capture.control.interpreter import Frame, Variables, truth_of
+from transplant.capture.control.floats import CarriedFloats, NeedsExactFloats, StateFloats
+from transplant.capture.control.handlers import CaughtFailures
+from transplant.capture.control.interpreter import Frame, Variables, is_interpreters, truth_of
 from transplant.capture.control.journal import Journal
-from transplant.capture.control.judge import Judge, expression_of
+from transplant.capture.control.judge import Judge
 from transplant.capture.control.numbers import SYMBOLIC
 from transplant.capture.control.runs import Run, has_run
 from transplant.capture.control.sequences import FIX_THE_LENGTH, Counted, as_numbers, counted
 from transplant.capture.control.signals import Refusal, Unmergeable
 from transplant.capture.control.source import Source, source_of
-from transplant.capture.control.unit import Exit, Piece, Unit, checked
+from transplant.capture.control.symbolic_numbers import SymbolicNumbers
+from transplant.capture.control.text import ComparedText
+from transplant.capture.control.unit import Exit, Piece, Result, Unit, checked
 from transplant.capture.fixed_values import Fixed, Untrained, fixed_value
 from transplant.capture.flat import Flat
 from transplant.capture.script_code import python_function
-from transplant.errors import UnsupportedError
+from transplant.capture.slices import axes_indexed_by
+from transplant.capture.tripwires import Tripwire
+from transplant.capture.writes import WriteLog
 
 _NOT_THE_MODELS = ("numpy", "sympy", "scipy", "typing_extensions")
+_TAKING_ANY_TEXT = (isinstance, type, getattr, hasattr, torch._assert)
 _RECURSION_LIMIT = 20_000  # each of the model's frames takes a dozen of ours
 
 
-class UnlikeEdge(UnsupportedError):
-    """Two sides cannot be merged, and one may be an edge case: a loop that never runs, or a `squeeze` of one item."""
+class Interpreter(Tracer):
+    """Traces every path of the model's Python code.
+
+    Args:
+        stored: Each traced tensor that no training changes, with the real one.
+        note: Hears each condition on sizes that holds for the example, and whether the model itself asks it.
+        notes: Gets the notes for the report.
+    """
+
+    def __init__(
+        self,
+        flat: Flat,
+        tensors: Sequence[Tensor],
+        axes: TracedAxes,
+        attempt: Attempt,
+        stored: Untrained,
+        note: Callable[[sympy.Basic, bool], None],
+        notes: list[str],
+    ) -> None:
+        self.flat, self.stored, self.notes = flat, stored, notes
+        self.judge = judge = Judge(tensors[0].fake_mode.shape_env, axes, lambda assumption: note(assumption, False))
+
+        def note_question(question: sympy.Basic) -> None:
+            note(question if question.xreplace(judge.example) is sympy.true else sympy.Not(question), True)
+
+        floats = CarriedFloats(in_float64=attempt.has_exact_floats)
+        leaves_out_edges = attempt.way is Way.USUAL_PATHS
+        self.explorer = Explorer(
+            flat.model, judge, Journal(judge), note_question, leaves_out_edges, attempt.kept_apart, floats
+        )
+        self.explorer.journal.numbers |= {length.node.expr: length for length in axes.lengths.values()}
+        self.state_floats = StateFloats(floats)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        # These are the tracer's own. Autograd would take each written view again, with sizes that nothing names.
+        for weight in self.flat.model.parameters():
+            weight.requires_grad = False
+        with contextlib.ExitStack() as stack:
+            if self.flat.carrier:
+                stack.enter_context(
+                    mock.patch.multiple(self.flat.carrier, traced_phase=None, on_numbers=self.state_floats.see)
+                )
+            stack.enter_context(_Hooks(self.explorer, self.stored).installed())
+            stack.enter_context(self.explorer.journal)
+            yield
+        for stretch in self.judge.stretches:
+            if not stretch.is_conditional:
+                stretch.facts = self.judge.facts
+        self.judge.is_tracing_again = True
+        self.notes += self.explorer.notes
+
+    def run(self, call: Callable[[], Outputs]) -> Outputs:
+        def returning() -> Result:
+            outputs = call()
+            self.explorer.journal.aliases.note_reads(map(memory_of, outputs.values()), self.explorer.journal.cursor)
+            return Exit.RETURN, outputs
+
+        try:
+            return cast(Outputs, Unit(self.explorer, Piece(returning, is_last_resort=True)).run()[1])
+        except AliasedWrite as refusal:
+            raise NeedsSeparatePaths(str(refusal), refusal.origin) from None
+        except Unmergeable as problem:
+            advice = "Make both sides give tensors of the same kind, or give the axis that decides a number."
+            message = str(Refusal(f"has two sides after which {problem.reason}", advice, problem.place))
+            error = UnlikeEdge(message) if self.explorer.has_edges else SizeDependent(message)
+            error.condition = problem.condition
+            raise error from None
+        except Refusal as refusal:
+            error = SizeDependent(str(refusal))
+            error.condition = refusal.condition
+            raise error from refusal.__cause__
+
+    def open_conditions(self) -> list[Tensor]:
+        units = [taker for taker in self.explorer.running if isinstance(taker, Unit)]
+        return [fork.condition for unit in units for fork in unit.forks]
+
+    def possibly_written(self) -> set[int]:
+        return set(self.explorer.journal.aliases.stale)
+
+    def finished(self, outputs: Outputs) -> tuple[Tensor, ...]:
+        exact = self.state_floats.finish()
+        if self.explorer.floats.need_float64:
+            raise NeedsExactFloats(exact)
+        first, *others = outputs.values()
+        return checked(first, self.explorer.checks), *others
 
 
-def trace_with_control(
-    flat: Flat,
-    tensors: Sequence[Tensor],
-    spans: Mapping[sympy.Symbol, Span],
-    stored: Untrained,
-    note: Callable[[sympy.Basic, bool], None],
-    leaves_out_edges: bool,
-) -> tuple[Tensor, ...]:
-    """`note` hears each condition on sizes that holds for the example, and whether the model itself asks it."""
-    judge = Judge(tensors[0].fake_mode.shape_env, lambda assumption: note(assumption, False))
-    judge.see_new_symbols()
-    judge.spans |= spans
-    lengths = [length for tensor in tensors for length in tensor.shape if isinstance(length, torch.SymInt)]
-    judge.example = {length.node.expr: sympy.Integer(length.node.hint) for length in lengths}
-
-    def note_question(question: sympy.Basic) -> None:
-        note(question if question.xreplace(judge.example) is sympy.true else sympy.Not(question), True)
-
-    # These are the tracer's own. Autograd would take each written view again, with sizes that nothing names.
-    for weight in flat.model.parameters():
-        weight.requires_grad = False
-    explorer = Explorer(flat.model, judge, Journal(judge), note_question, leaves_out_edges)
-    try:
-        with _Hooks(explorer, stored).installed(), explorer.journal:
-            piece = Piece(lambda: (Exit.RETURN, _outputs(flat, tensors)), is_last_resort=True)
-            first, *others = Unit(explorer, piece).run()[1].values()
-            results = checked(first, explorer.checks), *others
-    except Unmergeable as problem:
-        advice = "Make both sides give tensors of the same kind, or give the axis that decides a number."
-        raise (UnlikeEdge if explorer.has_edges else UnsupportedError)(
-            *Refusal(f"has two sides after which {problem.reason}", advice, problem.place).args
-        ) from None
-    except Refusal as refusal:
-        raise UnsupportedError(*refusal.args) from refusal.__cause__
-    for stretch in (stretch for stretch in judge.stretches if not stretch.is_conditional):
-        stretch.facts = judge.facts
-    judge.is_tracing_again = True
-    return results
-
-
-def _outputs(flat: Flat, tensors: Sequence[Tensor]) -> dict[object, Tensor]:
-    results = flat.traced_results(tensors)
+def traced_outputs(flat: Flat, tensors: Sequence[Tensor], log: WriteLog) -> Outputs:
+    results = flat.traced_results(tensors, log)
     if any(isinstance(thing, Run | Counted) for _, thing in results):
         raise Refusal("returns a list of dynamic length", "Stack its items, or give the axis a number.")
     return {path: thing for path, thing in results if isinstance(thing, Tensor)}
@@ -96,15 +152,24 @@ class _Hooks:
     def __init__(self, explorer: Explorer, stored: Untrained) -> None:
         self.explorer, self.journal, self.stored = explorer, explorer.journal, stored
         self.own_modules = set(map(id, explorer.model.modules()))
-        self.builtins = Builtins(self.call).table
+        self.failures = CaughtFailures(explorer)
+        self.numbers = SymbolicNumbers(explorer, self.failures)
+        self.builtins: dict[object, StandIn] = {
+            **Builtins(self.call).table,
+            **dict.fromkeys((set, frozenset), self.distinct),
+            **{function: functools.partial(self.attribute, function) for function in (getattr, hasattr)},
+            next: self.next_item,
+        }
         self.builtins_by_id = {id(function): stand_in for function, stand_in in self.builtins.items()}
         self.hooks = {
             rewriting.CALL: self.call,
-            rewriting.PART: lambda thing: Container(explorer, thing) if isinstance(thing, CONTAINERS) else thing,
+            rewriting.PART: self.container,
+            rewriting.OPERAND: self.operand,
+            rewriting.IS: _is,
             rewriting.EACH: self.each,
             rewriting.UNPACKED: self.unpacked,
         }
-        self.journal.settle = explorer.settle
+        self.journal.settle, self.journal.before_call = explorer.settle, self.before_call
         self.journal.stand_ins = {
             Tensor.__bool__: lambda tensor: explorer.ask(truth_of(tensor)),
             torch.is_nonzero: lambda tensor: explorer.ask(truth_of(tensor)),
@@ -114,7 +179,8 @@ class _Hooks:
             Tensor.__int__: lambda tensor: int(tensor.item()),
             Tensor.__float__: lambda tensor: float(tensor.item()),
             Tensor.__contains__: lambda tensor, thing: bool((tensor == thing).any()),
-            Tensor.__format__: lambda *_: "a tensor",
+            Tensor.__format__: self.numbers.format_tensor,
+            Tensor.__repr__: self.numbers.describe_tensor,
             **dict.fromkeys((torch.equal, Tensor.equal), lambda a, b: a.shape == b.shape and bool((a == b).all())),
             **dict.fromkeys((torch.allclose, Tensor.allclose), lambda *a, **k: bool(torch.isclose(*a, **k).all())),
             **{method: functools.partial(self.indexed, method) for method in (Tensor.__getitem__, Tensor.__setitem__)},
@@ -127,27 +193,50 @@ class _Hooks:
     def installed(self) -> Iterator[None]:
         modules = list(self.explorer.model.modules())
         owners = [*dict.fromkeys(kind for module in modules for kind in type(module).__mro__), *modules]
-        patches: list[tuple[object, str, object]] = [
-            (torch.SymBool, "__bool__", self.asking(torch.SymBool.__bool__, self.explorer.ask)),
-            (torch.SymFloat, "__bool__", lambda number: bool(number != 0)),
-            (torch.SymInt, "__hash__", lambda number: hash(number.node.expr)),
-            *(
-                (torch.SymInt, name, self.asking(torch.SymInt.__int__, self.explorer.number))
-                for name in ("__int__", "__index__")
-            ),
-            *((kind, "__format__", lambda number, form: str(number)) for kind in SYMBOLIC),
-            *(
-                (owner, "forward", self.forward(own))
-                for owner in owners
-                if _is_the_models(own := vars(owner).get("forward"))
-            ),
-        ]
-        with contextlib.ExitStack() as stack:
-            stack.callback(sys.setrecursionlimit, sys.getrecursionlimit())
-            sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
-            for owner, name, stand_in in patches:
-                stack.enter_context(mock.patch.object(owner, name, stand_in))
-            yield
+        patches: list[Patch] = self.numbers.patches()
+        for owner in owners:
+            if _is_the_models(own := vars(owner).get("forward")):
+                patches.append((owner, "forward", self.forward(own)))
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+        try:
+            with patched_all(patches), torch_private.divisions_by_a_zero_hint():
+                yield
+        finally:
+            sys.setrecursionlimit(limit)
+
+    def before_call(self, func: StandIn, args: Sequence[object], kwargs: dict[str, object]) -> None:
+        """Only the model's own calls can fail in a way that it catches, and not those that merge its branches."""
+        for frame in itertools.islice(
+            places.running_frames(), 2, None
+        ):  # The first two are this one and the journal's.
+            if places.is_users(frame.f_code.co_filename):
+                self.failures.before_call(func, args, kwargs)
+                return
+            if is_interpreters(frame) and not places.is_relay(frame.f_code):
+                return
+
+    def container(self, thing: object) -> object:
+        if isinstance(thing, CONTAINERS) and not isinstance(thing, Tripwire):
+            return Container(self.explorer, thing)
+        return self.operand(thing) if isinstance(thing, str) else thing
+
+    def operand(self, thing: object) -> object:
+        return ComparedText(self.explorer.texts, thing) if self.explorer.texts.are_in(thing) else thing
+
+    def next_item(self, iterator: object, *default: object) -> object:
+        self.explorer.check_consumable(iterator)
+        return NotImplemented
+
+    def distinct(self, items: Any = ()) -> object:
+        is_dynamic_list = isinstance(items, list | tuple) and is_dynamic(items)
+        return DistinctItems(items) if is_dynamic_list else NotImplemented
+
+    def attribute(self, look_up: StandIn, owner: object, name: str, *default: object) -> object:
+        texts = self.explorer.texts
+        if not texts.are_in(name):
+            return NotImplemented
+        return look_up(owner, next((own for own in dir(owner) if texts.equal(name, own)), name), *default)
 
     def forward(self, function: types.FunctionType) -> StandIn:
         @functools.wraps(function)
@@ -156,34 +245,36 @@ class _Hooks:
 
         return forward
 
-    def asking(self, exports_way: StandIn, ours: StandIn) -> StandIn:
-        """What PyTorch's own modules and operators ask about the inputs' sizes is no branch of the model's."""
-
-        def ask(number: object) -> object:
-            frame = sys._getframe(1)
-            while frame.f_back and frame.f_code.co_filename == torch.__file__:
-                frame = frame.f_back
-            file = frame.f_code.co_filename
-            is_ours = places.is_users(file) or frame.f_globals.get("__package__") == __package__
-            is_ours = is_ours or torch_private.is_from_values(expression_of(number))
-            answer = ours(number) if is_ours and not self.journal.is_busy else None
-            return exports_way(number) if answer is None else answer
-
-        return ask
-
     def call(self, function: Any) -> StandIn:
+        """What the model calls in place of a function."""
+        target = self.target_of(function)
+        if target is not function or isinstance(function, nn.Module) or not self.explorer.texts:
+            return target
+
+        @places.relay
+        def with_text_checked(*args: object, **kwargs: object) -> object:
+            self.explorer.texts.check_call(function, args, kwargs)
+            return target(*args, **kwargs)
+
+        return with_text_checked
+
+    def target_of(self, function: Any) -> StandIn:
         if self.journal.is_busy:
             return function  # type: ignore[no-any-return]
         owner, name = getattr(function, "__self__", None), getattr(function, "__name__", None)
         if isinstance(function, types.BuiltinMethodType | types.MethodType) and isinstance(owner, Tensor):
             unbound = getattr(Tensor, str(name), None)
             return functools.partial(self.call(unbound), owner) if id(unbound) in self.builtins_by_id else function
-        if isinstance(function, types.BuiltinMethodType) and isinstance(owner, dict) and name == "get":
-            return Container(self.explorer, owner).get
+        if (
+            isinstance(function, types.BuiltinMethodType)
+            and isinstance(owner, dict)
+            and name in ("get", "setdefault", "pop")
+        ):
+            return lambda key, *default: function(Container(self.explorer, owner).stored_key(key), *default)
         if isinstance(function, types.BuiltinMethodType) and isinstance(owner, list):
             return self.list_method(owner, function)
         if stand_in := self.builtins_by_id.get(id(function)):
-            return lambda *a, **k: function(*a, **k) if (got := stand_in(*a, **k)) is NotImplemented else got
+            return self.overridden(function, stand_in)
         if isinstance(function, types.MethodType):
             return functools.partial(self.call(function.__func__), owner)
         if type(function) is functools.partial:
@@ -195,9 +286,7 @@ class _Hooks:
         if _is_the_models(function) and (source := source_of(function)):
             return functools.partial(self.interpreted, function, source)
         if isinstance(function, types.BuiltinFunctionType) and str(function.__module__).startswith("torch"):
-            return lambda *args, **kwargs: function(
-                *map(_plain_flag, args), **{k: _plain_flag(v) for k, v in kwargs.items()}
-            )
+            return _with_plain_flags(function)
         if isinstance(function, nn.Module) and id(function) not in self.own_modules:
             return functools.partial(self.call_of_a_stranger, function)
         if isinstance(function, type):
@@ -206,12 +295,24 @@ class _Hooks:
             return functools.partial(self.call(own), function)
         return function  # type: ignore[no-any-return]
 
+    def overridden(self, function: StandIn, override: StandIn) -> StandIn:
+        @places.relay
+        def call(*args: object, **kwargs: object) -> object:
+            if function not in _TAKING_ANY_TEXT and self.explorer.texts.are_in(
+                [arg for arg in args if type(arg) is str]
+            ):
+                raise text.refusal()
+            result = override(*args, **kwargs)
+            return function(*args, **kwargs) if result is NotImplemented else result
+
+        return call
+
     def call_of_a_stranger(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
         """A module that is no part of the model: a global one, or one that `forward` makes."""
         with contextlib.ExitStack() as stack:
             for part in module.modules():
                 if id(part) not in self.own_modules and "forward" not in vars(part):
-                    stack.enter_context(mock.patch.object(part, "forward", self.call(part.forward)))
+                    stack.enter_context(patched(part, "forward", self.call(part.forward)))
             return module(*args, **kwargs)
 
     def interpreted(self, function: types.FunctionType, source: Source, /, *args: object, **kwargs: object) -> object:
@@ -221,12 +322,14 @@ class _Hooks:
         variables.update(binder(*args, **kwargs))
         return Frame(self.explorer, source, variables).result()
 
+    @places.relay
     def constructed(self, kind: Any, /, *args: object, **kwargs: object) -> object:
         if issubclass(kind, nn.Module) and kind.__module__.startswith("torch.") and is_dynamic(args, kwargs):
-            with mock.patch.object(sys.modules[kind.__module__], "isinstance", is_instance, create=True):
+            with patched(sys.modules[kind.__module__], "isinstance", is_instance):
                 return kind(*args, **kwargs)
         start, is_plain = kind.__init__, type(kind) is type and kind.__new__ is object.__new__
         if not (is_plain and _is_the_models(start)):
+            self.explorer.texts.check_call(kind, args, kwargs)
             return kind(*args, **kwargs)
         thing: object = object.__new__(kind)
         self.call(start)(thing, *args, **kwargs)
@@ -297,7 +400,11 @@ class _Hooks:
                 tensor = tensor.select(axis, part)
                 continue
             parts.append(part)
-            axis += tensor.ndim - axis - sum(map(_axes_of, given[place + 1 :])) if part is ... else _axes_of(part)
+            axis += (
+                tensor.ndim - axis - sum(map(axes_indexed_by, given[place + 1 :]))
+                if part is ...
+                else axes_indexed_by(part)
+            )
         return self.journal.natively(method)(
             tensor, tuple(parts) if isinstance(where, tuple) or not parts else parts[0], *value
         )
@@ -335,13 +442,24 @@ def _is_the_models(function: object) -> TypeGuard[types.FunctionType]:
     return places.is_users(inner.__code__.co_filename) or inner.__code__.co_filename == plain_python.__file__
 
 
+def _is(one: object, other: object) -> bool:
+    """Python's `is`. A bool is True or False itself, and so, in effect, is a small whole number."""
+    if not isinstance(one, SYMBOLIC) and not isinstance(other, SYMBOLIC):
+        return one is other
+    kinds = {plain_type(one), plain_type(other)}
+    if kinds == {bool}:
+        return bool(one) == bool(other)
+    return one is other or (kinds == {int} and bool(one == other))
+
+
+def _with_plain_flags(function: StandIn) -> StandIn:
+    @places.relay
+    def call(*args: object, **kwargs: object) -> object:
+        return function(*map(_plain_flag, args), **{name: _plain_flag(given) for name, given in kwargs.items()})
+
+    return call
+
+
 def _plain_flag(argument: object) -> object:
     """No operator takes a dynamic flag, such as `is_causal=length > 1`."""
     return bool(argument) if isinstance(argument, torch.SymBool) else argument
-
-
-def _axes_of(index: object) -> int:
-    """How many of a tensor's axes an index stands for."""
-    if isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8):
-        return int(index.ndim)
-    return int(index is not None and not isinstance(index, bool))

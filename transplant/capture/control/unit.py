@@ -1,6 +1,8 @@
 """Runs one piece of the model's code down every path, and merges what the paths leave behind."""
 
-import dis
+import functools
+import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -10,16 +12,25 @@ import sympy
 import torch
 from torch import Tensor
 
-from transplant._support.torch_private import GuardOnDataDependentSymNode, is_from_values, memory_of, module_calls
+from transplant._support.torch_private import (
+    GuardOnDataDependentSymNode,
+    is_from_values,
+    memory_of,
+    module_calls,
+    node_of,
+    traced_graph,
+)
 from transplant.capture import places
-from transplant.capture.control.facts import Facts
+from transplant.capture.control import text
+from transplant.capture.control.equivalence import Equivalence
+from transplant.capture.control.facts import Facts, negation
 from transplant.capture.control.heap import Comparison, Difference, Heap, State
 from transplant.capture.control.journal import Region
 from transplant.capture.control.judge import expression_of
 from transplant.capture.control.markers import FREE, OPERATORS
 from transplant.capture.control.numbers import as_tensor, dtype_of, shape_of
-from transplant.capture.control.runs import Run
-from transplant.capture.control.signals import Refusal, Rewind, Unmergeable
+from transplant.capture.control.runs import Run, has_run
+from transplant.capture.control.signals import Refusal, Rewind, Unmergeable, escape_if_ours
 from transplant.errors import TransplantError, first_line
 
 if TYPE_CHECKING:
@@ -73,6 +84,7 @@ class _Side:
     place: Place
     written: dict[int, Tensor]
     frozen: dict[int, Tensor]  # by id: copies of the tensors that undoing the writes has changed
+    stale: dict[int, str]
 
 
 @dataclass
@@ -83,6 +95,7 @@ class _Fork:
     before: Place
     is_older: Callable[[sympy.Basic], bool]
     condition: Tensor
+    stale: dict[int, str]  # the memory that had missed a write before the branch
     marks: list[Tensor] = field(default_factory=list)
     markers: list[int] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
@@ -98,7 +111,17 @@ class Unit:
         self.forks: list[_Fork] = []
         self.asked, self.paths = 0, 1
 
+    @places.machinery
     def run(self) -> Result:
+        try:
+            return self._all_paths()
+        except (Refusal, Unmergeable) as problem:
+            for fork in reversed(self.forks):
+                if problem.condition is None:
+                    problem.condition = self.judge.axes.named(self.judge.spelled_out(expression_of(fork.question)))
+            raise
+
+    def _all_paths(self) -> Result:
         ending = self._one_path()
         while self.forks:
             fork = self.forks[-1]
@@ -124,7 +147,17 @@ class Unit:
             if self.paths > MOST_PATHS:
                 raise Refusal(f"opens one of more than {MOST_PATHS} paths that never come together again", place=where)
             asked_at, before = self.journal.cursor, self.explorer.place
-            self.forks.append(_Fork(question, where, asked_at, before, self.explorer.symbols(), as_tensor(question)))
+            self.forks.append(
+                _Fork(
+                    question,
+                    where,
+                    asked_at,
+                    before,
+                    self.explorer.symbols(),
+                    as_tensor(question),
+                    dict(self.journal.aliases.stale),
+                )
+            )
             self._begin_side(self.forks[-1])
         fork = self.forks[self.asked]
         assert fork.resumes_at
@@ -144,6 +177,7 @@ class Unit:
     def _go_back(self) -> None:
         self.heap.restore()
         self.restore_calls()
+        self.journal.aliases.go_back(self.start)
         self.journal.cursor, self.explorer.place, self.asked = self.start, self.place, 0
 
     def _one_path(self) -> _Ending | Exception:
@@ -151,11 +185,13 @@ class Unit:
             try:
                 with self.explorer.inside(self):
                     exit, value = self.piece.run()
+                self.journal.aliases.check_copies()
                 return _Ending(exit, self.heap.state(value))
             except Rewind:
                 self.journal.is_busy = False
                 self._go_back()
             except Exception as problem:
+                escape_if_ours(problem)
                 if self.forks and isinstance(problem, _CANNOT_TRACE) and not _is_deliberate(problem):
                     place = places.of_error(problem)
                     complaint = f"cannot be traced on one side of {self.forks[-1].where}: {first_line(problem)}"
@@ -166,7 +202,7 @@ class Unit:
         fork.regions.append(Region(self.journal.cursor))
         self.explorer.open(fork.regions[-1])
         question = expression_of(fork.question)
-        self.journal.once(lambda: self.judge.assume(question if fork.first is None else sympy.Not(question)))
+        self.journal.once(lambda: self.judge.assume(question if fork.first is None else negation(question)))
         fork.markers.append(self.explorer.marker())
         fork.marks.append(OPERATORS.mark(fork.condition, fork.markers[-1]))
         fork.resumes_at = self.journal.cursor, self.explorer.place
@@ -176,11 +212,20 @@ class Unit:
         self.judge.stretches[fork.markers[-1]].facts = place.facts
         at_risk = ending.state.tensors() if region.saved and isinstance(ending, _Ending) else []
         frozen = {id(tensor): tensor.clone() for tensor in at_risk if memory_of(tensor) in region.saved}
-        return _Side(ending, place, self.explorer.close(region, fork.before), frozen)
+        aliases, first_start = self.journal.aliases, fork.regions[0].start
+        # A write on the second side does not reach what the first side has made.
+        stale = {
+            memory: origin
+            for memory, origin in aliases.stale.items()
+            if self.journal.is_older(memory, first_start) or not self.journal.is_older(memory, region.start)
+        }
+        written = self.explorer.close(region, fork.before)
+        aliases.stale = dict(fork.stale) if fork.first is None else fork.first.stale | stale
+        return _Side(ending, place, written, frozen, stale)
 
     def _joined(self, fork: _Fork, *sides: _Side) -> _Ending | Exception:
         errors = [side.ending for side in sides if isinstance(side.ending, Exception)]
-        if any(catches(error) for error in errors for catches in self.explorer.handlers):
+        if any(handler.catches(error) for error in errors for handler in self.explorer.handlers):
             raise Unmergeable("one side raises an error that the model catches")
         if not errors:
             return self._merged(fork, *sides)
@@ -195,52 +240,120 @@ class Unit:
 
     def _merged(self, fork: _Fork, first: _Side, second: _Side) -> _Ending:
         assert isinstance(first.ending, _Ending) and isinstance(second.ending, _Ending)
-        state, differences = self._compared(fork, first.ending, second.ending)
-        pairs = [(first.frozen.get(id(one), one), second.frozen.get(id(other), other)) for _, one, other in differences]
+        try:
+            states = self._live_states(fork, first.ending, second.ending)
+            comparison = Comparison(states[0], states[1], self.journal.once)
+            found = list(comparison)
+            if general := self._general_side(fork, first, second, found):
+                self._keep_only(fork, general, found)
+                return _Ending(first.ending.exit, states[general is second])
+            state, differences = self._without_tensors(fork, states[0], found)
+        except Unmergeable as problem:
+            problem.place = fork.where
+            raise
+        state = self._with_merged(fork, first, second, state, differences)
+        self._note_copies(fork, state, comparison)
+        return _Ending(first.ending.exit, State(state.contents, self.heap))
+
+    def _live_states(self, fork: _Fork, first: _Ending, second: _Ending) -> list[State]:
+        """The two states, without what no later code reads."""
+        if first.exit is not second.exit:
+            raise Unmergeable("only one side leaves the function or the loop")
+        if fork.where in self.explorer.kept_apart and not self.piece.is_last_resort:
+            raise Unmergeable("a later write has another effect on each side")
+        states = [first.state, second.state]
+        if self.piece.live is None:
+            self.heap.restore()
+            return [self.heap.state(state.value) for state in states]
+        dead = states[0].names_unlike(states[1]).difference(self.piece.live(first.exit))
+        return [state.without(dead) for state in states]
+
+    def _general_side(self, fork: _Fork, first: _Side, second: _Side, found: list[Difference]) -> _Side | None:
+        """A side that provably gives the other side's results too, where a size or a whole number chooses."""
+        has_effects = any(region.saved for region in fork.regions)
+        has_checks = bool(first.place.checks or second.place.checks)
+        is_about_integers = all(symbol.is_integer for symbol in expression_of(fork.question).free_symbols)
+        if has_effects or has_checks or not is_about_integers or any(isinstance(one, Run) for _, one, _ in found):
+            return None
+
+        def prove() -> int | None:
+            opening = node_of(fork.marks[0])
+            inner = set(itertools.takewhile(lambda node: node is not opening, reversed(traced_graph().nodes)))
+            pairs = [(one, other) for _, one, other in found]
+            for index, special in enumerate((second, first)):
+                proof = Equivalence(inner, functools.partial(self.judge.simplified, facts=special.place.facts))
+                ordered = [(pair[index], pair[1 - index]) for pair in pairs]
+                if all(self._may_replace(fork, *pair) and proof.holds(*pair) for pair in ordered):
+                    return index
+            return None
+
+        index = self.journal.once(prove)
+        return None if index is None else (first, second)[index]
+
+    def _may_replace(self, fork: _Fork, general: object, special: object) -> bool:
+        """A view of an older tensor cannot stand for a copy of it, since a later write would reach that tensor."""
+        if not isinstance(general, Tensor):
+            return True
+        memory = memory_of(general)
+        return memory == memory_of(special) or not self.journal.is_older(memory, fork.regions[0].start)
+
+    def _keep_only(self, fork: _Fork, general: _Side, found: list[Difference]) -> None:
+        pairs = [(one, other) for _, one, other in found if isinstance(one, Tensor)]
+        sides = [[pair[side] for pair in pairs] for side in (0, 1)]
+        kept, dropped = sides if general is fork.first else sides[::-1]
+        self.journal.note_merged(kept, [dropped], fork.regions[0].start, fork.where)
+        OPERATORS.mark(fork.condition, self.explorer.marker())
+
+    def _without_tensors(self, fork: _Fork, state: State, found: list[Difference]) -> tuple[State, list[Difference]]:
+        """The first state, with all that needs no tensor merged into it, and the differences that are left."""
+        differences = []
+        for difference in found:
+            path, one, other = difference
+            if isinstance(one, Run):
+                state = state.with_items(path, [one])
+            elif (truth := self._combined_truth(fork, one, other)) is not None:
+                state = state.put(path, truth)
+            elif not isinstance(one, Tensor) and not self.piece.is_last_resort and not _fits_a_tensor(one, other):
+                raise Unmergeable("float32 would round a number")
+            else:
+                differences.append(difference)
+        return state, differences
+
+    def _with_merged(
+        self, fork: _Fork, first: _Side, second: _Side, state: State, differences: list[Difference]
+    ) -> State:
+        """Emits the merge, and puts its results in the places of the differences."""
+        # Two variables that hold the same tensor on both sides also hold the same one afterwards.
+        distinct = {(id(one), id(other)): (one, other) for _, one, other in differences if isinstance(one, Tensor)}
+        numbers = [difference for difference in differences if not isinstance(difference.one, Tensor)]
+        pairs = [(first.frozen.get(id(a), a), second.frozen.get(id(b), b)) for a, b in distinct.values()]
+        pairs += [(one, other) for _, one, other in numbers]
         saved = fork.regions[0].saved | fork.regions[1].saved
         pairs += [(first.written.get(memory, old), second.written.get(memory, old)) for memory, old in saved.items()]
         if has_checks := bool(first.place.checks or second.place.checks):
             pairs.append((checked(as_tensor(True), first.place.checks), checked(as_tensor(True), second.place.checks)))
-        results = self._chosen(fork, pairs, first.place.facts, second.place.facts)
-        for (path, one, other), result in zip(differences, results, strict=False):
+        results = iter(self._chosen(fork, pairs, first.place.facts, second.place.facts))
+        tensors = dict(zip(distinct, results, strict=False))
+        sides = [[pair[side] for pair in distinct.values()] for side in (0, 1)]
+        self.journal.note_merged(list(tensors.values()), sides, fork.regions[0].start, fork.where)
+        for path, one, other in differences:
             if isinstance(one, Tensor):
-                for original in (one, other):
-                    self.journal.note_twins(result, original, fork.regions[0])
+                state = state.put(path, tensors[id(one), id(other)])
             else:
-                result = self._number(result, (one, first.place.facts), (other, second.place.facts))
-            state = state.put(path, result)
-        self.explorer.write(dict(zip(saved, results[len(differences) :], strict=False)))
+                number = self._number(next(results), (one, first.place.facts), (other, second.place.facts))
+                state = state.put(path, number)
+        self.explorer.write(dict(zip(saved, results, strict=False)))
         if has_checks:
-            self.explorer.require(results[-1], "A check inside a branch has failed.")
-        return _Ending(first.ending.exit, State(state.contents, self.heap))
+            self.explorer.require(next(results), "A check inside a branch has failed.")
+        return state
 
-    def _compared(self, fork: _Fork, first: _Ending, second: _Ending) -> tuple[State, list[Difference]]:
-        """The first state, with all that needs no tensor merged into it, and the differences that are left."""
-        if first.exit is not second.exit:
-            raise Unmergeable("only one side leaves the function or the loop")
-        states = [first.state, second.state]
-        if self.piece.live is None:
-            self.heap.restore()
-            states = [self.heap.state(state.value) for state in states]
-        else:
-            dead = states[0].names_unlike(states[1]).difference(self.piece.live(first.exit))
-            states = [state.without(dead) for state in states]
-        state, differences = states[0], []
-        try:
-            for difference in Comparison(states[0], states[1], self.journal.once):
-                path, one, other = difference
-                if isinstance(one, Run):
-                    state = state.with_items(path, [one])
-                elif (truth := self._combined_truth(fork, one, other)) is not None:
-                    state = state.put(path, truth)
-                elif not isinstance(one, Tensor) and not self.piece.is_last_resort and not _fits_a_tensor(one, other):
-                    raise Unmergeable("float32 would round a number")
-                else:
-                    differences.append(difference)
-        except Unmergeable as problem:
-            problem.place = fork.where
-            raise
-        return state, differences
+    def _note_copies(self, fork: _Fork, state: State, comparison: Comparison) -> None:
+        """One list, dict or object now stands for two. That matters where the model can reach one in another way."""
+        counts = Counter(id(thing) for _, *pair in comparison.mutable for thing in pair)
+        for path, *pair in comparison.mutable:
+            shared = [thing for thing in pair if self.heap.holds(thing) or counts[id(thing)] > 1]
+            if shared and not any(has_run(thing) for thing in pair) and self.piece.live is not None:
+                self.journal.aliases.note_copy([state.get(path), *shared], fork.where, self.journal.cursor)
 
     def _combined_truth(self, fork: _Fork, one: Any, other: Any) -> object:
         """As an expression, so that `a and b` later still tells that both hold. A float may be NaN, and defy that."""
@@ -270,12 +383,16 @@ class Unit:
         sizes = self.journal.once(
             lambda: [length(*both) for pair in pairs for both in zip(*map(shape_of, pair), strict=True)]
         )
-        then, other = ([as_tensor(pair[side], dtype_of(*pair)) for pair in pairs] for side in (0, 1))
+        then, other = (
+            [as_tensor(pair[side], self.explorer.floats.dtype_for(*pair)) for pair in pairs] for side in (0, 1)
+        )
         markers = [*fork.markers, self.explorer.marker()]
         return list(OPERATORS.merge(fork.condition, fork.marks, then, other, sizes, markers))
 
     def _number(self, merged: Tensor, *sides: tuple[Any, Facts]) -> object:
         number = self.journal.natively(Tensor.item)(merged)
+        if isinstance(number, torch.SymFloat):
+            self.explorer.floats.note_carried(number, *(own for own, _ in sides))
         if isinstance(number, torch.SymInt):
             symbol, choices = number.node.expr, self.explorer.choices
             parts = [(expression_of(own), facts) for own, facts in sides]
@@ -297,16 +414,12 @@ def _fits_a_tensor(*numbers: object) -> bool:
 
 
 def _is_deliberate(problem: Exception) -> bool:
-    last = problem.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    assert last
-    code = last.tb_frame.f_code
-    return code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"] and places.is_users(code.co_filename)
+    code = places.raising_code(problem)
+    return code is not None and places.is_users(code.co_filename)
 
 
 def _message(problem: Exception, fork: _Fork) -> str:
     where = places.without_folder(fork.where)
-    text = first_line(problem)[:200]
-    told = "" if text == type(problem).__name__ else f": {text}"
+    reason = text.readable(first_line(problem))[:200]
+    told = "" if reason == type(problem).__name__ else f": {reason}"
     return f"PyTorch raises {type(problem).__name__} for these inputs{where and f', at {where}'}{told}"

@@ -1,0 +1,172 @@
+"""Traces a model in one pass, as torch.export does, and stops as soon as its Python code could take another path.
+
+Most models never look at a dynamic size or at a tensor's values from Python. For them, the one path that export
+records is the whole model, and no interpreter is needed. This module makes sure of that, instead of assuming it.
+"""
+
+import builtins
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import sympy
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from transplant._support.patches import Patch, patched_all
+from transplant._support.torch_private import is_from_values
+from transplant._support.trees import leaves
+from transplant.capture import places
+from transplant.capture.attempt import NeedsInterpreter, Outputs, Tracer
+from transplant.capture.control import bytecode, handlers, text
+from transplant.capture.control.axes import TracedAxes
+from transplant.capture.control.facts import span_from
+from transplant.capture.control.judge import expression_of
+from transplant.capture.control.numbers import SYMBOLIC
+from transplant.capture.control.symbolic_numbers import DIVISIONS, REFLECTED_DIVISIONS
+from transplant.capture.flat import Flat
+from transplant.registry.values import Arguments
+
+Method = Callable[..., Any]
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+_CONVERSIONS = ("__int__", "__index__", "__float__", "__hash__")
+
+
+class _Stop(BaseException):
+    """Unwinds the model. No `except Exception` of the model's may swallow it."""
+
+
+class StraightLine(Tracer, TorchFunctionMode):
+    def __init__(self, flat: Flat, axes: TracedAxes, environment: Any) -> None:
+        super().__init__()
+        self.flat, self.axes, self.environment = flat, axes, environment
+        self.stopped: NeedsInterpreter | None = None
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Raises `NeedsInterpreter` if the model's code could take another path."""
+        try:
+            with contextlib.suppress(_Stop), patched_all(self._patches()), self:
+                yield
+        finally:
+            if self.stopped:  # Native code may have swallowed the signal, or replaced it with another error.
+                raise self.stopped from None
+
+    def run(self, call: Callable[[], Outputs]) -> Outputs:
+        return call()
+
+    def _stop(self, reason: str, condition: sympy.Basic | None = None) -> NoReturn:
+        self.stopped = self.stopped or NeedsInterpreter(reason, places.here(), condition)
+        raise _Stop
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
+    ) -> object:
+        frames = [frame for frame in places.running_frames() if places.is_users(frame.f_code.co_filename)]
+        if frames and self.axes.lengths and bytecode.tests_identity_of_numbers(frames[0].f_code):
+            self._stop("tests the identity or the type of a number")
+        if getattr(func, "__name__", "") != "__get__" and any(map(bytecode.swallows_input_errors, frames)):
+            self._stop("catches the errors of an operator")
+        if func in (Tensor.__format__, Tensor.__repr__):
+            frame = places.formatting_frame()
+            if frame and not bytecode.builds_a_message(frame.f_code, frame.f_lasti):
+                self._stop("turns a tensor into text")
+            return text.UNKNOWN
+        return func(*args, **kwargs or {})
+
+    def _patches(self) -> list[Patch]:
+        generator_context = type(contextlib.contextmanager(lambda: iter(()))())
+        found: list[Patch] = [
+            (contextlib.suppress, "__enter__", self._entering(contextlib.suppress.__enter__, lambda context: True)),
+            (generator_context, "__enter__", self._entering(generator_context.__enter__, handlers.may_suppress)),
+            (builtins, "max", self._choosing(builtins.max)),
+            (builtins, "min", self._choosing(builtins.min)),
+        ]
+        for kind in (holder.owner for holder in self.flat.loan.holders if isinstance(holder.owner, type)):
+            if hasattr(kind, "__enter__") and handlers.exit_may_suppress(vars(kind).get("__exit__")):
+                found.append((kind, "__enter__", self._entering(kind.__enter__, lambda context: True)))
+        found += [(kind, "__bool__", self._converting(kind.__bool__)) for kind in (torch.SymBool, torch.SymFloat)]
+        wrappers = {
+            _COMPARISONS: self._comparing,
+            _CONVERSIONS: self._converting,
+            ("__repr__", "__format__"): self._formatting,
+            (*DIVISIONS, *REFLECTED_DIVISIONS): self._dividing,
+        }
+        for kind in SYMBOLIC:
+            for names, wrap in wrappers.items():
+                methods = {name: inspect.getattr_static(kind, name, None) for name in names}
+                found += [(kind, name, wrap(method)) for name, method in methods.items() if method]
+        return found
+
+    def _comparing(self, compare: Method) -> Method:
+        @places.relay
+        def method(number: object, other: object) -> object:
+            result = compare(number, other)
+            if result is NotImplemented or not places.is_called_by_user():
+                return result
+            if isinstance(number, torch.SymFloat) and is_from_values(number.node.expr):
+                self._stop("compares a value of a tensor")  # It may be NaN, which sympy's reasoning ignores.
+            condition, ranges = expression_of(result), self.environment.var_to_range
+            spans = {symbol: span_from(ranges[symbol]) for symbol in condition.free_symbols if is_from_values(symbol)}
+            answer = self.axes.decide(condition, (), spans | self.axes.spans)
+            if answer is None:
+                self._stop("has a condition that depends on the inputs", self.axes.named(condition))
+            return answer
+
+        return method
+
+    def _converting(self, convert: Method) -> Method:
+        @places.relay
+        def method(number: object) -> object:
+            if expression_of(number).free_symbols and places.is_called_by_user():
+                self._stop("needs a plain number, and gets one that depends on the inputs")
+            return convert(number)
+
+        return method
+
+    def _formatting(self, format_number: Method) -> Method:
+        @places.relay
+        def method(number: object, *form: str) -> object:
+            frame = places.caller()
+            if not places.is_users(frame.f_code.co_filename):
+                return format_number(number, *form)
+            if not bytecode.builds_a_message(frame.f_code, frame.f_lasti):
+                self._stop("turns a number that depends on the inputs into text")
+            return text.UNKNOWN
+
+        return method
+
+    def _dividing(self, divide: Method) -> Method:
+        @places.relay
+        def method(number: object, other: object) -> object:
+            if places.is_called_by_user() and handlers.is_inside_a_native_handler():
+                self._stop("catches the errors of a division")
+            return divide(number, other)
+
+        return method
+
+    def _choosing(self, extreme: Method) -> Method:
+        """Export's own `max` and `min` treat NaN otherwise than Python's."""
+
+        @places.relay
+        def choose(*args: Any, **kwargs: object) -> object:
+            if places.is_called_by_user():
+                if len(args) == 1 and isinstance(args[0], Iterator):
+                    args = (list(args[0]),)
+                floats = (number for number in leaves(args, torch.SymFloat) if is_from_values(number.node.expr))
+                if any(True for _ in floats) or any(x.is_floating_point() for x in leaves(args, Tensor)):
+                    self._stop("takes the maximum or the minimum of a tensor's values")
+            return extreme(*args, **kwargs)
+
+        return choose
+
+    def _entering(self, enter: Method, may_suppress: Callable[[object], bool]) -> Method:
+        @places.relay
+        def method(context: object) -> object:
+            if places.is_called_by_user() and may_suppress(context):
+                self._stop("suppresses errors")
+            return enter(context)
+
+        return method

@@ -1,0 +1,114 @@
+"""Records what a traced call writes into the model, on any of its paths.
+
+A real run shows only the writes that its inputs cause. A write on every 50th call, or after a loud frame, shows here.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from transplant._support.torch_private import memory_of
+from transplant._support.trees import leaves
+from transplant.capture.carrier import MISSING
+from transplant.capture.holders import ArrayContents, Contents, Holder, Items, Reach, Snapshot
+from transplant.capture.other_draws import GENERATORS, state_of, unsupported_draw
+from transplant.registry.values import Arguments
+
+_SIGNS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_WRITING_METHODS = {"__setitem__", *(f"__i{sign}__" for sign in _SIGNS)}
+_HARMLESS = ("requires_grad_", "detach_", "share_memory_")
+
+
+def written_by_call(func: Callable[..., object], args: Sequence[object], kwargs: Arguments) -> Iterator[Tensor]:
+    """The tensors that a call of one of PyTorch's functions writes in place."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    is_in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
+    if is_in_place or name in _WRITING_METHODS or kwargs.get("inplace"):
+        yield from leaves([*args, *kwargs.values()][0], Tensor)
+    yield from leaves(kwargs.get("out"), Tensor)
+
+
+@dataclass(frozen=True)
+class Write:
+    """What one path leaves in one place of the model.
+
+    Attributes:
+        path: The name of the place, such as "encoder.peak".
+        key: The place within the holder. None stands for all of a list, a deque, a set or an array.
+        conditions: Those of the branches that the path is still inside when the call ends.
+    """
+
+    path: str
+    holder: Holder
+    key: object
+    before: object
+    after: object
+    conditions: tuple[Tensor, ...]
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.before is self.after
+
+
+class WriteLog:
+    def __init__(self, open_conditions: Callable[[], list[Tensor]], possibly_written: Callable[[], set[int]]) -> None:
+        self.open_conditions, self.possibly_written = open_conditions, possibly_written
+        self.writes: list[Write] = []
+        self.watch = _InPlaceWatch()
+
+    @contextlib.contextmanager
+    def recording(self, model: object) -> Iterator[None]:
+        """Compares the model after the block with the model before it. A path that raises leaves nothing."""
+        reach = Reach(model)
+        snapshot = Snapshot([*reach.holders, *ArrayContents.of(reach)])
+        generators = [(generator, state_of(generator)) for generator in reach.instances(GENERATORS)]
+        yield
+        for generator, state in generators:
+            if state_of(generator) != state:
+                raise unsupported_draw(f"a {type(generator).__name__} of its own")
+        conditions = tuple(self.open_conditions())
+        for holder in snapshot.changed():
+            self.writes += _differences(holder, snapshot.contents[holder], conditions)
+        written = self.watch.memories | self.possibly_written()
+        for holder, contents in snapshot.contents.items():
+            for key, thing in contents.items():
+                if any(memory_of(tensor) in written for tensor in _held_tensors(thing)):
+                    self.writes.append(Write(holder.path_of(key), holder, key, thing, thing, conditions))
+
+
+def _held_tensors(thing: object) -> Iterator[Tensor]:
+    """A tuple is no holder, so its tensors count as those of the place that holds it."""
+    if isinstance(thing, Tensor):
+        yield thing
+    elif type(thing) is tuple:
+        for item in thing:
+            yield from _held_tensors(item)
+
+
+def _differences(holder: Holder, before: Contents, conditions: tuple[Tensor, ...]) -> Iterator[Write]:
+    after = holder.read()
+    if isinstance(holder, ArrayContents) or (isinstance(holder, Items) and len(before) != len(after)):
+        yield Write(holder.path, holder, None, before, after, conditions)
+        return
+    for key in {**before, **after}:
+        old, new = before.get(key, MISSING), after.get(key, MISSING)
+        is_same_value = type(old) is type(new) and isinstance(old, int | float | str) and old == new
+        if old is not new and not is_same_value:
+            yield Write(holder.path_of(key), holder, key, old, new, conditions)
+
+
+class _InPlaceWatch(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.memories: set[int] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        sets_data = getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__set__"
+        self.memories.update(map(memory_of, args[:1] if sets_data else written_by_call(func, args, kwargs)))
+        return func(*args, **kwargs)
