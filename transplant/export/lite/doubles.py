@@ -58,6 +58,23 @@ def _widened(number: Tensor) -> Double:
     return _rounded(size * tf.cast(tf.sign(number), tf.int64), tf.maximum(exponent, 1) - 150)
 
 
+def _unpacked(number: Tensor) -> Double:
+    """A finite float64, from its bits."""
+    bits = tf.bitcast(number, tf.int64)
+    is_negative = tf.cast(bits < 0, tf.int64)
+    bits = bits + is_negative * 2**62 + is_negative * 2**62  # This clears the sign bit.
+    exponent, fraction = bits // 2**52, bits % 2**52
+    size = fraction + 2**52 * tf.minimum(exponent, 1)
+    return _rounded(size * (1 - 2 * is_negative), tf.maximum(exponent, 1) - 1075)
+
+
+def packed(x: Double) -> Tensor:
+    """The float64 with this value, which is zero or a normal number."""
+    bits = (tf.abs(x.mantissa) + (x.exponent + 1074) * 2**52) * tf.abs(tf.sign(x.mantissa))
+    is_negative = tf.cast(x.mantissa < 0, tf.int64)
+    return tf.bitcast(bits - is_negative * 2**62 - is_negative * 2**62, tf.float64)
+
+
 def _sum(x: Double, y: Double) -> Double:
     exponent = tf.maximum(x.exponent, y.exponent)
     terms = [(term.mantissa * 256, _unit(exponent - term.exponent)) for term in (x, y)]
@@ -121,15 +138,28 @@ _STEPS: dict[str, Callable[..., Double]] = {
     "Minimum": lambda x, y: _chosen(_is_less(x, y), x, y),
     "SelectV2": _chosen,
 }
+_PASSING_ON = {"Identity": 0, "StopGradient": 0, "Reshape": 0, "EnsureShape": 0, "Cast": 0, "Fill": 1}  # by which input
+COMPARISONS = ("Less", "LessEqual", "Greater", "GreaterEqual")
 
 
-class _NoSize(Exception):
-    """The number comes from something else than whole numbers and constants."""
+class NotEmulated(Exception):
+    """The number comes from something else than whole numbers, constants and carried numbers."""
 
 
-def _read(value: Value, known: dict[Value, Double], is_rounded: bool = False) -> Double:
+def is_carried(value: Value) -> bool:
+    """Whether it is a float64 scalar that comes from the state, a loop or a branch."""
+    is_given = not value.is_constant and (value.node is None or bool(value.node.bodies) or value.op == "Bitcast")
+    return is_given and value.dtype == "float64" and value.shape == ()
+
+
+def read(value: Value, known: dict[Value, Double], is_rounded: bool = False) -> Double:
+    """Emits the integer operators that compute a float64 scalar. `known` holds the values that are done."""
+    if is_carried(value):
+        return known[value] if value in known else known.setdefault(value, _unpacked(tensor_of(value)))
+    if value.op in _PASSING_ON and value.node.inputs[_PASSING_ON[value.op]].dtype == "float64":
+        return read(value.node.inputs[_PASSING_ON[value.op]], known, is_rounded)
     if value.shape != () or not (value.node or (value.is_constant and np.isfinite(value.array))):
-        raise _NoSize
+        raise NotEmulated
     if value.is_constant:
         fraction, exponent = math.frexp(value.array)
         return Double(
@@ -138,28 +168,33 @@ def _read(value: Value, known: dict[Value, Double], is_rounded: bool = False) ->
         )
     node = value.node
     if node.op == "Pow" and is_rounded and node.inputs[1].array == 0.5 and node.inputs[0].op == "Cast":
-        return _rough_root(_read(node.inputs[0], known))
+        return _rough_root(read(node.inputs[0], known))
     if value not in known:
         if node.op == "Cast" and node.inputs[0].dtype in ("int32", "int64"):
             known[value] = _rounded(tf.cast(tensor_of(node.inputs[0]), tf.int64), 0)
         elif node.op == "Cast" and node.inputs[0].dtype == "float32":
             known[value] = _widened(tensor_of(node.inputs[0]))
         elif node.op in _ROUNDINGS:
-            known[value] = _rounded(_ROUNDINGS[node.op](_read(node.inputs[0], known, is_rounded=True)), 0)
+            known[value] = _rounded(_ROUNDINGS[node.op](read(node.inputs[0], known, is_rounded=True)), 0)
         elif node.op in _STEPS:
             known[value] = _STEPS[node.op](
-                *(_read(x, known) if x.dtype == "float64" else _test(x, known) for x in node.inputs)
+                *(read(x, known) if x.dtype == "float64" else truth_of(x, known) for x in node.inputs)
             )
         else:
-            raise _NoSize
+            raise NotEmulated
     return known[value]
 
 
-def _test(condition: Value, known: dict[Value, Double]) -> Tensor:
-    if condition.op != "Less" or condition.node.inputs[0].dtype != "float64":
+def truth_of(condition: Value, known: dict[Value, Double]) -> Tensor:
+    if condition.op not in COMPARISONS or condition.node.inputs[0].dtype != "float64":
         return tensor_of(condition)
-    x, y = condition.node.inputs
-    return _is_less(_read(x, known, is_rounded=y.array == 0), _read(y, known))
+    x, y = condition.node.inputs[:: 1 if condition.op in ("Less", "GreaterEqual") else -1]
+    is_less = _is_less(read(x, known, is_rounded=y.array == 0), read(y, known))
+    truth = tf.logical_not(is_less) if condition.op.endswith("Equal") else is_less
+    for value in known:
+        if value.op == "Cast" and (single := value.node.inputs[0]).dtype == "float32":
+            truth &= tf.equal(tensor_of(single), tensor_of(single))  # Every comparison with NaN is false.
+    return truth
 
 
 @DOUBLES.on("Cast")
@@ -167,8 +202,8 @@ def size_in_integers(node: Node) -> Replacement:
     if node.inputs[0].dtype != "float64" or node.output.dtype not in ("int32", "int64", "float32"):
         return None
     try:
-        size = _read(node.inputs[0], {})
-    except _NoSize:
+        size = read(node.inputs[0], {})
+    except NotEmulated:
         return None
     if node.output.dtype == "float32":  # such as the step of a resize by a dynamic factor
         fraction = tf.cast(size.mantissa, tf.float32) * 2.0**-52

@@ -1,0 +1,55 @@
+"""Computes exactly with the float64 scalars that a loop, a branch or the state carries, such as `t` in `t += 0.1`.
+
+    Less(AddV2(t, 0.1), 1.0)     ->     integer arithmetic on Bitcast(t, int64)
+
+TFLite can hold a float64 tensor and pass it on, but has no arithmetic for it. So the bits are unpacked, each step is
+done as in `doubles.py`, and a result that is carried on is packed again. This runs before the pass that would do these
+steps in float32.
+"""
+
+import contextlib
+
+from transplant.export.ir.graph import Graph, Value
+from transplant.export.ir.passes import Pass
+from transplant.export.ir.tracing import tracer, value_of
+from transplant.export.lite import doubles
+
+
+def _compute_exactly(graph: Graph) -> None:
+    nodes = graph.nodes()
+    for body in (body for node in nodes for body in node.bodies):
+        _compute_exactly(body)
+    replaced: dict[Value, Value] = {}
+
+    def handed_on(value: Value) -> Value:
+        """A value that leaves the graph, or enters a loop or a branch."""
+        value = replaced.get(value, value)
+        if value.dtype != "float64" or value.shape != () or value.is_constant or doubles.is_carried(value):
+            return value
+        if any(source.op == "Cast" and source.node.inputs[0].dtype == "float32" for source in _sources(value)):
+            return value  # It is only as exact as the float32 tensor that it comes from.
+        tracer().layer = value.node.layer
+        with contextlib.suppress(doubles.NotEmulated):
+            return value_of(doubles.packed(doubles.read(value, {})))
+        return value
+
+    for node in nodes:
+        node.inputs = [handed_on(value) if node.bodies else replaced.get(value, value) for value in node.inputs]
+        is_wide = node.op in doubles.COMPARISONS and node.inputs[0].dtype == "float64"
+        if is_wide and any(doubles.is_carried(source) for value in node.inputs for source in _sources(value)):
+            tracer().layer = node.layer
+            with contextlib.suppress(doubles.NotEmulated):
+                replaced[node.output] = value_of(doubles.truth_of(node.output, {}))
+    graph.outputs = list(map(handed_on, graph.outputs))
+
+
+def _sources(value: Value) -> list[Value]:
+    """The value, and all float64 values that it is computed from."""
+    found = [value]
+    for own in found:  # The list grows.
+        if own.node and not doubles.is_carried(own):
+            found += [source for source in own.node.inputs if source.dtype == "float64" and source not in found]
+    return found
+
+
+CARRIED_DOUBLES = Pass("carried doubles", "AddV2(t, 0.1) in float64 -> int64 arithmetic on its bits", _compute_exactly)
