@@ -1,7 +1,6 @@
 """From a path to a `Checkpoint`."""
 
 import pickle
-import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
+from transplant._support.patches import warnings_ignored
 from transplant._support.state_dict_private import VERSIONS_ATTRIBUTE, Versions
 from transplant.checkpoints import exported, torch_files
 from transplant.checkpoints.archive import Archive
@@ -128,7 +128,7 @@ def read_script(path: Path, trust_pickle: bool) -> torch.nn.Module | None:
             for name in archive.members:  # torch.jit.load verifies no checksum
                 archive.record(name)
             try:
-                with warnings.catch_warnings(action="ignore"):
+                with warnings_ignored():
                     return torch.jit.load(str(copy), map_location="cpu")
             except (RuntimeError, ValueError) as problem:
                 raise Refusal(
@@ -183,7 +183,7 @@ def _load_copy(path: Path, kind: Format, trust_pickle: bool) -> object:
 
 def _unpickle(path: Path, kind: Format, mappable: bool = False) -> object:
     try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        with path.open("rb") as file, warnings_ignored():
             if kind is Format.PICKLE:
                 return pickle.load(file)
             by_name = mappable and path.suffix != ".safetensors"  # given a name, torch.load goes by its suffix

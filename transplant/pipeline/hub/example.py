@@ -4,12 +4,12 @@ import contextlib
 import functools
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
 
+from transplant._support.patches import warnings_ignored
 from transplant.capture.loan import Loan
 from transplant.errors import CheckpointError, InternalError, UnsupportedError, first_line
 from transplant.parity.plan import Evidence, Plan
@@ -87,7 +87,7 @@ def found_example(source: Pretrained, call: Callable[..., object], without: str 
             name: Given(x.to(dtype) if x.is_floating_point() else x, axes) for name, (x, axes) in candidate.items()
         }
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            with torch.no_grad(), warnings_ignored():
                 call(**tensors_of(inputs))
             return inputs
         except Exception as problem:
