@@ -108,6 +108,11 @@ def einsum(ctx: Context, equation: str, operands: list[Value]) -> Value:
     }
     stored_terms, stored = [], []
     for term, operand in zip(terms, operands, strict=True):
+        # TensorFlow's einsum would add these up in float32, however long they are.
+        own = [axis for axis, letter in enumerate(term) if "".join([*terms, result]).count(letter) == 1]
+        if own and operand.dtype == "float32":
+            operand = ctx.call("sum", operand, own)
+            term = "".join(letter for axis, letter in enumerate(term) if axis not in own)
         # TensorFlow does not broadcast a named axis, and the order of the letters is free.
         order = [axis for axis in operand.order if operand.shape[axis] != 1 or term[axis] not in wide]
         stored_terms.append("".join(term[axis] for axis in order))

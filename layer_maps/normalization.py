@@ -29,6 +29,7 @@ from transplant.registry.values import Kind
 
 _BIASED_VARIANCE = "Keras' batch norm updates its running variance with the batch's biased one, not the unbiased"
 _FROZEN_NORM = "these norms use their running statistics, and leave them as they are"
+_MAX_STOCK_GROUP = 2**12  # numbers in a group; Keras' layer adds them one after the other, and is then 5e-6 off
 
 
 def _channels(shapes: Shapes, given: Arguments) -> int:
@@ -180,10 +181,10 @@ def group_norm(
         if axis > 1
         else [batch, num_groups, rest * (channels // num_groups)]
     )
-    if axis > 1 and is_static(x.shape[1:]) and ctx.owns(weight, bias):
-        result = ctx.layer(
-            ctx.layers.GroupNormalization, x, groups=num_groups, epsilon=eps, **_stock_affine(weight, bias)
-        )
+    if axis > 1 and is_static(channels) and ctx.owns(weight, bias):
+        is_small = is_static(rest) and rest * channels // num_groups <= _MAX_STOCK_GROUP
+        kind = ctx.layers.GroupNormalization if is_small else ctx.custom.GroupNorm
+        result = ctx.layer(kind, x, groups=num_groups, epsilon=eps, **_stock_affine(weight, bias))
     else:
         template = "reshape(standardize(reshape(x, grouped), axes, eps), dims(x))"
         given = {"grouped": grouped, "axes": [1, 3] if axis > 1 else [2], "eps": eps, "weight": weight, "bias": bias}

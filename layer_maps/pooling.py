@@ -1,5 +1,6 @@
 """Pooling and unpooling."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ from transplant.mappings import (
 
 OutputSize = Length | list[Length | None]
 WINDOW = {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}
+_MAX_FLOAT32_PIXELS = 2**14  # TensorFlow adds them one after the other, and is then 2e-5 off
 
 
 def _has_indices(arguments: Arguments) -> bool:
@@ -75,8 +77,19 @@ def _has_stock_average(x: Value) -> bool:
     return x.rank < 5
 
 
+def global_average(ctx: Context, x: Value, keepdims: bool) -> Value:
+    """Keras' stock layer. It averages in float64 where the image may be too large for a float32 sum."""
+    layer, pixels = getattr(ctx.layers, f"GlobalAveragePooling{x.rank - 2}D"), math.prod(x.shape[1:-1])
+    if x.dtype != "float32" or (is_static(pixels) and pixels <= _MAX_FLOAT32_PIXELS):
+        return ctx.layer(layer, x, keepdims=keepdims)
+    average = ctx.layer(layer, x, role="float64", keepdims=keepdims, dtype="float64")
+    return ctx.layer(ctx.layers.Identity, average, dtype="float32")
+
+
 def _global(ctx: Context, kind: str, x: Value) -> Value:
-    return ctx.layer(getattr(ctx.layers, f"Global{kind}Pooling{x.rank - 2}D"), x, keepdims=True)
+    if kind == "Average":
+        return global_average(ctx, x, keepdims=True)
+    return ctx.layer(getattr(ctx.layers, f"GlobalMaxPooling{x.rank - 2}D"), x, keepdims=True)
 
 
 def _custom(ctx: Context, layer: str, kernel: str, x: Value, **config: Any) -> Results:

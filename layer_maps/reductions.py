@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+from layer_maps.pooling import global_average
 from transplant.mappings import (
     Call,
     Context,
@@ -55,7 +56,7 @@ def mean(
 ) -> Value:
     x = ctx.cast(input, dtype or input.dtype)
     if 3 <= x.rank <= 5 and axes_of(x, dim) == list(range(1, x.rank - 1)) and x.dtype == "float32":
-        return ctx.layer(getattr(ctx.layers, f"GlobalAveragePooling{x.rank - 2}D"), x, keepdims=keepdim)
+        return global_average(ctx, x, keepdim)
     return reduce(ctx, "reduce_mean", x, dim, keepdim)
 
 

@@ -310,7 +310,7 @@ class Context:
         name = self._names.take(f"{self.label}_{role}" if role else self.label)
         if "data_format" in inspect.signature(kind).parameters:  # the default is the user's keras.json
             config = {"data_format": "channels_last", **config}
-        return kind(**config, name=name, dtype=policy_for(list(leaves(inputs, type(self._anchor)))))
+        return kind(**{"dtype": policy_for(list(leaves(inputs, type(self._anchor)))), **config}, name=name)
 
     def _wrap(self, result: KerasTensor | list[KerasTensor]) -> Results:
         values = [Value.of(tensor) for tensor in as_list(result)]

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from transplant.export.ir.passes import Pipeline, Rewriting
 from transplant.export.ir.replay import replay
 from transplant.export.ir.tracing import Tracer
 from transplant.export.lite import (
+    accumulation,
     arithmetic,
     bodies,
     complex_numbers,
@@ -49,6 +51,7 @@ from transplant.export.passes import (
     known_lists,
     less_work,
     linear,
+    long_sums,
     simplify,
     subpixel,
 )
@@ -57,12 +60,14 @@ from transplant.export.runner import Run
 
 MOST_UNROLLED = 512  # steps of one loop
 LEAN: Pipeline = [
-    [simplify.SIMPLIFY, division.PLAIN_DIVISION, linear.LINEAR_FORMS],
+    [simplify.SIMPLIFY, long_sums.NARROW_SUMS, division.PLAIN_DIVISION, linear.LINEAR_FORMS],
     [activations.ACTIVATIONS],  # before folding, which would take their constants away
     [simplify.SIMPLIFY, folding.FOLDING],
     [simplify.SIMPLIFY, less_work.LESS_WORK],
     [duplicates.DUPLICATES],  # last, because the others hold back from a value with several readers
 ]
+# TensorFlow's sums over the last axes are accurate at any length.
+ACCURATE_IN_TENSORFLOW: Pipeline = [[long_sums.centring(math.inf)], [long_sums.long_sums(math.inf)]]
 TO_BUILTIN_FORMS = [
     simplify.SIMPLIFY,
     linear.LINEAR_FORMS,
@@ -83,7 +88,7 @@ TO_BUILTIN_FORMS = [
 
 
 def frozen_graph(options: Options) -> Pipeline:
-    return [*LEAN, [division.EXACT_DIVISION]]
+    return [*LEAN, *ACCURATE_IN_TENSORFLOW, [division.EXACT_DIVISION]]
 
 
 def saved_model(options: Options, may_pack: bool = False) -> Pipeline:
@@ -92,6 +97,7 @@ def saved_model(options: Options, may_pack: bool = False) -> Pipeline:
     fast = [[GATHERED_WINOGRAD], [simplify.SIMPLIFY]] * (options.target == Target.CPU)
     return [
         *LEAN,
+        *ACCURATE_IN_TENSORFLOW,
         for_its_kernels,
         *fast,
         *[[for_tensorflow.PRODUCTS_BY_CONVOLUTION]] * may_pack,
@@ -99,22 +105,36 @@ def saved_model(options: Options, may_pack: bool = False) -> Pipeline:
     ]
 
 
+def _lowering(options: Options, loud_layers: Collection[str]) -> Pipeline:
+    """The steps that leave only operators with a builtin form on the target."""
+    is_integer = options.quantize in CALIBRATED  # such a file adds exactly, and holds no infinity or NaN to keep
+    plain = [] if options.allow_flex else [singles.SINGLES]
+    if not options.quantize and options.target not in DEVICES:  # quantized, each product needs scales of its own
+        plain.append(merged_products.MERGED_PRODUCTS)
+    steps = [[accumulation.NARROW_SCANS], [*plain, tensor_lists.TENSOR_LISTS]]
+    if options.target == Target.GPU:
+        steps += [[half_precision.rescaled_norms(loud_layers)], [half_precision.LOST_EPSILONS]]
+    forms = TO_BUILTIN_FORMS
+    if not is_integer:
+        steps.append([long_sums.centring()])
+        scans = accumulation.SCANS_IN_BLOCKS if options.target in DEVICES else accumulation.EXACT_SCANS
+        forms = [long_sums.long_sums(), scans, accumulation.LONG_PRODUCTS, *forms]
+    if options.target == Target.GPU:
+        steps += [[narrow.NARROW], [four_axes.FOUR_AXES, gpu_forms.FOR_GPU, *forms]]
+        return [*steps, [narrow.NARROW], [simplify.SIMPLIFY], [gpu_forms.SCALAR_OUTPUTS]]
+    if options.target == Target.MICRO:
+        return [*steps, [narrow.NARROW], [*forms, micro_kernels.FOR_MICRO]]
+    if is_integer:
+        return [*steps, forms]
+    forms = [*forms, extremes.EXTREMES]
+    if options.target == Target.CPU and not options.quantize:  # which would round what the transforms then amplify
+        steps += [forms, [one_by_one.ONE_BY_ONE], [WINOGRAD]]
+    return [*steps, forms, [pooling.KEEPING_NAN]]
+
+
 def tflite(options: Options, loud_layers: Collection[str] = ()) -> Pipeline:
     """`loud_layers` hold numbers beyond float16."""
-    merges = not options.quantize and options.target not in DEVICES  # quantized, each product needs scales of its own
-    plain = [singles.SINGLES] * (not options.allow_flex) + [merged_products.MERGED_PRODUCTS] * merges
-    plain.append(tensor_lists.TENSOR_LISTS)
-    is_integer, lowering = options.quantize in CALIBRATED, [plain, TO_BUILTIN_FORMS]
-    if options.target == Target.GPU:
-        lowering = [plain, [half_precision.rescaled_norms(loud_layers)], [half_precision.LOST_EPSILONS]]
-        lowering += [[narrow.NARROW], [four_axes.FOUR_AXES, gpu_forms.FOR_GPU, *TO_BUILTIN_FORMS]]
-        lowering += [[narrow.NARROW], [simplify.SIMPLIFY], [gpu_forms.SCALAR_OUTPUTS]]
-    elif options.target == Target.MICRO:
-        lowering = [plain, [narrow.NARROW], [*TO_BUILTIN_FORMS, micro_kernels.FOR_MICRO]]
-    elif not is_integer:  # which holds no infinity or NaN to keep
-        lowering = [plain, [*TO_BUILTIN_FORMS, extremes.EXTREMES], [pooling.KEEPING_NAN]]
-    if options.target == Target.CPU and not options.quantize:  # which would round what the transforms then amplify
-        lowering[2:2] = [[one_by_one.ONE_BY_ONE], [WINOGRAD], lowering[1]]
+    is_integer = options.quantize in CALIBRATED
     keeps_grids = options.quantize == Quantization.INT8 and options.has_trained_scales
     return [
         *[[known_lists.KNOWN_LISTS]] * options.unrolls,
@@ -122,7 +142,7 @@ def tflite(options: Options, loud_layers: Collection[str] = ()) -> Pipeline:
         *[[trained.ROUNDED_BY_THE_KERNEL]] * (options.quantize == Quantization.DYNAMIC and options.has_trained_scales),
         *LEAN,
         *[[integers.BEFORE_INT8]] * is_integer,
-        *lowering,
+        *_lowering(options, loud_layers),
         [bodies.LATE_SHAPES, structure.OWN_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
         [*[trained.GRIDS_AS_COPIES] * keeps_grids, operators.SELECTION],
     ]

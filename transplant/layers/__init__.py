@@ -11,7 +11,7 @@ if keras.backend.backend() != "tensorflow":
 from transplant.layers.attention import Attention, RotaryEmbedding
 from transplant.layers.batch_reshape import BatchReshape
 from transplant.layers.control import If, While
-from transplant.layers.features import Offset, RMSNorm, Scale, TanhGELU, TiedDense
+from transplant.layers.features import GroupNorm, Offset, RMSNorm, Scale, TanhGELU, TiedDense
 from transplant.layers.formula import Formula
 from transplant.layers.padding import Pad
 from transplant.layers.pooling import AdaptiveAvgPool, AdaptiveMaxPool, AvgPool, MaxPool, MaxUnpool
@@ -28,6 +28,7 @@ __all__ = [
     "BatchReshape",
     "Formula",
     "GridSample",
+    "GroupNorm",
     "If",
     "MaxPool",
     "MaxUnpool",

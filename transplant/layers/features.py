@@ -1,4 +1,4 @@
-"""Layers that work on each feature vector: a norm, an activation, a learned scale or offset, and a tied product."""
+"""Layers that work on each feature vector: norms, an activation, a learned scale or offset, and a tied product."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,9 @@ import keras
 import tensorflow as tf
 
 from transplant.layers.kernels.elementwise import gelu_tanh
+from transplant.layers.kernels.reduction import standardize
+from transplant.layers.kernels.spatial import reshaped
+from transplant.layers.kernels.table import dims
 
 
 @keras.saving.register_keras_serializable("transplant")
@@ -29,6 +32,42 @@ class RMSNorm(keras.layers.Layer):
         wide = tf.cast(x, self.variable_dtype)
         y = tf.cast(wide * tf.math.rsqrt(tf.reduce_mean(tf.square(wide), -1, keepdims=True) + self.epsilon), x.dtype)
         return y * self.gamma if self.scale else y
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
+        return input_shape
+
+
+@keras.saving.register_keras_serializable("transplant")
+class GroupNorm(keras.layers.Layer):
+    """`torch.nn.GroupNorm`, channels-last. Unlike Keras' GroupNormalization, it stays accurate on large images.
+
+    Args:
+        groups: How many groups of neighbouring channels are normalized, each on its own.
+        epsilon: What is added to the variance.
+        scale: Whether to multiply by a learned vector, `gamma`.
+        center: Whether to add a learned vector, `beta`.
+    """
+
+    def __init__(
+        self, groups: int, epsilon: float = 1e-5, scale: bool = True, center: bool = True, **kwargs: object
+    ) -> None:
+        super().__init__(**kwargs)
+        self.groups, self.epsilon, self.scale, self.center = groups, epsilon, scale, center
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        if not input_shape[-1] or self.groups < 1 or input_shape[-1] % self.groups:
+            raise ValueError(f"`groups` must divide the channels, {input_shape[-1]}. Received: {self.groups}")
+        if self.scale:
+            self.gamma = self.add_weight(shape=input_shape[-1:], initializer="ones", name="gamma")
+        if self.center:
+            self.beta = self.add_weight(shape=input_shape[-1:], initializer="zeros", name="beta")
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        *leading, channels = dims(x)
+        grouped = reshaped(x, [*leading, self.groups, channels // self.groups])
+        y = reshaped(standardize(grouped, [*range(1, len(leading)), len(leading) + 1], self.epsilon), dims(x))
+        y = y * self.gamma if self.scale else y
+        return y + self.beta if self.center else y
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         return input_shape

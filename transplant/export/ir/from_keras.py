@@ -15,6 +15,7 @@ from transplant.export.ir.graph import Graph, Value, constant
 from transplant.export.ir.tracing import fused, stored, tensor_of, trace, tracer, value_of
 from transplant.export.options import Options
 from transplant.layers import Formula, If, MaxPool, MaxUnpool, While
+from transplant.layers.kernels.accumulation import in_double
 from transplant.layers.kernels.reduction import softmax
 from transplant.layers.kernels.spatial import reshaped
 from transplant.layers.kernels.table import dims
@@ -158,6 +159,13 @@ def _softmax(layer: keras.Layer, x: tf.Tensor, mask: tf.Tensor | None = None) ->
     return None if others or mask is not None or axis is None else value_of(softmax(x, axis % x.shape.rank))
 
 
+def _global_average(layer: keras.Layer, x: tf.Tensor) -> Value | None:
+    """A layer that averages float32 in float64 does so only for accuracy, which the passes keep in their own way."""
+    if x.dtype != tf.float32 or layer.compute_dtype != "float64" or layer.data_format != "channels_last":
+        return None
+    return value_of(in_double(tf.reduce_mean(x, list(range(1, x.shape.rank - 1)), layer.keepdims)))
+
+
 LEAN_FORMS: dict[type, Callable[..., Value | list[Value] | None]] = {
     If: functools.partial(bodies.branch, _read_body),
     While: functools.partial(bodies.loop, _read_body),
@@ -172,6 +180,9 @@ LEAN_FORMS: dict[type, Callable[..., Value | list[Value] | None]] = {
     keras.layers.Dense: _dense,
     keras.layers.BatchNormalization: _batch_norm,
     keras.layers.LayerNormalization: _layer_norm,
+    keras.layers.GlobalAveragePooling1D: _global_average,
+    keras.layers.GlobalAveragePooling2D: _global_average,
+    keras.layers.GlobalAveragePooling3D: _global_average,
     keras.layers.PReLU: _prelu,
     keras.layers.Softmax: _softmax,
     keras.layers.UpSampling2D: _upsampling,

@@ -4,6 +4,7 @@ Weights never enter a TensorFlow graph: copying them into protocol buffers is wh
 """
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from transplant._support import tensorflow_private as private
 from transplant.export.ir.graph import Graph, Node, Shape, Value, constant
+from transplant.layers.kernels.accumulation import ACCUMULATOR
 from transplant.registry.values import Arguments
 
 SMALL = 64  # constants up to this many elements are visible to shape inference
@@ -147,6 +149,8 @@ def _read_op(op: tf.Operation, inputs: list[Value]) -> list[Value]:
     attrs = {attr.name: op.get_attr(attr.name) for attr in _definition(op.type).attr}
     if (arrays := _evaluate(op, inputs, attrs)) is not None:
         return [constant(array) for array in arrays]
+    if op.type == "Cast" and re.search(rf"(^|/){ACCUMULATOR}(_\d+)?$", op.name):
+        attrs["is_accumulator"] = True
     outputs = op.outputs
     if op.graph is not tracer() or not all(x.shape.is_fully_defined() for x in outputs):
         outputs = call_op(op.type, [tensor_of(x) for x in inputs], attrs)  # folded inputs can reveal more of a shape

@@ -8,11 +8,11 @@ import tensorflow as tf
 from transplant.export.ir.graph import Node, constant, is_open
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import fused, trace
+from transplant.layers.kernels.accumulation import MAX_PLAIN_SUM
 
 FOR_TENSORFLOW = Pass("for-tensorflow", "Mean(x, [1, 2]) -> AvgPool(x)")
 PRODUCTS_BY_CONVOLUTION = Pass("products-by-convolution", "Dense(x[batch, length]) -> Conv(x, 1x1)")
 _PACKED_SIZES = range(2**14, 2**22)  # of a kernel: a smaller one gains nothing, and the packed copy takes memory
-_MOST_POOLED = 2**14  # pixels; a pooling adds them one after the other, which rounds more than a mean does
 
 
 @FOR_TENSORFLOW.on("Mean")
@@ -20,7 +20,7 @@ def mean_by_pooling(node: Node) -> Replacement:
     x, axes = node.inputs
     if x.rank != 4 or x.dtype != "float32" or not axes.is_constant or not all(x.shape[1:]):
         return None
-    if sorted(np.ravel(axes.array % 4)) != [1, 2] or math.prod(x.shape[1:3]) > _MOST_POOLED:
+    if sorted(np.ravel(axes.array % 4)) != [1, 2] or math.prod(x.shape[1:3]) > MAX_PLAIN_SUM:
         return None
     pooled = trace(lambda x: tf.nn.avg_pool2d(x, x.shape[1:3], 1, "VALID"), x)
     return pooled if node.attrs["keep_dims"] else trace(tf.squeeze, pooled, [1, 2])

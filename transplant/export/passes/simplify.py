@@ -235,7 +235,7 @@ def pad_in_2d(node: Node) -> Replacement:
 
 
 @SIMPLIFY.on("Cast")
-def cast_of_a_widened_integer(node: Node) -> Replacement:
+def cast_of_a_widened_number(node: Node) -> Replacement:
     x = node.inputs[0]
-    is_widened = x.op == "Cast" and (x.node.inputs[0].dtype, x.dtype) == ("int32", "int64")
+    is_widened = x.op == "Cast" and (x.node.inputs[0].dtype, x.dtype) in (("int32", "int64"), ("float32", "float64"))
     return trace(tf.cast, x.node.inputs[0], node.output.dtype) if is_widened else None

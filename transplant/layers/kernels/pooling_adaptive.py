@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from transplant.layers.kernels.accumulation import reduce_mean
 from transplant.layers.kernels.pooling import avg_pool, max_pool
 from transplant.layers.kernels.pooling_windows import AxisWindows, window_maxima, window_sums
 from transplant.layers.kernels.spatial import (
@@ -49,7 +50,7 @@ def adaptive_avg_pool(x: Tensor, output_size: Length | Sequence[Length | None]) 
     sizes = adaptive_sizes(x, output_size)
     y = widened(x)
     if whole := [axis for axis, out in enumerate(sizes, 1) if known_equal(out, 1)]:
-        y = tf.reduce_mean(y, whole, keepdims=True)
+        y = reduce_mean(y, whole, keepdims=True)
     if window := even_windows(y, sizes):
         return tf.cast(avg_pool(y, window) if max(window) > 1 else y, x.dtype)
     for axis, (n, out) in enumerate(zip(spatial_lengths(y), sizes, strict=True), 1):

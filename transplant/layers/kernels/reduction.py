@@ -5,20 +5,17 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from transplant.layers.kernels.accumulation import reduce_mean, reduce_sum
 from transplant.layers.kernels.table import KERNELS, Length, Tensor, dim, kernel
 
 KERNELS.update(
-    cumprod=tf.math.cumprod,
-    cumsum=tf.cumsum,
     einsum=tf.einsum,
     matmul=tf.matmul,
     reduce_all=tf.reduce_all,
     reduce_any=tf.reduce_any,
     reduce_max=tf.reduce_max,
-    reduce_mean=tf.reduce_mean,
     reduce_min=tf.reduce_min,
     reduce_prod=tf.reduce_prod,
-    reduce_sum=tf.reduce_sum,
 )
 
 
@@ -32,7 +29,7 @@ def softmax(x: Tensor, axis: int) -> Tensor:
     if axis == len(x.shape) - 1 and len(x.shape) <= 5:  # oneDNN's kernel takes no more axes
         return tf.nn.softmax(x)
     powers = tf.exp(x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True)))  # TensorFlow's would transpose
-    return powers / tf.reduce_sum(powers, axis, keepdims=True)
+    return powers / reduce_sum(powers, axis, keepdims=True)
 
 
 @kernel
@@ -40,14 +37,14 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
     if axis == len(x.shape) - 1:
         return tf.nn.log_softmax(x)
     shifted = x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True))
-    return shifted - tf.math.log(tf.reduce_sum(tf.exp(shifted), axis, keepdims=True))
+    return shifted - tf.math.log(reduce_sum(tf.exp(shifted), axis, keepdims=True))
 
 
 @kernel
 def log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     peak = tf.stop_gradient(tf.reduce_max(x, axes, keepdims=True))
     peak = tf.where(tf.abs(peak) < math.inf, peak, tf.zeros_like(peak))
-    total = tf.math.log(tf.reduce_sum(tf.exp(x - peak), axes, keepdims=True)) + peak
+    total = tf.math.log(reduce_sum(tf.exp(x - peak), axes, keepdims=True)) + peak
     return total if keepdims else tf.squeeze(total, axes)
 
 
@@ -67,5 +64,5 @@ def first_largest(x: Tensor, axis: int) -> Tensor:
 def standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
     """Zero mean and unit variance over those axes, in at least single precision."""
     wide = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
-    centred = wide - tf.reduce_mean(wide, axes, keepdims=True)
-    return tf.cast(centred * tf.math.rsqrt(tf.reduce_mean(tf.square(centred), axes, keepdims=True) + eps), x.dtype)
+    centred = wide - reduce_mean(wide, axes, keepdims=True)
+    return tf.cast(centred * tf.math.rsqrt(reduce_mean(tf.square(centred), axes, keepdims=True) + eps), x.dtype)

@@ -1,0 +1,61 @@
+"""Sums and scans that stay as accurate as PyTorch's, however long they are.
+
+TensorFlow adds the numbers along any axis but the last one after the other. In float32, the error of that grows with
+their count, to 4e-4 for a 1080p image. So long sums accumulate in float64.
+"""
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from transplant.layers.kernels.table import Tensor, kernel
+
+ACCUMULATOR = "accumulator"  # the name of the widening cast, by which export tells it from a model's own
+MAX_PLAIN_SUM = 1024  # numbers that are added in float32
+
+
+def in_double(x: Tensor) -> Tensor:
+    return tf.cast(x, tf.float64, name=ACCUMULATOR)
+
+
+def would_drift(x: Tensor, axis: int | Sequence[int] | None) -> bool:
+    """Whether TensorFlow's float32 sum over these axes may add many numbers one after the other."""
+    if x.dtype != tf.float32 or axis is None:
+        return False
+    rank = len(x.shape)
+    axes = sorted(one % rank for one in tf.nest.flatten(axis))
+    if axes == list(range(rank - len(axes), rank)):  # the last axes are added pairwise
+        return False
+    lengths = [x.shape[one] for one in axes]
+    return None in lengths or math.prod(lengths) > MAX_PLAIN_SUM
+
+
+@kernel
+def reduce_sum(input_tensor: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    x = tf.convert_to_tensor(input_tensor)
+    if would_drift(x, axis):
+        return tf.cast(tf.reduce_sum(in_double(x), axis, keepdims), x.dtype)
+    return tf.reduce_sum(x, axis, keepdims)
+
+
+@kernel
+def reduce_mean(input_tensor: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    x = tf.convert_to_tensor(input_tensor)
+    if would_drift(x, axis):
+        return tf.cast(tf.reduce_mean(in_double(x), axis, keepdims), x.dtype)
+    return tf.reduce_mean(x, axis, keepdims)
+
+
+@kernel
+def cumsum(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """The running sum. Like PyTorch's, it is kept in float64."""
+    x = tf.convert_to_tensor(x)
+    return tf.cast(tf.cumsum(in_double(x) if x.dtype == tf.float32 else x, axis, exclusive, reverse), x.dtype)
+
+
+@kernel
+def cumprod(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """The running product. Like PyTorch's, it is kept in float64."""
+    x = tf.convert_to_tensor(x)
+    return tf.cast(tf.math.cumprod(in_double(x) if x.dtype == tf.float32 else x, axis, exclusive, reverse), x.dtype)
