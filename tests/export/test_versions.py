@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from export_checks import chain, declared_versions, of_functions, written
+from export_checks import assert_agrees, chain, declared_versions, draw, lite_operators, of_functions, written
 from keras import layers as L
 from tensorflow.compiler.mlir.lite.python import wrap_converter
 
@@ -58,3 +58,31 @@ def test_versions_are_tensorflows(make, quantize, tmp_path):
     rewritten = wrap_converter.wrapped_mlir_to_flat_buffer(wrap_converter.wrapped_flat_buffer_file_to_mlir(content))
     assert declared_versions(content) == declared_versions(rewritten)
     assert max(declared_versions(content).values()) > 1
+
+
+def five_axes():
+    return of_functions({"y": lambda x: tf.nn.relu(x * x[:1, :, :1])}, (DEEP, "float32"))
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "release"),
+    [
+        (lambda: chain((2, 64), L.Dense(32)), {"quantize": "int8"}, "2.10.0"),
+        (lambda: chain((2, 3, 64), L.Dense(32)), {"quantize": "int16x8"}, "2.20.0"),
+        (lambda: chain(IMAGE, L.Conv2DTranspose(32, 2, (2, 1))), {"quantize": "dynamic"}, "2.17.0"),
+        (five_axes, {}, "2.17.0"),
+        (five_axes, {"min_runtime": "2.9"}, "2.9.0"),
+    ],
+)
+def test_uses_that_have_no_version_of_their_own(make, options, release, tmp_path):
+    """test_old_runtimes.py holds these claims against the real runtimes."""
+    model = make()
+    samples = [draw(model, 3)] if options.get("quantize") in ("int8", "int16x8") else ()
+    run, lines = written(model, tmp_path / "model.tflite", calibration=samples, **options)
+    assert f"needs a runtime of version {release} or later" in lines
+    assert_agrees(model, run, draw(model, 3), 0.05 if "quantize" in options else 1e-6)
+
+
+def test_an_int4_dense_layer_has_no_fused_activation(tmp_path):
+    written(chain((2, 64), L.Dense(64, "relu"), L.Dense(32, "relu6")), tmp_path / "model.tflite", quantize="int4")
+    assert lite_operators(tmp_path / "model.tflite") == ["FULLY_CONNECTED", "RELU", "FULLY_CONNECTED", "RELU6"]

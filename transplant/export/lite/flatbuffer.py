@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from transplant._support.tensorflow_private import definition_of, value_to_attr_value
-from transplant.export.ir.graph import Graph, Node, Value
+from transplant.export.ir.graph import Graph, Node, Value, memory_of
 from transplant.export.ir.weights import DistinctArrays
 from transplant.export.lite.operators import is_builtin, tensor_type
 from transplant.export.lite.versions import version
@@ -63,6 +63,18 @@ def content_of(graph: Graph) -> bytes:
     """For a trial run, which takes the inputs and outputs by their places."""
     names = ([str(place) for place in range(len(side))] for side in (graph.inputs, graph.outputs))
     return bytes(_Writer([Entry(SERVING, graph, *names)], {}).packed())
+
+
+def may_store_weights_after(graphs: Sequence[Graph]) -> bool:
+    """Whether the weights may pass a flatbuffer's limit. `save` merges equal ones, so it may find that they fit."""
+    arrays = {
+        memory_of(x.array): x.array
+        for graph in graphs
+        for node in graph.all_nodes()
+        for x in node.inputs
+        if x.is_constant
+    }
+    return sum(array.nbytes for array in arrays.values()) > MOST_INSIDE
 
 
 def save(path: Path, entries: Sequence[Entry], metadata: Mapping[str, bytes]) -> None:

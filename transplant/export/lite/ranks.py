@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node
+from transplant.export.ir.graph import Node, Value
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import call_op, fused, tensor_of, trace, tracer, value_of
+from transplant.export.ir.tracing import activated, call_op, fused, tensor_of, trace, tracer, value_of
 from transplant.export.lite.operators import BUILTINS, ELEMENTWISE
 from transplant.layers.kernels.table import Length, dims
 
 RANKS = Pass("ranks", "Less(x, y) of rank 6 -> Reshape(Less(Reshape(x), Reshape(y)))")
+FOR_OLD_RUNTIMES = Pass("for-old-runtimes", "Mul(x, y) of rank 5 -> Reshape(Mul(Reshape(x), Reshape(BroadcastTo(y))))")
 
 
 def most_axes(node: Node) -> int:
@@ -38,9 +39,19 @@ def _broadcast_shape(shapes: Sequence[Sequence[Length]]) -> list[Length]:
 
 @RANKS.on(*ELEMENTWISE)
 def elementwise_when_flat(node: Node) -> Replacement:
-    if not is_too_high(node):
-        return None
+    return _flattened(node) if is_too_high(node) else None
 
+
+@FOR_OLD_RUNTIMES.on(*ELEMENTWISE)
+def broadcast_over_five_axes(node: Node) -> Replacement:
+    is_known = all(x.shape is not None for x in node.inputs)
+    is_alike = all(x.is_static and x.shape == node.output.shape for x in node.inputs)
+    if not is_known or is_alike or len(node.inputs) == 1 or node.output.rank < 5:
+        return None
+    return activated(_flattened(node), node.attrs.get("activation"))
+
+
+def _flattened(node: Node) -> Value:
     def flat(*inputs: tf.Tensor) -> tf.Tensor:
         shape = _broadcast_shape([dims(x) for x in inputs])
         rows = [tf.reshape(x if x.shape.num_elements() == 1 else tf.broadcast_to(x, shape), [-1]) for x in inputs]

@@ -129,7 +129,31 @@ _RELEASES = {
     "2.16.0": "GATHER_ND:5",
     "2.17.0": "FULLY_CONNECTED:12",
 }
-_BLOCKS_SINCE = "2.20.0"  # which have no version of their own
+WEIGHTS_AFTER_SINCE = "2.14.0"  # older runtimes look for weights only inside the flatbuffer
+WIDE_BROADCASTS_SINCE = "2.17.0"
+_BROADCASTING = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SELECT_V2")
+
+
+def _broadcasts_over_five_axes(node: Node) -> bool:
+    if node.op not in _BROADCASTING or node.output.rank < 5:
+        return False
+    return not all(x.is_static and x.shape == node.output.shape for x in node.inputs)
+
+
+def _is_dense_with_channel_scales(node: Node) -> bool:
+    return node.op == "FULLY_CONNECTED" and node.inputs[1].scales is not None and node.inputs[1].scales.size > 1
+
+
+# Uses of an operator that have no version of their own, so that an older runtime does not know to refuse them. It
+# aborts, or computes other numbers. Each has the oldest release on which test_old_runtimes.py finds it right.
+_UNVERSIONED: list[tuple[str, Need]] = [
+    ("2.10.0", _is_dense_with_channel_scales),
+    ("2.10.0", lambda node: node.op == "BATCH_MATMUL" and node.output.rank > 4),
+    (WIDE_BROADCASTS_SINCE, _broadcasts_over_five_axes),
+    ("2.17.0", lambda node: node.op == "TRANSPOSE_CONV" and _has_int8_weights(node)),
+    ("2.20.0", lambda node: _is_dense_with_channel_scales(node) and _is_int16(node) and node.output.rank != 2),
+    ("2.20.0", lambda node: any(x.block_scales for x in node.inputs)),
+]
 
 
 def release_of(text: str) -> tuple[int, ...]:
@@ -137,19 +161,12 @@ def release_of(text: str) -> tuple[int, ...]:
 
 
 def first_release(node: Node) -> str:
-    if any(x.block_scales for x in node.inputs):
-        return _BLOCKS_SINCE
-    entries = [
-        (release, *entry.partition(":"))
-        for release, line in _RELEASES.items()
-        for entry in line.split()
-        if entry.partition(":")[0] == node.op
-    ]
-    return max(
-        (release for release, _, _, number in entries if version(node) >= int(number or 1)),
-        default=OLDEST_RELEASE,
-        key=release_of,
-    )
+    releases = [OLDEST_RELEASE, *(release for release, applies in _UNVERSIONED if applies(node))]
+    for release, line in _RELEASES.items():
+        for op, _, number in (entry.partition(":") for entry in line.split()):
+            if op == node.op and version(node) >= int(number or 1):
+                releases.append(release)
+    return max(releases, key=release_of)
 
 
 def version(node: Node) -> int:

@@ -1,6 +1,7 @@
 """Dense kernels and tables in int4, with a float16 scale for each block of a row."""
 
 import numpy as np
+from ai_edge_litert.schema_py_generated import ActivationFunctionType
 
 from transplant.export.ir.graph import Node, Value, constant
 from transplant.export.lite.operators import tensor_type
@@ -8,6 +9,7 @@ from transplant.export.lite.operators import tensor_type
 BLOCK = 32
 _REACHES = (7.0, 7.5, 8.0, 8.5)  # how many steps a block's largest number is tried at; the ends are clipped
 _ROWS = 1024  # at a time
+_ACTIVATIONS = {ActivationFunctionType.RELU: "RELU", ActivationFunctionType.RELU6: "RELU6"}
 
 
 def in_four_bits(node: Node) -> list[Value] | None:
@@ -22,10 +24,21 @@ def in_four_bits(node: Node) -> list[Value] | None:
     blocks = Value("int4", weight.shape, packed, block_scales=constant(scales))
     loss = float(np.sqrt(squares.sum()) / max(np.linalg.norm(weight.array), 1e-30))
     if not is_table:
-        table, fields = node.attrs["settings"]
-        settings = table, fields | {"asymmetricQuantizeInputs": True}
-        return node.copy([node.inputs[0], blocks, node.inputs[2]], loss=loss, settings=settings).outputs
+        return [_product(node, blocks, loss)]
     return [_looked_up(node, blocks, loss)]
+
+
+def _product(dense: Node, kernel: Value, loss: float) -> Value:
+    """An activation becomes an operator of its own: without XNNPACK, LiteRT 1.4 to 2.3 skip a fused one."""
+    table, fields = dense.attrs["settings"]
+    settings = (
+        table,
+        fields | {"asymmetricQuantizeInputs": True, "fusedActivationFunction": ActivationFunctionType.NONE},
+    )
+    product = dense.but([dense.inputs[0], kernel, dense.inputs[2]], loss=loss, settings=settings)
+    if fields["fusedActivationFunction"] == ActivationFunctionType.NONE:
+        return product
+    return dense.becomes(_ACTIVATIONS[fields["fusedActivationFunction"]], [product], settings=None)
 
 
 def _rounded(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
