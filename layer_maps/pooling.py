@@ -57,19 +57,32 @@ def _amounts(x: Value, window: list[Length], strides: list[Length], pads: list[i
     return amounts
 
 
-def _stock(ctx: Context, kind: str, x: Value, window: list[int], strides: list[int], padding: str = "valid") -> Value:
+def _stock(
+    ctx: Context, kind: str, x: Value, window: list[int], strides: list[int], padding: str = "valid", role: str = ""
+) -> Value:
     layer = getattr(ctx.layers, f"{kind}Pooling{x.rank - 2}D")
-    return ctx.layer(layer, x, pool_size=tuple(window), strides=tuple(strides), padding=padding)
+    return ctx.layer(layer, x, role=role, pool_size=tuple(window), strides=tuple(strides), padding=padding)
 
 
 def _stock_max(
     ctx: Context, x: Value, window: list[int], strides: list[int], padding: str = "valid", amounts: Pairs | None = None
 ) -> Value:
-    """TensorFlow starts from the lowest finite number. No half is that low, so doubling overflows just for -inf."""
+    """Keras' max pooling, with stock layers around it that keep NaN and -inf as PyTorch does.
+
+    The kernel may skip a NaN. An average of non-negative numbers is NaN just where the window holds one, so that
+    average is clipped to zero and added. The kernel also starts from the lowest finite number. No half is that low,
+    so pooling halves and doubling the result overflows just for -inf.
+    """
     if x.nonnegative:
-        return _stock(ctx, "Max", pad_spatial(ctx, x, amounts) if amounts else x, window, strides, padding)
-    halves = _stock(ctx, "Max", ctx.layer(ctx.layers.Rescaling, x, role="halve", scale=0.5), window, strides, padding)
-    return ctx.layer(ctx.layers.Add, [halves, halves], role="double")
+        nonnegative = pad_spatial(ctx, x, amounts) if amounts else x
+        terms = [_stock(ctx, "Max", nonnegative, window, strides, padding)]
+    else:
+        halves = ctx.layer(ctx.layers.Rescaling, x, role="halve", scale=0.5)
+        terms = [_stock(ctx, "Max", halves, window, strides, padding)] * 2
+        nonnegative = ctx.layer(ctx.layers.ReLU, x, role="nonnegative")
+    averages = _stock(ctx, "Average", nonnegative, window, strides, padding, role="find_nan")
+    nan_or_zero = ctx.layer(ctx.layers.ReLU, averages, role="nan_or_zero", max_value=0.0)
+    return ctx.layer(ctx.layers.Add, [*terms, nan_or_zero], role="keep_nan")
 
 
 def _has_stock_average(x: Value) -> bool:
@@ -121,7 +134,7 @@ def max_pool(
     if return_indices:
         return ctx.layer(ctx.custom.MaxPool, input, return_indices=True, **config)
     plain = set(per_axis(dilation, 1)) == {1} and input.dtype == "float32"
-    amounts = _amounts(input, window, strides, pads, ceil_mode) if plain else None
+    amounts = _amounts(input, window, strides, pads, ceil_mode) if plain and _has_stock_average(input) else None
     if plain and _covers_all(input, window, pads):
         result = _global(ctx, "Max", input)
     elif amounts and any(map(any, amounts)) and is_same_padding(input, amounts, window, strides):
@@ -248,9 +261,8 @@ def _adaptive(ctx: Context, kind: str, x: Value, output_size: OutputSize) -> Val
         size and length % size == 0 for length, size in zip(lengths, sizes, strict=True)
     ):
         window = [length // size for length, size in zip(lengths, sizes, strict=True)]
-        if kind == "Max":
-            return _stock_max(ctx, x, window, window)
-        return _stock(ctx, kind, x, window, window) if _has_stock_average(x) else None
+        if _has_stock_average(x):
+            return _stock_max(ctx, x, window, window) if kind == "Max" else _stock(ctx, kind, x, window, window)
     return None
 
 

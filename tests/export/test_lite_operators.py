@@ -1,5 +1,6 @@
 """TensorFlow operators that TFLite lacks, or lacks for a rank or dtype, against TensorFlow itself."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -156,3 +157,13 @@ def test_table_names_real_builtins():
     from ai_edge_litert.schema_py_generated import BuiltinOperator
 
     assert [row.name for row in BUILTINS.values() if not hasattr(BuiltinOperator, row.name)] == []
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
+def test_small_integers_are_reshaped_and_returned_twice(dtype, tmp_path):
+    x = keras.Input(batch_shape=(None, 6), dtype=dtype)
+    rows = keras.layers.Reshape((2, 3))(x)
+    lite, _ = written(keras.Model(x, [rows, keras.layers.Identity()(rows)]), tmp_path / "model.tflite")
+    array = np.arange(12, dtype=dtype).reshape(2, 6)
+    for y in lite([array]):
+        np.testing.assert_array_equal(y, array.reshape(2, 2, 3), strict=True)

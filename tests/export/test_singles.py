@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from export_checks import of_functions, written
 
-from transplant.errors import UnsupportedError
+from transplant.errors import TransplantError, UnsupportedError
 from transplant.export.lite.singles import NOTE
 
 
@@ -43,3 +43,33 @@ def test_a_float64_input_is_not_narrowed(tmp_path):
     model = keras.Model(x, keras.layers.Rescaling(1, -1.7e9, dtype="float64")(x))
     with pytest.raises(UnsupportedError, match="float64"):
         written(model, tmp_path / "model.tflite")
+
+
+def softmax(x):
+    powers = tf.exp(x)
+    return powers / tf.reduce_sum(powers)
+
+
+# Each function with inputs that need only float32's range, and with inputs that need float64's.
+RANGES = {
+    "softmax": (softmax, [[-120, 3, -np.inf], [np.nan, 1, 2]], [[100, 99, 3], [88, 88, 88], [-110, -111, -112]]),
+    "log of a sum": (lambda x: tf.math.log(tf.reduce_sum(tf.exp(x)))[None], [[80, -200, 1]], [[95, 0, 1], [-200] * 3]),
+    "norm": (lambda x: x / tf.sqrt(tf.reduce_sum(x * x)), [[3, 0, -4], [0, 0, 0]], [[1e25, 0, 1], [1e-25, 0, 0]]),
+    "sigmoid": (lambda x: x / (1 + tf.exp(-x)), [[-200, 0, 200]], []),
+    "logarithm": (lambda x: tf.math.log(x * 3), [[0, -1, 2]], [[2e38, 1, 1]]),
+}
+
+
+@pytest.mark.parametrize("name", RANGES)
+def test_a_file_fails_where_float32_has_too_little_range(name, tmp_path):
+    function, fitting, beyond = RANGES[name]
+
+    def run(x):
+        return tf.cast(function(wide(x)), tf.float32)
+
+    lite, _ = written(of_functions({"y": run}, ((3,), "float32")), tmp_path / "model.tflite")
+    for x in map(np.float32, fitting):
+        np.testing.assert_allclose(lite([x])[0], run(x), rtol=1e-5, atol=1e-30)
+    for x in map(np.float32, beyond):
+        with pytest.raises(TransplantError, match="out of bounds"):
+            lite([x])

@@ -53,7 +53,7 @@ CASES = {
     "group_norm": (lambda: chain(IMAGE, L.GroupNormalization(2), L.UpSampling2D(2, interpolation="bilinear")), None),
     "head": (
         lambda: chain(IMAGE, L.GlobalAveragePooling2D(keepdims=True), L.Flatten(), L.Dense(5), Norm(), L.Softmax()),
-        ["MEAN", "RESHAPE", "FULLY_CONNECTED", "SOFTMAX"],
+        ["MEAN", "MEAN", "RESHAPE", "FULLY_CONNECTED", "SOFTMAX"],
     ),
     "permutes": (lambda: chain(IMAGE, L.Permute((3, 1, 2)), L.Permute((2, 3, 1)), L.Dense(3)), ["FULLY_CONNECTED"]),
     "embedding": (lambda: chain((None, None), L.Embedding(7, 4), L.Dense(3), dtype="int64"), None),

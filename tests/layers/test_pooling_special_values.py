@@ -91,7 +91,7 @@ def test_special_values(rank, dynamic, part, files, tmp_path):
             assert_matches(result, runner, model, sprinkled(shape, *specials))
         assert_matches(result, runner, model, sprinkled(shape, LOWEST, -math.inf), slice(-len(averages)))
         for specials in ([math.nan], [math.nan, math.inf, -math.inf]):
-            assert_matches(result, runner, model, sprinkled(shape, *specials), slice(len(fused), None))
+            assert_matches(result, runner, model, sprinkled(shape, *specials))
 
 
 def test_indices_and_global_forms_need_no_delegate(tmp_path):
@@ -116,5 +116,16 @@ def test_common_pooling_stays_stock_and_in_one_partition(tmp_path):
     assert not custom_layers(result.model)
     assert sum(type(layer).__name__ == "Rescaling" for layer in result.model.layers) == 1  # none after the ReLU
     written(result.model, tmp_path / "model.tflite")
-    assert lite_operators(tmp_path / "model.tflite")[:2] == ["MAX_POOL_2D", "CONV_2D"]
+    assert lite_operators(tmp_path / "model.tflite")[0] == "MAX_POOL_2D"  # of the input itself, not of its halves
     assert execution_plan(tmp_path / "model.tflite", [np.ones((2, 19, 23, 3), "float32")]) == ["DELEGATE"]
+
+
+def test_a_nan_in_a_picture_reaches_the_features_that_pytorchs_does(tmp_path):
+    model = nn.Sequential(nn.Conv2d(CHANNELS, 5, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1)).eval()
+    result = transplant.convert(model, (torch.randn(2, CHANNELS, 19, 23),))
+    x = torch.randn(2, CHANNELS, 19, 23)
+    x[0, 0, 7, 9] = x[1, 3, 0, 22] = math.nan
+    for file in ("model.keras", "saved", "model.pb", "model.tflite"):
+        assert_matches(result, written(result.model, tmp_path / file)[0], model, x)
+    written(result.model, tmp_path / "gpu.tflite", target="gpu", static_shapes=[(2, 19, 23, CHANNELS)])
+    assert "AVERAGE_POOL_2D" not in lite_operators(tmp_path / "gpu.tflite")

@@ -99,3 +99,24 @@ def test_guards_stay_in_the_delegate_and_out_of_norms(tmp_path):
     transplant.convert(Net(run, norm=nn.LayerNorm(5)), (x,)).save(tmp_path / "model.tflite")
     assert lite_operators(tmp_path / "model.tflite").count("RSQRT") == 2
     assert execution_plan(tmp_path / "model.tflite", [x.numpy()]) == ["DELEGATE"]
+
+
+def test_nan_passes_operators_whose_operand_is_bounded(tmp_path):
+    """Bounds let a file leave out its guards against the largest numbers, but they say nothing about NaN."""
+    operators = {name: getattr(torch, name) for name in ("log", "log2", "sqrt", "rsqrt", "exp")}
+    x = torch.randn(3, 19)
+    x[0, 3], x[1, 18] = math.nan, -math.nan
+    bounded = {name: lambda x, operator=operator: operator(x.softmax(1)) for name, operator in operators.items()}
+    assert_every_element_matches(bounded, [x], tmp_path)
+
+
+def test_extremes_along_any_axis_keep_nan(tmp_path):
+    operators = {
+        "amax": lambda x: x.amax(1),
+        "amin": lambda x: x.amin(0),
+        "max": lambda x: x.max(),
+        "norm": lambda x: x.norm(math.inf, 1),
+    }
+    x = torch.randn(4, 19)
+    x[0, 3], x[1, 18], x[2, :2] = math.nan, math.nan, torch.tensor([math.inf, -math.inf])
+    assert_every_element_matches(operators, [x], tmp_path)

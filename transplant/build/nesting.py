@@ -142,8 +142,10 @@ def _grouped(steps: list[Step], depth: int, uses: _Uses) -> Iterable[tuple[str, 
 
 
 def _is_a_block(steps: list[Step]) -> bool:
-    """A convolution with its padding is none."""
-    return len({(step.place.node, step.place.path) for step in steps}) > 1
+    """A convolution with its padding is none. Nor is any single operator, but for a max pooling's several layers."""
+    keras = load_keras()
+    is_pooling = any(isinstance(step.layer, keras.layers.MaxPooling1D | keras.layers.MaxPooling2D) for step in steps)
+    return is_pooling or len({(step.place.node, step.place.path) for step in steps}) > 1
 
 
 def _can_be_one_model(runs: list[_Run], uses: _Uses) -> bool:

@@ -41,6 +41,7 @@ from transplant.export.lite import (
 )
 from transplant.export.lite.quantization import integers, trained
 from transplant.export.lite.targets import four_axes, gpu_forms, half_precision, micro_kernels, narrow
+from transplant.export.lite.versions import WIDE_BROADCASTS_SINCE, release_of
 from transplant.export.options import CALIBRATED, DEVICES, Options, Quantization, Target
 from transplant.export.passes import (
     activations,
@@ -108,13 +109,17 @@ def saved_model(options: Options, may_pack: bool = False) -> Pipeline:
 def _lowering(options: Options, loud_layers: Collection[str]) -> Pipeline:
     """The steps that leave only operators with a builtin form on the target."""
     is_integer = options.quantize in CALIBRATED  # such a file adds exactly, and holds no infinity or NaN to keep
-    plain = [] if options.allow_flex else [singles.SINGLES]
+    plain = (
+        [] if options.allow_flex else [singles.singles(checks_range=options.target not in DEVICES and not is_integer)]
+    )
     if not options.quantize and options.target not in DEVICES:  # quantized, each product needs scales of its own
         plain.append(merged_products.MERGED_PRODUCTS)
     steps = [[accumulation.NARROW_SCANS], [*plain, tensor_lists.TENSOR_LISTS]]
     if options.target == Target.GPU:
         steps += [[half_precision.rescaled_norms(loud_layers)], [half_precision.LOST_EPSILONS]]
     forms = TO_BUILTIN_FORMS
+    if options.min_runtime and release_of(options.min_runtime) < release_of(WIDE_BROADCASTS_SINCE):
+        forms = [*forms, ranks.FOR_OLD_RUNTIMES]
     if not is_integer:
         steps.append([long_sums.centring()])
         scans = accumulation.SCANS_IN_BLOCKS if options.target in DEVICES else accumulation.EXACT_SCANS
@@ -136,7 +141,9 @@ def tflite(options: Options, loud_layers: Collection[str] = ()) -> Pipeline:
     """`loud_layers` hold numbers beyond float16."""
     is_integer = options.quantize in CALIBRATED
     keeps_grids = options.quantize == Quantization.INT8 and options.has_trained_scales
+    without_nan = [[pooling.DROPPING_NAN]] if is_integer or options.target in DEVICES else []
     return [
+        *without_nan,
         *[[known_lists.KNOWN_LISTS]] * options.unrolls,
         *[[trained.TRAINED_GRIDS]] * keeps_grids,
         *[[trained.ROUNDED_BY_THE_KERNEL]] * (options.quantize == Quantization.DYNAMIC and options.has_trained_scales),

@@ -14,10 +14,13 @@ import tensorflow as tf
 from transplant._support import tensorflow_private as private
 from transplant.export.ir.graph import Graph, Node, Shape, Value, constant
 from transplant.layers.kernels.accumulation import ACCUMULATOR
+from transplant.layers.kernels.reduction import SHIFT
 from transplant.registry.values import Arguments
 
 SMALL = 64  # constants up to this many elements are visible to shape inference
 PASS_THROUGH = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "EnsureShape")
+# A kernel tells the passes why it uses an operator by giving it one of these names. The node then has that `role`.
+_ROLES = re.compile(rf"(?:^|/)({ACCUMULATOR}|{SHIFT})(?:_\d+)?$")
 
 
 class Tracer(private.FuncGraph):
@@ -149,8 +152,8 @@ def _read_op(op: tf.Operation, inputs: list[Value]) -> list[Value]:
     attrs = {attr.name: op.get_attr(attr.name) for attr in _definition(op.type).attr}
     if (arrays := _evaluate(op, inputs, attrs)) is not None:
         return [constant(array) for array in arrays]
-    if op.type == "Cast" and re.search(rf"(^|/){ACCUMULATOR}(_\d+)?$", op.name):
-        attrs["is_accumulator"] = True
+    if named := _ROLES.search(op.name):
+        attrs["role"] = named[1]
     outputs = op.outputs
     if op.graph is not tracer() or not all(x.shape.is_fully_defined() for x in outputs):
         outputs = call_op(op.type, [tensor_of(x) for x in inputs], attrs)  # folded inputs can reveal more of a shape

@@ -80,7 +80,7 @@ def _halves(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 @EXACT_SCANS.on("Cumprod")
 def running_product_with_its_errors(node: Node) -> Replacement:
-    """Dekker's exact product tells how far each result is from its predecessor times x. Those relative errors add up."""
+    """Dekker's exact product gives how far each result is from its predecessor times x. These errors add up."""
     if (axis := _axis_longer_than(node, MAX_PLAIN_SCAN)) is None or node.attrs["exclusive"] or node.attrs["reverse"]:
         return None
 

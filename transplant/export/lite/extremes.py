@@ -34,7 +34,10 @@ def _size(x: Bounds) -> Bounds:
 
 BOUNDS: dict[str, Callable[..., Bounds]] = {
     **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims", "Transpose", "Mean", "Max", "Min"), lambda x, *_: x),
+    **dict.fromkeys(("AvgPool", "MaxPool"), lambda x: x),
+    "Pad": lambda x, amounts: (min(x[0], 0.0), max(x[1], 0.0)),
     **dict.fromkeys(("Sigmoid", "Softmax"), lambda x: (0.0, 1.0)),
+    **dict.fromkeys(("Sin", "Cos", "Tanh"), lambda x: (-1.0, 1.0)),
     "Abs": _size,
     "Square": lambda x: _product(_size(x), _size(x)),
     "Sqrt": lambda x: (math.sqrt(max(x[0], 0.0)), math.sqrt(max(x[1], 0.0))),
@@ -46,6 +49,7 @@ BOUNDS: dict[str, Callable[..., Bounds]] = {
     "AddV2": lambda x, y: (x[0] + y[0], x[1] + y[1]),
     "Sub": lambda x, y: (x[0] - y[1], x[1] - y[0]),
     "Mul": _product,
+    "ClipByValue": lambda x, low, high: (max(min(x[0], high[0]), low[0]), max(min(x[1], high[1]), low[1])),
     "Maximum": lambda x, y: (max(x[0], y[0]), max(x[1], y[1])),
     "Minimum": lambda x, y: (min(x[0], y[0]), min(x[1], y[1])),
 }
@@ -55,8 +59,11 @@ def bounds(value: Value, depth: int = 8) -> Bounds:
     """What the value cannot leave, unless it is NaN, as far as the last few operators show."""
     if value.is_constant:
         return (float(value.array.min()), float(value.array.max())) if value.array.size else UNBOUNDED
+    if value.op == "Cast" and "int" in (source := value.node.inputs[0].dtype):
+        return float(np.iinfo(source).min), float(np.iinfo(source).max)
     if value.op not in BOUNDS or not depth:
-        return UNBOUNDED
+        activation = value.node.attrs.get("activation") if value.node else None
+        return BOUNDS[activation](UNBOUNDED) if activation else UNBOUNDED
     node = value.node
     is_square = node.op == "Mul" and node.inputs[0] is node.inputs[1]
     op, inputs = ("Square", node.inputs[:1]) if is_square else (node.op, node.inputs)
@@ -109,13 +116,16 @@ def root_of_the_largest(node: Node) -> Replacement:
 
 
 @_guards("Log")
-def logarithm_of_the_largest(node: Node) -> Replacement:
+def logarithm(node: Node) -> Replacement:
+    """XNNPACK's is wrong for the largest numbers, and reads a NaN as one of them. Bounds never rule out a NaN."""
+
     def scaled(x: Tensor) -> Tensor:
         excess = _excess(x)
         infinite = tf.nn.relu(x / excess - 2.0**127)  # some processors' kernel gives a finite logarithm of that
         return _bare("Log", x / excess) + _bare("Log", excess) + infinite
 
-    return None if bounds(node.inputs[0])[1] <= LARGE else trace(scaled, *node.inputs)
+    is_moderate = bounds(node.inputs[0])[1] <= LARGE
+    return trace(lambda x: _with_nans_of(_bare("Log", x), x) if is_moderate else scaled(x), *node.inputs)
 
 
 @_guards("Exp")

@@ -1,16 +1,19 @@
-"""Pooling in forms that keep infinities, and NaN where that is cheap."""
+"""Pooling in forms that keep infinities, and NaN."""
 
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value
+from transplant.export.ir.graph import Node
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
+from transplant.export.lite.extremes import bounds
 from transplant.export.passes.folding import pooled_at_full_scale
+from transplant.layers.kernels.reduction import SHIFT
 from transplant.layers.kernels.spatial import greatest_length
 from transplant.layers.kernels.table import Length, Tensor, dim
 
 POOLING = Pass("pooling", "MaxPool(x, size 2, stride 3) -> StridedSlice(MaxPool(x, size 2, stride 1))")
 KEEPING_NAN = Pass("keeping-nan", "AvgPool(x) -> (AvgPool(x) - AvgPool(-x)) / 2")
+DROPPING_NAN = Pass("dropping-nan", "MaxPool(x) + Minimum(AvgPool(Relu(x)), 0) -> MaxPool(x)")
 
 
 def _is_plain(node: Node) -> bool:
@@ -63,19 +66,27 @@ def average_that_keeps_nan(node: Node) -> Replacement:
     x = node.inputs[0]
     if not _is_plain(node) or node.attrs.get("is_guarded"):
         return None
+    if bounds(x)[0] >= 0:  # then only a NaN gives a negative average, and -inf * 0 is NaN
+        return trace(lambda average: average + tf.minimum(average, 0.0) * 0.0, node.but(is_guarded=True))
     averages = (node.but([signed], is_guarded=True) for signed in (x, trace(tf.negative, x)))
     return trace(lambda average, opposite: (average - opposite) * 0.5, *averages)
 
 
-def _are_spatial(axes: Value, rank: int) -> bool:
-    return 3 <= rank <= 5 and axes.is_constant and sorted(axes.array.ravel() % rank) == list(range(1, rank - 1))
-
-
-@KEEPING_NAN.on("Max")
-def maximum_that_keeps_nan(node: Node) -> Replacement:
-    """REDUCE_MAX drops a NaN. The sum of -|x| keeps it, and is otherwise no larger than any element."""
+@KEEPING_NAN.on("Max", "Min")
+def extreme_that_keeps_nan(node: Node) -> Replacement:
+    """REDUCE_MAX and REDUCE_MIN drop a NaN. The sum of |x| keeps it, and otherwise bounds every element."""
     x, axes = node.inputs
-    if x.dtype != "float32" or node.attrs.get("is_guarded") or not _are_spatial(axes, x.rank):
+    if x.dtype != "float32" or node.attrs.get("is_guarded") or node.attrs.get("role") == SHIFT:
         return None
-    floor = trace(lambda x: tf.reduce_sum(-tf.abs(x), axes.array, node.attrs["keep_dims"]), x)
-    return trace(tf.maximum, node.but(is_guarded=True), floor)  # on x86, only a NaN in second place wins
+    total = trace(lambda x, axes: tf.reduce_sum(tf.abs(x), axes, node.attrs["keep_dims"]), x, axes)
+    extreme = node.but(is_guarded=True)
+    # On x86, only a NaN in second place wins.
+    return trace(lambda y, total: tf.maximum(y, -total) if node.op == "Max" else tf.minimum(y, total), extreme, total)
+
+
+@DROPPING_NAN.on("Add", "AddV2")
+def without_a_term_that_is_nan_or_zero(node: Node) -> Replacement:
+    """For the files that keep no NaN anyway: integer ones, and those for a device."""
+    x, term = node.inputs
+    is_zero = term.op in ("Minimum", "Maximum", "ClipByValue") and bounds(term, depth=16) == (0, 0)
+    return x if is_zero and x.shape == term.shape == node.output.shape else None

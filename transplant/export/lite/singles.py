@@ -1,10 +1,13 @@
 """TFLite has no double precision, which NumPy code brings in unasked. Where only rounding differs, float32 does."""
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 
 from transplant.export.ir.graph import Graph, Node, Value, constant
 from transplant.export.ir.passes import Pass
+from transplant.export.lite.float32_range import fail_beyond_float32
 
 NOTE = "float64 arithmetic is done in float32, because TFLite has no other"
 # The last bit decides these where an operand is a round number, as those made from sizes are.
@@ -24,10 +27,10 @@ _JUMPS = (
 )
 
 
-def _narrow(graph: Graph) -> None:
+def _narrow(graph: Graph, checks_range: bool) -> None:
     """Gives each float64 value a float32 twin, for the readers that can do with it. The others keep what they read."""
     twins: dict[Value, Value] = {}
-    measured = {value for value in graph.inputs if value.dtype.startswith("float")}
+    measured = {value for value in graph.inputs if value.dtype in ("float32", "float16", "bfloat16")}
     exits: dict[Value, Value] = {}
 
     def twin(value: Value) -> Value | None:
@@ -52,7 +55,9 @@ def _narrow(graph: Graph) -> None:
     graph.outputs = [_widened(twins[x]) if x in twins and not _is_exact(x) else exits.get(x, x) for x in graph.outputs]
     kept = set(graph.nodes())
     if any(value.node not in kept and value.op != "Cast" for value in twins):
-        graph.notes.append(NOTE)
+        graph.notes.append(NOTE if checks_range else f"{NOTE}; nothing checks that its numbers fit float32")
+        if checks_range:
+            fail_beyond_float32(graph, set(twins.values()))
 
 
 def _needs_all_bits(node: Node, is_measured: bool) -> bool:
@@ -83,4 +88,7 @@ def _widened(single: Value) -> Value:
     return Node("Cast", [single], attrs, [Value("float64", single.shape)], single.node.layer).output
 
 
-SINGLES = Pass("singles", "Cast(Mul(Cast(x, float64), c), float32) -> Mul(x, c)", _narrow)
+def singles(checks_range: bool) -> Pass:
+    """`checks_range` makes the file fail where a number leaves float32's range, which not every target can do."""
+    example = "Cast(Mul(Cast(x, float64), c), float32) -> Mul(x, c)"
+    return Pass("singles", example, functools.partial(_narrow, checks_range=checks_range))

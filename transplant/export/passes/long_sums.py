@@ -15,7 +15,7 @@ from transplant.export.ir.graph import Node, Value, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.replay import normalize
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
-from transplant.layers.kernels.accumulation import MAX_PLAIN_SUM
+from transplant.layers.kernels.accumulation import ACCUMULATOR, MAX_PLAIN_SUM
 from transplant.layers.kernels.spatial import all_static, reshaped
 from transplant.layers.kernels.table import Length, dims
 
@@ -28,7 +28,11 @@ CENTRING_BLOCK = 64  # a norm divides the error of its mean by the deviation, wh
 def without_accumulator(cast: Node, *ops: str) -> Replacement:
     """One of these operators in float32, where `layers/kernels/accumulation.py` ran it in float64."""
     wide = cast.inputs[0]
-    if wide.op not in ops or (source := wide.node.inputs[0]).op != "Cast" or "is_accumulator" not in source.node.attrs:
+    if (
+        wide.op not in ops
+        or (source := wide.node.inputs[0]).op != "Cast"
+        or source.node.attrs.get("role") != ACCUMULATOR
+    ):
         return None
     attrs = wide.node.attrs | {"T": tf.float32}
     return cast.becomes(wide.node.op, [source.node.inputs[0], *wide.node.inputs[1:]], **attrs)

@@ -136,8 +136,11 @@ def max_pool(
     slides = pooling_slides(x, kernel_size, stride, padding, dilation, ceil_mode)
     if x.dtype.is_floating and can_fuse(slides):
         # TensorFlow starts from the lowest finite number. No half is that low, so doubling overflows just for -inf.
-        halves = fused_pool(tf.nn.max_pool2d, widened(x) * 0.5, slides, None if needs_only_same(slides) else -math.inf)
-        return tf.cast(halves + halves, x.dtype)
+        wide, is_same = widened(x), needs_only_same(slides)
+        halves = fused_pool(tf.nn.max_pool2d, wide * 0.5, slides, None if is_same else -math.inf)
+        # Its max pooling may also skip a NaN. An average of non-negative numbers is NaN just where there is one.
+        averages = fused_pool(tf.nn.avg_pool2d, tf.nn.relu(tf.stop_gradient(wide)), slides, None if is_same else 0)
+        return tf.cast(halves + halves + tf.minimum(averages, 0.0), x.dtype)
     return max_pool_with_indices(x, kernel_size, stride, padding, dilation, ceil_mode)[0]
 
 

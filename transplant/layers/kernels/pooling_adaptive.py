@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from transplant.layers.kernels.accumulation import reduce_mean
+from transplant.layers.kernels.accumulation import MAX_PLAIN_SUM
 from transplant.layers.kernels.pooling import avg_pool, max_pool
 from transplant.layers.kernels.pooling_windows import AxisWindows, window_maxima, window_sums
 from transplant.layers.kernels.spatial import (
@@ -14,11 +14,12 @@ from transplant.layers.kernels.spatial import (
     lengths_per_axis,
     per_axis,
     precomputed,
+    reshaped,
     spatial_lengths,
     widened,
     with_lengths,
 )
-from transplant.layers.kernels.table import Length, Tensor, kernel
+from transplant.layers.kernels.table import Length, Tensor, dims, kernel
 
 
 def adaptive_sizes(x: Tensor, output_size: Length | Sequence[Length | None]) -> list[Length]:
@@ -45,12 +46,27 @@ def even_windows(x: Tensor, sizes: list[Length]) -> list[int] | None:
     return [n // out for n, out in pairs] if all_static(pairs) and not any(n % out for n, out in pairs) else None
 
 
+def mean_along(x: Tensor, axis: int) -> Tensor:
+    """Averages one spatial axis accurately, and without float64, which TensorFlow's own TFLite converter refuses.
+
+    The side of an image is short. A signal may be long, so it is added up in blocks.
+    """
+    if len(x.shape) > 3 or (x.shape[1] is not None and x.shape[1] <= MAX_PLAIN_SUM):
+        return tf.reduce_mean(x, axis, keepdims=True)
+    batch, length, channels = dims(x)
+    count = length // MAX_PLAIN_SUM + 1
+    block = length // count + 1
+    blocks = reshaped(tf.pad(x, [[0, 0], [0, count * block - length], [0, 0]]), [batch, count, block, channels])
+    return tf.reduce_sum(tf.reduce_sum(blocks, 2), 1, keepdims=True) / tf.cast(length, x.dtype)
+
+
 @kernel
 def adaptive_avg_pool(x: Tensor, output_size: Length | Sequence[Length | None]) -> Tensor:
     sizes = adaptive_sizes(x, output_size)
     y = widened(x)
-    if whole := [axis for axis, out in enumerate(sizes, 1) if known_equal(out, 1)]:
-        y = reduce_mean(y, whole, keepdims=True)
+    for axis, out in enumerate(sizes, 1):
+        if known_equal(out, 1):
+            y = mean_along(y, axis)
     if window := even_windows(y, sizes):
         return tf.cast(avg_pool(y, window) if max(window) > 1 else y, x.dtype)
     for axis, (n, out) in enumerate(zip(spatial_lengths(y), sizes, strict=True), 1):

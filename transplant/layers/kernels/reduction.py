@@ -8,6 +8,8 @@ import tensorflow as tf
 from transplant.layers.kernels.accumulation import reduce_mean, reduce_sum
 from transplant.layers.kernels.table import KERNELS, Length, Tensor, dim, kernel
 
+SHIFT = "softmax_shift"  # names a maximum that may skip a NaN, because the sum after it does not
+
 KERNELS.update(
     einsum=tf.einsum,
     matmul=tf.matmul,
@@ -28,7 +30,9 @@ def count_along(x: Tensor, axes: Sequence[int]) -> Length:
 def softmax(x: Tensor, axis: int) -> Tensor:
     if axis == len(x.shape) - 1 and len(x.shape) <= 5:  # oneDNN's kernel takes no more axes
         return tf.nn.softmax(x)
-    powers = tf.exp(x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True)))  # TensorFlow's would transpose
+    powers = tf.exp(
+        x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True, name=SHIFT))
+    )  # TensorFlow's would transpose
     return powers / reduce_sum(powers, axis, keepdims=True)
 
 
@@ -36,13 +40,13 @@ def softmax(x: Tensor, axis: int) -> Tensor:
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     if axis == len(x.shape) - 1:
         return tf.nn.log_softmax(x)
-    shifted = x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True))
+    shifted = x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True, name=SHIFT))
     return shifted - tf.math.log(reduce_sum(tf.exp(shifted), axis, keepdims=True))
 
 
 @kernel
 def log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
-    peak = tf.stop_gradient(tf.reduce_max(x, axes, keepdims=True))
+    peak = tf.stop_gradient(tf.reduce_max(x, axes, keepdims=True, name=SHIFT))
     peak = tf.where(tf.abs(peak) < math.inf, peak, tf.zeros_like(peak))
     total = tf.math.log(reduce_sum(tf.exp(x - peak), axes, keepdims=True)) + peak
     return total if keepdims else tf.squeeze(total, axes)
