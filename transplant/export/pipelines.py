@@ -21,6 +21,7 @@ from transplant.export.lite import (
     accumulation,
     arithmetic,
     bodies,
+    carried_doubles,
     complex_numbers,
     convolutions,
     delegate,
@@ -109,9 +110,8 @@ def saved_model(options: Options, may_pack: bool = False) -> Pipeline:
 def _lowering(options: Options, loud_layers: Collection[str]) -> Pipeline:
     """The steps that leave only operators with a builtin form on the target."""
     is_integer = options.quantize in CALIBRATED  # such a file adds exactly, and holds no infinity or NaN to keep
-    plain = (
-        [] if options.allow_flex else [singles.singles(checks_range=options.target not in DEVICES and not is_integer)]
-    )
+    demotion = singles.singles(checks_range=options.target not in DEVICES and not is_integer)
+    plain = [] if options.allow_flex else [carried_doubles.CARRIED_DOUBLES, demotion]
     if not options.quantize and options.target not in DEVICES:  # quantized, each product needs scales of its own
         plain.append(merged_products.MERGED_PRODUCTS)
     steps = [[accumulation.NARROW_SCANS], [*plain, tensor_lists.TENSOR_LISTS]]

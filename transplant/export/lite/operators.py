@@ -192,7 +192,7 @@ BUILTINS: dict[str, Builtin] = {
         "UNIQUE", NUMBERS, settings=lambda n: ("Unique", {"idxOutType": tensor_type(n.outputs[1].dtype)})
     ),
     "Cast": Builtin("CAST", (*ANY, "uint8", "int8", "int16", "float16", "float64", "complex64"), 8),
-    "Bitcast": Builtin("BITCAST", NUMBERS),
+    "Bitcast": Builtin("BITCAST", (*NUMBERS, "float64")),
     "Shape": Builtin(
         "SHAPE",
         (*ANY, "uint8", "int8", "int16"),
