@@ -35,6 +35,7 @@ class Attempt:
     keeps_training_noise: bool = True
     kept_apart: frozenset[str] = frozenset()  # The places of the branches whose sides are not merged at once.
     has_exact_floats: bool = False
+    has_exact_slices: bool = False
     state: StateRequest = StateRequest()  # noqa: RUF009, since it is immutable
 
     def __str__(self) -> str:
@@ -94,6 +95,10 @@ class NeedsSeparatePaths(UnsupportedError):
     def __init__(self, message: str, origin: str) -> None:
         super().__init__(message)
         self.origin = origin
+
+
+class NeedsExactSlices(UnsupportedError):
+    """The model has a branch or a loop, which could hide a wrong guess about the length of a slice."""
 
 
 class MergedAxes(UnsupportedError):

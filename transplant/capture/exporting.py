@@ -29,6 +29,7 @@ from transplant.capture.flat import Flat
 from transplant.capture.known import KnownValues
 from transplant.capture.packed import packed_sequences
 from transplant.capture.precision import modules_in_place
+from transplant.capture.slices import Slices
 from transplant.capture.stand_ins import StandIns
 from transplant.capture.straight_line import StraightLine
 from transplant.capture.writes import WriteLog
@@ -63,6 +64,7 @@ class Exported:
     axes: dict[Any, str] = field(default_factory=dict)
     needed_bounds: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
+    has_guessed_slices: bool = False
     notes: list[str] = field(default_factory=list)
 
 
@@ -229,22 +231,25 @@ def _run(
         if all(guard.condition != condition for guard in exported.guards):
             exported.guards.append(Guard(condition, places.here(), is_users))
 
+    slices = Slices(attempt.has_exact_slices, lambda: len(exported.guards))
     tracer: Tracer
     if attempt.way is Way.ONE_PATH:
         tracer = StraightLine(flat, axes, environment)
     else:
         traced = _untrained(flat.model)
         stored = [(traced[key], real) for key, real in untrained.items()]
-        tracer = Interpreter(flat, tensors, axes, attempt, stored, note, exported.notes)
+        tracer = Interpreter(flat, tensors, axes, attempt, stored, note, exported.notes, slices)
     log = WriteLog(tracer.open_conditions, tracer.possibly_written)
     with (
         _recorded(environment, exported.guards, pins),
         as_if_eager(flat.loan.model_globals()),
         log.watch,
+        slices,
         tracer.tracing(),
     ):
         results = script(Trace(flat, tensors, tracer, log))
     exported.needed_bounds, exported.written = axes.needed, {write.path for write in log.writes}
+    exported.has_guessed_slices = slices.has_guessed
     return results
 
 

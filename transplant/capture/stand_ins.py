@@ -15,7 +15,6 @@ from transplant.capture.fixed_values import fixed_value
 from transplant.capture.own_operators import Length, define
 from transplant.capture.quantized import pt2e_stand_in
 from transplant.capture.size_stand_ins import SIZE_STAND_INS
-from transplant.capture.slices import get_item
 from transplant.capture.stride_stand_ins import STRIDE_STAND_INS
 from transplant.registry.values import Arguments
 
@@ -162,7 +161,6 @@ _STAND_INS: dict[Any, Any] = {
     **SIZE_STAND_INS,
     **STRIDE_STAND_INS,
     torch.Tensor.__bool__: _truth,
-    torch.Tensor.__getitem__: get_item,
     torch.Tensor.data.__get__: torch.Tensor.detach,  # export would lose track of it
     torch.sparse_coo_tensor: _sparse,
     torch.spmm: torch.mm,

@@ -110,19 +110,23 @@ class Graph:
 
     def live_nodes(self) -> list[Node]:
         """The nodes that some output depends on."""
-        needed, live = set(self.outputs.values()), []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.outputs):
-                needed.update(node.reads())
-                live.append(node)
-        return live[::-1]
+        return list(self._live_reads())
 
     def outer_values(self) -> list[Value]:
         """Those that a body reads and does not define."""
-        nodes = self.live_nodes()
-        own = {*self.inputs.values(), *(value for node in nodes for value in node.outputs)}
-        read = [*(value for node in nodes for value in node.reads()), *self.outputs.values()]
+        reads = self._live_reads()
+        own = {*self.inputs.values(), *(value for node in reads for value in node.outputs)}
+        read = [*(value for values in reads.values() for value in values), *self.outputs.values()]
         return [value for value in dict.fromkeys(read) if value not in own]
+
+    def _live_reads(self) -> dict[Node, list[Value]]:
+        """Asks each node once, since asking twice would double the time with each level of nested branches."""
+        needed, reads = set(self.outputs.values()), {}
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                reads[node] = list(node.reads())
+                needed.update(reads[node])
+        return dict(reversed(reads.items()))
 
     def before_choices(self) -> set[Node]:
         """The nodes that choose, and those whose last bit reaches one through no layer with weights."""

@@ -24,9 +24,9 @@ _TRIES_FOR_SHAPE_RULES = 6  # in all: the conditions of PyTorch's own shape rule
 class OtherPath(UnsupportedError):
     """At `sizes` the model is not the captured graph."""
 
-    def __init__(self, message: str, sizes: Sizes) -> None:
+    def __init__(self, message: str, sizes: Sizes, may_be_a_slice: bool) -> None:
         super().__init__(message)
-        self.sizes = sizes
+        self.sizes, self.may_be_a_slice = sizes, may_be_a_slice
 
 
 def check_branches(captured: Captured, oracle: Oracle, offer: Callable[[Sample], None]) -> None:
@@ -152,4 +152,5 @@ class _Branches:
             f"The model depends on a dynamic size{place and f' at {place}'}: with {where} it {outcome}. "
             f"Give '{axis}' a number{advice}.",
             sizes,
+            self.captured.exported.has_guessed_slices,
         )

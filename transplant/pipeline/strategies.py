@@ -15,6 +15,7 @@ from transplant._support.stages import debug
 from transplant.capture.attempt import (
     Attempt,
     MergedAxes,
+    NeedsExactSlices,
     NeedsInterpreter,
     NeedsSeparatePaths,
     NoMapping,
@@ -62,7 +63,7 @@ def first_plan(plan: Callable[[Attempt], Plan], inputs: dict[str, Input], has_ca
 
 
 def _is_a_discovery(refusal: UnsupportedError) -> bool:
-    return isinstance(refusal, MoreState | NeedsExactFloats | UnlikeTraining | NoMapping)
+    return isinstance(refusal, MoreState | NeedsExactFloats | NeedsExactSlices | UnlikeTraining | NoMapping)
 
 
 def _next_attempts(
@@ -77,6 +78,9 @@ def _next_attempts(
             return
         case NeedsExactFloats(state=names):
             yield replace(attempt, has_exact_floats=True, state=replace(attempt.state, exact=names))
+            return
+        case NeedsExactSlices():
+            yield replace(attempt, has_exact_slices=True)
             return
         case UnlikeTraining():
             yield replace(attempt, keeps_training_noise=False)
@@ -101,6 +105,8 @@ def _next_attempts(
         yield replace(attempt, way=Way.EVERY_PATH)
     if not is_at_own_sizes:
         return
+    if isinstance(refusal, OtherPath) and refusal.may_be_a_slice:
+        yield replace(attempt, has_exact_slices=True)
     if attempt.way is not Way.ONE_PATH and has_caches and not attempt.minima:
         yield replace(attempt, is_warm=True)
     if not attempt.is_warm and (minima := _minima_avoiding(refusal, inputs)):

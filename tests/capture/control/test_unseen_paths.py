@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import runpy
 
 import numpy as np
 import pytest
@@ -46,6 +47,9 @@ SIZES = {
     "pooled_when_long": lambda x: F.avg_pool1d(x, x.shape[1] // 256) if x.shape[1] > 256 else x * 1,
     **{case.__name__: case for case in (padded_to_a_minimum, nested_thresholds, logs_its_sizes)},
     "length_of_a_slice": lambda x: x[:, :300].sum(1) / x[:, :300].shape[1] + x[:, -4:].shape[1],
+    "length_of_a_table": lambda x: x.sum(1) / torch.arange(20.0)[: x.shape[1]].shape[0],
+    "slice_before_a_branch": lambda x: x * 2 if x[:, : x.shape[1] // 2 + 6].shape[1] > 256 else -x,
+    "step_from_a_size": lambda x: x[:, :: x.shape[1] // 16] if x.shape[1] > 16 else x * 1,
     "one_item_and_a_value": lambda x: x + 9 if x.shape[1] == 1 and x.sum() != 0 else x * 1,
     "logarithm": lambda x: x * math.log(x.shape[1] + 1),
     "float_of_a_size": lambda x: x * 2 if x.shape[1] ** -0.5 > 0.3 else -x,
@@ -225,6 +229,29 @@ def test_writes_in_a_loop(run, tmp_path):
     follows(tmp_path, function(run), *LENGTHS[:4], shapes=[(2, "t")])
 
 
+def with_inner_functions(x):
+    count = 0
+
+    def counted(y):
+        nonlocal count
+        count += 1
+        return y.tanh()
+
+    def summed(y):
+        total = y[:, 0]
+        for t in range(y.shape[1]):
+            total = total * 0.5 + y[:, t]
+        return total
+
+    if x.shape[1] > 5:
+        x = counted(x)
+    return summed(x) * (1 + count)
+
+
+def test_inner_functions(tmp_path):
+    follows(tmp_path, function(with_inner_functions), *LENGTHS[:4], shapes=[(2, "t")])
+
+
 def test_a_float_that_ends_a_loop_keeps_all_its_bits():
     def euler(x, end):
         t = 0.0
@@ -248,6 +275,12 @@ def test_early_exits_follow_one_another():
     assert sum(isinstance(layer, If) for layer in result.model.layers) == count_of(If, result.model) >= 5
     for x in (X, X * 3, X * 9):
         assert_same(keras_outputs(result, [x]), torch_outputs(model, [x]))
+
+
+def test_a_chain_of_early_returns(tmp_path):
+    steps = "".join(f"    x = x * 1.7\n    if x.max() > 9:\n        return x + {number}\n" for number in range(7))
+    (tmp_path / "chain.py").write_text(f"def run(x):\n{steps}    return -x\n")
+    follows(tmp_path, function(runpy.run_path(str(tmp_path / "chain.py"))["run"]), *VALUES, X * 0.3, X * 2)
 
 
 def test_an_array_argument_is_an_input():

@@ -51,6 +51,7 @@ class Explorer:
     leaves_out_edges: bool  # the model is made to fail on them
     kept_apart: frozenset[str]
     floats: CarriedFloats
+    on_control: Callable[[], None]  # It is called before a branch or a loop is added to the graph.
     has_edges: bool = False
     texts: DynamicTexts = field(default_factory=DynamicTexts)
     notes: dict[str, None] = field(default_factory=dict)

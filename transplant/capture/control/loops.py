@@ -62,6 +62,7 @@ class Loop:
     @places.machinery
     def run(self, goes_on: object) -> None:
         """Where it raises, all is as it was."""
+        self.explorer.on_control()
         self.origin = places.here()
         self.surely_runs = self.explorer.known(goes_on)
         for _ in range(_MOST_TRIES):

@@ -11,6 +11,7 @@ CALL, PART, EACH, UNPACKED, HELD = (f"_transplant_{hook}_" for hook in ("call", 
 OPERAND, IS = "_transplant_operand_", "_transplant_is_"
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_MAX_NESTED_RETURNS = 5
 LOOP_FORMS: list[Any] = []  # each comprehension as a function with a `for` statement, made on need
 
 
@@ -36,6 +37,43 @@ class Desugaring:
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         return [part for statement in statements for part in self.statement(statement)]
+
+    def function_body(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        """Also flattens a long chain of early returns, whose branches would otherwise be nested in one another.
+
+        if a: return x                  exit = 0
+        f()                             if a: exit = 1
+        if b: return y         ->       if exit == 0:
+        return z                            f()
+                                            if b: exit = 2
+                                        return z, x or y, by a binary search for `exit`
+        """
+        statements = self.block(statements)
+        exits = [node for node in statements if isinstance(node, ast.If) and _only_returns_early(node)]
+        if len(exits) <= _MAX_NESTED_RETURNS:
+            return statements
+        name = f"_transplant_exit{next(self.numbers)}_"
+        flat: list[ast.stmt] = [_parsed(f"{name} = 0", exits[0])]
+        endings: list[list[ast.stmt]] = []
+        waiting: list[ast.stmt] = []
+        for node in statements:
+            waiting.append(node)
+            if isinstance(node, ast.If) and node in exits:
+                endings.append([node.body[-1]])
+                node.body[-1] = _parsed(f"{name} = {len(endings)}", node.body[-1])
+                flat.append(_parsed(f"if {name} == 0: pass", node))
+                flat[-1].body, waiting = waiting, []  # type: ignore[attr-defined]
+        endings.insert(0, waiting)
+
+        def search(low: int, high: int) -> list[ast.stmt]:
+            if high - low == 1:
+                return endings[low]
+            middle = (low + high) // 2
+            branch = _parsed(f"if {name} < {middle}: pass", exits[middle - 1])
+            branch.body, branch.orelse = search(low, middle), search(middle, high)
+            return [branch]
+
+        return flat + search(0, len(endings))
 
     def statement(self, node: Any) -> list[ast.stmt]:
         if not isinstance(node, SCOPES):
@@ -93,6 +131,10 @@ class Desugaring:
             statements = getattr(holder, key, None)
             if isinstance(statements, list) and statements and isinstance(statements[-1], ast.Break):
                 statements.insert(-1, _parsed(f"{way_out} = -1", statements[-1]))
+
+
+def _only_returns_early(node: ast.If) -> bool:
+    return bool(node.body) and isinstance(node.body[-1], ast.Return) and not node.orelse
 
 
 def _hook(name: str, like: ast.AST, *arguments: ast.expr) -> ast.expr:

@@ -7,7 +7,7 @@ import contextlib
 import copy
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from transplant.capture.control.source_text import lines_compiled_to
 
 _NEEDS_A_FRAME = {"locals", "vars", "eval", "exec"}
 _NOT_INTERPRETED = (ast.Yield, ast.YieldFrom, ast.Await, ast.Global)
+_checked_lines: dict[str, tuple[str, ...]] = {}  # by file
 Definition = ast.FunctionDef | ast.Lambda
 
 
@@ -52,7 +53,7 @@ class Source:
 
 
 def prepared(file: str, name: str, parameters: ast.arguments, body: list[ast.stmt], flags: int = 0) -> Source:
-    body = Desugaring().block(body)
+    body = Desugaring().function_body(body)
     stored = {
         node.id
         for part in body
@@ -66,12 +67,15 @@ def prepared(file: str, name: str, parameters: ast.arguments, body: list[ast.stm
 
 def source_of(function: types.FunctionType) -> Source | None:
     """None where there is none to be found, or the function needs a real frame."""
-    return _source_of(function.__code__, function.__code__.co_filename)
+    is_interpreted = type(function.__globals__) is not dict  # So the interpreter has defined it, from checked text.
+    return _source_of(function.__code__, function.__code__.co_filename, is_interpreted)
 
 
 @functools.lru_cache(1024)
-def _source_of(code: types.CodeType, file: str) -> Source | None:
-    lines = lines_compiled_to(code)
+def _source_of(code: types.CodeType, file: str, is_interpreted: bool) -> Source | None:
+    lines = _checked_lines.get(file) if is_interpreted else lines_compiled_to(code)
+    if lines:
+        _checked_lines[file] = lines
     found = [pair for pair in _definitions(lines or ()).get(code.co_firstlineno, []) if _is_of(code, pair[0])]
     if not found:
         return None
@@ -92,11 +96,23 @@ def _source_of(code: types.CodeType, file: str) -> Source | None:
         leaves_a_match
         or any(isinstance(node, ast.Name) and node.id in _NEEDS_A_FRAME for node in own)
         or any(isinstance(node, _NOT_INTERPRETED) for node in own)
-        or any(isinstance(node, ast.Nonlocal) for node in ast.walk(definition))
+        or not _share_variables(definition, own, code.co_cellvars)
     ):
         return None
     _mangle(definition, owner)
     return prepared(file, code.co_name, definition.args, [*body], code.co_flags & __future__.annotations.compiler_flag)
+
+
+def _share_variables(definition: Definition, own: list[ast.AST], cells: Collection[str]) -> bool:
+    """Turns `nonlocal` into `global` in the inner functions, whose globals are the interpreter's variables.
+
+    Returns False if some `nonlocal` names a variable of another function than this one.
+    """
+    for inner in (node for node in own if isinstance(node, ast.FunctionDef)):
+        for index, statement in enumerate(inner.body):
+            if isinstance(statement, ast.Nonlocal) and set(statement.names) <= set(cells):
+                inner.body[index] = ast.copy_location(ast.Global(statement.names), statement)
+    return not any(isinstance(node, ast.Nonlocal) for node in ast.walk(definition))
 
 
 def _is_of(code: types.CodeType, definition: Definition) -> bool:

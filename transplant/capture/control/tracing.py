@@ -21,7 +21,16 @@ from transplant._support.patches import Patch, patched, patched_all
 from transplant._support.torch_private import memory_of
 from transplant._support.trees import as_list, leaves, per_axis
 from transplant.capture import places
-from transplant.capture.attempt import Attempt, NeedsSeparatePaths, Outputs, SizeDependent, Tracer, UnlikeEdge, Way
+from transplant.capture.attempt import (
+    Attempt,
+    NeedsExactSlices,
+    NeedsSeparatePaths,
+    Outputs,
+    SizeDependent,
+    Tracer,
+    UnlikeEdge,
+    Way,
+)
 from transplant.capture.control import plain_python, rewriting, text
 from transplant.capture.control.aliases import AliasedWrite
 from transplant.capture.control.axes import TracedAxes
@@ -36,7 +45,7 @@ from transplant.capture.control.judge import Judge
 from transplant.capture.control.numbers import SYMBOLIC
 from transplant.capture.control.runs import Run, has_run
 from transplant.capture.control.sequences import FIX_THE_LENGTH, Counted, as_numbers, counted
-from transplant.capture.control.signals import Refusal, Unmergeable
+from transplant.capture.control.signals import Escape, Refusal, Unmergeable
 from transplant.capture.control.source import Source, source_of
 from transplant.capture.control.symbolic_numbers import SymbolicNumbers
 from transplant.capture.control.text import ComparedText
@@ -44,7 +53,7 @@ from transplant.capture.control.unit import Exit, Piece, Result, Unit, checked
 from transplant.capture.fixed_values import Fixed, Untrained, fixed_value
 from transplant.capture.flat import Flat
 from transplant.capture.script_code import python_function
-from transplant.capture.slices import axes_indexed_by
+from transplant.capture.slices import Slices, axes_indexed_by
 from transplant.capture.tripwires import Tripwire
 from transplant.capture.writes import WriteLog
 
@@ -71,6 +80,7 @@ class Interpreter(Tracer):
         stored: Untrained,
         note: Callable[[sympy.Basic, bool], None],
         notes: list[str],
+        slices: Slices,
     ) -> None:
         self.flat, self.stored, self.notes = flat, stored, notes
         self.judge = judge = Judge(tensors[0].fake_mode.shape_env, axes, lambda assumption: note(assumption, False))
@@ -78,10 +88,22 @@ class Interpreter(Tracer):
         def note_question(question: sympy.Basic) -> None:
             note(question if question.xreplace(judge.example) is sympy.true else sympy.Not(question), True)
 
+        def make_slices_exact() -> None:
+            if slices.has_guessed and not slices.are_all_exact:
+                raise Escape(NeedsExactSlices("The length of a slice depends on which of two sizes is larger."))
+            slices.are_all_exact = True
+
         floats = CarriedFloats(in_float64=attempt.has_exact_floats)
         leaves_out_edges = attempt.way is Way.USUAL_PATHS
         self.explorer = Explorer(
-            flat.model, judge, Journal(judge), note_question, leaves_out_edges, attempt.kept_apart, floats
+            flat.model,
+            judge,
+            Journal(judge),
+            note_question,
+            leaves_out_edges,
+            attempt.kept_apart,
+            floats,
+            make_slices_exact,
         )
         self.explorer.journal.numbers |= {length.node.expr: length for length in axes.lengths.values()}
         self.state_floats = StateFloats(floats)

@@ -192,7 +192,7 @@ class Unit:
                 self._go_back()
             except Exception as problem:
                 escape_if_ours(problem)
-                if self.forks and isinstance(problem, _CANNOT_TRACE) and not _is_deliberate(problem):
+                if self.forks and isinstance(problem, _CANNOT_TRACE) and not _is_the_models(problem):
                     place = places.of_error(problem)
                     complaint = f"cannot be traced on one side of {self.forks[-1].where}: {first_line(problem)}"
                     raise Refusal(complaint.rstrip("."), place=place) from problem
@@ -386,6 +386,7 @@ class Unit:
         then, other = (
             [as_tensor(pair[side], self.explorer.floats.dtype_for(*pair)) for pair in pairs] for side in (0, 1)
         )
+        self.explorer.on_control()
         markers = [*fork.markers, self.explorer.marker()]
         return list(OPERATORS.merge(fork.condition, fork.marks, then, other, sizes, markers))
 
@@ -413,7 +414,10 @@ def _fits_a_tensor(*numbers: object) -> bool:
     return any(map(is_from_values, parts)) or all(part.is_number and float(part * 1024) % 1 == 0 for part in parts)
 
 
-def _is_deliberate(problem: Exception) -> bool:
+def _is_the_models(problem: Exception) -> bool:
+    """Whether PyTorch would raise it too: the model raises it itself, or takes a plain number for a tensor."""
+    if isinstance(problem, AttributeError) and problem.name and type(problem.obj) in (int, float, type(None)):
+        return True
     code = places.raising_code(problem)
     return code is not None and places.is_users(code.co_filename)
 
