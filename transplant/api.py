@@ -44,7 +44,8 @@ def convert(
 
     Args:
         module: Any `torch.nn.Module`. It is converted as it behaves in eval mode.
-        example_inputs: A tuple of `forward`'s arguments, which may be nested; or a dict of its keywords.
+        example_inputs: A tuple of `forward`'s arguments, which may be nested; or a dict of its keywords. Tensors and
+            NumPy arrays in it become inputs.
         shapes: One tuple for each input tensor, in which a string names a dynamic axis. Without it, the first axis
             is dynamic where the model allows that.
         layout: "channels_last" for image-like inputs and outputs, or "torch" to keep PyTorch's axes on all.

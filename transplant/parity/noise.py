@@ -55,14 +55,17 @@ def shaken(array: np.ndarray, seed: int, floor: float = 0.0, size: float = SHAKE
         return array
     with np.errstate(all="ignore"):
         moved = array + _hashed(array, seed) * (magnitudes(array) + np.float32(floor)) * np.float32(size)
-    lowest = max(bound for bound in (-np.inf, -1, 0) if not (array < bound).any())
-    highest = min(bound for bound in (np.inf, 1, 0) if not (array > bound).any())
+    least, most = np.fmin.reduce(array, axis=None), np.fmax.reduce(array, axis=None)
+    lowest = max(bound for bound in (-np.inf, -1, 0) if not least < bound)
+    highest = min(bound for bound in (np.inf, 1, 0) if not most > bound)
     return np.asarray(np.clip(moved, lowest, highest), "float32")
 
 
 def magnitudes(array: np.ndarray) -> np.ndarray:
     """Returns the absolute values, with 0 for NaN and infinity."""
-    return np.asarray(np.nan_to_num(np.abs(array), nan=0, posinf=0))
+    sizes = np.asarray(np.abs(array))
+    sizes[~np.isfinite(sizes)] = 0
+    return sizes
 
 
 def _hashed(array: np.ndarray, seed: int) -> np.ndarray:

@@ -1,13 +1,13 @@
 """What a converted model is compared with, and on which inputs."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from transplant._support.patches import warnings_ignored
 from transplant.capture.flat import Flat
 from transplant.errors import SpecError, TransplantError, first_line
 from transplant.parity import measure
@@ -67,7 +67,7 @@ class Oracle:
             samples.preprocess(described, x).clone() for described, x in zip(self.inputs.values(), inputs, strict=True)
         ]
         try:
-            with warnings.catch_warnings(action="ignore"), self.program.checking(*self.program.all_nodes):
+            with warnings_ignored(), self.program.checking(*self.program.all_nodes):
                 return [to_numpy(y) for y in self.original(*given)]
         except Exception as problem:
             shapes = ", ".join(str(list(x.shape)) for x in inputs)

@@ -196,5 +196,7 @@ def test_an_older_runtime_gets_older_forms(saved):
     newer = error_of(model, x)
     assert "version 2.9.0 or later" in saved(model, x, quantize="dynamic", min_runtime="2.14")
     assert error_of(model, x) == pytest.approx(newer, rel=0.01)
+    upsampling = saved(nn.ConvTranspose2d(17, 9, 3, (2, 1)), R(1, 17, 5, 7), quantize="dynamic", min_runtime="2.14")
+    assert "stayed float32: TRANSPOSE_CONV" in upsampling
     with pytest.raises(transplant.UnsupportedError, match="has no older form"):
         saved(nn.Linear(64, 41), R(2, 64), quantize="int4", min_runtime="2.14")

@@ -1,6 +1,5 @@
 """Smaller files that still compute in float: weights in float16, in int8 ("dynamic"), or in blocks of int4."""
 
-import functools
 from collections.abc import Callable, Collection, Hashable
 
 import numpy as np
@@ -21,8 +20,14 @@ Rule = Callable[[Node], list[Value] | None]
 def with_rounded_weights(
     graph: Graph, options: Options, floats: Collection[str], wide: Collection[str] = ()
 ) -> Rounded:
-    is_old = options.target == Target.GPU or release_of(options.min_runtime or "9.0") < release_of("2.17")
-    in_int8 = functools.partial(_in_int8, scales_apart=is_old, may_be_trained=options.has_trained_scales)
+    is_old = release_of(options.min_runtime or "9.0") < release_of("2.17")
+    scales_apart = is_old or options.target == Target.GPU
+
+    def in_int8(node: Node) -> list[Value] | None:
+        if is_old and node.op == "TRANSPOSE_CONV":
+            return None  # older runtimes take only float weights there
+        return _in_int8(node, scales_apart, options.has_trained_scales)
+
     rules: list[Rule] = [_halving(options)] if options.quantize == Quantization.FLOAT16 else [in_int8]
     if options.quantize == Quantization.INT4:
         rules.insert(0, lambda node: in_four_bits(node) if any(map(_is_weight, node.inputs)) else None)
