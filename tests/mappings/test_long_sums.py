@@ -34,9 +34,8 @@ def trained(norm):
 def of_images():
     def run(m, x):
         y = m.conv(x)
-        gram = torch.einsum("nchw,ndhw->ncd", y, y)
         sums = m.pool(y), y.sum((0, 2, 3)), y.std((2, 3)), y.logsumexp((2, 3)), torch.einsum("nchw->nc", y)
-        return m.group(y), m.instance(y), gram, *sums
+        return m.group(y), m.instance(y), *sums
 
     conv = nn.Conv2d(3, 6, 1, bias=False)
     conv.weight.data = torch.eye(3).repeat(2, 1)[..., None, None]  # exact, since a norm would magnify its rounding
@@ -70,7 +69,7 @@ def errors(model, example, shapes, x, folder, files=GRAPH_FILES, **options):
 
 
 def assert_within(found, limit):
-    assert all(error < limit for row in found.values() for error in row), found
+    assert all(error < limit for row in found.values() for error in row), str(found)
 
 
 @pytest.mark.parametrize("size", [(331, 502), pytest.param((2160, 3840), marks=SLOW)])
@@ -83,6 +82,16 @@ def test_images_of_a_fixed_size(size, tmp_path):
     x, shape = page(1, 3, *size), (1, *size, 3)
     found = errors(of_images(), torch.randn(1, 3, 9, 7), (1, 3, "h", "w"), x, tmp_path, static_shapes=[shape])
     assert_within(found, 1e-5)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_gram_matrix(static, tmp_path):
+    """PyTorch's own float32 product drifts too. TensorFlow's drifts less, and a .tflite file adds in blocks."""
+    model, x = function(lambda x: torch.einsum("nchw,ndhw->ncd", x, x)), page(1, 6, 1080, 1920)
+    options = {"static_shapes": [tuple(x.shape)]} if static else {}
+    found = errors(model, torch.randn(1, 6, 9, 7), (1, 6, "h", "w"), x, tmp_path, **options)
+    assert found["model.tflite"][0] < 2e-5, found
+    assert_within(found, 1e-4)
 
 
 def test_signals_of_any_length(tmp_path):
