@@ -124,7 +124,7 @@ def histogramdd_edges(ctx: Context, input: Value, bins: list[int], *, range: lis
     functions="histogramdd_by_edges=torch._histogramdd_from_bin_tensors",
     aten="_histogramdd_from_bin_tensors",
     discrete=True,
-    sample=lambda t: {**_points(t), "bins": [t.noise(n).sort().values * 3 for n in (4, 3)], "density": True},
+    sample=lambda t: {**_points(t), "bins": [t.noise(n).sigmoid().cumsum(0) - 1 for n in (4, 3)]},
 )
 def histogramdd_by_edges(
     ctx: Context, input: Value, bins: list[Value], *, weight: Value | None = None, density: bool = False
