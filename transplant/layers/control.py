@@ -33,9 +33,18 @@ class Control(keras.layers.Layer):
         return cls(**{**config, **{name: keras.Model.from_config(config[name]["config"]) for name in cls.body_names}})
 
 
+def shielded(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The inputs of a body, each behind an operator that does nothing and that TensorFlow's optimizer keeps.
+
+    That optimizer turns `x + x + y` into an empty tensor where `x` comes straight from outside a branch or a loop.
+    """
+    return [_shaped(x, x.shape) if isinstance(x, tf.Tensor) else x for x in tensors]
+
+
 def _run(body: keras.Model, tensors: Sequence[Tensor], training: bool | None) -> list[Tensor]:
     """Under any dtype policy, the results keep the dtypes that they had when the body was built."""
-    results = keras.tree.flatten(body(list(tensors) if len(tensors) > 1 else tensors[0], training=training))
+    given = shielded(tensors)
+    results = keras.tree.flatten(body(given if len(given) > 1 else given[0], training=training))
     return [tf.cast(result, built.dtype) for result, built in zip(results, body.outputs, strict=True)]
 
 

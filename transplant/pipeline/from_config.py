@@ -146,12 +146,22 @@ def _as_written(flat: flattening.Flat, config: Config, evidence: Evidence, cut: 
     with flat.loan.lent():
         weights = Weights(flat.loan.weights())
         if spec.state:
-            seen = watched(flat, config.inputs, _example(config, evidence), evidence.seed)
-            if (found := list(seen.inputs)[len(config.inputs) :]) != list(spec.state):
-                raise SpecError(f"The state of the model's class is {found}, but the config's is {list(spec.state)}.")
+            _carry_state(flat, config, evidence)
     plan = on_drawn(spec.inputs, evidence, lambda example: make_plan(spec, graph, weights, example, flat, evidence))
     plan.notes[:0] = check_as_given(plan.oracle, None)
     return plan
+
+
+def _carry_state(flat: flattening.Flat, config: Config, evidence: Evidence) -> None:
+    """Makes the class take and give the state that the config declares."""
+    from transplant.pipeline.from_module import plan_flat
+
+    example, declared = _example(config, evidence), list(config.spec.state)
+    found = list(watched(flat, config.inputs, example, evidence.seed).inputs)[len(config.inputs) :]
+    if found != declared:  # State that only rare inputs write shows in a trace alone.
+        found = list(plan_flat(flat, example, config.inputs, evidence).spec.state)
+    if found != declared:
+        raise SpecError(f"The state of the model's class is {found}, but the config's is {declared}.")
 
 
 def _captured(flat: flattening.Flat, config: Config, evidence: Evidence, cut: Cut) -> Plan:

@@ -283,6 +283,13 @@ def test_a_chain_of_early_returns(tmp_path):
     follows(tmp_path, function(runpy.run_path(str(tmp_path / "chain.py"))["run"]), *VALUES, X * 0.3, X * 2)
 
 
+def test_a_repeated_term_inside_a_branch_survives_tensorflows_optimizer(tmp_path):
+    model = function(lambda x: x + x + x.amax(1, keepdim=True) if x.mean() < 2 else x.cumsum(1))
+    result = transplant.convert(model, (X,), [("n", "t")])
+    assert_same([result.model.predict_on_batch(X.numpy())], torch_outputs(model, [X]))
+    result.save(tmp_path / "saved")
+
+
 def test_an_array_argument_is_an_input():
     result = transplant.convert(function(lambda x, mask: x * torch.from_numpy(mask)), (X, np.ones(5, "float32")))
     assert_same(keras_outputs(result, [X, X[0]]), [(X * X[0]).numpy()])

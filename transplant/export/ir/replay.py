@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from transplant.export.ir.graph import LINEAR, Graph, Node, Value, constant, memory_of
 from transplant.export.ir.tracing import call_op
-from transplant.layers.control import repeat_while
+from transplant.layers.control import repeat_while, shielded
 from transplant.layers.kernels.elementwise import gelu_tanh, require
 from transplant.layers.kernels.table import dims
 
@@ -42,7 +42,7 @@ def replay(graph: Graph, inputs: Sequence[tf.Tensor], read: Callable[[Value], tf
 
 def _build(node: Node, inputs: list[tf.Tensor], read: Callable[[Value], tf.Tensor]) -> list[tf.Tensor]:
     if node.op == "If":
-        then, otherwise = (lambda body=body: replay(body, inputs[1:], read) for body in node.bodies)
+        then, otherwise = (lambda body=body: replay(body, shielded(inputs[1:]), read) for body in node.bodies)
         return list(tf.nest.flatten(tf.cond(inputs[0], then, otherwise)))
     if node.op == "While":
         return _loop(node.bodies[0], node.bodies[1], inputs, read)
@@ -65,7 +65,9 @@ def _loop(test: Graph, step: Graph, inputs: list[tf.Tensor], read: Callable[[Val
     }  # fmt: skip
     lean = Graph(step.inputs, [rows.get(place, y) for place, y in enumerate(step.outputs)])
     shapes = [x.shape for x in step.inputs]
-    return repeat_while(lambda xs: replay(test, xs, read)[0], lambda xs: replay(lean, xs, read), inputs, shapes, rows)
+    return repeat_while(
+        lambda xs: replay(test, xs, read)[0], lambda xs: replay(lean, shielded(xs), read), inputs, shapes, rows
+    )
 
 
 def _linear(node: Node, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, *shape: tf.Tensor) -> tf.Tensor:
