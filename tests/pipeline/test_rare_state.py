@@ -81,6 +81,19 @@ def written_through_an_alias(m, x):
     return x * 1 if x.min() > 1e9 else x + m.kept
 
 
+def peak_through_data(m, x):
+    if x.abs().max() > m.kept:
+        m.kept.data = x.abs().max()
+    return x / m.kept
+
+
+def flag_that_picks_a_constant(m, x):
+    y = x * torch.tensor(2.0) if m.kept == "loud" else x * torch.tensor(3.0)
+    if x.max() > 20:
+        m.kept = "loud"
+    return y
+
+
 @pytest.mark.parametrize(
     ("run", "start"),
     [
@@ -88,6 +101,8 @@ def written_through_an_alias(m, x):
         (peak_in_python, 9.0),
         (silence_counter, 0),
         (alarm, False),
+        (peak_through_data, torch.tensor(9.0)),
+        (flag_that_picks_a_constant, "calm"),
         (remembers_a_loud_frame, None),
         (reads_only_in_silence, None),
         (written_through_an_alias, torch.tensor(2.0)),
@@ -148,7 +163,7 @@ def test_a_spectral_norm_written_by_hand(tmp_path):
     assert list(assert_follows(model, tmp_path, FRAMES[:4]).state) == ["u"]
 
 
-def test_a_clock_keeps_all_its_bits():
+def test_a_clock_keeps_all_its_bits(tmp_path):
     def run(m, x):
         m.seconds += 0.1
         if m.seconds >= 1.0:
@@ -156,12 +171,17 @@ def test_a_clock_keeps_all_its_bits():
             return x * 2
         return x
 
-    model = holding(run, seconds=0.0)
-    result = transplant.convert(model, (FRAMES[0],))
-    state = list(result.state.values())
-    for frame in FRAMES:
-        y, *state = keras_outputs(result, [frame, *(torch.from_numpy(np.array(x)) for x in state)])
-        assert_same([y], torch_outputs(model, [frame]))
+    assert_follows(holding(run, seconds=0.0), tmp_path)
+
+
+def test_a_table_that_a_long_input_changes_for_good(tmp_path):
+    def run(m, x):
+        if x.shape[1] > m.longest:
+            m.longest, m.scale = x.shape[1], torch.ones(()) * 30 / x.shape[1]
+        return x * m.scale
+
+    frames = [torch.randn(2, length) for length in (5, 40, 5, 35)]
+    assert_follows(holding(run, longest=30, scale=torch.ones(())), tmp_path, frames, [(2, "t")])
 
 
 def keeps_the_loudest_for_logging(m, x):

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from transplant._support.trees import leaves
 from transplant._support.types import KerasTensor
 from transplant.registry.sizes import FLOAT, Size, is_static
 from transplant.registry.values import Value
@@ -45,6 +46,8 @@ def fill(
 ) -> tuple[str, dict[str, KerasTensor]]:
     """The expression for a `Formula`, and its input tensors by name. `is_rounded`: a later choice may read it."""
     tensors: dict[str, Any] = {}
+    # Keras casts all float inputs to the first one's dtype. A float64 number must keep its bits, so it goes first.
+    has_double = any(size.is_double for size in leaves(bindings, Size))
 
     def name_of(tensor: KerasTensor, hint: str) -> str:
         name = next((name for name, known in tensors.items() if known is tensor), None)
@@ -55,9 +58,10 @@ def fill(
 
     def text_of(thing: object, hint: str) -> str:
         if isinstance(thing, Value):
-            return name_of(tensor_of(thing), hint)
+            name = name_of(tensor_of(thing), hint)
+            return f"cast({name}, 'float32')" if has_double and thing.dtype == "float32" else name
         if isinstance(thing, Size):
-            text = thing.text.replace(FLOAT, "float32")
+            text = thing.as_dtype("float32").text if thing.is_double else thing.text.replace(FLOAT, "float32")
             for placeholder, tensor in thing.tensors.items():
                 text = text.replace(placeholder, name_of(tensor_of(Value.of(tensor)), "like"))
             return text
@@ -75,6 +79,8 @@ def fill(
     statements = _Substitution(texts.get).visit(tree).body
     if is_rounded or any(not is_static(thing) for thing in bindings.values()):
         statements = list(map(_ExactDivision().visit, statements))
+    if has_double:
+        tensors = dict(sorted(tensors.items(), key=lambda item: item[1].dtype != "float64"))
     return "; ".join(ast.unparse(statement) for statement in statements), tensors
 
 

@@ -28,7 +28,7 @@ LEFT_BY_AN_EARLIER_CALL = define(
     default="Tensor like, str path",
 )
 INPUT, SIZE = "<the inputs' values>", "<the inputs' sizes>"
-_ZERO, _CONSTANT = "zero", "constant"
+_ZERO = "zero"
 _COPIES = {"aten::clone", "aten::item", "aten::_local_scalar_dense", "aten::scalar_tensor", "aten::detach"}
 _COPIES |= {"transplant::renamed", "transplant::require"}
 _ONLY_A_SHAPE_OF_THE_OTHERS = ("aten::type_as", "aten::expand_as", "aten::view_as", "aten::reshape_as", "aten::to")
@@ -56,8 +56,27 @@ class Taint(NamedTuple):
 
 
 class Provenance(NamedTuple):
+    """Where a value comes from.
+
+    Attributes:
+        fingerprint: It is equal for values that are computed by the same steps.
+        outline: The same, but a tensor that no input's values reach counts only by its `roots`. A table from a cache
+            then looks like the table that the first call computes.
+        roots: The weights and constants that such a tensor is made of.
+    """
+
     taints: frozenset[Taint] = frozenset()
-    fingerprint: object = _CONSTANT
+    fingerprint: object = None
+    outline: object = None
+    roots: frozenset[str] = frozenset()
+
+    @property
+    def is_variable(self) -> bool:
+        return any(source == INPUT or not isinstance(source, str) for source in self.sources)
+
+    @property
+    def places(self) -> frozenset[str]:
+        return frozenset(source for source in self.sources if isinstance(source, str)) - {INPUT, SIZE}
 
     @property
     def sources(self) -> set[object]:
@@ -69,16 +88,10 @@ class Provenance(NamedTuple):
 
 
 class Dataflow:
-    """Analyses the graph that is being traced, as far as it has got.
+    """Analyses the graph that is being traced, as far as it has got. `inputs` are the model's input tensors."""
 
-    Args:
-        inputs: The model's input tensors.
-        tells_constants_apart: If false, all tensors that no input's values reach have one fingerprint. A table from a
-            cache is then like the table that the first call computes.
-    """
-
-    def __init__(self, inputs: Collection[Tensor], tells_constants_apart: bool) -> None:
-        self.inputs, self.tells_constants_apart = set(map(node_of, inputs)), tells_constants_apart
+    def __init__(self, inputs: Collection[Tensor]) -> None:
+        self.inputs = set(map(node_of, inputs))
         self.contents: dict[int, Provenance] = {}  # of each memory, now
         self.views: dict[fx.Node, Provenance] = {}  # how a node looks at its memory, unless it is all of it
         self.several: dict[fx.Node, list[Provenance]] = {}  # of the nodes that give a list
@@ -102,28 +115,22 @@ class Dataflow:
             return self._of_number(value.node.expr)
         if isinstance(thing, fx.Node) and isinstance(value, Tensor):
             contents = self.contents.get(memory_of(value), Provenance())
-            return self._computed("view", [contents, self.views[thing]]) if thing in self.views else contents
+            return _computed("view", [contents, self.views[thing]]) if thing in self.views else contents
         if isinstance(value, list | tuple | dict):
-            parts = list(map(self._of, value.values() if isinstance(value, dict) else value))
-            return Provenance(_union(part.taints for part in parts), tuple(part.fingerprint for part in parts))
-        return Provenance(fingerprint=repr(value) if isinstance(value, int | float | str | torch.dtype) else None)
+            return _joined("list", list(map(self._of, value.values() if isinstance(value, dict) else value)))
+        return _literal(repr(value) if isinstance(value, int | float | str | torch.dtype) else None)
 
     def _of_number(self, expression: Any) -> Provenance:
-        size = frozenset([Taint(SIZE, Role.DATA)])
-        parts = {symbol: self.symbols.get(symbol, Provenance(size, str(symbol))) for symbol in expression.free_symbols}
         if expression.is_Symbol:
-            return parts[expression]
-        renamed = {symbol: type(symbol)(f"v{hash(part.fingerprint)}") for symbol, part in parts.items()}
-        taints = _union(part.taints_as(Role.DATA) for part in parts.values())
-        return Provenance(taints, _structure(expression, renamed))
-
-    def _computed(self, operation: object, operands: list[Provenance]) -> Provenance:
-        taints = _union(operand.taints_as(Role.DATA) for operand in operands)
-        return self._made(taints, hash((operation, *(operand.fingerprint for operand in operands))))
-
-    def _made(self, taints: frozenset[Taint], fingerprint: object) -> Provenance:
-        is_variable = any(source == INPUT or not isinstance(source, str) for source, _ in taints)
-        return Provenance(taints, fingerprint if is_variable or self.tells_constants_apart else _CONSTANT)
+            size = _literal(str(expression))._replace(taints=frozenset([Taint(SIZE, Role.DATA)]))
+            return self.symbols.get(expression, size)
+        if expression.is_Atom:
+            return _literal(str(expression))
+        operands = list(map(self._of_number, expression.args))
+        if expression.is_Add or expression.is_Mul or type(expression).__name__ in ("And", "Or", "Max", "Min"):
+            operands.sort(key=lambda operand: hash(operand.outline))  # sympy orders them by the symbols' names.
+        number = _joined(type(expression).__name__, operands)
+        return number._replace(taints=number.taints_as(Role.DATA))
 
     def _visit(self, node: fx.Node) -> None:
         value, name = node.meta.get("val"), name_of(node.target)
@@ -140,15 +147,12 @@ class Dataflow:
                 self.views |= {node: self.views[first]} if first in self.views else {}
             else:
                 others = [self._of([arg for arg in node.args[1:] if not _is_tensor(arg)]), self._of(node.kwargs)]
-                how = [self.views.get(first, Provenance()), *others]
-                self.views[node] = Provenance(
-                    _union(part.taints for part in how), (name, *(p.fingerprint for p in how))
-                )
+                self.views[node] = _joined(name, [self.views.get(first, Provenance()), *others])
         elif node.target is operator.getitem:
             self._define(value, self.several[node.args[0]][node.args[1]])
         elif isinstance(value, list | tuple):
             whole = self._result(node)
-            self.several[node] = [self._made(whole.taints, (whole.fingerprint, index)) for index in range(len(value))]
+            self.several[node] = [_computed(index, [whole]) for index in range(len(value))]
         else:
             self._define(value, self._result(node))
 
@@ -162,9 +166,7 @@ class Dataflow:
         if isinstance(value, Tensor):
             self.contents[memory_of(value)] = provenance
         # A number that depends on an earlier call is no constant, even if the tensor that it comes from counts as one.
-        places = tuple(sorted(str(source) for source in provenance.sources - {INPUT, SIZE} if isinstance(source, str)))
-        is_constant = provenance.fingerprint == _CONSTANT
-        number = provenance._replace(fingerprint=places) if is_constant and places else provenance
+        number = provenance if provenance.is_variable else provenance._replace(outline=provenance.places)
         for length in leaves(list(value.shape) if isinstance(value, Tensor) else value, SYMBOLIC):
             for symbol in filter(torch_private.is_from_values, length.node.expr.free_symbols):
                 self.symbols.setdefault(symbol, provenance if isinstance(value, Tensor) else number)
@@ -172,26 +174,26 @@ class Dataflow:
     def _result(self, node: fx.Node) -> Provenance:
         name = name_of(node.target)
         if node in self.inputs:
-            return Provenance(frozenset([Taint(INPUT, Role.DATA)]), node.name)
+            return _literal(node.name)._replace(taints=frozenset([Taint(INPUT, Role.DATA)]))
         if node.op != "call_function":
-            return self._made(frozenset(), node.name if node.op == "placeholder" else torch_private.constant_text(node))
+            root = node.name if node.op == "placeholder" else torch_private.constant_text(node)
+            return _as_tensor(Provenance(fingerprint=root, roots=frozenset([root])))
         if name == "transplant::left_earlier":
-            return self._made(frozenset([Taint(node.args[1], Role.KEPT)]), node.args[1])
+            taints = frozenset([Taint(node.args[1], Role.KEPT)])
+            return _as_tensor(Provenance(taints, node.args[1], roots=self._of(node.args[0]).roots))
         if name in _COPIES or name == "aten::lift_fresh_copy":
             source = self._of(node.args[0])
-            return self._made(*source) if isinstance(node.meta.get("val"), Tensor) else source
+            return _as_tensor(source) if isinstance(node.meta.get("val"), Tensor) else source
         if is_random(node):
-            return Provenance(frozenset([Taint(INPUT, Role.DATA)]), name)
+            return _literal(name)._replace(taints=frozenset([Taint(INPUT, Role.DATA)]))
         operands = self._operands(node)
-        result = self._computed(name.removesuffix("_"), operands)
-        if not self.tells_constants_apart:
-            return result
+        result = _computed(name.removesuffix("_"), operands)
         tensors = [operand for operand, arg in zip(operands, node.args, strict=False) if _is_tensor(arg)]
         zeros = [operand for operand in tensors if operand.fingerprint == _ZERO]
         if name in _MAKING_ZEROS or (name == "aten::mul" and zeros == tensors):
             return result._replace(fingerprint=_ZERO)
         if name == "aten::add" and len(tensors) == 2 and zeros and not node.kwargs:
-            return tensors[tensors[0] in zeros]
+            return result._replace(fingerprint=tensors[tensors[0] in zeros].fingerprint)
         return result
 
     def _operands(self, node: fx.Node) -> list[Provenance]:
@@ -202,7 +204,7 @@ class Dataflow:
             if name == "aten::cat":
                 parts = [part for part, arg in zip(parts, node.args[0], strict=True) if not _is_empty(arg)]
                 return [*parts, self._of(node.args[1:])]
-            layer = Provenance(fingerprint=opaque.CALLS[node.args[1]].path)
+            layer = _literal(opaque.CALLS[node.args[1]].path)
             return [layer, *(part for part in parts if part.fingerprint != _ZERO)]
         if name.endswith("_like") or name.startswith("aten::new_"):
             arguments[0] = list(arguments[0].meta["val"].shape)
@@ -217,32 +219,35 @@ class Dataflow:
                 continue
             memory, is_whole = memory_of(written.meta["val"]), written not in self.views
             if is_whole and name_of(node.target) in ("aten::copy_", "aten::fill_", "aten::zero_"):
-                self.contents[memory] = self._made(*self._of(node.args[1])) if node.args[1:] else Provenance()
+                self.contents[memory] = _as_tensor(self._of(node.args[1])) if node.args[1:] else Provenance()
             elif is_whole:
                 self.contents[memory] = self._result(node)
             else:
-                self.contents[memory] = self._computed(
+                self.contents[memory] = _computed(
                     "write", [self.contents.get(memory, Provenance()), self._result(node)]
                 )
                 self.views[node] = self.views[written]
 
     def _merge(self, node: fx.Node) -> list[Provenance]:
         condition, merged = self._of(node.args[0]), []
-        places = frozenset(source for source in condition.sources if isinstance(source, str)) - {INPUT, SIZE}
-        chooser = places if condition.fingerprint == _CONSTANT else condition.fingerprint
+        # A condition on sizes alone has the same outline in every call, unless it reads what an earlier call has left.
+        chooser = condition if condition.is_variable else condition._replace(outline=condition.places)
         for one, other in zip(map(self._of, node.args[2]), map(self._of, node.args[3]), strict=True):
-            if one == other and INPUT in one.sources:
+            if one == other and one.is_variable:
                 merged.append(one)
                 continue
-            is_alike = one.fingerprint == other.fingerprint and INPUT in one.sources
-            fingerprint = one.fingerprint if is_alike else hash((chooser, one.fingerprint, other.fingerprint))
-            merged.append(self._made(one.taints | other.taints | condition.taints_as(Role.CONTROL), fingerprint))
+            taints = one.taints | other.taints | condition.taints_as(Role.CONTROL)
+            result = _joined("merge", [chooser, one, other])._replace(taints=taints)
+            result = result._replace(roots=one.roots | other.roots)
+            if one.outline == other.outline and one.is_variable:
+                result = result._replace(outline=one.outline)
+            merged.append(_as_tensor(result))
         return merged
 
     def _enter(self, node: fx.Node) -> list[Provenance]:
         self.starts[node] = starts = list(map(self._of, node.args[0]))
         return [
-            Provenance(frozenset([Taint((node, index), Role.KEPT)]), hash(("carried", start.fingerprint)))
+            _joined("carried", [start])._replace(taints=frozenset([Taint((node, index), Role.KEPT)]))
             for index, start in enumerate(starts)
         ]
 
@@ -264,7 +269,7 @@ class Dataflow:
                     parts += [starts[other], ends[other]]
             taints = _union(part.taints_as(Role.CONTROL if part in controls else Role.DATA) for part in parts)
             outer = frozenset(t for t in taints if not (isinstance(t.source, tuple) and t.source[0] is loop))
-            results.append(self._made(outer, hash(tuple(part.fingerprint for part in parts))))
+            results.append(_as_tensor(_joined("loop", parts)._replace(taints=outer)))
         return results
 
 
@@ -272,12 +277,28 @@ def _union(sets: Iterable[frozenset[Taint]]) -> frozenset[Taint]:
     return frozenset[Taint]().union(*sets)
 
 
-def _structure(expression: Any, names: dict[Any, Any]) -> object:
-    if expression.is_Atom:
-        return str(names.get(expression, expression))
-    operands = [_structure(operand, names) for operand in expression.args]
-    is_unordered = expression.is_Add or expression.is_Mul or type(expression).__name__ in ("And", "Or", "Max", "Min")
-    return type(expression).__name__, frozenset(operands) if is_unordered else tuple(operands)
+def _literal(text: object) -> Provenance:
+    return Provenance(fingerprint=text, outline=text)
+
+
+def _joined(operation: object, parts: list[Provenance]) -> Provenance:
+    return Provenance(
+        _union(part.taints for part in parts),
+        hash((operation, *(part.fingerprint for part in parts))),
+        hash((operation, *(part.outline for part in parts))),
+        frozenset[str]().union(*(part.roots for part in parts)),
+    )
+
+
+def _computed(operation: object, operands: list[Provenance]) -> Provenance:
+    result = _joined(operation, operands)
+    return _as_tensor(result._replace(taints=result.taints_as(Role.DATA)))
+
+
+def _as_tensor(provenance: Provenance) -> Provenance:
+    if provenance.is_variable:
+        return provenance._replace(roots=frozenset())
+    return provenance._replace(outline=provenance.roots)
 
 
 def _is_tensor(argument: object) -> bool:

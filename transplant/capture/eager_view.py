@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from transplant._support import torch_private
-from transplant._support.patches import patched_all, redirected
+from transplant._support.patches import patched, patched_all, redirected
 from transplant.capture import places
 from transplant.capture.control.builtins import is_instance
 
@@ -18,11 +18,12 @@ _WITH_TRUSTED_EXPORT_PATHS = "transformers"
 
 @contextlib.contextmanager
 def as_if_eager(model_globals: Iterable[tuple[dict[str, Any], str]]) -> Iterator[None]:
-    """`torch.compiler.is_compiling()` is false for the model, and a symbolic size is an instance of `int`."""
+    """`is_compiling()` and `is_grad_enabled()` are false for the model, and a symbolic size is an instance of `int`."""
     namespaces = [namespace for namespace, name in model_globals if name == "isinstance" and name not in namespace]
     with (
         redirected(torch.compiler.is_compiling, _hidden(torch_private.is_compiling)),
         redirected(torch.compiler.is_exporting, _hidden(torch_private.is_exporting)),
+        patched(torch, "is_grad_enabled", _hidden(torch.is_grad_enabled)),
         patched_all((namespace, "isinstance", is_instance) for namespace in namespaces),
     ):
         yield

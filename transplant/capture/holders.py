@@ -5,6 +5,7 @@ That is what the module holds, and what its hooks and methods reach through clos
 
 import collections
 import functools
+import io
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -141,7 +142,8 @@ class Reach:
 
     @property
     def iterators(self) -> set[int]:
-        return {key for key, thing in self._seen.items() if hasattr(type(thing), "__next__")}
+        found = {key: thing for key, thing in self._seen.items() if hasattr(type(thing), "__next__")}
+        return {key for key, thing in found.items() if not isinstance(thing, io.IOBase)}
 
     def instances(self, kinds: tuple[type, ...]) -> list[object]:
         return [thing for thing in self._seen.values() if isinstance(thing, kinds)]
@@ -163,7 +165,7 @@ class Reach:
             case types.MethodType() | types.BuiltinMethodType() | staticmethod() | classmethod():
                 yield from ((path, getattr(thing, part, None)) for part in ("__self__", "__func__"))
             case property():
-                yield path, thing.fget
+                yield from ((path, accessor) for accessor in (thing.fget, thing.fset))
             case functools.partial():
                 yield from ((path, part) for part in (thing.func, thing.args, thing.keywords))
             case types.FunctionType():

@@ -27,7 +27,7 @@ from transplant.capture.writes import Write, WriteLog
 from transplant.errors import UnsupportedError
 
 Call = Callable[[Sequence[Tensor]], Outputs]
-_MAX_LATER_CALLS = 4  # Each may reach a write that only the one before has made possible.
+_MAX_LATER_CALLS = 6  # Each may reach a write that only the one before has made possible.
 
 
 @dataclass
@@ -43,6 +43,17 @@ class _Place:
         return max(self.writes, key=lambda write: len(_values_in(write.after)))
 
     @property
+    def is_a_container(self) -> bool:
+        return self.sample.key is None
+
+    @property
+    def samples(self) -> list[Write]:
+        """One write of each kind, beginning with `sample`."""
+        writes = [self.sample, *self.writes]
+        kinds = [_kind(write.after) for write in writes]
+        return [write for index, write in enumerate(writes) if kinds[index] not in kinds[:index]]
+
+    @property
     def changes_its_kind(self) -> bool:
         kinds = [_kind(thing) for write in self.writes for thing in (write.before, write.after)]
         return any(kind != kinds[0] for kind in kinds)
@@ -53,18 +64,18 @@ class LaterCalls:
 
     def __init__(self, flat: Flat, tracer: Tracer, log: WriteLog, inputs: Sequence[Tensor]) -> None:
         self.flat, self.tracer, self.log, self.inputs = flat, tracer, log, inputs
-        self.dataflow = Dataflow(inputs, tells_constants_apart=False)
+        self.dataflow = Dataflow(inputs)
         self.places: dict[str, _Place] = collections.defaultdict(_Place)
         self.growing: set[str] = set()  # the containers that every call makes longer
 
     def state(self, call: Call) -> set[str]:
         """The paths of the places that are state."""
         first = self._traced(call)
-        for _ in range(_MAX_LATER_CALLS):
+        for count in range(_MAX_LATER_CALLS):
             known = len(self.places), len(self.growing)
             try:
                 with self.flat.loan.undone():
-                    self._leave_marked_values()
+                    self._leave_marked_values(count)
                     later = self._traced(call, is_later=True)
             except Read as read:
                 return set(read.args)
@@ -72,13 +83,16 @@ class LaterCalls:
                 raise
             except (UnsupportedError, RuntimeError, TypeError, ValueError, LookupError, AttributeError) as problem:
                 escape_if_ours(problem)
-                # Nothing shows that a later call leaves these unread. Only a tensor can be a cache by itself.
-                return self._not_caches() | self._without_tensors(self.places)
+                # Nothing shows that a later call leaves these unread.
+                return self._all_but_plain_caches()
             if found := self._read_by(first, later):
                 return found
-            if known == (len(self.places), len(self.growing)):
+            has_seen_all = all(
+                len(place.samples) <= count + 1 or place.is_a_container for place in self.places.values()
+            )
+            if has_seen_all and known == (len(self.places), len(self.growing)):
                 return set()
-        return self._not_caches()
+        return self._all_but_plain_caches()
 
     def _traced(self, call: Call, is_later: bool = False) -> Provenance:
         self.log.writes.clear()
@@ -94,7 +108,8 @@ class LaterCalls:
                 self.growing.add(write.path)
         return outputs
 
-    def _leave_marked_values(self) -> None:
+    def _leave_marked_values(self, count: int) -> None:
+        """Each later call finds another of the kinds of value that a place can hold."""
         marked: dict[int, object] = {}  # A tensor may be held in several places.
         for path, place in self.places.items():
 
@@ -103,7 +118,7 @@ class LaterCalls:
                     return marked.setdefault(id(thing), LEFT_BY_AN_EARLIER_CALL(thing, path))
                 return LEFT_BY_AN_EARLIER_CALL(as_tensor(thing), path).item()
 
-            write = place.sample
+            write = place.sample if place.is_a_container else place.samples[count % len(place.samples)]
             if isinstance(write.holder, ArrayContents):
                 contents: Any = write.after
             elif write.key is None:
@@ -140,11 +155,17 @@ class LaterCalls:
         read = {path for path in self.places if path in later.sources}
         if state := read & self._not_caches():
             return state
-        if first.fingerprint == later.fingerprint:
+        reads_a_cache = bool(read - self._without_tensors(read))
+        if first.fingerprint == later.fingerprint or (reads_a_cache and first.outline == later.outline):
             return set()
         # The later call takes other steps. A flag or a test such as `is None` has chosen them.
         changing = {path for path, place in self.places.items() if place.changes_its_kind}
-        return self._without_tensors(read) or changing or set(self.places)
+        return read if self._without_tensors(read) else changing or set(self.places)
+
+    def _all_but_plain_caches(self) -> set[str]:
+        """For a later call that cannot be traced. A flag can be part of a cache only together with a tensor."""
+        has_only_flags = self._without_tensors(self.places) == self.places.keys()
+        return set(self.places) if has_only_flags or self._not_caches() else set()
 
     def _without_tensors(self, paths: Iterable[str]) -> set[str]:
         return {path for path in paths if not any(map(torch.is_tensor, _values_in(self.places[path].sample.after)))}
@@ -160,7 +181,7 @@ def starts_like_zeros(flat: Flat, tracer: Tracer, inputs: Sequence[Tensor], call
         )
         for like, start in zip(inputs[len(own) :], flat.carrier.zero_start, strict=True)
     ]
-    dataflow = Dataflow(own, tells_constants_apart=True)
+    dataflow = Dataflow(own)
     carried = dataflow.of(list(tracer.run(lambda: call(_copies([*own, *zeros]))).values()))
     with flat.carrier.left_alone():
         real = dataflow.of(list(tracer.run(lambda: call(_copies([*own, *zeros]))).values()))

@@ -24,6 +24,7 @@ class Loan:
         self._tensors: dict[int, torch.Tensor] = {}
         self._memory: list[Memory] = []
         self._is_lent = False
+        self.iterators: set[int] = set()  # the ids of those that the model holds
         self.rewritten: list[str] = []  # the parameters and plain attributes that `forward` writes in place
         self._look()
         callers = self._state()
@@ -96,6 +97,7 @@ class Loan:
     def _look(self) -> None:
         reach, known = Reach(self.model), {(id(holder.owner), str(holder.keys)) for holder in self.holders}
         self.holders += [holder for holder in reach.holders if (id(holder.owner), str(holder.keys)) not in known]
+        self.iterators |= reach.iterators
         plain = [memory for memory in reach.memory.values() if is_plain(memory)]
         self._tensors |= {id(memory): memory for memory in plain if isinstance(memory, torch.Tensor)}
         # Parameters are too large to copy for each run. `ParameterGuard` finds those that are written.

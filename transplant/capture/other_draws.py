@@ -120,7 +120,19 @@ def drawn_by_torch(model_globals: Iterable[tuple[dict[str, Any], str]]) -> conte
         function = namespace.get(name)
         if callable(function) and not isinstance(function, type) and (override := _override_of(function)):
             patches.append((namespace, name, override))
-    return patched_all(patches)
+    return patched_all([*patches, (np.random, "default_rng", _only_with_a_seed(np.random.default_rng))])
+
+
+def _only_with_a_seed(make_generator: Override) -> Override:
+    """A generator that is made from a seed on each call gives constants. One without a seed does not."""
+
+    @places.relay
+    def make(seed: object = None) -> object:
+        if seed is None and places.is_called_by_user():
+            raise unsupported_draw(f"a new generator at {places.here()}")
+        return make_generator(seed)
+
+    return make
 
 
 def state_of(generator: object) -> bytes:

@@ -160,8 +160,8 @@ def running_frames() -> Iterator[FrameType]:
     return iter(frames if frame else [])
 
 
-def formatting_frame() -> FrameType | None:
-    """The frame of the user's that is turning a tensor into text. None if a library does that, for a message."""
+def calling_user_frame() -> FrameType | None:
+    """The frame that has called the running function of PyTorch's, if that frame is the user's."""
     for frame in running_frames():
         code = frame.f_code
         is_dispatch = code.co_name in ("__torch_function__", "handle_torch_function", "__format__", "__repr__")

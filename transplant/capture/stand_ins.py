@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from transplant._support.torch_private import is_left_aligned
+from transplant._support.torch_private import base_of, is_left_aligned, statically_known_true
 from transplant._support.trees import leaves, per_axis
+from transplant.capture import places
 from transplant.capture.fixed_values import fixed_value
 from transplant.capture.own_operators import Length, define
 from transplant.capture.quantized import pt2e_stand_in
 from transplant.capture.size_stand_ins import SIZE_STAND_INS
 from transplant.capture.stride_stand_ins import STRIDE_STAND_INS
+from transplant.errors import UnsupportedError
 from transplant.registry.values import Arguments
 
 _PLAIN_POOLING = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False, "divisor_override": None}
@@ -144,6 +146,23 @@ def _sparse(indices: Tensor, values: Tensor, size: Sequence[Length] | None = Non
     return values.new_zeros(size).index_put(tuple(indices), values, accumulate=True)
 
 
+def _assign_data(tensor: Tensor, value: Tensor) -> None:
+    """Export does not see `tensor.data = value`. It sees the same numbers being written into the tensor."""
+    is_alike = (tensor.ndim, tensor.dtype) == (value.ndim, value.dtype) and base_of(tensor) is None
+    if not is_alike or not all(statically_known_true(a == b) for a, b in zip(tensor.shape, value.shape, strict=True)):
+        raise UnsupportedError(
+            f"The model gives the `data` of a view, or `data` of another shape or dtype, at {places.here()}. "
+            "Assign the tensor itself."
+        )
+    tensor.detach().copy_(value)
+
+
+def _requires_grad(tensor: Tensor) -> bool:
+    """The real runs are under `no_grad`, and the trace is not."""
+    is_hidden = not isinstance(tensor, torch.nn.Parameter) and places.calling_user_frame() is not None
+    return not is_hidden and tensor.requires_grad
+
+
 def _truth(tensor: Tensor) -> bool:
     fixed = fixed_value(tensor) if tensor.numel() == 1 else None
     return bool(tensor) if fixed is None else bool(next(leaves(fixed.numbers, (int, float, complex))))
@@ -162,6 +181,8 @@ _STAND_INS: dict[Any, Any] = {
     **STRIDE_STAND_INS,
     torch.Tensor.__bool__: _truth,
     torch.Tensor.data.__get__: torch.Tensor.detach,  # export would lose track of it
+    torch.Tensor.data.__set__: _assign_data,
+    torch.Tensor.requires_grad.__get__: _requires_grad,
     torch.sparse_coo_tensor: _sparse,
     torch.spmm: torch.mm,
     torch.sparse.mm: torch.mm,

@@ -161,6 +161,9 @@ class _Calls:
             raise
         except Exception as problem:
             place = places.of_error(problem)
+            if self.flat.carrier:  # The model has run on the example without it.
+                why = f"the model then fails{place and f' at {place}'}: {first_line(problem).rstrip('.')}"
+                raise cannot_carry(self.flat.carrier.slots[0].path, why) from problem
             raise TransplantError(
                 f"The PyTorch model fails on the example inputs{place and f' at {place}'}: {first_line(problem)}"
             ) from problem

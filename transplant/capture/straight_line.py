@@ -47,6 +47,8 @@ class StraightLine(Tracer, TorchFunctionMode):
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Raises `NeedsInterpreter` if the model's code could take another path."""
+        if self.flat.loan.iterators:
+            raise NeedsInterpreter("holds an iterator", "")
         try:
             with contextlib.suppress(_Stop), patched_all(self._patches()), self:
                 yield
@@ -62,15 +64,17 @@ class StraightLine(Tracer, TorchFunctionMode):
         raise _Stop
 
     def __torch_function__(
-        self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
+        self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: Arguments | None = None
     ) -> object:
         frames = [frame for frame in places.running_frames() if places.is_users(frame.f_code.co_filename)]
-        if frames and self.axes.lengths and bytecode.tests_identity_of_numbers(frames[0].f_code):
+        if frames and bytecode.tests_identity_of_numbers(frames[0].f_code):
             self._stop("tests the identity or the type of a number")
         if getattr(func, "__name__", "") != "__get__" and any(map(bytecode.swallows_input_errors, frames)):
             self._stop("catches the errors of an operator")
+        if func in (Tensor.item, Tensor.tolist) and args[0].dtype == torch.bool and places.calling_user_frame():
+            self._stop("takes a truth value from a tensor")
         if func in (Tensor.__format__, Tensor.__repr__):
-            frame = places.formatting_frame()
+            frame = places.calling_user_frame()
             if frame and not bytecode.builds_a_message(frame.f_code, frame.f_lasti):
                 self._stop("turns a tensor into text")
             return text.UNKNOWN

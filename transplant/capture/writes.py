@@ -4,17 +4,21 @@ A real run shows only the writes that its inputs cause. A write on every 50th ca
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from transplant._support.torch_private import memory_of
 from transplant._support.trees import leaves
+from transplant.capture import places
 from transplant.capture.carrier import MISSING
 from transplant.capture.holders import ArrayContents, Contents, Holder, Items, Reach, Snapshot
 from transplant.capture.other_draws import GENERATORS, state_of, unsupported_draw
+from transplant.errors import UnsupportedError
 from transplant.registry.values import Arguments
 
 _SIGNS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
@@ -26,7 +30,7 @@ def written_by_call(func: Callable[..., object], args: Sequence[object], kwargs:
     """The tensors that a call of one of PyTorch's functions writes in place."""
     name = getattr(func, "__name__", "").partition(".")[0]
     is_in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
-    if is_in_place or name in _WRITING_METHODS or kwargs.get("inplace"):
+    if is_in_place or name in _WRITING_METHODS or func == Tensor.data.__set__ or kwargs.get("inplace"):
         yield from leaves([*args, *kwargs.values()][0], Tensor)
     yield from leaves(kwargs.get("out"), Tensor)
 
@@ -104,11 +108,22 @@ class _InPlaceWatch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.memories: set[int] = set()
+        self._trains: dict[int, bool] = {}  # by the memory of a running mean: whether a batch norm updates it
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
     ) -> object:
         kwargs = kwargs or {}
-        sets_data = getattr(func, "__self__", None) is Tensor.data and func.__name__ == "__set__"
-        self.memories.update(map(memory_of, args[:1] if sets_data else written_by_call(func, args, kwargs)))
+        self.memories.update(map(memory_of, written_by_call(func, args, kwargs)))
+        if func is functional.batch_norm:
+            given = inspect.signature(func).bind(*args, **kwargs).arguments
+            if given["running_mean"] is not None:
+                self._check_statistics(memory_of(given["running_mean"]), bool(given.get("training")))
         return func(*args, **kwargs)
+
+    def _check_statistics(self, memory: int, is_training: bool) -> None:
+        if self._trains.setdefault(memory, is_training) != is_training:
+            raise UnsupportedError(
+                f"The model updates a batch norm's statistics, and also normalizes by them, at {places.here()}. "
+                "Keep the layer in eval mode, or update the statistics with tensor operators of your own.",
+            )

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from transplant.capture.capturing import Captured
+from transplant.capture.carrier import MoreState, StateRequest
+from transplant.capture.carrying import streaming
 from transplant.capture.exporting import Exported, Guard
 from transplant.errors import InvalidInputs, TransplantError, UnsupportedError
 from transplant.parity.conditions import breaking, fails, is_threshold
@@ -16,6 +18,7 @@ from transplant.parity.oracle import Oracle
 from transplant.reference import samples
 from transplant.reference.sample import Sample
 from transplant.reference.samples import Sizes, Tensors
+from transplant.reference.torch_forms import to_numpy
 from transplant.spec.model import Bounds, axis_bounds, axis_sizes
 
 _TRIES_FOR_SHAPE_RULES = 6  # in all: the conditions of PyTorch's own shape rules rarely change the graph
@@ -115,7 +118,20 @@ class _Branches:
                 place = fork or (guard.place if guard else next(iter(self.captured.squeezes), ""))
                 raise self.refusal(place, trace, guard, sizes, "gives other results than the captured graph")
         elif self.offer and sample is not self.oracle.samples[0]:
+            self.check_caches(sample)
             self.offer(sample)
+
+    def check_caches(self, sample: Sample) -> None:
+        """A table that a call at other sizes leaves behind is no cache if it changes the example's result."""
+        flat, written = self.oracle.original, self.captured.exported.written
+        if not flat or flat.carrier or not written:
+            return
+        example = self.oracle.samples[0]
+        with contextlib.suppress(RuntimeError, ValueError, LookupError, AssertionError), streaming(flat) as call:
+            for inputs in (sample.inputs, example.inputs):
+                results = call(list(map(samples.preprocess, self.inputs.values(), inputs)))
+            if not self.oracle.agrees(example, list(map(to_numpy, results))):
+                raise MoreState(StateRequest(paths=frozenset(written)), min(written))
 
     def only_the_spec_runs(self, sizes: Sizes) -> bool:
         if all(limits.allow(sizes[axis]) for axis, limits in axis_bounds(self.inputs).items()):

@@ -80,7 +80,8 @@ class Size:
     __bool__ = __index__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
     def as_dtype(self, dtype: str) -> "Size":
-        text = f"cast({self.text.replace(FLOAT, 'float64' if dtype == 'float64' else 'float32')}, {dtype!r})"
+        precision = "float64" if dtype == "float64" or self.is_double else "float32"
+        text = f"cast({self.text.replace(FLOAT, precision)}, {dtype!r})"
         return Size(text, self.tensors, dtype.startswith(("float", "bfloat")))
 
 

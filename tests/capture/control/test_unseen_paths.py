@@ -43,7 +43,16 @@ def logs_its_sizes(x):
     return x * 2
 
 
+def cropped_from_the_end(x):
+    pad = -x.shape[1] % 4
+    if pad:
+        x = F.pad(x, (0, pad), value=1.0)
+    x = x.flip(1).cumsum(1).flip(1)
+    return x[:, :-pad] if pad else x
+
+
 SIZES = {
+    "cropped_from_the_end": cropped_from_the_end,
     "pooled_when_long": lambda x: F.avg_pool1d(x, x.shape[1] // 256) if x.shape[1] > 256 else x * 1,
     **{case.__name__: case for case in (padded_to_a_minimum, nested_thresholds, logs_its_sizes)},
     "length_of_a_slice": lambda x: x[:, :300].sum(1) / x[:, :300].shape[1] + x[:, -4:].shape[1],
@@ -171,7 +180,24 @@ def is_nan(x):
     return x + (7 if ratio != ratio else 3 if not ratio > 0 and not ratio <= 0 else max(0.0, ratio))
 
 
+def logarithm_or_zero(x):
+    try:
+        return x + math.log(x.sum().item())
+    except ValueError:
+        return x * 1
+
+
+def largest_is_written(x):
+    a, b = x.sum() * 1, x.mean() + 1
+    best = max(a, b)
+    best -= 5
+    return torch.stack([a, b])
+
+
 VALUE_CASES = {
+    **{case.__name__: case for case in (logarithm_or_zero, largest_is_written)},
+    "identity_of_an_item": lambda x: x * 2 if (x > 9).any().item() is True else -x,
+    "grad_mode": lambda x: x * 2 if not torch.is_grad_enabled() and type(x) is torch.Tensor and x.max() > 9 else -x,
     **{case.__name__: case for case in (unless_compiling, same_tensor_on_one_side, same_list_on_one_side, is_nan)},
     **{case.__name__: case for case in (view_behind_two_conditions, array_written_on_one_side, best_or_zero)},
     **{case.__name__: case for case in (three_best, with_jitter, looked_up, suppressed)},
@@ -252,14 +278,16 @@ def test_inner_functions(tmp_path):
     follows(tmp_path, function(with_inner_functions), *LENGTHS[:4], shapes=[(2, "t")])
 
 
-def test_a_float_that_ends_a_loop_keeps_all_its_bits():
+@pytest.mark.parametrize("goes_on", [lambda t, end: t < end.item(), lambda t, end: end > t])
+def test_a_float_that_ends_a_loop_keeps_all_its_bits(goes_on, tmp_path):
     def euler(x, end):
         t = 0.0
-        while t < end.item():
+        while goes_on(t, end):
             x, t = x + 0.1 * x.tanh(), t + 0.1
         return x
 
-    converted(function(euler), X, torch.tensor(0.55), shapes=[None, None], on=[X, torch.tensor(1.0)])
+    ends = (0.55, 1.0, 0.3, 2.2, 2.4, -1.0, math.nan)
+    follows(tmp_path, function(euler), *((X, torch.tensor(end)) for end in ends), shapes=[None, None])
 
 
 def test_early_exits_follow_one_another():

@@ -17,6 +17,7 @@ from transplant._support import torch_private
 from transplant._support.trees import leaves
 from transplant.capture.array_type import Array
 from transplant.capture.control import plain_python, sequences
+from transplant.capture.control.explorer import Explorer
 from transplant.capture.control.numbers import NUMBERS, SYMBOLIC, as_tensor, dtype_of
 from transplant.capture.control.runs import Run, has_run
 from transplant.capture.control.sequences import Counted, counted, counting
@@ -73,6 +74,9 @@ def is_instance(thing: object, kinds: Any) -> bool:
 
 
 def plain_type(thing: object) -> type:
+    """The type that the thing has when the model really runs."""
+    if type(thing) is torch_private.FakeTensor:
+        return torch.nn.Parameter if isinstance(thing, torch.nn.Parameter) else Tensor
     return thing.kind if type(thing) is Counted else _PLAIN.get(type(thing), type(thing))
 
 
@@ -130,8 +134,8 @@ def _tensor_of(data: Any, dtype: torch.dtype | None = None, **_: object) -> obje
 class Builtins:
     """`call` gives what stands for any function, with the model's own ones interpreted."""
 
-    def __init__(self, call: Callable[[object], StandIn]) -> None:
-        self.call = call
+    def __init__(self, call: Callable[[object], StandIn], explorer: Explorer) -> None:
+        self.call, self.explorer = call, explorer
         own = self._interpreted
         by_numbers = {
             int: _whole,
@@ -210,14 +214,11 @@ class Builtins:
             if are_dynamic:  # Python keeps the first one unless the other is better, and NaN never is.
                 return better(as_tensor(best, torch.float32), as_tensor(other, torch.float32)).item()  # type: ignore[attr-defined]
             is_better = other > best if beats == "__gt__" else other < best
-            if isinstance(is_better, Tensor) and isinstance(best, Tensor) == isinstance(other, Tensor):
-                return (
-                    torch.where(is_better, other, best)
-                    if best.dtype == other.dtype and best.ndim == other.ndim
-                    else other
-                    if is_better
-                    else best
-                )
+            are_tensors = isinstance(best, Tensor) and isinstance(other, Tensor)
+            if are_tensors and (best.dtype, best.ndim) == (other.dtype, other.ndim):
+                chosen = self.explorer.selected([best, other], lambda: torch.where(is_better, other, best))
+                if chosen is not None:
+                    return chosen
             return other if is_better else best
 
         items = things[0] if len(things) == 1 else things

@@ -10,7 +10,15 @@ from types import CodeType, FrameType
 import torch
 
 # What an operator raises for some inputs and not for others.
-INPUT_ERRORS = (RuntimeError, torch.linalg.LinAlgError, IndexError, ValueError, AssertionError, ZeroDivisionError)
+INPUT_ERRORS = (
+    RuntimeError,
+    torch.linalg.LinAlgError,
+    IndexError,
+    ValueError,
+    AssertionError,
+    ZeroDivisionError,
+    OverflowError,
+)
 _MESSAGE_FUNCTIONS = {
     *("print", "warn", "write", "record_function", "_assert", "_check"),
     *("debug", "info", "warning", "warning_once", "error", "exception", "critical", "log"),
@@ -152,16 +160,15 @@ def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int
 
 @functools.lru_cache(4096)
 def tests_identity_of_numbers(code: CodeType) -> bool:
-    """Whether the code has `n is 1` or `type(n) is int`, which no symbolic number can answer as a plain one would."""
+    """Whether the code has `n is 1` or `type(n) is int`, which a traced value answers otherwise than a real one."""
     instructions = _instructions(code)
     for before, instruction in itertools.pairwise(instructions):
         if instruction.opname == "IS_OP" and before.opname == "LOAD_CONST" and type(before.argval) is int:
             return True
-    loaded = [instruction.argval for instruction in instructions if instruction.opname == "LOAD_GLOBAL"]
-    compares_a_type = any(
-        before.opname == "LOAD_GLOBAL"
-        and before.argval in ("int", "float")
-        and not instruction.opname.startswith(("PRECALL", "CALL", "LOAD_FAST"))
+    loads_type = any(step.opname == "LOAD_GLOBAL" and step.argval == "type" for step in instructions)
+    return loads_type and any(
+        before.opcode in dis.hasname
+        and before.argval in ("int", "float", "bool", "Tensor")
+        and instruction.opname in ("IS_OP", "COMPARE_OP", "BUILD_TUPLE", "BUILD_LIST")
         for before, instruction in itertools.pairwise(instructions)
     )
-    return "type" in loaded and compares_a_type

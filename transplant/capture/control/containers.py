@@ -64,8 +64,13 @@ class Container:
         if not isinstance(key, torch.SymInt):
             return held[key]
         is_table = _are_alike(held) or all(type(item) is int for item in held)
-        if is_table and not any(handler.catches(IndexError()) for handler in self.explorer.handlers):
-            return torch.stack(list(held))[key] if isinstance(held[0], Tensor) else torch.tensor(held)[key].item()
+        is_caught = any(handler.catches(IndexError()) for handler in self.explorer.handlers)
+        if is_table and not is_caught and not isinstance(held[0], Tensor):
+            return torch.tensor(held)[key].item()
+        if is_table and not is_caught:
+            chosen = self.explorer.selected(list(held), lambda: torch.stack(list(held))[key])
+            if chosen is not None:
+                return chosen
         may_be_negative = not self.explorer.known(key >= 0)
         for index, item in enumerate(held):
             if (key == index) | (may_be_negative and key == index - len(held)):

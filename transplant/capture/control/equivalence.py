@@ -28,7 +28,7 @@ def _operators(names: str) -> frozenset[str]:
 
 # These give back their input's numbers whenever the result has the input's shape and dtype.
 _IDENTITY_AT_THE_SAME_SHAPE = _operators("""
-    slice narrow view reshape flatten unflatten expand repeat contiguous clone alias to type_as
+    narrow view reshape flatten unflatten expand repeat contiguous clone alias to type_as
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
 """)
 _RESIZES = _operators("""
@@ -118,11 +118,14 @@ class Equivalence:
         name = name_of(node.target)
         if name == "aten::cat":
             # A part that is as long as the result leaves no room for the others.
-            return next((part for part in node.args[0] if self._same_shape(part, node)), None)
+            whole = next((part for part in node.args[0] if self._same_shape(part, node)), None)
+            return whole if all(part is whole or self._has_its_traced_shape(part) for part in node.args[0]) else None
         source = node.args[0] if node.args else None
         if not isinstance(source, fx.Node) or not name or not self._same_shape(source, node):
             return None
-        if name in _RESIZES:
+        if name == "aten::slice":
+            is_identity = self._takes_everything(node)
+        elif name in _RESIZES:
             is_identity = _arguments(node).get("output_size") is not None
         elif name in _PADDINGS:
             is_identity = all(self._equal(width, 0) for width in node.args[1])
@@ -132,6 +135,22 @@ class Equivalence:
         else:
             is_identity = name in _IDENTITY_AT_THE_SAME_SHAPE or name == "transplant::renamed"
         return source if is_identity else None
+
+    def _takes_everything(self, node: fx.Node) -> bool:
+        """The traced shape does not tell: `x[:-pad]` was traced for a positive `pad`, and `x[:-0]` is empty."""
+        given = _arguments(node)
+        start, end = (_number_or_itself(given[name]) for name in ("start", "end"))
+        length = expression_of(given["self"].meta["val"].shape[given["dim"]])
+        reaches_the_end = (
+            end is None or self._equal(end, length) or self.simplify(expression_of(end) >= length) is sympy.true
+        )
+        return (start is None or self._equal(start, 0)) and self._equal(given["step"], 1) and reaches_the_end
+
+    def _has_its_traced_shape(self, node: fx.Node) -> bool:
+        """Whether no slice inside the branch leads to the node. Only their lengths change with the path condition."""
+        if node not in self.inner:
+            return True
+        return name_of(node.target) != "aten::slice" and all(map(self._has_its_traced_shape, _shape_sources(node)))
 
     def _same_movements(self, one: fx.Node, other: fx.Node) -> bool:
         """Numbers the elements of the tensors from before the branch, and compares where they end up on each side."""
@@ -173,6 +192,11 @@ def is_random(node: fx.Node) -> bool:
         return False
     given = _arguments(node)
     return all(given.get(name, True) for name in ("train", "training", "dropout_p"))
+
+
+def _shape_sources(node: fx.Node) -> list[fx.Node]:
+    takes_only_a_dtype = name_of(node.target).startswith("aten::new_")
+    return [] if takes_only_a_dtype else node.all_input_nodes
 
 
 def _number_or_itself(argument: object) -> object:

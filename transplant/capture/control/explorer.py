@@ -5,7 +5,7 @@ things behind that cannot be merged, a wider step takes it.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
-from transplant._support.torch_private import is_from_values
+from transplant._support.torch_private import is_from_values, memory_of
 from transplant.capture import places
 from transplant.capture.control.floats import CarriedFloats
 from transplant.capture.control.journal import Journal, Region
@@ -137,11 +137,23 @@ class Explorer:
         if not any(self.ask(number == value) for value in values[:-1]):
             self.assume(number == values[-1])
 
+    def selected(self, items: Sequence[Tensor], select: Callable[[], Tensor]) -> Tensor | None:
+        """One of the items, picked by an operator and not by a branch. None where a later write rules that out."""
+        origin = places.here()
+        if origin in self.kept_apart:
+            return None
+        chosen = select()
+        for item in items:  # In PyTorch it is one of these, and no copy.
+            self.journal.aliases.note_pair(memory_of(chosen), memory_of(item), origin)
+        return chosen
+
     def check_consumable(self, iterator: object) -> None:
         """Each side of a branch must start from the same objects, and an iterator cannot be put back."""
         units = [taker for taker in self.running if isinstance(taker, Unit)]
-        if any(id(iterator) in unit.heap.iterators and (unit.forks or unit.piece.live) for unit in units):
-            raise Refusal("takes an item from an iterator inside a branch or a loop", "Use a list and an index.")
+        if any(id(iterator) in unit.heap.iterators for unit in units):
+            raise Refusal(
+                "takes an item from an iterator that is older than this call or this branch", "Use a list and an index."
+            )
 
     def assume(self, truth: object) -> None:
         self.journal.once(lambda: self.judge.assume(expression_of(truth)))

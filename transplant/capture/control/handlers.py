@@ -9,6 +9,7 @@ Before each call into PyTorch inside such a `try`, the conditions under which th
 condition. On the failing side the error is raised, and Python's own handler takes it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from transplant.capture import places
 from transplant.capture.control import bytecode
 from transplant.capture.control.explorer import Explorer
 from transplant.capture.control.judge import expression_of
-from transplant.capture.control.numbers import SYMBOLIC
+from transplant.capture.control.numbers import SYMBOLIC, as_tensor
 from transplant.capture.control.rebuilding import can_rebuild, rebuilt
 from transplant.capture.control.signals import Pinned, Refusal
 from transplant.capture.own_operators import define
@@ -61,6 +62,14 @@ def _gathered_in_range(input: Tensor, dim: int, index: Tensor, **_: object) -> R
     return (index >= 0) & (index < input.shape[dim]), RuntimeError
 
 
+def _probabilities(input: Tensor, *_: object, **__: object) -> Requirement:
+    return (input >= 0) & (input <= 1), RuntimeError
+
+
+def _weights_to_draw_by(input: Tensor, *_: object, **__: object) -> Requirement:
+    return input.isfinite() & (input >= 0) & (input.sum(-1, keepdim=True) > 0), RuntimeError
+
+
 def _holds_integers(thing: object) -> bool:
     return isinstance(thing, Tensor) and thing.dtype in (torch.int32, torch.int64)
 
@@ -72,6 +81,15 @@ _VALUE_REQUIREMENTS: dict[str, Callable[..., Requirement | None]] = {
     "__getitem__": _index_in_range,
     "embedding": _rows_in_range,
     "gather": _gathered_in_range,
+    **dict.fromkeys(("binary_cross_entropy", "bernoulli"), _probabilities),
+    "multinomial": _weights_to_draw_by,
+}
+_TO_WHOLE_NUMBERS = [(torch.isnan, ValueError), (torch.isinf, OverflowError)]
+# For Python's functions of one number: the numbers that each rejects, with its error.
+_DOMAINS: dict[object, list[tuple[Callable[[Tensor], Tensor], type[Exception]]]] = {
+    **dict.fromkeys((math.log, math.log2, math.log10), [(lambda x: x <= 0, ValueError)]),  # noqa: RUF024
+    math.sqrt: [(lambda x: x < 0, ValueError)],
+    **dict.fromkeys((int, math.floor, math.ceil), _TO_WHOLE_NUMBERS),
 }
 # These check their integer arguments, and so do the converted files.
 _CHECKING_INTEGERS = ("__getitem__", "__setitem__", "index", "scatter", "take", "one_hot", "embedding", "bincount")
@@ -121,6 +139,15 @@ class CaughtFailures:
                     raise error
         self._check_values(name, args, kwargs)
 
+    def before_python_call(self, function: object, args: Sequence[object]) -> None:
+        """Raises the error of a function such as `math.log` on the side where its argument is out of its domain."""
+        if not args or not isinstance(args[0], Tensor | torch.SymInt | torch.SymFloat):
+            return
+        for is_rejected, kind in _DOMAINS.get(function, ()):
+            error = kind("math domain error")
+            if self.is_caught(error) and is_rejected(as_tensor(args[0])):
+                raise error
+
     def _check_values(self, name: str, args: Sequence[object], kwargs: Arguments) -> None:
         requirement = _VALUE_REQUIREMENTS[name](*args, **kwargs) if name in _VALUE_REQUIREMENTS else None
         place = places.without_folder(places.here())
@@ -129,8 +156,10 @@ class CaughtFailures:
             error = kind(f"`{name}` fails for these values")
             if self.is_caught(error) and not holds.all():
                 raise error
-        elif name.startswith("linalg_") and not name.endswith(("norm", "_ex", "det")) and isinstance(args[0], Tensor):
-            self.explorer.require(args[0].isfinite().all(), f"PyTorch may take the handler around {place}")
+        elif name.startswith("linalg_") and not name.endswith(("norm", "_ex", "det")):
+            self.explorer.require(
+                next(leaves([args, kwargs], Tensor)).isfinite().all(), f"PyTorch may take the handler around {place}"
+            )
         elif name.startswith(_CHECKING_INTEGERS) and any(map(_holds_integers, leaves([args[1:], kwargs], Tensor))):
             self.explorer.notes[
                 f"Every file fails where an index is out of range at {place}, though PyTorch catches that."

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 CALL, PART, EACH, UNPACKED, HELD = (f"_transplant_{hook}_" for hook in ("call", "part", "each", "unpacked", "held"))
-OPERAND, IS = "_transplant_operand_", "_transplant_is_"
+OPERAND, SUBJECT, IS = "_transplant_operand_", "_transplant_subject_", "_transplant_is_"
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _MAX_NESTED_RETURNS = 5
@@ -90,7 +90,9 @@ class Desugaring:
                 text = message.value if isinstance(message, ast.Constant) else ast.unparse(test)
                 failure = _parsed(f"raise AssertionError({text!r})", node)
                 return [ast.copy_location(ast.If(test, [], [failure]), node)]
-            case ast.Expr(value=ast.Call(func=ast.Name(id="print")) | ast.Constant()):
+            case ast.Expr(value=ast.Call(func=ast.Name(id="print")) | ast.Constant()) if not _may_change_something(
+                node
+            ):
                 return []
         return [node]
 
@@ -131,6 +133,17 @@ class Desugaring:
             statements = getattr(holder, key, None)
             if isinstance(statements, list) and statements and isinstance(statements[-1], ast.Break):
                 statements.insert(-1, _parsed(f"{way_out} = -1", statements[-1]))
+
+
+def _may_change_something(node: ast.AST) -> bool:
+    """Whether the arguments of a `print` bind a name, or take an item out of a container."""
+    called = [
+        getattr(call.func, "attr", getattr(call.func, "id", ""))
+        for call in ast.walk(node)
+        if isinstance(call, ast.Call)
+    ]
+    binds = any(isinstance(inner, ast.NamedExpr) for inner in ast.walk(node))
+    return binds or any(name == "next" or name.startswith("pop") for name in called)
 
 
 def _only_returns_early(node: ast.If) -> bool:
@@ -176,7 +189,7 @@ class Interception(ast.NodeTransformer):
 
     def visit_Match(self, node: ast.Match) -> ast.AST:
         self.generic_visit(node)
-        node.subject = _hook(OPERAND, node.subject, node.subject)
+        node.subject = _hook(SUBJECT, node.subject, node.subject)
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:

@@ -4,6 +4,7 @@ Each use of a number that Python code could observe is followed or refused: its 
 text, and the errors of its arithmetic.
 """
 
+import operator
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -52,6 +53,8 @@ class SymbolicNumbers:
         found: list[Patch] = [
             (truth, "__bool__", self._asking(truth.__bool__, self.explorer.ask)),
             (real, "__bool__", places.relay(lambda number: bool(number != 0))),
+            (truth, "__eq__", self._comparing_truths(truth.__eq__, operator.eq)),
+            (truth, "__ne__", self._comparing_truths(truth.__ne__, operator.ne)),
             (integer, "__int__", self._asking(integer.__int__, self.explorer.number)),
             (integer, "__index__", self._asking(integer.__index__, self.explorer.number)),
             (truth, "__int__", places.relay(lambda number: int(bool(number)))),
@@ -81,6 +84,16 @@ class SymbolicNumbers:
             return exports_way(number) if answer is None else answer
 
         return ask
+
+    def _comparing_truths(self, exports_way: Method, compare: Method) -> Method:
+        """sympy has no equation between a condition and True."""
+
+        @places.relay
+        def method(truth: object, other: object) -> object:
+            is_the_models = not self.journal.is_busy and _is_users(places.caller())
+            return compare(bool(truth), other) if is_the_models else exports_way(truth, other)
+
+        return method
 
     def _deciding(self, name: str, decide: Method) -> Method:
         """The last bit of a float can decide a comparison or a rounding."""
@@ -143,7 +156,7 @@ class SymbolicNumbers:
         raise Refusal("turns a number that depends on the inputs into text, in a function without readable source")
 
     def format_tensor(self, tensor: Tensor, form: str = "") -> str:
-        frame = places.formatting_frame()
+        frame = places.calling_user_frame()
         if frame is None or bytecode.builds_a_message(frame.f_code, frame.f_lasti):
             return text.UNKNOWN
         number = tensor.item() if tensor.ndim == 0 else None
@@ -152,7 +165,7 @@ class SymbolicNumbers:
         )
 
     def describe_tensor(self, tensor: Tensor, **_: object) -> str:
-        frame = places.formatting_frame()
+        frame = places.calling_user_frame()
         return text.UNKNOWN if frame is None else self.text_of(None, "", frame)
 
     def _dividing(self, divide: Method, is_reflected: bool) -> Method:

@@ -17,8 +17,22 @@ from transplant.capture.control.signals import Refusal
 
 UNKNOWN = "?"  # What a message shows in place of a dynamic number.
 UNKNOWN_NUMBER = -1  # What it shows where its format needs a number.
-_PLACEHOLDER = re.compile("\ue000(\\d+)\ue001")  # These are characters for private use, which no real text holds.
-_HARMLESS_METHODS = ("format", "join", "strip", "lstrip", "rstrip", "append", "extend", "add", "write")
+_PLACEHOLDER = re.compile("\ue000(.)")  # These are characters for private use, which no real text holds.
+_FIRST_INDEX = 0xF0000
+_HARMLESS_METHODS = (
+    "format",
+    "join",
+    "strip",
+    "lstrip",
+    "rstrip",
+    "replace",
+    "ljust",
+    "rjust",
+    "append",
+    "extend",
+    "add",
+    "write",
+)
 _HARMLESS_MODULES = ("logging", "warnings", "torch.autograd.profiler")
 
 
@@ -48,7 +62,7 @@ class DynamicTexts:
         if key not in self._indices:
             self._indices[key] = len(self._numbers)
             self._numbers.append((number, form))
-        return f"\ue000{self._indices[key]}\ue001"
+        return f"\ue000{chr(_FIRST_INDEX + self._indices[key])}"
 
     def are_in(self, *things: object) -> bool:
         return bool(self) and any(map(_PLACEHOLDER.search, leaves(things, str)))
@@ -70,7 +84,7 @@ class DynamicTexts:
 
     def _matches(self, dynamic: str, plain: str) -> bool:
         pieces = _PLACEHOLDER.split(dynamic)
-        literals, numbers = pieces[::2], [self._numbers[int(index)] for index in pieces[1::2]]
+        literals, numbers = pieces[::2], [self._numbers[ord(index) - _FIRST_INDEX] for index in pieces[1::2]]
         match = re.fullmatch("(.+?)".join(map(re.escape, literals)), plain, re.DOTALL)
         if not match:
             return False

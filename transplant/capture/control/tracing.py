@@ -58,6 +58,7 @@ from transplant.capture.tripwires import Tripwire
 from transplant.capture.writes import WriteLog
 
 _NOT_THE_MODELS = ("numpy", "sympy", "scipy", "typing_extensions")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _TAKING_ANY_TEXT = (isinstance, type, getattr, hasattr, torch._assert)
 _RECURSION_LIMIT = 20_000  # each of the model's frames takes a dozen of ours
 
@@ -177,7 +178,7 @@ class _Hooks:
         self.failures = CaughtFailures(explorer)
         self.numbers = SymbolicNumbers(explorer, self.failures)
         self.builtins: dict[object, StandIn] = {
-            **Builtins(self.call).table,
+            **Builtins(self.call, explorer).table,
             **dict.fromkeys((set, frozenset), self.distinct),
             **{function: functools.partial(self.attribute, function) for function in (getattr, hasattr)},
             next: self.next_item,
@@ -188,6 +189,7 @@ class _Hooks:
             rewriting.PART: self.container,
             rewriting.OPERAND: self.operand,
             rewriting.IS: _is,
+            rewriting.SUBJECT: lambda thing: self.operand(_plain_flag(thing)),
             rewriting.EACH: self.each,
             rewriting.UNPACKED: self.unpacked,
         }
@@ -229,9 +231,11 @@ class _Hooks:
 
     def before_call(self, func: StandIn, args: Sequence[object], kwargs: dict[str, object]) -> None:
         """Only the model's own calls can fail in a way that it catches, and not those that merge its branches."""
-        for frame in itertools.islice(
-            places.running_frames(), 2, None
-        ):  # The first two are this one and the journal's.
+        if getattr(func, "__name__", "").strip("_") in _COMPARISONS:
+            for number in leaves(args, torch.SymFloat):
+                self.explorer.floats.note_decision(number.node.expr)
+        # The first two frames are this one and the journal's.
+        for frame in itertools.islice(places.running_frames(), 2, None):
             if places.is_users(frame.f_code.co_filename):
                 self.failures.before_call(func, args, kwargs)
                 return
@@ -324,6 +328,7 @@ class _Hooks:
                 [arg for arg in args if type(arg) is str]
             ):
                 raise text.refusal()
+            self.failures.before_python_call(function, args)
             result = override(*args, **kwargs)
             return function(*args, **kwargs) if result is NotImplemented else result
 
@@ -359,6 +364,8 @@ class _Hooks:
 
     def list_method(self, items: list[object], method: types.BuiltinMethodType) -> StandIn:
         def call(*args: Any, **kwargs: object) -> object:
+            if method.__name__ in ("index", "count", "remove") and self.explorer.texts.are_in(items, args):
+                args = (ComparedText(self.explorer.texts, args[0]), *args[1:])
             if method.__name__ == "extend" and not has_run(args[0]) and counted(args[0]) is not None:
                 args = (self.builtins[list](args[0]),)
             if (
@@ -397,7 +404,10 @@ class _Hooks:
 
     def item(self, tensor: Tensor) -> object:
         if not (found := self.fixed(tensor)):
-            return self.journal.natively(Tensor.item)(tensor)
+            number = self.journal.natively(Tensor.item)(tensor)
+            frame = places.calling_user_frame() if isinstance(number, torch.SymBool) else None
+            is_native = frame is not None and not isinstance(frame.f_globals, Variables)
+            return self.explorer.ask(number) if is_native else number  # Such code may test it with `is`.
         return next(leaves(found.numbers, (int, float, complex)))
 
     def as_list(self, tensor: Tensor) -> object:

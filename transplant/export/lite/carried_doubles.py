@@ -35,11 +35,16 @@ def _compute_exactly(graph: Graph) -> None:
 
     for node in nodes:
         node.inputs = [handed_on(value) if node.bodies else replaced.get(value, value) for value in node.inputs]
-        is_wide = node.op in doubles.COMPARISONS and node.inputs[0].dtype == "float64"
-        if is_wide and any(doubles.is_carried(source) for value in node.inputs for source in _sources(value)):
-            tracer().layer = node.layer
-            with contextlib.suppress(doubles.NotEmulated):
+        if node.op not in (*doubles.COMPARISONS, "Cast") or node.inputs[0].dtype != "float64":
+            continue
+        if not any(doubles.is_carried(source) for value in node.inputs for source in _sources(value)):
+            continue
+        tracer().layer = node.layer
+        with contextlib.suppress(doubles.NotEmulated):
+            if node.op != "Cast":
                 replaced[node.output] = value_of(doubles.truth_of(node.output, {}))
+            elif not doubles.is_carried(node.inputs[0]) and isinstance(exact := doubles.size_in_integers(node), Value):
+                replaced[node.output] = exact
     graph.outputs = list(map(handed_on, graph.outputs))
 
 
