@@ -47,7 +47,7 @@ def fill(
     """The expression for a `Formula`, and its input tensors by name. `is_rounded`: a later choice may read it."""
     tensors: dict[str, Any] = {}
     # Keras casts all float inputs to the first one's dtype. A float64 number must keep its bits, so it goes first.
-    has_double = any(size.is_double for size in leaves(bindings, Size))
+    has_double = any(x.dtype == "float64" for size in leaves(bindings, Size) for x in size.tensors.values())
 
     def name_of(tensor: KerasTensor, hint: str) -> str:
         name = next((name for name, known in tensors.items() if known is tensor), None)

@@ -30,7 +30,6 @@ _INEXACT = {
     *("mean", "sum", "cumsum", "std", "var", "linalg_vector_norm", "avg_pool2d", "native_layer_norm"),
     *("addmm", "mm", "bmm", "div", "pow", "tanh", "tanh_", "sigmoid", "silu", "_softmax"),
 }
-_MAY_SKIP_NAN = {"amax": -np.inf, "amin": np.inf}
 
 
 class Raised(Enum):
@@ -120,8 +119,7 @@ def distance(expected: Outcome, got: Outcome) -> float:
 class _Perturbation(TorchDispatchMode):
     """Moves the results of inexact operators in their last bits. Python's own numbers stay exact.
 
-    It also takes the two liberties that docs/deployment.md gives the files: denormal numbers count as zero, and `amax`
-    and `amin` skip a NaN.
+    It also takes the liberty that docs/deployment.md gives the files: denormal numbers count as zero.
     """
 
     def __init__(self, seed: int) -> None:
@@ -137,8 +135,6 @@ class _Perturbation(TorchDispatchMode):
         self, func: torch._ops.OpOverload, types: object, args: Sequence[object] = (), kwargs: dict | None = None
     ) -> object:
         name = func.overloadpacket.__name__
-        if name in _MAY_SKIP_NAN and args[0].is_floating_point():
-            args = (args[0].masked_fill(args[0].isnan(), _MAY_SKIP_NAN[name]), *args[1:])
         torch.set_flush_denormal(True)
         try:
             result = func(*args, **(kwargs or {}))

@@ -24,6 +24,8 @@ ENTRIES = list(
     {(form.mapping, form.spatial_rank, form.is_module and form.mapping.weights): form for form in FORMS}.values()
 )
 ENTRIES = [form for form in ENTRIES if not form.mapping.random]  # draws cannot be compared by value
+# Only capture writes this layer, for a `try` around `cholesky`. Its PyTorch function is not one that a model calls.
+ENTRIES = [form for form in ENTRIES if form.name != "is_positive_definite"]
 
 
 def check(model, tensors, is_continuous=True):

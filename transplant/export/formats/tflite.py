@@ -13,7 +13,7 @@ from transplant.export import pipelines
 from transplant.export.ir.graph import Graph
 from transplant.export.isolation import isolated, start_early
 from transplant.export.lite import interpreter
-from transplant.export.lite.flatbuffer import Entry, content_of, save, tensor_indices
+from transplant.export.lite.flatbuffer import Entry, content_of, may_store_weights_after, save, tensor_indices
 from transplant.export.lite.operators import is_builtin
 from transplant.export.lite.quantization.calibration import largest_numbers
 from transplant.export.lite.quantization.choosing import quantized
@@ -22,7 +22,7 @@ from transplant.export.lite.state import KeptState
 from transplant.export.lite.targets import four_axes, gpu_rules, micro_kernels
 from transplant.export.lite.task_metadata import append_labels, task_metadata
 from transplant.export.lite.ties import store_ties_once
-from transplant.export.lite.versions import OLDEST_RELEASE, first_release, release_of
+from transplant.export.lite.versions import OLDEST_RELEASE, WEIGHTS_AFTER_SINCE, first_release, release_of
 from transplant.export.options import CALIBRATED, DEVICES, RESET, Names, Options, Signature, Target
 from transplant.export.runner import Runner, require_names
 
@@ -96,11 +96,14 @@ def _overflowing(graph: Graph, options: Options) -> list[str]:
 
 def _release(graphs: Sequence[Graph], options: Options) -> str:
     needs = {first_release(node): node for graph in graphs for node in graph.all_nodes() if is_builtin(node)}
-    release = max(needs, key=release_of, default=OLDEST_RELEASE)
+    causes = {release: f"{node.op} in '{node.layer}'" for release, node in needs.items()}
+    causes[OLDEST_RELEASE] = "Every file"
+    if may_store_weights_after(graphs):
+        causes[WEIGHTS_AFTER_SINCE] = "A file of more than 2 GB"
+    release = max(causes, key=release_of)
     if options.min_runtime and release_of(release) > release_of(options.min_runtime):
-        cause = f"{needs[release].op} in '{needs[release].layer}'" if release != OLDEST_RELEASE else "Every file"
         raise UnsupportedError(
-            f"{cause} needs a runtime of version {release}, and has no older form. Raise --min-runtime."
+            f"{causes[release]} needs a runtime of version {release}, and has no older form. Raise --min-runtime."
         )
     return release
 
