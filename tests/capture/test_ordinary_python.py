@@ -86,6 +86,20 @@ def test_writes_through_views():
     converted(function(through_views), ROWS[0], shapes=[None])
 
 
+@pytest.mark.parametrize(
+    "write", [lambda x, out: torch.arange(1, 7, out=out), lambda x, out: torch.cat([x[0, :2], x[1, :4]], out=out)]
+)
+def test_a_write_to_out_keeps_the_dtype_and_reaches_earlier_views(write):
+    def run(x):
+        out = x.new_zeros(6)
+        early = out[2:]
+        write(x, out)
+        return out, early * x[0, 0]
+
+    result = converted(function(run), torch.randn(3, 5), shapes=[None])
+    assert [y.dtype for y in result.model.outputs] == ["float32", "float32"]
+
+
 def test_a_sparse_product():
     edges = torch.tensor([[0, 1, 1, 1], [1, 0, 1, 1]])
     converted(

@@ -34,7 +34,7 @@ def test_a_sequential_model_in_every_format(tmp_path):
         model, *(tmp_path / name for name in ("m.tflite", "m.pb", "saved", "m.keras", "m.py"))
     )
     assert report.passed
-    assert lite_operators(tmp_path / "m.tflite") == ["CONV_2D", "MEAN", "FULLY_CONNECTED"]
+    assert lite_operators(tmp_path / "m.tflite") == ["CONV_2D", "MEAN", "MEAN", "RESHAPE", "FULLY_CONNECTED"]
     np.testing.assert_allclose(
         Interpreter(str(tmp_path / "m.tflite")).get_signature_runner()(image=x)["label"], model(x), atol=1e-5
     )

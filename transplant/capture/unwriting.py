@@ -53,7 +53,9 @@ class _Unwriting:
             with self.graph.inserting_before(node):
                 if "sym_size" not in str(node.target):
                     node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), self.read)
-            if first and _is_write(node):
+            if _is_write(node):
+                if first is None:  # It writes to its `out` argument, or to a list of tensors.
+                    raise _Unusual
                 node.target, self.same_as[node] = _plain_twin(node), first
                 with self.graph.inserting_before(node.next):
                     self.write(first, node)
