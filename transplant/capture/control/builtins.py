@@ -77,7 +77,8 @@ def plain_type(thing: object) -> type:
     """The type that the thing has when the model really runs."""
     if type(thing) is torch_private.FakeTensor:
         return torch.nn.Parameter if isinstance(thing, torch.nn.Parameter) else Tensor
-    return thing.kind if type(thing) is Counted else _PLAIN.get(type(thing), type(thing))
+    plain: type = thing.kind if type(thing) is Counted else _PLAIN.get(type(thing), type(thing))
+    return plain
 
 
 def _length(thing: object) -> object:

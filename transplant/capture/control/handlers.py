@@ -84,9 +84,10 @@ _VALUE_REQUIREMENTS: dict[str, Callable[..., Requirement | None]] = {
     **dict.fromkeys(("binary_cross_entropy", "bernoulli"), _probabilities),
     "multinomial": _weights_to_draw_by,
 }
-_TO_WHOLE_NUMBERS = [(torch.isnan, ValueError), (torch.isinf, OverflowError)]
+_Domain = list[tuple[Callable[[Tensor], Tensor], type[Exception]]]
+_TO_WHOLE_NUMBERS: _Domain = [(torch.isnan, ValueError), (torch.isinf, OverflowError)]
 # For Python's functions of one number: the numbers that each rejects, with its error.
-_DOMAINS: dict[object, list[tuple[Callable[[Tensor], Tensor], type[Exception]]]] = {
+_DOMAINS: dict[object, _Domain] = {
     **dict.fromkeys((math.log, math.log2, math.log10), [(lambda x: x <= 0, ValueError)]),  # noqa: RUF024
     math.sqrt: [(lambda x: x < 0, ValueError)],
     **dict.fromkeys((int, math.floor, math.ceil), _TO_WHOLE_NUMBERS),
