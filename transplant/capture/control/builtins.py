@@ -76,9 +76,9 @@ def is_instance(thing: object, kinds: Any) -> bool:
 def plain_type(thing: object) -> type:
     """The type that the thing has when the model really runs."""
     if type(thing) is torch_private.FakeTensor:
-        return torch.nn.Parameter if isinstance(thing, torch.nn.Parameter) else Tensor
-    plain: type = thing.kind if type(thing) is Counted else _PLAIN.get(type(thing), type(thing))
-    return plain
+        tensor_type: type = torch.nn.Parameter if isinstance(thing, torch.nn.Parameter) else Tensor
+        return tensor_type
+    return thing.kind if type(thing) is Counted else _PLAIN.get(type(thing), type(thing))
 
 
 def _length(thing: object) -> object:
