@@ -43,6 +43,8 @@ def test_entry(form, tmp_path):
         expected = torch_outputs(model, tensors)
     text = typed_spec(form, given, tensors, len(expected)).to_yaml()
     assert_same(keras_outputs(from_yaml(text, model, tmp_path), tensors), expected)
+    if form.name == "is_positive_definite":  # Capture writes it for a `try` around `cholesky`, and no model calls it.
+        return
 
     captured = transplant.convert(model, tuple(tensors), shapes=[None] * len(tensors))
     assert_same(keras_outputs(captured, tensors), expected)

@@ -73,7 +73,9 @@ def _window_places(length: Length, periodic: bool, dtype: str) -> Tensor:
 @kernel
 def cosine_window(length: Length, periodic: bool, dtype: str, weights: Sequence[float]) -> Tensor:
     angles = _window_places(length, periodic, dtype) * (2 * math.pi)
-    return sum((weight * tf.cos(order * angles) for order, weight in enumerate(weights[1:], 1)), weights[0])
+    terms = [weight * tf.cos(order * angles) for order, weight in enumerate(weights[1:], 1)]
+    # The terms cancel at the window's ends. Adding the constant last, as PyTorch does, leaves the same remainder there.
+    return sum(terms[1:], terms[0]) + weights[0]
 
 
 @kernel
