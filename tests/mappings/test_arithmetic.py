@@ -49,9 +49,7 @@ def accepted(operators, *inputs):
 
 def assert_each_element(model, *inputs):
     """Each number is held to its own size, where the usual measure looks at the largest."""
-    # A conversion fails if an output, such as the sum, is NaN on the example.
-    example = [x.nan_to_num(1, 2, -2) if x.is_floating_point() else x for x in inputs]
-    result = converted(model, *example, shapes=[None] * len(inputs))
+    result = converted(model, *inputs, shapes=[None] * len(inputs))
     for got, expected in zip(keras_outputs(result, inputs), torch_outputs(model, inputs), strict=True):
         np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
 

@@ -109,7 +109,10 @@ def test_scatter_reduce_keeps_infinities_nans_and_integers():
     index = torch.tensor([0, 0, 1, 2, 2, 2])
 
     def run(x, whole):
-        floats = [torch.full((5,), -torch.inf).scatter_reduce(0, index, x, it) for it in ("amax", "amin")]
+        floats = [
+            torch.tensor([-torch.inf, torch.inf, torch.inf, -torch.inf, 0]).scatter_reduce(0, index, x, it)
+            for it in ("amax", "amin")
+        ]
         floats.append(torch.zeros(5).scatter_reduce(0, index, x, "amin", include_self=False))
         return floats + [whole.scatter_reduce(0, index, whole, it) for it in ("mean", "prod", "amax", "amin")]
 

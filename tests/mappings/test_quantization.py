@@ -38,7 +38,7 @@ def observed(version):
 def test_quantization_aware_model(version):
     model = observed(version).apply(quantization.disable_observer)
     result = converted(model, torch.randn(2, 3, 5, 7))
-    assert result.model.inputs[0].shape[0] is None
+    assert [x.shape[0] for x in result.model.inputs] == [None]
 
 
 def test_running_observers_are_refused():

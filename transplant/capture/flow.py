@@ -40,7 +40,9 @@ class Flow(OperatorWatch):
         # A view, such as `weight.expand_as(x)`, changes nothing in the memory that it shares.
         given = {id(_memory(tensor)): _memory(tensor) for tensor in leaves([args, kwargs], torch.Tensor)}
         made = [tensor for tensor in leaves(result, torch.Tensor) if id(_memory(tensor)) not in given]
-        for tensor in [*made, *written_by(func, args, kwargs)]:
+        # The schema says that this operator writes its observer's range, but it does so only while the observer is on.
+        is_idle = name == "aten::_fused_moving_avg_obs_fq_helper" and not args[1]
+        for tensor in made if is_idle else [*made, *written_by(func, args, kwargs)]:
             self.mark(tensor, marks if is_overwritten else marks | self.of(tensor))
         return result
 

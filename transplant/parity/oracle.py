@@ -22,6 +22,7 @@ from transplant.spec.model import Input, axis_sizes
 _MAX_FLOAT32_LOSS = 1e-3  # beyond this, a float64 model needs its precision
 # Tried on the example's floats when an output holds no number to compare, as after the logarithm of signed noise.
 _RESCUES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "made finite": lambda x: x.nan_to_num(1, 2, -2),
     "made positive": torch.abs,
     "squeezed into (0, 1)": torch.sigmoid,
     "scaled down": lambda x: x / 100,

@@ -5,7 +5,7 @@ import tensorflow as tf
 from transplant.export.ir.graph import Node
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
-from transplant.export.lite.extremes import bounds
+from transplant.export.lite.extremes import bounds, with_nans_of
 from transplant.export.passes.folding import pooled_at_full_scale
 from transplant.layers.kernels.reduction import SHIFT
 from transplant.layers.kernels.spatial import greatest_length
@@ -74,14 +74,13 @@ def average_that_keeps_nan(node: Node) -> Replacement:
 
 @KEEPING_NAN.on("Max", "Min")
 def extreme_that_keeps_nan(node: Node) -> Replacement:
-    """REDUCE_MAX and REDUCE_MIN drop a NaN. The sum of |x| keeps it, and otherwise bounds every element."""
+    """REDUCE_MAX and REDUCE_MIN drop a NaN. The sum of |x| keeps it, and is never NaN otherwise."""
     x, axes = node.inputs
     if x.dtype != "float32" or node.attrs.get("is_guarded") or node.attrs.get("role") == SHIFT:
         return None
     total = trace(lambda x, axes: tf.reduce_sum(tf.abs(x), axes, node.attrs["keep_dims"]), x, axes)
     extreme = node.but(is_guarded=True)
-    # On x86, only a NaN in second place wins.
-    return trace(lambda y, total: tf.maximum(y, -total) if node.op == "Max" else tf.minimum(y, total), extreme, total)
+    return trace(with_nans_of, extreme, total)
 
 
 @DROPPING_NAN.on("Add", "AddV2")
