@@ -118,8 +118,7 @@ ROPES = {
 }
 
 
-@pytest.mark.parametrize("name", ROPES)
-def test_rotary_tables_that_switch_with_the_length(name):
+def with_rotary_tables(name):
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
     longest = (
         {"max_position_embeddings": 8}
@@ -135,12 +134,27 @@ def test_rotary_tables_that_switch_with_the_length(name):
         **sizes,
         **longest,
     )
-    model = Net(
+    return Net(
         lambda m, ids: m.net(ids, use_cache=False)[0], net=randomized(transformers.AutoModel.from_config(config))
     )
+
+
+def test_rotary_tables_that_switch_with_the_length():
+    model = with_rotary_tables("phi3")
     result = transplant.convert(model, (torch.randint(20, (2, 5)),), [("n", "t")])
     for ids in (torch.randint(20, (1, 13)), torch.randint(20, (3, 7))):
         assert_same(keras_outputs(result, [ids]), torch_outputs(copy.deepcopy(model), [ids]))
+
+
+@pytest.mark.slow
+def test_rotary_tables_that_remember_the_longest_input_are_state():
+    model = with_rotary_tables("llama")
+    result = transplant.convert(model, (torch.randint(20, (2, 5)),), [("n", "t")])
+    state = list(result.state.values())
+    for shape in ((1, 13), (2, 10), (3, 7), (2, 10)):  # The second call uses the first one's table.
+        ids = torch.randint(20, shape)
+        y, *state = keras_outputs(result, [ids, *map(torch.tensor, state)])
+        assert_same([y], torch_outputs(model, [ids]))
 
 
 def test_a_scaled_size_is_cut_towards_zero(tmp_path):

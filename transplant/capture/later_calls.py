@@ -17,6 +17,7 @@ from torch import Tensor
 
 from transplant._support.torch_private import pytree
 from transplant.capture.attempt import NeedsInterpreter, NeedsSeparatePaths, Outputs, Tracer
+from transplant.capture.carrier import cannot_carry
 from transplant.capture.control.numbers import NUMBERS, as_tensor
 from transplant.capture.control.signals import escape_if_ours
 from transplant.capture.dataflow import INPUT, LEFT_BY_AN_EARLIER_CALL, SIZE, Dataflow, Provenance, Role, Taint
@@ -45,6 +46,10 @@ class _Place:
     @property
     def is_a_container(self) -> bool:
         return self.sample.key is None
+
+    @property
+    def is_keyed_by_a_size(self) -> bool:
+        return any(isinstance(part, torch.SymInt) for part in pytree.tree_leaves(self.sample.key))
 
     @property
     def samples(self) -> list[Write]:
@@ -154,7 +159,11 @@ class LaterCalls:
     def _read_by(self, first: Provenance, later: Provenance) -> set[str]:
         read = {path for path in self.places if path in later.sources}
         if state := read & self._not_caches():
+            if keyed := [path for path in state if self.places[path].is_keyed_by_a_size]:
+                raise cannot_carry(self.places[keyed[0]].sample.holder.path, "it gains an entry for each size")
             return state
+        if read and all(self.places[path].is_keyed_by_a_size for path in read) and not self._without_tensors(read):
+            return set()  # Only a call of the same size finds the entry, and that call would compute the same table.
         reads_a_cache = bool(read - self._without_tensors(read))
         if first.fingerprint == later.fingerprint or (reads_a_cache and first.outline == later.outline):
             return set()
