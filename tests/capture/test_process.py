@@ -2,6 +2,7 @@
 
 import logging
 import random
+import sys
 import threading
 import warnings
 
@@ -87,3 +88,16 @@ def test_export_of_a_layer_that_calls_tf_random_with_options(tmp_path):
 
     model = keras.Sequential([keras.Input((5,)), keras.layers.Lambda(noisy)])
     assert transplant.export_model(model, tmp_path / "m.tflite").passed
+
+
+def test_a_module_that_forward_imports_stays_imported(monkeypatch):
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    modules = sys.modules
+
+    def run(x):
+        import colorsys
+
+        return x * colorsys.ONE_THIRD if "colorsys" in modules else x
+
+    transplant.convert(function(run), (torch.randn(2, 3),))
+    assert "colorsys" in sys.modules

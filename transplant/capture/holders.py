@@ -153,6 +153,8 @@ class Reach:
         return ((holder.path_of(key), thing) for key, thing in holder.read().items() if not isinstance(thing, _ATOMS))
 
     def _inside(self, path: str, thing: object) -> Iterator[tuple[str, object]]:
+        if thing is sys.modules:  # Putting it back would undo imports, and many modules cannot be imported twice.
+            return
         match thing:
             case torch.Tensor() | np.ndarray():
                 self.memory[path + "'" * (path in self.memory)] = thing
