@@ -199,3 +199,13 @@ def counts_loud_frames(m, x):
 @pytest.mark.parametrize("run", [keeps_the_loudest_for_logging, counts_loud_frames])
 def test_a_rare_write_that_nothing_reads_is_no_state(run, tmp_path):
     assert not assert_follows(holding(run, kept=None), tmp_path).state
+
+
+@pytest.mark.parametrize("run", [lambda x: x, lambda x: x if x.sum() > 0 else -x], ids=["straight", "branching"])
+def test_tables_that_are_cast_to_what_they_are_need_no_second_trace(run, monkeypatch):
+    def with_anchors(m, x):
+        m.anchors = [anchor.to(dtype=x.dtype, device=x.device) for anchor in m.anchors]
+        return run(x) * m.anchors[0] + m.anchors[1]
+
+    monkeypatch.setattr("transplant.capture.later_calls.LaterCalls.state", None)
+    assert not transplant.convert(holding(with_anchors, anchors=list(torch.randn(2, 5))), (FRAMES[0],)).state

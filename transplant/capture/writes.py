@@ -75,7 +75,7 @@ class WriteLog:
                 raise unsupported_draw(f"a {type(generator).__name__} of its own")
         conditions = tuple(self.open_conditions())
         for holder in snapshot.changed():
-            self.writes += _differences(holder, snapshot.contents[holder], conditions)
+            self.writes += _differences(holder, snapshot.contents[holder], conditions, self.watch.is_same)
         written = self.watch.memories | self.possibly_written()
         for holder, contents in snapshot.contents.items():
             for key, thing in contents.items():
@@ -92,15 +92,16 @@ def _held_tensors(thing: object) -> Iterator[Tensor]:
             yield from _held_tensors(item)
 
 
-def _differences(holder: Holder, before: Contents, conditions: tuple[Tensor, ...]) -> Iterator[Write]:
+def _differences(
+    holder: Holder, before: Contents, conditions: tuple[Tensor, ...], is_same: Callable[[object, object], bool]
+) -> Iterator[Write]:
     after = holder.read()
     if isinstance(holder, ArrayContents) or (isinstance(holder, Items) and len(before) != len(after)):
         yield Write(holder.path, holder, None, before, after, conditions)
         return
     for key in {**before, **after}:
         old, new = before.get(key, MISSING), after.get(key, MISSING)
-        is_same_value = type(old) is type(new) and isinstance(old, int | float | str) and old == new
-        if old is not new and not is_same_value:
+        if not is_same(old, new):
             yield Write(holder.path_of(key), holder, key, old, new, conditions)
 
 
@@ -109,6 +110,18 @@ class _InPlaceWatch(TorchFunctionMode):
         super().__init__()
         self.memories: set[int] = set()
         self._trains: dict[int, bool] = {}  # by the memory of a running mean: whether a batch norm updates it
+        # Pairs of a tensor and the result of a cast that changes nothing. In a real run, they are one object.
+        self._idle_casts: list[tuple[Tensor, Tensor]] = []
+
+    def is_same(self, old: object, new: object) -> bool:
+        """Whether storing `new` in the place of `old` changes nothing, as in `self.table = self.table.to(x.device)`."""
+        if isinstance(old, Tensor):
+            return old is new or any(old is source and new is result for source, result in self._idle_casts)
+        if old is new or type(old) is not type(new):
+            return old is new
+        if isinstance(old, list | tuple) and isinstance(new, list | tuple):
+            return len(old) == len(new) and all(map(self.is_same, old, new))
+        return isinstance(old, int | float | str) and old == new
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
@@ -119,7 +132,12 @@ class _InPlaceWatch(TorchFunctionMode):
             given = inspect.signature(func).bind(*args, **kwargs).arguments
             if given["running_mean"] is not None:
                 self._check_statistics(memory_of(given["running_mean"]), bool(given.get("training")))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func is Tensor.to and isinstance(source := args[0], Tensor) and isinstance(result, Tensor):
+            asks_for_a_copy = kwargs.get("copy") or any(argument is True for argument in args)
+            if result.dtype == source.dtype and not asks_for_a_copy and "memory_format" not in kwargs:
+                self._idle_casts.append((source, result))
+        return result
 
     def _check_statistics(self, memory: int, is_training: bool) -> None:
         if self._trains.setdefault(memory, is_training) != is_training:
