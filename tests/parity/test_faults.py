@@ -122,3 +122,9 @@ def test_a_large_model_is_checked_as_a_graph(model, tmp_path, monkeypatch):
 def test_activations_that_fade_are_not_blamed_on_a_mapping():
     with pytest.raises(transplant.ParityError, match="activations fade"):
         transplant.convert(function(lambda x: (x * 1e-20).relu() * 1e-20), (torch.randn(2, 5),))
+
+
+def test_right_values_in_the_wrong_dtype_fail(monkeypatch):
+    plant(monkeypatch, "to", dtype="int32")
+    with pytest.raises(transplant.errors.ParityError, match="the dtype is int32, not int64"):
+        transplant.convert(function(lambda x: (x * 5).long()), (torch.randn(2, 3),))

@@ -21,6 +21,11 @@ def keras_inputs(build: Build, inputs: Sequence[Tensor]) -> list[np.ndarray]:
     return [np.array(to_numpy(x).transpose(axes), order="C") for x, axes in zip(inputs, build.input_axes, strict=True)]
 
 
+def _required_dtype(expected: np.ndarray, built_dtype: str) -> str:
+    """Returns the dtype of PyTorch's output. NumPy has no bfloat16, so such an output is held as float32."""
+    return "bfloat16" if (expected.dtype.name, built_dtype) == ("float32", "bfloat16") else expected.dtype.name
+
+
 class TorchJudge(Judge):
     channel_axis = 1
 
@@ -31,7 +36,8 @@ class TorchJudge(Judge):
         self.has_hidden_choices = any(node.bodies and node.is_discrete for node in oracle.program.nodes)
         self.may_select = any(node.selects for node in oracle.program.all_nodes)
         self.state_count = len(oracle.program.graph.state)
-        self.output_dtypes = [y.dtype for y in build.model.outputs]
+        pairs = zip(oracle.samples[0].expected, build.model.outputs, strict=True)
+        self.output_dtypes = [_required_dtype(expected, built.dtype) for expected, built in pairs]
 
     def arrays(self, inputs: Sequence[Tensor]) -> list[np.ndarray]:
         return keras_inputs(self.build, inputs)

@@ -90,7 +90,7 @@ def _bare(op: str, *operands: Tensor) -> Tensor:
     return tensor_of(result.node.but(is_guarded=True) if result.node else result)
 
 
-def with_nans_of(result: Tensor, *operands: Tensor) -> Tensor:
+def _with_nans_of(result: Tensor, *operands: Tensor) -> Tensor:
     """ReLU6 keeps a NaN and makes all else finite, so what is subtracted is NaN or zero."""
     return result - functools.reduce(tf.add, map(tf.nn.relu6, operands)) * 0.0
 
@@ -125,7 +125,7 @@ def logarithm(node: Node) -> Replacement:
         return _bare("Log", x / excess) + _bare("Log", excess) + infinite
 
     is_moderate = bounds(node.inputs[0])[1] <= LARGE
-    return trace(lambda x: with_nans_of(_bare("Log", x), x) if is_moderate else scaled(x), *node.inputs)
+    return trace(lambda x: _with_nans_of(_bare("Log", x), x) if is_moderate else scaled(x), *node.inputs)
 
 
 @_guards("Exp")
@@ -134,7 +134,7 @@ def exponential(node: Node) -> Replacement:
     is_moderate = bounds(node.inputs[0])[1] <= LARGEST_EXPONENT
 
     def guarded(x: Tensor) -> Tensor:
-        return with_nans_of(_bare("Exp", x) if is_moderate else tf.square(_bare("Exp", x * 0.5)), x)
+        return _with_nans_of(_bare("Exp", x) if is_moderate else tf.square(_bare("Exp", x * 0.5)), x)
 
     return trace(guarded, *node.inputs)
 
@@ -144,7 +144,7 @@ def nan_wins(node: Node) -> Replacement:
     """Against one fixed number, XNNPACK runs a clamp, which keeps a NaN. Between tensors it may pick the other."""
     if node.inputs[1].is_constant and not node.inputs[1].rank:
         return None
-    return trace(lambda x, y: with_nans_of(_bare(node.op, x, y), x, y), *node.inputs)
+    return trace(lambda x, y: _with_nans_of(_bare(node.op, x, y), x, y), *node.inputs)
 
 
 @_guards("Pow")

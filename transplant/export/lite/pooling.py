@@ -5,7 +5,7 @@ import tensorflow as tf
 from transplant.export.ir.graph import Node
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
-from transplant.export.lite.extremes import bounds, with_nans_of
+from transplant.export.lite.extremes import bounds
 from transplant.export.passes.folding import pooled_at_full_scale
 from transplant.layers.kernels.reduction import SHIFT
 from transplant.layers.kernels.spatial import greatest_length
@@ -74,13 +74,22 @@ def average_that_keeps_nan(node: Node) -> Replacement:
 
 @KEEPING_NAN.on("Max", "Min")
 def extreme_that_keeps_nan(node: Node) -> Replacement:
-    """REDUCE_MAX and REDUCE_MIN drop a NaN. The sum of |x| keeps it, and is never NaN otherwise."""
+    """Restores the NaN that REDUCE_MAX and REDUCE_MIN drop: Max(x) -> Maximum(Max(x), -Sum(|x|)).
+
+    The sum is NaN if an element is. Otherwise it bounds every element, so it changes nothing. Adding a correction
+    would not do, because without XNNPACK, ADD and SUB clamp an infinity to the last finite number.
+    """
     x, axes = node.inputs
     if x.dtype != "float32" or node.attrs.get("is_guarded") or node.attrs.get("role") == SHIFT:
         return None
-    total = trace(lambda x, axes: tf.reduce_sum(tf.abs(x), axes, node.attrs["keep_dims"]), x, axes)
-    extreme = node.but(is_guarded=True)
-    return trace(with_nans_of, extreme, total)
+
+    def corrected(extreme: Tensor, x: Tensor, axes: Tensor) -> Tensor:
+        total = tf.reduce_sum(tf.abs(x), axes, node.attrs["keep_dims"])
+        choose, bound = (tf.maximum, -total) if node.op == "Max" else (tf.minimum, total)
+        # On x86 a NaN wins only as the second operand, and XNNPACK swaps the operands if there is one element.
+        return choose(bound, choose(extreme, bound))
+
+    return trace(corrected, node.but(is_guarded=True), x, axes)
 
 
 @DROPPING_NAN.on("Add", "AddV2")
