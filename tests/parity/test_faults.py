@@ -124,7 +124,13 @@ def test_activations_that_fade_are_not_blamed_on_a_mapping():
         transplant.convert(function(lambda x: (x * 1e-20).relu() * 1e-20), (torch.randn(2, 5),))
 
 
-def test_right_values_in_the_wrong_dtype_fail(monkeypatch):
-    plant(monkeypatch, "to", dtype="int32")
+def test_right_values_in_the_wrong_dtype_fail(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("counter.py").write_text(
+        "import torch\n\nclass Net(torch.nn.Module):\n    def forward(self, x):\n        return (x * 5).long()\n"
+    )
+    torch.save({}, "model.pth")
+    assert main(["init", "counter.py:Net", "--input", "x=2,3", "-o", "config.yaml"]) == 0
+    Path("config.yaml").write_text(Path("config.yaml").read_text().replace("int64", "int32"))
     with pytest.raises(transplant.errors.ParityError, match="the dtype is int32, not int64"):
-        transplant.convert(function(lambda x: (x * 5).long()), (torch.randn(2, 3),))
+        transplant.convert_checkpoint("model.pth", "config.yaml")
