@@ -83,6 +83,7 @@ def test_slices_whose_bounds_are_dynamic():
             torch.linspace(-1, 1, x.shape[3]),
             torch.linspace(0, x.shape[2] - 1, x.shape[3]),
             x.diff(dim=2),
+            torch.diff(x > 0, prepend=x[..., :2] < 0, append=x[..., :1] > 1),
             F.one_hot(x.argmax(3), x.shape[3]),
             F.pad(x[:0], (1, 1, 2, 0), "reflect"),
             *torch.meshgrid(x[0, 0, 0], x[0, 0, :, 0], indexing="xy"),

@@ -36,6 +36,8 @@ class Holder:
     keys: Iterable[str] | None = None
 
     def read(self) -> Contents:
+        if not dict.__len__(self.owner):
+            return {}
         items = dict(self._base.items(self.owner))
         return items if self.keys is None else {key: items[key] for key in self.keys if key in items}
 
@@ -132,8 +134,12 @@ class Reach:
         self._methods: dict[str, list[object]] = collections.defaultdict(list)
         while self._waiting:
             path, thing = self._waiting.popleft()
-            if not isinstance(thing, (Tripwire, *_ATOMS)) and id(thing) not in self._seen:
-                self._seen[id(thing)] = thing
+            if isinstance(thing, (Tripwire, *_ATOMS)) or id(thing) in self._seen:
+                continue
+            self._seen[id(thing)] = thing
+            if type(thing) in (dict, collections.OrderedDict) and not thing:  # A module has a dozen empty hook dicts.
+                self.holders.append(Holder(thing, path))
+            else:
                 self._waiting.extend(self._inside(path, thing))
 
     @property
@@ -254,6 +260,8 @@ def are_identical(one: Contents, other: Contents) -> bool:
 def same_numbers(one: Memory, other: Memory) -> bool:
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
+    if isinstance(one, torch.Tensor) and torch.equal(one, other):  # This is the usual case, and much quicker.
+        return True
     return bool(((one == other) | ((one != one) & (other != other))).all())
 
 

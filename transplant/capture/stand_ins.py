@@ -139,6 +139,18 @@ def _meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     )
 
 
+def _diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None, **out: Tensor
+) -> Tensor:
+    """Like `_meshgrid`, it spares a second trace. Every causal language model of transformers calls it."""
+    if out or n != 1 or not input.ndim:
+        return torch.diff(input, n, dim, prepend, append, **out)
+    parts = [part for part in (prepend, input, append) if part is not None]
+    joined = torch.cat(parts, dim) if len(parts) > 1 else input
+    later, earlier = torch.ops.aten.slice(joined, dim, 1), torch.ops.aten.slice(joined, dim, 0, -1)
+    return torch.logical_xor(later, earlier) if joined.dtype == torch.bool else later - earlier
+
+
 def _sparse(indices: Tensor, values: Tensor, size: Sequence[Length] | None = None, **options: Any) -> Tensor:
     """As a dense tensor, with which products and sums are the same."""
     indices, values = torch.as_tensor(indices), torch.as_tensor(values, dtype=options.get("dtype"))
@@ -190,6 +202,8 @@ _STAND_INS: dict[Any, Any] = {
     torch.Tensor.to_dense: lambda tensor, *_: tensor,
     torch.where: _where,
     torch.meshgrid: _meshgrid,
+    torch.diff: _diff,
+    torch.Tensor.diff: _diff,
     torch.linspace: _linspace,
     functional.one_hot: _one_hot,
     torch.take_along_dim: _take_along_dim,

@@ -119,12 +119,14 @@ def distance(expected: Outcome, got: Outcome) -> float:
 class _Perturbation(TorchDispatchMode):
     """Moves the results of inexact operators in their last bits. Python's own numbers stay exact.
 
-    It also takes the liberty that docs/deployment.md gives the files: denormal numbers count as zero.
+    It also takes the liberty that docs/deployment.md gives the files: denormal numbers count as zero. Noise almost
+    never lands on one exact number, so in every second run `==` also holds for floats that are a last bit apart.
     """
 
     def __init__(self, seed: int) -> None:
         super().__init__()
         self.generator = torch.Generator().manual_seed(seed)
+        self.rounds_to_ties = seed % 2 == 1
 
     def perturb_(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
@@ -135,6 +137,8 @@ class _Perturbation(TorchDispatchMode):
         self, func: torch._ops.OpOverload, types: object, args: Sequence[object] = (), kwargs: dict | None = None
     ) -> object:
         name = func.overloadpacket.__name__
+        if name == "eq" and self.rounds_to_ties and args[0].is_floating_point() and args[0].numel():
+            return func(*args) | ((args[0] - args[1]).abs() <= _NOISE * args[0].nan_to_num(0, 0, 0).abs().max())
         torch.set_flush_denormal(True)
         try:
             result = func(*args, **(kwargs or {}))
