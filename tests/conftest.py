@@ -1,11 +1,12 @@
+import gc
 import os
 
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import pytest
+from helpers.newer_libraries import NEED_NEWER
 from hypothesis import HealthCheck, settings
-from newer_libraries import NEED_NEWER
 
 from transplant._support import versions
 
@@ -17,8 +18,11 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # The libraries are imported by now. Otherwise each collection would walk all that they hold.
     for library, reasons in NEED_NEWER.items():
         is_older = versions.release_of(library) < versions.NEWEST_TESTED[library]
-        for reason, tests in reasons.items() if is_older else ():
+        if not is_older:
+            continue
+        for reason, tests in reasons.items():
             for item in (item for item in items if any(test in item.nodeid for test in tests)):
                 item.add_marker(pytest.mark.skip(f"needs a newer {library}: {reason}"))

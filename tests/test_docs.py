@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from command_runs import blocks
+from helpers.command_runs import blocks
 
 from transplant.cli import catalogue, main
 from transplant.spec.expand import expand

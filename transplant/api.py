@@ -12,7 +12,7 @@ from transplant._support.trees import as_list
 from transplant._support.types import Model, PathLike
 from transplant.errors import CheckpointError, SpecError, TransplantError, did_you_mean
 from transplant.pipeline.attempts import built, built_methods
-from transplant.pipeline.jobs import Job
+from transplant.pipeline.job import Job
 from transplant.registry.layout import Layout
 from transplant.spec.model import Cut
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from transplant.pipeline.result import Bundle, Result
-    from transplant.pipeline.verifier import Verifier
+    from transplant.pipeline.validation.torch_validator import Verifier
     from transplant.report.report import Report
 _POLICIES = ("mixed_bfloat16", "mixed_float16", "float32")
 
@@ -59,8 +59,8 @@ def convert(
         UnsupportedError: The model does something that cannot be reproduced exactly.
         ParityError: The Keras model gives other numbers.
     """
-    from transplant.parity.plan import Evidence
-    from transplant.pipeline.from_module import attempts
+    from transplant.parity.plan import ValidationInputs
+    from transplant.pipeline.sources.module import attempts
 
     args, kwargs = _call_of(example_inputs)
     ways = attempts(
@@ -69,7 +69,7 @@ def convert(
         {**kwargs, **(example_kwargs or {})},
         shapes,
         axes or {},
-        Evidence(seed=seed, tolerance=tolerance),
+        ValidationInputs(seed=seed, tolerance=tolerance),
         _cut(outputs, nested),
     )
     return _checked(built(ways, _layout(layout), nested))
@@ -131,19 +131,19 @@ def convert_methods(
         examples: For each method's name, its example inputs.
         shapes: For some or all of the methods, their `shapes`.
     """
-    from transplant.capture.loan import Loan
-    from transplant.parity.plan import Evidence
-    from transplant.pipeline.from_module import attempts
+    from transplant.capture.module.prepared import PreparedModule
+    from transplant.parity.plan import ValidationInputs
     from transplant.pipeline.result import Bundle
+    from transplant.pipeline.sources.module import attempts
 
-    loan, shapes, methods = Loan(module), shapes or {}, {}
+    prepared, shapes, methods = PreparedModule(module), shapes or {}, {}
     if not isinstance(examples, Mapping) or not examples or not isinstance(shapes, Mapping):
         raise SpecError("Give the examples, and any shapes, by method, as in {'encode': (x,), 'decode': (code,)}.")
     for name in (
-        name for name in (*examples, *shapes) if name not in examples or not callable(getattr(loan.model, name, 0))
+        name for name in (*examples, *shapes) if name not in examples or not callable(getattr(prepared.model, name, 0))
     ):
         raise SpecError(
-            f"'{name}' needs to be a method of the module, with an example.{did_you_mean(name, dir(loan.model))}"
+            f"'{name}' needs to be a method of the module, with an example.{did_you_mean(name, dir(prepared.model))}"
         )
     named = {name: {axis for shape in shapes.get(name, [["batch"]]) for axis in shape or ()} for name in examples}
     for axis in (axis for axis in axes or () if not any(axis in own for own in named.values())):
@@ -151,7 +151,13 @@ def convert_methods(
     for name, example in examples.items():
         bounds = {axis: limits for axis, limits in (axes or {}).items() if axis in named[name]}
         methods[name] = attempts(
-            loan, *_call_of(example), shapes.get(name), bounds, Evidence(seed=seed, tolerance=tolerance), Cut(), name
+            prepared,
+            *_call_of(example),
+            shapes.get(name),
+            bounds,
+            ValidationInputs(seed=seed, tolerance=tolerance),
+            Cut(),
+            name,
         )
     return _checked_together(Bundle(built_methods(methods, _layout(layout))))
 
@@ -262,7 +268,7 @@ def export_model(
     """
     load_keras()
     from transplant.export.options import Wishes
-    from transplant.pipeline.from_keras import export_keras
+    from transplant.pipeline.sources.keras_model import export_keras
 
     examples = [] if example_inputs is None else [("the example", example_inputs)]
     wishes = Wishes(

@@ -16,7 +16,7 @@ from benchmarks.coverage.runner import NotRun
 from benchmarks.speed import models
 from benchmarks.speed.processes import ROOT, Bench
 from transplant.export.isolation import isolated
-from transplant.export.lite.targets import accelerator
+from transplant.export.lite.runtime import gpu
 
 MODELS = ("resnet50", "mobilenet_v3_large", "efficientnet_b0", "convnext_tiny", "vit_b_32", "unet_resnet18", "enet")
 STEPS = {"transplant": (), "litert-torch": ("litert_torch",), "onnx2tf": ("onnx", "onnx2tf")}
@@ -46,12 +46,12 @@ def check(name: str) -> str:
         path = _file(model, converter, Path(folder))
         ((key, ports),) = Interpreter(str(path)).get_signature_list().items()
         given = {ports["inputs"][0]: images.permute(0, 2, 3, 1).contiguous().numpy()}
-        opened = isolated(accelerator.open_file, path, False)
+        opened = isolated(gpu.open_file, path, False)
         if not opened.has_driver:
             raise NotRun("no driver")
         if opened.rejections:
             raise transplant.UnsupportedError(" ".join(opened.rejections))
-        results = isolated(accelerator.run, key, given)
+        results = isolated(gpu.run, key, given)
     (got,), wanted = results.values(), expected.movedim(1, -1).numpy()
     error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
     assert error <= 0.01, f"rms error {error:.1e}"

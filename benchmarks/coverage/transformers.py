@@ -16,11 +16,11 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 import transplant
 from benchmarks.coverage.judging import awakened_parameters, largest_error
 from benchmarks.coverage.runner import LeftOut
-from transplant.pipeline.hub import example, grids
-from transplant.pipeline.hub.loading import Pretrained
+from transplant.pipeline.sources.hub import example, grids
+from transplant.pipeline.sources.hub.loading import Pretrained
 from transplant.spec.model import Input
 
-MOST_PARAMETERS = 30_000_000
+MAX_PARAMETERS = 30_000_000
 DEPTH = r"(num_|n_)?(hidden_|encoder_|decoder_|\w+_)?(layers?|blocks)|depth"
 # A config's number is replaced by the first rule that fits its name, unless it is smaller already.
 SIZES = {
@@ -110,7 +110,7 @@ def _tiny_models(name: str) -> Iterator[transformers.PreTrainedModel]:
         (2, {".*vocab_size.*": 300, "num_queries": 6}),
     ]
     for depth, sizes in (*narrow, (1, UNTIED), (0, UNTIED)):
-        outline, most = _outline(name, {DEPTH: depth} | sizes), MOST_PARAMETERS * (4 if sizes is UNTIED else 1)
+        outline, most = _outline(name, {DEPTH: depth} | sizes), MAX_PARAMETERS * (4 if sizes is UNTIED else 1)
         if outline is None or outline.num_parameters() > most or type(outline).forward is nn.Module.forward:
             continue
         one = _outline(name, {DEPTH: 1} | sizes)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from transplant.export.lite.interpreter import invoke, transparent
+from transplant.export.lite.runtime.interpreter import invoke, transparent
 
 _OP = schema.BuiltinOperator
 _PRODUCTS = (_OP.CONV_2D, _OP.FULLY_CONNECTED, _OP.DEPTHWISE_CONV_2D, _OP.TRANSPOSE_CONV, _OP.BATCH_MATMUL)

@@ -66,7 +66,7 @@ def timed() -> Iterator[None]:
 
 
 def imported_transplant(*others: str) -> Any:
-    engine = ("transplant.pipeline.from_module", "transplant.pipeline.result", "transplant.export.formats.tflite")
+    engine = ("transplant.pipeline.sources.module", "transplant.pipeline.result", "transplant.export.formats.tflite")
     return imported("transplant", *engine, "torchvision", "keras", *others)
 
 

@@ -17,14 +17,14 @@ from ai_edge_litert.interpreter import Interpreter
 
 from benchmarks.speed import models
 from benchmarks.speed.arithmetic import gflop
-from transplant.export.lite.interpreter import from_port, to_port
+from transplant.export.lite.runtime.interpreter import from_port, to_port
 
 Call = Callable[[], Any]
 ROUNDS = {1: 11, 8: 3}  # by batch
 TURN = 0.1  # seconds; a turn has at least one call
 PAUSE = 0.03  # lets the last contender's threads stop spinning
 LARGEST_ERROR = 1e-3  # of the output's range: the point is to catch a wrong file, not rounding
-MOST_OUTLIERS = 0.05  # a near-tie in ENet's pooling moves a patch of pixels
+MAX_OUTLIERS = 0.05  # a near-tie in ENet's pooling moves a patch of pixels
 
 
 def lite(path: Path, x: np.ndarray, threads: int) -> Call:
@@ -75,7 +75,7 @@ def frozen_graph(path: Path, x: np.ndarray, threads: int) -> Call:
 def is_wrong(found: np.ndarray, wanted: np.ndarray) -> bool:
     if found.shape != wanted.shape:
         return True
-    return bool(np.mean(~(np.abs(found - wanted) <= LARGEST_ERROR * np.abs(wanted).max())) > MOST_OUTLIERS)
+    return bool(np.mean(~(np.abs(found - wanted) <= LARGEST_ERROR * np.abs(wanted).max())) > MAX_OUTLIERS)
 
 
 def take_turns(calls: dict[str, Call], rounds: int) -> dict[str, float]:

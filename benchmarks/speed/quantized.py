@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 from matplotlib import cbook
 from PIL import Image
 
-from transplant.export.lite.report import operators
+from transplant.export.lite.serialize.summary import operators
 
 MODEL = "resnet18.a1_in1k"
 CALIBRATED, HELD_OUT = 32, 100

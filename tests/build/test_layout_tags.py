@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from conversion_checks import Net, converted, count_transposes, custom_layers, randomized
+from helpers.conversion_checks import Net, converted, count_transposes, custom_layers, randomized
 from torch import nn
 from torch.nn import functional
 

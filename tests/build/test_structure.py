@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import torch
-from conversion_checks import (
+from helpers.conversion_checks import (
     Net,
     assert_same,
     converted,
@@ -14,7 +14,7 @@ from conversion_checks import (
     randomized,
     torch_outputs,
 )
-from tiny_models import TOKEN_SHAPES, tiny, tokens
+from helpers.tiny_models import TOKEN_SHAPES, tiny, tokens
 from torch import nn
 
 import transplant
@@ -64,8 +64,8 @@ def gpt2():
 
 def test_every_module_with_a_weight_has_a_layer(gpt2):
     model, result = gpt2
-    holders = [path for path, module in model.named_modules() if list(module.parameters(recurse=False))]
-    assert {type(result.model.get_layer(path)).__name__ for path in holders} == {
+    containers = [path for path, module in model.named_modules() if list(module.parameters(recurse=False))]
+    assert {type(result.model.get_layer(path)).__name__ for path in containers} == {
         *("Dense", "Embedding", "LayerNormalization", "TiedDense")
     }
     assert len(formulas(result.model)) <= 4

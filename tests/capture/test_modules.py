@@ -7,7 +7,7 @@ import keras
 import pytest
 import torch
 import transformers
-from conversion_checks import (
+from helpers.conversion_checks import (
     Net,
     assert_same,
     converted,

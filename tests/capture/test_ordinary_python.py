@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from control_checks import follows
-from conversion_checks import Net, assert_same, converted, function, keras_outputs, randomized, torch_outputs
+from helpers.control_checks import follows
+from helpers.conversion_checks import Net, assert_same, converted, function, keras_outputs, randomized, torch_outputs
 from torch import nn
 
 import transplant

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from conversion_checks import Net, function
+from helpers.conversion_checks import Net, function
 from torch import nn
 
 import transplant

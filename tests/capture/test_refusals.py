@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torchvision
-from conversion_checks import Net, converted, function
+from helpers.conversion_checks import Net, converted, function
 from torch import nn
 
 import transplant

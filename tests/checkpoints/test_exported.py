@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from checkpoint_forms import Touch, exported_bytes, net, program, records, saved_bytes, write, write_zip
+from helpers.checkpoint_forms import Touch, exported_bytes, net, program, records, saved_bytes, write, write_zip
 from torch import nn
 
 from transplant.checkpoints import is_exported_program, read_exported_program

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from checkpoint_forms import net, records, write, write_zip
+from helpers.checkpoint_forms import net, records, write, write_zip
 
 from transplant.checkpoints import Expected, account, describe, is_exported_program, read, read_exported_program
 from transplant.errors import TransplantError

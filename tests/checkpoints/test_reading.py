@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from checkpoint_forms import FORMS, LEGACY, Net, Touch, net, records, saved_bytes, shards, write, write_zip
+from helpers.checkpoint_forms import FORMS, LEGACY, Net, Touch, net, records, saved_bytes, shards, write, write_zip
 from safetensors.torch import save, save_file
 from torch import nn
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoint_forms import net, prefixed
+from helpers.checkpoint_forms import net, prefixed
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 import torch
-from checkpoint_forms import prefixed
+from helpers.checkpoint_forms import prefixed
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 

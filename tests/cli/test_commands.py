@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import pytest
 import torch
-from conversion_checks import assert_same, randomized, torch_outputs
+from helpers.conversion_checks import assert_same, randomized, torch_outputs
 from torch import nn
 
 from transplant import demo

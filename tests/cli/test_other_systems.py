@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from command_runs import AS_SERVING, files_here, own_folder_and_seed, run, write_project  # noqa: F401
-from conversion_checks import function
-from tiny_models import tiny
+from helpers.command_runs import AS_SERVING, files_here, own_folder_and_seed, run, write_project  # noqa: F401
+from helpers.conversion_checks import function
+from helpers.tiny_models import tiny
 from torch import nn
 
 import transplant

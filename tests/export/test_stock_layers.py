@@ -2,7 +2,7 @@
 
 import keras
 import pytest
-from export_checks import GRAPH_FILES, chain, check, lite_operators
+from helpers.export_checks import GRAPH_FILES, chain, check, lite_operators
 from keras import layers as L
 
 IMAGE, SEQUENCE, VOLUME = (None, None, None, 4), (None, None, 4), (None, 5, 6, 7, 4)

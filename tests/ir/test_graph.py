@@ -5,7 +5,7 @@ import types
 
 import sympy
 import torch
-from conversion_checks import Net
+from helpers.conversion_checks import Net
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn

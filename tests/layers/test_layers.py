@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 import torch
 import torch.nn.functional as F
-from kernel_checks import assert_same, channels_last, noise
+from helpers.kernel_checks import assert_same, channels_last, noise
 
 from transplant import layers
 

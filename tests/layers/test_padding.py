@@ -2,9 +2,9 @@ import pytest
 import tensorflow as tf
 import torch
 import torch.nn.functional as F
+from helpers.kernel_checks import channels_last, check, check_against, fewer_examples, noise
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_checks import channels_last, check, check_against, fewer_examples, noise
 
 from transplant.layers.kernels.padding import PAD_MODES, pad
 from transplant.layers.kernels.table import dim

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 import torch
 import torch.nn.functional as F
+from helpers.kernel_checks import assert_same, channels_last, check, check_against, fewer_examples, gradients, noise
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from kernel_checks import assert_same, channels_last, check, check_against, fewer_examples, gradients, noise
 
 from transplant.layers.kernels.pooling import avg_pool, max_pool, max_pool_with_indices
 from transplant.layers.kernels.pooling_adaptive import adaptive_avg_pool, adaptive_max_pool

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-from conversion_checks import custom_layers, function, torch_outputs
-from export_checks import execution_plan, lite_operators, written
+from helpers.conversion_checks import custom_layers, function, torch_outputs
+from helpers.export_checks import execution_plan, lite_operators, written
 from torch import nn
 
 import transplant

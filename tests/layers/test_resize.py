@@ -3,9 +3,7 @@ import pytest
 import tensorflow as tf
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given
-from hypothesis import strategies as st
-from kernel_checks import (
+from helpers.kernel_checks import (
     assert_same,
     channels_last,
     check,
@@ -16,6 +14,8 @@ from kernel_checks import (
     run_lite,
     traced,
 )
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from transplant.layers.kernels.resize import RESIZE_MODES, resize, scaled_length
 

@@ -5,9 +5,7 @@ import pytest
 import tensorflow as tf
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
-from kernel_checks import (
+from helpers.kernel_checks import (
     assert_same,
     channels_last,
     check,
@@ -19,6 +17,8 @@ from kernel_checks import (
     run_lite,
     traced,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 from torchvision import ops
 
 from transplant.layers.kernels.patches import fold, pixel_shuffle, pixel_unshuffle, unfold

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import pytest
 import torch
-from conversion_checks import assert_same, keras_outputs
+from helpers.conversion_checks import assert_same, keras_outputs
 
 import transplant
 from transplant._support.versions import release_of

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from kernel_checks import assert_same, listed, lite_interpreter, noise, run_lite, traced
+from helpers.kernel_checks import assert_same, listed, lite_interpreter, noise, run_lite, traced
 
 from transplant.layers import Formula
 

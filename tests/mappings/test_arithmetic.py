@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conversion_checks import assert_same, converted, function, keras_outputs, torch_outputs
+from helpers.conversion_checks import assert_same, converted, function, keras_outputs, torch_outputs
 
 from transplant import export
 

@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conversion_checks import Net, assert_same, converted, from_yaml, function, keras_outputs, randomized, torch_outputs
+from helpers.conversion_checks import (
+    Net,
+    assert_same,
+    converted,
+    from_yaml,
+    function,
+    keras_outputs,
+    randomized,
+    torch_outputs,
+)
 from torch import nn
 
 import transplant

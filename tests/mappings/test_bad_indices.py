@@ -4,8 +4,8 @@ import keras
 import pytest
 import torch
 import torch.nn.functional as F
-from conversion_checks import Net, assert_same, converted, custom_layers, keras_outputs, torch_outputs
-from export_checks import GRAPH_FILES, lite_operators, written
+from helpers.conversion_checks import Net, assert_same, converted, custom_layers, keras_outputs, torch_outputs
+from helpers.export_checks import GRAPH_FILES, lite_operators, written
 from torch import nn
 
 from transplant.errors import TransplantError

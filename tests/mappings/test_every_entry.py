@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from conversion_checks import assert_same, from_yaml, keras_outputs, torch_outputs
-from entry_samples import FORMS, Length, model_of
+from helpers.conversion_checks import assert_same, from_yaml, keras_outputs, torch_outputs
+from helpers.entry_samples import FORMS, Length, model_of
 
 import transplant
 from transplant._support.trees import leaves, map_leaves

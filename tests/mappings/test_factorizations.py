@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conversion_checks import Net, converted, function
+from helpers.conversion_checks import Net, converted, function
 from torch import linalg, nn
 
 import transplant

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 import torch
 import torch.nn.functional as F
-from conversion_checks import Net, converted, count_transposes, function
+from helpers.conversion_checks import Net, converted, count_transposes, function
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conversion_checks import Net, function
-from export_checks import GRAPH_FILES, execution_plan, written
+from helpers.conversion_checks import Net, function
+from helpers.export_checks import GRAPH_FILES, execution_plan, written
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn

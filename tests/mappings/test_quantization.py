@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from conversion_checks import converted, function
+from helpers.conversion_checks import converted, function
 from torch import nn
 from torch.ao import quantization
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conversion_checks import converted, function
+from helpers.conversion_checks import converted, function
 from torch.nn import functional
 
 aten = torch.ops.aten

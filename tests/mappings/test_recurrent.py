@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from conversion_checks import Net, assert_same, converted, from_yaml, keras_outputs, torch_outputs
+from helpers.conversion_checks import Net, assert_same, converted, from_yaml, keras_outputs, torch_outputs
 from torch import nn
 from torch.nn.utils import prune
 

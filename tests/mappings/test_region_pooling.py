@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from conversion_checks import converted, function
-from export_checks import GRAPH_FILES
+from helpers.conversion_checks import converted, function
+from helpers.export_checks import GRAPH_FILES
 from torchvision import ops
 
 import transplant

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from conversion_checks import Net, converted, count_transposes, function
+from helpers.conversion_checks import Net, converted, count_transposes, function
 from torch import nn
 from torchvision import ops
 

@@ -3,7 +3,7 @@
 import json
 
 import torch
-from conversion_checks import assert_same, converted, from_yaml, function, keras_outputs
+from helpers.conversion_checks import assert_same, converted, from_yaml, function, keras_outputs
 from torch import fft
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conversion_checks import assert_same, converted, function, keras_outputs
+from helpers.conversion_checks import assert_same, converted, function, keras_outputs
 
 import transplant
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conversion_checks import Net, function, torch_outputs
-from export_checks import execution_plan, lite_operators
+from helpers.conversion_checks import Net, function, torch_outputs
+from helpers.export_checks import execution_plan, lite_operators
 from torch import nn
 
 import transplant

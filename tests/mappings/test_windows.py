@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conversion_checks import Net, assert_same, from_yaml, keras_outputs, torch_outputs
+from helpers.conversion_checks import Net, assert_same, from_yaml, keras_outputs, torch_outputs
 from hypothesis import given, reject
 from hypothesis import strategies as st
 from torch import nn

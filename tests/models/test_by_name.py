@@ -9,7 +9,7 @@ import timm
 import torch
 import transformers
 from ai_edge_litert.interpreter import Interpreter
-from conversion_checks import assert_same
+from helpers.conversion_checks import assert_same
 
 import transplant
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 import torchvision
-from config_weights import weights_for
-from conversion_checks import (
+from helpers.config_weights import weights_for
+from helpers.conversion_checks import (
     assert_same,
     converted,
     count_transposes,
@@ -18,7 +18,7 @@ from conversion_checks import (
 )
 
 import transplant
-from transplant.pipeline.jobs import shipped_config
+from transplant.pipeline.job import shipped_config
 
 KERAS_ALONE = """
 import sys

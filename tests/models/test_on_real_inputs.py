@@ -7,13 +7,13 @@ import torch
 import transformers
 import yaml
 from ai_edge_litert.interpreter import Interpreter
-from control_checks import lite_outputs
-from conversion_checks import Net, settled
+from helpers.control_checks import lite_outputs
+from helpers.conversion_checks import Net, settled
 from PIL import Image
 
 import transplant
 from transplant.cli import main
-from transplant.pipeline.jobs import shipped_config
+from transplant.pipeline.job import shipped_config
 
 pytestmark = pytest.mark.slow
 PHOTOGRAPHS = "astronaut.png chelsea.png coffee.png rocket.jpg motorcycle_left.png camera.png"

@@ -5,8 +5,8 @@ import re
 
 import pytest
 import torch
-from config_weights import weights_for
-from conversion_checks import Net, settled
+from helpers.config_weights import weights_for
+from helpers.conversion_checks import Net, settled
 
 import transplant
 

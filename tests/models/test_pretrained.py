@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 import transformers
-from conversion_checks import assert_same, custom_layers, keras_outputs, torch_outputs
+from helpers.conversion_checks import assert_same, custom_layers, keras_outputs, torch_outputs
 from huggingface_hub import hf_hub_download
 from torch.nn import functional
 

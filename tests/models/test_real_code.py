@@ -5,8 +5,8 @@ import pytest
 import torch
 import torchvision
 import transformers
-from control_checks import lite_outputs
-from conversion_checks import Net, assert_same, keras_outputs, randomized, settled, torch_outputs
+from helpers.control_checks import lite_outputs
+from helpers.conversion_checks import Net, assert_same, keras_outputs, randomized, settled, torch_outputs
 
 import transplant
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from conversion_checks import converted, from_own_spec, function
-from export_checks import GRAPH_FILES
+from helpers.conversion_checks import converted, from_own_spec, function
+from helpers.export_checks import GRAPH_FILES
 from torch import nn
 
 import transplant

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conversion_checks import function, randomized
+from helpers.conversion_checks import function, randomized
 
 import layer_maps.convolution
 import transplant
 from transplant import demo, registry
 from transplant.cli import main
 from transplant.mappings import Rule
-from transplant.pipeline import verifier
+from transplant.pipeline.validation import torch_validator
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_a_model_changed_after_its_check_is_not_saved(model, tmp_path):
 
 
 def test_a_large_model_is_checked_as_a_graph(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(verifier, "_MOST_EAGER_BYTES", 0)
+    monkeypatch.setattr(torch_validator, "_MAX_EAGER_BYTES", 0)
     result = transplant.convert(model, (torch.randn(1, 3, 15, 18),), shapes=[("batch", 3, "height", "width")])
     result.save(tmp_path / "model.keras")
     result.model.get_layer("head").bias.assign_add([1.0, 0.0, 0.0])

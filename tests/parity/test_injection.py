@@ -6,7 +6,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from conversion_checks import Net, randomized
+from helpers.conversion_checks import Net, randomized
 from torch import nn
 
 import transplant

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from conversion_checks import function
+from helpers.conversion_checks import function
 from torch.nn import functional
 
 import transplant

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import torch
-from conversion_checks import Net, converted, function
+from helpers.conversion_checks import Net, converted, function
 from torch import nn
 
 import transplant

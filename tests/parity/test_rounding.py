@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from conversion_checks import Net, function
+from helpers.conversion_checks import Net, function
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays

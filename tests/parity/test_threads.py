@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from conversion_checks import Net, converted, from_own_spec
+from helpers.conversion_checks import Net, converted, from_own_spec
 
 import transplant
 

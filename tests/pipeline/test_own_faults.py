@@ -6,13 +6,13 @@ import functools
 import pytest
 import torch
 import torchvision
-from command_runs import own_folder_and_seed, run, write_project  # noqa: F401
-from conversion_checks import Net, assert_same, converted, from_own_spec, function, keras_outputs, torch_outputs
+from helpers.command_runs import own_folder_and_seed, run, write_project  # noqa: F401
+from helpers.conversion_checks import Net, assert_same, converted, from_own_spec, function, keras_outputs, torch_outputs
 from torch import nn
 
 import transplant
 from transplant import registry
-from transplant.capture.control import unit
+from transplant.capture.control import fork_merge
 
 
 def break_mapping(monkeypatch, name, when=lambda x: True):
@@ -45,7 +45,7 @@ def test_a_fault_with_a_dynamic_batch_does_not_become_a_fixed_batch(monkeypatch)
 
 
 def test_a_fault_in_the_interpreter_is_no_error_of_the_model(monkeypatch):
-    monkeypatch.setattr(unit, "shape_of", lambda thing: None)
+    monkeypatch.setattr(fork_merge, "shape_of", lambda thing: None)
 
     def run(x):
         try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from command_runs import blocks
+from helpers.command_runs import blocks
 
 from transplant import registry
 from transplant.mappings import Context, Value, mapping

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from command_runs import files_here, run, run_examples
-from conversion_checks import Net
+from helpers.command_runs import files_here, run, run_examples
+from helpers.conversion_checks import Net
 from torch import nn
 
 import transplant

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conversion_checks import assert_same, from_yaml, keras_outputs, torch_outputs
+from helpers.conversion_checks import assert_same, from_yaml, keras_outputs, torch_outputs
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn

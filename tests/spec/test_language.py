@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from conversion_checks import Net, assert_same, from_yaml, function, keras_outputs, randomized, torch_outputs
+from helpers.conversion_checks import Net, assert_same, from_yaml, function, keras_outputs, randomized, torch_outputs
 from torch import nn
 from torch.nn import functional
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import torch
-from conversion_checks import randomized
+from helpers.conversion_checks import randomized
 
 import transplant
 from transplant import demo

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 import torch
-from command_runs import run, write_project
-from config_weights import weights_for
-from conversion_checks import Net, randomized
+from helpers.command_runs import run, write_project
+from helpers.config_weights import weights_for
+from helpers.conversion_checks import Net, randomized
 from torch import nn
 
 import transplant

@@ -5,8 +5,8 @@ import keras
 import numpy as np
 import pytest
 import torch
-from command_runs import run_examples
-from conversion_checks import Net, randomized
+from helpers.command_runs import run_examples
+from helpers.conversion_checks import Net, randomized
 from torch import nn
 from torchvision.ops import StochasticDepth
 

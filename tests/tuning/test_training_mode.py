@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conversion_checks import Net, converted, from_own_spec, randomized
-from export_checks import lite_operators
-from tiny_models import TOKEN_SHAPES, tiny, tokens
+from helpers.conversion_checks import Net, converted, from_own_spec, randomized
+from helpers.export_checks import lite_operators
+from helpers.tiny_models import TOKEN_SHAPES, tiny, tokens
 from torch import nn
 
 import transplant

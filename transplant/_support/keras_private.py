@@ -12,7 +12,7 @@ from keras.src.ops.node import Node
 from transplant._support.patches import patched
 from transplant._support.tensorflow_private import numbers_of
 
-_LEAST_SPARED = 4096  # elements of a variable
+_MIN_SPARED = 4096  # elements of a variable
 
 
 def node_of(tensor: keras.KerasTensor) -> Node:
@@ -69,7 +69,7 @@ def filled_later(like: Sequence[keras.Variable] = ()) -> Iterator[None]:
     waiting: dict[int, tuple[keras.Variable, Callable[..., tf.Tensor]]] = {}
 
     def is_spared(variable: keras.Variable) -> bool:
-        is_large = variable.dtype == "float32" and math.prod(variable.shape) >= _LEAST_SPARED
+        is_large = variable.dtype == "float32" and math.prod(variable.shape) >= _MIN_SPARED
         return is_large and tf.executing_eagerly()
 
     def bits(tensor: tf.Tensor) -> np.ndarray:

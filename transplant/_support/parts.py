@@ -7,7 +7,7 @@ import numpy as np
 
 _GAP = 8  # between neighbouring magnitudes, at which one part ends
 _SHORTEST_SLICE = 8  # the magnitude of fewer numbers is chance
-_MOST_SORTED = 2**16
+_MAX_SORTED = 2**16
 
 
 def local_scales(tensor: np.ndarray) -> np.ndarray:
@@ -74,8 +74,8 @@ def loss(expected: np.ndarray, got: np.ndarray, unsliced: Container[int] = ()) -
 def _distinct(sizes: np.ndarray) -> np.ndarray:
     """The magnitudes above zero, in order. A mask's fill counts once, however often it stands."""
     flat = sizes.ravel()
-    if len(flat) > _MOST_SORTED:
-        flat = flat[np.random.default_rng(0).integers(len(flat), size=_MOST_SORTED)]
+    if len(flat) > _MAX_SORTED:
+        flat = flat[np.random.default_rng(0).integers(len(flat), size=_MAX_SORTED)]
     return np.unique(flat[flat > 0]).astype("float64")
 
 

@@ -46,7 +46,7 @@ class Build:
     notes: list[str]
 
 
-class Part(NamedTuple):
+class BuildInput(NamedTuple):
     """One entry point of a model."""
 
     spec: Spec
@@ -55,7 +55,7 @@ class Part(NamedTuple):
 
 
 @stage("building the Keras model")
-def build(parts: Sequence[Part], layout: Layout, nested: bool = False) -> list[Build]:
+def build(parts: Sequence[BuildInput], layout: Layout, nested: bool = False) -> list[Build]:
     """A model for each part. They share their variables."""
     load_keras()
     from transplant._support.keras_private import filled_later

@@ -13,7 +13,7 @@ from transplant.build.formulas import Piece, joined
 from transplant.build.tape import Names, Place, Step, of_weights_alone, one_or_list
 from transplant.registry.dtypes import kind_of
 
-_MOST_STEPS = 32  # in one formula, which someone may have to read
+_MAX_STEPS = 32  # in one formula, which someone may have to read
 _SIGNS = {"Add": "+", "Subtract": "-", "Multiply": "*"}
 
 
@@ -65,7 +65,7 @@ def _chains(steps: list[Step], readers: dict[int, list[Step | None]]) -> dict[in
         is_free = not step.is_named and None not in own
         goes_anywhere = step.is_shared or id(step.outputs[0]) in fixed
         joinable = [chain for chain in own if is_free and chain and (chain.path == path or goes_anywhere)]
-        fits = len(joinable) == len(own) and sum(len(chain.steps) for chain in joinable) < _MOST_STEPS
+        fits = len(joinable) == len(own) and sum(len(chain.steps) for chain in joinable) < _MAX_STEPS
         if fits and (len(own) == 1 or all(_follows_only(chain, step) for chain in joinable)):
             # Where several chains become one, it stands where the first of them did: they read nothing else.
             chain = (

@@ -1,6 +1,6 @@
 """What one attempt at capturing a model is, and the failures that suggest another attempt.
 
-`pipeline/strategies.py` holds the loop that tries them.
+`pipeline/sources/strategies.py` holds the loop that tries them.
 """
 
 import abc
@@ -12,13 +12,13 @@ from enum import Enum
 import sympy
 from torch import Tensor
 
-from transplant.capture.carrier import StateRequest
+from transplant.capture.state.lifted import StateRequest
 from transplant.errors import UnsupportedError
 
 Outputs = dict[object, Tensor]
 
 
-class Way(Enum):
+class CaptureMode(Enum):
     ONE_PATH = "in one pass, which stops at the first condition that depends on the inputs"
     EVERY_PATH = "with Python's branches and loops"
     USUAL_PATHS = "the same, but the model fails in edge cases that give results of another kind"
@@ -28,7 +28,7 @@ class Way(Enum):
 class Attempt:
     """Everything that differs between two attempts at one model with one choice of dynamic axes."""
 
-    way: Way = Way.ONE_PATH
+    mode: CaptureMode = CaptureMode.ONE_PATH
     sizes: tuple[tuple[str, int], ...] = ()  # The axes that are traced at another size than the example's.
     minima: tuple[tuple[str, int], ...] = ()  # The lower bounds that every file enforces.
     is_warm: bool = False  # The model is traced as its first call leaves it.
@@ -40,11 +40,11 @@ class Attempt:
 
     def __str__(self) -> str:
         changed = [field.name for field in fields(self)[1:] if getattr(self, field.name) != field.default]
-        return ", ".join([self.way.name, *(f"{name}={getattr(self, name)}" for name in changed)])
+        return ", ".join([self.mode.name, *(f"{name}={getattr(self, name)}" for name in changed)])
 
 
 class Tracer(abc.ABC):
-    """Runs the model's Python code inside torch.export, in one of the `Way`s."""
+    """Runs the model's Python code inside torch.export, in one of the `CaptureMode`s."""
 
     @abc.abstractmethod
     def tracing(self) -> contextlib.AbstractContextManager[None]:

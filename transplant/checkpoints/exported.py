@@ -12,7 +12,7 @@ import torch
 from transplant._support import torch_private
 from transplant.checkpoints.archive import Archive
 from transplant.checkpoints.bundles import Tensors
-from transplant.checkpoints.formats import Format, recognise
+from transplant.checkpoints.formats import CheckpointFormat, recognise
 from transplant.checkpoints.messages import Refusal, explained, listed, printable
 from transplant.checkpoints.pickled_tensors import as_tensor
 from transplant.checkpoints.pickles import Inert, entries
@@ -50,7 +50,7 @@ def read_exported_program(path: Path, trust_pickle: bool = False) -> "torch.expo
     """The program, on the CPU. With `trust_pickle`, one that cannot be made safe is left to torch.export.load."""
     path = Path(path)
     with explained(path), private_copy(path) as copy:
-        if recognise(copy) is not Format.ZIP or not holds_program(archive := Archive(mapped(copy))):
+        if recognise(copy) is not CheckpointFormat.ZIP or not holds_program(archive := Archive(mapped(copy))):
             raise Refusal("is not an exported program. Write one with torch.export.save, or give a config as well.")
         try:
             return _load_safely(archive)

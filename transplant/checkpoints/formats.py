@@ -8,7 +8,7 @@ from transplant._support.files import text_of
 from transplant.checkpoints.messages import Refusal
 
 
-class Format(Enum):
+class CheckpointFormat(Enum):
     ZIP = auto()
     LEGACY = auto()
     TAR = auto()
@@ -40,24 +40,24 @@ _MISTAKES = {
 }
 
 
-def recognise(path: Path) -> Format:
+def recognise(path: Path) -> CheckpointFormat:
     if path.exists() and not path.is_file():
         raise Refusal(f"is not a regular file. {WANTED}")
     with path.open("rb") as file:
         head = file.read(1 << 16)
     if head[8:9] == b"{" and head[4:8] == bytes(4):  # the header's length may look like any other signature
-        return Format.SAFETENSORS
+        return CheckpointFormat.SAFETENSORS
     if head.startswith(b"PK"):
-        return Format.ZIP
+        return CheckpointFormat.ZIP
     if _LEGACY_MAGIC.match(head):
-        return Format.LEGACY
+        return CheckpointFormat.LEGACY
     if re.match(rb"\x80[\x02-\x05]", head):
-        return Format.PICKLE
+        return CheckpointFormat.PICKLE
     if head[257:262] == b"ustar":
-        return Format.TAR
+        return CheckpointFormat.TAR
     head = head.removeprefix(b"\xef\xbb\xbf")
     if head.lstrip().startswith(b"{") and b'"weight_map"' in head:
-        return Format.INDEX
+        return CheckpointFormat.INDEX
     raise Refusal(_mistake(head))
 
 

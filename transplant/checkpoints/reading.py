@@ -14,7 +14,7 @@ from transplant.checkpoints import exported, torch_files
 from transplant.checkpoints.archive import Archive
 from transplant.checkpoints.bundles import Contents, Others, Tensors, is_extra_state
 from transplant.checkpoints.folders import entry_file, read_shards
-from transplant.checkpoints.formats import Format, recognise
+from transplant.checkpoints.formats import CheckpointFormat, recognise
 from transplant.checkpoints.messages import Refusal, explained, listed, printable
 from transplant.checkpoints.pickles import Inert, entries
 from transplant.checkpoints.plain_values import NeedsCode, plain_value
@@ -24,9 +24,9 @@ from transplant.checkpoints.weights import Weights
 from transplant.errors import first_line
 
 _LOADERS = {
-    Format.LEGACY: torch_files.load_legacy,
-    Format.TAR: torch_files.load_tar,
-    Format.PICKLE: torch_files.load_pickle,
+    CheckpointFormat.LEGACY: torch_files.load_legacy,
+    CheckpointFormat.TAR: torch_files.load_tar,
+    CheckpointFormat.PICKLE: torch_files.load_pickle,
 }
 
 
@@ -99,7 +99,9 @@ def read(path: Path, trust_pickle: bool = False) -> Checkpoint:
     with explained(path):
         file = entry_file(path)
     with explained(file):
-        saved = read_shards(file, _read_shard) if recognise(file) is Format.INDEX else _load(file, trust_pickle)
+        saved = (
+            read_shards(file, _read_shard) if recognise(file) is CheckpointFormat.INDEX else _load(file, trust_pickle)
+        )
         contents = Contents(saved)
         # An empty state_dict is a true account of a model without weights.
         if not contents.sets and not contents.modules and not _is_empty_state(saved):
@@ -115,7 +117,7 @@ def read(path: Path, trust_pickle: bool = False) -> Checkpoint:
 def read_script(path: Path, trust_pickle: bool) -> torch.nn.Module | None:
     """The module in a TorchScript file, or None for a file of another kind. Loading one can run code."""
     with explained(path):
-        if not path.is_file() or recognise(path) is not Format.ZIP:
+        if not path.is_file() or recognise(path) is not CheckpointFormat.ZIP:
             return None
         with private_copy(path) as copy:
             if not torch_files.is_torchscript(archive := Archive(mapped(copy))):
@@ -150,7 +152,7 @@ def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 
 def _read_shard(path: Path) -> Tensors:
     with explained(path):
-        if recognise(path) is Format.INDEX:
+        if recognise(path) is CheckpointFormat.INDEX:
             raise Refusal("is listed as a shard, but is an index. Download the index and shards again.")
         return Contents(_load(path, trust_pickle=False)).sets.get("", {})
 
@@ -161,11 +163,11 @@ def _load(path: Path, trust_pickle: bool) -> object:
         return _load_copy(copy, kind, trust_pickle)
 
 
-def _load_copy(path: Path, kind: Format, trust_pickle: bool) -> object:
-    if kind is Format.SAFETENSORS:
+def _load_copy(path: Path, kind: CheckpointFormat, trust_pickle: bool) -> object:
+    if kind is CheckpointFormat.SAFETENSORS:
         with safe_open(path, framework="pt") as file:
             return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a mapping)
-    if kind is not Format.ZIP:
+    if kind is not CheckpointFormat.ZIP:
         saved = _LOADERS[kind](mapped(path))
         return _unpickle(path, kind) if trust_pickle else saved
     archive = Archive(mapped(path))
@@ -181,10 +183,10 @@ def _load_copy(path: Path, kind: Format, trust_pickle: bool) -> object:
     return _unpickle(path, kind, mappable=not compressed)
 
 
-def _unpickle(path: Path, kind: Format, mappable: bool = False) -> object:
+def _unpickle(path: Path, kind: CheckpointFormat, mappable: bool = False) -> object:
     try:
         with path.open("rb") as file, warnings_ignored():
-            if kind is Format.PICKLE:
+            if kind is CheckpointFormat.PICKLE:
                 return pickle.load(file)
             by_name = mappable and path.suffix != ".safetensors"  # given a name, torch.load goes by its suffix
             return torch.load(path if by_name else file, map_location="cpu", weights_only=False, mmap=by_name)

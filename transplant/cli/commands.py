@@ -17,9 +17,10 @@ from transplant.cli import catalogue
 from transplant.cli.reporting import report_paths, reported
 from transplant.errors import TransplantError
 from transplant.export.options import CALIBRATED, DEVICES, Wishes
-from transplant.pipeline import jobs, user_code
+from transplant.pipeline import job as jobs
 from transplant.pipeline.attempts import built
-from transplant.pipeline.outputs import check_outputs, files_of
+from transplant.pipeline.saving.destinations import check_outputs, files_of
+from transplant.pipeline.sources import user_code
 from transplant.registry.layout import Layout
 from transplant.registry.values import Arguments
 from transplant.report.report import Report
@@ -135,7 +136,7 @@ def _convert_for_generation(options: Namespace) -> str:
 
 
 def generate(options: Namespace) -> str:
-    from transplant.cli.talking import talk
+    from transplant.cli.generate import talk
 
     talk(options)
     return ""
@@ -147,7 +148,7 @@ def export(options: Namespace) -> str:
 
     def work() -> Report:
         load_keras()
-        from transplant.pipeline.from_keras import export_keras, read_inputs
+        from transplant.pipeline.sources.keras_model import export_keras, read_inputs
 
         model = formats.load(options.model, (), ()).model
         own = [(path.name, read_inputs(path, model)) for path in options.inputs]
@@ -200,7 +201,7 @@ def restore(options: Namespace) -> str:
         raise TransplantError(f"{output} must end in one of {', '.join(stamps.CHECKPOINT_SUFFIXES)}.")
     check_destinations([output], [*job.files, *saved], lambda _: False)
     (attempt,) = job.attempts()
-    from transplant.pipeline.restore import restore
+    from transplant.pipeline.restore.restore import restore
 
     return restore(job, attempt(), options.model, output)
 
@@ -217,11 +218,13 @@ def init(options: Namespace) -> str:
     user_code.load_plugins(options.plugin, Path())
     source = Source(options.source, arguments)
     user_code.find(source, Path())
-    from transplant.parity.plan import Evidence
-    from transplant.pipeline.captured_from import capture_class
-    from transplant.pipeline.from_files import plan_model
+    from transplant.parity.plan import ValidationInputs
+    from transplant.pipeline.sources.captured_from import capture_class
+    from transplant.pipeline.sources.checkpoint import plan_model
 
-    spec, notes = capture_class(source, lambda model: plan_model(model, inputs, _sizes(options), Evidence(), Cut()))
+    spec, notes = capture_class(
+        source, lambda model: plan_model(model, inputs, _sizes(options), ValidationInputs(), Cut())
+    )
     replace(spec, plugins=options.plugin).save(options.output, force=options.force)
     lines = [f"Note: {note}" for note in notes]
     return "\n".join([*lines, f"Wrote {options.output}. Next: transplant convert model.pth {options.output}"])

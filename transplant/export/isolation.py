@@ -69,7 +69,7 @@ def _stop(worker: "subprocess.Popen[bytes]") -> int:
 def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # native code prints
-    importlib.import_module("transplant.export.lite.interpreter")  # while the parent is still writing its file
+    importlib.import_module("transplant.export.lite.runtime.interpreter")  # while the parent is still writing its file
     while True:  # until the end of the input ends the process
         function, args, kwargs = pickle.load(sys.stdin.buffer)
         answer: tuple[object, Exception | None]

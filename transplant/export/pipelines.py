@@ -16,30 +16,27 @@ from transplant.export.ir.graph import Graph
 from transplant.export.ir.inspection import to_text
 from transplant.export.ir.passes import Pipeline, Rewriting
 from transplant.export.ir.replay import replay
-from transplant.export.ir.tracing import Tracer
-from transplant.export.lite import (
+from transplant.export.ir.tracing import OperatorTracer
+from transplant.export.lite import builtin_ops
+from transplant.export.lite.legalize import (
     accumulation,
     arithmetic,
-    bodies,
-    carried_doubles,
+    carried_float64,
     complex_numbers,
-    convolutions,
-    delegate,
-    doubles,
+    control_flow,
+    demote_float64,
     dtypes,
     empty_tensors,
-    extremes,
+    emulate_float64,
     linear_algebra,
-    merged_products,
-    one_by_one,
-    operators,
+    non_finite,
     pooling,
     ranks,
-    singles,
     slices,
     structure,
     tensor_lists,
 )
+from transplant.export.lite.optimize import batch_loop, convolutions, merge_matmuls, xnnpack
 from transplant.export.lite.quantization import integers, trained
 from transplant.export.lite.targets import four_axes, gpu_forms, half_precision, micro_kernels, narrow
 from transplant.export.lite.versions import WIDE_BROADCASTS_SINCE, release_of
@@ -58,9 +55,9 @@ from transplant.export.passes import (
     subpixel,
 )
 from transplant.export.passes.winograd.rules import GATHERED_WINOGRAD, WINOGRAD
-from transplant.export.runner import Run
+from transplant.export.runner import RunFunction
 
-MOST_UNROLLED = 512  # steps of one loop
+MAX_UNROLLED = 512  # steps of one loop
 LEAN: Pipeline = [
     [simplify.SIMPLIFY, long_sums.NARROW_SUMS, division.PLAIN_DIVISION, linear.LINEAR_FORMS],
     [activations.ACTIVATIONS],  # before folding, which would take their constants away
@@ -74,7 +71,7 @@ TO_BUILTIN_FORMS = [
     simplify.SIMPLIFY,
     linear.LINEAR_FORMS,
     complex_numbers.COMPLEX,
-    doubles.DOUBLES,
+    emulate_float64.DOUBLES,
     arithmetic.ARITHMETIC,
     linear_algebra.LINEAR_ALGEBRA,
     structure.STRUCTURE,
@@ -85,7 +82,7 @@ TO_BUILTIN_FORMS = [
     ranks.RANKS,
     convolutions.CONVOLUTIONS,
     subpixel.SUBPIXEL,
-    delegate.FOR_XNNPACK,
+    xnnpack.FOR_XNNPACK,
 ]
 
 
@@ -110,10 +107,10 @@ def saved_model(options: Options, may_pack: bool = False) -> Pipeline:
 def _lowering(options: Options, loud_layers: Collection[str]) -> Pipeline:
     """The steps that leave only operators with a builtin form on the target."""
     is_integer = options.quantize in CALIBRATED  # such a file adds exactly, and holds no infinity or NaN to keep
-    demotion = singles.singles(checks_range=options.target not in DEVICES and not is_integer)
-    plain = [] if options.allow_flex else [carried_doubles.CARRIED_DOUBLES, demotion]
+    demotion = demote_float64.singles(checks_range=options.target not in DEVICES and not is_integer)
+    plain = [] if options.allow_flex else [carried_float64.CARRIED_DOUBLES, demotion]
     if not options.quantize and options.target not in DEVICES:  # quantized, each product needs scales of its own
-        plain.append(merged_products.MERGED_PRODUCTS)
+        plain.append(merge_matmuls.MERGED_PRODUCTS)
     steps = [[accumulation.NARROW_SCANS], [*plain, tensor_lists.TENSOR_LISTS]]
     if options.target == Target.GPU:
         steps += [[half_precision.rescaled_norms(loud_layers)], [half_precision.LOST_EPSILONS]]
@@ -131,9 +128,9 @@ def _lowering(options: Options, loud_layers: Collection[str]) -> Pipeline:
         return [*steps, [narrow.NARROW], [*forms, micro_kernels.FOR_MICRO]]
     if is_integer:
         return [*steps, forms]
-    forms = [*forms, extremes.EXTREMES]
+    forms = [*forms, non_finite.EXTREMES]
     if options.target == Target.CPU and not options.quantize:  # which would round what the transforms then amplify
-        steps += [forms, [one_by_one.ONE_BY_ONE], [WINOGRAD]]
+        steps += [forms, [batch_loop.ONE_BY_ONE], [WINOGRAD]]
     return [*steps, forms, [pooling.KEEPING_NAN]]
 
 
@@ -150,25 +147,25 @@ def tflite(options: Options, loud_layers: Collection[str] = ()) -> Pipeline:
         *LEAN,
         *[[integers.BEFORE_INT8]] * is_integer,
         *_lowering(options, loud_layers),
-        [bodies.LATE_SHAPES, structure.OWN_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
-        [*[trained.GRIDS_AS_COPIES] * keeps_grids, operators.SELECTION],
+        [control_flow.LATE_SHAPES, structure.OWN_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
+        [*[trained.GRIDS_AS_COPIES] * keeps_grids, builtin_ops.SELECTION],
     ]
 
 
 def inference_graph(
     model: keras.Model, options: Options, pipeline: Pipeline, rewriting: Rewriting | None = None
 ) -> Graph:
-    with Tracer(MOST_UNROLLED * options.unrolls, 4 if options.target == Target.GPU else 8).as_default():
+    with OperatorTracer(MAX_UNROLLED * options.unrolls, 4 if options.target == Target.GPU else 8).as_default():
         graph = read_model(model, options)
         dump("keras", lambda: to_text(graph))
         (rewriting or Rewriting()).run(graph, pipeline)
     return graph
 
 
-def blame(model: keras.Model, options: Options, pipeline: Pipeline, is_right: Callable[[Run], bool]) -> str:
+def blame(model: keras.Model, options: Options, pipeline: Pipeline, is_right: Callable[[RunFunction], bool]) -> str:
     """Finds the first rewrite after which the graph is wrong, by running it in TensorFlow after ever fewer."""
     options = replace(options, int32=False, state=None)
-    before_builtins = list(itertools.takewhile(lambda step: operators.SELECTION not in step, pipeline))
+    before_builtins = list(itertools.takewhile(lambda step: builtin_ops.SELECTION not in step, pipeline))
 
     def is_wrong_after(count: int) -> bool:
         graph = inference_graph(model, options, before_builtins, Rewriting(count))

@@ -14,7 +14,7 @@ from transplant._support.types import Model
 from transplant.errors import TransplantError, first_line
 from transplant.export.options import Names
 
-Run = Callable[[list[np.ndarray]], list[np.ndarray]]
+RunFunction = Callable[[list[np.ndarray]], list[np.ndarray]]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 
 from transplant._support.parts import local_scales, loss
 from transplant._support.patches import warnings_ignored
-from transplant.capture.flat import Flat
+from transplant.capture.module.flatten import FlatModule
 from transplant.errors import UnsupportedError, first_line
 from transplant.parity import measure
 from transplant.parity.oracle import Oracle
@@ -17,17 +17,17 @@ from transplant.reference.sample import Origin, Sample
 from transplant.reference.samples import Tensors
 from transplant.reference.torch_forms import to_numpy
 
-_MOST_FLIPPED = 0.1
+_MAX_FLIPPED = 0.1
 
 
 @torch.no_grad()
-def run_as_given(flat: Flat, inputs: Tensors) -> list[np.ndarray] | str:
+def run_as_given(flat: FlatModule, inputs: Tensors) -> list[np.ndarray] | str:
     """The outputs, or why there are none. The inputs are tried as they are, then in the weights' type."""
     failure = ""
-    for dtype in (None, *flat.loan.precision.weight_dtypes):
+    for dtype in (None, *flat.prepared.precision.weight_dtypes):
         given = [x.to(dtype, copy=True) if dtype and x.is_floating_point() else x.clone() for x in inputs]
         try:
-            with warnings_ignored(), flat.loan.lent(as_given=True):
+            with warnings_ignored(), flat.prepared.applied(as_given=True):
                 return [to_numpy(y) for y in flat(*given)]
         except Exception as problem:
             failure = first_line(problem)
@@ -37,7 +37,7 @@ def run_as_given(flat: Flat, inputs: Tensors) -> list[np.ndarray] | str:
 def check_as_given(oracle: Oracle, example: Tensors | None) -> list[str]:
     """Returns notes. `example` is the caller's, where that is of another type than the oracle's."""
     assert oracle.original
-    precision, worst = oracle.original.loan.precision, 0.0
+    precision, worst = oracle.original.prepared.precision, 0.0
     if not precision.dtypes:
         return []
     coarsest = max(precision.dtypes, key=lambda dtype: torch.finfo(dtype).eps)
@@ -85,7 +85,7 @@ def _errors(
     if any(map(operator.gt, errors, limits)) and oracle.program.has_choices:
         # A flipped choice changes a few numbers much, and lost precision changes most of them.
         pairs = zip(errors, limits, sample.expected, given, strict=True)
-        errors = [0.0 if _share_beyond(limit, *pair) < _MOST_FLIPPED else error for error, limit, *pair in pairs]
+        errors = [0.0 if _share_beyond(limit, *pair) < _MAX_FLIPPED else error for error, limit, *pair in pairs]
     return errors, limits
 
 

@@ -7,10 +7,10 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from transplant.capture.capturing import Captured
-from transplant.capture.carrier import MoreState, StateRequest
-from transplant.capture.carrying import streaming
-from transplant.capture.exporting import Exported, Guard
+from transplant.capture.capture import Captured
+from transplant.capture.state.infer import streaming
+from transplant.capture.state.lifted import MoreState, StateRequest
+from transplant.capture.trace.export import Exported, Guard
 from transplant.errors import InvalidInputs, TransplantError, UnsupportedError
 from transplant.parity.conditions import breaking, fails, is_threshold
 from transplant.parity.following import first_fork
@@ -124,7 +124,7 @@ class _Branches:
     def check_caches(self, sample: Sample) -> None:
         """A table that a call at other sizes leaves behind is no cache if it changes the example's result."""
         flat, written = self.oracle.original, self.captured.exported.written
-        if not flat or flat.carrier or not written:
+        if not flat or flat.lifted_state or not written:
             return
         example = self.oracle.samples[0]
         with contextlib.suppress(RuntimeError, ValueError, LookupError, AssertionError), streaming(flat) as call:

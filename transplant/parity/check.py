@@ -8,7 +8,7 @@ import numpy as np
 
 from transplant._support.backend import full_precision
 from transplant.errors import first_line
-from transplant.export.runner import Run, in_four_axes
+from transplant.export.runner import RunFunction, in_four_axes
 from transplant.parity import measure
 from transplant.parity.findings import Comparison
 from transplant.parity.judge import Judge
@@ -24,7 +24,7 @@ Shown = tuple[Sample, list[np.ndarray]]  # with the subject's outputs, in the or
 class Check:
     """One subject's comparisons. `failed` is the first sample on which it differs."""
 
-    def __init__(self, subject: str, runner: Run, judge: Judge, may_be_int32: bool = False) -> None:
+    def __init__(self, subject: str, runner: RunFunction, judge: Judge, may_be_int32: bool = False) -> None:
         self.subject, self.runner, self.judge, self.names = subject, runner, judge, judge.output_names
         self.may_be_int32 = may_be_int32  # where the Keras model gives int64
         self.comparisons: list[Comparison] = []

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 import sympy
 
 from transplant._support.torch_private import evaluated
-from transplant.capture.exporting import Exported, Guard
+from transplant.capture.trace.export import Exported, Guard
 from transplant.reference.samples import Sizes
 from transplant.spec.model import Bounds
 
-_MOST_COMBINATIONS = 2000
+_MAX_COMBINATIONS = 2000
 
 
 def fails(exported: Exported, guard: Guard, sizes: Sizes) -> bool:
@@ -50,7 +50,7 @@ def breaking(exported: Exported, guard: Guard, start: Sizes, bounds: Mapping[str
         return
     axes = _axes_of(exported, [guard, *earlier])
     near = [_candidates(axis, [guard, *earlier], start, bounds, scan=False) for axis in axes]
-    combined = sorted(itertools.islice(itertools.product(*near), _MOST_COMBINATIONS), key=math.prod)
+    combined = sorted(itertools.islice(itertools.product(*near), _MAX_COMBINATIONS), key=math.prod)
     alike = [[size] * len(axes) for axis in axes[:1] for size in _candidates(axis, [guard], start, bounds, scan=True)]
     for rows in (combined, alike):
         together = ({**start, **dict(zip(axes, row, strict=True))} for row in rows)

@@ -84,7 +84,7 @@ def _first_unlike_original(oracle: Oracle, sample: Sample) -> Node | None:
             to_numpy(tensor).copy() for tensor in list(leaves(output, torch.Tensor))[:1]
         )
 
-    with oracle.original.loan.lent(), contextlib.ExitStack() as hooks:
+    with oracle.original.prepared.applied(), contextlib.ExitStack() as hooks:
         for path, module in oracle.original.model.named_modules(remove_duplicate=False):
             hooks.enter_context(module.register_forward_hook(recorder(path)))
         oracle.run(sample.inputs)

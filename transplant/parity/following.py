@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from transplant.capture.places import Place, describe, is_users
+from transplant.capture.locations import Location, describe, is_users
 
 
 def first_fork(one: Callable[[], object], other: Callable[[], object]) -> str:
@@ -18,8 +18,8 @@ def first_fork(one: Callable[[], object], other: Callable[[], object]) -> str:
     return describe(min(paths, key=len)[-1:]) if len(paths[0]) != len(paths[1]) else ""
 
 
-def _lines_run(run: Callable[[], object]) -> list[Place]:
-    lines: list[Place] = []
+def _lines_run(run: Callable[[], object]) -> list[Location]:
+    lines: list[Location] = []
 
     def follow(frame: FrameType, event: str, _: object) -> object:
         if event == "line":

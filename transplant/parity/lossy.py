@@ -10,7 +10,7 @@ import numpy as np
 
 from transplant._support.parts import loss
 from transplant.export.options import Limits
-from transplant.export.runner import Run
+from transplant.export.runner import RunFunction
 from transplant.parity import usefulness
 from transplant.parity.chaining import LaterCall
 from transplant.parity.check import Check, described
@@ -34,7 +34,7 @@ class LossyCheck(Check):
     def __init__(
         self,
         subject: str,
-        runner: Run,
+        runner: RunFunction,
         judge: Judge,
         limits: Limits,
         may_be_int32: bool = False,

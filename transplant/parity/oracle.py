@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from transplant._support.patches import warnings_ignored
-from transplant.capture.flat import Flat
+from transplant.capture.module.flatten import FlatModule
 from transplant.errors import SpecError, TransplantError, first_line
 from transplant.parity import measure
 from transplant.parity.rounding import Rounding
@@ -37,7 +37,7 @@ class Oracle:
         self,
         inputs: dict[str, Input],
         program: Program,
-        original: Flat | None,
+        original: FlatModule | None,
         seed: int = 0,
         tolerance: float | None = None,
     ) -> None:

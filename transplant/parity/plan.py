@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from transplant._support.stages import dump
-from transplant.build.builder import Part
-from transplant.capture.flat import Flat
+from transplant.build.builder import BuildInput
+from transplant.capture.module.flatten import FlatModule
 from transplant.checkpoints import Weights, account
 from transplant.export.options import Pixels
 from transplant.ir import Graph
@@ -27,7 +27,7 @@ _log = logging.getLogger("transplant")
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ValidationInputs:
     """What the user gives to check with, beside the model."""
 
     inputs: Sequence[Path] = ()
@@ -51,8 +51,8 @@ class Plan:
     files: list[Path] = field(default_factory=list)  # those read, which no output may replace
 
     @property
-    def part(self) -> Part:
-        return Part(self.spec, self.program, self.weights)
+    def part(self) -> BuildInput:
+        return BuildInput(self.spec, self.program, self.weights)
 
     @property
     def weight_bytes(self) -> int:
@@ -81,8 +81,8 @@ def make_plan(
     graph: Graph,
     weights: Weights,
     example: list[torch.Tensor],
-    original: Flat | None,
-    evidence: Evidence,
+    original: FlatModule | None,
+    evidence: ValidationInputs,
     vet: Callable[[Oracle, Sides], None] = lambda oracle, sides: None,
 ) -> Plan:
     program, weights, notes = bind_program(spec, graph, weights)

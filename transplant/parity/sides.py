@@ -25,8 +25,8 @@ _CHANGES: list[Callable[[torch.Tensor], torch.Tensor]] = [
     lambda x: x + 10,
     lambda x: x - 10,
 ]
-_MOST_ITERATIONS = 2_000  # an input that we made up may keep a loop going for ever
-_MOST_NUMBERS = 2e8  # that all layers compute in all tries together; four tries are always made
+_MAX_ITERATIONS = 2_000  # an input that we made up may keep a loop going for ever
+_MAX_NUMBERS = 2e8  # that all layers compute in all tries together; four tries are always made
 
 
 class Sides:
@@ -52,7 +52,7 @@ class Sides:
         if not self.missing:
             return []
         numbers = sum(np.prod(value.example) for node in self.program.all_nodes for value in node.outputs)
-        for inputs in itertools.islice(self._candidates(), max(4, int(_MOST_NUMBERS / (numbers + 1)))):
+        for inputs in itertools.islice(self._candidates(), max(4, int(_MAX_NUMBERS / (numbers + 1)))):
             if not self.missing:
                 break
             if self._taken_by(inputs).intersection(self.missing):
@@ -67,7 +67,7 @@ class Sides:
 
     def _taken_by(self, inputs: Tensors) -> set[Side]:
         program, usual = self.program, self.program.most_iterations
-        program.reached, program.most_iterations = set(), _MOST_ITERATIONS
+        program.reached, program.most_iterations = set(), _MAX_ITERATIONS
         try:
             self.oracle.run_spec(inputs)
             return program.reached

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from transplant.capture.carrier import cannot_carry
-from transplant.capture.carrying import streaming
+from transplant.capture.state.infer import streaming
+from transplant.capture.state.lifted import cannot_lift_state
 from transplant.checkpoints import Weights
 from transplant.errors import CheckpointError, SpecError
 from transplant.parity import measure
@@ -53,14 +53,14 @@ def drawn_stream(oracle: Oracle, spec: Spec, start: Tensors) -> list[Sample]:
                 f"{list(result.example)}."
             )
     original, own = oracle.original, oracle.samples[0].inputs[: -len(start)]
-    count = _CALLS + (len(original.carrier.phases) - 1 if original and original.carrier else 0)
+    count = _CALLS + (len(original.lifted_state.phases) - 1 if original and original.lifted_state else 0)
     frames = [own, *([samples.draw_like(x, x.shape, oracle.generator) for x in own] for _ in range(count - 1))]
     stream = streamed(oracle, start, frames, f"a stream of {count} calls")
-    if original and original.carrier:  # which must do what the module does when it is left to itself
-        path = original.carrier.slots[0].path
+    if original and original.lifted_state:  # which must do what the module does when it is left to itself
+        path = original.lifted_state.slots[0].path
         with streaming(original) as call:
             for sample, frame in zip(stream, frames, strict=True):
                 real = list(map(to_numpy, call(list(map(samples.preprocess, spec.inputs.values(), frame)))))
                 if not measure.agree(real, sample.expected[: -len(start)]):
-                    raise cannot_carry(path, "a stream of calls then gives other results")
+                    raise cannot_lift_state(path, "a stream of calls then gives other results")
     return stream

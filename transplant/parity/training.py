@@ -2,7 +2,7 @@
 
 import torch
 
-from transplant.capture.training import in_training
+from transplant.capture.trace.training import in_training
 from transplant.errors import TransplantError, UnsupportedError
 from transplant.parity import measure
 from transplant.parity.oracle import Oracle

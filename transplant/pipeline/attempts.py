@@ -11,7 +11,7 @@ from transplant.spec.model import axis_sizes
 
 if TYPE_CHECKING:
     from transplant.parity.plan import Plan
-    from transplant.pipeline.verifier import Verifier
+    from transplant.pipeline.validation.torch_validator import Verifier
 
 Attempts = Iterable[Callable[[], "Plan"]]
 Finished = TypeVar("Finished")
@@ -31,7 +31,7 @@ def built(
 
 
 def built_methods(methods: Mapping[str, Attempts], layout: Layout) -> dict[str, "Verifier"]:
-    from transplant.pipeline.methods import check_independent
+    from transplant.pipeline.sources.methods import check_independent
 
     plans = {name: _first(attempts, lambda plan: plan) for name, attempts in methods.items()}
     check_independent(plans)
@@ -41,7 +41,7 @@ def built_methods(methods: Mapping[str, Attempts], layout: Layout) -> dict[str, 
 def _built_together(plans: list["Plan"], layout: Layout, nested: bool = False) -> list["Verifier"]:
     _log.info("Building the Keras model")
     from transplant.build.builder import build
-    from transplant.pipeline.verifier import Verifier
+    from transplant.pipeline.validation.torch_validator import Verifier
 
     return list(map(Verifier, plans, build([plan.part for plan in plans], layout, nested)))
 

@@ -12,9 +12,9 @@ from transplant._support.types import PathLike
 from transplant.errors import TransplantError
 from transplant.export.options import DEVICES, SERVING, Wishes
 from transplant.parity.stream import starting_state, streamed
-from transplant.pipeline.calibration import read_samples
-from transplant.pipeline.saving import Part, Saving
-from transplant.pipeline.verifier import Verifier
+from transplant.pipeline.saving.calibration import read_samples
+from transplant.pipeline.saving.save import Part, Saving
+from transplant.pipeline.validation.torch_validator import Verifier
 from transplant.reference import samples
 from transplant.reference.torch_forms import from_numpy
 from transplant.report.report import Report, merged

@@ -13,7 +13,7 @@ from transplant._support.trees import as_list, leaves, map_leaves
 from transplant.registry.sizes import Size
 from transplant.registry.values import Arguments, Value, channels_last_order
 
-MOST_RUNS = 5  # that TensorFlow's element-wise kernels broadcast over; see `axes_to_spread`
+MAX_RUNS = 5  # that TensorFlow's element-wise kernels broadcast over; see `axes_to_spread`
 
 
 class Layout(StrEnum):
@@ -101,7 +101,7 @@ def axes_to_spread(shapes: Sequence[Sequence[int | Size]]) -> int:
 
     axes = [(axis, lengths) for axis, lengths in enumerate(zip(*shapes, strict=True)) if set(lengths) != {1}]
     starts = [next(run)[0] for _, run in itertools.groupby(axes, lambda pair: kind(*pair))]
-    return starts[1 - MOST_RUNS] if len(starts) > MOST_RUNS else 0
+    return starts[1 - MAX_RUNS] if len(starts) > MAX_RUNS else 0
 
 
 def along(*names: str, whole: bool = False) -> Policy:

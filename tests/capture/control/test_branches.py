@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from control_checks import count_of, follows, lite_outputs
-from conversion_checks import Net, assert_same, function, keras_outputs, randomized, torch_outputs
+from helpers.control_checks import count_of, follows, lite_outputs
+from helpers.conversion_checks import Net, assert_same, function, keras_outputs, randomized, torch_outputs
 from torch import nn
 
 import transplant

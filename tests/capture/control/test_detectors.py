@@ -1,8 +1,8 @@
 """The parts of two-stage detectors, small enough to run quickly. Whole ones are in tests/models."""
 
 import torch
-from control_checks import follows
-from conversion_checks import Net
+from helpers.control_checks import follows
+from helpers.conversion_checks import Net
 from torch import nn
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from control_checks import count_of, follows
-from conversion_checks import Net, function, randomized
+from helpers.control_checks import count_of, follows
+from helpers.conversion_checks import Net, function, randomized
 from torch import nn
 from torch._higher_order_ops import map as each
 from torch._higher_order_ops import scan

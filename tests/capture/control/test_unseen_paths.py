@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from control_checks import count_of, follows
-from conversion_checks import Net, assert_same, converted, function, keras_outputs, randomized, torch_outputs
+from helpers.control_checks import count_of, follows
+from helpers.conversion_checks import Net, assert_same, converted, function, keras_outputs, randomized, torch_outputs
 from torch import nn
 from torch.compiler import is_compiling
 

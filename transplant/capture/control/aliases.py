@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from transplant.capture.control.signals import Refusal
-from transplant.capture.holders import Reach, Snapshot
+from transplant.capture.module.reachability import Reachable, Snapshot
 
 
 class AliasedWrite(Refusal):
@@ -66,8 +66,8 @@ class Aliases:
     def note_copy(self, objects: Iterable[object], origin: str, time: int) -> None:
         """A merge has made one of these objects to stand for the others, which the model can still reach."""
         owners = {id(part) for thing in objects for part in (thing, getattr(thing, "__dict__", thing))}
-        holders = [holder for holder in Reach(*objects).holders if id(holder.owner) in owners]
-        self._objects.append(_CopiedObject(time, origin, Snapshot(holders)))
+        containers = [holder for holder in Reachable(*objects).containers if id(holder.owner) in owners]
+        self._objects.append(_CopiedObject(time, origin, Snapshot(containers)))
 
     def check_copies(self) -> None:
         for copied in self._objects:

@@ -13,9 +13,9 @@ import sympy
 import torch
 
 from transplant._support.torch_private import is_from_values
-from transplant.capture.carrier import Leaf
-from transplant.capture.control.judge import expression_of
-from transplant.capture.control.numbers import dtype_of
+from transplant.capture.control.symbolic.guards import expression_of
+from transplant.capture.control.symbolic.numbers import dtype_of
+from transplant.capture.state.lifted import StateLeaf
 from transplant.errors import UnsupportedError
 
 
@@ -65,7 +65,7 @@ class StateFloats:
         self.floats = floats
         self.next_values: dict[str, list[object]] = defaultdict(list)
 
-    def see(self, numbers: dict[Leaf, object], is_next: bool) -> None:
+    def see(self, numbers: dict[StateLeaf, object], is_next: bool) -> None:
         for leaf, number in numbers.items():
             if leaf.dtype.is_floating_point and is_next:
                 self.next_values[leaf.name].append(number)

@@ -19,14 +19,14 @@ from torch import Tensor
 
 from transplant._support import torch_private
 from transplant._support.trees import leaves
-from transplant.capture import places
-from transplant.capture.control import bytecode
-from transplant.capture.control.explorer import Explorer
-from transplant.capture.control.judge import expression_of
-from transplant.capture.control.numbers import SYMBOLIC, as_tensor
-from transplant.capture.control.rebuilding import can_rebuild, rebuilt
+from transplant.capture import locations
+from transplant.capture.control.path_explorer import PathExplorer
+from transplant.capture.control.python import bytecode
 from transplant.capture.control.signals import Pinned, Refusal
-from transplant.capture.own_operators import define
+from transplant.capture.control.symbolic.guards import expression_of
+from transplant.capture.control.symbolic.numbers import SYMBOLIC, as_tensor
+from transplant.capture.control.symbolic.rebuilding import can_rebuild, rebuilt
+from transplant.capture.trace.custom_ops import define
 from transplant.errors import TransplantError
 from transplant.registry.values import Arguments
 
@@ -100,25 +100,25 @@ def may_suppress(context: object) -> bool:
     """Whether a context manager, other than `contextlib.suppress`, may swallow an exception."""
     generator = getattr(context, "gen", None)  # `contextlib.contextmanager` keeps it there.
     if generator is not None:
-        return places.is_users(generator.gi_code.co_filename) and bytecode.swallows_at_a_yield(generator.gi_code)
+        return locations.is_users(generator.gi_code.co_filename) and bytecode.swallows_at_a_yield(generator.gi_code)
     return exit_may_suppress(getattr(type(context), "__exit__", None))
 
 
 def exit_may_suppress(method: object) -> bool:
     code = getattr(method, "__code__", None)
-    return code is not None and places.is_users(code.co_filename) and bytecode.may_return_something(code)
+    return code is not None and locations.is_users(code.co_filename) and bytecode.may_return_something(code)
 
 
 def is_inside_a_native_handler() -> bool:
     """Whether a frame that Python itself runs, and not the interpreter, would catch an operator's error."""
-    frames = (frame for frame in places.running_frames() if places.is_users(frame.f_code.co_filename))
+    frames = (frame for frame in locations.running_frames() if locations.is_users(frame.f_code.co_filename))
     return any(map(bytecode.swallows_input_errors, frames))
 
 
 class CaughtFailures:
     """Branches on the failure of each operator that the model calls inside a handler."""
 
-    def __init__(self, explorer: Explorer) -> None:
+    def __init__(self, explorer: PathExplorer) -> None:
         self.explorer, self.journal, self.judge = explorer, explorer.journal, explorer.judge
 
     def is_caught(self, error: Exception) -> bool:
@@ -151,7 +151,7 @@ class CaughtFailures:
 
     def _check_values(self, name: str, args: Sequence[object], kwargs: Arguments) -> None:
         requirement = _VALUE_REQUIREMENTS[name](*args, **kwargs) if name in _VALUE_REQUIREMENTS else None
-        place = places.without_folder(places.here())
+        place = locations.without_folder(locations.here())
         if requirement is not None:
             holds, kind = requirement
             error = kind(f"`{name}` fails for these values")

@@ -11,19 +11,19 @@ from torch import Tensor
 
 from transplant._support.torch_private import memory_of, module_calls, pytree
 from transplant._support.trees import leaves
-from transplant.capture import places
+from transplant.capture import locations
 from transplant.capture.control.aliases import AliasedWrite
-from transplant.capture.control.explorer import Explorer
-from transplant.capture.control.heap import Comparison, Heap, Path, State, key_of
-from transplant.capture.control.journal import Region
-from transplant.capture.control.judge import expression_of
+from transplant.capture.control.fork_merge import Exit, ForkMerge, Piece, checked
 from transplant.capture.control.markers import FREE, OPERATORS
-from transplant.capture.control.numbers import NUMBERS, as_tensor, dtype_of, shape_of
-from transplant.capture.control.runs import Run
+from transplant.capture.control.path_explorer import PathExplorer
+from transplant.capture.control.python.tensor_lists import TensorList
+from transplant.capture.control.replay import Region
+from transplant.capture.control.side_effects import Comparison, Heap, Path, State, key_of
 from transplant.capture.control.signals import Refusal, Unmergeable, escape_if_ours
-from transplant.capture.control.unit import Exit, Piece, Unit, checked
+from transplant.capture.control.symbolic.guards import expression_of
+from transplant.capture.control.symbolic.numbers import NUMBERS, as_tensor, dtype_of, shape_of
 
-_MOST_TRIES = 12
+_MAX_TRIES = 12
 _ZEROS = {torch.bool: False, torch.int64: 0, torch.float32: 0.0}
 
 
@@ -44,7 +44,7 @@ class Loop:
 
     def __init__(
         self,
-        explorer: Explorer,
+        explorer: PathExplorer,
         body: Piece,
         counter: dict[str, Any],
         assume: Callable[[], None],
@@ -54,18 +54,18 @@ class Loop:
         self.body = replace(body, is_last_resort=True)
         self.heap, self.is_older = Heap(body.names, explorer.model, *body.roots), explorer.symbols()
         self.carried = {(key_of(counter), name): self._carried(number) for name, number in counter.items()}
-        self.growing: dict[Path, Run] = {}
+        self.growing: dict[Path, TensorList] = {}
         self.seeds: dict[Path, object] = {}  # for variables that the first iteration binds before anything reads them
         self.last: dict[Path, object] = {}  # what an iteration leaves in the carried places
         self.memory: list[int] = []  # that the body writes in place
 
-    @places.machinery
+    @locations.machinery
     def run(self, goes_on: object) -> None:
         """Where it raises, all is as it was."""
         self.explorer.on_control()
-        self.origin = places.here()
+        self.origin = locations.here()
         self.surely_runs = self.explorer.known(goes_on)
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MAX_TRIES):
             before, restore_calls = self.explorer.place, module_calls()
             region, stale = Region(self.journal.cursor), dict(self.journal.aliases.stale)
             try:
@@ -83,7 +83,11 @@ class Loop:
         raise Refusal("holds a loop whose variables do not settle on one form")
 
     def _learn_from(self, problem: BaseException) -> bool:
-        if not isinstance(problem, Unmergeable) or problem.sample is None or problem.path[0] not in self.heap.holders:
+        if (
+            not isinstance(problem, Unmergeable)
+            or problem.sample is None
+            or problem.path[0] not in self.heap.containers
+        ):
             return False
         path, sample = problem.path, problem.sample
         try:
@@ -96,7 +100,7 @@ class Loop:
             return True
         if path in self.growing:
             return False
-        self.growing[path] = Run.of(sample)  # type: ignore[arg-type]
+        self.growing[path] = TensorList.of(sample)  # type: ignore[arg-type]
         return True
 
     def _first_state(self) -> State:
@@ -104,7 +108,7 @@ class Loop:
         for path, sample in self.seeds.items():
             state = state.put(path, pytree.tree_map_only((Tensor, *NUMBERS), self._seed, sample))
         for path, like in self.growing.items():
-            state = state.with_items(path, [Run.of([like.emptied(self.is_older), *state.items(path)])])
+            state = state.with_items(path, [TensorList.of([like.emptied(self.is_older), *state.items(path)])])
         return state
 
     def _seed(self, like: Any) -> object:
@@ -129,7 +133,7 @@ class Loop:
         self._note_aliases(own, [{path: first.get(path) for path in self.carried}], region.start)
         body_start = self.journal.cursor
         self.assume()
-        exit, goes_on = Unit(explorer, self.body).run()
+        exit, goes_on = ForkMerge(explorer, self.body).run()
         if exit is not Exit.NEXT:
             raise Refusal("returns from inside a `with` or `try`, in a loop of dynamic length")
         changed = self._ends(entry, region)
@@ -217,7 +221,7 @@ class Loop:
         carried_before = set(self.carried)
         ends, self.last = {}, {}
         for path, start, end in Comparison(entry.without(dead), last.without(dead), self.journal.once):
-            if isinstance(start, Run):
+            if isinstance(start, TensorList):
                 if start is not entry.items(path)[0] or len(entry.items(path)) > 1:
                     self.growing[path] = end
                     self.carried = {key: slot for key, slot in self.carried.items() if key[: len(path)] != path}

@@ -3,8 +3,8 @@
 import sympy
 
 from transplant._support.stages import fault
-from transplant.capture import places
-from transplant.capture.carrier import MoreState
+from transplant.capture import locations
+from transplant.capture.state.lifted import MoreState
 from transplant.errors import InternalError, first_line
 
 
@@ -27,7 +27,7 @@ class Refusal(BaseException):
     condition: sympy.Basic | None = None  # of the innermost branch around it that depends on sizes alone
 
     def __init__(self, complaint: str, advice: str = "", place: str | None = None) -> None:
-        place = places.describe(places.model_frames()) if place is None else place
+        place = locations.describe(locations.model_frames()) if place is None else place
         advice = advice or "Convert the parts before and after it, or give that module a mapping (docs/mappings.md)."
         super().__init__(f"The model's Python code{place and f' at {place}'} {complaint}. {advice}")
 
@@ -44,5 +44,5 @@ def escape_if_ours(problem: BaseException) -> None:
     """Keeps a mistake or a finding of the tracer's from passing for an error of the model's, or for a refusal."""
     if isinstance(problem, InternalError | MoreState):
         raise Escape(problem) from problem
-    if isinstance(problem, Exception) and places.is_own_fault(problem):
+    if isinstance(problem, Exception) and locations.is_own_fault(problem):
         raise Escape(fault("tracing the model", f"{type(problem).__name__}: {first_line(problem)}")) from problem

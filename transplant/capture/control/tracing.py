@@ -20,42 +20,42 @@ from transplant._support import torch_private
 from transplant._support.patches import Patch, patched, patched_all
 from transplant._support.torch_private import memory_of
 from transplant._support.trees import as_list, leaves, per_axis
-from transplant.capture import places
+from transplant.capture import locations
 from transplant.capture.attempt import (
     Attempt,
+    CaptureMode,
     NeedsExactSlices,
     NeedsSeparatePaths,
     Outputs,
     SizeDependent,
     Tracer,
     UnlikeEdge,
-    Way,
 )
-from transplant.capture.control import plain_python, rewriting, text
 from transplant.capture.control.aliases import AliasedWrite
-from transplant.capture.control.axes import TracedAxes
-from transplant.capture.control.builtins import Builtins, StandIn, is_dynamic, is_instance, plain_type
-from transplant.capture.control.containers import CONTAINERS, HARMLESS_ON_A_RUN, Container, DistinctItems
-from transplant.capture.control.explorer import Explorer
 from transplant.capture.control.floats import CarriedFloats, NeedsExactFloats, StateFloats
+from transplant.capture.control.fork_merge import Exit, ForkMerge, Piece, Result, checked
 from transplant.capture.control.handlers import CaughtFailures
-from transplant.capture.control.interpreter import Frame, Variables, is_interpreters, truth_of
-from transplant.capture.control.journal import Journal
-from transplant.capture.control.judge import Judge
-from transplant.capture.control.numbers import SYMBOLIC
-from transplant.capture.control.runs import Run, has_run
-from transplant.capture.control.sequences import FIX_THE_LENGTH, Counted, as_numbers, counted
+from transplant.capture.control.path_explorer import PathExplorer
+from transplant.capture.control.python import plain_python, rewriting, text
+from transplant.capture.control.python.builtins import Builtins, StandIn, is_dynamic, is_instance, plain_type
+from transplant.capture.control.python.containers import CONTAINERS, HARMLESS_ON_A_RUN, Container, DistinctItems
+from transplant.capture.control.python.interpreter import Frame, Variables, is_interpreters, truth_of
+from transplant.capture.control.python.sequences import FIX_THE_LENGTH, Counted, as_numbers, counted
+from transplant.capture.control.python.source import Source, source_of
+from transplant.capture.control.python.tensor_lists import TensorList, has_run
+from transplant.capture.control.python.text import ComparedText
+from transplant.capture.control.replay import ReplayLog
 from transplant.capture.control.signals import Escape, Refusal, Unmergeable
-from transplant.capture.control.source import Source, source_of
-from transplant.capture.control.symbolic_numbers import SymbolicNumbers
-from transplant.capture.control.text import ComparedText
-from transplant.capture.control.unit import Exit, Piece, Result, Unit, checked
-from transplant.capture.fixed_values import Fixed, Untrained, fixed_value
-from transplant.capture.flat import Flat
-from transplant.capture.script_code import python_function
-from transplant.capture.slices import Slices, axes_indexed_by
-from transplant.capture.tripwires import Tripwire
-from transplant.capture.writes import WriteLog
+from transplant.capture.control.symbolic.axes import TracedAxes
+from transplant.capture.control.symbolic.guards import GuardEvaluator
+from transplant.capture.control.symbolic.number_overrides import SymbolicNumbers
+from transplant.capture.control.symbolic.numbers import SYMBOLIC
+from transplant.capture.module.flatten import FlatModule
+from transplant.capture.overrides.slices import Slices, axes_indexed_by
+from transplant.capture.script.decompile import python_function
+from transplant.capture.state.sentinels import Sentinel
+from transplant.capture.state.writes import WriteLog
+from transplant.capture.trace.constant_folding import Fixed, Untrained, fixed_value
 
 _NOT_THE_MODELS = ("numpy", "sympy", "scipy", "typing_extensions")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -74,7 +74,7 @@ class Interpreter(Tracer):
 
     def __init__(
         self,
-        flat: Flat,
+        flat: FlatModule,
         tensors: Sequence[Tensor],
         axes: TracedAxes,
         attempt: Attempt,
@@ -84,7 +84,9 @@ class Interpreter(Tracer):
         slices: Slices,
     ) -> None:
         self.flat, self.stored, self.notes = flat, stored, notes
-        self.judge = judge = Judge(tensors[0].fake_mode.shape_env, axes, lambda assumption: note(assumption, False))
+        self.judge = judge = GuardEvaluator(
+            tensors[0].fake_mode.shape_env, axes, lambda assumption: note(assumption, False)
+        )
 
         def note_question(question: sympy.Basic) -> None:
             note(question if question.xreplace(judge.example) is sympy.true else sympy.Not(question), True)
@@ -95,11 +97,11 @@ class Interpreter(Tracer):
             slices.are_all_exact = True
 
         floats = CarriedFloats(in_float64=attempt.has_exact_floats)
-        leaves_out_edges = attempt.way is Way.USUAL_PATHS
-        self.explorer = Explorer(
+        leaves_out_edges = attempt.mode is CaptureMode.USUAL_PATHS
+        self.explorer = PathExplorer(
             flat.model,
             judge,
-            Journal(judge),
+            ReplayLog(judge),
             note_question,
             leaves_out_edges,
             attempt.kept_apart,
@@ -115,9 +117,9 @@ class Interpreter(Tracer):
         for weight in self.flat.model.parameters():
             weight.requires_grad = False
         with contextlib.ExitStack() as stack:
-            if self.flat.carrier:
+            if self.flat.lifted_state:
                 stack.enter_context(
-                    mock.patch.multiple(self.flat.carrier, traced_phase=None, on_numbers=self.state_floats.see)
+                    mock.patch.multiple(self.flat.lifted_state, traced_phase=None, on_numbers=self.state_floats.see)
                 )
             stack.enter_context(_Hooks(self.explorer, self.stored).installed())
             stack.enter_context(self.explorer.journal)
@@ -135,7 +137,7 @@ class Interpreter(Tracer):
             return Exit.RETURN, outputs
 
         try:
-            return cast(Outputs, Unit(self.explorer, Piece(returning, is_last_resort=True)).run()[1])
+            return cast(Outputs, ForkMerge(self.explorer, Piece(returning, is_last_resort=True)).run()[1])
         except AliasedWrite as refusal:
             raise NeedsSeparatePaths(str(refusal), refusal.origin) from None
         except Unmergeable as problem:
@@ -150,7 +152,7 @@ class Interpreter(Tracer):
             raise error from refusal.__cause__
 
     def open_conditions(self) -> list[Tensor]:
-        units = [taker for taker in self.explorer.running if isinstance(taker, Unit)]
+        units = [taker for taker in self.explorer.running if isinstance(taker, ForkMerge)]
         return [fork.condition for unit in units for fork in unit.forks]
 
     def possibly_written(self) -> set[int]:
@@ -164,15 +166,15 @@ class Interpreter(Tracer):
         return checked(first, self.explorer.checks), *others
 
 
-def traced_outputs(flat: Flat, tensors: Sequence[Tensor], log: WriteLog) -> Outputs:
+def traced_outputs(flat: FlatModule, tensors: Sequence[Tensor], log: WriteLog) -> Outputs:
     results = flat.traced_results(tensors, log)
-    if any(isinstance(thing, Run | Counted) for _, thing in results):
+    if any(isinstance(thing, TensorList | Counted) for _, thing in results):
         raise Refusal("returns a list of dynamic length", "Stack its items, or give the axis a number.")
     return {path: thing for path, thing in results if isinstance(thing, Tensor)}
 
 
 class _Hooks:
-    def __init__(self, explorer: Explorer, stored: Untrained) -> None:
+    def __init__(self, explorer: PathExplorer, stored: Untrained) -> None:
         self.explorer, self.journal, self.stored = explorer, explorer.journal, stored
         self.own_modules = set(map(id, explorer.model.modules()))
         self.failures = CaughtFailures(explorer)
@@ -235,15 +237,15 @@ class _Hooks:
             for number in leaves(args, torch.SymFloat):
                 self.explorer.floats.note_decision(number.node.expr)
         # The first two frames are this one and the journal's.
-        for frame in itertools.islice(places.running_frames(), 2, None):
-            if places.is_users(frame.f_code.co_filename):
+        for frame in itertools.islice(locations.running_frames(), 2, None):
+            if locations.is_users(frame.f_code.co_filename):
                 self.failures.before_call(func, args, kwargs)
                 return
-            if is_interpreters(frame) and not places.is_relay(frame.f_code):
+            if is_interpreters(frame) and not locations.is_relay(frame.f_code):
                 return
 
     def container(self, thing: object) -> object:
-        if isinstance(thing, CONTAINERS) and not isinstance(thing, Tripwire):
+        if isinstance(thing, CONTAINERS) and not isinstance(thing, Sentinel):
             return Container(self.explorer, thing)
         return self.operand(thing) if isinstance(thing, str) else thing
 
@@ -277,7 +279,7 @@ class _Hooks:
         if target is not function or isinstance(function, nn.Module) or not self.explorer.texts:
             return target
 
-        @places.relay
+        @locations.relay
         def with_text_checked(*args: object, **kwargs: object) -> object:
             self.explorer.texts.check_call(function, args, kwargs)
             return target(*args, **kwargs)
@@ -322,7 +324,7 @@ class _Hooks:
         return function  # type: ignore[no-any-return]
 
     def overridden(self, function: StandIn, override: StandIn) -> StandIn:
-        @places.relay
+        @locations.relay
         def call(*args: object, **kwargs: object) -> object:
             if function not in _TAKING_ANY_TEXT and self.explorer.texts.are_in(
                 [arg for arg in args if type(arg) is str]
@@ -349,7 +351,7 @@ class _Hooks:
         variables.update(binder(*args, **kwargs))
         return Frame(self.explorer, source, variables).result()
 
-    @places.relay
+    @locations.relay
     def constructed(self, kind: Any, /, *args: object, **kwargs: object) -> object:
         if issubclass(kind, nn.Module) and kind.__module__.startswith("torch.") and is_dynamic(args, kwargs):
             with patched(sys.modules[kind.__module__], "isinstance", is_instance):
@@ -397,7 +399,7 @@ class _Hooks:
         """Its numbers, where no input and no trained weight reaches it. With other buffers, the model then fails."""
         found = self.journal.once(lambda: fixed_value(tensor, self.stored))
         if found and found.is_stored:
-            where = places.without_folder(places.describe(places.model_frames(), with_code=False))
+            where = locations.without_folder(locations.describe(locations.model_frames(), with_code=False))
             message = f"The model was converted for other numbers in the buffer that {where} reads."
             self.explorer.require((tensor == torch.tensor(found.numbers, dtype=tensor.dtype)).all(), message)
         return found
@@ -405,7 +407,7 @@ class _Hooks:
     def item(self, tensor: Tensor) -> object:
         if not (found := self.fixed(tensor)):
             number = self.journal.natively(Tensor.item)(tensor)
-            frame = places.calling_user_frame() if isinstance(number, torch.SymBool) else None
+            frame = locations.calling_user_frame() if isinstance(number, torch.SymBool) else None
             is_native = frame is not None and not isinstance(frame.f_globals, Variables)
             return self.explorer.ask(number) if is_native else number  # Such code may test it with `is`.
         return next(leaves(found.numbers, (int, float, complex)))
@@ -471,7 +473,7 @@ def _is_the_models(function: object) -> TypeGuard[types.FunctionType]:
     inner = inspect.unwrap(function)
     if not isinstance(inner, types.FunctionType) or str(inner.__module__).partition(".")[0] in _NOT_THE_MODELS:
         return False
-    return places.is_users(inner.__code__.co_filename) or inner.__code__.co_filename == plain_python.__file__
+    return locations.is_users(inner.__code__.co_filename) or inner.__code__.co_filename == plain_python.__file__
 
 
 def _is(one: object, other: object) -> bool:
@@ -485,7 +487,7 @@ def _is(one: object, other: object) -> bool:
 
 
 def _with_plain_flags(function: StandIn) -> StandIn:
-    @places.relay
+    @locations.relay
     def call(*args: object, **kwargs: object) -> object:
         return function(*map(_plain_flag, args), **{name: _plain_flag(given) for name, given in kwargs.items()})
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from transplant._support.files import temporary_folder
 from transplant._support.stamps import stamped
 from transplant.export.formats import tflite
-from transplant.export.lite.report import operators
+from transplant.export.lite.serialize.summary import operators
 from transplant.export.lite.targets.micro_kernels import resolver_lines
 from transplant.export.options import Names, Signature, Target
 from transplant.export.runner import Runner

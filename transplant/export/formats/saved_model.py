@@ -19,7 +19,7 @@ from transplant.export.options import RESET, Names, Signature
 from transplant.export.runner import Runner, require_names
 
 LARGEST_INLINE = 4096  # elements; larger constants become variables, which lie outside the 2 GB protocol buffer
-MOST_KERNEL_BYTES = 2**29  # of convolution kernels that stay constants all the same
+MAX_KERNEL_BYTES = 2**29  # of convolution kernels that stay constants all the same
 
 pipeline = pipelines.saved_model
 
@@ -32,7 +32,7 @@ class _Weights:
         # With oneDNN on, an AVX2 CPU convolves hundreds of times more slowly where the kernel is a variable.
         kernels = [{node.inputs[1] for node in one.all_nodes() if node.op in ("Conv", "Depthwise")} for one in graphs]
         self.kernels = Counter(n for own in kernels for n in {self.distinct.add(x.array) for x in own if x.is_constant})
-        if sum(array.nbytes for array in self.distinct.arrays) > MOST_KERNEL_BYTES:
+        if sum(array.nbytes for array in self.distinct.arrays) > MAX_KERNEL_BYTES:
             self.kernels.clear()
         self.constant = functools.cache(lambda number: tf.function(lambda: tf.constant(self.distinct.arrays[number])))
 
@@ -48,7 +48,7 @@ class _Weights:
 
 
 def write(path: Path, *signatures: Signature) -> list[list[str]]:
-    may_pack = not signatures[1:] and 4 * signatures[0].model.count_params() <= MOST_KERNEL_BYTES
+    may_pack = not signatures[1:] and 4 * signatures[0].model.count_params() <= MAX_KERNEL_BYTES
     graphs = [pipelines.inference_graph(one.model, one.options, pipeline(one.options, may_pack)) for one in signatures]
     module, weights, functions = tf.Module(), _Weights(graphs), {}
     starts, state = dict[str, np.ndarray](), dict[str, tf.Variable]()

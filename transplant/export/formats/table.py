@@ -15,7 +15,7 @@ from transplant._support.types import Model
 from transplant.errors import TransplantError
 from transplant.export.formats.requests import OFFSET_LIMIT, check_options
 from transplant.export.options import DEVICES, SERVING, Names, Options, Signature
-from transplant.export.runner import Run, Runner, cause, fits, names_of
+from transplant.export.runner import RunFunction, Runner, cause, fits, names_of
 
 FLAGS = {
     "target": "--target",
@@ -159,7 +159,7 @@ def check_signatures(path: str | os.PathLike[str]) -> None:
         )
 
 
-def blame(model: Model, path: Path, options: Options, is_right: Callable[[Run], bool]) -> str:
+def blame(model: Model, path: Path, options: Options, is_right: Callable[[RunFunction], bool]) -> str:
     """Which step of writing that format makes the model wrong."""
     from transplant.export import pipelines
 

@@ -12,16 +12,16 @@ from transplant.errors import UnsupportedError
 from transplant.export import pipelines
 from transplant.export.ir.graph import Graph
 from transplant.export.isolation import isolated, start_early
-from transplant.export.lite import interpreter
-from transplant.export.lite.flatbuffer import Entry, content_of, may_store_weights_after, save, tensor_indices
-from transplant.export.lite.operators import is_builtin
+from transplant.export.lite.builtin_ops import is_builtin
+from transplant.export.lite.optimize.tied_weights import store_ties_once
 from transplant.export.lite.quantization.calibration import largest_numbers
 from transplant.export.lite.quantization.choosing import quantized
-from transplant.export.lite.report import describe
-from transplant.export.lite.state import KeptState
+from transplant.export.lite.runtime import interpreter
+from transplant.export.lite.serialize.flatbuffer import Entry, content_of, may_store_weights_after, save, tensor_indices
+from transplant.export.lite.serialize.metadata import append_labels, task_metadata
+from transplant.export.lite.serialize.summary import describe
+from transplant.export.lite.serialize.variables import KeptState
 from transplant.export.lite.targets import four_axes, gpu_rules, micro_kernels
-from transplant.export.lite.task_metadata import append_labels, task_metadata
-from transplant.export.lite.ties import store_ties_once
 from transplant.export.lite.versions import OLDEST_RELEASE, WEIGHTS_AFTER_SINCE, first_release, release_of
 from transplant.export.options import CALIBRATED, DEVICES, RESET, Names, Options, Signature, Target
 from transplant.export.runner import Runner, require_names

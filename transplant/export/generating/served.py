@@ -12,7 +12,7 @@ from transplant._support.quiet import quiet
 from transplant.errors import TransplantError
 from transplant.export.runner import cause
 
-_MOST_THREADS = 8  # beyond that, a token waits for memory
+_MAX_THREADS = 8  # beyond that, a token waits for memory
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -52,9 +52,9 @@ def _tflite(path: Path) -> Served:
     from ai_edge_litert import schema_py_generated as schema
     from ai_edge_litert.interpreter import Interpreter
 
-    from transplant.export.lite.interpreter import inputs_of
+    from transplant.export.lite.runtime.interpreter import inputs_of
 
-    interpreter = Interpreter(str(path), num_threads=min(os.cpu_count() or 1, _MOST_THREADS))
+    interpreter = Interpreter(str(path), num_threads=min(os.cpu_count() or 1, _MAX_THREADS))
     runners = {key: interpreter.get_signature_runner(key) for key in interpreter.get_signature_list()}
     model = schema.Model.GetRootAs(np.memmap(path, mode="r"))
     entries = map(model.Metadata, range(model.MetadataLength()))

@@ -13,7 +13,7 @@ from transplant.export.ir.inspection import to_text, verify, verify_replacement
 from transplant.export.ir.tracing import refine, tracer
 
 Replacement: TypeAlias = Value | Sequence[Value] | None
-Rule: TypeAlias = Callable[[Node], Replacement]
+RewriteRule: TypeAlias = Callable[[Node], Replacement]
 _SPARE_ROUNDS = 50  # beyond one for each node, which a rule needs that moves something through the whole graph
 
 
@@ -30,12 +30,12 @@ class Pass:
     name: str
     example: str
     on_graph: Callable[[Graph], None] | None = None
-    rules: list[tuple[tuple[str, ...], Rule]] = field(default_factory=list)
+    rules: list[tuple[tuple[str, ...], RewriteRule]] = field(default_factory=list)
 
-    def on(self, *ops: str) -> Callable[[Rule], Rule]:
+    def on(self, *ops: str) -> Callable[[RewriteRule], RewriteRule]:
         """Registers a rule for these operators, or with none named for all."""
 
-        def register(rule: Rule) -> Rule:
+        def register(rule: RewriteRule) -> RewriteRule:
             self.rules.append((ops, rule))
             return rule
 
@@ -66,7 +66,7 @@ class Rewriting:
 
     def settle(self, graph: Graph, step: list[Pass]) -> None:
         @functools.cache
-        def rules_for(op: str) -> list[tuple[Pass, Rule]]:
+        def rules_for(op: str) -> list[tuple[Pass, RewriteRule]]:
             return [(each, rule) for each in step for ops, rule in each.rules if not ops or op in ops]
 
         most_rounds = len(graph.nodes()) + _SPARE_ROUNDS
@@ -84,7 +84,7 @@ class Rewriting:
             if rounds == most_rounds:
                 raise RuntimeError(f"They still change the graph after {rounds} rounds, last by {self.log[-1]}.")
 
-    def rewritten(self, node: Node, rules: list[tuple[Pass, Rule]]) -> dict[Value, Value]:
+    def rewritten(self, node: Node, rules: list[tuple[Pass, RewriteRule]]) -> dict[Value, Value]:
         tracer().layer = node.layer
         for owner, rule in rules:
             try:
@@ -104,5 +104,5 @@ class Rewriting:
         return {}
 
 
-def _described(owner: Pass, rule: Rule, node: Node) -> str:
+def _described(owner: Pass, rule: RewriteRule, node: Node) -> str:
     return f"the pass '{owner.name}' (its rule {rule.__name__}, on {node.op} in '{node.layer}')"

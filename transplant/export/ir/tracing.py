@@ -23,7 +23,7 @@ PASS_THROUGH = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Sna
 _ROLES = re.compile(rf"(?:^|/)({ACCUMULATOR}|{SHIFT})(?:_\d+)?$")
 
 
-class Tracer(private.FuncGraph):
+class OperatorTracer(private.FuncGraph):
     """A scratch graph, which infers shapes. `trace` and the passes work inside `with Tracer().as_default()`."""
 
     def __init__(self, most_unrolled: int = 0, most_axes: int = 8) -> None:
@@ -36,9 +36,9 @@ class Tracer(private.FuncGraph):
         self.arrays: dict[int, Value] = {}  # by the identity of a variable's handle, so that tied weights stay one
 
 
-def tracer() -> Tracer:
+def tracer() -> OperatorTracer:
     graph = tf.compat.v1.get_default_graph()
-    assert isinstance(graph, Tracer)
+    assert isinstance(graph, OperatorTracer)
     return graph
 
 

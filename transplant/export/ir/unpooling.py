@@ -13,7 +13,7 @@ from transplant.layers.kernels.pooling import pooling_slides, sliding_windows
 from transplant.layers.kernels.pooling_windows import window_positions
 from transplant.layers.kernels.spatial import precomputed
 
-_MOST_SOURCES = 9  # of one pixel
+_MAX_SOURCES = 9  # of one pixel
 
 
 def noting_windows(layer: MaxPool, inputs: tf.Tensor) -> list[Value] | None:
@@ -58,7 +58,7 @@ def by_gathers(layer: MaxUnpool | Formula, inputs: list[tf.Tensor]) -> Value | N
     if not (shape := layer(inputs).shape)[1:].is_fully_defined():
         return None
     area = math.prod(shape[1:-1])
-    if places.max() >= area or len(sources := _sources(places, area)) > _MOST_SOURCES:
+    if places.max() >= area or len(sources := _sources(places, area)) > _MAX_SOURCES:
         return None
 
     def unpooled(x: tf.Tensor, indices: tf.Tensor, pixels: tf.Tensor, *turns: tf.Tensor) -> tf.Tensor:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from transplant.export.ir.graph import Graph, Node, Value
 from transplant.export.ir.passes import Pass, Replacement, Rewriting
-from transplant.export.ir.tracing import Tracer, trace
+from transplant.export.ir.tracing import OperatorTracer, trace
 from transplant.export.passes.simplify import SIMPLIFY
 from transplant.layers.kernels.elementwise import gelu_tanh
 
@@ -32,7 +32,7 @@ ACTIVATIONS = Pass("activations", "x * Relu6(x + 3) / 6 -> HardSwish(x)")
 
 @functools.cache
 def _templates() -> list[Value]:
-    with Tracer().as_default():
+    with OperatorTracer().as_default():
         graph = Graph([x := Value("float32", (None,))], [trace(spelling, x) for _, _, spelling in SPELLINGS])
         Rewriting().settle(graph, [SIMPLIFY])
     return graph.outputs

@@ -10,7 +10,7 @@ from typing import Any
 from transplant._support.trees import leaves
 from transplant.export.python.constructors import Constructor
 
-_LEAST_STATEMENTS = 5  # of a block that is used once; a repeated one needs two
+_MIN_STATEMENTS = 5  # of a block that is used once; a repeated one needs two
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +145,6 @@ def _pruned(statements: list[Statement], counts: Counter[Hashable]) -> list[Stat
     for statement in statements:
         statement.body = _pruned(statement.body, counts)
         runs = itertools.groupby(statement.body, lambda inner: inner.shape or inner)  # a loop counts once
-        is_small = len(list(runs)) < (2 if counts[statement.shape] > 1 else _LEAST_STATEMENTS)
+        is_small = len(list(runs)) < (2 if counts[statement.shape] > 1 else _MIN_STATEMENTS)
         kept += statement.body if statement.body and is_small else [statement]
     return kept

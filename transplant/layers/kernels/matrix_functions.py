@@ -10,7 +10,7 @@ from transplant.layers.kernels.shaping import broadcast_to, slice_axis, with_kno
 from transplant.layers.kernels.sorting import sorted_positions
 from transplant.layers.kernels.table import Length, Operand, Tensor, dim, dims, kernel
 
-MOST_JACOBI_SWEEPS = 30  # about ten are needed
+MAX_JACOBI_SWEEPS = 30  # about ten are needed
 
 
 def _unit_matrix(size: Length, dtype: tf.DType) -> Tensor:
@@ -67,7 +67,7 @@ def _orthogonalized(x: Tensor) -> tuple[Tensor, Tensor]:
         return [rounds + 1, tf.where(is_skew, 0, calm + 1), with_known_lengths(after, rows.shape)]
 
     def goes_on(rounds: Tensor, calm: Tensor, _: Tensor) -> Tensor:
-        return (calm < sweep) & (rounds < MOST_JACOBI_SWEEPS * sweep)
+        return (calm < sweep) & (rounds < MAX_JACOBI_SWEEPS * sweep)
 
     result = tf.while_loop(goes_on, rotate, [tf.constant(0), tf.constant(0), rows])[2]
     return slice_axis(result, 2, None, width), slice_axis(result, 2, width, None)

@@ -17,7 +17,7 @@ from transplant.layers.kernels.spatial import (
 from transplant.layers.kernels.table import Length, Operand, Tensor, dims, kernel
 
 PAD_MODES = ("constant", "reflect", "replicate", "circular")
-MOST_PADDED_AXES = 5  # TFLite's limit
+MAX_PADDED_AXES = 5  # TFLite's limit
 
 
 def check_padding(amounts: Sequence[Sequence[Length]], mode: str, value: Operand | None) -> None:
@@ -44,7 +44,7 @@ def padded_sources(n: Length, before: Length, after: Length, mode: str) -> Tenso
 def pad_with_value(x: Tensor, amounts: list[list[Length]], value: Operand | None) -> Tensor:
     if x.dtype in (tf.bool, tf.uint8, tf.int8, tf.int16):  # TFLite pads small integers only when they are quantized.
         return tf.cast(pad_with_value(tf.cast(x, tf.int32), amounts, tf.cast(value, x.dtype)), x.dtype)
-    if len(amounts) > MOST_PADDED_AXES:
+    if len(amounts) > MAX_PADDED_AXES:
         for axis, (before, after) in enumerate(amounts):
             if not (known_equal(before, 0) and known_equal(after, 0)):
                 shape = dims(x)

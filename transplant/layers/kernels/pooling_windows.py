@@ -7,7 +7,7 @@ import tensorflow as tf
 from transplant.layers.kernels.spatial import all_static, around_axis, before_axes, known_equal, precomputed, reshaped
 from transplant.layers.kernels.table import Length, Tensor, dim, dims
 
-MOST_UNROLLED_TAPS = 8
+MAX_UNROLLED_TAPS = 8
 
 
 class AxisWindows(NamedTuple):
@@ -83,7 +83,7 @@ def window_maxima(x: Tensor, windows: list[AxisWindows]) -> list[Tensor]:
     indices, pitch = None, 1
     for axis, along in reversed(list(enumerate(windows, 1))):
         n = dim(x, axis)
-        unrolled = all_static(along.taps) and along.taps <= MOST_UNROLLED_TAPS
+        unrolled = all_static(along.taps) and along.taps <= MAX_UNROLLED_TAPS
         x, inner, number = (maxima_by_scan if unrolled else maxima_by_search)(x, indices, axis, along)
         jump = along.step * pitch
         indices = number if known_equal(jump, 1) else number * jump

@@ -17,7 +17,7 @@ from transplant.layers.kernels.spatial import (
 )
 from transplant.layers.kernels.table import Length, Lengths, Tensor, dim, kernel
 
-MOST_UNROLLED_SAMPLES = 2
+MAX_UNROLLED_SAMPLES = 2
 
 
 def region_taps(start: Tensor, cell: Tensor, count: Tensor, sample: Tensor, cells: Tensor, n: Length) -> list[PixelTap]:
@@ -59,7 +59,7 @@ def roi_align(
         taps = list(map(region_taps, starts, cell, counts, sample, cells, [height, width]))
         return read_pixels(rows, origins, [height, width], taps)
 
-    if 0 < sampling_ratio <= MOST_UNROLLED_SAMPLES:
+    if 0 < sampling_ratio <= MAX_UNROLLED_SAMPLES:
         total = tf.add_n([read(i, j) for i in range(sampling_ratio) for j in range(sampling_ratio)])
     else:  # One sample at a time, so that a large region does not multiply the memory of all.
         down, across = (tf.maximum(tf.cast(tf.reduce_max(count), tf.int32), 1) for count in counts)

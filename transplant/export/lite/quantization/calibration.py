@@ -8,11 +8,11 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from transplant._support.parts import parts_of, rms, rms_error
-from transplant.export.lite.interpreter import from_port, invoke, transparent
+from transplant.export.lite.runtime.interpreter import from_port, invoke, transparent
 
 Sample = Sequence[np.ndarray]
-_MOST_LOSS, _MOST_LOSS_OF_A_PART = 0.1, 0.04  # rms, by rounding one tensor
-_MOST_LOSS_OF_VARIATION = 0.2
+_MAX_LOSS, _MAX_LOSS_OF_A_PART = 0.1, 0.04  # rms, by rounding one tensor
+_MAX_LOSS_OF_VARIATION = 0.2
 DTYPES = ("int8", "int16")
 _HEADROOM, _MASK_FILL = 2, 1e30
 _ENOUGH_NUMBERS = 2**16  # of one tensor, to tell that loss
@@ -131,14 +131,14 @@ def survives(tensor: np.ndarray, grid: Grid, by_slices: bool) -> bool:
         tensor = tensor.ravel()[:: tensor.size // _ENOUGH_NUMBERS | 1]
     parts = parts_of(tensor, () if by_slices else range(tensor.ndim))
     loss = rms_error(tensor, grid.restored(grid.rounded(tensor)), parts)
-    return loss <= (_MOST_LOSS if len(parts) == 1 else _MOST_LOSS_OF_A_PART)
+    return loss <= (_MAX_LOSS if len(parts) == 1 else _MAX_LOSS_OF_A_PART)
 
 
 def _keeps_variation(samples: np.ndarray, grid: Grid) -> bool:
     """An offset can take up the whole grid, as in a temperature of 290 ± 0.2 or in box centres beside their anchors."""
     variation = rms(samples - samples.mean(0, dtype="float64"))
     is_constant = bool((samples == samples[0]).all())
-    return is_constant or rms(grid.restored(grid.rounded(samples)) - samples) <= _MOST_LOSS_OF_VARIATION * variation
+    return is_constant or rms(grid.restored(grid.rounded(samples)) - samples) <= _MAX_LOSS_OF_VARIATION * variation
 
 
 def tensor_errors(

@@ -9,7 +9,7 @@ from transplant.export.ir.graph import Graph
 from transplant.export.lite.quantization.integers import Calibrated
 from transplant.export.lite.quantization.losses import Rounding, added_errors, within_budget, worst_of
 from transplant.export.lite.quantization.weights import weight_losses, with_rounded_weights
-from transplant.export.lite.report import counted
+from transplant.export.lite.serialize.summary import counted
 from transplant.export.options import CALIBRATED, Quantization, Signature, Target
 
 

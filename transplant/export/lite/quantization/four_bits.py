@@ -4,7 +4,7 @@ import numpy as np
 from ai_edge_litert.schema_py_generated import ActivationFunctionType
 
 from transplant.export.ir.graph import Node, Value, constant
-from transplant.export.lite.operators import tensor_type
+from transplant.export.lite.builtin_ops import tensor_type
 
 BLOCK = 32
 _REACHES = (7.0, 7.5, 8.0, 8.5)  # how many steps a block's largest number is tried at; the ends are clipped

@@ -32,7 +32,7 @@ FIXED_GRIDS = {
     for op, grid in (("LOGISTIC", Grid(1 / 256, -128)), ("SOFTMAX", Grid(1 / 256, -128)), ("TANH", Grid(1 / 128, 0)))
 }
 _ONLY_INT8 = "DEPTH_TO_SPACE ELU GELU HARD_SWISH PRELU REVERSE_V2 SPACE_TO_DEPTH SUM TILE RESIZE_BILINEAR"
-_MOST_RESCALING = 2**7  # beyond it, some kernels abort the process and XNNPACK refuses the file
+_MAX_RESCALING = 2**7  # beyond it, some kernels abort the process and XNNPACK refuses the file
 
 
 def kernel_of(node: Node) -> Kernel | None:
@@ -109,7 +109,7 @@ def _can_be_integer(node: Node, measured: Mapping[Value, Measured], dtype: str) 
         return True
     scales = [(constant_grid(x, dtype) if x.is_constant else measured[x].grid).scale for x in inputs]
     step = float(np.prod(scales)) if node.op in ("MUL", "BATCH_MATMUL") else max(scales)
-    return step < _MOST_RESCALING * measured[node.output].grid.scale
+    return step < _MAX_RESCALING * measured[node.output].grid.scale
 
 
 def _grid_owner(value: Value) -> Value:

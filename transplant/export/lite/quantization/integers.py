@@ -8,7 +8,6 @@ from transplant.errors import TransplantError
 from transplant.export.ir.graph import Graph, Node, Value, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.isolation import isolated
-from transplant.export.lite.flatbuffer import content_of, tensor_indices
 from transplant.export.lite.quantization.calibration import DTYPES, Grid, Measured, Sample, measure_tensors, outputs_on
 from transplant.export.lite.quantization.integer_kernels import (
     FIXED_GRIDS,
@@ -22,10 +21,11 @@ from transplant.export.lite.quantization.integer_kernels import (
 from transplant.export.lite.quantization.losses import Rounded, grid_of, worst_loss
 from transplant.export.lite.quantization.trained import trained_grids, weight_steps
 from transplant.export.lite.quantization.weights import CHANNEL_AXES, in_steps
+from transplant.export.lite.serialize.flatbuffer import content_of, tensor_indices
 from transplant.export.options import Options, Pixels, Quantization
 from transplant.export.runner import fits
 
-_MOST_COMPARED = 16  # samples
+_MAX_COMPARED = 16  # samples
 BEFORE_INT8 = Pass("before-int8", "RealDiv(x, 4) -> Mul(x, 0.25)")
 
 
@@ -79,7 +79,7 @@ class Calibrated:
         ):
             raise TransplantError("--io-dtype needs a scale for each input and output. Give calibration samples.")
         if options.calibration and options.quantize == Quantization.INT8:
-            self.clip_if_better(samples[:: -(-len(samples) // _MOST_COMPARED)])
+            self.clip_if_better(samples[:: -(-len(samples) // _MAX_COMPARED)])
 
     def clip_if_better(self, samples: list[Sample]) -> None:
         """Clipping serves most networks, and ruins those whose rare large numbers carry the result."""

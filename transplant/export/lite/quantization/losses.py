@@ -10,11 +10,11 @@ import numpy as np
 from transplant._support.parts import loss
 from transplant.export.ir.graph import Graph, Value
 from transplant.export.isolation import isolated
-from transplant.export.lite.flatbuffer import content_of, tensor_indices
 from transplant.export.lite.quantization.calibration import Grid, Sample, outputs_on, tensor_errors
+from transplant.export.lite.serialize.flatbuffer import content_of, tensor_indices
 
 WORST_SHOWN = 5
-_MOST_RETRIED = 16
+_MAX_RETRIED = 16
 _MARGIN = 0.9  # of a budget, for the inputs that were not tried
 
 
@@ -70,7 +70,7 @@ def within_budget(
             (2**power for power in range(len(layers).bit_length()) if is_enough(layers[: 2**power])), len(layers)
         )
         chosen = layers[: bisect.bisect(range(top), False, top // 2, key=lambda count: is_enough(layers[:count]))]
-        for layer in chosen[-2::-1][:_MOST_RETRIED]:
+        for layer in chosen[-2::-1][:_MAX_RETRIED]:
             if is_enough(others := tuple(other for other in chosen if other != layer)):
                 chosen = others
         return chosen

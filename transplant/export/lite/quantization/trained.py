@@ -6,7 +6,7 @@ import tensorflow as tf
 from transplant.export.ir.graph import Graph, Node, Value, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import fused, trace
-from transplant.export.lite.operators import builtin_node, tensor_type
+from transplant.export.lite.builtin_ops import builtin_node, tensor_type
 from transplant.export.lite.quantization.calibration import Grid
 from transplant.export.lite.quantization.integer_kernels import Kernel, kernel_of, operands
 

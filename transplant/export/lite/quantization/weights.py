@@ -8,7 +8,7 @@ from transplant.export.ir.graph import Graph, Node, Value, constant, memory_of
 from transplant.export.lite.quantization.four_bits import in_four_bits
 from transplant.export.lite.quantization.losses import Rounded, largest_first, worst_of
 from transplant.export.lite.quantization.trained import weight_steps
-from transplant.export.lite.report import counted
+from transplant.export.lite.serialize.summary import counted
 from transplant.export.lite.versions import release_of
 from transplant.export.options import Options, Quantization, Target
 

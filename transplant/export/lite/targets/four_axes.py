@@ -10,12 +10,12 @@ import tensorflow as tf
 from transplant.export.ir.graph import Graph, Node, Value, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import fused, trace
-from transplant.export.lite.operators import ELEMENTWISE
-from transplant.export.lite.ranks import is_too_high
+from transplant.export.lite.builtin_ops import ELEMENTWISE
+from transplant.export.lite.legalize.ranks import is_too_high
 from transplant.export.runner import in_four_axes
 
 FOUR_AXES = Pass("four-axes", "Transpose(x[1, 8, 8, 2, 3], [0, 1, 2, 4, 3]) -> Transpose(x[64, 2, 3], [0, 2, 1])")
-MOST_AXES = 4
+MAX_AXES = 4
 
 
 def _applies(node: Node) -> bool:
@@ -66,9 +66,9 @@ def elementwise(node: Node) -> Replacement:
     whole = node.output.shape
     shapes = [_aligned(x, len(whole)) for x in node.inputs]
     runs = _runs(whole, lambda axis: tuple(shape[axis] == 1 for shape in shapes))
-    if len(runs) > MOST_AXES:
+    if len(runs) > MAX_AXES:
         return node.but([x if math.prod(x.shape) == 1 else repeated(x, whole) for x in node.inputs])
-    ones = (1,) * (MOST_AXES - len(runs))
+    ones = (1,) * (MAX_AXES - len(runs))
     inputs = [
         reshaped(x, ones + _merged(shape, runs)) if x.rank else x for x, shape in zip(node.inputs, shapes, strict=True)
     ]
@@ -112,9 +112,9 @@ def reduction(node: Node) -> Replacement:
         return None
     reduced = set(np.ravel(axes.array % x.rank).tolist())
     runs = _runs(x.shape, reduced.__contains__)
-    if len(runs) > MOST_AXES:
+    if len(runs) > MAX_AXES:
         return None
-    shape, first = (1,) * (MOST_AXES - len(runs)) + _merged(x.shape, runs), MOST_AXES - len(runs)
+    shape, first = (1,) * (MAX_AXES - len(runs)) + _merged(x.shape, runs), MAX_AXES - len(runs)
     own = [first + place for place, run in enumerate(runs) if run[0] in reduced]
     if not own:
         return reshaped(x, node.output.shape)
@@ -164,7 +164,7 @@ def gather(node: Node) -> Replacement:
 def merge_ports(graph: Graph) -> list[str]:
     """In a graph of builtins. The accelerator takes no input or output of more axes either. Returns what to report."""
     changes, nodes = [], graph.nodes()
-    for port in (x for x in (*graph.inputs, *graph.outputs) if x.rank > MOST_AXES and x.is_static):
+    for port in (x for x in (*graph.inputs, *graph.outputs) if x.rank > MAX_AXES and x.is_static):
         beside = [node for node in nodes if port in (*node.inputs, *node.outputs)]
         if all(node.op == "RESHAPE" for node in beside):
             changes.append(f"{port.shape} is {in_four_axes(port.shape)}")

@@ -11,15 +11,15 @@ from transplant.export.ir.graph import Node, Value, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.replay import EXPANSIONS
 from transplant.export.ir.tracing import activated, trace
-from transplant.export.lite.operators import ELEMENTWISE
-from transplant.export.lite.targets.four_axes import MOST_AXES, repeated, reshaped, with_shape
+from transplant.export.lite.builtin_ops import ELEMENTWISE
+from transplant.export.lite.targets.four_axes import MAX_AXES, repeated, reshaped, with_shape
 
 FOR_GPU = Pass("for-gpu", "Ceil(x) -> -Floor(-x)")
 SCALAR_OUTPUTS = Pass("scalar-outputs", "Reshape(x[1, 1], []) -> Sum(x)")
 
 
 def _in_four_axes(x: Value) -> Value:
-    return reshaped(x, (1,) * (MOST_AXES - x.rank) + x.shape) if x.rank else x
+    return reshaped(x, (1,) * (MAX_AXES - x.rank) + x.shape) if x.rank else x
 
 
 @FOR_GPU.on("ArgMax", "ArgMin")
@@ -130,16 +130,16 @@ def tables_in_four_axes(node: Node) -> Replacement:
         return None
     if not any(x.is_constant and math.prod(x.shape[:-1]) > 1 for x in node.inputs):
         return None
-    return with_shape(node, list(map(_in_four_axes, node.inputs)), (1,) * (MOST_AXES - len(whole)) + whole)
+    return with_shape(node, list(map(_in_four_axes, node.inputs)), (1,) * (MAX_AXES - len(whole)) + whole)
 
 
 @FOR_GPU.on("Pad", "PadV2")
 def padding_of_four_axes(node: Node) -> Replacement:
     """It rejects fewer than three, and pads the wrong ones of three."""
     x, margins, *filler = node.inputs
-    if x.rank >= MOST_AXES or not x.is_static or not margins.is_constant:
+    if x.rank >= MAX_AXES or not x.is_static or not margins.is_constant:
         return None
-    ones = (1,) * (MOST_AXES - x.rank)
+    ones = (1,) * (MAX_AXES - x.rank)
     longer = constant(np.pad(margins.array, [(len(ones), 0), (0, 0)]))
     return with_shape(node, [reshaped(x, ones + x.shape), longer, *filler], ones + node.output.shape)
 
@@ -236,7 +236,7 @@ def slice_of_four_axes(node: Node) -> Replacement:
     if any(node.attrs.get(f"{mask}_mask") for mask in ("ellipsis", "new_axis")):
         return None
     arrays = [bound.array.tolist() for bound in bounds]
-    cuts = [slice(None)] * (MOST_AXES - x.rank)
+    cuts = [slice(None)] * (MAX_AXES - x.rank)
     for axis, begin in enumerate(arrays[0]):
         if node.op == "Slice":
             cuts.append(slice(begin, begin + node.output.shape[axis]))

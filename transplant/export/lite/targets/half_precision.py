@@ -10,8 +10,8 @@ import tensorflow as tf
 from transplant.export.ir.graph import Node, Value
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
-from transplant.export.lite.extremes import bounds
-from transplant.export.lite.structure import normalization
+from transplant.export.lite.legalize.non_finite import bounds
+from transplant.export.lite.legalize.structure import normalization
 
 LOST_EPSILONS = Pass("lost-epsilons", "x / Maximum(d, 1e-12) -> x / (m + (m == 0) * 6e-5), m = Maximum(d, 1e-12)")
 MIN_NORMAL = float(np.finfo("float16").tiny)

@@ -6,7 +6,7 @@ import tensorflow as tf
 from transplant.errors import UnsupportedError
 from transplant.export.ir.graph import Graph, constant
 from transplant.export.ir.passes import Pass
-from transplant.export.lite.operators import BUILTINS
+from transplant.export.lite.builtin_ops import BUILTINS
 
 _LIMITS = np.iinfo("int32")
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from transplant.export.passes.winograd.tiles import Axis, Tiling, tiling
 
-MOST_GAIN = 12  # times the direct sum's rounding error
+MAX_GAIN = 12  # times the direct sum's rounding error
 WORTH_IT = 0.9  # of the direct convolution's cost
-_SIZES, _MOST_TAPS = range(2, 8), 11
+_SIZES, _MAX_TAPS = range(2, 8), 11
 _PACKING = 25  # a weight
 _WEIGHT = 20  # fetching a weight, which no cache holds from one call to the next
 _MOVE, _FAR_MOVE, _CACHED = 12, 24, 2**18  # moving an activation within a core's cache, or beyond; what that holds
@@ -43,12 +43,12 @@ def cheapest_gathered(rows: Axis, columns: Axis, inputs: int, outputs: int) -> C
 
 
 def _tilings(axis: Axis) -> list[Tiling]:
-    tilings = [tiling(axis, size) for size in _SIZES if axis.stride < axis.taps <= _MOST_TAPS]
-    return [one for one in tilings if one.gain <= MOST_GAIN]
+    tilings = [tiling(axis, size) for size in _SIZES if axis.stride < axis.taps <= _MAX_TAPS]
+    return [one for one in tilings if one.gain <= MAX_GAIN]
 
 
 def _pairs(rows: Axis, columns: Axis) -> list[tuple[Tiling, Tiling]]:
-    return [(a, b) for a, b in itertools.product(_tilings(rows), _tilings(columns)) if a.gain * b.gain <= MOST_GAIN]
+    return [(a, b) for a, b in itertools.product(_tilings(rows), _tilings(columns)) if a.gain * b.gain <= MAX_GAIN]
 
 
 def cheapest(rows: Axis, columns: Axis, inputs: int, outputs: int) -> Choice | None:

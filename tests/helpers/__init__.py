@@ -1,0 +1,1 @@
+"""Assertions and small models that several test folders share."""

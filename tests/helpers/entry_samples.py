@@ -1,0 +1,76 @@
+"""Each entry of the registry as a PyTorch model, on its `sample`."""
+
+import inspect
+
+import torch
+
+from helpers.conversion_checks import Net, function, randomized
+from transplant import registry
+from transplant._support.trees import leaves, map_leaves
+from transplant.reference import torch_forms
+
+FORMS = [it for it in registry.forms().values() if it.name not in ("Parameter", "Buffer")]  # see tests/spec
+
+
+class Length(int):
+    """A number that the typed spec takes from the input's dynamic first axis."""
+
+
+class Sampler:
+    """What an entry's `sample` function draws with."""
+
+    functional = torch.nn.functional
+
+    def __init__(self, form):
+        self.name, self.rank, self.length = form.name, form.spatial_rank or 2, Length(2)
+        self.x = self.noise(2, 4, *(5, 7, 6)[-self.rank :])
+
+    def noise(self, *shape):
+        return torch.randn(shape)
+
+    def integers(self, limit, *shape):
+        return torch.randint(limit, shape)
+
+    def mask(self, *shape):
+        return torch.rand(shape or self.x.shape) > 0.4
+
+
+def sample_of(form):
+    torch.manual_seed(0)
+    sampler, mapping = Sampler(form), form.mapping
+    given = dict(mapping.sample(sampler) if callable(mapping.sample) else mapping.sample or {})
+    own = {name.rstrip("?") for name in mapping.weights}
+    for name in mapping.tensor_parameters:
+        if (
+            name not in given
+            and name not in own
+            and mapping.signature.parameters[name].default is inspect.Parameter.empty
+        ):
+            given[name] = sampler.x if name == mapping.tensor_parameters[0] else sampler.noise(*sampler.x.shape)
+    weights = {name: given.pop(name) for name in own & given.keys()} if form.is_module else {}
+    return given, weights, sampler.x
+
+
+def torch_model(form, given, weights, tensors):
+    """The real class or function, as a module that takes the sample's tensors."""
+
+    def arguments(inputs):
+        replaced = dict(zip(map(id, tensors), inputs, strict=True))
+        return map_leaves(map_leaves(given, Length, int), torch.Tensor, lambda it: replaced[id(it)])
+
+    if not form.is_module:
+        return function(lambda *inputs: torch_forms.call_function(form, arguments(inputs)))
+    called_with = torch_forms.forward_parameters(form)
+    fixed = {name: it for name, it in given.items() if name not in called_with}
+    shapes = {name: tuple(it.shape) for name, it in weights.items()}
+    options = torch_forms.told_arguments(form, shapes, fixed) if weights or not form.mapping.weights else fixed
+    layer = randomized(torch_forms.target_of(form)(**map_leaves(options, list, tuple)))
+    layer.load_state_dict(weights, strict=False)
+    return Net(lambda m, *inputs: torch_forms.call_module(form, m.layer, {}, arguments(inputs)), layer=layer)
+
+
+def model_of(form):
+    """The sample's arguments, its tensors, and the model that takes those."""
+    given, weights, anchor = sample_of(form)
+    tensors = list({id(it): it for it in leaves(given, torch.Tensor)}.values()) or [anchor]
+    return given, tensors, torch_model(form, given, weights, tensors).eval()

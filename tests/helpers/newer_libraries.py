@@ -1,0 +1,46 @@
+"""The tests that the oldest supported libraries skip, by the library that they need newer. See docs/installing.md."""
+
+NEED_NEWER = {
+    "torch": {
+        "its export cannot trace this": [
+            "test_arrays.py::test_functions[indexing]",
+            "test_arrays.py::test_between_tensors_and_arrays",
+            "test_branches.py::test_both_sides[squeeze_of_a_count]",
+            "test_detectors.py::test_learned_masks_pasted_at_boxes",
+            "test_loops.py::test_an_exported_program_with_a_loop",
+            "test_own_faults.py::test_a_size_by_true_division",
+            "test_scripted.py::test_a_traced_module_keeps_its_sizes_free",
+        ],
+        "it does not tell the line that fixes an axis": ["test_refusals.py::test_an_axis_that_the_model_fixes"],
+        "it writes an older .pt2 format": [
+            "test_exported.py::test_guards_keywords_subgraphs_and_output_classes",
+            "test_exported.py::test_code_in_the_graph_is_refused[guards_code",
+            "test_exported.py::test_pickled_payloads_do_not_run",
+            "test_reading.py::test_weights_are_mapped_and_writes_do_not_reach_the_file[exported]",
+        ],
+        "its export gives a weighted bincount the wrong dtype": [
+            "quantization/test_every_entry.py::test_entry[bincount]"
+        ],
+        "it has no Lanczos resizing": ["test_resize.py::test_values_equal_interpolate[lanczos]"],
+        "its take_along_dim does not wrap an index": ["test_bad_indices.py::test_each_use_of_an_index"],
+        "its flash attention on the CPU takes no grouped heads": [
+            "test_every_entry.py::test_entry[attention_with_log_sum]",
+            "test_rare_operators.py::test_in_keras_and_with_tflites_builtins[further_results]",
+        ],
+    },
+    "tensorflow": {
+        "it cannot read a .tflite file back": ["test_versions.py::test_versions_are_tensorflows"],
+        "its own converter slices at most five axes": ["test_tflite.py::test_builtin_operators_suffice[3-False]"],
+    },
+    "keras": {
+        "it loses the states of a bidirectional layer": ["test_recurrent.py::test_states_in_and_out_at_any_size[.h5]"],
+        "a loaded layer stays in mixed precision": ["test_restore.py::test_half_precision_is_kept_and_its_cost_told"],
+    },
+    "ai-edge-litert": {
+        "its accelerator takes fewer operators": [
+            f"test_gpu.py::test_all_is_taken[{case}]"
+            for case in ("shuffles", "unpooling", "rare operators", "recurrent")
+        ],
+        "its rsqrt differs at special values": ["test_special_values.py::test_functions_of_one_tensor"],
+    },
+}

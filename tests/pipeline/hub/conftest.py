@@ -1,1 +1,0 @@
-from command_runs import own_folder_and_seed  # noqa: F401

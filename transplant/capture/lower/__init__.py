@@ -1,0 +1,1 @@
+"""Lowers the graph of torch.export to transplant's own graph."""

@@ -1,0 +1,1 @@
+"""Prepares the caller's module for capture, and puts it back as it was afterwards."""

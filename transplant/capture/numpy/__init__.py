@@ -1,0 +1,1 @@
+"""Traces the NumPy code in a model as tensor operators."""

@@ -1,0 +1,1 @@
+"""Replacements for PyTorch functions that torch.export cannot trace at dynamic sizes."""

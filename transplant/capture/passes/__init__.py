@@ -1,0 +1,1 @@
+"""Passes that make a captured graph smaller and easier to read."""

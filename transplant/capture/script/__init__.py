@@ -1,0 +1,1 @@
+"""Turns TorchScript into Python, which is then traced like any other model."""

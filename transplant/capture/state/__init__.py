@@ -1,0 +1,1 @@
+"""Finds what a module remembers between calls, and turns that into inputs and outputs."""

@@ -1,0 +1,1 @@
+"""Runs torch.export on the prepared module."""

@@ -1,0 +1,1 @@
+"""Passes that make a .tflite file faster or smaller."""

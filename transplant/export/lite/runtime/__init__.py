@@ -1,0 +1,1 @@
+"""Runs .tflite files in the real runtimes."""

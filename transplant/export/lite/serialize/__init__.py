@@ -1,0 +1,1 @@
+"""Writes a graph of builtins as a .tflite file."""

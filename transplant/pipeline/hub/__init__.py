@@ -1,1 +1,0 @@
-"""The road from a Hugging Face or timm model's own files to a plan."""

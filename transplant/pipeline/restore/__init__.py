@@ -1,0 +1,1 @@
+"""Turns a fine-tuned Keras model back into a PyTorch checkpoint."""

@@ -1,0 +1,1 @@
+"""Writes files, and keeps them only if they pass validation."""

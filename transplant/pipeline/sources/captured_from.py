@@ -1,0 +1,98 @@
+"""Records the class that `transplant init` captures, and finds out whether its config can do without that class.
+
+`init` sees an untrained model. Whatever the class derives from its weights outside `forward`, such as a table that
+`eval()` caches, is then a constant in the config, and would be wrong for a trained checkpoint.
+"""
+
+import contextlib
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from transplant._support.torch_private import OperatorWatch, OpOverload
+from transplant._support.trees import leaves
+from transplant.capture.module import normalize
+from transplant.errors import TransplantError
+from transplant.parity.plan import Plan
+from transplant.pipeline.sources import user_code
+from transplant.pipeline.sources.model_class import own_loading_code
+from transplant.spec.digest import architecture_digest
+from transplant.spec.model import CapturedFrom, Source, Spec
+
+_log = logging.getLogger("transplant")
+
+
+def capture_class(source: Source, plan_of: Callable[[nn.Module], Plan]) -> tuple[Spec, list[str]]:
+    """Returns the spec of the untrained class, with its `captured_from`, and notes for the user."""
+    model = user_code.instantiate(source, Path())
+    plan = plan_of(model)
+    digest = architecture_digest(plan.spec)
+    reason = _why_needed(source, digest, plan_of)
+    spec = replace(plan.spec, captured_from=CapturedFrom(source.model, source.args, digest, optional=not reason))
+    if not reason:
+        return spec, plan.notes
+    # A tensor that no layer reads may still be the origin of a constant, so none is declared unused.
+    note = f"This config converts only where {source.model} can be imported, because {reason}."
+    return replace(spec, ignore=[]), [*plan.notes, note]
+
+
+def _why_needed(source: Source, digest: str, plan_of: Callable[[nn.Module], Plan]) -> str | None:
+    """Says why the captured layers may be wrong for other weights. None means that they hold for any."""
+    model = user_code.instantiate(source, Path())
+    if name := own_loading_code(model):
+        return f"it runs {name} when it loads a checkpoint"
+    if _eval_reads_weights(model):
+        return "its `eval()` computes with the weights"
+    _log.info("Trying a second set of weights")
+    tensors = normalize.tensors_of(model)
+    # The source may name a model that exists already, which must get its own weights back.
+    own = copy.deepcopy(tensors)
+    try:
+        _change_weights(list(tensors.values()))
+        second = plan_of(model).spec
+    except TransplantError:
+        return "it could not be captured with other weights"
+    finally:
+        for key, tensor in tensors.items():
+            tensor.copy_(own[key])
+    return None if architecture_digest(second) == digest else "its layers depend on the values of its weights"
+
+
+def _change_weights(tensors: Sequence[torch.Tensor]) -> None:
+    """Changes every tensor in place, and keeps it valid: a variance stays positive, and an index stays in range."""
+    generator = torch.Generator().manual_seed(0)
+    for tensor in {(x.data_ptr(), x.shape): x for x in tensors if x.numel()}.values():
+        if tensor.is_floating_point() or tensor.is_complex():
+            noise = 0.05 + 0.1 * torch.rand(tensor.shape, generator=generator).to(tensor.device)
+            tensor.copy_(torch.where(tensor == 0, noise, tensor * (1 - noise)))
+        elif (tensor == tensor.flatten()[0]).all():
+            tensor.copy_(tensor == 0)  # A switch or a counter changes between on and off.
+        else:
+            tensor.copy_(tensor.flatten().roll(1).view_as(tensor))
+
+
+def _eval_reads_weights(model: nn.Module) -> bool:
+    was_training, detector = model.training, _ReadDetector(model)
+    with contextlib.suppress(NotImplementedError), detector:  # An exported program's module has only one mode.
+        model.eval()
+        model.train(was_training)
+    return detector.has_read
+
+
+class _ReadDetector(OperatorWatch):
+    """Notices an operator that is given a tensor of the model's state_dict."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._addresses = {x.untyped_storage().data_ptr() for x in normalize.tensors_of(model).values() if x.numel()}
+        self.has_read = False
+
+    def on_call(self, func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        dense = (x for x in leaves([args, kwargs], torch.Tensor) if x.layout == torch.strided)
+        self.has_read |= any(x.untyped_storage().data_ptr() in self._addresses for x in dense)
+        return func(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Pretrained models, by their name on the Hugging Face Hub or from a folder."""

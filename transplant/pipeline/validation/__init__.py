@@ -1,0 +1,1 @@
+"""Compares converted models and saved files with the original, and keeps the report."""
