@@ -48,7 +48,7 @@ class _Layout(NamedTuple):
 
     lengths: Tensor
     is_filled: Tensor  # by step and sequence
-    locations: Tensor  # of the rows of `data` among those
+    places: Tensor  # of the rows of `data` among those
     longest: SymbolicLength
 
 
