@@ -188,7 +188,7 @@ class _Comparison:
             f"model.{key}": leaves[canonical] for key in weights if (canonical := weights.canonical(key)) in leaves
         }
         inputs = map(samples.preprocess, self.plan.spec.inputs.values(), self.sample.inputs)
-        with original.loan.lent(), _differentiating():
+        with original.prepared.applied(), _differentiating():
             outputs = torch.func.functional_call(original, tensors, tuple(x.clone() for x in inputs))
             return self.backward(list(outputs), leaves)
 

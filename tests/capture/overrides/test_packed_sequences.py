@@ -141,11 +141,11 @@ outputs: [h]
 
 def test_other_batch_sizes_are_refused():
     model = Net(lambda m, x: m.rnn(PackedSequence(x, torch.tensor([2, 2, 1])))[1], rnn=nn.GRU(4, 3))
-    with pytest.raises(UnsupportedError, match=r"test_packed.py:\d+.*batch_sizes"):
+    with pytest.raises(UnsupportedError, match=r"test_packed_sequences.py:\d+.*batch_sizes"):
         transplant.convert(model, (torch.randn(5, 4),), shapes=[None])
 
 
 def test_a_layer_that_is_taken_apart_is_refused():
     layer = prune.random_unstructured(nn.GRU(4, 3), "weight_hh_l0", 0.5)
-    with pytest.raises(UnsupportedError, match=r"packed sequence at .*test_packed.py:\d+"):
+    with pytest.raises(UnsupportedError, match=r"packed sequence at .*test_packed_sequences.py:\d+"):
         transplant.convert(Net(lambda m, x, n: m.rnn(pack(x, n))[1], rnn=layer), EXAMPLE)

@@ -1,6 +1,7 @@
 """What stands in, during export, for the functions that would pin a dynamic size or stop it without need."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,14 @@ class FunctionOverrides(TorchFunctionMode):
         stand_in = functools.partial(_pool, func) if is_pooling else _STAND_INS.get(func, func)
         if str(getattr(func, "__module__", "")).endswith("quantized_decomposed"):
             stand_in = pt2e_stand_in(func, _STAND_INS[torch.fake_quantize_per_tensor_affine]) or func
-        return stand_in(*args, **kwargs or {})
+        keywords = dict(kwargs or {})
+        if stand_in is not func and "axis" in keywords and _takes_dim(stand_in):
+            keywords["dim"] = keywords.pop("axis")  # PyTorch's own functions accept NumPy's name for it.
+        return stand_in(*args, **keywords)
+
+
+def _takes_dim(override: Callable[..., object]) -> bool:
+    return inspect.isfunction(override) and "dim" in inspect.signature(override).parameters
 
 
 def _pooled(input: Tensor, type: str, kernel_size: list[SymbolicLength], stride: list[SymbolicLength]) -> Tensor:

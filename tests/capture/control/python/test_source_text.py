@@ -63,5 +63,7 @@ def test_a_loop_in_a_notebook_cell(tmp_path):
 
 
 def test_the_text_of_a_command():
-    program = f"{TEXT}from transplant.capture.control.source_text import *\nprint(lines_compiled_to(f.__code__)[0])"
+    program = (
+        f"{TEXT}from transplant.capture.control.python.source_text import *\nprint(lines_compiled_to(f.__code__)[0])"
+    )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.startswith("def f(x)")
