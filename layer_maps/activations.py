@@ -53,6 +53,8 @@ for _table in (STOCK, FORMULAS):
 def relu(ctx: Context, input: Value) -> Value:
     if kind_of(input.dtype) != "float":
         return ctx.call("clamp", input, 0)
+    if ctx.feeds_a_nan_test:  # oneDNN fuses a ReLU into the convolution before it, and then turns NaN into zero.
+        return replace(ctx.call("clamp", input, 0.0), nonnegative=True)
     return replace(ctx.layer(ctx.layers.ReLU, input), nonnegative=True)
 
 
@@ -63,7 +65,7 @@ def relu6(ctx: Context, input: Value) -> Value:
 
 @mapping(modules="Hardtanh", functions="hardtanh", layout=any_order, sample={"min_val": -0.5})
 def hardtanh(ctx: Context, input: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
-    if min_val == 0 and kind_of(input.dtype) == "float":
+    if min_val == 0 and kind_of(input.dtype) == "float" and not ctx.feeds_a_nan_test:
         return replace(ctx.layer(ctx.layers.ReLU, input, max_value=max_val), nonnegative=True)
     return ctx.call("clamp", input, ctx.cast(min_val, input.dtype), ctx.cast(max_val, input.dtype))
 
@@ -160,8 +162,13 @@ def _softmax_axis(input: Value, dim: int | None) -> int:
 def softmax(ctx: Context, input: Value, dim: int | None = None, *, dtype: DType | None = None) -> Value:
     x, axis = ctx.cast(input, dtype or input.dtype), _softmax_axis(input, dim)
     if x.shape[axis] != 1 and x.rank <= 5:  # with oneDNN, Keras' layer fails on more axes
-        return ctx.layer(ctx.layers.Softmax, x, axis=-1 if axis == x.rank - 1 else axis)
-    return ctx.formula("softmax(x, axis)", x=x, axis=axis)
+        y = ctx.layer(ctx.layers.Softmax, x, axis=-1 if axis == x.rank - 1 else axis)
+    else:
+        y = ctx.formula("softmax(x, axis)", x=x, axis=axis)
+    if ctx.feeds_a_nan_test:  # oneDNN's softmax does not spread a NaN over its row.
+        template = "total = reduce_sum(x, axis, keepdims=True); where(not_equal(total, total), total, x)"
+        return ctx.formula(template, "keep_nan", x=y, axis=axis)
+    return y
 
 
 @mapping(modules="Softmax2d", layout=along())
@@ -171,6 +178,8 @@ def softmax_over_channels(ctx: Context, input: Value) -> Value:
 
 @mapping(modules="Softmin", functions="softmin", layout=along("dim"), sample={"dim": 1})
 def softmin(ctx: Context, input: Value, dim: int | None = None) -> Value:
+    if ctx.feeds_a_nan_test:
+        return softmax(ctx, ctx.call("neg", input), dim)
     return ctx.formula("softmax(-x, axis)", x=input, axis=_softmax_axis(input, dim))
 
 

@@ -1,6 +1,8 @@
 """Linear layers and tensor contractions."""
 
+import math
 import string
+from collections.abc import Sequence
 
 from transplant.mappings import (
     Arguments,
@@ -13,15 +15,18 @@ from transplant.mappings import (
     Value,
     aten_form,
     has,
+    is_static,
     last_axis_last,
     length_of,
     mapping,
     own_tags,
 )
+from transplant.registry.sizes import Size
 from transplant.registry.values import channels_last_order
 
 KERNEL = Rule("outputs inputs -> inputs outputs")
 PIXEL_KERNEL = Rule("outputs inputs -> 1 1 inputs outputs")
+MAX_PLAIN_PRODUCT = 2**13  # terms of a matrix product that are added in float32
 
 
 @mapping(
@@ -52,6 +57,17 @@ def linear(ctx: Context, input: Value, weight: Value, bias: Value | None = None)
     return ctx.formula(template, x=input, weight=weight, bias=bias)
 
 
+def _is_long_product(operands: Sequence[Value], summed: Sequence[int | Size], kept: Sequence[int | Size]) -> bool:
+    """Whether a product may sum over all pixels or samples into a result of a fixed size, as a Gram matrix does.
+
+    `summed` holds the lengths of the contracted axes, and `kept` those of the result's rows and columns.
+    """
+    if any(operand.dtype != "float32" or operand.is_stored or operand.is_constant for operand in operands):
+        return False
+    fixed = [length for length in summed if isinstance(length, int)]
+    return is_static(list(kept)) and (len(fixed) < len(summed) or math.prod(fixed) > MAX_PLAIN_PRODUCT)
+
+
 def _product_sample(t: Sampler) -> Arguments:
     batch = [2] * (t.name != "mm")
     return {"input": t.noise(*batch, 3, 7), "other": t.noise(*batch, 7, 5)}
@@ -71,7 +87,10 @@ def matmul(ctx: Context, input: Value, other: Value) -> Value:
         swapped = operand.order[-1] == last - 1 and 1 not in operand.shape[-2:]  # the kernel reads either order
         operands.append(operand.permute([*range(last - 1), last, last - 1]) if swapped else operand)
         flags += f", {flag}=True" * swapped
-    return ctx.formula(f"matmul(x, y{flags})", x=operands[0], y=operands[1])
+    inner = input.shape[-1] if is_static(input.shape[-1]) else other.shape[-2]
+    is_long = _is_long_product([input, other], [inner], [input.shape[-2], other.shape[-1]])
+    kernel = "long_matmul" if is_long else "matmul"
+    return ctx.formula(f"{kernel}(x, y{flags})", x=operands[0], y=operands[1])
 
 
 @mapping(
@@ -121,7 +140,17 @@ def einsum(ctx: Context, equation: str, operands: list[Value]) -> Value:
     order = list(channels_last_order(len(result)) if is_image else range(len(result)))
     text = f"{','.join(stored_terms)}->{''.join(result[axis] for axis in order)}"
     names: Arguments = {f"x{index}": operand for index, operand in enumerate(stored)}
-    return ctx.formula(f"einsum(text, {', '.join(names)})", text=text, **names).unpermute(order)
+    kernel = "long_einsum" if _is_long_einsum(stored_terms, result, stored) else "einsum"
+    return ctx.formula(f"{kernel}(text, {', '.join(names)})", text=text, **names).unpermute(order)
+
+
+def _is_long_einsum(terms: list[str], result: str, operands: list[Value]) -> bool:
+    if len(operands) != 2:
+        return False
+    lengths = dict(zip("".join(terms), [*operands[0].shape, *operands[1].shape], strict=True))
+    summed = [length for letter, length in lengths.items() if letter not in result]
+    kept = [lengths[letter] for letter in set(terms[0]) ^ set(terms[1]) if letter in result]
+    return _is_long_product(operands, summed, kept)
 
 
 def _spelled_out(equation: str, operands: list[Value]) -> tuple[list[str], str]:

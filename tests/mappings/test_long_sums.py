@@ -86,12 +86,12 @@ def test_images_of_a_fixed_size(size, tmp_path):
 
 @pytest.mark.parametrize("static", [False, True])
 def test_a_gram_matrix(static, tmp_path):
-    """PyTorch's own float32 product drifts too. TensorFlow's drifts less, and a .tflite file adds in blocks."""
-    model, x = function(lambda x: torch.einsum("nchw,ndhw->ncd", x, x)), page(1, 6, 1080, 1920)
+    """PyTorch's own float32 product is up to 4e-3 off here."""
+    model = function(lambda x: (torch.einsum("nchw,ndhw->ncd", x, x), x.flatten(2) @ x.flatten(2).mT))
+    x = page(1, 6, 1080, 1920)
     options = {"static_shapes": [tuple(x.shape)]} if static else {}
     found = errors(model, torch.randn(1, 6, 9, 7), (1, 6, "h", "w"), x, tmp_path, **options)
-    assert found["model.tflite"][0] < 2e-5, found
-    assert_within(found, 1e-4)
+    assert_within(found, 2e-5)
 
 
 def test_signals_of_any_length(tmp_path):

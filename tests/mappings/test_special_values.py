@@ -3,12 +3,13 @@
 import functools
 import math
 
+import keras
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers.conversion_checks import Net, function, torch_outputs
-from helpers.export_checks import execution_plan, lite_operators
+from helpers.export_checks import execution_plan, lite_operators, written
 from torch import nn
 
 import transplant
@@ -107,7 +108,25 @@ def test_nan_passes_operators_whose_operand_is_bounded(tmp_path):
     x = torch.randn(3, 19)
     x[0, 3], x[1, 18] = math.nan, -math.nan
     bounded = {name: lambda x, operator=operator: operator(x.softmax(1)) for name, operator in operators.items()}
-    assert_every_element_matches(bounded, [x], tmp_path)
+    assert_every_element_matches(bounded, [x], tmp_path, ["model.tflite"])
+
+
+@pytest.mark.parametrize("find_nan", [torch.isnan, torch.isfinite, torch.nan_to_num, lambda y: y != y])
+def test_a_model_that_tests_for_nan_finds_it_where_pytorch_does(find_nan, tmp_path):
+    """oneDNN's softmax and its fused ReLU would lose some."""
+
+    def run(m, x):
+        return [find_nan(y) for y in (m.first(x).relu(), F.relu6(m.second(x)), x.softmax(-1), F.softmin(x, -1))]
+
+    model = Net(run, first=nn.Conv2d(3, 5, 1), second=nn.Conv2d(3, 5, 1))
+    x = torch.randn(2, 3, 5, 19)
+    result = transplant.convert(model, (x,), layout="torch")
+    x[0, 0, 1, 3], x[1, 2, 4, 18] = math.nan, math.nan
+    runs = [lambda arrays: keras.tree.flatten(result.model.predict(arrays[0], verbose=0))]
+    runs += [written(result.model, tmp_path / file)[0] for file in FILES]
+    for run_file in runs:
+        for got, wanted in zip(run_file([x.numpy()]), torch_outputs(model, [x]), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
 def test_extremes_along_any_axis_keep_nan(tmp_path):

@@ -46,7 +46,7 @@ def test_a_spectrum_of_a_wide_range(tmp_path):
 
 
 def test_magnified_rounding_passes_and_a_larger_error_does_not(tmp_path):
-    result = transplant.convert(magnifying(2e3), (R(65, 301),))
+    result = transplant.convert(magnifying(5e3), (R(65, 301),))
     result.save(tmp_path / "m.tflite", tmp_path / "saved")
     assert max(result.report.outputs.values()) > 1e-4
     assert "rounding noise" in str(result.report)
@@ -77,7 +77,7 @@ def test_choices_among_magnified_numbers(tmp_path):
         order = y[:, 0].argsort()
         return y[order], order
 
-    result = transplant.convert(Net(ranked, net=magnifying(1e3)), (R(401, 301),), shapes=[None])
+    result = transplant.convert(Net(ranked, net=magnifying(1e3)), (R(2401, 301),), shapes=[None])
     assert result.report.near_ties
     result.save(tmp_path / "m.tflite")
 

@@ -143,6 +143,7 @@ class _Builder:
         self.context = Context(self.names, self.inputs[0], sharing)
         self.control = ControlBuilder(self.context, self.values, self.add_nodes, carrying)
         self.deciding, self.selected = graph.before_choices(), graph.after_selections()
+        self.tested_for_nan = graph.before_nan_tests()
         for name, ref in graph.inputs.items():
             self.context.label = name
             self.values[ref] = self.within_bounds(self.values[ref], spec.inputs[name].shape)
@@ -181,6 +182,7 @@ class _Builder:
             self.context.tape.place = place
             self.context.feeds_a_choice = node in self.deciding
             self.context.follows_a_selection = node in self.selected
+            self.context.feeds_a_nan_test = node in self.tested_for_nan
             with stage(f"building {node.title}"):
                 try:
                     results = self.results_of(node)

@@ -55,6 +55,7 @@ class Context:
         self.custom = transplant.layers
         self.tape, self.label, self.spatial_rank = Tape(names, sharing.bindings), "", 0
         self.feeds_a_choice = False
+        self.feeds_a_nan_test = False  # so that the result must be NaN exactly where PyTorch's is
         self.follows_a_selection = False  # so that a dynamic size may be 0
         self._names, self._anchor, self._shared = names, anchor, sharing.tied
         self._order: tuple[int, ...] = ()

@@ -66,7 +66,10 @@ LEAN: Pipeline = [
     [duplicates.DUPLICATES],  # last, because the others hold back from a value with several readers
 ]
 # TensorFlow's sums over the last axes are accurate at any length.
-ACCURATE_IN_TENSORFLOW: Pipeline = [[long_sums.centring(math.inf)], [long_sums.long_sums(math.inf)]]
+ACCURATE_IN_TENSORFLOW: Pipeline = [
+    [long_sums.centring(math.inf)],
+    [long_sums.LONG_PRODUCTS, long_sums.long_sums(math.inf)],
+]
 TO_BUILTIN_FORMS = [
     simplify.SIMPLIFY,
     linear.LINEAR_FORMS,
@@ -120,7 +123,7 @@ def _lowering(options: Options, loud_layers: Collection[str]) -> Pipeline:
     if not is_integer:
         steps.append([long_sums.centring()])
         scans = accumulation.SCANS_IN_BLOCKS if options.target in DEVICES else accumulation.EXACT_SCANS
-        forms = [long_sums.long_sums(), scans, accumulation.LONG_PRODUCTS, *forms]
+        forms = [long_sums.long_sums(), scans, long_sums.LONG_PRODUCTS, *forms]
     if options.target == Target.GPU:
         steps += [[narrow.NARROW], [four_axes.FOUR_AXES, gpu_forms.FOR_GPU, *forms]]
         return [*steps, [narrow.NARROW], [simplify.SIMPLIFY], [gpu_forms.SCALAR_OUTPUTS]]

@@ -72,6 +72,13 @@ class Node:
         by_a_mask = self.type == "index" and any(value.dtype == "bool" for value in self.operands())
         return by_a_mask or self.type in ("argwhere", "masked_select", "nms", "nonzero")
 
+    @property
+    def tests_for_nan(self) -> bool:
+        """Whether it is `isnan` or a relative of it, such as `x != x`, to which `nan_to_num` and `nansum` decompose."""
+        operands = list(leaves(self.arguments, Value))
+        compares_with_itself = self.type in ("eq", "ne") and len(operands) == 2 and operands[0] is operands[1]
+        return compares_with_itself or self.type in ("isfinite", "isnan", "nanmedian")
+
     def operands(self) -> Iterator[Value]:
         """What it computes with: its arguments, and what its bodies take from around them."""
         yield from leaves(self.arguments, Value)
@@ -138,6 +145,16 @@ class Graph:
             elif not node.bodies and (node.is_discrete or (is_read and not node.form.mapping.weights)):
                 read.update(node.reads())
                 found.add(node)
+        return found
+
+    def before_nan_tests(self) -> set[Node]:
+        """The nodes whose results reach a test for NaN."""
+        read, found = set[Value](), set[Node]()
+        for node in reversed(self.nodes):
+            inner = list(with_inner([node]))
+            if read.intersection(node.outputs) or any(step.tests_for_nan for step in inner):
+                found.update(inner)
+                read.update(node.operands())
         return found
 
     def after_selections(self) -> set[Node]:

@@ -17,9 +17,10 @@ from transplant.export.ir.replay import normalize
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
 from transplant.layers.kernels.accumulation import ACCUMULATOR, MAX_PLAIN_SUM
 from transplant.layers.kernels.spatial import all_static, reshaped
-from transplant.layers.kernels.table import Length, dims
+from transplant.layers.kernels.table import Length, dim, dims
 
 NARROW_SUMS = Pass("narrow-sums", "Cast(Sum(Cast(x, float64)), float32) -> Sum(x), where a kernel made the casts")
+LONG_PRODUCTS = Pass("long-products", "MatMul(x[8, 60000], y) -> Sum(MatMul(x[60, 8, 1000], y in blocks), 0)")
 MAX_LAST_AXES = 2**13  # XNNPACK adds along the last axes in many lanes at once, so these may be longer
 BLOCK = 256
 CENTRING_BLOCK = 64  # a norm divides the error of its mean by the deviation, which may be small
@@ -28,19 +29,25 @@ CENTRING_BLOCK = 64  # a norm divides the error of its mean by the deviation, wh
 def without_accumulator(cast: Node, *ops: str) -> Replacement:
     """One of these operators in float32, where `layers/kernels/accumulation.py` ran it in float64."""
     wide = cast.inputs[0]
-    if (
-        wide.op not in ops
-        or (source := wide.node.inputs[0]).op != "Cast"
-        or source.node.attrs.get("role") != ACCUMULATOR
-    ):
+    if wide.op not in ops or not any(map(_is_widened, wide.node.inputs)):
         return None
-    attrs = wide.node.attrs | {"T": tf.float32}
-    return cast.becomes(wide.node.op, [source.node.inputs[0], *wide.node.inputs[1:]], **attrs)
+    attrs = {name: tf.float32 if value is tf.float64 else value for name, value in wide.node.attrs.items()}
+    return cast.becomes(wide.node.op, list(map(_narrowed, wide.node.inputs)), **attrs | {"T": tf.float32})
+
+
+def _is_widened(x: Value) -> bool:
+    return x.op == "Cast" and x.node.attrs.get("role") == ACCUMULATOR
+
+
+def _narrowed(x: Value) -> Value:
+    if _is_widened(x):
+        return x.node.inputs[0]
+    return trace(tf.cast, x, tf.float32) if x.dtype == "float64" else x
 
 
 @NARROW_SUMS.on("Cast")
 def sum_in_float32(node: Node) -> Replacement:
-    return without_accumulator(node, "Sum", "Mean")
+    return without_accumulator(node, "Sum", "Mean", "MatMul", "BatchMatMulV2")
 
 
 def _is_long(x: Value, axes: Sequence[int], max_last_axes: float) -> bool:
@@ -149,3 +156,50 @@ def long_sums(max_last_axes: float = MAX_LAST_AXES) -> Pass:
         return _in_stages(node, axes, BLOCK) if axes else None
 
     return rules
+
+
+def _holds_attention_weights(x: Value, depth: int = 6) -> bool:
+    if x.op == "Softmax":
+        return True
+    is_passed_on = x.op in ("Reshape", "Transpose", "Squeeze", "ExpandDims", "BroadcastTo", "SelectV2", "Mul", "Cast")
+    return is_passed_on and depth > 0 and any(_holds_attention_weights(source, depth - 1) for source in x.node.inputs)
+
+
+@LONG_PRODUCTS.on("MatMul", "BatchMatMulV2")
+def product_in_blocks(node: Node) -> Replacement:
+    """A product that sums over all pixels or samples, as a Gram matrix does.
+
+    XNNPACK and oneDNN add those one after the other. Attention is left as it is: blocks would copy a language
+    model's cache for every token.
+    """
+    x, y = node.inputs
+    if x.dtype != "float32" or min(x.rank, y.rank) < 2 or max(x.rank, y.rank) > 4 or "is_stage" in node.attrs:
+        return None
+    flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+    inner_axes = (
+        x.rank - 2 if node.attrs[flags[0]] else x.rank - 1,
+        y.rank - 1 if node.attrs[flags[1]] else y.rank - 2,
+    )
+    known = x.shape[inner_axes[0]] or y.shape[inner_axes[1]]
+    if (known and known <= MAX_LAST_AXES) or not all(node.output.shape[-2:]) or 0 in (*x.shape, *y.shape):
+        return None
+    if any(operand.is_constant or _holds_attention_weights(operand) for operand in node.inputs):
+        return None
+
+    def in_blocks(operand: tf.Tensor, axis: int) -> tf.Tensor:
+        """With one more batch axis, which counts the blocks."""
+        length, sizes, rank = known or dim(operand, axis), dims(operand), operand.shape.rank
+        count = length // MAX_PLAIN_SUM + 1
+        block = length // count + 1
+        if all_static(length):
+            block = block_lengths(length, MAX_PLAIN_SUM)[0]
+            count = -(-length // block)
+        padded = tf.pad(operand, [[0, count * block - length if other == axis else 0] for other in range(rank)])
+        cut = reshaped(padded, [*sizes[:axis], count, block, *sizes[axis + 1 :]])
+        return cut if axis == rank - 2 else tf.transpose(cut, [*range(rank - 2), rank - 1, rank - 2, rank])
+
+    def product(*operands: tf.Tensor) -> tf.Tensor:
+        parts = value_of(tf.matmul(*map(in_blocks, operands, inner_axes), *(node.attrs[flag] for flag in flags)))
+        return tf.reduce_sum(tensor_of(parts.node.but(is_stage=True)), -3)
+
+    return trace(product, x, y)

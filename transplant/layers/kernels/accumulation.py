@@ -59,3 +59,19 @@ def cumprod(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = F
     """The running product. Like PyTorch's, it is kept in float64."""
     x = tf.convert_to_tensor(x)
     return tf.cast(tf.math.cumprod(in_double(x) if x.dtype == tf.float32 else x, axis, exclusive, reverse), x.dtype)
+
+
+@kernel
+def long_matmul(x: Tensor, y: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """A matrix product that accumulates in float64. In float32, oneDNN's Gram matrix of a 1080p image is 2e-2 off."""
+    if x.dtype != tf.float32:
+        return tf.matmul(x, y, transpose_a, transpose_b)
+    return tf.cast(tf.matmul(in_double(x), in_double(y), transpose_a, transpose_b), x.dtype)
+
+
+@kernel
+def long_einsum(equation: str, x: Tensor, y: Tensor) -> Tensor:
+    """An einsum that accumulates in float64, for the same reason as `long_matmul`."""
+    if x.dtype != tf.float32:
+        return tf.einsum(equation, x, y)
+    return tf.cast(tf.einsum(equation, in_double(x), in_double(y)), x.dtype)

@@ -1,30 +1,26 @@
-"""Running sums, running products and long matrix products, as accurate in TFLite's float32 as they are in PyTorch."""
+"""Running sums and running products, as accurate in TFLite's float32 as they are in PyTorch."""
 
 import math
 
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value
+from transplant.export.ir.graph import Node
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
-from transplant.export.passes.long_sums import BLOCK, MAX_LAST_AXES, block_lengths, without_accumulator
-from transplant.layers.kernels.accumulation import MAX_PLAIN_SUM
-from transplant.layers.kernels.spatial import all_static, reshaped
-from transplant.layers.kernels.table import dim, dims
+from transplant.export.passes.long_sums import BLOCK, block_lengths, without_accumulator
 
 NARROW_SCANS = Pass(
     "narrow-scans", "Cast(Cumsum(Cast(x, float64)), float32) -> Cumsum(x), where a kernel made the casts"
 )
 EXACT_SCANS = Pass("exact-scans", "Cumsum(x) -> Cumsum(x in int64 steps) * step + Cumsum(what the steps leave over)")
 SCANS_IN_BLOCKS = Pass("scans-in-blocks", "Cumsum(x) -> Cumsum(each block) + Cumsum(the totals of earlier blocks)")
-LONG_PRODUCTS = Pass("long-products", "MatMul(x[8, 60000], y) -> Sum(MatMul(x[60, 8, 1000], y in blocks), 0)")
 MAX_PLAIN_SCAN = 64
 FIXED_POINT_BITS = 32  # of the largest number, which leaves room in int64 for the sum of any tensor
 
 
 @NARROW_SCANS.on("Cast")
 def scan_in_float32(node: Node) -> Replacement:
-    return without_accumulator(node, "Cumsum", "Cumprod")
+    return without_accumulator(node, "Cumsum", "Cumprod", "Einsum")
 
 
 def _axis_longer_than(node: Node, limit: int) -> int | None:
@@ -113,49 +109,3 @@ def running_sum_in_blocks(node: Node) -> Replacement:
         return tf.reshape(tf.reshape(within + earlier, [before, -1, after])[:, :length], shape)
 
     return trace(summed, node.inputs[0])
-
-
-def _holds_attention_weights(x: Value, depth: int = 6) -> bool:
-    if x.op == "Softmax":
-        return True
-    is_passed_on = x.op in ("Reshape", "Transpose", "Squeeze", "ExpandDims", "BroadcastTo", "SelectV2", "Mul", "Cast")
-    return is_passed_on and depth > 0 and any(_holds_attention_weights(source, depth - 1) for source in x.node.inputs)
-
-
-@LONG_PRODUCTS.on("MatMul", "BatchMatMulV2")
-def product_in_blocks(node: Node) -> Replacement:
-    """A product that sums over all pixels or samples, as a Gram matrix does. XNNPACK adds those one after the other.
-
-    Attention is left as it is: blocks would copy a language model's cache for every token.
-    """
-    x, y = node.inputs
-    if x.dtype != "float32" or min(x.rank, y.rank) < 2 or max(x.rank, y.rank) > 4 or "is_stage" in node.attrs:
-        return None
-    flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
-    inner_axes = (
-        x.rank - 2 if node.attrs[flags[0]] else x.rank - 1,
-        y.rank - 1 if node.attrs[flags[1]] else y.rank - 2,
-    )
-    known = x.shape[inner_axes[0]] or y.shape[inner_axes[1]]
-    if (known and known <= MAX_LAST_AXES) or not all(node.output.shape[-2:]) or 0 in (*x.shape, *y.shape):
-        return None
-    if any(operand.is_constant or _holds_attention_weights(operand) for operand in node.inputs):
-        return None
-
-    def in_blocks(operand: tf.Tensor, axis: int) -> tf.Tensor:
-        """With one more batch axis, which counts the blocks."""
-        length, sizes, rank = known or dim(operand, axis), dims(operand), operand.shape.rank
-        count = length // MAX_PLAIN_SUM + 1
-        block = length // count + 1
-        if all_static(length):
-            block = block_lengths(length, MAX_PLAIN_SUM)[0]
-            count = -(-length // block)
-        padded = tf.pad(operand, [[0, count * block - length if other == axis else 0] for other in range(rank)])
-        cut = reshaped(padded, [*sizes[:axis], count, block, *sizes[axis + 1 :]])
-        return cut if axis == rank - 2 else tf.transpose(cut, [*range(rank - 2), rank - 1, rank - 2, rank])
-
-    def product(*operands: tf.Tensor) -> tf.Tensor:
-        parts = value_of(tf.matmul(*map(in_blocks, operands, inner_axes), *(node.attrs[flag] for flag in flags)))
-        return tf.reduce_sum(tensor_of(parts.node.but(is_stage=True)), -3)
-
-    return trace(product, x, y)
