@@ -77,7 +77,9 @@ def test_choices_among_magnified_numbers(tmp_path):
         order = y[:, 0].argsort()
         return y[order], order
 
-    result = transplant.convert(Net(ranked, net=magnifying(1e3)), (R(2401, 301),), shapes=[None])
+    x = R(401, 301)
+    x[:60] = x[60:120] + 1e-5 * R(60, 301)  # Some of these pairs swap on any processor.
+    result = transplant.convert(Net(ranked, net=magnifying(1e3)), (x,), shapes=[None])
     assert result.report.near_ties
     result.save(tmp_path / "m.tflite")
 
