@@ -50,7 +50,7 @@ def scaled_dot_product_attention(
 
 
 @mapping(
-    functions="transplant.reference.idioms.attention",
+    functions="transplant.reference.fused_ops.attention",
     aten="",
     layout=own_tags,
     sample=lambda t: {
@@ -140,7 +140,7 @@ def _spelled_out(
 
 
 @mapping(
-    functions="transplant.reference.idioms.rotary_embedding",
+    functions="transplant.reference.fused_ops.rotary_embedding",
     aten="",
     layout=own_tags,
     sample=lambda t: {"input": t.noise(2, 3, 5, 8), "cos": t.noise(5, 4), "sin": t.noise(5, 4), "interleaved": True},

@@ -77,7 +77,7 @@ def _drop_path(ctx: Context, input: Value, rate: float, per_sample: bool, rescal
     return ctx.formula("drop_unscaled(x, rate, axis, training)", x=input, rate=rate, axis=axis)
 
 
-@mapping(functions="transplant.reference.idioms.in_training", aten="", layout=any_order)
+@mapping(functions="transplant.reference.fused_ops.in_training", aten="", layout=any_order)
 def in_training(ctx: Context, input: Value, otherwise: Value) -> Value:
     """`input` in training, and else `otherwise`, which has the same shape and dtype."""
     x, y = (operand.with_rank(max(input.rank, otherwise.rank)) for operand in (input, otherwise))

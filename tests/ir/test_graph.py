@@ -12,7 +12,7 @@ from torch import nn
 
 import transplant
 from transplant import registry
-from transplant.ir import Graph, Node, Value, sizes
+from transplant.ir import Graph, GraphValue, Node, sizes
 from transplant.ir.text import to_text
 from transplant.spec.expressions import parse_expression
 
@@ -44,7 +44,7 @@ TEXTS = st.recursive(
 
 @given(st.lists(TEXTS, min_size=20, max_size=20))
 def test_a_size_is_what_python_computes_also_after_it_is_written_again(texts):
-    x, tensor = Value(), torch.empty(5, 11, 3)
+    x, tensor = GraphValue(), torch.empty(5, 11, 3)
     names = {"x": tensor, "size": tensor.size, "width": 11, "ceil": math.ceil}
     for text in texts:
         try:
@@ -58,7 +58,7 @@ def test_a_size_is_what_python_computes_also_after_it_is_written_again(texts):
 
 
 def test_the_text_shows_bodies_and_state():
-    inner, memory, result = Value("float32", [2]), Value("float32", [2]), Value("float32", [2])
+    inner, memory, result = GraphValue("float32", [2]), GraphValue("float32", [2]), GraphValue("float32", [2])
     body = Graph({"item": inner}, [], {"same": inner}, "step")
     node = Node(registry.find("neg"), {"input": memory}, [result], where="net.py:3", label="flip", bodies=[body])
     assert to_text(Graph({"memory": memory}, [node], {"y": result}, state={"memory": "y"})).splitlines() == [

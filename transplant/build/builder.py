@@ -41,7 +41,7 @@ class Build:
     input_axes: list[Axes]
     output_axes: list[Axes]
     tape: Tape
-    values: dict[ir.Value, Value]  # where Keras holds each tensor of the graph
+    values: dict[ir.GraphValue, Value]  # where Keras holds each tensor of the graph
     steps: dict[Node, list[Step]]
     notes: list[str]
 
@@ -62,7 +62,7 @@ def build(parts: Sequence[BuildInput], layout: Layout, nested: bool = False) -> 
 
     known: dict[str, Stored] = {}
     tied: set[Stored] = set()
-    carrying: dict[ir.Value, Carrying] = {}
+    carrying: dict[ir.GraphValue, Carrying] = {}
     while True:
         sharing, builders = Sharing(tied), []
         with contextlib.suppress(Rebuild), filled_later():
@@ -120,11 +120,11 @@ class _Builder:
         stored: _StoredTensors,
         layout: Layout,
         sharing: Sharing,
-        carrying: dict[ir.Value, Carrying],
+        carrying: dict[ir.GraphValue, Carrying],
     ) -> None:
         self.spec, self.program, self.stored, self.layout = spec, program, stored, layout
         self.keras, self.names, graph = load_keras(), Names(), program.graph
-        self.values: dict[ir.Value, Value] = {}
+        self.values: dict[ir.GraphValue, Value] = {}
         self.steps: dict[Node, list[Step]] = {}
         self.inputs, self.input_axes = [], []
         ports = self.names.take_together([*graph.inputs, *graph.outputs])
@@ -157,12 +157,14 @@ class _Builder:
                 value = replace(value, source=self.context.formula(template, "bounds", x=Value.of(value.source)).source)
         return value
 
-    def is_read_as_image(self, start: ir.Value) -> bool:
+    def is_read_as_image(self, start: ir.GraphValue) -> bool:
         """Whether the first layer that needs an order, looking through those that do not, needs channels-last."""
         rank, carrying = len(start.example), {start}
         for node in self.program.all_nodes:
             read = [
-                name for name, argument in node.arguments.items() if carrying.intersection(leaves(argument, ir.Value))
+                name
+                for name, argument in node.arguments.items()
+                if carrying.intersection(leaves(argument, ir.GraphValue))
             ]
             policy, given = node.form.mapping.layout, [y for body in node.bodies for y in body.outputs.values()]
             if (read and policy.needs is None) or carrying.intersection(given):
@@ -221,7 +223,7 @@ class _Builder:
         limit = max([_LARGEST_FOLDED_CONSTANT, *(math.prod(value.shape) for value in values)])
         return all(math.prod(result.example) <= limit and result.dtype != "bfloat16" for result in results)
 
-    def checked(self, value: Value, traced: ir.Value) -> Value:
+    def checked(self, value: Value, traced: ir.GraphValue) -> Value:
         if not traced.dtype:  # on a side that the example does not take
             return value
         shape = [length if is_static(length) else None for length in value.shape]

@@ -34,9 +34,9 @@ class ControlBuilder:
     def __init__(
         self,
         ctx: Context,
-        values: dict[ir.Value, Value],
+        values: dict[ir.GraphValue, Value],
         add_nodes: Callable[[Iterable[Node]], None],
-        carrying: dict[ir.Value, Carrying],
+        carrying: dict[ir.GraphValue, Carrying],
     ) -> None:
         self.ctx, self.values, self.add_nodes, self.carrying = ctx, values, add_nodes, carrying
 
@@ -107,7 +107,7 @@ class ControlBuilder:
             replace(y.unpermute(order), image=lead.image) for y, order, lead in zip(results, orders, leads, strict=True)
         ]
 
-    def entered(self, entry: ir.Value, start: Value) -> Value:
+    def entered(self, entry: ir.GraphValue, start: Value) -> Value:
         known = self.carrying.setdefault(entry, Carrying())
         known.free_axes |= {axis for axis, length in enumerate(entry.shape) if not isinstance(length, int)}
         order = known.image_order or start.order
@@ -116,7 +116,7 @@ class ControlBuilder:
         value = Value.of(self.ctx.tape.new_input(shape, start.dtype, "carried")).unpermute(order)
         return replace(value, image=start.image or known.image_order is not None)
 
-    def learn(self, entry: ir.Value, end: Value) -> bool:
+    def learn(self, entry: ir.GraphValue, end: Value) -> bool:
         """Whether the body's result shows that it should have been built otherwise."""
         known, taken = self.carrying[entry], self.values[entry]
         changed = {

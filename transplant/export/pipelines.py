@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from transplant._support.stages import dump
 from transplant.export.ir.from_keras import read_model
-from transplant.export.ir.graph import Graph
+from transplant.export.ir.graph import InferenceGraph
 from transplant.export.ir.inspection import to_text
 from transplant.export.ir.passes import Pipeline, Rewriting
 from transplant.export.ir.replay import replay
@@ -157,7 +157,7 @@ def tflite(options: Options, loud_layers: Collection[str] = ()) -> Pipeline:
 
 def inference_graph(
     model: keras.Model, options: Options, pipeline: Pipeline, rewriting: Rewriting | None = None
-) -> Graph:
+) -> InferenceGraph:
     with OperatorTracer(MAX_UNROLLED * options.unrolls, 4 if options.target == Target.GPU else 8).as_default():
         graph = read_model(model, options)
         dump("keras", lambda: to_text(graph))

@@ -1,5 +1,5 @@
 """The typed graph that capture and the spec write, and that the PyTorch side and the builder read."""
 
-from transplant.ir.graph import Expression, Graph, Node, Scope, Value, body_of, with_inner
+from transplant.ir.graph import Expression, Graph, GraphValue, Node, Scope, body_of, with_inner
 
-__all__ = ["Expression", "Graph", "Node", "Scope", "Value", "body_of", "with_inner"]
+__all__ = ["Expression", "Graph", "GraphValue", "Node", "Scope", "body_of", "with_inner"]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
-class Value:
+class GraphValue:
     """A tensor. Capture gives it a `shape`; a spec's gets `dtype` and `example` when PyTorch first runs the graph."""
 
     dtype: str = ""
@@ -26,8 +26,8 @@ class Expression:
     """An argument that is computed from tensors' sizes: a number, or a list of numbers. See `sizes`."""
 
     formula: "sympy.Expr"
-    values: tuple[Value, ...]  # those that it names
-    evaluate: Callable[[Callable[[Value], Any]], Any]  # given what stands for each value: anything with a `shape`
+    values: tuple[GraphValue, ...]  # those that it names
+    evaluate: Callable[[Callable[[GraphValue], Any]], Any]  # given what stands for each value: anything with a `shape`
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Scope:
 @dataclass(eq=False)
 class Node:
     form: Form
-    arguments: Arguments  # for the build function: constants, `Value`s and `Expression`s, also in lists
-    outputs: list[Value]
+    arguments: Arguments  # for the build function: constants, `GraphValue`s and `Expression`s, also in lists
+    outputs: list[GraphValue]
     scopes: tuple[Scope, ...] = ()  # outermost first
     where: str = ""  # file and line
     name: str | None = None  # the prefix of its tensors in the checkpoint
@@ -75,22 +75,22 @@ class Node:
     @property
     def tests_for_nan(self) -> bool:
         """Whether it is `isnan` or a relative of it, such as `x != x`, to which `nan_to_num` and `nansum` decompose."""
-        operands = list(leaves(self.arguments, Value))
+        operands = list(leaves(self.arguments, GraphValue))
         compares_with_itself = self.type in ("eq", "ne") and len(operands) == 2 and operands[0] is operands[1]
         return compares_with_itself or self.type in ("isfinite", "isnan", "nanmedian")
 
-    def operands(self) -> Iterator[Value]:
+    def operands(self) -> Iterator[GraphValue]:
         """What it computes with: its arguments, and what its bodies take from around them."""
-        yield from leaves(self.arguments, Value)
+        yield from leaves(self.arguments, GraphValue)
         for body in self.bodies:
             yield from body.outer_values()
 
-    def reads(self) -> Iterator[Value]:
+    def reads(self) -> Iterator[GraphValue]:
         yield from self.operands()
         for expression in leaves(self.arguments, Expression):
             yield from expression.values
 
-    def resolve(self, look_up: Callable[[Value], object]) -> Arguments:
+    def resolve(self, look_up: Callable[[GraphValue], object]) -> Arguments:
         """The arguments, with tensors looked up and expressions computed."""
 
         def computed(thing: object) -> object:
@@ -102,16 +102,16 @@ class Node:
             items = [(computed(item), isinstance(item, Expression)) for item in thing]
             return [part for item, spread in items for part in (item if spread and type(item) is list else [item])]
 
-        return {name: map_leaves(computed(given), Value, look_up) for name, given in self.arguments.items()}
+        return {name: map_leaves(computed(given), GraphValue, look_up) for name, given in self.arguments.items()}
 
 
 @dataclass
 class Graph:
     """One entry point of a model. Weights are named by their keys, so several graphs can share them."""
 
-    inputs: dict[str, Value]
+    inputs: dict[str, GraphValue]
     nodes: list[Node]
-    outputs: dict[str, Value]
+    outputs: dict[str, GraphValue]
     name: str = "forward"
     state: dict[str, str] = field(default_factory=dict)  # each input that the call before fills, with that one's output
 
@@ -119,14 +119,14 @@ class Graph:
         """The nodes that some output depends on."""
         return list(self._live_reads())
 
-    def outer_values(self) -> list[Value]:
+    def outer_values(self) -> list[GraphValue]:
         """Those that a body reads and does not define."""
         reads = self._live_reads()
         own = {*self.inputs.values(), *(value for node in reads for value in node.outputs)}
         read = [*(value for values in reads.values() for value in values), *self.outputs.values()]
         return [value for value in dict.fromkeys(read) if value not in own]
 
-    def _live_reads(self) -> dict[Node, list[Value]]:
+    def _live_reads(self) -> dict[Node, list[GraphValue]]:
         """Asks each node once, since asking twice would double the time with each level of nested branches."""
         needed, reads = set(self.outputs.values()), {}
         for node in reversed(self.nodes):
@@ -137,7 +137,7 @@ class Graph:
 
     def before_choices(self) -> set[Node]:
         """The nodes that choose, and those whose last bit reaches one through no layer with weights."""
-        read, found = set[Value](), set()
+        read, found = set[GraphValue](), set()
         for node in reversed(list(with_inner(self.nodes))):
             is_read = bool(read.intersection(node.outputs))
             if node.bodies and is_read:
@@ -149,7 +149,7 @@ class Graph:
 
     def before_nan_tests(self) -> set[Node]:
         """The nodes whose results reach a test for NaN."""
-        read, found = set[Value](), set[Node]()
+        read, found = set[GraphValue](), set[Node]()
         for node in reversed(self.nodes):
             inner = list(with_inner([node]))
             if read.intersection(node.outputs) or any(step.tests_for_nan for step in inner):
@@ -159,7 +159,7 @@ class Graph:
 
     def after_selections(self) -> set[Node]:
         """The nodes that read what is left after a mask, a threshold or NMS. That may be nothing."""
-        left, found = set[Value](), set[Node]()
+        left, found = set[GraphValue](), set[Node]()
         for node in self.nodes:
             inner = list(with_inner([node]))
             if any(step.selects or left.intersection(step.reads()) for step in inner):
@@ -176,7 +176,7 @@ def with_inner(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
 
 
-def body_of(inputs: Iterable[Value], nodes: list[Node], outputs: Iterable[Value], name: str) -> Graph:
+def body_of(inputs: Iterable[GraphValue], nodes: list[Node], outputs: Iterable[GraphValue], name: str) -> Graph:
     """A body's inputs and outputs count by position."""
     taken, given = ({str(place): value for place, value in enumerate(side)} for side in (inputs, outputs))
     return Graph(taken, nodes, given, name)

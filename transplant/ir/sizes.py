@@ -14,7 +14,7 @@ from typing import Any
 import sympy
 
 from transplant.errors import SpecError
-from transplant.ir.graph import Expression, Value
+from transplant.ir.graph import Expression, GraphValue
 from transplant.registry import values
 from transplant.registry.sizes import SIZE_FUNCTIONS, Number, compared, largest, smallest
 
@@ -48,11 +48,11 @@ _READINGS: dict[str, Callable[..., object]] = {
 class TensorSymbol(sympy.Dummy):
     """Stands for a value of the graph; with `axis`, for the length of a named axis of an input."""
 
-    value: Value
+    value: GraphValue
     axis: int | None
 
 
-def symbol_of(value: Value, name: str = "", axis: int | None = None) -> sympy.Expr:
+def symbol_of(value: GraphValue, name: str = "", axis: int | None = None) -> sympy.Expr:
     symbol = TensorSymbol(name, integer=axis is not None)
     symbol.value, symbol.axis = value, axis
     return symbol
@@ -76,7 +76,7 @@ def expression(formula: sympy.Expr) -> Expression:
     return Expression(formula, named, functools.partial(_computed, formula))
 
 
-def _computed(formula: sympy.Expr, look_up: Callable[[Value], Any]) -> Any:
+def _computed(formula: sympy.Expr, look_up: Callable[[GraphValue], Any]) -> Any:
     if isinstance(formula, TensorSymbol):
         return look_up(formula.value) if formula.axis is None else look_up(formula.value).shape[formula.axis]
     if formula.is_Atom:
@@ -104,7 +104,7 @@ def _outermost(formula: sympy.Expr, key: Callable[[sympy.Expr], str] = lambda pa
     return ("-", sympy.Add(*rest), -last) if last.could_extract_minus_sign() else ("+", sympy.Add(*rest), last)
 
 
-def text_of(size: Expression, name_of: Callable[[Value], str], own: Value | None = None) -> str:
+def text_of(size: Expression, name_of: Callable[[GraphValue], str], own: GraphValue | None = None) -> str:
     """As a spec writes it. The layer's `own` input needs no name, as in `size(0)`."""
 
     def tree(formula: sympy.Expr) -> ast.expr:

@@ -5,18 +5,18 @@ from collections import defaultdict
 
 import numpy as np
 
-from transplant.ir.graph import Expression, Graph, Value
+from transplant.ir.graph import Expression, Graph, GraphValue
 from transplant.ir.sizes import text_of
 
 
 def to_text(graph: Graph) -> str:
     numbers = itertools.count()
-    names: dict[Value, str] = defaultdict(lambda: f"v{next(numbers)}")
+    names: dict[GraphValue, str] = defaultdict(lambda: f"v{next(numbers)}")
     return _text(graph, names)
 
 
-def _text(graph: Graph, names: dict[Value, str]) -> str:
-    def typed(value: Value) -> str:
+def _text(graph: Graph, names: dict[GraphValue, str]) -> str:
+    def typed(value: GraphValue) -> str:
         return f"{names[value]}: {value.dtype}[{', '.join(map(str, value.shape or value.example))}]"
 
     def shown(thing: object) -> str:
@@ -26,7 +26,7 @@ def _text(graph: Graph, names: dict[Value, str]) -> str:
             return f"[{', '.join(map(shown, thing))}]"
         return (
             names[thing]
-            if isinstance(thing, Value)
+            if isinstance(thing, GraphValue)
             else f"array{thing.shape}"
             if isinstance(thing, np.ndarray)
             else repr(thing)

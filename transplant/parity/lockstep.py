@@ -8,7 +8,7 @@ import torch
 from transplant._support.backend import full_precision, load_keras
 from transplant.build.builder import Build
 from transplant.export.fed_draws import fed_draws
-from transplant.ir import Node, Value
+from transplant.ir import GraphValue, Node
 from transplant.parity import measure
 from transplant.parity.rounding import Rounding, jumps
 from transplant.reference.program import Program, Values
@@ -111,12 +111,12 @@ class Lockstep:
             return results[1]
         return indices if torch.equal(candidates.gather(axis, along).reshape(indices.shape), results[0]) else results[1]
 
-    def _feed(self, ref: Value, tensor: torch.Tensor) -> None:
+    def _feed(self, ref: GraphValue, tensor: torch.Tensor) -> None:
         value = self.build.values[ref]
         array = value.source_of(to_numpy(tensor))
         self._keras[id(value.source)] = load_keras().ops.convert_to_tensor(array, value.dtype)
 
-    def _read(self, ref: Value) -> np.ndarray:
+    def _read(self, ref: GraphValue) -> np.ndarray:
         value = self.build.values[ref]
         return value.view_of(np.asarray(self._keras[id(value.source)].numpy()))
 

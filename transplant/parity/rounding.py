@@ -11,7 +11,7 @@ import torch
 
 from transplant._support.trees import leaves
 from transplant.errors import TransplantError
-from transplant.ir import Node, Value
+from transplant.ir import GraphValue, Node
 from transplant.parity import measure
 from transplant.parity.noise import SHAKE, Arrays, Noise, magnitudes, shaken
 from transplant.reference.binding import BARE_TENSORS
@@ -50,7 +50,7 @@ class Rounding(Noise):
         self,
         program: Program,
         inputs: Tensors,
-        adopted: Mapping[Value, torch.Tensor] | None = None,
+        adopted: Mapping[GraphValue, torch.Tensor] | None = None,
         includes_flips: bool = False,
     ) -> None:
         super().__init__()
@@ -118,7 +118,7 @@ class Rounding(Noise):
     def _shake_results(self, node: Node, values: Values) -> None:
         if node.bodies or node.form.mapping.view or node.type in _CONSTANTS:
             return
-        operands = [values[value] for value in leaves(node.arguments, Value)]
+        operands = [values[value] for value in leaves(node.arguments, GraphValue)]
         for value in node.outputs:
             result = values[value]
             values[value] = self._shaken(result, self._floor(node, operands, result))

@@ -11,7 +11,7 @@ import torch
 
 from transplant._support.trees import leaves, map_leaves
 from transplant.errors import SpecError, TransplantError, first_line
-from transplant.ir import Graph, Node, Value, with_inner
+from transplant.ir import Graph, GraphValue, Node, with_inner
 from transplant.reference import torch_forms
 from transplant.reference.binding import BARE_TENSORS, BoundModule, with_groups
 from transplant.reference.draws import FedDraws
@@ -20,8 +20,8 @@ from transplant.registry.entries import has_precondition
 from transplant.registry.values import Arguments
 from transplant.spec import limits
 
-Values = dict[Value, torch.Tensor]
-LookUp = Callable[[Value], torch.Tensor]
+Values = dict[GraphValue, torch.Tensor]
+LookUp = Callable[[GraphValue], torch.Tensor]
 Observer = Callable[[Node, Values], None]  # sees, and may replace, the results after each node
 
 
@@ -35,7 +35,7 @@ class _Within(Values):
     def __init__(self, outer: LookUp) -> None:
         self.outer = outer
 
-    def __missing__(self, value: Value) -> torch.Tensor:
+    def __missing__(self, value: GraphValue) -> torch.Tensor:
         return self.outer(value)
 
 
@@ -109,14 +109,14 @@ class Program:
         is_needed = any(has_precondition(mapping) for mapping in {node.form.mapping for node in nodes})
         return torch_forms.Preconditions() if is_needed else contextlib.nullcontext()
 
-    def finished_at(self, node: Node) -> Iterator[Value]:
+    def finished_at(self, node: Node) -> Iterator[GraphValue]:
         return (ref for ref in (*node.reads(), *node.outputs) if self._last_reader.get(ref) is node)
 
     @torch.no_grad()
     def trace(self, inputs: Sequence[torch.Tensor], mode: Mode) -> None:
         """Gives each value of the graph its dtype, and its shape for these inputs."""
 
-        def record(pairs: Iterable[tuple[Value, torch.Tensor]]) -> None:
+        def record(pairs: Iterable[tuple[GraphValue, torch.Tensor]]) -> None:
             for value, tensor in pairs:
                 value.dtype, value.example = torch_forms.dtype_name(tensor.dtype), tuple(tensor.shape)
 
@@ -130,7 +130,7 @@ class Program:
             self.reached.add((node, bool(condition)))
             return bool(condition)
 
-        condition, *carried = map(look_up, leaves(node.arguments, Value))
+        condition, *carried = map(look_up, leaves(node.arguments, GraphValue))
         if node.form is IF:
             return self._run_body(node, 0 if holds(condition) else 1, [], look_up, mode)
         for count in itertools.count():
@@ -169,7 +169,7 @@ class Program:
         except TransplantError as problem:
             raise type(problem)(f"{node.title}: {problem}") from problem
         except Exception as problem:
-            shapes = ", ".join(str(list(look_up(ref).shape)) for ref in leaves(node.arguments, Value))
+            shapes = ", ".join(str(list(look_up(ref).shape)) for ref in leaves(node.arguments, GraphValue))
             on = f" on inputs of shape {shapes}" if shapes else ""
             raise SpecError(f"{node.title}: PyTorch cannot run this layer{on}: {first_line(problem)}") from problem
         if len(results) < len(node.outputs):

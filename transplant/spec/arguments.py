@@ -33,7 +33,7 @@ class Namespace:
     """What text in an argument can refer to."""
 
     has_tensor: Callable[[str], bool]
-    tensor: Callable[[str], ir.Value]
+    tensor: Callable[[str], ir.GraphValue]
     expression: Callable[[str], Expression]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from transplant.errors import SpecError, did_you_mean
-from transplant.ir import Value
+from transplant.ir import GraphValue
 from transplant.registry import ALL_WEIGHTS, Form, takes_list
 from transplant.registry.values import Arguments
 from transplant.spec.arguments import Namespace, coerce
@@ -64,7 +64,7 @@ def needs_input(form: Form, given: Arguments) -> bool:
 
 
 def bind(
-    form: Form, inputs: list[Value], given: Arguments, scope_of: Callable[[Value | None], Namespace]
+    form: Form, inputs: list[GraphValue], given: Arguments, scope_of: Callable[[GraphValue | None], Namespace]
 ) -> tuple[Arguments, Arguments]:
     """The build function's arguments, and those that only PyTorch's constructor takes."""
     parameters, known = form.mapping.signature.parameters, spec_arguments(form)

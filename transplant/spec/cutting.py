@@ -1,12 +1,12 @@
 """Keeps some of a spec's outputs, and taps its layers and blocks by path."""
 
 from transplant.errors import SpecError, did_you_mean
-from transplant.ir import Graph, Node, Value
+from transplant.ir import Graph, GraphValue, Node
 from transplant.spec.model import Output, Spec
 
 
 def keep_outputs(spec: Spec, graph: Graph, wanted: tuple[str, ...]) -> None:
-    outputs: dict[str, Value] = {}
+    outputs: dict[str, GraphValue] = {}
     for name in wanted:
         results = [graph.outputs[name]] if name in graph.outputs else _results_of(name, graph)
         if not results:
@@ -20,7 +20,7 @@ def keep_outputs(spec: Spec, graph: Graph, wanted: tuple[str, ...]) -> None:
     spec.outputs, graph.outputs = {name: spec.outputs.get(name, Output(name)) for name in outputs}, outputs
 
 
-def _results_of(path: str, graph: Graph) -> list[Value]:
+def _results_of(path: str, graph: Graph) -> list[GraphValue]:
     """What the layers under that path give to the others."""
 
     def is_inside(node: Node) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from transplant import registry
 from transplant._support.trees import as_list, leaves
 from transplant.errors import SpecError, did_you_mean
-from transplant.ir import Expression, Graph, Node, Scope, Value, body_of
+from transplant.ir import Expression, Graph, GraphValue, Node, Scope, body_of
 from transplant.registry.control import BODY_KEYS, IF, WHILE
 from transplant.registry.values import Arguments
 from transplant.spec import calls, limits
@@ -30,14 +30,14 @@ class _Frame:
     prefix: str
     params: dict[str, Any]
     scopes: tuple[Scope, ...]
-    names: dict[str, Value] = field(default_factory=dict)
-    previous: list[Value] = field(default_factory=list)
-    around: dict[str, Value] = field(default_factory=dict)  # what a body sees of the layers above it
+    names: dict[str, GraphValue] = field(default_factory=dict)
+    previous: list[GraphValue] = field(default_factory=list)
+    around: dict[str, GraphValue] = field(default_factory=dict)  # what a body sees of the layers above it
 
     def has(self, name: str) -> bool:
         return name in self.names or name in self.around or (name == PREVIOUS and bool(self.previous))
 
-    def find(self, name: str) -> Value:
+    def find(self, name: str) -> GraphValue:
         if not self.has(name):
             hint = (
                 did_you_mean(name, self.around | self.names)
@@ -46,7 +46,7 @@ class _Frame:
             raise SpecError(f"Unknown tensor '{name}'.{hint}")
         return self.names.get(name) or self.around.get(name) or self.previous[0]
 
-    def define(self, names: list[str], refs: list[Value]) -> None:
+    def define(self, names: list[str], refs: list[GraphValue]) -> None:
         if len(names) > len(refs):
             raise SpecError(f"'outputs' has {len(names)} names, but there are only {len(refs)} results.")
         for name, ref in zip(names, refs, strict=False):
@@ -68,13 +68,13 @@ class _Expansion:
         self.spec, self.file = spec, str(spec.path or "spec")
         self.count = 0
         self.nodes: list[Node] = []
-        self.inputs = {name: Value() for name in spec.inputs}
+        self.inputs = {name: GraphValue() for name in spec.inputs}
         pairs = (
             (name, pair) for name, described in reversed(spec.inputs.items()) for pair in enumerate(described.shape)
         )
         self.axes = {axis: (self.inputs[name], index) for name, (index, axis) in pairs if isinstance(axis, str)}
-        self.memory: dict[Value, list[Value]] = {}  # all that shares a value's memory
-        self.overwritten: dict[Value, Node] = {}  # each value whose memory a later node has written
+        self.memory: dict[GraphValue, list[GraphValue]] = {}  # all that shares a value's memory
+        self.overwritten: dict[GraphValue, Node] = {}  # each value whose memory a later node has written
 
     def graph(self) -> Graph:
         names = {name: self.preprocessed(name, described) for name, described in self.spec.inputs.items()}
@@ -107,7 +107,7 @@ class _Expansion:
         )
         return inner * (layer.repeat if type(layer.repeat) is int else 1)
 
-    def preprocessed(self, name: str, described: Input) -> Value:
+    def preprocessed(self, name: str, described: Input) -> GraphValue:
         if not described.preprocess:
             return self.inputs[name]
         layers = [Layer("to", arguments={"dtype": "float32"})]
@@ -139,7 +139,7 @@ class _Expansion:
                 inside = f" (in '{frame.prefix[:-1]}')" if frame.prefix else ""
                 raise _LocatedError(f"{self.file}:{line}: {problem}{inside}") from problem
 
-    def read(self, name: str, frame: _Frame) -> Value:
+    def read(self, name: str, frame: _Frame) -> GraphValue:
         """A tensor by its name, or a part of one, as in `lstm[:, -1]`."""
         stem, bracket, _ = name.partition("[")
         if frame.has(name) or not bracket:
@@ -174,8 +174,8 @@ class _Expansion:
             frame.previous = results
 
     def call_block(
-        self, layer: Layer, block: Block, inputs: list[Value], caller: _Frame, outer: Arguments
-    ) -> list[Value]:
+        self, layer: Layer, block: Block, inputs: list[GraphValue], caller: _Frame, outer: Arguments
+    ) -> list[GraphValue]:
         callers = [scope.kind for scope in caller.scopes]
         if layer.layers is None and layer.type in callers:
             raise SpecError(f"The block '{layer.type}' holds itself: {' > '.join([*callers, layer.type])}.")
@@ -200,7 +200,7 @@ class _Expansion:
         except SpecError as problem:
             raise _LocatedError(f"{self.file}:{block.line}: In the outputs of '{layer.type}': {problem}") from problem
 
-    def add_control(self, layer: Layer, inputs: list[Value], frame: _Frame, params: Arguments) -> Node:
+    def add_control(self, layer: Layer, inputs: list[GraphValue], frame: _Frame, params: Arguments) -> Node:
         if missing := [key for key in BODY_KEYS[layer.type] if key not in layer.bodies]:
             raise SpecError(f"{layer.type} needs '{missing[0]}', as in {missing[0]}: {{layers: [...], outputs: [y]}}.")
         form = IF if layer.type == IF.name else WHILE
@@ -212,7 +212,7 @@ class _Expansion:
             raise SpecError(f"The body must give the next condition, and then its {len(carried)} carried tensor(s).")
         if len(set(counts)) > 1:
             raise SpecError(f"'then' gives {counts[0]} tensor(s), and 'else' {counts[1]}. They must give as many.")
-        outputs = [Value() for _ in range(len(carried) or counts[0])]
+        outputs = [GraphValue() for _ in range(len(carried) or counts[0])]
         where, label = f"{self.file}:{layer.line}", frame.prefix + (layer.name or form.name.lower())
         self.nodes.append(Node(form, arguments, outputs, frame.scopes, where, None, label, bodies=bodies))
         return self.nodes[-1]
@@ -220,7 +220,7 @@ class _Expansion:
     def body(self, key: str, block: Block, count: int, caller: _Frame, params: Arguments) -> Graph:
         if len(block.inputs) != count:
             raise calls.ArgumentError(key, f"'inputs' of the {key} must name the {count} carried tensor(s).")
-        inputs = [Value() for _ in block.inputs]
+        inputs = [GraphValue() for _ in block.inputs]
         frame = _Frame(caller.prefix, params, caller.scopes, {}, inputs[:1], caller.around | caller.names)
         frame.define(block.inputs, inputs)
         outer, self.nodes = self.nodes, []
@@ -229,7 +229,7 @@ class _Expansion:
         inner, self.nodes = self.nodes, outer
         return body_of(inputs, inner, outputs, key)
 
-    def namespace(self, frame: _Frame, own_input: Value | None) -> Namespace:
+    def namespace(self, frame: _Frame, own_input: GraphValue | None) -> Namespace:
         def parsed(text: str) -> Expression:
             from transplant.spec.expressions import parse_expression  # with sympy
 
@@ -237,7 +237,7 @@ class _Expansion:
 
         return Namespace(frame.has, frame.find, parsed)
 
-    def add_node(self, layer: Layer, inputs: list[Value] | None, frame: _Frame) -> Node:
+    def add_node(self, layer: Layer, inputs: list[GraphValue] | None, frame: _Frame) -> Node:
         given = dict(layer.arguments)
         form = calls.choose_form(registry.find(layer.type, self.spec.blocks), given, len(inputs or []))
         in_place = given.pop("inplace", False)
@@ -250,7 +250,7 @@ class _Expansion:
         arguments, module_arguments = calls.bind(form, inputs, given, functools.partial(self.namespace, frame))
         name = frame.prefix + layer.name if layer.name else frame.prefix[:-1]
         label = name if layer.name else frame.prefix + form.name.lower()
-        outputs = [Value() for _ in layer.outputs or [SKIPPED]]
+        outputs = [GraphValue() for _ in layer.outputs or [SKIPPED]]
         node = Node(
             form, arguments, outputs, frame.scopes, f"{self.file}:{layer.line}", name, label, [], module_arguments
         )
@@ -259,7 +259,7 @@ class _Expansion:
         return node
 
     def track_memory(self, node: Node, in_place: bool) -> None:
-        tensors = list(leaves(node.arguments, Value))
+        tensors = list(leaves(node.arguments, GraphValue))
         self.check_not_overwritten(tensors)
         if tensors and (in_place or node.form.mapping.view):
             sharing = self.memory.setdefault(tensors[0], [tensors[0]])
@@ -269,7 +269,7 @@ class _Expansion:
             sharing += node.outputs
             self.memory |= dict.fromkeys(node.outputs, sharing)
 
-    def check_not_overwritten(self, values: list[Value]) -> None:
+    def check_not_overwritten(self, values: list[GraphValue]) -> None:
         if writer := next(filter(None, map(self.overwritten.get, values)), None):
             raise SpecError(
                 f"This reads a tensor that {writer.label} ({writer.where}) has overwritten with 'inplace: true'. "

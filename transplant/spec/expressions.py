@@ -8,7 +8,7 @@ from collections.abc import Callable
 import sympy
 
 from transplant.errors import SpecError, did_you_mean
-from transplant.ir import Expression, Value, sizes
+from transplant.ir import Expression, GraphValue, sizes
 from transplant.registry.sizes import SIZE_FUNCTIONS
 from transplant.spec import limits
 
@@ -17,19 +17,19 @@ _SIGNS = {kind: sign for sign, kind in (sizes.SIGNS | sizes.COMPARISONS | sizes.
 
 
 def parse_expression(
-    text: str, find: Callable[[str], Value], own_input: Value | None, axes: dict[str, tuple[Value, int]]
+    text: str, find: Callable[[str], GraphValue], own_input: GraphValue | None, axes: dict[str, tuple[GraphValue, int]]
 ) -> Expression:
     """`find` looks up a tensor by name, a bare `size(0)` reads `own_input`, and `axes` are the inputs' named axes."""
     if len(text) > limits.EXPRESSION_CHARACTERS:
         raise SpecError(f"This expression is longer than the limit of {limits.EXPRESSION_CHARACTERS} characters.")
-    named: dict[str, Value] = {}
+    named: dict[str, GraphValue] = {}
     symbol_of = functools.cache(sizes.symbol_of)
 
     def renamed(found: re.Match[str]) -> str:  # a layer's name, such as layer1.0.conv, is no Python name
         named[alias := f"_{len(named)}"] = find(found[1])
         return f"{alias}."
 
-    def reading(owner: Value | None, method: str, args: list[ast.expr]) -> sympy.Expr:
+    def reading(owner: GraphValue | None, method: str, args: list[ast.expr]) -> sympy.Expr:
         if owner is None:
             raise SpecError(f"This layer has no input, so '{text}' must name a tensor, as in x.size(0).")
         return sizes.apply("shape" if method == "size" and not args else method, symbol_of(owner), *map(read, args))

@@ -9,7 +9,7 @@ from typing import Any
 
 from transplant import registry
 from transplant._support.trees import leaves
-from transplant.ir import Expression, Graph, Node, Scope, Value
+from transplant.ir import Expression, Graph, GraphValue, Node, Scope
 from transplant.registry.control import BODY_KEYS
 from transplant.registry.values import Arguments
 from transplant.spec.model import Block, Layer
@@ -34,8 +34,8 @@ class _Call:
 @dataclass
 class _Candidate:
     call: _Call
-    inputs: list[Value]
-    results: list[Value]
+    inputs: list[GraphValue]
+    results: list[GraphValue]
     wiring: Wiring
     literals: dict[tuple[int, str], Any]  # by layer and argument: what may become a parameter
 
@@ -87,7 +87,8 @@ class Folding:
             (index, key): layer.arguments.get(key, default)
             for index, (step, layer) in enumerate(zip(steps, wiring.layers, strict=True))
             for key, default in self.defaults(step).items()
-            if not any(leaves(step.arguments.get(key), Value)) and not any(leaves(step.arguments.get(key), Expression))
+            if not any(leaves(step.arguments.get(key), GraphValue))
+            and not any(leaves(step.arguments.get(key), Expression))
         }
         return _Candidate(call, inputs, results, wiring, literals)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from transplant._support.trees import as_list, map_leaves
-from transplant.ir import Expression, Graph, Node, Value, sizes
+from transplant.ir import Expression, Graph, GraphValue, Node, sizes
 from transplant.registry import takes_list
 from transplant.registry.values import Arguments
 from transplant.spec import calls
@@ -24,12 +24,12 @@ class BlockCall:
 
     type: str
     arguments: Arguments
-    inputs: list[Value]
-    outputs: list[Value]
+    inputs: list[GraphValue]
+    outputs: list[GraphValue]
     name: str
     keys: list[str]
 
-    def reads(self) -> Iterator[Value]:
+    def reads(self) -> Iterator[GraphValue]:
         return iter(self.inputs)
 
 
@@ -74,8 +74,8 @@ class Wiring:
         self,
         steps: list[Step],
         prefix: str,
-        inputs: dict[Value, str],
-        results: list[Value],
+        inputs: dict[GraphValue, str],
+        results: list[GraphValue],
         reserved: set[str],
         inner_steps: Mapping[Node, list[list[Step]]],
     ) -> None:
@@ -84,14 +84,14 @@ class Wiring:
         self.taken = {PREVIOUS, SKIPPED, *reserved, *inputs.values()}
         self.numbers: dict[str, int] = defaultdict(int)
         self.planned = {relative(step.name, prefix) for step in with_inner_steps(steps, inner_steps) if step.name}
-        self.read: set[Value] = set()
-        self.previous: Value | None = next(iter(inputs), None)
+        self.read: set[GraphValue] = set()
+        self.previous: GraphValue | None = next(iter(inputs), None)
         self.layers, self.outputs = self.wired(steps, results, may_return_last=bool(prefix))
 
     def wired(
-        self, steps: list[Step], results: list[Value], may_return_last: bool = False
+        self, steps: list[Step], results: list[GraphValue], may_return_last: bool = False
     ) -> tuple[list[Layer], list[str] | None]:
-        readers: dict[Value, set[Step]] = defaultdict(set)
+        readers: dict[GraphValue, set[Step]] = defaultdict(set)
         for step in steps:
             for value in step.reads():
                 readers[value].add(step)
@@ -121,7 +121,9 @@ class Wiring:
     def layer(self, step: Step, chained: bool) -> Layer:
         inputs, arguments = self.split_inputs(step)
         text = functools.partial(self.text, inputs[0] if inputs else None)
-        layer = Layer(escaped(step.type), arguments=map_leaves(arguments, (Value, Expression, np.ndarray, str), text))
+        layer = Layer(
+            escaped(step.type), arguments=map_leaves(arguments, (GraphValue, Expression, np.ndarray, str), text)
+        )
         if inputs != [self.previous] and (inputs or isinstance(step, BlockCall)):
             layer.inputs = [self.reference(value, isinstance(step, BlockCall)) for value in inputs]
         elif inputs and isinstance(step, Node) and not calls.needs_input(step.form, arguments):
@@ -144,7 +146,7 @@ class Wiring:
         layer.name = escaped(name) if name else None
         return layer
 
-    def split_inputs(self, step: Step) -> tuple[list[Value], Arguments]:
+    def split_inputs(self, step: Step) -> tuple[list[GraphValue], Arguments]:
         """The leading tensors, which go into `inputs`, and the other arguments."""
         if isinstance(step, BlockCall):
             return step.inputs, step.arguments
@@ -154,27 +156,27 @@ class Wiring:
             as_inputs = isinstance(rest.get(slot), list) == takes_list(
                 form.mapping.signature.parameters[slot].annotation
             )
-            if not given or not as_inputs or not all(isinstance(item, Value) for item in given):
+            if not given or not as_inputs or not all(isinstance(item, GraphValue) for item in given):
                 break
             inputs += given
             if isinstance(rest.pop(slot), list):
                 break
         return inputs, rest
 
-    def text(self, own: Value | None, thing: Value | Expression | np.ndarray | str) -> object:
+    def text(self, own: GraphValue | None, thing: GraphValue | Expression | np.ndarray | str) -> object:
         if isinstance(thing, Expression):
             return sizes.text_of(thing, self.reference, own)
         if isinstance(thing, np.ndarray):  # a few numbers are written with the digits that float32 needs
             return (
                 thing.astype(str).astype("float64") if thing.dtype == "float32" and thing.size < 100 else thing
             ).tolist()
-        return self.reference(thing) if isinstance(thing, Value) else escaped(thing)
+        return self.reference(thing) if isinstance(thing, GraphValue) else escaped(thing)
 
-    def reference(self, value: Value, prefer_previous: bool = False) -> str:
+    def reference(self, value: GraphValue, prefer_previous: bool = False) -> str:
         is_previous = value is self.previous and (prefer_previous or value not in self.names)
         return PREVIOUS if is_previous else escaped(self.names[value])
 
-    def name(self, value: Value, name: str) -> str:
+    def name(self, value: GraphValue, name: str) -> str:
         self.names[value] = name
         self.taken.add(name)
         return name

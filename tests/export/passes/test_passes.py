@@ -10,7 +10,7 @@ from torch import nn
 
 import transplant
 from transplant.export import pipelines
-from transplant.export.ir.graph import Value, constant
+from transplant.export.ir.graph import OpValue, constant
 from transplant.export.ir.passes import Pass
 
 
@@ -48,7 +48,7 @@ def test_a_pass_that_never_settles(result, monkeypatch):
     [
         (lambda node: constant([1], "int32"), r"'planted'.*gives int32\[1\] in place of float32"),
         (
-            lambda node: node.becomes("Sin", [Value("float32", node.output.shape)]),
+            lambda node: node.becomes("Sin", [OpValue("float32", node.output.shape)]),
             "planted.*nothing in its graph computes",
         ),
         (lambda node: 1 / 0, r"'planted'.*ZeroDivisionError"),

@@ -40,7 +40,7 @@ class OperatorCall:
         schema: FunctionSchema,
         args: Sequence[object],
         kwargs: Mapping[str, object],
-        result: ir.Value,
+        result: ir.GraphValue,
         used: set[int],
     ) -> None:
         self.qualified, self.name, self.result, self._used = name, name.split("::")[1], result, used
@@ -63,13 +63,13 @@ class OperatorCall:
         return index in self._used
 
 
-def spec_call(op: OperatorCall) -> tuple[str, Arguments] | ir.Value | None:
+def spec_call(op: OperatorCall) -> tuple[str, Arguments] | ir.GraphValue | None:
     """The spec's type and arguments, with defaults left out; or the tensor that the call merely returns."""
     entry = registry.operators().get(op.qualified)
     if entry is None:
         return None
     rewritten = (entry.name, _by_name(entry, op)) if isinstance(entry, Form) else entry(op, *op.positional)
-    if isinstance(rewritten, ir.Value) or not rewritten:
+    if isinstance(rewritten, ir.GraphValue) or not rewritten:
         return rewritten or None
     form = registry.find(rewritten[0])
     parameters, arguments = form.mapping.signature.parameters, {}
@@ -120,11 +120,11 @@ def _simplified(form: Form, name: str, given: object) -> object:
 def _check_kinds(name: str, given: object, annotation: object) -> None:
     if annotation is Any:
         return
-    if any(leaves(given, ir.Value)) and not admits(annotation, Value):
+    if any(leaves(given, ir.GraphValue)) and not admits(annotation, Value):
         raise UnsupportedError(f"its argument '{name}' is a tensor, where only a number is reproduced")
     if any(True for _ in leaves(given, sympy.Basic)) and not admits(annotation, Size):
         raise UnsupportedError(f"its argument '{name}' depends on a dynamic size; give that axis a number")
     if any(True for _ in leaves(given, complex)) or (isinstance(given, list) and not takes_list(annotation)):
         raise UnsupportedError(f"its argument '{name}' is of a kind that is not reproduced")
-    if choices(annotation) == [Value] and not isinstance(given, ir.Value):
+    if choices(annotation) == [Value] and not isinstance(given, ir.GraphValue):
         raise UnsupportedError(f"its argument '{name}' is a number, where only a tensor is reproduced")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 import sympy
 
 from transplant.errors import UnsupportedError
-from transplant.ir import Expression, Value, sizes
+from transplant.ir import Expression, GraphValue, sizes
 
 _OPERATIONS = {
     "Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%",
@@ -24,8 +24,8 @@ _OPERATIONS = {
 class SizeNames:
     def __init__(self) -> None:
         self.named: dict[sympy.Expr, sympy.Expr] = {}
-        self.seen: dict[sympy.Expr, tuple[Value, int]] = {}
-        self.items: dict[sympy.Basic, Value] = {}
+        self.seen: dict[sympy.Expr, tuple[GraphValue, int]] = {}
+        self.items: dict[sympy.Basic, GraphValue] = {}
         self.symbol_of = functools.cache(sizes.symbol_of)
 
     @contextlib.contextmanager
@@ -35,30 +35,30 @@ class SizeNames:
         yield
         self.named, self.seen, self.items = outer
 
-    def see(self, value: Value) -> None:
+    def see(self, value: GraphValue) -> None:
         self.seen |= {
             length: (value, axis) for axis, length in enumerate(value.shape) if isinstance(length, sympy.Basic)
         }
 
-    def see_item(self, number: sympy.Basic, value: Value) -> None:
+    def see_item(self, number: sympy.Basic, value: GraphValue) -> None:
         """A bool comes as the equation `symbol == 1`."""
         self.items[number] = value
         symbol = number.lhs if number.is_Relational else number
         self.named[symbol] = sizes.apply("item", self.symbol_of(value))
 
-    def scalar_of(self, number: object, wanted: Value) -> Value | None:
+    def scalar_of(self, number: object, wanted: GraphValue) -> GraphValue | None:
         """The tensor that a whole number or a bool was taken from, where it is just like the wanted one."""
         value = self.items.get(number)
         return value if value and not value.shape and value.dtype == wanted.dtype in ("bool", "int64") else None
 
-    def expression(self, size: sympy.Expr, own: Value | None) -> Expression:
+    def expression(self, size: sympy.Expr, own: GraphValue | None) -> Expression:
         """Prefers the sizes of the layer's own input: they keep a block closed and let a reshape keep its layout."""
-        return sizes.expression(self._local(size, own or Value()))
+        return sizes.expression(self._local(size, own or GraphValue()))
 
-    def _length(self, value: Value, axis: int) -> sympy.Expr:
+    def _length(self, value: GraphValue, axis: int) -> sympy.Expr:
         return sizes.apply("size", self.symbol_of(value), axis)
 
-    def _local(self, size: sympy.Expr, own: Value) -> sympy.Expr:
+    def _local(self, size: sympy.Expr, own: GraphValue) -> sympy.Expr:
         if size.is_Integer or size.is_Float or size.is_Rational:
             return size if size.is_Integer else sympy.Float(float(size))
         dynamic = [axis for axis, length in enumerate(own.shape) if isinstance(length, sympy.Basic)]

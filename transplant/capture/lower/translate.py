@@ -20,7 +20,7 @@ from transplant.capture.lower.operator_call import OperatorCall, spec_call
 from transplant.capture.lower.symbols import SizeNames
 from transplant.capture.trace import leaf_modules
 from transplant.errors import UnsupportedError
-from transplant.ir import Graph, Node, Scope, Value, body_of
+from transplant.ir import Graph, GraphValue, Node, Scope, body_of
 from transplant.reference import torch_forms
 from transplant.registry.control import IF, WHILE
 from transplant.registry.values import Arguments
@@ -50,14 +50,14 @@ class Translation:
     ) -> None:
         self.nodes: list[Node] = []
         self.unmapped: list[Unmapped] = []
-        self.inputs: list[Value] = []
-        self.stored: dict[Value, StoredKeys] = {}
+        self.inputs: list[GraphValue] = []
+        self.stored: dict[GraphValue, StoredKeys] = {}
         self.sizes = SizeNames()
         self.values: dict[Any, Any] = {}
         self.constants: dict[Any, Any] = {}  # None for one that is not computed yet
         signature = program.graph_signature
         placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
-        stored: dict[tuple[str, ...], Value] = {}
+        stored: dict[tuple[str, ...], GraphValue] = {}
         for given, node in zip(signature.input_specs, placeholders, strict=True):
             value, key = _described(node.meta.get("val")), str(given.target).removeprefix("model.")
             if given.kind.name == "USER_INPUT":
@@ -85,7 +85,7 @@ class Translation:
         for node in self.regions[self.region]:
             self.values[node] = result = self.add_node(node)
             is_cut = isinstance(result, list) and name_of(node) != regions.ENTER  # to the results that are read
-            for value in leaves(self.nodes[-1].outputs if is_cut and self.nodes else result, Value):
+            for value in leaves(self.nodes[-1].outputs if is_cut and self.nodes else result, GraphValue):
                 self.sizes.see(value)
 
     def argument(self, node: fx.Node) -> object:
@@ -110,7 +110,7 @@ class Translation:
             same := self.sizes.scalar_of(fx.map_arg(node.args[0], self.argument), result)
         ):
             return same
-        if not any(leaves(result, Value)):
+        if not any(leaves(result, GraphValue)):
             if name_of(node) in ("aten::item", "aten::_local_scalar_dense") and isinstance(result, sympy.Basic):
                 self.sizes.see_item(result, self.values[node.args[0]])
             return result
@@ -145,15 +145,15 @@ class Translation:
         if name == "transplant::dropout":
             name, schema, args = args[2], schema_of(torch.ops.aten.dropout.default), (*args[:2], False)
         call_or_tensor = spec_call(OperatorCall(name, schema, args, kwargs, as_list(result)[0], used))
-        if isinstance(call_or_tensor, Value):
+        if isinstance(call_or_tensor, GraphValue):
             return [call_or_tensor] if used else call_or_tensor
         if call_or_tensor:
             self.add(node, *call_or_tensor, outputs)
         return result if call_or_tensor else None
 
-    def add(self, node: fx.Node, type: str, arguments: Arguments, outputs: list[Value]) -> Node:
+    def add(self, node: fx.Node, type: str, arguments: Arguments, outputs: list[GraphValue]) -> Node:
         slots = registry.find(type).mapping.tensor_parameters
-        own = next(leaves(arguments.get(slots[0]), Value), None) if slots else None
+        own = next(leaves(arguments.get(slots[0]), GraphValue), None) if slots else None
         if (
             type == "reshape"
             and sum(isinstance(length, sympy.Basic) for length in arguments["shape"]) == 1
@@ -169,19 +169,19 @@ class Translation:
         )
         return self.nodes[-1]
 
-    def add_constant(self, node: fx.Node, value: Value, tensor: torch.Tensor) -> None:
+    def add_constant(self, node: fx.Node, value: GraphValue, tensor: torch.Tensor) -> None:
         reader = next(iter(node.users)) if node.op == "placeholder" else node
         if not tensor.numel():
             self.add(reader, "zeros", {"size": value.shape, "dtype": value.dtype}, [value])
         elif tensor.is_complex():
-            parts = [Value(torch_forms.dtype_name(tensor.real.dtype), value.shape) for _ in range(2)]
+            parts = [GraphValue(torch_forms.dtype_name(tensor.real.dtype), value.shape) for _ in range(2)]
             for part, numbers in zip(parts, (tensor.real, tensor.imag), strict=True):
                 self.add_constant(node, part, numbers)
             self.add(reader, "complex", {"real": parts[0], "imag": parts[1]}, [value])
         else:
             self.add(reader, "tensor", {"data": torch_forms.to_numpy(tensor), "dtype": value.dtype}, [value])
 
-    def add_control(self, node: fx.Node, results: list[Value]) -> None:
+    def add_control(self, node: fx.Node, results: list[GraphValue]) -> None:
         condition, starts, first, second, *_ = node.args
         arguments: Arguments = {"condition": self.values[condition]}
         if name_of(node) == regions.MERGE:
@@ -222,8 +222,8 @@ def _described(example: object) -> Any:
             return bool(expr)
         return int(expr) if expr.is_Integer else float(expr) if expr.is_number and not expr.is_Boolean else expr
 
-    def value(tensor: torch.Tensor) -> Value:
-        return Value(torch_forms.dtype_name(tensor.dtype), map_leaves(list(tensor.shape), SYMBOLIC, plain))
+    def value(tensor: torch.Tensor) -> GraphValue:
+        return GraphValue(torch_forms.dtype_name(tensor.dtype), map_leaves(list(tensor.shape), SYMBOLIC, plain))
 
     return map_leaves(map_leaves(example, SYMBOLIC, plain), torch.Tensor, value)
 

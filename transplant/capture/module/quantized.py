@@ -49,7 +49,7 @@ def float_twin(module: nn.Module) -> nn.Module:
     )
 
 
-def pt2e_stand_in(func: object, fake_quantize: FakeQuantize) -> Callable[..., Tensor] | None:
+def pt2e_override(func: object, fake_quantize: FakeQuantize) -> Callable[..., Tensor] | None:
     """For the operators of a model that went through `convert_pt2e`."""
 
     def quantize(x: Tensor, scale: float, zero: int, low: int, high: int, dtype: torch.dtype) -> Tensor:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from transplant._support.torch_private import base_of, is_left_aligned, statically_known_true
 from transplant._support.trees import leaves, per_axis
 from transplant.capture import locations
-from transplant.capture.module.quantized import pt2e_stand_in
+from transplant.capture.module.quantized import pt2e_override
 from transplant.capture.overrides.sizes import SIZE_STAND_INS
 from transplant.capture.overrides.strides import STRIDE_STAND_INS
 from transplant.capture.trace.constant_folding import fixed_value
@@ -31,7 +31,7 @@ class FunctionOverrides(TorchFunctionMode):
         is_pooling = getattr(func, "__name__", "")[:-2] in ("avg_pool", "max_pool")
         stand_in = functools.partial(_pool, func) if is_pooling else _STAND_INS.get(func, func)
         if str(getattr(func, "__module__", "")).endswith("quantized_decomposed"):
-            stand_in = pt2e_stand_in(func, _STAND_INS[torch.fake_quantize_per_tensor_affine]) or func
+            stand_in = pt2e_override(func, _STAND_INS[torch.fake_quantize_per_tensor_affine]) or func
         keywords = dict(kwargs or {})
         if stand_in is not func and "axis" in keywords and _takes_dim(stand_in):
             keywords["dim"] = keywords.pop("axis")  # PyTorch's own functions accept NumPy's name for it.

@@ -3,7 +3,7 @@
 import sympy
 
 from transplant._support.trees import leaves
-from transplant.ir import Expression, Graph, Node, Value, body_of
+from transplant.ir import Expression, Graph, GraphValue, Node, body_of
 from transplant.registry.control import IF
 
 # Cheap, and neither they nor their gradients fail or overflow on the side that is not chosen.
@@ -26,7 +26,7 @@ def prune(graph: Graph) -> None:
     graph.nodes = live[::-1]
 
 
-def _only(values: list[Value], kept: set[int]) -> list[Value]:
+def _only(values: list[GraphValue], kept: set[int]) -> list[GraphValue]:
     return [value for place, value in enumerate(values) if place in kept]
 
 

@@ -9,10 +9,10 @@ from transplant import registry
 from transplant._support.trees import leaves, map_leaves
 from transplant.capture.lower.translate import Translation
 from transplant.errors import UnsupportedError
-from transplant.ir import Expression, Node, Value, sizes
+from transplant.ir import Expression, GraphValue, Node, sizes
 from transplant.registry.values import Arguments
 
-Switch = Callable[[Value, Value], tuple[str, Arguments]]  # picks the other mode's value or the usual one
+Switch = Callable[[GraphValue, GraphValue], tuple[str, Arguments]]  # picks the other mode's value or the usual one
 
 
 def merge_training(plain: Translation, noisy: Translation) -> None:
@@ -21,7 +21,7 @@ def merge_training(plain: Translation, noisy: Translation) -> None:
 
 def merge_phase(plain: Translation, first: Translation, number: int) -> None:
     """The last input says which phase it is."""
-    test = Node(registry.find("eq"), {"input": plain.inputs[-1], "other": number}, [Value("bool")])
+    test = Node(registry.find("eq"), {"input": plain.inputs[-1], "other": number}, [GraphValue("bool")])
     _merge(
         plain,
         first,
@@ -54,25 +54,25 @@ def _merge(plain: Translation, noisy: Translation, first: list[Node], switch: Sw
 def _step(node: Node) -> str:
     """Equal for the same operation in the same place, on any tensors."""
 
-    def shown(thing: Value | Expression | np.ndarray) -> object:
+    def shown(thing: GraphValue | Expression | np.ndarray) -> object:
         if isinstance(thing, Expression):
             return sizes.text_of(thing, lambda value: "x")
         return thing.tobytes() if isinstance(thing, np.ndarray) else [thing.dtype, thing.shape]
 
-    given = map_leaves([node.arguments, node.outputs], (Value, Expression, np.ndarray), shown)
+    given = map_leaves([node.arguments, node.outputs], (GraphValue, Expression, np.ndarray), shown)
     return repr([node.type, [scope.path for scope in node.scopes], node.name, given])
 
 
 class _Merge:
-    def __init__(self, twins: dict[Value, Value], nodes: list[Node], switch: Switch) -> None:
+    def __init__(self, twins: dict[GraphValue, GraphValue], nodes: list[Node], switch: Switch) -> None:
         self.twins = twins  # what stands in the merged graph for each value of the other mode
         self.nodes, self.switch = nodes, switch
-        self.makers: dict[Value, Node] = {}  # of what only the other mode computes
-        self.switches: dict[tuple[Value, Value], Value] = {}
+        self.makers: dict[GraphValue, Node] = {}  # of what only the other mode computes
+        self.switches: dict[tuple[GraphValue, GraphValue], GraphValue] = {}
 
     def add_common(self, usual: Node, noisy: Node) -> None:
-        others = leaves(noisy.arguments, Value)
-        arguments = map_leaves(usual.arguments, Value, lambda value: self.chosen(value, next(others)))
+        others = leaves(noisy.arguments, GraphValue)
+        arguments = map_leaves(usual.arguments, GraphValue, lambda value: self.chosen(value, next(others)))
         self.nodes.append(Node(**{**vars(usual), "arguments": arguments}))
         self.twins.update(zip(noisy.outputs, usual.outputs, strict=True))
 
@@ -83,12 +83,14 @@ class _Merge:
             return sizes.expression(size.formula)
 
         for node in nodes:
-            node.arguments = map_leaves(map_leaves(node.arguments, Expression, rebound), Value, self.twins.__getitem__)
+            node.arguments = map_leaves(
+                map_leaves(node.arguments, Expression, rebound), GraphValue, self.twins.__getitem__
+            )
             self.twins.update({value: value for value in node.outputs})
             self.makers.update(dict.fromkeys(node.outputs, node))
             self.nodes.append(node)
 
-    def chosen(self, usual: Value, other: Value) -> Value:
+    def chosen(self, usual: GraphValue, other: GraphValue) -> GraphValue:
         noisy = self.twins[other]
         maker = self.makers.get(noisy)
         if noisy is usual or (maker and "Dropout" in maker.type and maker.arguments["input"] is usual):
@@ -96,7 +98,7 @@ class _Merge:
         if (noisy.dtype, noisy.shape) != (usual.dtype, usual.shape):
             raise UnsupportedError("its tensors then have other shapes")
         if (usual, noisy) not in self.switches:
-            self.switches[usual, noisy] = result = Value(usual.dtype, usual.shape)
+            self.switches[usual, noisy] = result = GraphValue(usual.dtype, usual.shape)
             beside, (type, arguments) = maker or self.nodes[-1], self.switch(noisy, usual)
             self.nodes.append(Node(registry.find(type), arguments, [result], beside.scopes, beside.where))
         return self.switches[usual, noisy]

@@ -11,14 +11,14 @@ from transplant._support.patches import warnings_ignored
 from transplant._support.trees import leaves
 from transplant.capture.lower.translate import StoredKeys
 from transplant.checkpoints.selection import is_counter
-from transplant.ir import Expression, Node, Scope, Value
+from transplant.ir import Expression, GraphValue, Node, Scope
 from transplant.reference import torch_forms
 from transplant.registry import Form, Shapes
 from transplant.registry.values import Arguments
 from transplant.spec.wiring import relative
 
 
-def lift(nodes: list[Node], stored: dict[Value, StoredKeys], model: nn.Module) -> None:
+def lift(nodes: list[Node], stored: dict[GraphValue, StoredKeys], model: nn.Module) -> None:
     under: dict[str, Shapes] = defaultdict(dict)
     state = model.state_dict()
     for key, tensor in state.items():
@@ -49,12 +49,12 @@ def _accepts(form: Form, arguments: Arguments) -> bool:
     return known.issuperset(arguments)
 
 
-def _lift_weighted(node: Node, stored: dict[Value, StoredKeys], under: dict[str, Shapes]) -> None:
+def _lift_weighted(node: Node, stored: dict[GraphValue, StoredKeys], under: dict[str, Shapes]) -> None:
     function = node.form
     names = [name.rstrip("?") for name in function.mapping.weights]
     weights = {name: node.arguments[name] for name in names if node.arguments.get(name) is not None}
     rest = {name: argument for name, argument in node.arguments.items() if name not in names}
-    form = _module_form(function, len(next(leaves(rest, Value)).shape))
+    form = _module_form(function, len(next(leaves(rest, GraphValue)).shape))
     if (
         not form
         or not weights
@@ -70,7 +70,7 @@ def _lift_weighted(node: Node, stored: dict[Value, StoredKeys], under: dict[str,
     learned = [name for name, weight in weights.items() if stored[weight].is_parameter]
     inside = [scope.path for scope in node.scopes[-1:]]
     for prefix in sorted(set.intersection(*homes), key=lambda home: (home not in inside, home)):
-        given = {name: argument for name, argument in rest.items() if not isinstance(argument, Value)}
+        given = {name: argument for name, argument in rest.items() if not isinstance(argument, GraphValue)}
         if (switches := _switches(form, under[prefix], given, weights, learned)) is not None:
             node.form, node.name = form, prefix
             node.arguments = _untold(form, under[prefix], {**rest, **switches})
@@ -79,7 +79,7 @@ def _lift_weighted(node: Node, stored: dict[Value, StoredKeys], under: dict[str,
 
 
 def _switches(
-    form: Form, shapes: Shapes, given: Arguments, weights: dict[str, Value], learned: list[str]
+    form: Form, shapes: Shapes, given: Arguments, weights: dict[str, GraphValue], learned: list[str]
 ) -> dict[str, bool] | None:
     """The flags with which PyTorch's class holds exactly these tensors, or None where it cannot."""
 
@@ -116,7 +116,7 @@ def _untold(form: Form, shapes: Shapes, arguments: Arguments) -> Arguments:
     return kept
 
 
-def _name_call(nodes: list[Node], scope: Scope, stored: dict[Value, StoredKeys]) -> None:
+def _name_call(nodes: list[Node], scope: Scope, stored: dict[GraphValue, StoredKeys]) -> None:
     """One call of a module without submodules: its main operation carries its name."""
     if any(node.name is not None for node in nodes):
         return
@@ -133,7 +133,7 @@ def _name_call(nodes: list[Node], scope: Scope, stored: dict[Value, StoredKeys])
         main.form = module
 
 
-def with_declarations(nodes: list[Node], outputs: list[Value], stored: dict[Value, StoredKeys]) -> list[Node]:
+def with_declarations(nodes: list[Node], outputs: list[GraphValue], stored: dict[GraphValue, StoredKeys]) -> list[Node]:
     """Adds a node for each bare parameter and buffer: before its first use, in the module that owns it."""
     ordered: list[Node] = []
     waiting = dict(stored)

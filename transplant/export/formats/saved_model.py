@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from transplant._support.tensorflow_private import SavedModel
 from transplant.export import pipelines
-from transplant.export.ir.graph import Graph, Value
+from transplant.export.ir.graph import InferenceGraph, OpValue
 from transplant.export.ir.replay import replay
 from transplant.export.ir.weights import DistinctArrays
 from transplant.export.options import RESET, Names, Signature
@@ -27,7 +27,7 @@ pipeline = pipelines.saved_model
 class _Weights:
     """Each is stored once, for all signatures."""
 
-    def __init__(self, graphs: Sequence[Graph]) -> None:
+    def __init__(self, graphs: Sequence[InferenceGraph]) -> None:
         self.distinct, self.variables = DistinctArrays(), dict[int, tf.Variable]()
         # With oneDNN on, an AVX2 CPU convolves hundreds of times more slowly where the kernel is a variable.
         kernels = [{node.inputs[1] for node in one.all_nodes() if node.op in ("Conv", "Depthwise")} for one in graphs]
@@ -36,7 +36,7 @@ class _Weights:
             self.kernels.clear()
         self.constant = functools.cache(lambda number: tf.function(lambda: tf.constant(self.distinct.arrays[number])))
 
-    def read(self, value: Value) -> tf.Tensor:
+    def read(self, value: OpValue) -> tf.Tensor:
         if value.array.size <= LARGEST_INLINE or self.kernels[number := self.distinct.add(value.array)] == 1:
             return tf.constant(value.array)
         if not self.kernels[number] and number not in self.variables:
@@ -81,7 +81,7 @@ def write(path: Path, *signatures: Signature) -> list[list[str]]:
     ]
 
 
-def _call(graph: Graph, weights: _Weights, state: list[tf.Variable]) -> Callable[..., object]:
+def _call(graph: InferenceGraph, weights: _Weights, state: list[tf.Variable]) -> Callable[..., object]:
     def call(*inputs: tf.Tensor) -> tf.Tensor | list[tf.Tensor]:
         results = replay(graph, [*inputs, *(variable.value() for variable in state)], weights.read)
         outputs = results[: len(results) - len(state)]

@@ -10,7 +10,7 @@ import numpy as np
 from transplant._support.stamps import stamp_binary
 from transplant.errors import UnsupportedError
 from transplant.export import pipelines
-from transplant.export.ir.graph import Graph
+from transplant.export.ir.graph import InferenceGraph
 from transplant.export.isolation import isolated, start_early
 from transplant.export.lite.builtin_ops import is_builtin
 from transplant.export.lite.optimize.tied_weights import store_ties_once
@@ -56,7 +56,7 @@ def write(path: Path, *signatures: Signature) -> list[list[str]]:
     ]
 
 
-def _of_builtins(signature: Signature) -> tuple[Graph, list[str]]:
+def _of_builtins(signature: Signature) -> tuple[InferenceGraph, list[str]]:
     options, lines = signature.options, list[str]()
     graph = pipelines.inference_graph(signature.model, options, pipeline(options))
     if not options.allow_flex or options.quantize in CALIBRATED:
@@ -87,14 +87,14 @@ def _of_builtins(signature: Signature) -> tuple[Graph, list[str]]:
     ]
 
 
-def _overflowing(graph: Graph, options: Options) -> list[str]:
+def _overflowing(graph: InferenceGraph, options: Options) -> list[str]:
     indices = tensor_indices(graph)
     layers = {indices[y]: node.layer for node in graph.nodes() for y in node.outputs if y.dtype == "float32"}
     largest = isolated(largest_numbers, content_of(graph), options.trials, list(layers))
     return list(dict.fromkeys(layer for index, layer in layers.items() if largest[index] > _LARGEST_HALF))
 
 
-def _release(graphs: Sequence[Graph], options: Options) -> str:
+def _release(graphs: Sequence[InferenceGraph], options: Options) -> str:
     needs = {first_release(node): node for graph in graphs for node in graph.all_nodes() if is_builtin(node)}
     causes = {release: f"{node.op} in '{node.layer}'" for release, node in needs.items()}
     causes[OLDEST_RELEASE] = "Every file"
@@ -108,7 +108,7 @@ def _release(graphs: Sequence[Graph], options: Options) -> str:
     return release
 
 
-def _refuse_flex(graph: Graph, options: Options) -> None:
+def _refuse_flex(graph: InferenceGraph, options: Options) -> None:
     layers: dict[str, dict[str, None]] = defaultdict(dict)
     for node in graph.all_nodes():
         if not is_builtin(node):

@@ -11,7 +11,7 @@ from transplant._support.keras_private import functional_of, inner_layers, is_ma
 from transplant._support.tensorflow_private import inner_operators
 from transplant._support.trees import as_list
 from transplant.export.ir import bodies, unpooling
-from transplant.export.ir.graph import Graph, Value, constant
+from transplant.export.ir.graph import InferenceGraph, OpValue, constant
 from transplant.export.ir.tracing import fused, stored, tensor_of, trace, tracer, value_of
 from transplant.export.options import Options
 from transplant.layers import Formula, If, MaxPool, MaxUnpool, While
@@ -23,7 +23,7 @@ from transplant.layers.kernels.table import dims
 DROPPED_ASSERTIONS = "a layer's run-time assertions (tf.Assert) are left out: this file accepts inputs that they refuse"
 
 
-def read_model(model: keras.Model, options: Options) -> Graph:
+def read_model(model: keras.Model, options: Options) -> InferenceGraph:
     def at_the_edge(dtype: str) -> str:
         return "int32" if options.int32 and dtype == "int64" else dtype
 
@@ -38,9 +38,9 @@ def read_model(model: keras.Model, options: Options) -> Graph:
 
     kept = [start.shape for start in options.state or ()]
     shapes = [*(options.static_shapes or [x.shape for x in model.inputs])[: len(model.inputs) - len(kept)], *kept]
-    inputs = [Value(at_the_edge(x.dtype), tuple(shape)) for x, shape in zip(model.inputs, shapes, strict=True)]
+    inputs = [OpValue(at_the_edge(x.dtype), tuple(shape)) for x, shape in zip(model.inputs, shapes, strict=True)]
     outputs = list(tf.nest.flatten(trace(call, inputs)))
-    return Graph(inputs, outputs, [DROPPED_ASSERTIONS] if _has_assertions() else [])
+    return InferenceGraph(inputs, outputs, [DROPPED_ASSERTIONS] if _has_assertions() else [])
 
 
 def _has_assertions() -> bool:
@@ -57,7 +57,7 @@ def _call(layer: keras.Layer, *args: tf.Tensor, **kwargs: object) -> tf.Tensor:
     is_plain = not is_masked(args[0]) and all(given is None or given is False for given in keras.tree.flatten(kwargs))
     is_known = lean and layer.weights and tf.is_tensor(args[0]) and value_of(args[0]).is_constant  # so it is folded
     if lean and is_plain and not is_known and (result := lean(layer, *args)):
-        return tf.nest.map_structure(tensor_of, result if isinstance(result, Value) or result[1:] else result[0])
+        return tf.nest.map_structure(tensor_of, result if isinstance(result, OpValue) or result[1:] else result[0])
     starts = [x for x in keras.tree.flatten(kwargs.get("initial_state")) if x is not None]
     if starts and starts[0].shape[0] is not None and args[0].shape[0] is None:  # a state inside the file is fixed
         args = (reshaped(args[0], [starts[0].shape[0], *dims(args[0])[1:]]), *args[1:])
@@ -74,7 +74,7 @@ def _call(layer: keras.Layer, *args: tf.Tensor, **kwargs: object) -> tf.Tensor:
     return keras.tree.map_structure(_folded, outputs)
 
 
-def _read_body(model: keras.Model, inputs: list[Value]) -> list[Value]:
+def _read_body(model: keras.Model, inputs: list[OpValue]) -> list[OpValue]:
     return list(tf.nest.flatten(trace(functools.partial(_call, model), inputs)))
 
 
@@ -86,12 +86,12 @@ def _folded(tensor: tf.Tensor) -> tf.Tensor:
     return tensor if is_masked(tensor) else tensor_of(value)
 
 
-def _weight(weight: keras.Variable | tf.Tensor) -> Value:
+def _weight(weight: keras.Variable | tf.Tensor) -> OpValue:
     """Without tracing its read. A kernel with a low-rank adapter is a tensor."""
     return stored(weight.handle) if isinstance(weight, keras.Variable) else value_of(weight)
 
 
-def _convolution(layer: keras.Layer, x: tf.Tensor) -> Value | None:
+def _convolution(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
     """Keras wraps a dilated convolution in SpaceToBatch, and compiles a grouped one with XLA."""
     if layer.data_format != "channels_last" or layer.padding == "causal":
         return None
@@ -107,7 +107,7 @@ def _convolution(layer: keras.Layer, x: tf.Tensor) -> Value | None:
     return trace(lambda y: layer.activation(tf.squeeze(y, [1]) if layer.rank == 1 else y), y)
 
 
-def _dense(layer: keras.Layer, x: tf.Tensor) -> Value | None:
+def _dense(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
     """Keras flattens the leading axes first, which takes shape arithmetic."""
     if layer.quantization_mode or x.dtype != tf.float32:
         return None
@@ -116,7 +116,7 @@ def _dense(layer: keras.Layer, x: tf.Tensor) -> Value | None:
     return trace(layer.activation, y)
 
 
-def _batch_norm(layer: keras.Layer, x: tf.Tensor) -> Value:
+def _batch_norm(layer: keras.Layer, x: tf.Tensor) -> OpValue:
     def read(weight: tf.Tensor) -> np.ndarray:
         return np.asarray(_weight(weight).array.astype("float64").reshape(-1, *[1] * (x.shape.rank - 1 - axis)))
 
@@ -126,7 +126,7 @@ def _batch_norm(layer: keras.Layer, x: tf.Tensor) -> Value:
     return trace(lambda x, a, b: x * a + b, x, constant(scale, x.dtype.name), constant(shift, x.dtype.name))
 
 
-def _layer_norm(layer: keras.Layer, x: tf.Tensor) -> Value | None:
+def _layer_norm(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
     if layer.rms_scaling:
         return None
     axes = sorted(axis % x.shape.rank for axis in layer.axis)
@@ -138,14 +138,14 @@ def _layer_norm(layer: keras.Layer, x: tf.Tensor) -> Value | None:
     return y
 
 
-def _prelu(layer: keras.Layer, x: tf.Tensor) -> Value:
+def _prelu(layer: keras.Layer, x: tf.Tensor) -> OpValue:
     slopes = _weight(layer.alpha)
     if x.dtype == tf.float32 and np.ptp(slopes.array) == 0:  # TensorFlow fuses this one into a convolution
         return trace(tf.nn.leaky_relu, x, float(slopes.array.flat[0]))
     return fused("Prelu", [value_of(x), slopes], tuple(x.shape))
 
 
-def _upsampling(layer: keras.Layer, x: tf.Tensor) -> Value | None:
+def _upsampling(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
     """Keras repeats the rows and then the columns, in six operators."""
     form = (layer.interpolation, tuple(layer.size), layer.data_format, x.dtype)
     if form != ("nearest", (2, 2), "channels_last", tf.float32) or not x.shape[1:].is_fully_defined():
@@ -153,20 +153,20 @@ def _upsampling(layer: keras.Layer, x: tf.Tensor) -> Value | None:
     return value_of(tf.raw_ops.ResizeNearestNeighbor(images=x, size=[2 * size for size in x.shape[1:3]]))
 
 
-def _softmax(layer: keras.Layer, x: tf.Tensor, mask: tf.Tensor | None = None) -> Value | None:
+def _softmax(layer: keras.Layer, x: tf.Tensor, mask: tf.Tensor | None = None) -> OpValue | None:
     """Along another axis than the last, TensorFlow's would transpose."""
     axis, *others = as_list(layer.axis)
     return None if others or mask is not None or axis is None else value_of(softmax(x, axis % x.shape.rank))
 
 
-def _global_average(layer: keras.Layer, x: tf.Tensor) -> Value | None:
+def _global_average(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
     """A layer that averages float32 in float64 does so only for accuracy, which the passes keep in their own way."""
     if x.dtype != tf.float32 or layer.compute_dtype != "float64" or layer.data_format != "channels_last":
         return None
     return value_of(in_double(tf.reduce_mean(x, list(range(1, x.shape.rank - 1)), layer.keepdims)))
 
 
-LEAN_FORMS: dict[type, Callable[..., Value | list[Value] | None]] = {
+LEAN_FORMS: dict[type, Callable[..., OpValue | list[OpValue] | None]] = {
     If: functools.partial(bodies.branch, _read_body),
     While: functools.partial(bodies.loop, _read_body),
     MaxPool: unpooling.noting_windows,

@@ -25,15 +25,15 @@ LINEAR = ("Conv", "Depthwise", "ConvTranspose", "Dense")
 
 
 @dataclass(eq=False, repr=False)
-class Value:
+class OpValue:
     dtype: str
     shape: Any  # a Shape, or None where even the rank is unknown
     array: Any = None  # set for a constant
-    node: "Node" = None  # type: ignore[assignment]  # what computes it; rules test `op` first, so None is not typed
+    node: "OpNode" = None  # type: ignore[assignment]  # what computes it; rules test `op` first, so None is not typed
     uses: int = 0  # a guide to whether a rewrite pays, never to whether it is right
     scales: Any = None  # of a quantized tensor: what one step stands for
     zero_point: int = 0
-    block_scales: "Value | None" = None  # of an int4 matrix, whose `array` holds two numbers a byte
+    block_scales: "OpValue | None" = None  # of an int4 matrix, whose `array` holds two numbers a byte
     stand_in: Any = None  # its tensor in the tracer, for shape inference
 
     @property
@@ -53,9 +53,9 @@ class Value:
         return self.shape is not None and None not in self.shape
 
 
-def constant(array: ArrayLike, dtype: str | None = None) -> Value:
+def constant(array: ArrayLike, dtype: str | None = None) -> OpValue:
     array = np.asarray(array, dtype)
-    return Value(array.dtype.name, array.shape, array)
+    return OpValue(array.dtype.name, array.shape, array)
 
 
 def memory_of(array: np.ndarray) -> Hashable:
@@ -64,7 +64,7 @@ def memory_of(array: np.ndarray) -> Hashable:
     return array.ctypes.data, layout, array.dtype
 
 
-def fixed_shape(value: Value) -> Value | None:
+def fixed_shape(value: OpValue) -> OpValue | None:
     """The constant that a Reshape to this value's shape takes, where one -1 can stand for all that is free."""
     if value.shape is None or value.shape.count(None) > 1 or 0 in value.shape:
         return None
@@ -72,45 +72,45 @@ def fixed_shape(value: Value) -> Value | None:
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class OpNode:
     op: str
-    inputs: list[Value]
+    inputs: list[OpValue]
     attrs: dict[str, Any]
-    outputs: list[Value]
+    outputs: list[OpValue]
     layer: str  # the Keras layer that it comes from
-    bodies: list["Graph"] = field(default_factory=list)
+    bodies: list["InferenceGraph"] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for value in self.outputs:
             value.node = self
 
     @property
-    def output(self) -> Value:
+    def output(self) -> OpValue:
         return self.outputs[0]
 
-    def copy(self, inputs: Sequence[Value] | None = None, **attrs: object) -> "Node":
+    def copy(self, inputs: Sequence[OpValue] | None = None, **attrs: object) -> "OpNode":
         """This node with other inputs or attributes, and outputs of the same shapes."""
-        outputs = [Value(value.dtype, value.shape) for value in self.outputs]
-        return Node(self.op, list(inputs or self.inputs), self.attrs | attrs, outputs, self.layer, self.bodies)
+        outputs = [OpValue(value.dtype, value.shape) for value in self.outputs]
+        return OpNode(self.op, list(inputs or self.inputs), self.attrs | attrs, outputs, self.layer, self.bodies)
 
-    def but(self, inputs: Sequence[Value] | None = None, **attrs: object) -> Value:
+    def but(self, inputs: Sequence[OpValue] | None = None, **attrs: object) -> OpValue:
         return self.copy(inputs, **attrs).output
 
-    def becomes(self, op: str, inputs: Sequence[Value], **attrs: object) -> Value:
+    def becomes(self, op: str, inputs: Sequence[OpValue], **attrs: object) -> OpValue:
         """The output of another operator that computes the same thing."""
-        return Node(op, list(inputs), attrs, [Value(self.output.dtype, self.output.shape)], self.layer).output
+        return OpNode(op, list(inputs), attrs, [OpValue(self.output.dtype, self.output.shape)], self.layer).output
 
 
 @dataclass(eq=False, repr=False)
-class Graph:
-    inputs: list[Value]
-    outputs: list[Value]
+class InferenceGraph:
+    inputs: list[OpValue]
+    outputs: list[OpValue]
     notes: list[str] = field(default_factory=list)  # for the report
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[OpNode]:
         """The nodes that the outputs need, each after its inputs. Graphs are too deep for recursion."""
-        ordered: dict[Node, None] = {}
-        entered: set[Node] = set()
+        ordered: dict[OpNode, None] = {}
+        entered: set[OpNode] = set()
         stack = [value.node for value in reversed(self.outputs) if value.node]
         while stack:
             waiting = [value.node for value in stack[-1].inputs if value.node and value.node not in ordered]
@@ -123,7 +123,7 @@ class Graph:
                 stack.extend(reversed(waiting))
         return list(ordered)
 
-    def all_nodes(self) -> Iterator[Node]:
+    def all_nodes(self) -> Iterator[OpNode]:
         """Those inside loops and branches too."""
         for node in self.nodes():
             yield node
@@ -142,6 +142,6 @@ class Graph:
             value.uses = weights[value.array.ctypes.data]  # also as its transpose
 
 
-def is_open(x: Value, *ops: str) -> bool:
+def is_open(x: OpValue, *ops: str) -> bool:
     """Whether x comes straight from one of these operators, without an activation, and nothing else reads it."""
     return x.op in ops and x.uses <= 1 and "activation" not in x.node.attrs

@@ -3,20 +3,20 @@
 import itertools
 from collections import defaultdict
 
-from transplant.export.ir.graph import Graph, Value
+from transplant.export.ir.graph import InferenceGraph, OpValue
 
 
-def to_text(graph: Graph) -> str:
+def to_text(graph: InferenceGraph) -> str:
     numbers = itertools.count()
-    names: dict[Value, str] = defaultdict(lambda: f"v{next(numbers)}")
+    names: dict[OpValue, str] = defaultdict(lambda: f"v{next(numbers)}")
 
-    def read(value: Value) -> str:
+    def read(value: OpValue) -> str:
         if not value.is_constant:
             return names[value]
         is_short = value.array.size <= (1 if value.array.dtype.kind == "f" else 8)
         return str(value.array.tolist()) if is_short else _type_of(value)
 
-    def typed(values: list[Value]) -> str:
+    def typed(values: list[OpValue]) -> str:
         return ", ".join(f"{names[value]}: {_type_of(value)}" for value in values)
 
     lines = [f"graph({typed(graph.inputs)}):"]
@@ -34,12 +34,12 @@ def _says_something(name: str, attr: object) -> bool:
     return bool(attr) and not name[0].isupper() and not name.endswith("type")
 
 
-def _type_of(value: Value) -> str:
+def _type_of(value: OpValue) -> str:
     sizes = ["..."] if value.shape is None else ["?" if size is None else str(size) for size in value.shape]
     return f"{value.dtype}[{', '.join(sizes)}]"
 
 
-def verify(graph: Graph) -> None:
+def verify(graph: InferenceGraph) -> None:
     nodes = graph.nodes()  # which refuses a cycle
     defined = {*graph.inputs, *(value for node in nodes for value in node.outputs)}
     for reader, values in [
@@ -55,7 +55,7 @@ def verify(graph: Graph) -> None:
         verify(body)
 
 
-def verify_replacement(replaced: dict[Value, Value]) -> None:
+def verify_replacement(replaced: dict[OpValue, OpValue]) -> None:
     for old, new in replaced.items():
         pairs = zip(old.shape or (), new.shape or (), strict=False)
         fits = None in (old.shape, new.shape) or (

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from transplant._support.stages import dump, is_debugging, stage
-from transplant.export.ir.graph import Graph, Node, Value
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.inspection import to_text, verify, verify_replacement
 from transplant.export.ir.tracing import refine, tracer
 
-Replacement: TypeAlias = Value | Sequence[Value] | None
-RewriteRule: TypeAlias = Callable[[Node], Replacement]
+Replacement: TypeAlias = OpValue | Sequence[OpValue] | None
+RewriteRule: TypeAlias = Callable[[OpNode], Replacement]
 _SPARE_ROUNDS = 50  # beyond one for each node, which a rule needs that moves something through the whole graph
 
 
@@ -29,7 +29,7 @@ class Pass:
 
     name: str
     example: str
-    on_graph: Callable[[Graph], None] | None = None
+    on_graph: Callable[[InferenceGraph], None] | None = None
     rules: list[tuple[tuple[str, ...], RewriteRule]] = field(default_factory=list)
 
     def on(self, *ops: str) -> Callable[[RewriteRule], RewriteRule]:
@@ -51,7 +51,7 @@ class Rewriting:
     def __init__(self, limit: float = math.inf) -> None:
         self.limit, self.log = limit, list[str]()
 
-    def run(self, graph: Graph, pipeline: Pipeline) -> None:
+    def run(self, graph: InferenceGraph, pipeline: Pipeline) -> None:
         for step in pipeline:
             names = ", ".join(each.name for each in step)
             with stage(f"running the passes {names}"):
@@ -64,7 +64,7 @@ class Rewriting:
                     verify(graph)
             dump(step[-1].name if len(step) == 1 else f"{step[0].name}..{step[-1].name}", lambda: to_text(graph))
 
-    def settle(self, graph: Graph, step: list[Pass]) -> None:
+    def settle(self, graph: InferenceGraph, step: list[Pass]) -> None:
         @functools.cache
         def rules_for(op: str) -> list[tuple[Pass, RewriteRule]]:
             return [(each, rule) for each in step for ops, rule in each.rules if not ops or op in ops]
@@ -72,7 +72,7 @@ class Rewriting:
         most_rounds = len(graph.nodes()) + _SPARE_ROUNDS
         for rounds in itertools.count():
             graph.count_uses()
-            replaced: dict[Value, Value] = {}
+            replaced: dict[OpValue, OpValue] = {}
             for node in graph.nodes():
                 node.inputs = [replaced.get(value, value) for value in node.inputs]
                 for body in node.bodies:
@@ -84,13 +84,13 @@ class Rewriting:
             if rounds == most_rounds:
                 raise RuntimeError(f"They still change the graph after {rounds} rounds, last by {self.log[-1]}.")
 
-    def rewritten(self, node: Node, rules: list[tuple[Pass, RewriteRule]]) -> dict[Value, Value]:
+    def rewritten(self, node: OpNode, rules: list[tuple[Pass, RewriteRule]]) -> dict[OpValue, OpValue]:
         tracer().layer = node.layer
         for owner, rule in rules:
             try:
                 if (result := rule(node)) is None:
                     continue
-                replaced = dict(zip(node.outputs, [result] if isinstance(result, Value) else result, strict=True))
+                replaced = dict(zip(node.outputs, [result] if isinstance(result, OpValue) else result, strict=True))
                 if is_debugging():
                     verify_replacement(replaced)
             except Exception:
@@ -104,5 +104,5 @@ class Rewriting:
         return {}
 
 
-def _described(owner: Pass, rule: RewriteRule, node: Node) -> str:
+def _described(owner: Pass, rule: RewriteRule, node: OpNode) -> str:
     return f"the pass '{owner.name}' (its rule {rule.__name__}, on {node.op} in '{node.layer}')"

@@ -7,19 +7,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from transplant.export.ir.graph import LINEAR, Graph, Node, Value, constant, memory_of
+from transplant.export.ir.graph import LINEAR, InferenceGraph, OpNode, OpValue, constant, memory_of
 from transplant.export.ir.tracing import call_op
 from transplant.layers.control import repeat_while, shielded
 from transplant.layers.kernels.elementwise import gelu_tanh, require
 from transplant.layers.kernels.table import dims
 
 
-def replay(graph: Graph, inputs: Sequence[tf.Tensor], read: Callable[[Value], tf.Tensor]) -> list[tf.Tensor]:
+def replay(graph: InferenceGraph, inputs: Sequence[tf.Tensor], read: Callable[[OpValue], tf.Tensor]) -> list[tf.Tensor]:
     """The graph's outputs for these input tensors. `read` makes the tensor of a constant."""
     tensors = dict(zip(graph.inputs, inputs, strict=True))
     weights: dict[Hashable, tf.Tensor] = {}
 
-    def tensor(value: Value) -> tf.Tensor:
+    def tensor(value: OpValue) -> tf.Tensor:
         if value not in tensors:
             key = memory_of(value.array), value.shape
             tensors[value] = weights[key] = weights[key] if key in weights else read(value)
@@ -40,7 +40,7 @@ def replay(graph: Graph, inputs: Sequence[tf.Tensor], read: Callable[[Value], tf
     return [tensor(value) for value in graph.outputs]
 
 
-def _build(node: Node, inputs: list[tf.Tensor], read: Callable[[Value], tf.Tensor]) -> list[tf.Tensor]:
+def _build(node: OpNode, inputs: list[tf.Tensor], read: Callable[[OpValue], tf.Tensor]) -> list[tf.Tensor]:
     if node.op == "If":
         then, otherwise = (lambda body=body: replay(body, shielded(inputs[1:]), read) for body in node.bodies)
         return list(tf.nest.flatten(tf.cond(inputs[0], then, otherwise)))
@@ -54,7 +54,9 @@ def _build(node: Node, inputs: list[tf.Tensor], read: Callable[[Value], tf.Tenso
     return call_op(node.attrs["activation"], results, {}) if "activation" in node.attrs else results
 
 
-def _loop(test: Graph, step: Graph, inputs: list[tf.Tensor], read: Callable[[Value], tf.Tensor]) -> list[tf.Tensor]:
+def _loop(
+    test: InferenceGraph, step: InferenceGraph, inputs: list[tf.Tensor], read: Callable[[OpValue], tf.Tensor]
+) -> list[tf.Tensor]:
     step.count_uses()
     tested = {*test.outputs, *(x for node in test.nodes() for x in node.inputs)}
     rows = {
@@ -63,14 +65,14 @@ def _loop(test: Graph, step: Graph, inputs: list[tf.Tensor], read: Callable[[Val
         if y.op == "ConcatV2" and len(y.node.inputs) == 3 and y.node.inputs[0] is x and y.node.inputs[2].array == 0
         and x.uses == y.uses == 1 and test.inputs[place] not in tested
     }  # fmt: skip
-    lean = Graph(step.inputs, [rows.get(place, y) for place, y in enumerate(step.outputs)])
+    lean = InferenceGraph(step.inputs, [rows.get(place, y) for place, y in enumerate(step.outputs)])
     shapes = [x.shape for x in step.inputs]
     return repeat_while(
         lambda xs: replay(test, xs, read)[0], lambda xs: replay(lean, shielded(xs), read), inputs, shapes, rows
     )
 
 
-def _linear(node: Node, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, *shape: tf.Tensor) -> tf.Tensor:
+def _linear(node: OpNode, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, *shape: tf.Tensor) -> tf.Tensor:
     attrs = dict(node.attrs)
     activation = attrs.pop("activation", None)
     # Only a product of two matrices is fused with its bias and activation.

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from transplant._support import tensorflow_private as private
-from transplant.export.ir.graph import Graph, Node, Shape, Value, constant
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, Shape, constant
 from transplant.layers.kernels.accumulation import ACCUMULATOR
 from transplant.layers.kernels.reduction import SHIFT
 from transplant.registry.values import Arguments
@@ -31,9 +31,9 @@ class OperatorTracer(private.FuncGraph):
         self.most_unrolled, self.most_axes = most_unrolled, most_axes  # steps of a loop; axes of a tensor
         self.layer = ""
         self.kept_assertions: set[tf.Operation] = set()
-        self.known: dict[Any, Value] = {}
-        self.windows: dict[Value, np.ndarray] = {}  # the places that a pooling's indices can name
-        self.arrays: dict[int, Value] = {}  # by the identity of a variable's handle, so that tied weights stay one
+        self.known: dict[Any, OpValue] = {}
+        self.windows: dict[OpValue, np.ndarray] = {}  # the places that a pooling's indices can name
+        self.arrays: dict[int, OpValue] = {}  # by the identity of a variable's handle, so that tied weights stay one
 
 
 def tracer() -> OperatorTracer:
@@ -42,13 +42,13 @@ def tracer() -> OperatorTracer:
     return graph
 
 
-def trace(function: Callable[..., object], *arguments: object) -> Value | Any:
+def trace(function: Callable[..., object], *arguments: object) -> OpValue | Any:
     """Calls a function of tensors on values, and returns its result as values."""
-    tensors = tf.nest.map_structure(lambda x: tensor_of(x) if isinstance(x, Value) else x, arguments)
+    tensors = tf.nest.map_structure(lambda x: tensor_of(x) if isinstance(x, OpValue) else x, arguments)
     return tf.nest.map_structure(value_of, function(*tensors))
 
 
-def tensor_of(value: Value) -> tf.Tensor:
+def tensor_of(value: OpValue) -> tf.Tensor:
     if value.stand_in is None or value.stand_in.graph is not tracer():
         if value.is_constant and value.array.size <= SMALL:
             value.stand_in = tf.constant(value.array, value.dtype)
@@ -58,15 +58,15 @@ def tensor_of(value: Value) -> tf.Tensor:
     return value.stand_in
 
 
-def value_of(tensor: tf.Tensor) -> Value:
+def value_of(tensor: tf.Tensor) -> OpValue:
     return _read([tf.convert_to_tensor(tensor)], tracer().known)[0]
 
 
-def fused(op: str, inputs: Sequence[Value], shape: Shape | None, **attrs: object) -> Value:
-    return Node(op, list(inputs), attrs, [Value(inputs[0].dtype, shape)], tracer().layer).output
+def fused(op: str, inputs: Sequence[OpValue], shape: Shape | None, **attrs: object) -> OpValue:
+    return OpNode(op, list(inputs), attrs, [OpValue(inputs[0].dtype, shape)], tracer().layer).output
 
 
-def activated(x: Value, activation: str | None) -> Value:
+def activated(x: OpValue, activation: str | None) -> OpValue:
     """Applies what was a node's fused activation, where it had one."""
     return trace(lambda y: call_op(activation, [y], {})[0], x) if activation else x
 
@@ -92,7 +92,7 @@ def _shape(tensor: tf.Tensor) -> Shape | None:
     return None if tensor.shape.rank is None else tuple(tensor.shape)
 
 
-def refine(value: Value, shape: Shape | None) -> None:
+def refine(value: OpValue, shape: Shape | None) -> None:
     if shape is None or value.is_static or value.shape == shape:
         return
     if value.shape is not None and len(value.shape) == len(shape):
@@ -103,7 +103,7 @@ def refine(value: Value, shape: Shape | None) -> None:
             value.stand_in.set_shape(shape)
 
 
-def _read(tensors: Sequence[tf.Tensor], known: dict[object, Value]) -> list[Value]:
+def _read(tensors: Sequence[tf.Tensor], known: dict[object, OpValue]) -> list[OpValue]:
     stack = list(tensors)
     while stack:
         if stack[-1].ref() in known:
@@ -125,14 +125,14 @@ def _read(tensors: Sequence[tf.Tensor], known: dict[object, Value]) -> list[Valu
     return [known[tensor.ref()] for tensor in tensors]
 
 
-def _required(x: Value, condition: Value, *data: Value) -> Value:
+def _required(x: OpValue, condition: OpValue, *data: OpValue) -> OpValue:
     if condition.is_constant and condition.array:
         return x
     texts = [value.array.item() for value in data if value.is_constant and value.dtype == "object" and not value.rank]
     return fused("Require", [x, condition], x.shape, message=b" ".join(texts).decode())
 
 
-def _read_op(op: tf.Operation, inputs: list[Value]) -> list[Value]:
+def _read_op(op: tf.Operation, inputs: list[OpValue]) -> list[OpValue]:
     if op.type in PASS_THROUGH:
         return inputs
     if op.type == "Const":
@@ -157,23 +157,23 @@ def _read_op(op: tf.Operation, inputs: list[Value]) -> list[Value]:
     outputs = op.outputs
     if op.graph is not tracer() or not all(x.shape.is_fully_defined() for x in outputs):
         outputs = call_op(op.type, [tensor_of(x) for x in inputs], attrs)  # folded inputs can reveal more of a shape
-    values = [Value(x.dtype.name, _shape(x), stand_in=x) for x in outputs]
+    values = [OpValue(x.dtype.name, _shape(x), stand_in=x) for x in outputs]
     tracer().known.update((value.stand_in.ref(), value) for value in values)
-    return Node(op.type, inputs, attrs, values, tracer().layer).outputs
+    return OpNode(op.type, inputs, attrs, values, tracer().layer).outputs
 
 
-def _captured(placeholder: tf.Tensor) -> Value:
+def _captured(placeholder: tf.Tensor) -> OpValue:
     return stored(next(outer for outer, inner in tracer().captures if inner is placeholder))
 
 
-def stored(outside: tf.Tensor) -> Value:
+def stored(outside: tf.Tensor) -> OpValue:
     """The constant for an eager tensor, or for a variable's handle."""
     if id(outside) not in tracer().arrays:
         tracer().arrays[id(outside)] = constant(private.numbers_of(outside))
     return tracer().arrays[id(outside)]
 
 
-def _evaluate(op: tf.Operation, inputs: list[Value], attrs: dict[str, object]) -> list[np.ndarray] | None:
+def _evaluate(op: tf.Operation, inputs: list[OpValue], attrs: dict[str, object]) -> list[np.ndarray] | None:
     """The outputs, where they are known before the model runs."""
     if op.type in ("Shape", "Size", "ZerosLike", "OnesLike") and inputs[0].is_static:
         shape, dtype = inputs[0].shape, op.outputs[0].dtype.name
@@ -201,30 +201,30 @@ def _evaluate(op: tf.Operation, inputs: list[Value], attrs: dict[str, object]) -
     return None if measured is not None and np.any(results[0] < 0) else results
 
 
-def _inline(function: private.FuncGraph, arguments: Sequence[Value]) -> list[Value]:
+def _inline(function: private.FuncGraph, arguments: Sequence[OpValue]) -> list[OpValue]:
     return _read(function.outputs, {x.ref(): value for x, value in zip(function.inputs, arguments, strict=True)})
 
 
-def _body(function: private.FuncGraph, outer: Sequence[Value], shapes: dict[int, Shape | None]) -> Graph:
+def _body(function: private.FuncGraph, outer: Sequence[OpValue], shapes: dict[int, Shape | None]) -> InferenceGraph:
     """The function as a graph of the arguments that `shapes` lists; the others are constants."""
-    inner = [Value(value.dtype, shapes[i]) if i in shapes else value for i, value in enumerate(outer)]
-    return Graph([inner[i] for i in shapes], _inline(function, inner))
+    inner = [OpValue(value.dtype, shapes[i]) if i in shapes else value for i, value in enumerate(outer)]
+    return InferenceGraph([inner[i] for i in shapes], _inline(function, inner))
 
 
-def _read_branches(op: tf.Operation, inputs: list[Value]) -> list[Value]:
+def _read_branches(op: tf.Operation, inputs: list[OpValue]) -> list[OpValue]:
     condition, *arguments = inputs
     branches = [private.function_of(op, name, op.inputs[1:]) for name in ("then_branch", "else_branch")]
     if condition.is_constant:
         return _inline(branches[0 if condition.array else 1], arguments)
     shapes = {i: value.shape for i, value in enumerate(arguments) if not value.is_constant}
     bodies = [_body(branch, arguments, shapes) for branch in branches]
-    outputs = [Value(x.dtype.name, _shape(x)) for x in op.outputs]
-    return Node("If", [condition, *(arguments[i] for i in shapes)], {}, outputs, tracer().layer, bodies).outputs
+    outputs = [OpValue(x.dtype.name, _shape(x)) for x in op.outputs]
+    return OpNode("If", [condition, *(arguments[i] for i in shapes)], {}, outputs, tracer().layer, bodies).outputs
 
 
 def unrolled(
-    state: list[Value], goes_on: Callable[[list[Value]], Value], step: Callable[[list[Value]], list[Value]]
-) -> list[Value] | None:
+    state: list[OpValue], goes_on: Callable[[list[OpValue]], OpValue], step: Callable[[list[OpValue]], list[OpValue]]
+) -> list[OpValue] | None:
     """A loop's last state, where its steps are few and their number is known."""
     for _ in range(tracer().most_unrolled):
         if not (answer := goes_on(state)).is_constant:
@@ -235,7 +235,7 @@ def unrolled(
     return None
 
 
-def _read_loop(op: tf.Operation, inputs: list[Value]) -> list[Value]:
+def _read_loop(op: tf.Operation, inputs: list[OpValue]) -> list[OpValue]:
     test, step = (private.function_of(op, name, op.outputs) for name in ("cond", "body"))
     if ends := unrolled(inputs, lambda state: _inline(test, state)[0], functools.partial(_inline, step)):
         return ends
@@ -249,6 +249,6 @@ def _read_loop(op: tf.Operation, inputs: list[Value]) -> list[Value]:
             shapes[i] = inputs[i].shape
     bodies = [_body(test, inputs, shapes), _body(step, inputs, shapes)]
     bodies[1].outputs = [bodies[1].outputs[i] for i in shapes]
-    outputs = {i: Value(inputs[i].dtype, shape) for i, shape in shapes.items()}
-    Node("While", [inputs[i] for i in shapes], {}, list(outputs.values()), tracer().layer, bodies)
+    outputs = {i: OpValue(inputs[i].dtype, shape) for i, shape in shapes.items()}
+    OpNode("While", [inputs[i] for i in shapes], {}, list(outputs.values()), tracer().layer, bodies)
     return [outputs.get(i, value) for i, value in enumerate(inputs)]

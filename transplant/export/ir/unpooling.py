@@ -6,7 +6,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Value, constant
+from transplant.export.ir.graph import OpValue, constant
 from transplant.export.ir.tracing import trace, tracer, value_of
 from transplant.layers import Formula, MaxPool, MaxUnpool
 from transplant.layers.kernels.pooling import pooling_slides, sliding_windows
@@ -16,7 +16,7 @@ from transplant.layers.kernels.spatial import precomputed
 _MAX_SOURCES = 9  # of one pixel
 
 
-def noting_windows(layer: MaxPool, inputs: tf.Tensor) -> list[Value] | None:
+def noting_windows(layer: MaxPool, inputs: tf.Tensor) -> list[OpValue] | None:
     (x,) = layer.unpack(inputs, ["x"])
     if not layer.return_indices or not x.shape[1:].is_fully_defined():
         return None
@@ -47,7 +47,7 @@ def _is_unpooling(layer: Formula) -> bool:
     return isinstance(ast.parse(layer.expression, mode="eval").body, ast.Call)
 
 
-def by_gathers(layer: MaxUnpool | Formula, inputs: list[tf.Tensor]) -> Value | None:
+def by_gathers(layer: MaxUnpool | Formula, inputs: list[tf.Tensor]) -> OpValue | None:
     """A formula is what a model gets whose output size was dynamic until it was saved."""
     if isinstance(layer, Formula) and not _is_unpooling(layer):
         return None

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
-from transplant.export.ir.graph import Node, Value, constant
+from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 
@@ -27,10 +27,10 @@ class Builtin:
     max_rank: int = 6  # XNNPACK fails on more, where it should leave the operator to the plain kernel
     indices: tuple[int, ...] = ()  # inputs that are axes, sizes or amounts, which every kernel takes as int32
     positions: tuple[int, ...] = ()  # other inputs that are not data
-    settings: Callable[[Node], Settings] | None = None
-    inputs: Callable[[Node], list[Value]] = lambda node: node.inputs
+    settings: Callable[[OpNode], Settings] | None = None
+    inputs: Callable[[OpNode], list[OpValue]] = lambda node: node.inputs
 
-    def data(self, node: Node) -> list[int]:
+    def data(self, node: OpNode) -> list[int]:
         others = {index % len(node.inputs) for index in (*self.indices, *self.positions)}
         return [index for index in range(len(node.inputs)) if index not in others]
 
@@ -39,17 +39,17 @@ def tensor_type(dtype: str) -> int:
     return int(getattr(schema.TensorType, dtype.upper()))
 
 
-def _from(table: str, **fields: str) -> Callable[[Node], Settings]:
+def _from(table: str, **fields: str) -> Callable[[OpNode], Settings]:
     """Settings whose fields are copies of these attributes."""
     return lambda node: (table, {field: node.attrs[attribute] for field, attribute in fields.items()})
 
 
-def _activation(node: Node) -> dict[str, int]:
+def _activation(node: OpNode) -> dict[str, int]:
     name = node.attrs.get("activation", "None").upper()
     return {"fusedActivationFunction": getattr(schema.ActivationFunctionType, name)}
 
 
-def _window(node: Node) -> Settings:
+def _window(node: OpNode) -> Settings:
     axes = "DHW"[-len(node.attrs["strides"]) :]
     fields = {"padding": getattr(schema.Padding, node.attrs["padding"]), **_activation(node)}
     fields |= {f"stride{axis}": step for axis, step in zip(axes, node.attrs["strides"], strict=True)}
@@ -61,13 +61,13 @@ def _window(node: Node) -> Settings:
     return f"Conv{len(axes)}D", fields
 
 
-def _pool(node: Node) -> Settings:
+def _pool(node: OpNode) -> Settings:
     values = (*node.attrs["ksize"][1:3], *node.attrs["strides"][1:3])
     fields = dict(zip(("filterHeight", "filterWidth", "strideH", "strideW"), values, strict=True))
     return "Pool2D", fields | {"padding": getattr(schema.Padding, node.attrs["padding"].decode())}
 
 
-def _linear_inputs(node: Node) -> list[Value]:
+def _linear_inputs(node: OpNode) -> list[OpValue]:
     x, kernel, bias, *shape = node.inputs
     if node.op == "Depthwise":
         kernel = trace(tf.reshape, kernel, [1, *kernel.shape[:2], -1])
@@ -77,7 +77,7 @@ def _linear_inputs(node: Node) -> list[Value]:
     return [*shape, kernel, x, bias] if shape else [x, kernel, bias]
 
 
-def _prelu_inputs(node: Node) -> list[Value]:
+def _prelu_inputs(node: OpNode) -> list[OpValue]:
     x, slope = node.inputs
     if slope.is_constant and x.shape[-1] is not None and slope.array.size in (1, slope.shape[-1]):
         slope = constant(np.broadcast_to(slope.array.reshape(-1), x.shape[-1:]))
@@ -263,18 +263,18 @@ IN_3D = {"Conv": "CONV_3D", "ConvTranspose": "CONV_3D_TRANSPOSE"}
 SELECTION = Pass("selection", "Conv(x, kernel, bias) -> CONV_2D(x, transposed kernel, bias)")
 
 
-def is_builtin(node: Node) -> bool:
+def is_builtin(node: OpNode) -> bool:
     """Selection renames a node after its builtin; TensorFlow has upper-case names of its own, such as FFT."""
     return "settings" in node.attrs
 
 
-def builtin_node(name: str, inputs: list[Value], like: Node, settings: Settings | None = None) -> Node:
-    outputs = [Value(value.dtype, value.shape) for value in like.outputs]
-    return Node(name, inputs, {"settings": settings}, outputs, like.layer, like.bodies)
+def builtin_node(name: str, inputs: list[OpValue], like: OpNode, settings: Settings | None = None) -> OpNode:
+    outputs = [OpValue(value.dtype, value.shape) for value in like.outputs]
+    return OpNode(name, inputs, {"settings": settings}, outputs, like.layer, like.bodies)
 
 
 @SELECTION.on(*BUILTINS)
-def select(node: Node) -> Replacement:
+def select(node: OpNode) -> Replacement:
     builtin = BUILTINS[node.op]
     data = [node.inputs[index] for index in builtin.data(node)]
     if is_builtin(node) or any(value.dtype not in builtin.dtypes for value in data):
@@ -290,5 +290,5 @@ def select(node: Node) -> Replacement:
 
 
 @SELECTION.on("If", "While")
-def select_control_flow(node: Node) -> Replacement:
+def select_control_flow(node: OpNode) -> Replacement:
     return builtin_node(node.op.upper(), node.inputs, node).outputs

@@ -6,9 +6,9 @@ Only what this writer can emit is listed.
 
 from collections.abc import Callable
 
-from transplant.export.ir.graph import Node
+from transplant.export.ir.graph import OpNode
 
-Need = Callable[[Node], bool]
+Need = Callable[[OpNode], bool]
 
 
 def _takes(*dtypes: str, position: int = 0) -> Need:
@@ -27,32 +27,32 @@ def _sets(*fields: str, default: int = 0) -> Need:
     return lambda node: any(node.attrs["settings"][1][field] != default for field in fields)
 
 
-def _broadcasts_in_5d(node: Node) -> bool:
+def _broadcasts_in_5d(node: OpNode) -> bool:
     x, y = node.inputs
     return node.output.rank > 4 and not (x.is_static and x.shape == y.shape)
 
 
-def _has_int8_weights(node: Node) -> bool:
+def _has_int8_weights(node: OpNode) -> bool:
     return node.inputs[1].dtype in ("int8", "int4") and node.output.dtype == "float32"
 
 
-def _has_many_scales(node: Node) -> bool:
+def _has_many_scales(node: OpNode) -> bool:
     return _has_int8_weights(node) and (node.inputs[1].scales is None or node.inputs[1].scales.size > 1)
 
 
-def _is_int16(node: Node) -> bool:
+def _is_int16(node: OpNode) -> bool:
     return node.output.dtype == "int16" and node.output.scales is not None
 
 
-def _is_int8(node: Node) -> bool:
+def _is_int8(node: OpNode) -> bool:
     return node.output.dtype == "int8"
 
 
-def _is_magnified(node: Node) -> bool:
+def _is_magnified(node: OpNode) -> bool:
     return _is_int8(node) and bool(node.inputs[0].scales * node.inputs[1].scales >= node.output.scales)
 
 
-def _has_groups(node: Node) -> bool:
+def _has_groups(node: OpNode) -> bool:
     return node.inputs[0].shape is None or node.inputs[0].shape[-1] != node.inputs[1].shape[-1]
 
 
@@ -134,13 +134,13 @@ WIDE_BROADCASTS_SINCE = "2.17.0"
 _BROADCASTING = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SELECT_V2")
 
 
-def _broadcasts_over_five_axes(node: Node) -> bool:
+def _broadcasts_over_five_axes(node: OpNode) -> bool:
     if node.op not in _BROADCASTING or node.output.rank < 5:
         return False
     return not all(x.is_static and x.shape == node.output.shape for x in node.inputs)
 
 
-def _is_dense_with_channel_scales(node: Node) -> bool:
+def _is_dense_with_channel_scales(node: OpNode) -> bool:
     return node.op == "FULLY_CONNECTED" and node.inputs[1].scales is not None and node.inputs[1].scales.size > 1
 
 
@@ -160,7 +160,7 @@ def release_of(text: str) -> tuple[int, ...]:
     return (*map(int, text.split(".")), 0)[:3]
 
 
-def first_release(node: Node) -> str:
+def first_release(node: OpNode) -> str:
     releases = [OLDEST_RELEASE, *(release for release, applies in _UNVERSIONED if applies(node))]
     for release, line in _RELEASES.items():
         for op, _, number in (entry.partition(":") for entry in line.split()):
@@ -169,5 +169,5 @@ def first_release(node: Node) -> str:
     return max(releases, key=release_of)
 
 
-def version(node: Node) -> int:
+def version(node: OpNode) -> int:
     return max((number for names, number, applies in _NEEDS if node.op in names.split() and applies(node)), default=1)

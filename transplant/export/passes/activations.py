@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Graph, Node, Value
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement, Rewriting
 from transplant.export.ir.tracing import OperatorTracer, trace
 from transplant.export.passes.simplify import SIMPLIFY
@@ -31,23 +31,23 @@ ACTIVATIONS = Pass("activations", "x * Relu6(x + 3) / 6 -> HardSwish(x)")
 
 
 @functools.cache
-def _templates() -> list[Value]:
+def _templates() -> list[OpValue]:
     with OperatorTracer().as_default():
-        graph = Graph([x := Value("float32", (None,))], [trace(spelling, x) for _, _, spelling in SPELLINGS])
+        graph = InferenceGraph([x := OpValue("float32", (None,))], [trace(spelling, x) for _, _, spelling in SPELLINGS])
         Rewriting().settle(graph, [SIMPLIFY])
     return graph.outputs
 
 
 @ACTIVATIONS.on("Mul", "RealDiv")
-def known_spelling(node: Node) -> Replacement:
+def known_spelling(node: OpNode) -> Replacement:
     for (op, attrs, _), template in zip(SPELLINGS, _templates(), strict=True):
-        arguments: set[Value] = set()
+        arguments: set[OpValue] = set()
         if node.output.dtype == "float32" and _matches(template, node.output, arguments) and len(arguments) == 1:
             return node.becomes(op, list(arguments), **attrs)
     return None
 
 
-def _matches(template: Value, value: Value, arguments: set[Value]) -> bool:
+def _matches(template: OpValue, value: OpValue, arguments: set[OpValue]) -> bool:
     if template.is_constant:
         return value.is_constant and np.array_equal(template.array, value.array)
     if template.node is None:

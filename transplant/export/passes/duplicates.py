@@ -3,15 +3,15 @@
 from collections.abc import Hashable
 
 from transplant._support import tensorflow_private as private
-from transplant.export.ir.graph import Graph, Node, Value
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.passes import Pass
 from transplant.export.ir.tracing import SMALL, refine
 
 
-def _merge(graph: Graph) -> None:
+def _merge(graph: InferenceGraph) -> None:
     """Inputs come before their readers, so one sweep merges whole chains."""
-    seen: dict[Hashable, list[Node]] = {}
-    replaced: dict[Value, Value] = {}
+    seen: dict[Hashable, list[OpNode]] = {}
+    replaced: dict[OpValue, OpValue] = {}
     for node in graph.nodes():
         node.inputs = [replaced.get(value, value) for value in node.inputs]
         for body in node.bodies:
@@ -29,7 +29,7 @@ def _merge(graph: Graph) -> None:
     graph.outputs = [replaced.get(value, value) for value in graph.outputs]
 
 
-def _can_be_shared(node: Node) -> bool:
+def _can_be_shared(node: OpNode) -> bool:
     definition = private.definition_of(node.op)  # None for a fused operator
     is_seeded_random = node.op.startswith("Stateless")
     if node.bodies or is_seeded_random or (definition and definition.is_stateful):
@@ -38,7 +38,7 @@ def _can_be_shared(node: Node) -> bool:
     return all(value.dtype != "variant" for value in node.outputs)
 
 
-def _identity(value: Value) -> Hashable:
+def _identity(value: OpValue) -> Hashable:
     """A small constant counts by its bytes, which tell 0.0 from -0.0. Hashing a weight would copy it."""
     if value.is_constant and value.array.size <= SMALL:
         return value.dtype, value.shape, value.array.tobytes()

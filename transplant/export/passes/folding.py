@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transplant.export.ir.graph import LINEAR, Node, Value, constant, is_open
+from transplant.export.ir.graph import LINEAR, OpNode, OpValue, constant, is_open
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.passes.simplify import RESHAPES
 
@@ -14,7 +14,7 @@ _SMALL_BYTES = 2**12
 MAX_POOLS = ("MaxPool", "MaxPool3D")
 
 
-def _per_channel(other: Value, x: Value) -> np.ndarray | None:
+def _per_channel(other: OpValue, x: OpValue) -> np.ndarray | None:
     """The constant as one finite number for each channel of x, or None where it is anything else."""
     if not other.is_constant or not x.rank or other.rank > x.rank or x.shape[-1] is None or x.dtype != "float32":
         return None
@@ -23,13 +23,13 @@ def _per_channel(other: Value, x: Value) -> np.ndarray | None:
     return np.broadcast_to(other.array.reshape(-1), x.shape[-1:]) if np.isfinite(other.array).all() else None
 
 
-def _is_tied(kernel: Value) -> bool:
+def _is_tied(kernel: OpValue) -> bool:
     """Folding into it would store it twice."""
     return kernel.uses > 1 and kernel.array.nbytes > _SMALL_BYTES
 
 
 @FOLDING.on("AddV2", "Mul")
-def scale_or_shift_after(node: Node) -> Replacement:
+def scale_or_shift_after(node: OpNode) -> Replacement:
     x, other = node.inputs
     if not is_open(x, *LINEAR) or (numbers := _per_channel(other, x)) is None:
         return None
@@ -43,7 +43,7 @@ def scale_or_shift_after(node: Node) -> Replacement:
 
 
 @FOLDING.on("Dense", "Conv")
-def scale_or_shift_before(node: Node) -> Replacement:
+def scale_or_shift_before(node: OpNode) -> Replacement:
     """Takes in the weights of a layer norm, which saves two passes over the activations."""
     x, kernel, bias = node.inputs
     if x.op not in ("AddV2", "Mul") or x.uses > 1:
@@ -60,18 +60,18 @@ def scale_or_shift_before(node: Node) -> Replacement:
     return node.but([source, kernel, constant(bias.array + (numbers @ kernel.array).reshape(-1, *bias.shape).sum(0))])
 
 
-def _reads_no_padding(node: Node) -> bool:
+def _reads_no_padding(node: OpNode) -> bool:
     return node.attrs["padding"] == "VALID" or set(node.inputs[1].shape[:-2]) == {1}
 
 
 @FOLDING.on("Relu", "Relu6")
-def activation_after(node: Node) -> Replacement:
+def activation_after(node: OpNode) -> Replacement:
     x = node.inputs[0]
     return x.node.but(activation=node.op) if is_open(x, *LINEAR) else None
 
 
 @FOLDING.on("AddV2", "Mul", "Relu", "Relu6")
-def before_the_crop(node: Node) -> Replacement:
+def before_the_crop(node: OpNode) -> Replacement:
     """A transposed convolution is cropped before its batch norm. Cropping last lets the norm fold."""
     x, *others = node.inputs
     if x.op not in ("StridedSlice", "Slice") or x.uses > 1 or not is_open(whole := x.node.inputs[0], *LINEAR):
@@ -82,11 +82,11 @@ def before_the_crop(node: Node) -> Replacement:
     steps = x.node.inputs[3].array if x.op == "StridedSlice" else 1
     if steps is None or np.any(steps < 0) or any(_per_channel(other, whole) is None for other in others):
         return None
-    moved = Node(node.op, [whole, *others], node.attrs, [Value(whole.dtype, whole.shape)], node.layer).output
+    moved = OpNode(node.op, [whole, *others], node.attrs, [OpValue(whole.dtype, whole.shape)], node.layer).output
     return x.node.but([moved, *x.node.inputs[1:]])
 
 
-def _is_same_padding(pad: Node, spans: Sequence[int], strides: Sequence[int]) -> bool:
+def _is_same_padding(pad: OpNode, spans: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether padding="same" would add exactly these amounts, at every size that the input can have."""
     x, amounts = pad.inputs[:2]
     if not amounts.is_constant or x.shape is None or amounts.array[[0, -1]].any():
@@ -100,7 +100,7 @@ def _is_same_padding(pad: Node, spans: Sequence[int], strides: Sequence[int]) ->
 
 
 @FOLDING.on("Conv", "Depthwise")
-def padding_before_convolution(node: Node) -> Replacement:
+def padding_before_convolution(node: OpNode) -> Replacement:
     x, kernel, bias = node.inputs
     if x.op != "Pad" or node.attrs["padding"] != "VALID":
         return None
@@ -110,7 +110,7 @@ def padding_before_convolution(node: Node) -> Replacement:
     return None
 
 
-def _is_not_negative(x: Value) -> bool:
+def _is_not_negative(x: OpValue) -> bool:
     """Whether every element was picked from the output of a ReLU."""
     waiting, seen = [x], {x}
     while waiting:
@@ -125,11 +125,11 @@ def _is_not_negative(x: Value) -> bool:
 
 
 class Pooled(NamedTuple):
-    source: Value
-    result: Value
+    source: OpValue
+    result: OpValue
 
 
-def pooled_at_full_scale(doubling: Node) -> Pooled | None:
+def pooled_at_full_scale(doubling: OpNode) -> Pooled | None:
     """Where a max pooling is of halves and is then doubled, which keeps -inf: the same pooling without either."""
     x, other = doubling.inputs
     if x is not other or "activation" in doubling.attrs:
@@ -150,13 +150,13 @@ def pooled_at_full_scale(doubling: Node) -> Pooled | None:
 
 
 @FOLDING.on("AddV2")
-def no_halving_after_relu(node: Node) -> Replacement:
+def no_halving_after_relu(node: OpNode) -> Replacement:
     found = pooled_at_full_scale(node)
     return found.result if found and _is_not_negative(found.source) else None
 
 
 @FOLDING.on("MaxPool")
-def padding_before_max_pool(node: Node) -> Replacement:
+def padding_before_max_pool(node: OpNode) -> Replacement:
     x = node.inputs[0]
     if x.op not in ("Pad", "PadV2") or node.attrs["padding"] != b"VALID" or node.attrs["data_format"] != b"NHWC":
         return None

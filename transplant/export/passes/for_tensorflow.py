@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, constant, is_open
+from transplant.export.ir.graph import OpNode, constant, is_open
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import fused, trace
 from transplant.layers.kernels.accumulation import MAX_PLAIN_SUM
@@ -16,7 +16,7 @@ _PACKED_SIZES = range(2**14, 2**22)  # of a kernel: a smaller one gains nothing,
 
 
 @FOR_TENSORFLOW.on("Mean")
-def mean_by_pooling(node: Node) -> Replacement:
+def mean_by_pooling(node: OpNode) -> Replacement:
     x, axes = node.inputs
     if x.rank != 4 or x.dtype != "float32" or not axes.is_constant or not all(x.shape[1:]):
         return None
@@ -27,7 +27,7 @@ def mean_by_pooling(node: Node) -> Replacement:
 
 
 @FOR_TENSORFLOW.on("Conv", "Depthwise", "Dense")
-def factors_into_the_weights(node: Node) -> Replacement:
+def factors_into_the_weights(node: OpNode) -> Replacement:
     """Where an activation is not fused, each constant factor is a pass of its own, unless a neighbour takes it in."""
     x, kernel, bias = node.inputs
     if x.uses > 1 or not kernel.is_constant:
@@ -42,7 +42,7 @@ def factors_into_the_weights(node: Node) -> Replacement:
 
 
 @PRODUCTS_BY_CONVOLUTION.on("Dense")
-def product_by_convolution(node: Node) -> Replacement:
+def product_by_convolution(node: OpNode) -> Replacement:
     """oneDNN packs a convolution's weights once, and a product's on every call."""
     x, kernel, bias = node.inputs
     if x.rank not in (3, 4) or x.dtype != "float32" or not (kernel.is_constant and bias.is_constant):

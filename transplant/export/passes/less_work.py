@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value, constant
+from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import activated, fused, trace
 from transplant.layers.kernels.table import dim
@@ -12,7 +12,7 @@ LESS_WORK = Pass("less-work", "Dense(x)[:, 0] -> Dense(x[:, 0])")
 FEWEST_CHANNELS = 16  # with fewer, moving the pixels costs more than the multiplications that it spares
 
 
-def _is_doubled(x: Value) -> bool:
+def _is_doubled(x: OpValue) -> bool:
     """Whether each pixel of a smaller image became a 2x2 block, for this reader alone."""
     if x.op != "ResizeNearestNeighbor" or x.uses > 1 or x.node.attrs["align_corners"] or x.dtype != "float32":
         return False
@@ -21,7 +21,7 @@ def _is_doubled(x: Value) -> bool:
 
 
 @LESS_WORK.on("Conv")
-def convolution_of_doubled_pixels(node: Node) -> Replacement:
+def convolution_of_doubled_pixels(node: OpNode) -> Replacement:
     """As in a U-Net. A 3x3 window sees only 2x2 different pixels: a transposed convolution does 4/9 of the work."""
     x, kernel, bias = node.inputs
     window = {"strides": (1, 1), "dilations": (1, 1), "padding": "SAME"}
@@ -47,7 +47,7 @@ def convolution_of_doubled_pixels(node: Node) -> Replacement:
     return activated(trace(tf.add, doubled, rest), node.attrs.get("activation"))
 
 
-def _is_row_by_row(node: Node) -> bool:
+def _is_row_by_row(node: OpNode) -> bool:
     """Whether each vector along the last axis is computed from the inputs' vectors at the same place."""
     if node.op == "Normalize":
         return bool(node.attrs["axes"] == [node.output.rank - 1])
@@ -60,7 +60,7 @@ def _is_row_by_row(node: Node) -> bool:
 
 
 @LESS_WORK.on("StridedSlice")
-def pick_the_token_first(node: Node) -> Replacement:
+def pick_the_token_first(node: OpNode) -> Replacement:
     """A classifier reads `x[:, 0]`, so a transformer's last layers need not compute the other tokens."""
     x, *bounds = node.inputs
     if x.rank != 3 or x.node is None or x.uses > 1 or not _is_row_by_row(x.node):
@@ -75,4 +75,4 @@ def pick_the_token_first(node: Node) -> Replacement:
         for operand in x.node.inputs
     ]
     attrs = x.node.attrs | ({"axes": [1]} if x.op == "Normalize" else {})
-    return Node(x.node.op, inputs, attrs, [Value(x.dtype, node.output.shape)], x.node.layer).output
+    return OpNode(x.node.op, inputs, attrs, [OpValue(x.dtype, node.output.shape)], x.node.layer).output

@@ -3,29 +3,29 @@
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value, constant
+from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import fused, tensor_of, trace, value_of
 
 LINEAR_FORMS = Pass("linear-forms", "MatMul(x, weights) -> Dense(x, weights, zeros)")
 
 
-def _no_bias(node: Node) -> Value:
+def _no_bias(node: OpNode) -> OpValue:
     return constant(np.zeros(node.output.shape[-1], node.output.dtype))
 
 
-def _is_plain(node: Node) -> bool:
+def _is_plain(node: OpNode) -> bool:
     channels_last = node.attrs["data_format"].endswith(b"C")
     return channels_last and node.inputs[1].is_static and node.output.rank > 0 and node.output.shape[-1] is not None
 
 
-def _window(node: Node) -> dict[str, object]:
+def _window(node: OpNode) -> dict[str, object]:
     window: dict[str, object] = {name: tuple(node.attrs[name][1:-1]) for name in ("strides", "dilations")}
     return window | {"padding": node.attrs["padding"].decode()}
 
 
 @LINEAR_FORMS.on("Conv2D", "Conv3D", "DepthwiseConv2dNative")
-def convolution(node: Node) -> Replacement:
+def convolution(node: OpNode) -> Replacement:
     if not _is_plain(node):
         return None
     (x, kernel), window = node.inputs, _window(node)
@@ -37,7 +37,7 @@ def convolution(node: Node) -> Replacement:
 
 
 @LINEAR_FORMS.on("Conv2DBackpropInput", "Conv3DBackpropInputV2")
-def transposed_convolution(node: Node) -> Replacement:
+def transposed_convolution(node: OpNode) -> Replacement:
     if not _is_plain(node) or node.attrs["padding"] == b"EXPLICIT":
         return None
     shape, kernel, x = node.inputs
@@ -45,7 +45,7 @@ def transposed_convolution(node: Node) -> Replacement:
 
 
 @LINEAR_FORMS.on("MatMul", "BatchMatMulV2", "BatchMatMulV3")
-def product_with_weights(node: Node) -> Replacement:
+def product_with_weights(node: OpNode) -> Replacement:
     x, kernel = node.inputs
     if not kernel.is_constant or kernel.rank != 2 or kernel.dtype != "float32" or x.shape is None:
         return None
@@ -57,7 +57,7 @@ def product_with_weights(node: Node) -> Replacement:
 
 
 @LINEAR_FORMS.on("Conv")
-def one_channel_a_group_is_depthwise(node: Node) -> Replacement:
+def one_channel_a_group_is_depthwise(node: OpNode) -> Replacement:
     x, kernel, bias = node.inputs
     if x.rank != 4 or kernel.shape[2] != 1 or x.shape[-1] in (1, None):
         return None
@@ -66,7 +66,7 @@ def one_channel_a_group_is_depthwise(node: Node) -> Replacement:
 
 
 @LINEAR_FORMS.on("BatchToSpaceND")
-def dilation_by_space_to_batch(node: Node) -> Replacement:
+def dilation_by_space_to_batch(node: OpNode) -> Replacement:
     """`tf.nn.convolution` dilates by moving pixels into the batch and back."""
     y, block, crops = node.inputs
     is_1d = y.op == "Squeeze" and y.node.attrs["squeeze_dims"] in ([1], [-3])
@@ -103,7 +103,7 @@ def dilation_by_space_to_batch(node: Node) -> Replacement:
 
 
 @LINEAR_FORMS.on("Conv", "ConvTranspose")
-def dilated_kernel(node: Node) -> Replacement:
+def dilated_kernel(node: OpNode) -> Replacement:
     """No CPU kernel dilates a 3-D or a transposed convolution, so the gaps are written into the weights."""
     x, kernel, *rest = node.inputs
     dilations = node.attrs["dilations"]
@@ -116,7 +116,7 @@ def dilated_kernel(node: Node) -> Replacement:
 
 
 @LINEAR_FORMS.on("Conv")
-def groups_in_3d(node: Node) -> Replacement:
+def groups_in_3d(node: OpNode) -> Replacement:
     """Nor does any take groups in 3-D."""
     x, kernel, _ = node.inputs
     if x.rank != 5 or x.shape[-1] in (kernel.shape[-2], None):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value, constant
+from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.replay import normalize
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
@@ -26,7 +26,7 @@ BLOCK = 256
 CENTRING_BLOCK = 64  # a norm divides the error of its mean by the deviation, which may be small
 
 
-def without_accumulator(cast: Node, *ops: str) -> Replacement:
+def without_accumulator(cast: OpNode, *ops: str) -> Replacement:
     """One of these operators in float32, where `layers/kernels/accumulation.py` ran it in float64."""
     wide = cast.inputs[0]
     if wide.op not in ops or not any(map(_is_widened, wide.node.inputs)):
@@ -35,22 +35,22 @@ def without_accumulator(cast: Node, *ops: str) -> Replacement:
     return cast.becomes(wide.node.op, list(map(_narrowed, wide.node.inputs)), **attrs | {"T": tf.float32})
 
 
-def _is_widened(x: Value) -> bool:
+def _is_widened(x: OpValue) -> bool:
     return x.op == "Cast" and x.node.attrs.get("role") == ACCUMULATOR
 
 
-def _narrowed(x: Value) -> Value:
+def _narrowed(x: OpValue) -> OpValue:
     if _is_widened(x):
         return x.node.inputs[0]
     return trace(tf.cast, x, tf.float32) if x.dtype == "float64" else x
 
 
 @NARROW_SUMS.on("Cast")
-def sum_in_float32(node: Node) -> Replacement:
+def sum_in_float32(node: OpNode) -> Replacement:
     return without_accumulator(node, "Sum", "Mean", "MatMul", "BatchMatMulV2")
 
 
-def _is_long(x: Value, axes: Sequence[int], max_last_axes: float) -> bool:
+def _is_long(x: OpValue, axes: Sequence[int], max_last_axes: float) -> bool:
     if x.dtype != "float32" or not x.rank or 0 in x.shape:
         return False
     lengths = [x.shape[axis] for axis in axes]
@@ -59,7 +59,7 @@ def _is_long(x: Value, axes: Sequence[int], max_last_axes: float) -> bool:
     return count > (max_last_axes if are_last else MAX_PLAIN_SUM)
 
 
-def _long_axes(node: Node, max_last_axes: float) -> list[int] | None:
+def _long_axes(node: OpNode, max_last_axes: float) -> list[int] | None:
     """The axes of a Sum or a Mean, if it is long and is not itself a stage."""
     x, given = node.inputs
     if not given.is_constant or not x.rank or "is_stage" in node.attrs:
@@ -103,7 +103,7 @@ def _in_blocks(op: str, x: tf.Tensor, axis: int, block: int) -> tf.Tensor:
     return y * (tf.cast(padded, tf.float32) / tf.cast(length, tf.float32)) if is_padded and op == "Mean" else y
 
 
-def _in_stages(node: Node, axes: Sequence[int], block: int) -> Value:
+def _in_stages(node: OpNode, axes: Sequence[int], block: int) -> OpValue:
     shape = node.inputs[0].shape
     dynamic = [axis for axis in axes if shape[axis] is None]
     # The sides of a channels-last image are each short enough, and XNNPACK would not take their dynamic blocks.
@@ -126,12 +126,12 @@ def centring(max_last_axes: float = MAX_LAST_AXES) -> Pass:
     rules = Pass("centring", "x - Mean(x) -> c - Mean(c), c = x - Mean(x)")
 
     @rules.on("Normalize")
-    def long_norm_spelled_out(node: Node) -> Replacement:
+    def long_norm_spelled_out(node: OpNode) -> Replacement:
         x, axes = node.inputs[0], node.attrs["axes"]
         return trace(lambda x: normalize(x, **node.attrs), x) if _is_long(x, axes, max_last_axes) else None
 
     @rules.on("Sub")
-    def difference_from_a_long_mean(node: Node) -> Replacement:
+    def difference_from_a_long_mean(node: OpNode) -> Replacement:
         """Fixed lengths get smaller blocks. Otherwise the mean of the difference, which is the error, is subtracted."""
         x, mean = node.inputs
         if mean.op != "Mean" or mean.node.inputs[0] is not x or not mean.node.attrs["keep_dims"]:
@@ -151,14 +151,14 @@ def long_sums(max_last_axes: float = MAX_LAST_AXES) -> Pass:
     rules = Pass("long-sums", "Mean(x[1, 60000, 8], 1) -> Mean(Mean(x[1, 240, 250, 8], 2), 1)")
 
     @rules.on("Sum", "Mean")
-    def sum_in_stages(node: Node) -> Replacement:
+    def sum_in_stages(node: OpNode) -> Replacement:
         axes = _long_axes(node, max_last_axes)
         return _in_stages(node, axes, BLOCK) if axes else None
 
     return rules
 
 
-def _holds_attention_weights(x: Value, depth: int = 6) -> bool:
+def _holds_attention_weights(x: OpValue, depth: int = 6) -> bool:
     if x.op == "Softmax":
         return True
     is_passed_on = x.op in ("Reshape", "Transpose", "Squeeze", "ExpandDims", "BroadcastTo", "SelectV2", "Mul", "Cast")
@@ -166,7 +166,7 @@ def _holds_attention_weights(x: Value, depth: int = 6) -> bool:
 
 
 @LONG_PRODUCTS.on("MatMul", "BatchMatMulV2")
-def product_in_blocks(node: Node) -> Replacement:
+def product_in_blocks(node: OpNode) -> Replacement:
     """A product that sums over all pixels or samples, as a Gram matrix does.
 
     XNNPACK and oneDNN add those one after the other. Attention is left as it is: blocks would copy a language

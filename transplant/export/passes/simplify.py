@@ -5,7 +5,7 @@ from typing import cast
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value, constant, fixed_shape
+from transplant.export.ir.graph import OpNode, OpValue, constant, fixed_shape
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import call_op, trace
 from transplant.layers.kernels.table import dims
@@ -15,7 +15,7 @@ RESHAPES = ("Reshape", "Squeeze", "ExpandDims")
 
 
 @SIMPLIFY.on("Add", "BiasAdd")
-def one_addition(node: Node) -> Replacement:
+def one_addition(node: OpNode) -> Replacement:
     """Keras also spells a sum as a BiasAdd where its second operand varies only along axis 1."""
     x, other = node.inputs
     if node.attrs.get("data_format") == b"NCHW":
@@ -26,7 +26,7 @@ def one_addition(node: Node) -> Replacement:
 
 
 @SIMPLIFY.on("Sub")
-def subtracted_constant(node: Node) -> Replacement:
+def subtracted_constant(node: OpNode) -> Replacement:
     x, other = node.inputs
     if other.is_constant and other.dtype == "float32":
         return node.becomes("AddV2", [x, constant(-other.array)])
@@ -34,13 +34,13 @@ def subtracted_constant(node: Node) -> Replacement:
 
 
 @SIMPLIFY.on("AddV2", "Mul", "Maximum", "Minimum")
-def constant_comes_second(node: Node) -> Replacement:
+def constant_comes_second(node: OpNode) -> Replacement:
     first, second = node.inputs
     return node.but([second, first]) if first.is_constant and not second.is_constant else None
 
 
 @SIMPLIFY.on("AddV2", "Mul", "RealDiv", "Pow")
-def neutral_constant(node: Node) -> Replacement:
+def neutral_constant(node: OpNode) -> Replacement:
     x, other = node.inputs
     if not other.is_constant or x.shape is None or x.shape != node.output.shape:
         return None
@@ -48,12 +48,12 @@ def neutral_constant(node: Node) -> Replacement:
 
 
 @SIMPLIFY.on("Cast")
-def cast_to_itself(node: Node) -> Replacement:
+def cast_to_itself(node: OpNode) -> Replacement:
     return node.inputs[0] if node.inputs[0].dtype == node.output.dtype else None
 
 
 @SIMPLIFY.on("MatMul", "BatchMatMulV2")
-def product_of_nothing(node: Node) -> Replacement:
+def product_of_nothing(node: OpNode) -> Replacement:
     """A layer of width 0. TFLite's kernel leaves the result unwritten, and TensorFlow's fused one aborts."""
     x, y = node.inputs
     is_plain = not any(node.attrs.get(turn) for turn in ("transpose_a", "adj_x")) and y.rank == 2 and x.rank >= 2
@@ -63,14 +63,14 @@ def product_of_nothing(node: Node) -> Replacement:
 
 
 @SIMPLIFY.on("NotEqual")
-def truth_of_a_truth(node: Node) -> Replacement:
+def truth_of_a_truth(node: OpNode) -> Replacement:
     x, zero = node.inputs
     is_truth = x.op == "Cast" and x.node.inputs[0].dtype == "bool" and zero.is_constant and not zero.rank
     return x.node.inputs[0] if is_truth and zero.array == 0 else None
 
 
 @SIMPLIFY.on("SelectV2")
-def choice_between_equals(node: Node) -> Replacement:
+def choice_between_equals(node: OpNode) -> Replacement:
     """A padding row's way to stop its gradient. A free axis of the condition could still widen the result."""
     condition, x, other = node.inputs
     if x is not other or x.shape is None or x.shape != node.output.shape or condition.shape is None:
@@ -79,7 +79,7 @@ def choice_between_equals(node: Node) -> Replacement:
 
 
 @SIMPLIFY.on("Pad", "PadV2", "MirrorPad")
-def plain_padding(node: Node) -> Replacement:
+def plain_padding(node: OpNode) -> Replacement:
     x, amounts, *fill = node.inputs
     if amounts.is_constant and not amounts.array.any():
         return x
@@ -89,7 +89,7 @@ def plain_padding(node: Node) -> Replacement:
 
 
 @SIMPLIFY.on("StridedSlice")
-def slice_of_everything(node: Node) -> Replacement:
+def slice_of_everything(node: OpNode) -> Replacement:
     x, *bounds = node.inputs
     if x.shape is None or x.shape != node.output.shape or not all(bound.is_constant for bound in bounds):
         return None
@@ -103,7 +103,7 @@ def slice_of_everything(node: Node) -> Replacement:
 
 
 @SIMPLIFY.on("Transpose")
-def needless_transpose(node: Node) -> Replacement:
+def needless_transpose(node: OpNode) -> Replacement:
     x, order = node.inputs
     if not order.is_constant or x.shape is None:
         return None
@@ -116,25 +116,25 @@ def needless_transpose(node: Node) -> Replacement:
 
 
 @SIMPLIFY.on(*RESHAPES)
-def needless_reshape(node: Node) -> Replacement:
+def needless_reshape(node: OpNode) -> Replacement:
     """With at most one free axis, the target is a constant that holds -1, and earlier reshapes do not matter."""
     x = node.inputs[0]
     if node.op == "ExpandDims" and x.op == "Squeeze" and node.inputs[1].is_constant:
         axes = [axis % node.output.rank for axis in x.node.attrs["squeeze_dims"]]
         if axes == [node.inputs[1].array.item() % node.output.rank]:
-            return cast(Value, x.node.inputs[0])
+            return cast(OpValue, x.node.inputs[0])
     if node.op == "Reshape" and (x.op in RESHAPES or not node.inputs[1].is_constant or x.shape == node.output.shape):
         return _reshaped(node, x.node.inputs[0] if x.op in RESHAPES else x)
     return None
 
 
-def _reshaped(node: Node, x: Value) -> Value | None:
+def _reshaped(node: OpNode, x: OpValue) -> OpValue | None:
     shape = fixed_shape(node.output)
     return shape and (x if node.output.shape == x.shape else node.becomes("Reshape", [x, shape]))
 
 
 @SIMPLIFY.on("GatherV2")
-def look_up_without_wrapping(node: Node) -> Replacement:
+def look_up_without_wrapping(node: OpNode) -> Replacement:
     """Keras counts negative ids from the end, and a steep leaky ReLU before it undoes that. A gather needs neither."""
     table, wrapped, axis = node.inputs
     if wrapped.op != "SelectV2" or not axis.is_constant or not table.is_static:
@@ -149,30 +149,30 @@ def look_up_without_wrapping(node: Node) -> Replacement:
     return node.but([table, ids, axis]) if ids.dtype in ("int32", "int64") else None
 
 
-def _applies(value: Value, op: str, x: Value, number: int) -> bool:
+def _applies(value: OpValue, op: str, x: OpValue, number: int) -> bool:
     """Whether the value is `op(x, number)`."""
     return value.op == op and value.node.inputs[0] is x and np.array_equal(value.node.inputs[1].array, number)
 
 
-def _before_cast(value: Value) -> Value:
+def _before_cast(value: OpValue) -> OpValue:
     return value.node.inputs[0] if value.op == "Cast" else value
 
 
 @SIMPLIFY.on("ConcatV2")
-def join_without_empty_parts(node: Node) -> Replacement:
+def join_without_empty_parts(node: OpNode) -> Replacement:
     *parts, axis = node.inputs
     kept = [part for part in parts if not (axis.is_constant and part.rank and part.shape[int(axis.array)] == 0)]
     return trace(tf.concat, kept, axis) if 0 < len(kept) < len(parts) else None
 
 
 @SIMPLIFY.on("BroadcastTo")
-def broadcast_to_itself(node: Node) -> Replacement:
+def broadcast_to_itself(node: OpNode) -> Replacement:
     x = node.inputs[0]
     return x if x.is_static and x.shape == node.output.shape else None
 
 
 @SIMPLIFY.on("ConcatV2")
-def token_before_a_batch(node: Node) -> Replacement:
+def token_before_a_batch(node: OpNode) -> Replacement:
     """Joining a class token, repeated for a free batch, needs the batch's size. Padding and adding does not."""
     *parts, axis = node.inputs
     tokens = {part: _repeated_constant(part) for part in parts}
@@ -195,7 +195,7 @@ def token_before_a_batch(node: Node) -> Replacement:
     return trace(lambda x, added: tf.pad(x, amounts) + added, x, constant(np.concatenate(pieces, along)))
 
 
-def _repeated_constant(value: Value) -> np.ndarray | None:
+def _repeated_constant(value: OpValue) -> np.ndarray | None:
     """The array that this value only repeats, or None."""
     if value.op == "Fill":
         return cast(np.ndarray | None, value.node.inputs[1].array)
@@ -212,7 +212,7 @@ def _without(array: np.ndarray, rank: int, axis: int) -> tuple[int, ...]:
 
 
 @SIMPLIFY.on("AddV2", "Mul", "Relu", "Relu6", "LeakyRelu", "Sigmoid", "Tanh")
-def stay_in_2d(node: Node) -> Replacement:
+def stay_in_2d(node: OpNode) -> Replacement:
     """A 1-D convolution runs as a 2-D one. Squeezing later lets what follows fold into it."""
     x, *others = node.inputs
     if x.op != "Squeeze" or x.uses > 1 or x.rank != 3 or x.node.attrs["squeeze_dims"] not in ([1], [-3]):
@@ -226,7 +226,7 @@ def stay_in_2d(node: Node) -> Replacement:
 
 
 @SIMPLIFY.on("ExpandDims")
-def pad_in_2d(node: Node) -> Replacement:
+def pad_in_2d(node: OpNode) -> Replacement:
     x, axis = node.inputs
     if x.op != "Pad" or x.uses > 1 or x.rank != 3 or not (axis.is_constant and x.node.inputs[1].is_constant):
         return None
@@ -235,7 +235,7 @@ def pad_in_2d(node: Node) -> Replacement:
 
 
 @SIMPLIFY.on("Cast")
-def cast_of_a_widened_number(node: Node) -> Replacement:
+def cast_of_a_widened_number(node: OpNode) -> Replacement:
     x = node.inputs[0]
     is_widened = x.op == "Cast" and (x.node.inputs[0].dtype, x.dtype) in (("int32", "int64"), ("float32", "float64"))
     return trace(tf.cast, x.node.inputs[0], node.output.dtype) if is_widened else None

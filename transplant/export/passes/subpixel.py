@@ -6,7 +6,7 @@ That is quicker on a CPU, in TensorFlow and in XNNPACK, and a free batch takes n
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, constant
+from transplant.export.ir.graph import OpNode, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import fused, trace
 
@@ -14,7 +14,7 @@ SUBPIXEL = Pass("subpixel", "ConvTranspose(x, stride 2) -> DepthToSpace(Conv(Pad
 
 
 @SUBPIXEL.on("ConvTranspose")
-def subpixel_convolution(node: Node) -> Replacement:
+def subpixel_convolution(node: OpNode) -> Replacement:
     x, kernel, bias, shape = node.inputs
     if x.rank != 4 or not kernel.is_constant or None in (*x.shape[1:], *node.output.shape[1:]):
         return None

@@ -10,7 +10,7 @@ import torch
 from transplant import registry
 from transplant._support.trees import leaves, map_leaves
 from transplant.capture.lower.symbols import by_axis_names
-from transplant.ir import Expression, Graph, Node, Value
+from transplant.ir import Expression, Graph, GraphValue, Node
 from transplant.reference import torch_forms
 
 VIEWS = ("unsqueeze", "reshape")  # which a weight or a count may pass through on its way to a broadcast
@@ -20,28 +20,28 @@ _MAX_IN_A_CONE = 18
 class Editor:
     """`stored` are the parameters and buffers. `axes` names the dynamic sizes, so that those of one name are equal."""
 
-    def __init__(self, graph: Graph, stored: Collection[Value], axes: Mapping[sympy.Expr, str]) -> None:
+    def __init__(self, graph: Graph, stored: Collection[GraphValue], axes: Mapping[sympy.Expr, str]) -> None:
         self.graph, self.stored = graph, stored
         self._named = by_axis_names(axes)
-        self.makers: dict[Value, Node] = {}
-        self.readers: dict[Value, set[Node | None]] = defaultdict(set, {y: {None} for y in graph.outputs.values()})
+        self.makers: dict[GraphValue, Node] = {}
+        self.readers: dict[GraphValue, set[Node | None]] = defaultdict(set, {y: {None} for y in graph.outputs.values()})
         self.positions: dict[Node, tuple[int, ...]] = {}
         self._added: list[Node] = []
         for position, node in enumerate(graph.nodes):
             self._enter(node, (position,))
 
-    def shape(self, value: Value) -> list[int | sympy.Expr]:
+    def shape(self, value: GraphValue) -> list[int | sympy.Expr]:
         return list(map(self._named, value.shape))
 
     def made_by(self, value: object, *types: str) -> Node | None:
-        node = self.makers.get(value) if isinstance(value, Value) else None
+        node = self.makers.get(value) if isinstance(value, GraphValue) else None
         return node if node and node.type in types else None
 
     def only_made_for(self, reader: Node, value: object, *types: str) -> Node | None:
         node = self.made_by(value, *types)
         return node if node and self.is_private([reader, node]) else None
 
-    def before(self, value: Value, *types: str) -> Value:
+    def before(self, value: GraphValue, *types: str) -> GraphValue:
         """What the value was before any number of these operators."""
         while node := self.made_by(value, *types):
             value = node.arguments["input"]
@@ -52,8 +52,8 @@ class Editor:
         return all(self.readers[y] <= set(nodes) for node in nodes[1:] for y in node.outputs)
 
     def cones(
-        self, root: Node, admits: Callable[[Node], bool], is_aside: Callable[[Value], bool]
-    ) -> Iterator[tuple[Value, list[Node], list[Value]]]:
+        self, root: Node, admits: Callable[[Node], bool], is_aside: Callable[[GraphValue], bool]
+    ) -> Iterator[tuple[GraphValue, list[Node], list[GraphValue]]]:
         """Ever larger sets of nodes that compute `root` from one tensor and from values aside; `root` comes first."""
         nodes, edge = [root], dict.fromkeys(root.operands())
         while main := [value for value in edge if not is_aside(value)]:
@@ -70,7 +70,7 @@ class Editor:
         """Where it is one fixed number, bare or as a tensor."""
         if isinstance(thing, int | float):
             return thing
-        node = self.makers.get(thing) if isinstance(thing, Value) and not thing.shape else None
+        node = self.makers.get(thing) if isinstance(thing, GraphValue) and not thing.shape else None
         if node is None or node.type not in ("tensor", "ones", "sqrt", "div", "mul", "reciprocal", "detach"):
             return None
         given = {value: self.number(value) for value in node.operands()}
@@ -81,15 +81,15 @@ class Editor:
         return float(computed([node], {x: torch.tensor(known, dtype=torch.float64) for x, known in given.items()}))
 
     def add(
-        self, type: str, like: Value, shape: Sequence[int | sympy.Expr] | None = None, /, **arguments: object
-    ) -> Value:
+        self, type: str, like: GraphValue, shape: Sequence[int | sympy.Expr] | None = None, /, **arguments: object
+    ) -> GraphValue:
         """A node for the next `settle`. Its result has the dtype of `like`, and by default its shape."""
-        result = Value(like.dtype, list(like.shape if shape is None else shape))
+        result = GraphValue(like.dtype, list(like.shape if shape is None else shape))
         given = {name: argument for name, argument in arguments.items() if argument is not None}
         self._added.append(Node(registry.find(type), given, [result]))
         return result
 
-    def settle(self, root: Node, result: Value | None) -> None:
+    def settle(self, root: Node, result: GraphValue | None) -> None:
         """The last added node takes the place of `root`; with none added, `result` does. None drops the added ones."""
         if result is None:
             self._added = []
@@ -97,7 +97,9 @@ class Editor:
         if not self._added:
             for reader in [reader for reader in self.readers[root.outputs[0]] if reader and not reader.bodies]:
                 self._leave(reader, may_free=False)
-                reader.arguments = map_leaves(reader.arguments, Value, lambda x: result if x in root.outputs else x)
+                reader.arguments = map_leaves(
+                    reader.arguments, GraphValue, lambda x: result if x in root.outputs else x
+                )
                 self._enter(reader, self.positions[reader])
             self.add("clone", result, input=result)  # for the outputs, bodies and sizes that still name it
         added, self._added, position = self._added, [], self.positions[root]
@@ -134,7 +136,7 @@ def has_sizes(node: Node) -> bool:
     return any(leaves(node.arguments, Expression))
 
 
-def computed(nodes: Sequence[Node], given: Mapping[Value, torch.Tensor]) -> torch.Tensor:
+def computed(nodes: Sequence[Node], given: Mapping[GraphValue, torch.Tensor]) -> torch.Tensor:
     """The result of a cone, by PyTorch. It is NaN where PyTorch rejects these shapes."""
     tensors = dict(given)
     try:
@@ -153,7 +155,7 @@ def computed(nodes: Sequence[Node], given: Mapping[Value, torch.Tensor]) -> torc
     return tensors[nodes[0].outputs[0]]
 
 
-def noise_like(value: Value, whole_axis: int, seed: int) -> torch.Tensor:
+def noise_like(value: GraphValue, whole_axis: int, seed: int) -> torch.Tensor:
     """Small, with a length of its own for each axis, counted from the end. Only `whole_axis` has its real length."""
     rank = len(value.shape)
     shape = [n if n == 1 or axis == whole_axis % rank else 1 + rank - axis for axis, n in enumerate(value.shape)]

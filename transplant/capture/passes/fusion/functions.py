@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from transplant._support.trees import as_list
 from transplant.capture.passes.fusion.editor import VIEWS, Editor, are_equal, computed, has_sizes, noise_like
-from transplant.ir import Node, Value
+from transplant.ir import GraphValue, Node
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "reciprocal", "addcmul"}
 _CURVES = {"erf", "erfc", "tanh", "sigmoid", "exp", "softplus"}
@@ -33,11 +33,11 @@ def _among(types: set[str]) -> Callable[[Node], bool]:
     )
 
 
-def _numbers(edit: Editor, values: list[Value]) -> dict[Value, torch.Tensor]:
+def _numbers(edit: Editor, values: list[GraphValue]) -> dict[GraphValue, torch.Tensor]:
     return {x: torch.tensor(number, dtype=torch.float64) for x in values if (number := edit.number(x)) is not None}
 
 
-def activation(edit: Editor, root: Node) -> Value | None:
+def activation(edit: Editor, root: Node) -> GraphValue | None:
     """0.5 * x * (1 + erf(x / sqrt(2))) -> gelu(x)"""
     admits = _among(_ARITHMETIC | _CURVES)
     for x, nodes, aside in edit.cones(root, admits, lambda x: edit.number(x) is not None) if admits(root) else ():
@@ -50,11 +50,11 @@ def activation(edit: Editor, root: Node) -> Value | None:
     return None
 
 
-def norm(edit: Editor, root: Node) -> Value | None:
+def norm(edit: Editor, root: Node) -> GraphValue | None:
     """x * rsqrt(mean(x ** 2) + eps) * weight -> rms_norm(x, weight), and likewise layer_norm, along any one axis"""
     admits = _among(_ARITHMETIC | _REDUCTIONS | {"unsqueeze"})
 
-    def is_aside(value: Value) -> bool:
+    def is_aside(value: GraphValue) -> bool:
         return edit.number(value) is not None or edit.before(value, *VIEWS) in edit.stored
 
     for x, nodes, aside in reversed(list(edit.cones(root, admits, is_aside)) if admits(root) else []):
@@ -69,7 +69,7 @@ def norm(edit: Editor, root: Node) -> Value | None:
     return None
 
 
-def _as_a_norm(edit: Editor, x: Value, nodes: list[Node], aside: list[Value], axis: int) -> Value | None:
+def _as_a_norm(edit: Editor, x: GraphValue, nodes: list[Node], aside: list[GraphValue], axis: int) -> GraphValue | None:
     numbers, channels, trailing = _numbers(edit, aside), x.shape[axis], len(x.shape) - 1 - axis
     weights = [value for value in aside if value not in numbers]
     along = [channels, *[1] * trailing]
@@ -97,6 +97,6 @@ def _as_a_norm(edit: Editor, x: Value, nodes: list[Node], aside: list[Value], ax
     return None
 
 
-def _as_a_vector(edit: Editor, weight: Value) -> Value:
+def _as_a_vector(edit: Editor, weight: GraphValue) -> GraphValue:
     stored, length = edit.before(weight, *VIEWS), math.prod(weight.shape)
     return stored if stored.shape == [length] else edit.add("reshape", stored, [length], input=stored, shape=[length])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from transplant.capture.passes.fusion.editor import Editor
-from transplant.ir import Expression, Node, Value, sizes
+from transplant.ir import Expression, GraphValue, Node, sizes
 
 _NEUTRAL = {
     "add": 0,
@@ -17,13 +17,13 @@ _NEUTRAL = {
 }
 
 
-def neutral_operand(edit: Editor, node: Node) -> Value | None:
+def neutral_operand(edit: Editor, node: Node) -> GraphValue | None:
     """x + 0 -> x"""
     if node.type not in _NEUTRAL or len(node.arguments) != 2:
         return None
     (result,), pair = node.outputs, list(node.arguments.values())
     for x, other in [pair, pair[::-1]][: 1 if node.type in ("sub", "div") else 2]:
-        if not isinstance(x, Value) or x.dtype != result.dtype or ("wise" in node.type and x.dtype != "bool"):
+        if not isinstance(x, GraphValue) or x.dtype != result.dtype or ("wise" in node.type and x.dtype != "bool"):
             continue
         if edit.number(other) == _NEUTRAL[node.type] and edit.shape(x) == edit.shape(result):
             return x
@@ -32,12 +32,12 @@ def neutral_operand(edit: Editor, node: Node) -> Value | None:
     return None
 
 
-def _is_true_throughout(edit: Editor, value: Value) -> bool:
+def _is_true_throughout(edit: Editor, value: GraphValue) -> bool:
     test = edit.made_by(value, "ge")
     return bool(test and test.arguments["other"] == 0 and _counted_axis(edit, test.arguments["input"]))
 
 
-def _broadcast(edit: Editor, x: Value, other: Value, result: Value) -> Value | None:
+def _broadcast(edit: Editor, x: GraphValue, other: GraphValue, result: GraphValue) -> GraphValue | None:
     own, wanted = edit.shape(x), edit.shape(result)
     if own == wanted or len(own) != len(wanted) or len(other.shape) != len(wanted):
         return x if own == wanted else None
@@ -47,7 +47,7 @@ def _broadcast(edit: Editor, x: Value, other: Value, result: Value) -> Value | N
     return edit.add("expand", result, input=x, size=size) if own[axis] == 1 else None
 
 
-def _counted_axis(edit: Editor, value: Value) -> tuple[int, Node] | None:
+def _counted_axis(edit: Editor, value: GraphValue) -> tuple[int, Node] | None:
     """Where the value is 0, 1, 2... along one axis, and has no other: that axis, and the `arange`."""
     count = edit.made_by(edit.before(value, "unsqueeze"), "arange")
     axes = [axis for axis, length in enumerate(value.shape) if length != 1]
@@ -55,14 +55,14 @@ def _counted_axis(edit: Editor, value: Value) -> tuple[int, Node] | None:
     return (axes[0], count) if count and is_plain and len(axes) == 1 else None
 
 
-def lookup_of_everything(edit: Editor, node: Node) -> Value | None:
+def lookup_of_everything(edit: Editor, node: Node) -> GraphValue | None:
     """x[arange(n)[:, None, None], arange(t)] -> x[:, None]"""
     if node.type != "index" or len(indices := node.arguments["indices"]) != len(node.arguments["input"].shape):
         return None
-    x: Value = node.arguments["input"]
+    x: GraphValue = node.arguments["input"]
     shape, axes = edit.shape(node.outputs[0]), []
     for index, length in zip(indices, edit.shape(x), strict=True):
-        counted = _counted_axis(edit, index) if isinstance(index, Value) else None
+        counted = _counted_axis(edit, index) if isinstance(index, GraphValue) else None
         if not counted or edit.shape(index)[counted[0]] != length:
             return None
         axes.append(counted[0] + len(shape) - len(index.shape))
@@ -73,7 +73,7 @@ def lookup_of_everything(edit: Editor, node: Node) -> Value | None:
     return x
 
 
-def start_of_a_table(edit: Editor, node: Node) -> Value | None:
+def start_of_a_table(edit: Editor, node: Node) -> GraphValue | None:
     """tensor([[0, 1, ..., 511]])[:, :t] -> arange(min(t, 512))[None], and likewise for a table of one number"""
     table = edit.made_by(node.arguments.get("input"), "tensor") if node.type in ("slice", "gather") else None
     if not table or (data := table.arguments["data"]).dtype != np.int64 or data.shape != (1, data.size):

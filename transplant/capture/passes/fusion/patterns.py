@@ -6,9 +6,9 @@ import sympy
 
 from transplant.capture.passes.fusion import functions, no_ops, products, rotary
 from transplant.capture.passes.fusion.editor import Editor
-from transplant.ir import Graph, Node, Value
+from transplant.ir import Graph, GraphValue, Node
 
-Idiom = Callable[[Editor, Node], Value | None]  # gives what replaces the node's result
+Idiom = Callable[[Editor, Node], GraphValue | None]  # gives what replaces the node's result
 
 FROM_THE_START: list[Idiom] = [no_ops.neutral_operand, no_ops.lookup_of_everything, no_ops.start_of_a_table]
 # From the end, so that a norm is found with its weights before it is without them.
@@ -22,7 +22,7 @@ FROM_THE_END: list[Idiom] = [
 ]
 
 
-def find_idioms(graph: Graph, stored: Collection[Value], axes: Mapping[sympy.Expr, str]) -> None:
+def find_idioms(graph: Graph, stored: Collection[GraphValue], axes: Mapping[sympy.Expr, str]) -> None:
     for body in (body for node in graph.nodes for body in node.bodies):
         find_idioms(body, stored, axes)
     for idioms, direction in ((FROM_THE_START, 1), (FROM_THE_END, -1)):

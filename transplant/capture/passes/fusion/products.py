@@ -4,13 +4,13 @@ import math
 from typing import NamedTuple
 
 from transplant.capture.passes.fusion.editor import Editor
-from transplant.ir import Node, Value
+from transplant.ir import GraphValue, Node
 from transplant.registry.values import Arguments
 
 _PRODUCTS = ("matmul", "bmm", "einsum")
 
 
-def dense(edit: Editor, root: Node) -> Value | None:
+def dense(edit: Editor, root: Node) -> GraphValue | None:
     """addmm(bias, x.view(-1, k), weight).view(...) or x @ weight + bias -> linear(x, weight.T, bias)"""
     product, (result,) = edit.only_made_for(root, root.arguments.get("input"), "addmm", "mm", "matmul"), root.outputs
     if product is None or len(product.arguments) != 2 + (product.type == "addmm"):
@@ -23,7 +23,7 @@ def dense(edit: Editor, root: Node) -> Value | None:
     if weight not in edit.stored or len(weight.shape) != 2 or result.shape[-1:] != weight.shape[1:]:
         return None
     bias = next(iter(biases), None)
-    if biases and not (isinstance(bias, Value) and bias in edit.stored and bias.shape == weight.shape[1:]):
+    if biases and not (isinstance(bias, GraphValue) and bias in edit.stored and bias.shape == weight.shape[1:]):
         return None
     while edit.shape(x) != [*edit.shape(result)[:-1], weight.shape[0]]:
         if not (flattening := edit.made_by(x, "reshape")):
@@ -33,7 +33,7 @@ def dense(edit: Editor, root: Node) -> Value | None:
     return edit.add("linear", root.outputs[0], input=x, weight=turned, bias=bias)
 
 
-def own_attention(edit: Editor, root: Node) -> Value | None:
+def own_attention(edit: Editor, root: Node) -> GraphValue | None:
     """scaled_dot_product_attention(q, repeat_kv(k), repeat_kv(v), expand(mask)) -> attention(q, k, v, mask)"""
     if root.type != "scaled_dot_product_attention" or "dropout_p" in root.arguments:
         return None
@@ -41,7 +41,7 @@ def own_attention(edit: Editor, root: Node) -> Value | None:
     return _attention(edit, root, {names.get(name, name): given for name, given in root.arguments.items()})
 
 
-def _attention(edit: Editor, root: Node, given: Arguments) -> Value:
+def _attention(edit: Editor, root: Node, given: Arguments) -> GraphValue:
     key, value = (_before_repeating(edit, given[name]) for name in ("key", "value"))
     if key is not given["key"] and key.shape[1] == value.shape[1] and given["query"].shape[1] == given["key"].shape[1]:
         given |= {"key": key, "value": value, "grouped": True}
@@ -53,7 +53,7 @@ def _attention(edit: Editor, root: Node, given: Arguments) -> Value:
     return edit.add("attention", root.outputs[0], **given)
 
 
-def _before_repeating(edit: Editor, x: Value) -> Value:
+def _before_repeating(edit: Editor, x: GraphValue) -> GraphValue:
     """Keys or values before each head was repeated for its group."""
     if len(x.shape) != 4 or not isinstance(x.shape[1], int):
         return x
@@ -64,15 +64,15 @@ def _before_repeating(edit: Editor, x: Value) -> Value:
     added = spread and edit.made_by(spread.arguments["input"], "unsqueeze")
     if not spread or not added or added.arguments["dim"] not in (2, -3):
         return x
-    source: Value = added.arguments["input"]
+    source: GraphValue = added.arguments["input"]
     own, wide, flat = edit.shape(source), edit.shape(spread.outputs[0]), edit.shape(x)
     is_repeated = len(own) == 4 and wide[:2] + wide[3:] == own and flat[:1] + flat[2:] == own[:1] + own[2:]
     return source if is_repeated and isinstance(own[1], int) else x
 
 
 class _Factors(NamedTuple):
-    left: Value
-    right: Value
+    left: GraphValue
+    right: GraphValue
     is_turned: bool  # the product is with the transpose of `right`
 
 
@@ -95,7 +95,7 @@ def _factors(node: Node) -> _Factors | None:
     return None
 
 
-def spelled_attention(edit: Editor, root: Node) -> Value | None:
+def spelled_attention(edit: Editor, root: Node) -> GraphValue | None:
     """dropout(softmax(q @ k.mT * scale + mask, -1)) @ v -> attention(q, k, v, mask)"""
     if root.type not in _PRODUCTS or not (second := _factors(root)) or second.is_turned:
         return None
@@ -123,25 +123,25 @@ def spelled_attention(edit: Editor, root: Node) -> Value | None:
     return _attention(edit, root, given | ({"safe": False} if "mask" in given else {}))
 
 
-def _transposed(edit: Editor, x: Value) -> Value:
+def _transposed(edit: Editor, x: GraphValue) -> GraphValue:
     rank, node = len(x.shape), edit.made_by(x, "transpose")
     if node and {node.arguments["dim0"] % rank, node.arguments["dim1"] % rank} == {rank - 2, rank - 1}:
-        source: Value = node.arguments["input"]
+        source: GraphValue = node.arguments["input"]
         return source
     return edit.add("transpose", x, [*x.shape[:-2], x.shape[-1], x.shape[-2]], input=x, dim0=-1, dim1=-2)
 
 
-def _without_scale(edit: Editor, reader: Node, x: Value, given: Arguments) -> tuple[Node, Value]:
+def _without_scale(edit: Editor, reader: Node, x: GraphValue, given: Arguments) -> tuple[Node, GraphValue]:
     while (node := edit.only_made_for(reader, x, "mul", "div")) and len(node.arguments) == 2:
         rest, factor = node.arguments["input"], edit.number(node.arguments["other"])
-        if not factor or not math.isfinite(factor) or not isinstance(rest, Value) or rest.dtype != x.dtype:
+        if not factor or not math.isfinite(factor) or not isinstance(rest, GraphValue) or rest.dtype != x.dtype:
             break
         given["scale"] *= factor if node.type == "mul" else 1 / factor
         reader, x = node, rest
     return reader, x
 
 
-def _without_mask(edit: Editor, reader: Node, x: Value, given: Arguments) -> tuple[Node, Value]:
+def _without_mask(edit: Editor, reader: Node, x: GraphValue, given: Arguments) -> tuple[Node, GraphValue]:
     """A mask that hides stays apart from one that is added, since adding -1e9 is not the same as writing it."""
     node = edit.only_made_for(reader, x, "add", "masked_fill", "where")
     if node and node.type == "add" and len(node.arguments) == 2 and len(pair := list(node.operands())) == 2:
@@ -152,7 +152,7 @@ def _without_mask(edit: Editor, reader: Node, x: Value, given: Arguments) -> tup
             ):
                 given["mask"] = bias
                 return node, scores
-    if node and node.type != "add" and isinstance(scores := node.arguments["input"], Value):
+    if node and node.type != "add" and isinstance(scores := node.arguments["input"], GraphValue):
         mask = node.arguments["condition" if node.type == "where" else "mask"]
         fill = edit.number(node.arguments["other" if node.type == "where" else "value"])
         if fill is not None and not math.isnan(fill) and fill != math.inf and mask.dtype == "bool":

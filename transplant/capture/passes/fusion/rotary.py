@@ -3,14 +3,14 @@
 import itertools
 
 from transplant.capture.passes.fusion.editor import Editor, are_equal, computed, has_sizes, noise_like
-from transplant.ir import Node, Value
-from transplant.reference.idioms import rotary_embedding
+from transplant.ir import GraphValue, Node
+from transplant.reference.fused_ops import rotary_embedding
 
 _SUMS = ("add", "sub", "neg", "cat", "stack", "flatten", "reshape")
 _CUTS = ("slice", "select", "chunk", "split", "unbind", "unflatten")
 
 
-def rotary(edit: Editor, root: Node) -> Value | None:
+def rotary(edit: Editor, root: Node) -> GraphValue | None:
     """x * cos + cat([-x[..., half:], x[..., :half]], -1) * sin -> rotary_embedding(x, cos, sin)"""
     result = root.outputs[0]
     if root.type not in _SUMS or result.dtype != "float32" or not result.shape or not isinstance(result.shape[-1], int):
@@ -48,9 +48,9 @@ def _at_the_end(node: Node, shape: list[object]) -> bool:
     return node.type not in _CUTS or node.arguments.get("dim", 0) % rank >= len(shape) - 1
 
 
-def _tables(edit: Editor, root: Node, rows: list[object]) -> list[Value]:
+def _tables(edit: Editor, root: Node, rows: list[object]) -> list[GraphValue]:
     """Of each product that the root sums, the factor that is no part of the turned tensor."""
-    found, waiting = dict[Value, None](), [root]
+    found, waiting = dict[GraphValue, None](), [root]
     for node in waiting:
         if len(waiting) > 12:
             return []

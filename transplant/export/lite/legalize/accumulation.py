@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node
+from transplant.export.ir.graph import OpNode
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
 from transplant.export.passes.long_sums import BLOCK, block_lengths, without_accumulator
@@ -19,11 +19,11 @@ FIXED_POINT_BITS = 32  # of the largest number, which leaves room in int64 for t
 
 
 @NARROW_SCANS.on("Cast")
-def scan_in_float32(node: Node) -> Replacement:
+def scan_in_float32(node: OpNode) -> Replacement:
     return without_accumulator(node, "Cumsum", "Cumprod", "Einsum")
 
 
-def _axis_longer_than(node: Node, limit: int) -> int | None:
+def _axis_longer_than(node: OpNode, limit: int) -> int | None:
     x, axis = node.inputs
     if x.dtype != "float32" or not x.rank or not axis.is_constant or "is_stage" in node.attrs:
         return None
@@ -31,7 +31,7 @@ def _axis_longer_than(node: Node, limit: int) -> int | None:
     return along if x.shape[along] is None or x.shape[along] > limit else None
 
 
-def _plain(node: Node, x: tf.Tensor, axis: int) -> tf.Tensor:
+def _plain(node: OpNode, x: tf.Tensor, axis: int) -> tf.Tensor:
     """The node's own scan of another tensor, which no rule here rewrites again."""
     result = value_of(call_op(node.op, [x, tf.constant(axis)], node.attrs)[0])
     return tensor_of(result.node.but(is_stage=True))
@@ -48,7 +48,7 @@ def _shifted(x: tf.Tensor, axis: int, first: float) -> tf.Tensor:
 
 
 @EXACT_SCANS.on("Cumsum")
-def running_sum_in_fixed_point(node: Node) -> Replacement:
+def running_sum_in_fixed_point(node: OpNode) -> Replacement:
     """Integers add exactly. Only the bits below 2**-32 of the largest number, and infinities and NaN, add as floats.
 
     A phase that is accumulated and then goes through a sine needs all of float32's digits.
@@ -75,7 +75,7 @@ def _halves(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 @EXACT_SCANS.on("Cumprod")
-def running_product_with_its_errors(node: Node) -> Replacement:
+def running_product_with_its_errors(node: OpNode) -> Replacement:
     """Dekker's exact product gives how far each result is from its predecessor times x. These errors add up."""
     if (axis := _axis_longer_than(node, MAX_PLAIN_SCAN)) is None or node.attrs["exclusive"] or node.attrs["reverse"]:
         return None
@@ -92,7 +92,7 @@ def running_product_with_its_errors(node: Node) -> Replacement:
 
 
 @SCANS_IN_BLOCKS.on("Cumsum")
-def running_sum_in_blocks(node: Node) -> Replacement:
+def running_sum_in_blocks(node: OpNode) -> Replacement:
     """For the targets that have no int64. Their sizes are fixed."""
     axis = _axis_longer_than(node, BLOCK)
     if axis is None or not node.output.is_static or node.attrs["exclusive"] or node.attrs["reverse"]:

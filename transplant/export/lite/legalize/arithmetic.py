@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node
+from transplant.export.ir.graph import OpNode
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 from transplant.layers.kernels.table import Tensor
@@ -150,14 +150,14 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 
 
 @ARITHMETIC.on(*FORMULAS)
-def by_formula(node: Node) -> Replacement:
+def by_formula(node: OpNode) -> Replacement:
     if node.inputs[0].dtype not in ("float32", "int32", "int64"):
         return None
     return trace(FORMULAS[node.op], *node.inputs)
 
 
 @ARITHMETIC.on("NotEqual")
-def negation(node: Node) -> Replacement:
+def negation(node: OpNode) -> Replacement:
     x, other = node.inputs
     is_true = other.dtype == "bool" and other.is_constant and not other.rank and other.array
     return node.becomes("LogicalNot", [x]) if is_true else None

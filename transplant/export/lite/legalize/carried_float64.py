@@ -9,19 +9,19 @@ steps in float32.
 
 import contextlib
 
-from transplant.export.ir.graph import Graph, Value
+from transplant.export.ir.graph import InferenceGraph, OpValue
 from transplant.export.ir.passes import Pass
 from transplant.export.ir.tracing import tracer, value_of
 from transplant.export.lite.legalize import emulate_float64
 
 
-def _compute_exactly(graph: Graph) -> None:
+def _compute_exactly(graph: InferenceGraph) -> None:
     nodes = graph.nodes()
     for body in (body for node in nodes for body in node.bodies):
         _compute_exactly(body)
-    replaced: dict[Value, Value] = {}
+    replaced: dict[OpValue, OpValue] = {}
 
-    def handed_on(value: Value) -> Value:
+    def handed_on(value: OpValue) -> OpValue:
         """A value that leaves the graph, or enters a loop or a branch."""
         value = replaced.get(value, value)
         if value.dtype != "float64" or value.shape != () or value.is_constant or emulate_float64.is_carried(value):
@@ -44,13 +44,13 @@ def _compute_exactly(graph: Graph) -> None:
             if node.op != "Cast":
                 replaced[node.output] = value_of(emulate_float64.truth_of(node.output, {}))
             elif not emulate_float64.is_carried(node.inputs[0]) and isinstance(
-                exact := emulate_float64.size_in_integers(node), Value
+                exact := emulate_float64.size_in_integers(node), OpValue
             ):
                 replaced[node.output] = exact
     graph.outputs = list(map(handed_on, graph.outputs))
 
 
-def _sources(value: Value) -> list[Value]:
+def _sources(value: OpValue) -> list[OpValue]:
     """The value, and all float64 values that it is computed from."""
     found = [value]
     for own in found:  # The list grows.

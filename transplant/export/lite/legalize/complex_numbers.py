@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from transplant._support.trees import as_list
-from transplant.export.ir.graph import Node, Value, constant
+from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import call_op, trace
 
@@ -37,7 +37,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _parts(value: Value) -> list[Value] | None:
+def _parts(value: OpValue) -> list[OpValue] | None:
     if value.dtype != "complex64":
         return None
     if value.is_constant:
@@ -51,20 +51,20 @@ def _parts(value: Value) -> list[Value] | None:
     return [trace(tf.broadcast_to, part, shape) for part in (real, imaginary)]
 
 
-def _joined(real: Value, imaginary: Value) -> Value:
+def _joined(real: OpValue, imaginary: OpValue) -> OpValue:
     """For parts of one shape."""
     joined = trace(tf.complex, real, imaginary)
     return joined.node.but(is_broadcast=True) if joined.node else joined
 
 
 @COMPLEX.on(*PARTWISE, *PRODUCTS, *FORMULAS, "Shape")
-def by_parts(node: Node) -> Replacement:
+def by_parts(node: OpNode) -> Replacement:
     found = {x: _parts(x) for x in node.inputs if x.dtype == "complex64"}
     parts = {x: pair for x, pair in found.items() if pair}
     if not found or len(parts) < len(found) or node.attrs.get("adj_x") or node.attrs.get("adj_y"):
         return None
 
-    def real_op(*inputs: Value) -> list[Value]:
+    def real_op(*inputs: OpValue) -> list[OpValue]:
         return as_list(trace(lambda *tensors: call_op(node.op, tensors, node.attrs), *inputs))
 
     if node.op in FORMULAS:
@@ -78,7 +78,7 @@ def by_parts(node: Node) -> Replacement:
 
 
 @COMPLEX.on("Pow")
-def whole_power(node: Node) -> Replacement:
+def whole_power(node: OpNode) -> Replacement:
     x, exponent = node.inputs
     if x.dtype != "complex64" or not exponent.is_constant or exponent.rank or exponent.array not in range(2, 9):
         return None
@@ -86,7 +86,7 @@ def whole_power(node: Node) -> Replacement:
 
 
 @COMPLEX.on("Cast")
-def real_as_complex(node: Node) -> Replacement:
+def real_as_complex(node: OpNode) -> Replacement:
     (x,) = node.inputs
     if x.dtype != "float32" or node.output.dtype != "complex64":
         return None
@@ -94,7 +94,7 @@ def real_as_complex(node: Node) -> Replacement:
 
 
 @COMPLEX.on("FFT", "IFFT", "RFFT", "IRFFT")
-def fourier_transform(node: Node) -> Replacement:
+def fourier_transform(node: OpNode) -> Replacement:
     x, *length = node.inputs
     parts = [x] if x.dtype == "float32" else _parts(x)
     if not parts or not x.rank or not x.shape[-1] or not all(value.is_constant for value in length):
@@ -106,7 +106,7 @@ def fourier_transform(node: Node) -> Replacement:
     # The transform is linear over the reals, so each part's matrix is the transform of its unit vectors.
     matrices = [transform(np.eye(x.shape[-1]) * unit, size) for unit in (1, 1j)[: len(parts)]]
 
-    def side(take: Callable[[tf.Tensor], tf.Tensor]) -> Value:
+    def side(take: Callable[[tf.Tensor], tf.Tensor]) -> OpValue:
         def product(part: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
             return tf.matmul(part, matrix) if x.rank > 1 else tf.matmul(part[None], matrix)[0]
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Graph, Node, Value, constant
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass
 from transplant.export.lite.legalize.float32_range import fail_beyond_float32
 
@@ -27,13 +27,13 @@ _JUMPS = (
 )
 
 
-def _narrow(graph: Graph, checks_range: bool) -> None:
+def _narrow(graph: InferenceGraph, checks_range: bool) -> None:
     """Gives each float64 value a float32 twin, for the readers that can do with it. The others keep what they read."""
-    twins: dict[Value, Value] = {}
+    twins: dict[OpValue, OpValue] = {}
     measured = {value for value in graph.inputs if value.dtype in ("float32", "float16", "bfloat16")}
-    exits: dict[Value, Value] = {}
+    exits: dict[OpValue, OpValue] = {}
 
-    def twin(value: Value) -> Value | None:
+    def twin(value: OpValue) -> OpValue | None:
         if value.dtype == "float64" and value.is_constant:
             return _narrowed(value.array)
         return twins.get(value) if value.dtype == "float64" else exits.get(value, value)
@@ -48,8 +48,8 @@ def _narrow(graph: Graph, checks_range: bool) -> None:
         if not is_wide or len(inputs) < len(node.inputs) or _needs_all_bits(node, node.output in measured):
             continue
         attrs = {name: tf.float32 if _is_double(given) else given for name, given in node.attrs.items()}
-        outputs = [Value("float32" if x.dtype == "float64" else x.dtype, x.shape) for x in node.outputs]
-        Node(node.op, inputs, attrs, outputs, node.layer)
+        outputs = [OpValue("float32" if x.dtype == "float64" else x.dtype, x.shape) for x in node.outputs]
+        OpNode(node.op, inputs, attrs, outputs, node.layer)
         for old, new in zip(node.outputs, outputs, strict=True):
             (twins if old.dtype == "float64" else exits)[old] = new
     graph.outputs = [_widened(twins[x]) if x in twins and not _is_exact(x) else exits.get(x, x) for x in graph.outputs]
@@ -60,7 +60,7 @@ def _narrow(graph: Graph, checks_range: bool) -> None:
             fail_beyond_float32(graph, set(twins.values()))
 
 
-def _needs_all_bits(node: Node, is_measured: bool) -> bool:
+def _needs_all_bits(node: OpNode, is_measured: bool) -> bool:
     if node.bodies or any(value.dtype in ("complex128", "variant") for value in (*node.inputs, *node.outputs)):
         return True
     is_choice = node.op in _CHOICES or (node.op == "Cast" and node.output.dtype == "bool")
@@ -68,7 +68,7 @@ def _needs_all_bits(node: Node, is_measured: bool) -> bool:
     return cuts or node.op in _JUMPS or (is_choice and not is_measured)
 
 
-def _is_exact(value: Value) -> bool:
+def _is_exact(value: OpValue) -> bool:
     return value.op == "Cast" and value.node.inputs[0].dtype != "float64"
 
 
@@ -76,16 +76,16 @@ def _is_double(attribute: object) -> bool:
     return isinstance(attribute, tf.DType) and attribute == tf.float64
 
 
-def _narrowed(array: np.ndarray) -> Value | None:
+def _narrowed(array: np.ndarray) -> OpValue | None:
     with np.errstate(over="ignore"):
         single = array.astype("float32")
     is_lost = (np.isinf(single) & np.isfinite(array)).any() or (array.any() and not single.any())
     return None if is_lost else constant(single)
 
 
-def _widened(single: Value) -> Value:
+def _widened(single: OpValue) -> OpValue:
     attrs = {"SrcT": tf.float32, "DstT": tf.float64, "Truncate": False}
-    return Node("Cast", [single], attrs, [Value("float64", single.shape)], single.node.layer).output
+    return OpNode("Cast", [single], attrs, [OpValue("float64", single.shape)], single.node.layer).output
 
 
 def singles(checks_range: bool) -> Pass:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node
+from transplant.export.ir.graph import OpNode
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import call_op, trace
 from transplant.export.lite.builtin_ops import BUILTINS
@@ -15,7 +15,7 @@ FIT_IN_INT32 = ("bool", "int8", "uint8", "int16", "uint16")
 
 
 @DTYPES.on(*BUILTINS)
-def indices_as_int32(node: Node) -> Replacement:
+def indices_as_int32(node: OpNode) -> Replacement:
     wide = {index % len(node.inputs) for index in BUILTINS[node.op].indices if node.inputs[index].dtype != "int32"}
     if not wide:
         return None
@@ -28,7 +28,7 @@ def indices_as_int32(node: Node) -> Replacement:
 
 
 @DTYPES.on(*BUILTINS)
-def small_integers_as_int32(node: Node) -> Replacement:
+def small_integers_as_int32(node: OpNode) -> Replacement:
     builtin = BUILTINS[node.op]
     data = builtin.data(node)
     if not data or "int32" not in builtin.dtypes:
@@ -105,7 +105,7 @@ def _product(x: tf.Tensor, y: tf.Tensor, turn_x: bool, turn_y: bool) -> tf.Tenso
 
 
 @DTYPES.on(*INTEGER_FORMULAS)
-def integers_by_formula(node: Node) -> Replacement:
+def integers_by_formula(node: OpNode) -> Replacement:
     dtype = node.inputs[0].dtype
     if dtype not in ("int32", "int64") or dtype in BUILTINS[node.op].dtypes:
         return None

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from transplant.export.ir.graph import Graph, Node, Value
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 from transplant.layers.kernels.table import dim
@@ -11,7 +11,7 @@ EMPTY_TENSORS = Pass("empty-tensors", "ReverseV2(x) -> GatherV2(x, Range), where
 
 
 @EMPTY_TENSORS.on("ReverseV2")
-def reverse_by_gathering(node: Node) -> Replacement:
+def reverse_by_gathering(node: OpNode) -> Replacement:
     """The kernel crashes the process where an axis after the reversed one is empty."""
     x, axes = node.inputs
     if not axes.is_constant or axes.array.size != 1 or not x.rank:
@@ -22,14 +22,14 @@ def reverse_by_gathering(node: Node) -> Replacement:
     return trace(lambda x: tf.gather(x, tf.range(dim(x, axis) - 1, -1, -1), axis=axis), x)
 
 
-def _readable_outputs(graph: Graph) -> None:
+def _readable_outputs(graph: InferenceGraph) -> None:
     """Python cannot read an empty output whose size its operator learns only as it runs. It can read a copy."""
     may_be_empty = any(node.op in _SIZED_BY_VALUES for node in graph.nodes())
     for place, value in enumerate(graph.outputs):
         if value.node and (0 in (value.shape or ()) or (may_be_empty and not value.is_static)):
             attrs = {"SrcT": value.dtype, "DstT": value.dtype, "Truncate": False}
-            graph.outputs[place] = Node(
-                "Cast", [value], attrs, [Value(value.dtype, value.shape)], value.node.layer
+            graph.outputs[place] = OpNode(
+                "Cast", [value], attrs, [OpValue(value.dtype, value.shape)], value.node.layer
             ).output
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value
+from transplant.export.ir.graph import OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import tensor_of, value_of
 from transplant.layers.kernels.table import Tensor
@@ -146,13 +146,13 @@ class NotEmulated(Exception):
     """The number comes from something else than whole numbers, constants and carried numbers."""
 
 
-def is_carried(value: Value) -> bool:
+def is_carried(value: OpValue) -> bool:
     """Whether it is a float64 scalar that comes from the state, a loop or a branch."""
     is_given = not value.is_constant and (value.node is None or bool(value.node.bodies) or value.op == "Bitcast")
     return is_given and value.dtype == "float64" and value.shape == ()
 
 
-def read(value: Value, known: dict[Value, Double], is_rounded: bool = False) -> Double:
+def read(value: OpValue, known: dict[OpValue, Double], is_rounded: bool = False) -> Double:
     """Emits the integer operators that compute a float64 scalar. `known` holds the values that are done."""
     if is_carried(value):
         return known[value] if value in known else known.setdefault(value, _unpacked(tensor_of(value)))
@@ -185,7 +185,7 @@ def read(value: Value, known: dict[Value, Double], is_rounded: bool = False) -> 
     return known[value]
 
 
-def truth_of(condition: Value, known: dict[Value, Double]) -> Tensor:
+def truth_of(condition: OpValue, known: dict[OpValue, Double]) -> Tensor:
     if condition.op not in COMPARISONS or condition.node.inputs[0].dtype != "float64":
         return tensor_of(condition)
     x, y = condition.node.inputs[:: 1 if condition.op in ("Less", "GreaterEqual") else -1]
@@ -198,7 +198,7 @@ def truth_of(condition: Value, known: dict[Value, Double]) -> Tensor:
 
 
 @DOUBLES.on("Cast")
-def size_in_integers(node: Node) -> Replacement:
+def size_in_integers(node: OpNode) -> Replacement:
     if node.inputs[0].dtype != "float64" or node.output.dtype not in ("int32", "int64", "float32"):
         return None
     try:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Graph, Node, Value
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.tracing import fused, trace, tracer
 from transplant.export.lite.legalize.non_finite import bounds
 
@@ -28,7 +28,7 @@ _COMBINING = (*_COMBINING_PRODUCTS, "Sum", "Mean", "Cumsum", "MatMul", "BatchMat
 _SENSITIVE_TO_ZERO = {"RealDiv": 1, "Reciprocal": 0, "Log": 0, "Rsqrt": 0}
 
 
-def _floats(node: Node) -> list[Value]:
+def _floats(node: OpNode) -> list[OpValue]:
     return [x for x in node.inputs if x.dtype == "float32"]
 
 
@@ -41,8 +41,8 @@ def _anywhere(mask: tf.Tensor) -> tf.Tensor:
 
 
 def _arises(
-    node: Node, is_lost: Callable[[tf.Tensor], tf.Tensor], is_ordinary: Callable[[tf.Tensor], tf.Tensor]
-) -> Value:
+    node: OpNode, is_lost: Callable[[tf.Tensor], tf.Tensor], is_ordinary: Callable[[tf.Tensor], tf.Tensor]
+) -> OpValue:
     """Whether any result is lost although the operands that it comes from are ordinary."""
 
     def arises(y: tf.Tensor, *operands: tf.Tensor) -> tf.Tensor:
@@ -59,39 +59,39 @@ def _is_finite_and_nonzero(x: tf.Tensor) -> tf.Tensor:
     return _is_finite(x) & tf.not_equal(x, 0.0)
 
 
-def _overflows(node: Node) -> Value:
+def _overflows(node: OpNode) -> OpValue:
     divides = node.op in ("RealDiv", "Reciprocal", "Pow")  # by zero, which is infinite in float64 too
     return _arises(node, lambda y: tf.abs(y) > LARGEST, _is_finite_and_nonzero if divides else _is_finite)
 
 
-def _underflows(node: Node) -> Value:
+def _underflows(node: OpNode) -> OpValue:
     return _arises(node, lambda y: tf.abs(y) < NEARLY_ZERO, _is_finite_and_nonzero)
 
 
-def _may_overflow(node: Node) -> bool:
+def _may_overflow(node: OpNode) -> bool:
     return node.op in (*_ELEMENTWISE_GROWING, *_COMBINING) and max(map(abs, bounds(node.output))) > LARGEST
 
 
-def _magnified_operand(node: Node) -> Value | None:
+def _magnified_operand(node: OpNode) -> OpValue | None:
     """The operand for which it matters whether it is tiny or zero, if there is one."""
     if node.op == "Pow":
         return node.inputs[0] if bounds(node.inputs[1])[0] < 0.5 else None
     return node.inputs[_SENSITIVE_TO_ZERO[node.op]] if node.op in _SENSITIVE_TO_ZERO else None
 
 
-def _either(*flags: Value) -> Value:
+def _either(*flags: OpValue) -> OpValue:
     return trace(lambda *flags: functools.reduce(tf.logical_or, flags), *flags)
 
 
-def fail_beyond_float32(graph: Graph, narrowed: Collection[Value]) -> None:
+def fail_beyond_float32(graph: InferenceGraph, narrowed: Collection[OpValue]) -> None:
     """`narrowed` holds the float32 values that stand for float64 ones. The first output waits for the checks."""
     nodes = [node for node in graph.nodes() if node.output in narrowed]
-    readers: dict[Value, list[Node]] = defaultdict(list)
+    readers: dict[OpValue, list[OpNode]] = defaultdict(list)
     for node in graph.nodes():
         for x in node.inputs:
             readers[x].append(node)
 
-    def absorbs(reader: Node, x: Value) -> bool:
+    def absorbs(reader: OpNode, x: OpValue) -> bool:
         """Whether the reader's result is right for an infinite x, or is checked as a division is below."""
         if reader.output not in narrowed:
             return reader.op in ("Cast", "Shape")  # PyTorch also rounds to infinity where it leaves float64
@@ -100,12 +100,12 @@ def fail_beyond_float32(graph: Graph, narrowed: Collection[Value]) -> None:
         is_divisor = reader.op == "RealDiv" and reader.inputs[0] is not x
         return is_divisor or reader.op in ("Reciprocal", "Tanh", "Sigmoid")
 
-    def is_harmless(x: Value) -> bool:
+    def is_harmless(x: OpValue) -> bool:
         is_widened = any(reader.output.dtype == "float64" for reader in readers[x])
         return not is_widened and all(absorbs(reader, x) for reader in readers[x])
 
-    failures: list[Value] = []
-    underflowed: dict[Value, Value] = {}  # for each value, whether a number that leads to it was flushed to zero
+    failures: list[OpValue] = []
+    underflowed: dict[OpValue, OpValue] = {}  # for each value, whether a number that leads to it was flushed to zero
     for node in nodes:
         tracer().layer = node.layer
         if _may_overflow(node) and not is_harmless(node.output):
@@ -125,7 +125,7 @@ def fail_beyond_float32(graph: Graph, narrowed: Collection[Value]) -> None:
         graph.outputs[0] = _required(graph.outputs[0], trace(tf.logical_not, _either(*failures)))
 
 
-def _required(output: Value, condition: Value) -> Value:
+def _required(output: OpValue, condition: OpValue) -> OpValue:
     if output.op == "Cast" and output.dtype == "float64":  # only a cast can write float64
         return output.node.but([_required(output.node.inputs[0], condition)])
     return fused("Require", [output, condition], output.shape, message=MESSAGE)

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node
+from transplant.export.ir.graph import OpNode
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 from transplant.layers.kernels.table import dims
@@ -13,7 +13,7 @@ MAX_ROWS = 32  # each takes about twenty operators
 
 
 @LINEAR_ALGEBRA.on("MatrixInverse", "MatrixDeterminant", "LogMatrixDeterminant")
-def by_elimination(node: Node) -> Replacement:
+def by_elimination(node: OpNode) -> Replacement:
     (x,) = node.inputs
     size = x.rank and x.shape[-1]
     if x.dtype != "float32" or not size or size > MAX_ROWS or node.attrs.get("adjoint"):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value
+from transplant.export.ir.graph import OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement, RewriteRule
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
 from transplant.layers.kernels.table import Tensor
@@ -55,7 +55,7 @@ BOUNDS: dict[str, Callable[..., Bounds]] = {
 }
 
 
-def bounds(value: Value, depth: int = 8) -> Bounds:
+def bounds(value: OpValue, depth: int = 8) -> Bounds:
     """What the value cannot leave, unless it is NaN, as far as the last few operators show."""
     if value.is_constant:
         return (float(value.array.min()), float(value.array.max())) if value.array.size else UNBOUNDED
@@ -77,7 +77,7 @@ def _guards(*ops: str) -> Callable[[RewriteRule], RewriteRule]:
 
     def register(rule: RewriteRule) -> RewriteRule:
         @functools.wraps(rule)
-        def once(node: Node) -> Replacement:
+        def once(node: OpNode) -> Replacement:
             return rule(node) if node.output.dtype == "float32" and "is_guarded" not in node.attrs else None
 
         return EXTREMES.on(*ops)(once)
@@ -101,13 +101,13 @@ def _excess(x: Tensor) -> Tensor:
 
 
 @_guards("Rsqrt")
-def reciprocal_root_of_zero(node: Node) -> Replacement:
+def reciprocal_root_of_zero(node: OpNode) -> Replacement:
     """XNNPACK gives NaN for it. A norm's epsilon rules it out."""
     return None if bounds(node.inputs[0])[0] >= SMALLEST else trace(lambda x: 1 / tf.sqrt(x), *node.inputs)
 
 
 @_guards("Sqrt")
-def root_of_the_largest(node: Node) -> Replacement:
+def root_of_the_largest(node: OpNode) -> Replacement:
     def scaled(x: Tensor) -> Tensor:
         excess = _excess(x)
         return _bare("Sqrt", x / tf.square(excess)) * excess
@@ -116,7 +116,7 @@ def root_of_the_largest(node: Node) -> Replacement:
 
 
 @_guards("Log")
-def logarithm(node: Node) -> Replacement:
+def logarithm(node: OpNode) -> Replacement:
     """XNNPACK's is wrong for the largest numbers, and reads a NaN as one of them. Bounds never rule out a NaN."""
 
     def scaled(x: Tensor) -> Tensor:
@@ -129,7 +129,7 @@ def logarithm(node: Node) -> Replacement:
 
 
 @_guards("Exp")
-def exponential(node: Node) -> Replacement:
+def exponential(node: OpNode) -> Replacement:
     """XNNPACK's overflows early, and is 0 for NaN."""
     is_moderate = bounds(node.inputs[0])[1] <= LARGEST_EXPONENT
 
@@ -140,7 +140,7 @@ def exponential(node: Node) -> Replacement:
 
 
 @_guards("Maximum", "Minimum")
-def nan_wins(node: Node) -> Replacement:
+def nan_wins(node: OpNode) -> Replacement:
     """Against one fixed number, XNNPACK runs a clamp, which keeps a NaN. Between tensors it may pick the other."""
     if node.inputs[1].is_constant and not node.inputs[1].rank:
         return None
@@ -148,7 +148,7 @@ def nan_wins(node: Node) -> Replacement:
 
 
 @_guards("Pow")
-def power_that_overflows(node: Node) -> Replacement:
+def power_that_overflows(node: OpNode) -> Replacement:
     """For a single whole exponent, the kernel takes a short cut that stops at the largest finite number."""
     exponent = node.inputs[1]
     if exponent.is_constant and exponent.array.size == 1:

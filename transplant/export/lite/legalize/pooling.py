@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node
+from transplant.export.ir.graph import OpNode
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 from transplant.export.lite.legalize.non_finite import bounds
@@ -16,7 +16,7 @@ KEEPING_NAN = Pass("keeping-nan", "AvgPool(x) -> (AvgPool(x) - AvgPool(-x)) / 2"
 DROPPING_NAN = Pass("dropping-nan", "MaxPool(x) + Minimum(AvgPool(Relu(x)), 0) -> MaxPool(x)")
 
 
-def _is_plain(node: Node) -> bool:
+def _is_plain(node: OpNode) -> bool:
     is_known = node.inputs[0].rank == 4 and node.attrs["padding"] in (b"VALID", b"SAME")
     return is_known and node.output.dtype == "float32" and node.attrs["data_format"] == b"NHWC"
 
@@ -26,19 +26,19 @@ def _same_padding_before(length: Length, size: int, stride: int) -> Length:
 
 
 @POOLING.on("AddV2")
-def no_halving_for_xnnpack(node: Node) -> Replacement:
+def no_halving_for_xnnpack(node: OpNode) -> Replacement:
     """Its max pooling keeps -inf unaided."""
     found = pooled_at_full_scale(node)
     return found.result if found else None
 
 
 @POOLING.on("MaxPool", "AvgPool")
-def window_of_one(node: Node) -> Replacement:
+def window_of_one(node: OpNode) -> Replacement:
     return node.inputs[0] if max(*node.attrs["ksize"], *node.attrs["strides"]) == 1 else None
 
 
 @POOLING.on("MaxPool", "AvgPool")
-def stride_beyond_the_window(node: Node) -> Replacement:
+def stride_beyond_the_window(node: OpNode) -> Replacement:
     """XNNPACK leaves it to the plain kernel, which clamps infinities. So all windows are pooled, and some dropped."""
     sizes, strides = node.attrs["ksize"], node.attrs["strides"]
     if not _is_plain(node) or all(stride <= size for size, stride in zip(sizes, strides, strict=True)):
@@ -58,7 +58,7 @@ def stride_beyond_the_window(node: Node) -> Replacement:
 
 
 @KEEPING_NAN.on("AvgPool")
-def average_that_keeps_nan(node: Node) -> Replacement:
+def average_that_keeps_nan(node: OpNode) -> Replacement:
     """XNNPACK turns a NaN average, and so inf - inf, into -inf. Only then do x and -x have the same infinite average.
 
     A depthwise convolution would be quicker, but gives pixels outside its window a weight of zero, and 0 * inf is NaN.
@@ -73,7 +73,7 @@ def average_that_keeps_nan(node: Node) -> Replacement:
 
 
 @KEEPING_NAN.on("Max", "Min")
-def extreme_that_keeps_nan(node: Node) -> Replacement:
+def extreme_that_keeps_nan(node: OpNode) -> Replacement:
     """Restores the NaN that REDUCE_MAX and REDUCE_MIN drop: Max(x) -> Maximum(Max(x), -Sum(|x|)).
 
     The sum is NaN if an element is. Otherwise it bounds every element, so it changes nothing. Adding a correction
@@ -93,7 +93,7 @@ def extreme_that_keeps_nan(node: Node) -> Replacement:
 
 
 @DROPPING_NAN.on("Add", "AddV2")
-def without_a_term_that_is_nan_or_zero(node: Node) -> Replacement:
+def without_a_term_that_is_nan_or_zero(node: OpNode) -> Replacement:
     """For the files that keep no NaN anyway: integer ones, and those for a device."""
     x, term = node.inputs
     is_zero = term.op in ("Minimum", "Maximum", "ClipByValue") and bounds(term, depth=16) == (0, 0)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value
+from transplant.export.ir.graph import OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import activated, call_op, fused, tensor_of, trace, tracer, value_of
 from transplant.export.lite.builtin_ops import BUILTINS, ELEMENTWISE
@@ -17,11 +17,11 @@ RANKS = Pass("ranks", "Less(x, y) of rank 6 -> Reshape(Less(Reshape(x), Reshape(
 FOR_OLD_RUNTIMES = Pass("for-old-runtimes", "Mul(x, y) of rank 5 -> Reshape(Mul(Reshape(x), Reshape(BroadcastTo(y))))")
 
 
-def most_axes(node: Node) -> int:
+def most_axes(node: OpNode) -> int:
     return min(BUILTINS[node.op].max_rank, tracer().most_axes)
 
 
-def is_too_high(node: Node) -> bool:
+def is_too_high(node: OpNode) -> bool:
     known = all(x.shape is not None for x in node.inputs)
     return known and max(x.rank for x in (*node.inputs, *node.outputs)) > most_axes(node)
 
@@ -38,12 +38,12 @@ def _broadcast_shape(shapes: Sequence[Sequence[Length]]) -> list[Length]:
 
 
 @RANKS.on(*ELEMENTWISE)
-def elementwise_when_flat(node: Node) -> Replacement:
+def elementwise_when_flat(node: OpNode) -> Replacement:
     return _flattened(node) if is_too_high(node) else None
 
 
 @FOR_OLD_RUNTIMES.on(*ELEMENTWISE)
-def broadcast_over_five_axes(node: Node) -> Replacement:
+def broadcast_over_five_axes(node: OpNode) -> Replacement:
     is_known = all(x.shape is not None for x in node.inputs)
     is_alike = all(x.is_static and x.shape == node.output.shape for x in node.inputs)
     if not is_known or is_alike or len(node.inputs) == 1 or node.output.rank < 5:
@@ -51,7 +51,7 @@ def broadcast_over_five_axes(node: Node) -> Replacement:
     return activated(_flattened(node), node.attrs.get("activation"))
 
 
-def _flattened(node: Node) -> Value:
+def _flattened(node: OpNode) -> OpValue:
     def flat(*inputs: tf.Tensor) -> tf.Tensor:
         shape = _broadcast_shape([dims(x) for x in inputs])
         rows = [tf.reshape(x if x.shape.num_elements() == 1 else tf.broadcast_to(x, shape), [-1]) for x in inputs]
@@ -63,14 +63,14 @@ def _flattened(node: Node) -> Value:
 
 
 @RANKS.on("Bitcast")
-def bitcast_when_flat(node: Node) -> Replacement:
+def bitcast_when_flat(node: OpNode) -> Replacement:
     if not is_too_high(node) or node.inputs[0].rank != node.output.rank:
         return None
     return trace(lambda x: tf.reshape(tf.bitcast(tf.reshape(x, [-1]), node.output.dtype), dims(x)), *node.inputs)
 
 
 @RANKS.on("BatchMatMulV2")
-def product_with_one_batch_axis(node: Node) -> Replacement:
+def product_with_one_batch_axis(node: OpNode) -> Replacement:
     def merged(*matrices: tf.Tensor) -> tf.Tensor:
         batch = _broadcast_shape([dims(x)[:-2] for x in matrices])
         stacks = [
@@ -83,7 +83,7 @@ def product_with_one_batch_axis(node: Node) -> Replacement:
 
 
 @RANKS.on("Transpose")
-def transpose_run_by_run(node: Node) -> Replacement:
+def transpose_run_by_run(node: OpNode) -> Replacement:
     """Brings each run of neighbouring axes to its place with a transpose of rank 4."""
     if not is_too_high(node) or not node.inputs[1].is_constant:
         return None
@@ -117,7 +117,7 @@ def along(x: tf.Tensor, axis: int, change: Callable[[tf.Tensor], tf.Tensor]) -> 
 
 
 @RANKS.on("Squeeze", "ExpandDims")
-def by_reshape(node: Node) -> Replacement:
+def by_reshape(node: OpNode) -> Replacement:
     def reshaped(x: tf.Tensor) -> tf.Tensor:
         sizes = dims(x)
         if node.op == "ExpandDims":
@@ -130,7 +130,7 @@ def by_reshape(node: Node) -> Replacement:
 
 
 @RANKS.on("Softmax", "LogSoftmax")
-def softmax_of_rows(node: Node) -> Replacement:
+def softmax_of_rows(node: OpNode) -> Replacement:
     def flat(x: tf.Tensor) -> tf.Tensor:
         return tf.reshape(call_op(node.op, [tf.reshape(x, [-1, dims(x)[-1]])], node.attrs)[0], dims(x))
 
@@ -138,7 +138,7 @@ def softmax_of_rows(node: Node) -> Replacement:
 
 
 @RANKS.on("Mean", "Sum", "Prod", "Max", "Min", "Any", "All")
-def reduce_axis_by_axis(node: Node) -> Replacement:
+def reduce_axis_by_axis(node: OpNode) -> Replacement:
     if not is_too_high(node) or not node.inputs[1].is_constant:
         return None
     axes = np.ravel(node.inputs[1].array % node.inputs[0].rank).tolist()
@@ -152,7 +152,7 @@ def reduce_axis_by_axis(node: Node) -> Replacement:
 
 
 @RANKS.on("ConcatV2")
-def join_in_rank_3(node: Node) -> Replacement:
+def join_in_rank_3(node: OpNode) -> Replacement:
     def joined(first: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
         axis = int(node.inputs[-1].array) % first.shape.rank
         return along(first, axis, lambda x: tf.concat([x, *(_around(other, axis) for other in others)], 1))
@@ -161,7 +161,7 @@ def join_in_rank_3(node: Node) -> Replacement:
 
 
 @RANKS.on("Pack", "Unpack")
-def stack_by_joining(node: Node) -> Replacement:
+def stack_by_joining(node: OpNode) -> Replacement:
     axis = node.attrs["axis"]
     if not is_too_high(node):
         return None
@@ -171,7 +171,7 @@ def stack_by_joining(node: Node) -> Replacement:
 
 
 @RANKS.on("Pad", "PadV2")
-def pad_axis_by_axis(node: Node) -> Replacement:
+def pad_axis_by_axis(node: OpNode) -> Replacement:
     known = node.inputs[1].array
 
     def stepwise(x: tf.Tensor, amounts: tf.Tensor, fill: tf.Tensor = 0) -> tf.Tensor:
@@ -185,7 +185,7 @@ def pad_axis_by_axis(node: Node) -> Replacement:
 
 
 @RANKS.on("Slice")
-def slice_axis_by_axis(node: Node) -> Replacement:
+def slice_axis_by_axis(node: OpNode) -> Replacement:
     def stepwise(x: tf.Tensor, begin: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         for axis in range(x.shape.rank):
             x = along(x, axis, functools.partial(tf.slice, begin=[0, begin[axis], 0], size=[-1, size[axis], -1]))

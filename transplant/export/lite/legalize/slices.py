@@ -5,7 +5,7 @@ import operator
 
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value, constant
+from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 from transplant.export.lite.legalize.ranks import along, is_too_high, most_axes
@@ -15,7 +15,7 @@ SLICES = Pass("slices", "x[..., None, 2] -> ExpandDims(Squeeze(x[:, :, 2:3]))")
 
 
 @SLICES.on("StridedSlice")
-def plain_strided_slice(node: Node) -> Replacement:
+def plain_strided_slice(node: OpNode) -> Replacement:
     """One entry an axis, with no ellipsis and no new axis; XNNPACK also takes no slice that drops an axis."""
     x, attrs = node.inputs[0], node.attrs
     if x.shape is None or not node.inputs[1].is_static:
@@ -70,7 +70,7 @@ def _is_one(step: object) -> bool:
 
 
 @SLICES.on("StridedSlice", "Slice")
-def bounds_that_xnnpack_misreads(node: Node) -> Replacement:
+def bounds_that_xnnpack_misreads(node: OpNode) -> Replacement:
     """It reads an end or size of 0 as "all", and does not clip bounds to the axis as Python does.
 
     On a static axis, they are clipped here. Otherwise they are hidden from it: it takes only constant bounds.
@@ -105,8 +105,8 @@ def bounds_that_xnnpack_misreads(node: Node) -> Replacement:
     return node.but([x, constant(begin, "int32"), constant(end, "int32"), bounds[2]])
 
 
-def _hidden(node: Node) -> Replacement:
+def _hidden(node: OpNode) -> Replacement:
     x, begin, *others = node.inputs
     begin = constant(begin.array, "int32")
-    computed = Node("Maximum", [begin, begin], {}, [Value("int32", begin.shape)], node.layer).output
+    computed = OpNode("Maximum", [begin, begin], {}, [OpValue("int32", begin.shape)], node.layer).output
     return node.but([x, computed, *others])

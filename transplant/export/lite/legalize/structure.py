@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from transplant._support.trees import as_list
-from transplant.export.ir.graph import Graph, Node, fixed_shape
+from transplant.export.ir.graph import InferenceGraph, OpNode, fixed_shape
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.replay import normalize
 from transplant.export.ir.tracing import fused, trace, tracer
@@ -19,12 +19,12 @@ STRUCTURE = Pass("structure", "Einsum(x, y) -> Reshape(BatchMatMulV2(Transpose(x
 
 
 @STRUCTURE.on("Normalize")
-def normalization(node: Node) -> Replacement:
+def normalization(node: OpNode) -> Replacement:
     return trace(functools.partial(normalize, **node.attrs), *node.inputs)
 
 
 @STRUCTURE.on("Require")
-def failure_by_an_index(node: Node) -> Replacement:
+def failure_by_an_index(node: OpNode) -> Replacement:
     """No builtin raises a message. An index out of range stops the run."""
 
     def required(x: tf.Tensor, holds: tf.Tensor) -> tf.Tensor:
@@ -37,7 +37,7 @@ def failure_by_an_index(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("FusedBatchNormV3")
-def batch_norm(node: Node) -> Replacement:
+def batch_norm(node: OpNode) -> Replacement:
     if (
         node.attrs["is_training"]
         or not node.attrs["data_format"].endswith(b"C")
@@ -50,17 +50,17 @@ def batch_norm(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("Size")
-def size(node: Node) -> Replacement:
+def size(node: OpNode) -> Replacement:
     return trace(lambda x: tf.reduce_prod(tf.shape(x, node.output.dtype)), *node.inputs)
 
 
 @STRUCTURE.on("OnesLike")
-def ones_like(node: Node) -> Replacement:
+def ones_like(node: OpNode) -> Replacement:
     return trace(lambda x: tf.fill(tf.shape(x), np.ones((), node.output.dtype)), *node.inputs)
 
 
 @STRUCTURE.on("Select")
-def select_rows(node: Node) -> Replacement:
+def select_rows(node: OpNode) -> Replacement:
     def select(condition: tf.Tensor, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return tf.where(condition[(..., *[None] * (x.shape.rank - condition.shape.rank))], x, y)
 
@@ -68,7 +68,7 @@ def select_rows(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("Atan2")
-def atan2_of_equal_shapes(node: Node) -> Replacement:
+def atan2_of_equal_shapes(node: OpNode) -> Replacement:
     """The kernel does not broadcast."""
     y, x = node.inputs
     if node.attrs.get("is_broadcast") or (y.is_static and y.shape == x.shape):
@@ -81,7 +81,7 @@ def atan2_of_equal_shapes(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("ReverseV2")
-def reverse_axis_by_axis(node: Node) -> Replacement:
+def reverse_axis_by_axis(node: OpNode) -> Replacement:
     x, axes = node.inputs
     if not axes.is_constant or axes.array.size == 1:
         return None
@@ -89,7 +89,7 @@ def reverse_axis_by_axis(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("Roll")
-def roll(node: Node) -> Replacement:
+def roll(node: OpNode) -> Replacement:
     def rolled(x: tf.Tensor, shifts: tf.Tensor) -> tf.Tensor:
         for entry, axis in enumerate(np.ravel(node.inputs[2].array) % x.shape.rank):
             cut = -tf.cast(tf.reshape(shifts, [-1])[entry], tf.int32) % dim(x, axis)
@@ -100,7 +100,7 @@ def roll(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("MatrixBandPart")
-def band(node: Node) -> Replacement:
+def band(node: OpNode) -> Replacement:
     def banded(x: tf.Tensor, *limits: tf.Tensor) -> tf.Tensor:
         below, above = (tf.cast(limit, tf.int32) for limit in limits)
         depth = tf.range(dim(x, -2))[:, None] - tf.range(dim(x, -1))
@@ -111,7 +111,7 @@ def band(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("Cumprod")
-def cumulative_product(node: Node) -> Replacement:
+def cumulative_product(node: OpNode) -> Replacement:
     """Each round multiplies by the products that end twice as far back."""
     x, axis = node.inputs
     if not axis.is_constant or x.shape is None or node.attrs["exclusive"] or node.attrs["reverse"]:
@@ -133,7 +133,7 @@ def cumulative_product(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("LowerBound", "UpperBound")
-def search_sorted(node: Node) -> Replacement:
+def search_sorted(node: OpNode) -> Replacement:
     before = tf.less if node.op == "LowerBound" else tf.less_equal
 
     def count(edges: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
@@ -143,14 +143,14 @@ def search_sorted(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("InvertPermutation")
-def invert_permutation(node: Node) -> Replacement:
+def invert_permutation(node: OpNode) -> Replacement:
     return trace(
         lambda x: tf.scatter_nd(x[:, None], tf.range(dim(x, 0), dtype=x.dtype), tf.shape(x, x.dtype)), *node.inputs
     )
 
 
 @STRUCTURE.on("TensorScatterAdd", "TensorScatterSub", "TensorScatterUpdate", "TensorScatterMax", "TensorScatterMin")
-def scatter_into(node: Node) -> Replacement:
+def scatter_into(node: OpNode) -> Replacement:
     def scatter(x: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
         indices, depth = tf.cast(indices, tf.int32), indices.shape[-1]
         if node.op in ("TensorScatterAdd", "TensorScatterSub"):
@@ -171,7 +171,7 @@ def scatter_into(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("MaxPool3D", "AvgPool3D")
-def pool_in_two_steps(node: Node) -> Replacement:
+def pool_in_two_steps(node: OpNode) -> Replacement:
     """A box is pooled over height and width, and then over depth."""
     window, strides = node.attrs["ksize"], node.attrs["strides"]
 
@@ -190,7 +190,7 @@ def pool_in_two_steps(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("ExtractImagePatches")
-def patches(node: Node) -> Replacement:
+def patches(node: OpNode) -> Replacement:
     if node.attrs["padding"] != b"VALID":
         return None
     window, strides, rates = (node.attrs[name][1:3] for name in ("ksizes", "strides", "rates"))
@@ -203,7 +203,7 @@ def patches(node: Node) -> Replacement:
 
 
 @STRUCTURE.on("Einsum")
-def einsum_as_product(node: Node) -> Replacement:
+def einsum_as_product(node: OpNode) -> Replacement:
     if any(x.shape is None for x in (*node.inputs, node.output)):
         return None
     equation = node.attrs["equation"].decode()
@@ -244,7 +244,7 @@ def _contract(terms: list[str], result: str, *operands: tf.Tensor) -> tf.Tensor:
     return arranged(y, "".join(batch + rows + columns), list(result))
 
 
-def _separate_outputs(graph: Graph, is_step: bool = False) -> None:
+def _separate_outputs(graph: InferenceGraph, is_step: bool = False) -> None:
     """Gives each output a tensor of its own, to carry its name: not an input, a constant or another output."""
     for position, value in enumerate(graph.outputs):
         if is_step and value is graph.inputs[position]:  # which a loop passes on without a copy

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, constant
+from transplant.export.ir.graph import OpNode, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import activated, fused, trace
 from transplant.layers.kernels.shaping import reshape
@@ -18,7 +18,7 @@ MAX_TAPS = 25  # of XNNPACK's depthwise kernels; beyond, it runs one tiny matrix
 
 
 @CONVOLUTIONS.on("Depthwise")
-def seven_by_seven_in_lattices(node: Node) -> Replacement:
+def seven_by_seven_in_lattices(node: OpNode) -> Replacement:
     """ConvNeXt's kernel. Lattices of taps around the centre are dilated kernels, which need no copies of the input."""
     x, kernel, bias = node.inputs
     plain = {"strides": (1, 1), "dilations": (1, 1), "padding": "SAME"}
@@ -32,7 +32,7 @@ def seven_by_seven_in_lattices(node: Node) -> Replacement:
 
 
 @CONVOLUTIONS.on("Depthwise")
-def large_depthwise_in_bands(node: Node) -> Replacement:
+def large_depthwise_in_bands(node: OpNode) -> Replacement:
     """A 7x7 kernel is six times quicker as the sum of three bands of its rows."""
     x, kernel, bias = node.inputs
     height, width, _, multiplier = kernel.shape
@@ -70,7 +70,7 @@ def large_depthwise_in_bands(node: Node) -> Replacement:
 
 
 @CONVOLUTIONS.on("Conv")
-def volume_slice_by_slice(node: Node) -> Replacement:
+def volume_slice_by_slice(node: OpNode) -> Replacement:
     """CONV_3D copies each window first, which takes gigabytes. A 2-D convolution for each tap in depth copies none."""
     x, kernel, bias = node.inputs
     if x.rank != 5 or not kernel.is_constant or x.shape[4] != kernel.shape[3]:

@@ -6,22 +6,22 @@ from collections import defaultdict
 import numpy as np
 
 from transplant._support.trees import as_list
-from transplant.export.ir.graph import Graph, Node, Value, constant
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass
 from transplant.export.ir.tracing import fused, trace, tracer
 
 _MAX_ELEMENTS = 2**20  # of a kernel; a larger product keeps the threads busy alone, and the copy takes memory
 
 
-def _can_merge(node: Node) -> bool:
+def _can_merge(node: OpNode) -> bool:
     if node.op != "Dense" or node.attrs or not all(x.is_constant for x in node.inputs[1:]):
         return False
     return node.inputs[1].uses == 1 and 0 < node.inputs[1].array.size <= _MAX_ELEMENTS and node.output.rank > 1
 
 
-def _merge(graph: Graph) -> None:
+def _merge(graph: InferenceGraph) -> None:
     graph.count_uses()
-    readers, replaced = defaultdict[Value, list[Node]](list), dict[Value, Value]()
+    readers, replaced = defaultdict[OpValue, list[OpNode]](list), dict[OpValue, OpValue]()
     for node in filter(_can_merge, graph.nodes()):
         readers[node.inputs[0]].append(node)
     for x, nodes in ((x, nodes) for x, nodes in readers.items() if nodes[1:]):
@@ -31,7 +31,7 @@ def _merge(graph: Graph) -> None:
         whole = fused("Dense", [x, *weights], (*x.shape[:-1], ends[-1]))
         parts = trace(lambda y, ends=ends: [y[..., start:stop] for start, stop in itertools.pairwise(ends)], whole)
         replaced |= {node.output: part for node, part in zip(nodes, as_list(parts), strict=True)}
-    for node in Graph([], [*graph.outputs, *replaced.values()]).nodes():
+    for node in InferenceGraph([], [*graph.outputs, *replaced.values()]).nodes():
         node.inputs = [replaced.get(x, x) for x in node.inputs]
     graph.outputs = [replaced.get(y, y) for y in graph.outputs]
 

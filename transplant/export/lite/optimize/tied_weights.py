@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from transplant.export.ir.graph import Graph, Node, Value, constant
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.weights import DistinctArrays
 
 _SMALLEST = 2**12  # elements
 
 
-def store_ties_once(graphs: Sequence[Graph]) -> None:
+def store_ties_once(graphs: Sequence[InferenceGraph]) -> None:
     """FULLY_CONNECTED(x, transposed weight, bias) -> ADD(BATCH_MATMUL(x, weight), bias), in place."""
     stored = DistinctArrays()
     for node in [node for graph in graphs for node in graph.all_nodes() if node.op in ("FULLY_CONNECTED", "GATHER")]:
@@ -19,8 +19,8 @@ def store_ties_once(graphs: Sequence[Graph]) -> None:
             stored.add(weight.array)
             continue
         x, _, bias = node.inputs
-        result, activation = Value("float32", node.output.shape), node.attrs["settings"][1]["fusedActivationFunction"]
-        Node("BATCH_MATMUL", [x, constant(weight.array.T)], {"settings": ("BatchMatMul", {})}, [result], node.layer)
+        result, activation = OpValue("float32", node.output.shape), node.attrs["settings"][1]["fusedActivationFunction"]
+        OpNode("BATCH_MATMUL", [x, constant(weight.array.T)], {"settings": ("BatchMatMul", {})}, [result], node.layer)
         node.op, node.inputs, node.attrs = (
             "ADD",
             [result, bias],

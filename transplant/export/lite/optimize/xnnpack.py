@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, constant, fixed_shape, is_open
+from transplant.export.ir.graph import OpNode, constant, fixed_shape, is_open
 from transplant.export.ir.passes import Pass, Replacement, RewriteRule
 from transplant.export.ir.tracing import trace
 from transplant.export.lite.legalize.ranks import is_too_high
@@ -21,7 +21,7 @@ def on_floats(*ops: str) -> Callable[[RewriteRule], RewriteRule]:
 
     def register(rule: RewriteRule) -> RewriteRule:
         @functools.wraps(rule)
-        def guarded(node: Node) -> Replacement:
+        def guarded(node: OpNode) -> Replacement:
             x, *others = node.inputs
             return rule(node) if x.dtype == "float32" and x.rank and all(v.is_constant for v in others) else None
 
@@ -35,7 +35,7 @@ def _cut(x: tf.Tensor, axis: int, start: int, stop: int) -> tf.Tensor:
 
 
 @on_floats("Relu", "Relu6")
-def activation_after_arithmetic(node: Node) -> Replacement:
+def activation_after_arithmetic(node: OpNode) -> Replacement:
     x = node.inputs[0]
     if is_open(x, "AddV2", "Mul") and not is_too_high(x.node):
         return x.node.but(activation=node.op)
@@ -43,13 +43,13 @@ def activation_after_arithmetic(node: Node) -> Replacement:
 
 
 @on_floats("Squeeze", "ExpandDims")
-def as_reshape(node: Node) -> Replacement:
+def as_reshape(node: OpNode) -> Replacement:
     shape = fixed_shape(node.output)
     return shape and node.becomes("Reshape", [node.inputs[0], shape])
 
 
 @on_floats("Pow")
-def small_power(node: Node) -> Replacement:
+def small_power(node: OpNode) -> Replacement:
     x, exponent = node.inputs
     if exponent.rank or exponent.array not in (2, 3, 4):
         return None
@@ -57,7 +57,7 @@ def small_power(node: Node) -> Replacement:
 
 
 @on_floats("SplitV")
-def uneven_split(node: Node) -> Replacement:
+def uneven_split(node: OpNode) -> Replacement:
     axis = int(node.inputs[2].array)
     sizes = [value.shape[axis] for value in node.outputs]
     if not all(sizes) or len(sizes) > MAX_PIECES:
@@ -67,7 +67,7 @@ def uneven_split(node: Node) -> Replacement:
 
 
 @on_floats("Unpack")
-def unstack(node: Node) -> Replacement:
+def unstack(node: OpNode) -> Replacement:
     axis, count = node.attrs["axis"], node.attrs["num"]
     if count > MAX_PIECES:
         return None
@@ -75,7 +75,7 @@ def unstack(node: Node) -> Replacement:
 
 
 @FOR_XNNPACK.on("Pack")
-def stack(node: Node) -> Replacement:
+def stack(node: OpNode) -> Replacement:
     if node.output.dtype != "float32" or node.output.rank < 2:
         return None
     axis = node.attrs["axis"]
@@ -83,7 +83,7 @@ def stack(node: Node) -> Replacement:
 
 
 @FOR_XNNPACK.on("ConcatV2")
-def join_few_at_a_time(node: Node) -> Replacement:
+def join_few_at_a_time(node: OpNode) -> Replacement:
     *parts, axis = node.inputs
     if node.output.dtype != "float32" or not MAX_JOINED < len(parts) <= MAX_JOINED**2:
         return None
@@ -92,7 +92,7 @@ def join_few_at_a_time(node: Node) -> Replacement:
 
 
 @on_floats("GatherV2")
-def one_index(node: Node) -> Replacement:
+def one_index(node: OpNode) -> Replacement:
     x, index, axis = node.inputs
     if index.rank or node.attrs["batch_dims"] or x.rank < 2:
         return None
@@ -101,7 +101,7 @@ def one_index(node: Node) -> Replacement:
 
 
 @on_floats("Tile")
-def tile_by_joining(node: Node) -> Replacement:
+def tile_by_joining(node: OpNode) -> Replacement:
     counts = node.inputs[1].array.tolist()
     if not all(1 <= count <= MAX_PIECES for count in counts):
         return None
@@ -113,7 +113,7 @@ def tile_by_joining(node: Node) -> Replacement:
 
 
 @on_floats("MirrorPad")
-def mirror_by_joining(node: Node) -> Replacement:
+def mirror_by_joining(node: OpNode) -> Replacement:
     x, amounts = node.inputs
     padded = [(axis, *pair) for axis, pair in enumerate(amounts.array.tolist()) if any(pair)]
     if any(x.shape[axis] is None or before + after > MAX_PIECES for axis, before, after in padded):
@@ -131,7 +131,7 @@ def mirror_by_joining(node: Node) -> Replacement:
 
 
 @on_floats("PadV2")
-def fill_by_adding(node: Node) -> Replacement:
+def fill_by_adding(node: OpNode) -> Replacement:
     x, amounts, fill = node.inputs
     inside = [size if pair.any() else 1 for size, pair in zip(x.shape, amounts.array, strict=True)]
     if None in inside or node.attrs.get("saturates"):
@@ -141,7 +141,7 @@ def fill_by_adding(node: Node) -> Replacement:
 
 
 @on_floats("ResizeNearestNeighbor")
-def repeat_pixels(node: Node) -> Replacement:
+def repeat_pixels(node: OpNode) -> Replacement:
     x, size = node.inputs
     if None in x.shape[1:] or node.attrs["align_corners"]:
         return None

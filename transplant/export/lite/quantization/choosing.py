@@ -5,7 +5,7 @@ import math
 
 from transplant._support.keras_private import inner_layers
 from transplant.errors import TransplantError, did_you_mean
-from transplant.export.ir.graph import Graph
+from transplant.export.ir.graph import InferenceGraph
 from transplant.export.lite.quantization.integers import Calibrated
 from transplant.export.lite.quantization.losses import Rounding, added_errors, within_budget, worst_of
 from transplant.export.lite.quantization.weights import weight_losses, with_rounded_weights
@@ -13,7 +13,7 @@ from transplant.export.lite.serialize.summary import counted
 from transplant.export.options import CALIBRATED, Quantization, Signature, Target
 
 
-def quantized(graph: Graph, signature: Signature) -> tuple[Graph, list[str]]:
+def quantized(graph: InferenceGraph, signature: Signature) -> tuple[InferenceGraph, list[str]]:
     options, kept, lines = signature.options, _kept_by_name(graph, signature), []
     is_calibrated, wide = options.quantize in CALIBRATED, list[str]()
     rounding: Rounding = (
@@ -40,7 +40,7 @@ def quantized(graph: Graph, signature: Signature) -> tuple[Graph, list[str]]:
     ]
 
 
-def _kept_by_name(graph: Graph, signature: Signature) -> list[str]:
+def _kept_by_name(graph: InferenceGraph, signature: Signature) -> list[str]:
     """A module's path stands for all the layers inside it."""
     layers, kept = list(dict.fromkeys(node.layer for node in graph.all_nodes())), []
     for name in signature.options.keep_float:

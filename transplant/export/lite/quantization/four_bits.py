@@ -3,7 +3,7 @@
 import numpy as np
 from ai_edge_litert.schema_py_generated import ActivationFunctionType
 
-from transplant.export.ir.graph import Node, Value, constant
+from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.lite.builtin_ops import tensor_type
 
 BLOCK = 32
@@ -12,7 +12,7 @@ _ROWS = 1024  # at a time
 _ACTIVATIONS = {ActivationFunctionType.RELU: "RELU", ActivationFunctionType.RELU6: "RELU6"}
 
 
-def in_four_bits(node: Node) -> list[Value] | None:
+def in_four_bits(node: OpNode) -> list[OpValue] | None:
     is_table = node.op == "GATHER" and node.attrs["settings"][1] == {"axis": 0, "batchDims": 0}
     if node.op != "FULLY_CONNECTED" and not (is_table and node.inputs[1].rank and "holds_scales" not in node.attrs):
         return None
@@ -21,14 +21,14 @@ def in_four_bits(node: Node) -> list[Value] | None:
         return None
     parts = [_rounded(weight.array[start : start + _ROWS]) for start in range(0, len(weight.array), _ROWS)]
     packed, scales, squares = map(np.concatenate, zip(*parts, strict=True))
-    blocks = Value("int4", weight.shape, packed, block_scales=constant(scales))
+    blocks = OpValue("int4", weight.shape, packed, block_scales=constant(scales))
     loss = float(np.sqrt(squares.sum()) / max(np.linalg.norm(weight.array), 1e-30))
     if not is_table:
         return [_product(node, blocks, loss)]
     return [_looked_up(node, blocks, loss)]
 
 
-def _product(dense: Node, kernel: Value, loss: float) -> Value:
+def _product(dense: OpNode, kernel: OpValue, loss: float) -> OpValue:
     """An activation becomes an operator of its own: without XNNPACK, LiteRT 1.4 to 2.3 skip a fused one."""
     table, fields = dense.attrs["settings"]
     settings = (
@@ -52,11 +52,11 @@ def _rounded(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return steps[:, 0::2] & 15 | steps[:, 1::2] << 4, scales[..., 0].astype("float16"), squares.min(0)
 
 
-def _looked_up(gather: Node, table: Value, loss: float) -> Value:
+def _looked_up(gather: OpNode, table: OpValue, loss: float) -> OpValue:
     """The one builtin that reads such blocks takes a row of int32 ids."""
 
-    def builtin(op: str, inputs: list[Value], dtype: str, shape: tuple[int | None, ...], **attrs: object) -> Value:
-        return Node(op, inputs, {"settings": None} | attrs, [Value(dtype, shape)], gather.layer).output
+    def builtin(op: str, inputs: list[OpValue], dtype: str, shape: tuple[int | None, ...], **attrs: object) -> OpValue:
+        return OpNode(op, inputs, {"settings": None} | attrs, [OpValue(dtype, shape)], gather.layer).output
 
     ids, width = gather.inputs[1], table.shape[1]
     count = int(np.prod(ids.shape)) if ids.is_static else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from transplant.export.ir.graph import Graph, Node, Value
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.lite.quantization.calibration import Grid, Measured, survives
 
 
@@ -35,11 +35,11 @@ _ONLY_INT8 = "DEPTH_TO_SPACE ELU GELU HARD_SWISH PRELU REVERSE_V2 SPACE_TO_DEPTH
 _MAX_RESCALING = 2**7  # beyond it, some kernels abort the process and XNNPACK refuses the file
 
 
-def kernel_of(node: Node) -> Kernel | None:
+def kernel_of(node: OpNode) -> Kernel | None:
     return Kernel.MOVES if node.attrs.get("saturates") else KERNELS.get(node.op)
 
 
-def operands(node: Node) -> list[Value]:
+def operands(node: OpNode) -> list[OpValue]:
     """The inputs that go onto a grid of their own."""
     if kernel_of(node) is Kernel.LINEAR:
         return [node.inputs[2 if node.op == "TRANSPOSE_CONV" else 0]]
@@ -47,11 +47,11 @@ def operands(node: Node) -> list[Value]:
     return floats[:1] if kernel_of(node) is Kernel.MOVES else floats
 
 
-def constant_grid(value: Value, dtype: str) -> Grid:
+def constant_grid(value: OpValue, dtype: str) -> Grid:
     return Grid.spanning(float(value.array.min(initial=0)), float(value.array.max(initial=0)), dtype)
 
 
-def mixed_tensors(graph: Graph) -> set[Value]:
+def mixed_tensors(graph: InferenceGraph) -> set[OpValue]:
     """Where unlike quantities meet: in a concatenation, and before the first weights or after the last."""
     nodes = [node for node in graph.nodes() if kernel_of(node) is not Kernel.LINEAR]
     early, late = set(graph.inputs), set(graph.outputs)
@@ -63,14 +63,14 @@ def mixed_tensors(graph: Graph) -> set[Value]:
 
 
 def integer_nodes(
-    graph: Graph, measured: Mapping[str, Mapping[Value, Measured]], dtype_of: Callable[[Node], str | None]
-) -> set[Node]:
+    graph: InferenceGraph, measured: Mapping[str, Mapping[OpValue, Measured]], dtype_of: Callable[[OpNode], str | None]
+) -> set[OpNode]:
     """`dtype_of` gives None for those that must stay float.
 
     All that can be, but for cheap operators beside float ones: rounding their numbers would gain nothing.
     """
-    chosen: set[Node] = set()
-    readers: dict[Value, list[Node]] = defaultdict(list)
+    chosen: set[OpNode] = set()
+    readers: dict[OpValue, list[OpNode]] = defaultdict(list)
     nodes = graph.nodes()
     for node in nodes:
         for value in operands(node) if node.op != "SHAPE" else ():
@@ -87,7 +87,7 @@ def integer_nodes(
     return chosen
 
 
-def _can_be_integer(node: Node, measured: Mapping[Value, Measured], dtype: str) -> bool:
+def _can_be_integer(node: OpNode, measured: Mapping[OpValue, Measured], dtype: str) -> bool:
     kernel, inputs = kernel_of(node), operands(node)
     if kernel is None or not inputs or node.output.dtype != "float32":
         return False
@@ -112,13 +112,13 @@ def _can_be_integer(node: Node, measured: Mapping[Value, Measured], dtype: str) 
     return step < _MAX_RESCALING * measured[node.output].grid.scale
 
 
-def _grid_owner(value: Value) -> Value:
+def _grid_owner(value: OpValue) -> OpValue:
     while value.node and kernel_of(value.node) is Kernel.MOVES and not (source := operands(value.node)[0]).is_constant:
         value = source
     return value
 
 
-def _constant_fits(value: Value, reader: Node, dtype: str) -> bool:
+def _constant_fits(value: OpValue, reader: OpNode, dtype: str) -> bool:
     if not value.array.size or not np.isfinite(value.array).all():
         return False
     grid = constant_grid(value, dtype)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 
 from transplant.errors import TransplantError
-from transplant.export.ir.graph import Graph, Node, Value, constant
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.isolation import isolated
 from transplant.export.lite.quantization.calibration import DTYPES, Grid, Measured, Sample, measure_tensors, outputs_on
@@ -30,7 +30,7 @@ BEFORE_INT8 = Pass("before-int8", "RealDiv(x, 4) -> Mul(x, 0.25)")
 
 
 @BEFORE_INT8.on("RealDiv")
-def division_by_a_constant(node: Node) -> Replacement:
+def division_by_a_constant(node: OpNode) -> Replacement:
     """There is no int8 division."""
     x, divisor = node.inputs
     is_plain = divisor.is_constant and divisor.dtype == "float32" and (np.abs(divisor.array) > 1e-30).all()
@@ -38,7 +38,7 @@ def division_by_a_constant(node: Node) -> Replacement:
 
 
 @BEFORE_INT8.on("MaxPool")
-def padding_that_never_wins(node: Node) -> Replacement:
+def padding_that_never_wins(node: OpNode) -> Replacement:
     """Before a max pooling, the lowest int8 does the work of minus infinity."""
     x = node.inputs[0]
     if x.op != "PadV2" or x.node.attrs.get("saturates") or x.node.inputs[2].array != -np.inf:
@@ -49,7 +49,7 @@ def padding_that_never_wins(node: Node) -> Replacement:
 class Calibrated:
     """A graph of float builtins, with the ranges of its tensors. Its loops and branches stay float."""
 
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: InferenceGraph, options: Options) -> None:
         self.graph, self.options, grids = graph, options, trained_grids(graph)
         samples = [
             _checked(number, sample, graph) for number, sample in enumerate(options.calibration or options.trials)
@@ -103,14 +103,14 @@ class Calibrated:
         """The layers in `floats` stay as they are, and those in `wide` compute in int16."""
         usual = "int8" if self.options.quantize == Quantization.INT8 else "int16"
 
-        def dtype_of(node: Node) -> str | None:
+        def dtype_of(node: OpNode) -> str | None:
             return None if node.layer in floats else "int16" if node.layer in wide else usual
 
         conversion = _Conversion(self.graph, self.measured, dtype_of, self.options)
         return Rounded(conversion.result, conversion.twins)
 
 
-def _checked(number: int, sample: Sample, graph: Graph) -> Sample:
+def _checked(number: int, sample: Sample, graph: InferenceGraph) -> Sample:
     declared = [x.shape for x in graph.inputs]
     if not fits(shapes := [np.shape(x) for x in sample], declared):
         raise TransplantError(f"Calibration sample {number} has shapes {shapes}, but the model takes {declared}.")
@@ -119,9 +119,9 @@ def _checked(number: int, sample: Sample, graph: Graph) -> Sample:
     return [np.asarray(x, value.dtype, order="C") for x, value in zip(sample, graph.inputs, strict=True)]
 
 
-def _on_grid(like: Value, grid: Grid) -> Value:
+def _on_grid(like: OpValue, grid: Grid) -> OpValue:
     steps = grid.rounded(like.array) if like.is_constant else None
-    return Value(grid.dtype, like.shape, steps, scales=np.array([grid.scale], "float32"), zero_point=grid.zero)
+    return OpValue(grid.dtype, like.shape, steps, scales=np.array([grid.scale], "float32"), zero_point=grid.zero)
 
 
 class _Conversion:
@@ -129,14 +129,14 @@ class _Conversion:
 
     def __init__(
         self,
-        graph: Graph,
-        measured: Mapping[str, Mapping[Value, Measured]],
-        dtype_of: Callable[[Node], str | None],
+        graph: InferenceGraph,
+        measured: Mapping[str, Mapping[OpValue, Measured]],
+        dtype_of: Callable[[OpNode], str | None],
         options: Options,
     ) -> None:
         self.measured, self.options = measured, options
         self.twins = {x: _on_grid(x, grid) if (grid := self.edge_grid(x)) else x for x in graph.inputs}
-        inputs, self.converted = list(self.twins.values()), dict[tuple[Value, Grid | None], Value]()
+        inputs, self.converted = list(self.twins.values()), dict[tuple[OpValue, Grid | None], OpValue]()
         for x in (x for x in graph.inputs if options.io_dtype == "uint8" and self.edge_grid(x)):
             self.twins[x] = self.on(measured["int8"][x].grid, x, "input")
         integer = integer_nodes(graph, measured, dtype_of)
@@ -152,21 +152,23 @@ class _Conversion:
         for node in graph.nodes():
             twin = self.integer_node(node, str(dtype_of(node))) if node in integer else self.float_node(node)
             self.twins.update(zip(node.outputs, twin.outputs, strict=True))
-        self.result = Graph(inputs, [self.on(self.edge_grid(y), y, "output") for y in graph.outputs], graph.notes)
+        self.result = InferenceGraph(
+            inputs, [self.on(self.edge_grid(y), y, "output") for y in graph.outputs], graph.notes
+        )
 
-    def edge_grid(self, value: Value) -> Grid | None:
+    def edge_grid(self, value: OpValue) -> Grid | None:
         if not self.options.io_dtype or value.dtype != "float32":
             return None
         own = grid_of(self.twins[value]) if value.node else None
         scale, zero, _ = own if own and own.dtype == "int8" else self.measured["int8"][value].grid
         return Grid(scale, zero + 128 * (self.options.io_dtype == "uint8"), self.options.io_dtype)
 
-    def float_node(self, node: Node) -> Node:
+    def float_node(self, node: OpNode) -> OpNode:
         if node.op == "SHAPE":
             return node.copy([self.twins.get(x, x) for x in node.inputs])
         return node.copy([self.on(None, x, node.layer) for x in node.inputs])
 
-    def integer_node(self, node: Node, dtype: str) -> Node:
+    def integer_node(self, node: OpNode, dtype: str) -> OpNode:
         kernel, first = kernel_of(node), operands(node)[0]
         grid = self.grid(first, dtype) if kernel is Kernel.MOVES else self.result_grid(node.output, dtype)
         shared = grid if kernel in (Kernel.MOVES, Kernel.JOINS) else None
@@ -185,21 +187,21 @@ class _Conversion:
         attrs = node.attrs
         if dtype == "int16" and node.op in ("ADD", "SUB"):
             attrs = attrs | {"settings": (attrs["settings"][0], attrs["settings"][1] | {"potScaleInt16": False})}
-        return Node(node.op, inputs, attrs, [_on_grid(y, grid) for y in node.outputs], node.layer)
+        return OpNode(node.op, inputs, attrs, [_on_grid(y, grid) for y in node.outputs], node.layer)
 
-    def result_grid(self, value: Value, dtype: str) -> Grid:
+    def result_grid(self, value: OpValue, dtype: str) -> Grid:
         while value in self.joined_in:
             value = self.joined_in[value]
         return self.measured[dtype][value].grid
 
-    def grid(self, value: Value, dtype: str) -> Grid:
+    def grid(self, value: OpValue, dtype: str) -> Grid:
         """The one that it is on, or else the one for its own range."""
         if value.is_constant:
             return constant_grid(value, dtype)
         own = grid_of(self.twins[value])
         return own if own and own.dtype == dtype else self.measured[dtype][value].grid
 
-    def on(self, grid: Grid | None, value: Value, layer: str) -> Value:
+    def on(self, grid: Grid | None, value: OpValue, layer: str) -> OpValue:
         """The value's twin, brought onto that grid; or with None, as it is in the float file."""
         twin = self.twins.get(value, value)
         if grid_of(twin) == grid:
@@ -207,9 +209,9 @@ class _Conversion:
         if grid and (twin.dtype, grid.dtype) == ("int16", "uint8"):  # no kernel goes there directly
             twin = self.on(None, value, layer)
         if (twin, grid) not in self.converted:
-            self.converted[twin, grid] = result = _on_grid(twin, grid) if grid else Value("float32", twin.shape)
+            self.converted[twin, grid] = result = _on_grid(twin, grid) if grid else OpValue("float32", twin.shape)
             if not twin.is_constant:
-                Node("QUANTIZE" if grid else "DEQUANTIZE", [twin], {"settings": None}, [result], layer)
+                OpNode("QUANTIZE" if grid else "DEQUANTIZE", [twin], {"settings": None}, [result], layer)
         return self.converted[twin, grid]
 
 
@@ -224,7 +226,7 @@ def _drift(errors: np.ndarray, means: np.ndarray, axis: int) -> np.ndarray:
 
 def _weights(
     kernel: np.ndarray, bias: np.ndarray, own: np.ndarray, taken: Grid, given: Grid, means: np.ndarray | None, axis: int
-) -> tuple[Value, Value]:
+) -> tuple[OpValue, OpValue]:
     """`means` are those of the input's channels."""
     # A channel that is all but dead gets coarser steps, in which its bias fits and that the kernels can rescale.
     finest = np.maximum(np.abs(bias) / 2**30, given.scale / 2**30) / taken.scale

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from transplant._support.parts import loss
-from transplant.export.ir.graph import Graph, Value
+from transplant.export.ir.graph import InferenceGraph, OpValue
 from transplant.export.isolation import isolated
 from transplant.export.lite.quantization.calibration import Grid, Sample, outputs_on, tensor_errors
 from transplant.export.lite.serialize.flatbuffer import content_of, tensor_indices
@@ -19,18 +19,18 @@ _MARGIN = 0.9  # of a budget, for the inputs that were not tried
 
 
 class Rounded(NamedTuple):
-    graph: Graph
-    twins: dict[Value, Value]  # what stands in it for each value of the float graph
+    graph: InferenceGraph
+    twins: dict[OpValue, OpValue]  # what stands in it for each value of the float graph
 
 
 Rounding = Callable[[Collection[str], Collection[str]], Rounded]  # of all but the layers in float, and in int16
 
 
-def grid_of(value: Value) -> Grid | None:
+def grid_of(value: OpValue) -> Grid | None:
     return None if value.scales is None else Grid(value.scales.item(), value.zero_point, value.dtype)
 
 
-def added_errors(exact: Graph, rounded: Rounded, sample: Sample) -> dict[str, float]:
+def added_errors(exact: InferenceGraph, rounded: Rounded, sample: Sample) -> dict[str, float]:
     """By layer, largest first: the relative rms error of its result, less that of its inputs."""
     old, new = tensor_indices(exact), tensor_indices(rounded.graph)
     pairs = [(x, twin) for x, twin in rounded.twins.items() if x.dtype == "float32" and x in old and twin in new]
@@ -54,7 +54,12 @@ def worst_of(losses: dict[str, float]) -> str:
 
 
 def within_budget(
-    exact: Graph, rounding: Rounding, kept: list[str], budget: float, samples: Sequence[Sample], has_int16: bool
+    exact: InferenceGraph,
+    rounding: Rounding,
+    kept: list[str],
+    budget: float,
+    samples: Sequence[Sample],
+    has_int16: bool,
 ) -> tuple[list[str], list[str]]:
     """The layers that must stay float, and those that need int16. They are taken in the order of what they add."""
     expected = isolated(outputs_on, content_of(exact), samples)

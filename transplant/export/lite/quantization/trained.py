@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Graph, Node, Value, constant
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import fused, trace
 from transplant.export.lite.builtin_ops import builtin_node, tensor_type
@@ -17,7 +17,7 @@ _SHOWN = 64  # numbers of a channel, from which its step is guessed
 
 
 @TRAINED_GRIDS.on("AddV2")
-def fake_quantization(node: Node) -> Replacement:
+def fake_quantization(node: OpNode) -> Replacement:
     """As the kernel `fake_quantize` spells it, with one scale."""
     x, gradient = node.inputs
     if gradient.op != "Sub" or gradient.node.inputs[0] is not gradient.node.inputs[1]:
@@ -37,7 +37,7 @@ def fake_quantization(node: Node) -> Replacement:
 
 
 @ROUNDED_BY_THE_KERNEL.on("Dense")
-def input_on_a_computed_grid(node: Node) -> Replacement:
+def input_on_a_computed_grid(node: OpNode) -> Replacement:
     """`quantize_dynamic` rounds a dense layer's input, and so does the kernel of a dynamic file."""
     x = node.inputs[0]
     if x.op != "AddV2" or (gradient := x.node.inputs[1]).op != "Sub" or len(set(gradient.node.inputs)) > 1:
@@ -49,7 +49,7 @@ def input_on_a_computed_grid(node: Node) -> Replacement:
 
 
 @GRIDS_AS_COPIES.on("OnGrid")
-def as_copy(node: Node) -> Replacement:
+def as_copy(node: OpNode) -> Replacement:
     x = node.inputs[0]
     shape = (
         constant(x.shape, "int32")
@@ -62,9 +62,9 @@ def as_copy(node: Node) -> Replacement:
     return copy.output
 
 
-def trained_grids(graph: Graph) -> dict[Value, Grid]:
+def trained_grids(graph: InferenceGraph) -> dict[OpValue, Grid]:
     """They reach back through what only moves or clips numbers, and forward through what only moves them."""
-    grids, nodes = dict[Value, Grid](), graph.nodes()
+    grids, nodes = dict[OpValue, Grid](), graph.nodes()
     graph.count_uses()
     for node in reversed(nodes):
         grids |= {node.output: node.attrs["grid"]} if "grid" in node.attrs else {}

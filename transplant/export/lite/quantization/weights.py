@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable
 
 import numpy as np
 
-from transplant.export.ir.graph import Graph, Node, Value, constant, memory_of
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant, memory_of
 from transplant.export.lite.quantization.four_bits import in_four_bits
 from transplant.export.lite.quantization.losses import Rounded, largest_first, worst_of
 from transplant.export.lite.quantization.trained import weight_steps
@@ -14,16 +14,16 @@ from transplant.export.options import Options, Quantization, Target
 
 SMALLEST = 1024  # elements; a smaller constant saves little, and is often an epsilon or a mask's bound
 CHANNEL_AXES = {"CONV_2D": 0, "FULLY_CONNECTED": 0, "DEPTHWISE_CONV_2D": 3}
-Rule = Callable[[Node], list[Value] | None]
+Rule = Callable[[OpNode], list[OpValue] | None]
 
 
 def with_rounded_weights(
-    graph: Graph, options: Options, floats: Collection[str], wide: Collection[str] = ()
+    graph: InferenceGraph, options: Options, floats: Collection[str], wide: Collection[str] = ()
 ) -> Rounded:
     is_old = release_of(options.min_runtime or "9.0") < release_of("2.17")
     scales_apart = is_old or options.target == Target.GPU
 
-    def in_int8(node: Node) -> list[Value] | None:
+    def in_int8(node: OpNode) -> list[OpValue] | None:
         if is_old and node.op == "TRANSPOSE_CONV":
             return None  # older runtimes take only float weights there
         return _in_int8(node, scales_apart, options.has_trained_scales)
@@ -32,14 +32,14 @@ def with_rounded_weights(
     if options.quantize == Quantization.INT4:
         rules.insert(0, lambda node: in_four_bits(node) if any(map(_is_weight, node.inputs)) else None)
 
-    def mapped(graph: Graph) -> Rounded:
+    def mapped(graph: InferenceGraph) -> Rounded:
         twins = {x: x for x in graph.inputs}
         for node in graph.nodes():
             twin = node.copy([twins.get(x, x) for x in node.inputs])
             twin.bodies = [mapped(body).graph for body in node.bodies]
             results = next(filter(None, (rule(twin) for rule in rules if node.layer not in floats)), twin.outputs)
             twins.update(zip(node.outputs, results, strict=True))
-        return Rounded(Graph(graph.inputs, [twins.get(y, y) for y in graph.outputs], graph.notes), twins)
+        return Rounded(InferenceGraph(graph.inputs, [twins.get(y, y) for y in graph.outputs], graph.notes), twins)
 
     return mapped(graph)
 
@@ -62,28 +62,28 @@ def in_steps(kernel: np.ndarray, scales: np.ndarray) -> np.ndarray:
     return np.asarray(steps.astype("int8").reshape(kernel.shape))
 
 
-def _is_weight(value: Value) -> bool:
+def _is_weight(value: OpValue) -> bool:
     return value.is_constant and value.dtype == "float32" and value.array.size >= SMALLEST
 
 
 def _halving(options: Options) -> Rule:
     """A new one for each file, since it remembers the weights that it has halved."""
-    done: dict[Hashable, tuple[Value, Value]] = {}  # with the weight, so that its memory stays its own
+    done: dict[Hashable, tuple[OpValue, OpValue]] = {}  # with the weight, so that its memory stays its own
 
-    def halved(value: Value, layer: str) -> Value:
+    def halved(value: OpValue, layer: str) -> OpValue:
         if (key := (memory_of(value.array), value.shape)) not in done:
             done[key] = value, as_halves(value, layer)
         return done[key][1]
 
-    def as_halves(value: Value, layer: str) -> Value:
+    def as_halves(value: OpValue, layer: str) -> OpValue:
         half = value.array.astype("float16")
         if np.isinf(half).sum() > np.isinf(value.array).sum():
             return value
         finite = np.isfinite(half)
         attrs = {"settings": None, "loss": _relative_error(value.array[finite], half[finite].astype("float32"))}
-        return Node("DEQUANTIZE", [constant(half)], attrs, [Value("float32", value.shape)], layer).output
+        return OpNode("DEQUANTIZE", [constant(half)], attrs, [OpValue("float32", value.shape)], layer).output
 
-    def halve_weights(node: Node) -> list[Value] | None:
+    def halve_weights(node: OpNode) -> list[OpValue] | None:
         if node.op == "GATHER" and options.target == Target.GPU:
             return None  # the accelerator rejects a float16 table
         inputs = [halved(x, node.layer) if _is_weight(x) else x for x in node.inputs]
@@ -94,7 +94,7 @@ def _halving(options: Options) -> Rule:
     return halve_weights
 
 
-def _in_int8(node: Node, scales_apart: bool, may_be_trained: bool) -> list[Value] | None:
+def _in_int8(node: OpNode, scales_apart: bool, may_be_trained: bool) -> list[OpValue] | None:
     """Before version 12, a dense layer takes one scale for all its weights. `scales_apart` multiplies after it."""
     if node.op not in (*CHANNEL_AXES, "TRANSPOSE_CONV", "GATHER"):
         return None
@@ -129,18 +129,18 @@ def _in_int8(node: Node, scales_apart: bool, may_be_trained: bool) -> list[Value
     return [twin.becomes("ADD", [scaled, bias], settings=("Add", activation))]
 
 
-def _rows_with_their_scales(gather: Node, rounded: Value, scales: np.ndarray, loss: float) -> Value:
+def _rows_with_their_scales(gather: OpNode, rounded: OpValue, scales: np.ndarray, loss: float) -> OpValue:
     """Rounded as a dense layer's kernel is, so that a tied table is stored once."""
     ids, shape = gather.inputs[1], gather.output.shape
     rounded.scales = np.ones(1, "float32")
     steps, factors = gather.but([rounded, ids], loss=loss), gather.but([constant(scales), ids], holds_scales=True)
     steps.dtype, steps.scales = "int8", rounded.scales
     factors.shape = shape and (*shape[: ids.rank], *scales.shape[1:])
-    rows = Node("DEQUANTIZE", [steps], {"settings": None}, [Value("float32", shape)], gather.layer).output
-    return Node("MUL", [rows, factors], {"settings": ("Mul", {})}, [Value("float32", shape)], gather.layer).output
+    rows = OpNode("DEQUANTIZE", [steps], {"settings": None}, [OpValue("float32", shape)], gather.layer).output
+    return OpNode("MUL", [rows, factors], {"settings": ("Mul", {})}, [OpValue("float32", shape)], gather.layer).output
 
 
-def weight_losses(graph: Graph) -> list[str]:
+def weight_losses(graph: InferenceGraph) -> list[str]:
     nodes = list(graph.all_nodes())
     losses = [(node.layer, node.attrs["loss"]) for node in nodes if "loss" in node.attrs]
     kernels = (*CHANNEL_AXES, "TRANSPOSE_CONV", "CONV_3D", "CONV_3D_TRANSPOSE")

@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from transplant._support.tensorflow_private import definition_of, value_to_attr_value
-from transplant.export.ir.graph import Graph, Node, Value, memory_of
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, memory_of
 from transplant.export.ir.weights import DistinctArrays
 from transplant.export.lite.builtin_ops import is_builtin, tensor_type
 from transplant.export.lite.versions import version
@@ -54,18 +54,18 @@ class Buffer:
 
 class Entry(NamedTuple):
     key: str
-    graph: Graph
+    graph: InferenceGraph
     inputs: Sequence[str]
     outputs: Sequence[str]
 
 
-def content_of(graph: Graph) -> bytes:
+def content_of(graph: InferenceGraph) -> bytes:
     """For a trial run, which takes the inputs and outputs by their places."""
     names = ([str(place) for place in range(len(side))] for side in (graph.inputs, graph.outputs))
     return bytes(_Writer([Entry(SERVING, graph, *names)], {}).packed())
 
 
-def may_store_weights_after(graphs: Sequence[Graph]) -> bool:
+def may_store_weights_after(graphs: Sequence[InferenceGraph]) -> bool:
     """Whether the weights may pass a flatbuffer's limit. `save` merges equal ones, so it may find that they fit."""
     arrays = {
         memory_of(x.array): x.array
@@ -96,7 +96,7 @@ def save(path: Path, entries: Sequence[Entry], metadata: Mapping[str, bytes]) ->
             file.write(np.ascontiguousarray(array).data)
 
 
-def tensor_indices(graph: Graph) -> dict[Value, int]:
+def tensor_indices(graph: InferenceGraph) -> dict[OpValue, int]:
     inner = (value for node in graph.nodes() for value in (*node.inputs, *node.outputs))
     values = dict.fromkeys([*graph.inputs, *inner, *graph.outputs])
     return {value: index for index, value in enumerate([*values, *(x.block_scales for x in values if x.block_scales)])}
@@ -140,7 +140,7 @@ class _Writer:
         )
         return _table("SignatureDef", signatureKey=key, inputs=taken, outputs=given, subgraphIndex=index)
 
-    def add_subgraph(self, graph: Graph, names: dict[Value, str]) -> int:
+    def add_subgraph(self, graph: InferenceGraph, names: dict[OpValue, str]) -> int:
         position = len(self.subgraphs)
         subgraph = _table("SubGraph", name=f"body_{position}" if position else "main", tensors=[], operators=[])
         self.subgraphs.append(subgraph)
@@ -162,7 +162,7 @@ class _Writer:
             subgraph.operators.append(operator)
         return position
 
-    def _tensor(self, value: Value, name: str) -> schema.TensorT:
+    def _tensor(self, value: OpValue, name: str) -> schema.TensorT:
         shape = value.shape or ()
         tensor = _table("Tensor", name=name, type=tensor_type(value.dtype), hasRank=value.shape is not None)
         tensor.shape = [1 if size is None else size for size in shape]
@@ -186,7 +186,7 @@ class _Writer:
             self.buffers.append(Buffer(array))
         return number
 
-    def _operator(self, node: Node) -> schema.OperatorT:
+    def _operator(self, node: OpNode) -> schema.OperatorT:
         code = (node.op, True, version(node)) if is_builtin(node) else (node.op, False, 1)
         operator = _table("Operator", opcodeIndex=self.codes.setdefault(code, len(self.codes)))
         settings = node.attrs.get("settings")
@@ -216,7 +216,7 @@ def _operator_code(op: str, builtin: bool, needed: int) -> schema.OperatorCodeT:
     )
 
 
-def _flex_options(node: Node) -> list[int]:
+def _flex_options(node: OpNode) -> list[int]:
     """A Flex operator carries its TensorFlow name and NodeDef, as two strings."""
     definition = tf.compat.v1.NodeDef(name=node.op, op=node.op, input=[""] * len(node.inputs))
     for attr in definition_of(node.op).attr:

@@ -9,7 +9,7 @@ import flatbuffers
 import numpy as np
 
 from transplant.errors import TransplantError
-from transplant.export.ir.graph import Graph, Value
+from transplant.export.ir.graph import InferenceGraph, OpValue
 from transplant.export.options import Pixels, Signature
 
 Table: TypeAlias = dict[int, "Field"]  # by each field's place in metadata_schema.fbs
@@ -18,7 +18,7 @@ _LABELS = "labels.txt"
 _FEATURES, _IMAGE, _NORMALIZATION, _AXIS_LABELS = 1, 2, 1, 2  # of the schema's unions and enums
 
 
-def task_metadata(graph: Graph, signature: Signature) -> tuple[dict[str, bytes], list[str]]:
+def task_metadata(graph: InferenceGraph, signature: Signature) -> tuple[dict[str, bytes], list[str]]:
     """With lines for the report."""
     options, (inputs, outputs) = signature.options, signature.outer_names
     if options.labels is None and not options.pixels:
@@ -48,7 +48,7 @@ def append_labels(path: Path, labels: Sequence[str]) -> None:
         archive.writestr(zipfile.ZipInfo(_LABELS), "".join(f"{label}\n" for label in labels))
 
 
-def _input(name: str, x: Value, pixels: Pixels | None) -> Table:
+def _input(name: str, x: OpValue, pixels: Pixels | None) -> Table:
     # An app hands an integer input its pixels as they are.
     if pixels is None or x.rank != 4 or x.shape[-1] not in (1, 3) or (x.dtype != "float32" and pixels != Pixels()):
         return {0: name, 3: {0: _FEATURES, 1: {}}}
@@ -56,7 +56,7 @@ def _input(name: str, x: Value, pixels: Pixels | None) -> Table:
     return {0: name, 3: {0: _IMAGE, 1: {0: 1 if x.shape[-1] == 3 else 2}}, 4: [{0: _NORMALIZATION, 1: numbers}]}
 
 
-def _of_classes(tables: list[Table], outputs: list[Value], labels: Sequence[str]) -> Table:
+def _of_classes(tables: list[Table], outputs: list[OpValue], labels: Sequence[str]) -> Table:
     for table, y in zip(tables, outputs, strict=False):
         if y.rank and y.shape[-1] == len(labels):
             return table

@@ -4,27 +4,27 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from transplant.export.ir.graph import Graph, Node, Value, constant
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.lite.builtin_ops import Settings
 from transplant.export.options import Signature
 
 
 @dataclass(eq=False, repr=False)
-class _InOrder(Graph):
+class _InOrder(InferenceGraph):
     """Its nodes have effects, so they run as they are listed."""
 
-    listed: list[Node] = field(default_factory=list)
+    listed: list[OpNode] = field(default_factory=list)
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[OpNode]:
         return self.listed
 
 
-def _builtin(op: str, inputs: list[Value], outputs: list[Value], settings: Settings | None = None) -> Node:
-    return Node(op, inputs, {"settings": settings}, outputs, "state")
+def _builtin(op: str, inputs: list[OpValue], outputs: list[OpValue], settings: Settings | None = None) -> OpNode:
+    return OpNode(op, inputs, {"settings": settings}, outputs, "state")
 
 
-def _handle(name: str) -> Node:
-    return _builtin("VAR_HANDLE", [], [Value("resource", ())], ("VarHandle", {"container": "", "sharedName": name}))
+def _handle(name: str) -> OpNode:
+    return _builtin("VAR_HANDLE", [], [OpValue("resource", ())], ("VarHandle", {"container": "", "sharedName": name}))
 
 
 class KeptState:
@@ -34,11 +34,11 @@ class KeptState:
         self.starts: dict[str, np.ndarray] = {}
         self._first_call, self.reset = _InOrder([], []), _InOrder([], [])
 
-    def added_to(self, graph: Graph, signature: Signature) -> Graph:
+    def added_to(self, graph: InferenceGraph, signature: Signature) -> InferenceGraph:
         if not (starts := signature.options.state):
             return graph
         count, steps = len(starts), graph.nodes()
-        before, after = [Node("CALL_ONCE", [], {"settings": None}, [], "state", [self._first_call])], []
+        before, after = [OpNode("CALL_ONCE", [], {"settings": None}, [], "state", [self._first_call])], []
         rows = zip(signature.names.inputs[-count:], graph.inputs[-count:], graph.outputs[-count:], starts, strict=True)
         for name, present, following, start in rows:
             if name not in self.starts:

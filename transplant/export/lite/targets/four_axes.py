@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Graph, Node, Value, constant
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import fused, trace
 from transplant.export.lite.builtin_ops import ELEMENTWISE
@@ -18,11 +18,11 @@ FOUR_AXES = Pass("four-axes", "Transpose(x[1, 8, 8, 2, 3], [0, 1, 2, 4, 3]) -> T
 MAX_AXES = 4
 
 
-def _applies(node: Node) -> bool:
+def _applies(node: OpNode) -> bool:
     return is_too_high(node) and all(x.is_static for x in (*node.inputs, *node.outputs))
 
 
-def reshaped(x: Value, shape: tuple[int, ...] | list[int]) -> Value:
+def reshaped(x: OpValue, shape: tuple[int, ...] | list[int]) -> OpValue:
     if x.is_constant:
         return constant(x.array.reshape(shape))
     return fused("Reshape", [x, constant(shape, "int32")], tuple(shape))
@@ -36,17 +36,17 @@ def _merged(shape: tuple[int, ...], runs: list[list[int]]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis] for axis in run) for run in runs)
 
 
-def _aligned(x: Value, rank: int) -> tuple[int, ...]:
+def _aligned(x: OpValue, rank: int) -> tuple[int, ...]:
     return (1,) * (rank - x.rank) + tuple(x.shape)
 
 
-def with_shape(node: Node, inputs: list[Value], shape: tuple[int, ...], **attrs: object) -> Value:
+def with_shape(node: OpNode, inputs: list[OpValue], shape: tuple[int, ...], **attrs: object) -> OpValue:
     result = node.but(inputs, **attrs)
     result.shape = shape
     return reshaped(result, node.output.shape)
 
 
-def repeated(x: Value, shape: tuple[int, ...]) -> Value:
+def repeated(x: OpValue, shape: tuple[int, ...]) -> OpValue:
     """Broadcasts it, one run of axes at a time."""
     sizes = list(_aligned(x, len(shape)))
     if x.is_constant:
@@ -60,7 +60,7 @@ def repeated(x: Value, shape: tuple[int, ...]) -> Value:
 
 
 @FOUR_AXES.on(*ELEMENTWISE, "Cast")
-def elementwise(node: Node) -> Replacement:
+def elementwise(node: OpNode) -> Replacement:
     if not _applies(node):
         return None
     whole = node.output.shape
@@ -76,12 +76,12 @@ def elementwise(node: Node) -> Replacement:
 
 
 @FOUR_AXES.on("BroadcastTo")
-def broadcast(node: Node) -> Replacement:
+def broadcast(node: OpNode) -> Replacement:
     return repeated(node.inputs[0], node.output.shape) if node.output.is_static and node.inputs[0].is_static else None
 
 
 @FOUR_AXES.on("Tile")
-def tile(node: Node) -> Replacement:
+def tile(node: OpNode) -> Replacement:
     x, counts = node.inputs
     if not _applies(node) or not counts.is_constant:
         return None
@@ -92,7 +92,7 @@ def tile(node: Node) -> Replacement:
 
 
 @FOUR_AXES.on("Transpose")
-def transpose(node: Node) -> Replacement:
+def transpose(node: OpNode) -> Replacement:
     x, order = node.inputs
     if not _applies(node) or not order.is_constant:
         return None
@@ -106,7 +106,7 @@ def transpose(node: Node) -> Replacement:
 
 
 @FOUR_AXES.on("Mean", "Sum", "Prod", "Max", "Min", "Any", "All")
-def reduction(node: Node) -> Replacement:
+def reduction(node: OpNode) -> Replacement:
     x, axes = node.inputs
     if not _applies(node) or not axes.is_constant:
         return None
@@ -123,7 +123,7 @@ def reduction(node: Node) -> Replacement:
 
 
 @FOUR_AXES.on("Dense")
-def dense(node: Node) -> Replacement:
+def dense(node: OpNode) -> Replacement:
     if not _applies(node):
         return None
     (*leading, width), x = node.inputs[0].shape, node.inputs[0]
@@ -132,7 +132,7 @@ def dense(node: Node) -> Replacement:
 
 
 @FOUR_AXES.on("Split", "SplitV")
-def split(node: Node) -> Replacement:
+def split(node: OpNode) -> Replacement:
     if not _applies(node):
         return None
     x, axis = node.inputs[::-1] if node.op == "Split" else node.inputs[::2]
@@ -142,7 +142,7 @@ def split(node: Node) -> Replacement:
 
 
 @FOUR_AXES.on("GatherV2")
-def gather(node: Node) -> Replacement:
+def gather(node: OpNode) -> Replacement:
     """With a row of indices, as the accelerator takes them."""
     x, indices, axis = node.inputs
     if node.attrs["batch_dims"] or not all(one.is_static for one in (x, indices)) or not axis.is_constant:
@@ -161,7 +161,7 @@ def gather(node: Node) -> Replacement:
     )
 
 
-def merge_ports(graph: Graph) -> list[str]:
+def merge_ports(graph: InferenceGraph) -> list[str]:
     """In a graph of builtins. The accelerator takes no input or output of more axes either. Returns what to report."""
     changes, nodes = [], graph.nodes()
     for port in (x for x in (*graph.inputs, *graph.outputs) if x.rank > MAX_AXES and x.is_static):

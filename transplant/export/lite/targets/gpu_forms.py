@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value, constant
+from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.replay import EXPANSIONS
 from transplant.export.ir.tracing import activated, trace
@@ -18,12 +18,12 @@ FOR_GPU = Pass("for-gpu", "Ceil(x) -> -Floor(-x)")
 SCALAR_OUTPUTS = Pass("scalar-outputs", "Reshape(x[1, 1], []) -> Sum(x)")
 
 
-def _in_four_axes(x: Value) -> Value:
+def _in_four_axes(x: OpValue) -> OpValue:
     return reshaped(x, (1,) * (MAX_AXES - x.rank) + x.shape) if x.rank else x
 
 
 @FOR_GPU.on("ArgMax", "ArgMin")
-def first_best(node: Node) -> Replacement:
+def first_best(node: OpNode) -> Replacement:
     """Its own ARG_MAX gets some labels wrong."""
     x, axis = node.inputs
     if not x.is_static or not axis.is_constant:
@@ -40,7 +40,7 @@ def first_best(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("NotEqual", "Equal")
-def comparison_with_itself(node: Node) -> Replacement:
+def comparison_with_itself(node: OpNode) -> Replacement:
     """The test for NaN. No comparison takes one tensor twice."""
     x, other = node.inputs
     if x is not other or x.dtype != "float32":
@@ -57,7 +57,7 @@ _LOGIC: dict[str, Callable[..., tf.Tensor]] = {
 
 
 @FOR_GPU.on(*_LOGIC)
-def logic_in_floats(node: Node) -> Replacement:
+def logic_in_floats(node: OpNode) -> Replacement:
     def computed(*inputs: tf.Tensor) -> tf.Tensor:
         numbers = (tf.cast(x, tf.float32) if x.dtype == tf.bool else x for x in inputs)
         return _LOGIC[node.op](*numbers, *[node.attrs.get("keep_dims")] * ("keep_dims" in node.attrs))
@@ -66,7 +66,7 @@ def logic_in_floats(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("SelectV2")
-def choice_of_one_shape(node: Node) -> Replacement:
+def choice_of_one_shape(node: OpNode) -> Replacement:
     if not all(x.is_static for x in node.inputs):
         return None
     whole, (condition, *sides) = node.output.shape, node.inputs
@@ -75,7 +75,7 @@ def choice_of_one_shape(node: Node) -> Replacement:
 
 
 @FOR_GPU.on(*ELEMENTWISE, "Cast")
-def scalars_with_an_axis(node: Node) -> Replacement:
+def scalars_with_an_axis(node: OpNode) -> Replacement:
     """The accelerator rejects a computed operand without axes, such as the result of `x.mean()`."""
     if not node.output.is_static or all(x.is_constant or x.shape != () for x in node.inputs):
         return None
@@ -85,7 +85,7 @@ def scalars_with_an_axis(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("Mean", "Sum", "Prod", "Max", "Min")
-def reduction_to_a_scalar(node: Node) -> Replacement:
+def reduction_to_a_scalar(node: OpNode) -> Replacement:
     """Keeping the axes lets the reshapes around the scalar cancel."""
     x = node.inputs[0]
     if node.output.shape != () or not x.rank:
@@ -94,7 +94,7 @@ def reduction_to_a_scalar(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("GatherV2")
-def gather_of_floats(node: Node) -> Replacement:
+def gather_of_floats(node: OpNode) -> Replacement:
     """The classic delegate does not gather bools."""
     x, *others = node.inputs
     if x.dtype != "bool":
@@ -105,13 +105,13 @@ def gather_of_floats(node: Node) -> Replacement:
 
 
 @FOR_GPU.on(*ELEMENTWISE)
-def plain_broadcasts(node: Node) -> Replacement:
+def plain_broadcasts(node: OpNode) -> Replacement:
     """It misreads a computed operand of fewer axes, and an integer constant that has to be broadcast."""
     if not all(x.is_static for x in (*node.inputs, node.output)):
         return None
     whole = node.output.shape
 
-    def aligned(x: Value) -> Value:
+    def aligned(x: OpValue) -> OpValue:
         if not x.rank or x.shape == whole:
             return x
         if x.is_constant:
@@ -123,7 +123,7 @@ def plain_broadcasts(node: Node) -> Replacement:
 
 
 @FOR_GPU.on(*ELEMENTWISE)
-def tables_in_four_axes(node: Node) -> Replacement:
+def tables_in_four_axes(node: OpNode) -> Replacement:
     """It takes the first of fewer axes for the batch, and a constant's first for something else."""
     whole = node.output.shape
     if not node.output.is_static or len(whole) not in (2, 3) or whole[0] == 1:
@@ -134,7 +134,7 @@ def tables_in_four_axes(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("Pad", "PadV2")
-def padding_of_four_axes(node: Node) -> Replacement:
+def padding_of_four_axes(node: OpNode) -> Replacement:
     """It rejects fewer than three, and pads the wrong ones of three."""
     x, margins, *filler = node.inputs
     if x.rank >= MAX_AXES or not x.is_static or not margins.is_constant:
@@ -145,7 +145,7 @@ def padding_of_four_axes(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("Depthwise")
-def window_of_more_than_one_tap(node: Node) -> Replacement:
+def window_of_more_than_one_tap(node: OpNode) -> Replacement:
     """It takes one of a single tap for a product by channel, even where that multiplies the channels."""
     x, kernel, bias = node.inputs
     if kernel.shape[:2] != (1, 1) or kernel.shape[3] == 1:
@@ -157,7 +157,7 @@ def window_of_more_than_one_tap(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("AvgPool", "MaxPool")
-def pooling_that_sees_its_zeros(node: Node) -> Replacement:
+def pooling_that_sees_its_zeros(node: OpNode) -> Replacement:
     """It takes a padding before a pooling for the pooling's own, which counts for nothing."""
     x = node.inputs[0]
     if x.op != "Pad":
@@ -169,12 +169,12 @@ def pooling_that_sees_its_zeros(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("Ceil")
-def ceiling(node: Node) -> Replacement:
+def ceiling(node: OpNode) -> Replacement:
     return trace(lambda x: -tf.floor(-x), *node.inputs)
 
 
 @FOR_GPU.on("LogSoftmax")
-def log_softmax(node: Node) -> Replacement:
+def log_softmax(node: OpNode) -> Replacement:
     def spelled(x: tf.Tensor) -> tf.Tensor:
         shifted = x - tf.reduce_max(x, -1, keepdims=True)
         return shifted - tf.math.log(tf.reduce_sum(tf.exp(shifted), -1, keepdims=True))
@@ -183,7 +183,7 @@ def log_softmax(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("ReverseV2")
-def reversed_by_a_gather(node: Node) -> Replacement:
+def reversed_by_a_gather(node: OpNode) -> Replacement:
     x, axes = node.inputs
     if not x.is_static or not axes.is_constant or axes.array.size != 1:
         return None
@@ -192,7 +192,7 @@ def reversed_by_a_gather(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("ConvTranspose")
-def activation_apart(node: Node) -> Replacement:
+def activation_apart(node: OpNode) -> Replacement:
     """The classic delegate takes no version that has a fused one."""
     if not (activation := node.attrs.get("activation")):
         return None
@@ -202,12 +202,12 @@ def activation_apart(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("Squeeze", "ExpandDims")
-def as_reshape(node: Node) -> Replacement:
+def as_reshape(node: OpNode) -> Replacement:
     return reshaped(node.inputs[0], node.output.shape) if node.output.is_static else None
 
 
 @FOR_GPU.on("LeakyRelu")
-def slope_outside_zero_to_one(node: Node) -> Replacement:
+def slope_outside_zero_to_one(node: OpNode) -> Replacement:
     """The GPU computes `max(x, min(slope * x, 0))`, which is a leaky ReLU only for slopes from 0 to 1.
 
     A trained PReLU often has another slope. The GPU's PRELU is right for all of them.
@@ -217,7 +217,7 @@ def slope_outside_zero_to_one(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("Prelu")
-def slopes_along_another_axis(node: Node) -> Replacement:
+def slopes_along_another_axis(node: OpNode) -> Replacement:
     """The GPU's PRELU takes constant slopes along the last axis, and it reads a vector as a batch."""
     x, slopes = node.inputs
     if x.rank > 1 and slopes.is_constant and slopes.array.size in (1, *slopes.shape[-1:]):
@@ -226,7 +226,7 @@ def slopes_along_another_axis(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("StridedSlice", "Slice")
-def slice_of_four_axes(node: Node) -> Replacement:
+def slice_of_four_axes(node: OpNode) -> Replacement:
     """The classic delegate slices only tensors of three or four axes. Leading axes of length 1 are added."""
     x, *bounds = node.inputs
     if x.rank not in (1, 2) or not x.is_static or not node.output.is_static:
@@ -250,7 +250,7 @@ def slice_of_four_axes(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("SelectV2")
-def choice_between_matrices(node: Node) -> Replacement:
+def choice_between_matrices(node: OpNode) -> Replacement:
     """The classic delegate takes a computed operand of any rank but 2."""
     if not all(x.is_static for x in node.inputs) or all(x.is_constant or x.rank != 2 for x in node.inputs[1:]):
         return None
@@ -260,7 +260,7 @@ def choice_between_matrices(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("Cast")
-def cast_by_way_of_float(node: Node) -> Replacement:
+def cast_by_way_of_float(node: OpNode) -> Replacement:
     """The classic delegate casts a bool only to a float, and back."""
     x = node.inputs[0]
     if {x.dtype, node.output.dtype} != {"bool", "int32"}:
@@ -269,7 +269,7 @@ def cast_by_way_of_float(node: Node) -> Replacement:
 
 
 @FOR_GPU.on("MatMul", "BatchMatMulV2")
-def product_without_broadcasting(node: Node) -> Replacement:
+def product_without_broadcasting(node: OpNode) -> Replacement:
     """The GPU multiplies stacks of matrices only if they are equally many, and only the second may be a constant.
 
     The classic delegate also ignores the flags that transpose an operand.
@@ -294,7 +294,7 @@ def product_without_broadcasting(node: Node) -> Replacement:
 
 
 @SCALAR_OUTPUTS.on("Reshape")
-def scalar_by_a_sum(node: Node) -> Replacement:
+def scalar_by_a_sum(node: OpNode) -> Replacement:
     """The accelerator rejects a reshape to no axes, but it takes a reduction that leaves none."""
     x = node.inputs[0]
     return (

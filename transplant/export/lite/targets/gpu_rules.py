@@ -1,6 +1,6 @@
 """What a GPU delegate takes, by its published source."""
 
-from transplant.export.ir.graph import Graph, Node, Value
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.lite.versions import version
 
 _OPERATORS = (
@@ -24,7 +24,7 @@ _NEWEST = {
 _CASTS = ({"bool", "float32"}, {"int32", "float32"})
 
 
-def _rejected_form(node: Node) -> str | None:
+def _rejected_form(node: OpNode) -> str | None:
     """Describes what the delegate rejects, or gets wrong, in a use of an operator that it has."""
     first, *others = node.inputs
     fields = node.attrs["settings"][1] if node.attrs["settings"] else {}
@@ -49,7 +49,7 @@ def _rejected_form(node: Node) -> str | None:
     return None
 
 
-def _rejected_product(x: Value, y: Value, is_transposed: bool) -> str | None:
+def _rejected_product(x: OpValue, y: OpValue, is_transposed: bool) -> str | None:
     if x.is_constant or (y.is_constant and y.rank != 2):
         return "of a constant"
     if not y.is_constant and x.is_static and y.is_static and x.shape[:-2] != y.shape[:-2]:
@@ -57,9 +57,9 @@ def _rejected_product(x: Value, y: Value, is_transposed: bool) -> str | None:
     return "that transposes" if is_transposed else None
 
 
-def obstacles(graph: Graph) -> list[str]:
+def obstacles(graph: InferenceGraph) -> list[str]:
     nodes, known = list(graph.all_nodes()), set(_OPERATORS.split())
-    found: dict[str, list[Node]] = {
+    found: dict[str, list[OpNode]] = {
         "rank above 4": [node for node in nodes if any(x.rank > 4 for x in (*node.inputs, *node.outputs))],
         "int64": [node for node in nodes if any(x.dtype == "int64" for x in (*node.inputs, *node.outputs))],
         "control flow": [node for node in nodes if node.bodies],

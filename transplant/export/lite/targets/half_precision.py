@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Node, Value
+from transplant.export.ir.graph import OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
 from transplant.export.lite.legalize.non_finite import bounds
@@ -23,27 +23,27 @@ MAX_SUM = 2.0**15
 class SumOfSquares(NamedTuple):
     """`combine(reduction(square(x)) * factor, epsilon)`, where `combine` is AddV2 or Maximum."""
 
-    x: Value
-    reduction: Node
+    x: OpValue
+    reduction: OpNode
     factor: float
     combine: str
     epsilon: float
 
 
-def _number(x: Value, *ops: str) -> float | None:
+def _number(x: OpValue, *ops: str) -> float | None:
     """The second operand, if x comes from one of these operators and that operand is one positive constant."""
     if x.op not in ops or not (other := x.node.inputs[1]).is_constant or other.rank:
         return None
     return float(other.array) if 0 < other.array < math.inf else None
 
 
-def _squared(squares: Value) -> Value | None:
+def _squared(squares: OpValue) -> OpValue | None:
     is_product = squares.op == "Mul" and squares.node.inputs[0] is squares.node.inputs[1]
     is_square = squares.op == "Square" or is_product or _number(squares, "Pow") == 2
     return squares.node.inputs[0] if is_square else None
 
 
-def _sum_of_squares(total: Value) -> SumOfSquares | None:
+def _sum_of_squares(total: OpValue) -> SumOfSquares | None:
     combine, epsilon, factor = "AddV2", 0.0, 1.0
     if number := _number(total, "AddV2", "Maximum"):
         combine, epsilon, total = total.node.op, number, total.node.inputs[0]
@@ -90,7 +90,7 @@ def rescaled_norms(overflowing: Collection[str]) -> Pass:
     rules.on("Normalize")(normalization)
 
     @rules.on("SelectV2")
-    def root_without_its_gradient_guard(node: Node) -> Replacement:
+    def root_without_its_gradient_guard(node: OpNode) -> Replacement:
         """The kernel `root_of_sum` is `where(t > 0, sqrt(where(t > 0, t, 1)), t)`, which for t >= 0 is `sqrt(t)`."""
         test, root, total = node.inputs
         if root.op != "Sqrt" or (inner := root.node.inputs[0]).op != "SelectV2" or not _sum_of_squares(total):
@@ -103,7 +103,7 @@ def rescaled_norms(overflowing: Collection[str]) -> Pass:
         return trace(tf.sqrt, total) if tests_total and inner_total is total else None
 
     @rules.on("Sqrt", "Rsqrt")
-    def root_of_smaller_squares(node: Node) -> Replacement:
+    def root_of_smaller_squares(node: OpNode) -> Replacement:
         found = None if node.attrs.get("is_rescaled") else _sum_of_squares(node.inputs[0])
         if not found or (found.reduction.op == "Mean" and found.reduction.inputs[0].node.layer not in overflowing):
             return None
@@ -113,7 +113,7 @@ def rescaled_norms(overflowing: Collection[str]) -> Pass:
 
 
 @LOST_EPSILONS.on("RealDiv")
-def divisor_before_it_is_expanded(node: Node) -> Replacement:
+def divisor_before_it_is_expanded(node: OpNode) -> Replacement:
     """F.normalize expands its divisor, although the division broadcasts."""
     x, divisor = node.inputs
     if divisor.op != "BroadcastTo" or not x.is_static or x.shape != node.output.shape:
@@ -122,7 +122,7 @@ def divisor_before_it_is_expanded(node: Node) -> Replacement:
 
 
 @LOST_EPSILONS.on("RealDiv", "Rsqrt")
-def divisor_whose_epsilon_rounds_to_zero(node: Node) -> Replacement:
+def divisor_whose_epsilon_rounds_to_zero(node: OpNode) -> Replacement:
     """An epsilon such as F.normalize's 1e-12 is 0 in float16, so a row of zeros would give 0 / 0."""
     *others, divisor = node.inputs
     if divisor.dtype != "float32" or divisor.is_constant or node.attrs.get("is_guarded"):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from transplant.errors import UnsupportedError
-from transplant.export.ir.graph import Graph, Node
+from transplant.export.ir.graph import InferenceGraph, OpNode
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 
@@ -30,7 +30,7 @@ def resolver_lines(builtins: Iterable[str]) -> list[str]:
     return [f"tflite::MicroMutableOpResolver<{len(names)}> resolver;", *(f"resolver.Add{name}();" for name in names)]
 
 
-def check_kernels(graph: Graph) -> None:
+def check_kernels(graph: InferenceGraph) -> None:
     for node in graph.all_nodes():
         if node.op.replace("_", "") not in _BY_BUILTIN:
             cause = f"TFLite Micro has no kernel for {node.op}"
@@ -44,7 +44,7 @@ def check_kernels(graph: Graph) -> None:
 
 
 @FOR_MICRO.on("Gelu")
-def gelu(node: Node) -> Replacement:
+def gelu(node: OpNode) -> Replacement:
     def spelled(x: tf.Tensor) -> tf.Tensor:
         if node.attrs["approximate"]:
             return x * 0.5 * (tf.tanh(x * (x * x * 0.044715 + 1) * math.sqrt(2 / math.pi)) + 1)
@@ -54,17 +54,17 @@ def gelu(node: Node) -> Replacement:
 
 
 @FOR_MICRO.on("Sign")
-def sign(node: Node) -> Replacement:
+def sign(node: OpNode) -> Replacement:
     return trace(lambda x: tf.cast(x > 0, x.dtype) - tf.cast(x < 0, x.dtype), *node.inputs)
 
 
 @FOR_MICRO.on("Any")
-def any_as_not_all(node: Node) -> Replacement:
+def any_as_not_all(node: OpNode) -> Replacement:
     return trace(lambda x, axes: ~tf.reduce_all(~x, axes, node.attrs["keep_dims"]), *node.inputs)
 
 
 @FOR_MICRO.on("Tile")
-def tile_as_broadcast(node: Node) -> Replacement:
+def tile_as_broadcast(node: OpNode) -> Replacement:
     x, counts = node.inputs
     if not x.is_static or not counts.is_constant:
         return None

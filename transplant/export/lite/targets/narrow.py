@@ -4,14 +4,14 @@ import numpy as np
 import tensorflow as tf
 
 from transplant.errors import UnsupportedError
-from transplant.export.ir.graph import Graph, constant
+from transplant.export.ir.graph import InferenceGraph, constant
 from transplant.export.ir.passes import Pass
 from transplant.export.lite.builtin_ops import BUILTINS
 
 _LIMITS = np.iinfo("int32")
 
 
-def _narrow(graph: Graph) -> None:
+def _narrow(graph: InferenceGraph) -> None:
     for node in graph.nodes():
         bounds = {index % len(node.inputs) for index in BUILTINS[node.op].indices} if node.op in BUILTINS else set()
         for place, x in enumerate(node.inputs):

@@ -3,17 +3,17 @@
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import Value, constant
+from transplant.export.ir.graph import OpValue, constant
 from transplant.export.ir.tracing import fused, trace
 from transplant.export.passes.winograd.tiles import Axis, Tiling
 
 
-def _times(matrix: np.ndarray, x: Value, *shape: int) -> Value:
+def _times(matrix: np.ndarray, x: OpValue, *shape: int) -> OpValue:
     """`shape` is that of each of x's many parts."""
     return trace(lambda matrix, x: tf.matmul(matrix, tf.reshape(x, [-1, *shape])), constant(matrix, "float32"), x)
 
 
-def along_rows(x: Value, kernel: np.ndarray, bias: np.ndarray, rows: Axis, columns: Tiling) -> Value:
+def along_rows(x: OpValue, kernel: np.ndarray, bias: np.ndarray, rows: Axis, columns: Tiling) -> OpValue:
     """The products are one grouped convolution down the columns."""
     (_, height, width, inputs), outputs = x.shape, len(bias)
     after = (rows.outputs - 1) * rows.stride + rows.taps - rows.before - height
@@ -39,7 +39,7 @@ def _weights(kernel: np.ndarray, rows: Tiling, columns: Tiling) -> np.ndarray:
     return np.tensordot(np.kron(rows.weighing, columns.weighing), kernel.reshape(-1, *kernel.shape[2:]), 1)
 
 
-def in_both(x: Value, kernel: np.ndarray, bias: Value, rows: Tiling, columns: Tiling) -> Value:
+def in_both(x: OpValue, kernel: np.ndarray, bias: OpValue, rows: Tiling, columns: Tiling) -> OpValue:
     """Banded matrices cut the tiles, since XNNPACK gathers nothing."""
     (_, height, width, inputs), outputs = x.shape, bias.shape[0]
     tiles, products = rows.tiles * columns.tiles, rows.products * columns.products
@@ -61,7 +61,7 @@ def in_both(x: Value, kernel: np.ndarray, bias: Value, rows: Tiling, columns: Ti
     return trace(as_image, y, bias)
 
 
-def gathered(x: Value, kernel: np.ndarray, bias: Value, rows: Tiling, columns: Tiling) -> Value:
+def gathered(x: OpValue, kernel: np.ndarray, bias: OpValue, rows: Tiling, columns: Tiling) -> OpValue:
     """For TensorFlow, which is quickest with the tiles of the whole batch in one matrix."""
     inputs, outputs = kernel.shape[2:]
     down, across = rows.places(), columns.places()

@@ -5,23 +5,23 @@ from typing import TypeAlias
 
 import numpy as np
 
-from transplant.export.ir.graph import Graph, Node, Value
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import activated, trace
 from transplant.export.passes.winograd import costs, forms
 from transplant.export.passes.winograd.tiles import Axis, Tiling
 
 Chooser: TypeAlias = Callable[[Axis, Axis, int, int], costs.Choice | None]
-Form: TypeAlias = Callable[[Value, np.ndarray, Value, Tiling, Tiling], Value]
+Form: TypeAlias = Callable[[OpValue, np.ndarray, OpValue, Tiling, Tiling], OpValue]
 
 
 def _winograd(name: str, example: str, cheapest: Chooser, in_both: Form, advice: str = "") -> Pass:
-    def chosen(node: Node) -> costs.Choice | None:
+    def chosen(node: OpNode) -> costs.Choice | None:
         if not _is_plain(node) or None in node.inputs[0].shape[1:] or not np.isfinite(node.inputs[1].array).all():
             return None
         return cheapest(*_axes(node)[1:], *node.inputs[1].shape[2:])
 
-    def note(graph: Graph) -> None:
+    def note(graph: InferenceGraph) -> None:
         plain = list(filter(_is_plain, graph.all_nodes()))
         if fast := sum(chosen(node) is not None for node in plain):
             graph.notes.append(
@@ -36,7 +36,7 @@ def _winograd(name: str, example: str, cheapest: Chooser, in_both: Form, advice:
     winograd = Pass(name, example, note)
 
     @winograd.on("Conv")
-    def fast_convolution(node: Node) -> Replacement:
+    def fast_convolution(node: OpNode) -> Replacement:
         if not (choice := chosen(node)):
             return None
         (x, rows, columns), (_, kernel, bias) = _axes(node), node.inputs
@@ -49,7 +49,7 @@ def _winograd(name: str, example: str, cheapest: Chooser, in_both: Form, advice:
     return winograd
 
 
-def _is_plain(node: Node) -> bool:
+def _is_plain(node: OpNode) -> bool:
     """Without groups or dilation, and more than a pixel wide."""
     if node.op != "Conv" or node.output.rank != 4 or node.output.dtype != "float32":
         return False
@@ -58,7 +58,7 @@ def _is_plain(node: Node) -> bool:
     return kernel.is_constant and bias.is_constant and is_dense and kernel.shape[1] > 1
 
 
-def _axes(node: Node) -> tuple[Value, Axis, Axis]:
+def _axes(node: OpNode) -> tuple[OpValue, Axis, Axis]:
     """With the input as it was before any padding with zeros."""
     (x, kernel, _), axes = node.inputs, []
     amounts = x.node.inputs[1].array if x.op == "Pad" else None
