@@ -1,6 +1,7 @@
-"""What one attempt at capturing a model is, and the failures that suggest another attempt.
+"""Defines the settings of one attempt at capturing a model, and the refusals that suggest another attempt.
 
-`pipeline/sources/strategies.py` holds the loop that tries them.
+Capture raises these refusals. The loop in `pipeline/sources/strategies.py` catches them, and derives the next `Attempt`
+from the type of the refusal.
 """
 
 import abc
@@ -15,82 +16,118 @@ from torch import Tensor
 from transplant.capture.state.lifted import StateRequest
 from transplant.errors import UnsupportedError
 
+# The tensors that a traced call returns, each under its path within the model's nested result.
 Outputs = dict[object, Tensor]
 
 
 class CaptureMode(Enum):
-    ONE_PATH = "in one pass, which stops at the first condition that depends on the inputs"
-    EVERY_PATH = "with Python's branches and loops"
-    USUAL_PATHS = "the same, but the model fails in edge cases that give results of another kind"
+    """Says how the model's Python control flow is traced. The cheapest mode comes first."""
+
+    ONE_PATH = "trace one path, and stop at the first condition that depends on the inputs"
+    EVERY_PATH = "interpret the Python code, and trace all its branches and loops"
+    USUAL_PATHS = "like EVERY_PATH, but turn edge cases that give results of another kind into run-time errors"
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """Everything that differs between two attempts at one model with one choice of dynamic axes."""
+    """Holds every setting that can differ between two attempts at one model with one choice of dynamic axes.
+
+    Attributes:
+        mode: How Python control flow is traced.
+        sizes: The (axis, size) pairs to trace at, in place of the example's sizes.
+        minima: The (axis, lower bound) pairs that are added to the inputs. Every saved file enforces them.
+        is_warm: Whether the model is called once before the trace, so that its caches are already filled.
+        keeps_training_noise: Whether the random operators that run only in training mode are captured too.
+        kept_apart: The source locations of the branches whose two arms must not be merged right after the branch.
+        has_exact_floats: Whether branches and loops carry Python floats in float64 instead of float32.
+        has_exact_slices: Whether the bounds of all slices are clamped to the axis, so that export guesses no length.
+        state: What earlier attempts have found out about the model's state.
+    """
 
     mode: CaptureMode = CaptureMode.ONE_PATH
-    sizes: tuple[tuple[str, int], ...] = ()  # The axes that are traced at another size than the example's.
-    minima: tuple[tuple[str, int], ...] = ()  # The lower bounds that every file enforces.
-    is_warm: bool = False  # The model is traced as its first call leaves it.
+    sizes: tuple[tuple[str, int], ...] = ()
+    minima: tuple[tuple[str, int], ...] = ()
+    is_warm: bool = False
     keeps_training_noise: bool = True
-    kept_apart: frozenset[str] = frozenset()  # The places of the branches whose sides are not merged at once.
+    kept_apart: frozenset[str] = frozenset()
     has_exact_floats: bool = False
     has_exact_slices: bool = False
     state: StateRequest = StateRequest()  # noqa: RUF009, since it is immutable
 
     def __str__(self) -> str:
-        changed = [field.name for field in fields(self)[1:] if getattr(self, field.name) != field.default]
-        return ", ".join([self.mode.name, *(f"{name}={getattr(self, name)}" for name in changed)])
+        """Name the mode and each setting that is not at its default, for the output of `--debug`."""
+        parts = [self.mode.name]
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.name != "mode" and value != field.default:
+                parts.append(f"{field.name}={value}")
+        return ", ".join(parts)
 
 
 class Tracer(abc.ABC):
-    """Runs the model's Python code inside torch.export, in one of the `CaptureMode`s."""
+    """Runs the model's Python code inside torch.export, in one of the `CaptureMode`s.
+
+    `trace/straight_line.py` implements ONE_PATH, and `control/tracing.py` implements the other two modes. The default
+    methods below are right for a tracer that follows no branches.
+    """
 
     @abc.abstractmethod
     def tracing(self) -> contextlib.AbstractContextManager[None]:
-        """The model is run inside this context."""
+        """Return a context that installs the tracer's hooks. Every call of `run` must be made inside it."""
 
     @abc.abstractmethod
     def run(self, call: Callable[[], Outputs]) -> Outputs:
-        """Traces one call of the model, down all its paths."""
+        """Trace one call of the model down all its paths. `call` runs a single path, and may be called many times."""
 
     def open_conditions(self) -> list[Tensor]:
-        """The conditions of the branches that the running path is still inside."""
+        """Return the conditions of the branches that the running path has entered and that are not merged yet."""
         return []
 
     def possibly_written(self) -> set[int]:
-        """The memory that a write to another tensor reaches on some paths."""
+        """Return the ids of the storages that only some paths write, as that of `a` in `(a if c else b).add_(1)`."""
         return set()
 
     def finished(self, outputs: Outputs) -> tuple[Tensor, ...]:
-        """The graph's outputs, which depend on the checks that the model makes."""
+        """Return the outputs of the exported graph.
+
+        A tracer that has emitted run-time checks makes an output depend on them, so that they are not dead code.
+        """
         return tuple(outputs.values())
 
 
 class SizeDependent(UnsupportedError):
-    """A failure that a bound on an axis may avoid.
+    """A refusal that a bound on a dynamic axis may avoid.
 
     Attributes:
-        condition: The model's condition on sizes that led to the failure, as it holds for the example.
+        condition: The model's condition on sizes that led to the refusal, in the form that is true for the example.
+            It is None if there is no such condition.
     """
 
     condition: sympy.Basic | None = None
 
 
 class NeedsInterpreter(SizeDependent):
-    """The model's Python code could take more than one path."""
+    """The model's Python code could take more than one path, so tracing a single path is not enough."""
 
-    def __init__(self, reason: str, place: str, condition: sympy.Basic | None = None) -> None:
-        super().__init__(f"The model's Python code{place and f' at {place}'} {reason}.")
+    def __init__(self, reason: str, location: str, condition: sympy.Basic | None = None) -> None:
+        """`reason` ends the sentence "The model's Python code ...". `location` is empty if the line is unknown."""
+        super().__init__(f"The model's Python code{location and f' at {location}'} {reason}.")
         self.condition = condition
 
 
 class UnlikeEdge(SizeDependent):
-    """Two sides cannot be merged, and one may be an edge case: a loop that never runs, or a `squeeze` of one item."""
+    """The two arms of a branch cannot be merged, and one of them may be only an edge case.
+
+    Examples are a loop that never runs, and a `squeeze` that meets an axis of length 1. USUAL_PATHS leaves those out.
+    """
 
 
 class NeedsSeparatePaths(UnsupportedError):
-    """A write after the branch at `origin` has another effect on each side."""
+    """A write after a branch has a different effect on each arm, so the arms must be traced separately for longer.
+
+    Attributes:
+        origin: The source location of that branch.
+    """
 
     def __init__(self, message: str, origin: str) -> None:
         super().__init__(message)
@@ -98,11 +135,11 @@ class NeedsSeparatePaths(UnsupportedError):
 
 
 class NeedsExactSlices(UnsupportedError):
-    """The model has a branch or a loop, which could hide a wrong guess about the length of a slice."""
+    """Export has guessed the length of a slice, and a branch or a loop of the model could hide a wrong guess."""
 
 
 class MergedAxes(UnsupportedError):
-    """A shape rule took two axes for one, as a square example can make it do."""
+    """A shape rule has concluded that two dynamic axes are equal, perhaps only because they are in the example."""
 
 
 class NoMapping(UnsupportedError):

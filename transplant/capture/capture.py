@@ -1,53 +1,63 @@
-"""Captures a flat model as a spec."""
+"""Runs one attempt at capturing a model: traces it, lowers the exported graph, and returns a spec.
 
-import glob
+`pipeline/sources/module.py` calls `capture` after it has prepared the module and run it eagerly, and afterwards checks
+the spec against the module. The docstring of this package lists all the stages.
+"""
+
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 from unittest import mock
 
 import sympy
 import torch
 
-from transplant.capture import locations
+from transplant._support.torch_private import OpOverload
+from transplant.capture import locations, to_spec
 from transplant.capture.attempt import Attempt, CaptureMode, NeedsInterpreter, NoMapping
 from transplant.capture.control.symbolic.guards import checks_by_guard_evaluator
 from transplant.capture.lower import decomposition
 from transplant.capture.lower.functionalize import functionalize_writes
-from transplant.capture.lower.symbols import by_axis_names
 from transplant.capture.lower.translate import Translation, Unmapped
 from transplant.capture.module import normalize
 from transplant.capture.module.flatten import FlatModule
-from transplant.capture.passes.dead_code import prune
-from transplant.capture.passes.fusion.patterns import find_idioms
 from transplant.capture.passes.merge_modes import merge_phase, merge_training
-from transplant.capture.passes.recover_modules import lift, with_declarations
-from transplant.capture.state.later_calls import LaterCalls, starts_like_zeros
+from transplant.capture.state.later_calls import LaterCalls, is_zero_start_equivalent
 from transplant.capture.state.lifted import MoreState, StateRequest
 from transplant.capture.trace import leaf_modules
-from transplant.capture.trace.export import Exported, Trace, answer_of, export
-from transplant.capture.trace.training import Training, in_training
-from transplant.checkpoints.selection import is_counter
+from transplant.capture.trace.export import Exported, TraceContext, evaluate_in_export, export
+from transplant.capture.trace.training import TrainingBehavior, in_training
 from transplant.errors import InternalError, UnsupportedError, first_line
-from transplant.ir import Graph, Node, with_inner
-from transplant.spec.expand import expand
-from transplant.spec.folding import Folding
-from transplant.spec.model import Input, Output, Spec, axis_bounds, axis_sizes
+from transplant.ir import Graph
+from transplant.spec.model import Input, Spec, axis_bounds
 from transplant.spec.wiring import is_safe_axis
+
+AnalysisResult = TypeVar("AnalysisResult")
 
 _log = logging.getLogger("transplant")
 _MAX_DECOMPOSITIONS = 3
+_MAX_SITES_SHOWN = 3  # for each operator without a mapping
 
 
 @dataclass
 class Captured:
+    """The result of a successful attempt.
+
+    Attributes:
+        spec: The model as a config would describe it.
+        graph: The spec expanded again, with the shapes, modules and source lines that the trace has found.
+        exported: The result of torch.export, with the guards that the trace relied on.
+        squeezes: The source locations of the `squeeze` calls. The rank of their results may depend on a size.
+        notes: Sentences for the report.
+    """
+
     spec: Spec
     graph: Graph
     exported: Exported
-    squeezes: list[str]  # the places of `squeeze`, whose result's rank may depend on a size
+    squeezes: list[str]
     notes: list[str]
 
 
@@ -55,193 +65,216 @@ def capture(
     flat: FlatModule,
     example: Sequence[torch.Tensor],
     inputs: dict[str, Input],
-    outputs: list[str],
+    output_names: list[str],
     attempt: Attempt,
-    training: Training,
+    training: TrainingBehavior,
 ) -> Captured:
-    """Raises `UnsupportedError`, or one of its subclasses that tell which other attempt may succeed."""
+    """Capture a model as a spec, with the settings of one attempt.
+
+    The model is traced in eval mode. It is traced again for each warm-up phase of its state, and in training mode if it
+    draws random numbers there. All these graphs are merged into one, which is simplified and folded into a spec.
+
+    Args:
+        flat: The model. Its preparation must be applied.
+        example: A tensor for each input, including the inputs that hold state.
+        inputs: The description of each input. Bounds that the trace relies on are marked here as enforced.
+        output_names: A name for each tensor that `flat` returns.
+        attempt: The settings.
+        training: How the model's behaviour in training mode differs from that in eval mode.
+
+    Raises:
+        UnsupportedError: The model cannot be captured like this. The subclass tells which other attempt may succeed.
+    """
     _log.info("Capturing the model")
-    state, tied = normalize.tensors_of(flat.model), normalize.tied_keys(flat.model)
-    names = defaultdict(list)
-    for key in state:
-        names[tied.get(key, key)].append(key)
-    aliases = {key: tuple(names[tied.get(key, key)]) for key in state}
-    with leaf_modules.kept_whole(flat.model), checks_by_guard_evaluator():
-        exported = export(flat, example, inputs, attempt)
-        _check_state(flat, example, inputs, attempt, exported)
-        _enforce(inputs, exported.needed_bounds)
+    aliases = normalize.key_aliases(flat.model)
+    with leaf_modules.leaf_modules_replaced(flat.model), checks_by_guard_evaluator():
+        exported = _export_and_check_state(flat, example, inputs, attempt)
         squeezes = [
             locations.of_node(node) for node in exported.program.graph.nodes if "aten.squeeze" in str(node.target)
         ]
-        safe_axes = {symbol: axis for symbol, axis in exported.axes.items() if is_safe_axis(axis, inputs)}
-        safe_axes = {} if flat.cut.nested else safe_axes  # a block that reads the inputs' sizes cannot be called alone
-        translation, notes = _translate(exported, safe_axes, aliases), list(exported.notes)
-        if (
-            flat.lifted_state and attempt.mode is CaptureMode.ONE_PATH
-        ):  # The interpreter has traced each phase as a branch.
-            for number in range(len(flat.lifted_state.phases) - 1):
-                with mock.patch.object(flat.lifted_state, "traced_phase", number):
-                    first = export(flat, example, inputs, attempt)
-                _check_state(flat, example, inputs, attempt, first)
-                _enforce(inputs, first.needed_bounds)
-                merge_phase(translation, _translate(first, safe_axes, aliases), number)
+        axes = _axes_usable_by_name(flat, exported, inputs)
+        translation = _translate(exported, axes, aliases)
+        notes = list(exported.notes)
+
+        # In the other modes, the interpreter has already traced each phase as a branch.
+        if flat.lifted_state and attempt.mode is CaptureMode.ONE_PATH:
+            for phase_index in range(len(flat.lifted_state.phases) - 1):
+                warm_up = _export_and_check_state(flat, example, inputs, attempt, phase_index)
+                merge_phase(translation, _translate(warm_up, axes, aliases), phase_index)
+
         if training.has_noise and not attempt.keeps_training_noise:
-            notes.append(training.left_out("they could not be reproduced"))
+            notes.append(training.omission_note("they could not be reproduced"))
         elif training.has_noise:
             try:
                 with in_training(flat):
-                    noisy = export(flat, example, inputs, attempt)
-                merge_training(translation, _translate(noisy, safe_axes, aliases))
+                    exported_in_training = export(flat, example, inputs, attempt)
+                merge_training(translation, _translate(exported_in_training, axes, aliases))
             except InternalError:
                 raise
             except UnsupportedError as problem:
-                notes.append(training.left_out(re.split(r" at (?:\w:)?[\\/]", first_line(problem))[0].rstrip(".")))
+                notes.append(training.omission_note(_reason_without_location(problem)))
+
     graph = Graph(
         dict(zip(inputs, translation.inputs, strict=True)),
         translation.nodes,
-        dict(zip(outputs, translation.outputs, strict=True)),
+        dict(zip(output_names, translation.outputs, strict=True)),
     )
-    prune(graph)
-    find_idioms(graph, translation.stored, exported.axes)
-    for node in (node for node in with_inner(graph.nodes) if node.type == "attention"):
-        if rate := training.attention_dropout.get(node.scopes[-1].path if node.scopes else ""):
-            node.arguments.setdefault("dropout", rate)
-    graph.nodes = _with_constants_in_place(graph.nodes)
-    nodes = list(with_inner(graph.nodes))
-    lift(nodes, translation.stored, flat.model)
-    graph.nodes = with_declarations(graph.nodes, translation.outputs, translation.stored)
-    folding = Folding(graph, set(axis_sizes(inputs)))
-    read = [key for node in with_inner(graph.nodes) for key in node.keys]
-    used = {alias for key in read for alias in aliases[key]}
-    counters = {key for key in state if is_counter(key)}
-    learned = {key for key, parameter in flat.model.named_parameters(remove_duplicate=False) if parameter.requires_grad}
-    # A buffer that a module reads as its weight would otherwise be trained.
-    weights = {key for node in nodes for key in node.keys if "running_" not in key} - counters
-    parameters = {key for key, _ in flat.model.named_parameters(remove_duplicate=False)} | weights
-    spec = Spec(
-        inputs=inputs,
-        layers=folding.layers,
-        outputs={name: Output(value) for name, value in zip(outputs, folding.outputs, strict=True)},
-        blocks=folding.blocks,
-        ignore=_patterns([key for key in state if key not in used and key not in counters], used),
-        frozen=_patterns([key for key in state if key in parameters - learned and key in used], learned),
-        tied={key: twin for key, twin in tied.items() if key in used},
-        state=dict(flat.lifted_state.state) if flat.lifted_state else {},
-    )
-    return Captured(spec, _read_back(spec, graph, exported), exported, squeezes, notes)
+    to_spec.simplify(graph, translation, flat.model, exported.axes, training.attention_dropout)
+    spec = to_spec.fold_into_spec(graph, flat, inputs, aliases)
+    return Captured(spec, to_spec.expand_with_trace_details(spec, graph, exported.axes), exported, squeezes, notes)
+
+
+def _export_and_check_state(
+    flat: FlatModule,
+    example: Sequence[torch.Tensor],
+    inputs: dict[str, Input],
+    attempt: Attempt,
+    phase_index: int | None = None,
+) -> Exported:
+    """Trace the model, check that all its state is lifted, and enforce the bounds that the trace has relied on.
+
+    With `phase_index`, the call starts from that warm-up phase of the state, instead of from the steady phase.
+    """
+    if phase_index is None:
+        exported = export(flat, example, inputs, attempt)
+    else:
+        with mock.patch.object(flat.lifted_state, "traced_phase", phase_index):
+            exported = export(flat, example, inputs, attempt)
+    _check_state(flat, example, inputs, attempt, exported)
+    _enforce_bounds(inputs, exported.needed_bounds)
+    return exported
 
 
 def _check_state(
     flat: FlatModule, example: Sequence[torch.Tensor], inputs: dict[str, Input], attempt: Attempt, exported: Exported
 ) -> None:
-    """Raises `MoreState` if some path has state that the real runs have not shown."""
+    """Check by tracing that the eager runs were right about the model's state. They took only some of its paths.
 
-    def answer(question: Callable[[Trace], Any]) -> Any:
+    Raises:
+        MoreState: Some path writes a value that a later call reads, and that value is not lifted yet. Or the state is
+            made to start from zeros in place of None, and that changes the first call for some inputs.
+    """
+
+    def analyze(analysis: Callable[[TraceContext], AnalysisResult]) -> AnalysisResult:
+        """Run an analysis inside export, and switch to the interpreter if one path turns out not to be enough."""
         try:
-            return answer_of(question, flat, example, inputs, attempt)
+            return evaluate_in_export(analysis, flat, example, inputs, attempt)
         except NeedsInterpreter:  # A later call may have conditions that the first does not have.
-            return answer_of(question, flat, example, inputs, replace(attempt, mode=CaptureMode.EVERY_PATH))
+            return evaluate_in_export(analysis, flat, example, inputs, replace(attempt, mode=CaptureMode.EVERY_PATH))
 
     if exported.written:
-        paths = answer(lambda trace: LaterCalls(flat, trace.tracer, trace.log, trace.inputs).state(trace.call))
+        paths = analyze(lambda trace: LaterCalls(flat, trace.tracer, trace.log, trace.inputs).find_state(trace.call))
         if paths:
             raise MoreState(StateRequest(paths=frozenset(paths)), min(paths))
     if not flat.lifted_state or not flat.lifted_state.zero_start:
         return
-    if not answer(lambda trace: starts_like_zeros(flat, trace.tracer, trace.inputs, trace.call)):
+    if not analyze(lambda trace: is_zero_start_equivalent(flat, trace.tracer, trace.inputs, trace.call)):
         raise MoreState(StateRequest(may_start_from_zeros=False), flat.lifted_state.slots[0].path)
 
 
-def _enforce(inputs: dict[str, Input], axes: Collection[str]) -> None:
-    """Makes every file fail beyond the bounds of these axes."""
+def _enforce_bounds(inputs: dict[str, Input], axes: Collection[str]) -> None:
+    """Mark the bounds of these axes as enforced, in place. Every saved file then fails for sizes beyond them."""
     bounds = axis_bounds(inputs)
     for described in inputs.values():
         described.axes |= {axis: replace(bounds[axis], enforce=True) for axis in axes if axis in described.shape}
 
 
-def _read_back(spec: Spec, captured: Graph, exported: Exported) -> Graph:
-    """What is built and checked is what the spec says. It gets what only capture knows: shapes, modules and lines."""
-    graph, named = expand(spec), by_axis_names(exported.axes)
-    pairs = list(zip(graph.inputs.values(), captured.inputs.values(), strict=True))
-    own = graph.nodes[len(graph.nodes) - len(captured.nodes) :]
-    for node, twin in zip(with_inner(own), with_inner(captured.nodes), strict=True):
-        for body, twin_body in zip(node.bodies, twin.bodies, strict=True):
-            pairs += zip(body.inputs.values(), twin_body.inputs.values(), strict=True)
-        node.scopes, node.where = twin.scopes, twin.where or node.where
-        pairs += zip(node.outputs, twin.outputs, strict=False)
-    for value, twin_value in pairs:
-        value.shape = list(map(named, twin_value.shape))
-    return graph
+def _axes_usable_by_name(flat: FlatModule, exported: Exported, inputs: dict[str, Input]) -> dict[sympy.Expr, str]:
+    """Return the dynamic axes that size expressions in the spec may refer to by name, keyed by export's symbols.
+
+    Any other size is written as the size of some tensor. A nested model uses no names at all, because a sub-model that
+    reads the sizes of the outer model's inputs cannot be called alone.
+    """
+    if flat.cut.nested:
+        return {}
+    return {symbol: axis for symbol, axis in exported.axes.items() if is_safe_axis(axis, inputs)}
+
+
+def _reason_without_location(problem: UnsupportedError) -> str:
+    """Return the first line of a refusal, cut before " at /path/to/file", to be quoted inside another sentence."""
+    return re.split(r" at (?:\w:)?[\\/]", first_line(problem))[0].rstrip(".")
 
 
 def _translate(exported: Exported, axes: dict[sympy.Expr, str], aliases: dict[str, tuple[str, ...]]) -> Translation:
+    """Translate the exported program to transplant's graph, in which every node calls a mapping.
+
+    In-place writes are first rewritten directly in the graph. PyTorch's own functionalization traces everything again,
+    so it runs only if that fails or the graph has subgraphs. Operators without a mapping are then replaced by PyTorch's
+    decompositions. That takes a few rounds, because a decomposition may use other operators without a mapping.
+
+    Args:
+        exported: The traced model.
+        axes: The names by which size expressions may refer to export's symbols.
+        aliases: For each key of the `state_dict`, all keys of the same tensor.
+
+    Raises:
+        UnsupportedError: Some operator still has no mapping.
+    """
     program = exported.program
     decomposition.inline_no_grad(program)
     decomposition.refuse_own_control_flow(program)
     has_subgraphs = any(node.op == "get_attr" for node in program.graph.nodes)
     if has_subgraphs or (decomposition.tangled_writes(program.graph) and not functionalize_writes(program)):
         program = decomposition.decompose(program, None)
-    first = translation = Translation(program, axes, aliases)
-    rejected: set[Any] = set()
+
+    translation = Translation(program, axes, aliases)
+    unmapped_at_first = translation.unmapped
+    to_decompose: set[OpOverload] = set()
     for _ in range(_MAX_DECOMPOSITIONS):
-        if not (new := {use.target for use in translation.unmapped} - rejected):
+        unmapped_operators = {use.target for use in translation.unmapped}
+        if unmapped_operators <= to_decompose:
             break
-        rejected |= new
+        to_decompose |= unmapped_operators
         try:
-            program = decomposition.decompose(program, rejected)
+            program = decomposition.decompose(program, to_decompose)
         except UnsupportedError:
             break
         translation = Translation(program, axes, aliases)
     if translation.unmapped:
-        # Name the operators that the model calls, not the pieces that they decompose into.
-        stuck = {(use.module, use.place) for use in translation.unmapped}
-        still = {use.name for use in translation.unmapped}
-        called = [use for use in first.unmapped if (use.module, use.place) in stuck]
-        exact = {(use.module, use.place) for use in called if use.name in still}
-        raise _refusal(
-            [use for use in called if use.name in still or (use.module, use.place) not in exact] or translation.unmapped
-        )
+        raise _unmapped_refusal(_uses_to_report(unmapped_at_first, translation.unmapped))
     return translation
 
 
-def _refusal(unmapped: list[Unmapped]) -> UnsupportedError:
-    by_name = defaultdict(list)
-    for site in unmapped:
-        by_name[site.name].append(site)
-    lines = [f"{len(by_name)} operator{'s have' if len(by_name) > 1 else ' has'} no mapping:"]
-    for name, uses in by_name.items():
-        lines.append(f"  {name}, {len(uses)} time{'s' * (len(uses) > 1)}{uses[0].reason and f': {uses[0].reason}'}")
+def _uses_to_report(before: list[Unmapped], after: list[Unmapped]) -> list[Unmapped]:
+    """Choose the unmapped operators to name in a refusal: those that the model calls, and not their decomposed parts.
+
+    The two lists are matched by call site, which is a module and a source line. If one line calls several unmapped
+    operators and one of them is itself still unmapped, the others on that line are left out.
+
+    Args:
+        before: The uses of unmapped operators in the graph as it was traced.
+        after: The uses that remain after decomposition. They are returned if none of them can be traced back.
+    """
+    remaining_sites = {(use.module, use.place) for use in after}
+    remaining_names = {use.name for use in after}
+    candidates = [use for use in before if (use.module, use.place) in remaining_sites]
+    explained_sites = {(use.module, use.place) for use in candidates if use.name in remaining_names}
+    chosen = [
+        use for use in candidates if use.name in remaining_names or (use.module, use.place) not in explained_sites
+    ]
+    return chosen or after
+
+
+def _unmapped_refusal(unmapped: list[Unmapped]) -> UnsupportedError:
+    """Build the error that lists every operator without a mapping, with its count and its first call sites.
+
+    The error is a `NoMapping`, which ends the search for an attempt, unless another attempt could help. That is so if a
+    mapping exists and only rejects these arguments, or for `equal` and `allclose`, which the interpreter can trace.
+    """
+    uses_by_name = defaultdict(list)
+    for use in unmapped:
+        uses_by_name[use.name].append(use)
+    lines = [f"{len(uses_by_name)} operator{'s have' if len(uses_by_name) > 1 else ' has'} no mapping:"]
+    for name, uses in uses_by_name.items():
+        count = "1 time" if len(uses) == 1 else f"{len(uses)} times"
+        reason = f": {uses[0].reason}" if uses[0].reason else ""
+        lines.append(f"  {name}, {count}{reason}")
         sites = dict.fromkeys(
             f"    in {use.module or 'the top module'}{use.place and f' at {use.place}'}" for use in uses
         )
-        lines += list(sites)[:3]
+        lines += list(sites)[:_MAX_SITES_SHOWN]
     lines.append("Add each with @transplant.mappings.mapping in a file given to --plugin: see docs/mappings.md.")
-    is_about_sizes = any(use.reason or use.name in ("aten.equal", "aten.allclose") for use in unmapped)
-    return (UnsupportedError if is_about_sizes else NoMapping)("\n".join(lines))
-
-
-def _with_constants_in_place(nodes: list[Node]) -> list[Node]:
-    """Each constant goes just before its first reader, into that one's module."""
-    constants = {node.outputs[0]: node for node in nodes if node.type == "tensor"}
-    ordered = []
-    for node in (node for node in nodes if node.type != "tensor"):
-        for value in node.reads():
-            if constant := constants.pop(value, None):
-                constant.scopes = node.scopes
-                ordered.append(constant)
-        ordered.append(node)
-    return ordered + list(constants.values())
-
-
-def _patterns(keys: list[str], others: Collection[str]) -> list[str]:
-    """The fewest `prefix.*` patterns that cover these keys and none of the others."""
-
-    def prefixes(key: str) -> list[str]:
-        return ["", *(key[: index + 1] for index, letter in enumerate(key) if letter == ".")]
-
-    blocked = {prefix for key in others for prefix in prefixes(key)}
-    widest = (
-        next((glob.escape(prefix) + "*" for prefix in prefixes(key) if prefix not in blocked), glob.escape(key))
-        for key in keys
-    )
-    return list(dict.fromkeys(widest))
+    message = "\n".join(lines)
+    if any(use.reason or use.name in ("aten.equal", "aten.allclose") for use in unmapped):
+        return UnsupportedError(message)
+    return NoMapping(message)

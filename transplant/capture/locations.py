@@ -1,4 +1,12 @@
-"""Tells the user's code from the libraries', and finds the line of the model behind an error or an operator."""
+"""Tells the user's code from library code, and finds the line of the model behind an error or an operator.
+
+Capture needs this for two things. A refusal names the line of the model that caused it. And the tracers treat a test
+such as `size > 1` as a branch if the user's code makes it, but as part of a shape rule if PyTorch makes it.
+
+Nothing here depends on the name or the depth of one of transplant's files. Our own code is whatever lies under the
+root folder of the package. Functions with a special role are marked by a decorator, which records their code objects:
+see `model_entry`, `relay` and `machinery`.
+"""
 
 import dis
 import functools
@@ -16,127 +24,169 @@ import sympy
 import torch
 from torch import fx
 
-from transplant import errors
 from transplant._support import patches, torch_private
 
-Location = tuple[str, int]
+Location = tuple[str, int]  # a file name and a line number
 Function = TypeVar("Function", bound=Callable[..., object])
 
-_OWN_FOLDER = os.path.join(os.path.dirname(errors.__file__), "")  # That module lies at the root of the package.
+# Each folder ends in a separator, so that "torch/" does not match "torchvision/".
+_PACKAGE_ROOT = os.path.join(sys.modules["transplant"].__path__[0], "")
 # What these packages decide about sizes is an operator's shape rule, and no branch of the model.
-_LIBRARY_FOLDERS = (_OWN_FOLDER, *(os.path.join(package.__path__[0], "") for package in (torch, einops, sympy)))
-_STANDARD_FOLDER = os.path.join(os.path.dirname(os.__file__), "")
-# The file names that torch.fx gives to generated code, and that export abbreviates.
-_GENERATED = ("<eval_with_key>", "torch" + os.sep)
+_LIBRARY_FOLDERS = (_PACKAGE_ROOT, *(os.path.join(package.__path__[0], "") for package in (torch, einops, sympy)))
+_STANDARD_LIBRARY_FOLDER = os.path.join(os.path.dirname(os.__file__), "")
+# torch.fx gives the first name to generated code. Export abbreviates the paths of PyTorch's files to the second.
+_PYTORCH_FILE_PREFIXES = ("<eval_with_key>", "torch" + os.sep)
+# A call of a PyTorch function passes through functions of these names on its way to a `TorchFunctionMode`.
+_DISPATCH_FUNCTIONS = ("__torch_function__", "handle_torch_function", "__format__", "__repr__")
 
-_ENTRY_CODES: set[CodeType] = set()
-_MACHINERY_CODES: set[CodeType] = set()
+_MODEL_ENTRY_CODES: set[CodeType] = set()
+_TRACER_CODES: set[CodeType] = set()
 _RELAY_CODES: set[CodeType] = set(patches.DISPATCH_CODES)
 
 
 @functools.cache
-def _is_standard(file: str) -> bool:
+def _is_standard_library(file: str) -> bool:
+    """Return whether a file is part of Python's standard library, and not a package installed below its folder."""
     is_installed = "site-packages" in file or "dist-packages" in file
-    return file.startswith("<frozen ") or (file.startswith(_STANDARD_FOLDER) and not is_installed)
+    return file.startswith("<frozen ") or (file.startswith(_STANDARD_LIBRARY_FOLDER) and not is_installed)
 
 
 @functools.cache
 def is_users(file: str) -> bool:
-    """Whether a file holds model code. That includes model libraries, and code typed into IPython or `python -c`."""
-    return not file.startswith((*_LIBRARY_FOLDERS, *_GENERATED)) and not _is_standard(file)
+    """Return whether a file holds the user's code, which is any code that may be part of a model.
+
+    That is every file except those of transplant, PyTorch, einops, sympy and the standard library. So it includes model
+    libraries such as torchvision, and code that was typed into IPython or `python -c`.
+    """
+    return not file.startswith((*_LIBRARY_FOLDERS, *_PYTORCH_FILE_PREFIXES)) and not _is_standard_library(file)
 
 
 def model_entry(function: Function) -> Function:
-    """Marks the function that calls the model. The frames inside it are the model's."""
-    _ENTRY_CODES.add(function.__code__)
+    """Mark the function that calls the model. `running_frames` stops at it, so only the frames inside it count."""
+    _MODEL_ENTRY_CODES.add(function.__code__)
     return function
 
 
 def relay(function: Function) -> Function:
-    """Marks a function that only passes its caller's request on, so that `caller` looks past it."""
+    """Mark a function that only passes on its caller's request, such as a wrapper. `caller` skips its frames."""
     _RELAY_CODES.add(function.__code__)
     return function
 
 
 def machinery(function: Function) -> Function:
-    """Marks a function that does the tracer's own work, and carries out none of the model's operations."""
-    _MACHINERY_CODES.add(function.__code__)
+    """Mark a function that does the tracer's own work, and carries out none of the model's operations.
+
+    An unexpected exception inside it is a bug in transplant, even if the model's code is further up the stack.
+    """
+    _TRACER_CODES.add(function.__code__)
     return function
 
 
 def is_own_fault(problem: BaseException) -> bool:
-    """Whether an exception comes from a mistake in the tracer, and not from something that the model has asked for."""
-    frames = [frame for frame, _ in traceback.walk_tb(problem.__traceback__)][::-1]
-    if not frames[0].f_code.co_filename.startswith(_OWN_FOLDER) or raising_code(problem):
+    """Return whether an exception comes from a bug in transplant, and not from something that the model asked for.
+
+    Three things must hold for a bug. The innermost frame is transplant's. The exception was an accident there, and not
+    the work of a `raise` statement. And going outwards from that frame, we meet a `machinery` function or the end of
+    the traceback before we meet the user's code. Otherwise our code was only carrying out an operation for the model,
+    such as an index that is out of range.
+    """
+    innermost_first = [frame.f_code for frame, _ in traceback.walk_tb(problem.__traceback__)][::-1]
+    if not innermost_first[0].co_filename.startswith(_PACKAGE_ROOT) or raising_code(problem):
         return False
-    codes = (frame.f_code for frame in frames)
-    decisive = next((code for code in codes if code in _MACHINERY_CODES or is_users(code.co_filename)), None)
-    return decisive is None or decisive in _MACHINERY_CODES
+    for code in innermost_first:
+        if code in _TRACER_CODES:
+            return True
+        if is_users(code.co_filename):
+            return False
+    return True
 
 
 def raising_code(problem: BaseException) -> CodeType | None:
-    """The code whose `raise` statement has raised the exception, if one has."""
-    last = problem.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    assert last
-    code = last.tb_frame.f_code
-    return code if code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"] else None
+    """Return the code object whose `raise` statement raised the exception.
+
+    Returns None if there was no such statement, because the interpreter or a C function raised it, as `{}[0]` does.
+    """
+    innermost = problem.__traceback__
+    while innermost and innermost.tb_next:
+        innermost = innermost.tb_next
+    assert innermost
+    code = innermost.tb_frame.f_code
+    return code if code.co_code[innermost.tb_lasti] == dis.opmap["RAISE_VARARGS"] else None
 
 
 def is_relay(code: CodeType) -> bool:
+    """Return whether the code belongs to a function that is marked with `relay`, or to the dispatch of a patch."""
     return code in _RELAY_CODES
 
 
 def package_of(frame: FrameType) -> str:
-    """The top-level package of the frame's code, also where the interpreter runs that code."""
+    """Return the top-level package of a frame's code, such as "torch", or "" if its globals have no `__name__`."""
     try:
+        # Indexing, unlike `get`, also works on the globals that our interpreter gives to the model's code.
         return str(frame.f_globals["__name__"]).partition(".")[0]
     except KeyError:
         return ""
 
 
 def caller() -> FrameType:
-    """The frame that asked for the running operation, past the relays, the standard library and symbolic numbers."""
+    """Return the frame that asked for the running operation.
+
+    The search starts at the function that calls this one, so that function must be marked with `relay`. It skips all
+    relays, the standard library, and PyTorch's implementation of symbolic numbers.
+    """
     frame = sys._getframe(1)
-    while frame.f_back and _only_relays(frame.f_code):
+    while frame.f_back and _only_passes_requests_on(frame.f_code):
         frame = frame.f_back
     return frame
 
 
-def _only_relays(code: CodeType) -> bool:
+def _only_passes_requests_on(code: CodeType) -> bool:
+    """Return whether `caller` should skip a frame that runs this code."""
     file = code.co_filename
-    return code in _RELAY_CODES or file in torch_private.SYMBOLIC_NUMBER_FILES or _is_standard(file)
+    return code in _RELAY_CODES or file in torch_private.SYMBOLIC_NUMBER_FILES or _is_standard_library(file)
 
 
 @relay
 def is_called_by_user() -> bool:
-    """Call it from a function that is marked as a `relay`."""
+    """Return whether the user's code asked for the running operation. Call this from a function marked with `relay`."""
     return is_users(caller().f_code.co_filename)
 
 
-def describe(places: Iterable[Location], with_code: bool = True) -> str:
-    """The innermost of these places that is in the user's code, or nothing."""
-    own = [place for place in places if is_users(place[0])]
-    if not own:
+def describe(stack: Iterable[Location], with_code: bool = True) -> str:
+    """Format the innermost location in the user's code for a message, as in "net.py:12 `return x + 1`".
+
+    Args:
+        stack: The locations of a call stack, outermost first.
+        with_code: Whether to quote the source line.
+
+    Returns:
+        The text, or "" if none of the locations is in the user's code.
+    """
+    in_user_code = [(file, line) for file, line in stack if is_users(file)]
+    if not in_user_code:
         return ""
-    file, line = own[-1]
+    file, line = in_user_code[-1]
     code = linecache.getline(file, line).strip() if with_code else ""
-    return f"{file}:{line}" + (f" `{code}`" if code else "")
+    return f"{file}:{line} `{code}`" if code else f"{file}:{line}"
 
 
 def here(with_code: bool = True) -> str:
-    """The line of the model that is running now."""
+    """Describe the line of the model that is running now. The result is "" while no model runs."""
     return describe(model_frames(), with_code)
 
 
-def without_folder(place: str) -> str:
-    """For a message that goes into saved files."""
-    file, found, rest = place.partition(".py:")
-    return os.path.basename(file) + found + rest if found else place
+def without_folder(location: str) -> str:
+    """Shorten "/home/ann/net.py:12" to "net.py:12", for a message that is stored in a saved model."""
+    file, separator, rest = location.partition(".py:")
+    return os.path.basename(file) + separator + rest if separator else location
 
 
 def of_error(problem: BaseException) -> str:
+    """Describe the line of the user's code behind an exception, or return "" if there is none.
+
+    The chain of causes is followed too, because PyTorch often wraps the error that the model's line raised. The line of
+    the earliest cause is preferred.
+    """
     chain: list[BaseException] = []
     while problem not in chain:
         chain.append(problem)
@@ -146,30 +196,38 @@ def of_error(problem: BaseException) -> str:
 
 
 def of_node(node: fx.Node, with_code: bool = True) -> str:
-    found = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
-    return describe(((file, int(line)) for file, line in found), with_code)
+    """Describe the line of the user's code that made a graph node, from the stack trace that export stored in it."""
+    stack = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    return describe(((file, int(line)) for file, line in stack), with_code)
 
 
 def running_frames() -> Iterator[FrameType]:
-    """The frames inside the model, innermost first. There are none while no model runs."""
+    """Return the frames from this function's caller outwards to the model's `forward`, innermost first.
+
+    There are none if no function that is marked with `model_entry` is on the stack, that is, while no model runs.
+    """
     frames = []
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code not in _ENTRY_CODES:
+    while frame and frame.f_code not in _MODEL_ENTRY_CODES:
         frames.append(frame)
         frame = frame.f_back
     return iter(frames if frame else [])
 
 
 def calling_user_frame() -> FrameType | None:
-    """The frame that has called the running function of PyTorch's, if that frame is the user's."""
+    """Return the user's frame that directly called the PyTorch function which a `TorchFunctionMode` is handling now.
+
+    Returns None if PyTorch or another library made the call. Frames of transplant, of the standard library and of
+    PyTorch's dispatch to the mode do not count as callers.
+    """
     for frame in running_frames():
         code = frame.f_code
-        is_dispatch = code.co_name in ("__torch_function__", "handle_torch_function", "__format__", "__repr__")
-        if not (is_dispatch or code.co_filename.startswith(_OWN_FOLDER) or _is_standard(code.co_filename)):
-            return frame if is_users(code.co_filename) else None
+        file = code.co_filename
+        if not (code.co_name in _DISPATCH_FUNCTIONS or file.startswith(_PACKAGE_ROOT) or _is_standard_library(file)):
+            return frame if is_users(file) else None
     return None
 
 
 def model_frames() -> list[Location]:
-    """The places of the calling frames, from the model's `forward` inwards."""
+    """Return the locations of the running frames, from the model's `forward` inwards, as `describe` takes them."""
     return [(frame.f_code.co_filename, frame.f_lineno) for frame in running_frames()][::-1]

@@ -1,4 +1,11 @@
-"""The step from attempts at a plan to a built model."""
+"""Takes the first way of planning a model that is not refused, and builds its Keras model.
+
+Each source in `pipeline/sources/` offers one or more functions that make a plan. A module for which the user names no
+shapes has several, with fewer and fewer dynamic axes. This is the outer of two retry loops. The inner one, in
+`sources/strategies.py`, tries the ways of capturing a model with one choice of dynamic axes.
+
+Importing this module loads neither PyTorch nor TensorFlow, so the modules that need them are imported late.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -7,13 +14,13 @@ from typing import TYPE_CHECKING, TypeVar
 from transplant._support.stages import debug
 from transplant.errors import InternalError, UnsupportedError, first_line
 from transplant.registry.layout import Layout
-from transplant.spec.model import axis_sizes
+from transplant.spec.model import Input, axis_sizes
 
 if TYPE_CHECKING:
     from transplant.parity.plan import Plan
     from transplant.pipeline.validation.torch_validator import Verifier
 
-Attempts = Iterable[Callable[[], "Plan"]]
+Attempts = Iterable[Callable[[], "Plan"]]  # functions that each make a plan or raise a refusal, the best one first
 Finished = TypeVar("Finished")
 _log = logging.getLogger("transplant")
 
@@ -21,24 +28,40 @@ _log = logging.getLogger("transplant")
 def built(
     attempts: Attempts, layout: Layout, nested: bool = False, vet: Callable[["Plan"], None] = lambda plan: None
 ) -> "Verifier":
-    """The first attempt that is not refused, built and not yet checked. `vet` may stop it before the build."""
+    """Build the Keras model of the first attempt that neither planning nor building refuses. It is not checked yet.
 
-    def finish(plan: "Plan") -> "Verifier":
+    Args:
+        attempts: The ways to make a plan.
+        layout: The axis order of the Keras model's inputs and outputs.
+        nested: Whether submodules become nested Keras models.
+        vet: Is called with each plan before it is built, and may raise an error to prevent that.
+
+    Raises:
+        UnsupportedError: Every attempt was refused. This is the last refusal.
+    """
+
+    def vet_and_build(plan: "Plan") -> "Verifier":
         vet(plan)
-        return _built_together([plan], layout, nested)[0]
+        return _build_together([plan], layout, nested)[0]
 
-    return _first(attempts, finish)
+    return first_accepted(attempts, vet_and_build)
 
 
 def built_methods(methods: Mapping[str, Attempts], layout: Layout) -> dict[str, "Verifier"]:
+    """Plan several methods of one module, and build a Keras model for each. The models share their variables.
+
+    Raises:
+        UnsupportedError: A method cannot be converted, or it reads what another method leaves in the module.
+    """
     from transplant.pipeline.sources.methods import check_independent
 
-    plans = {name: _first(attempts, lambda plan: plan) for name, attempts in methods.items()}
+    plans = {name: first_accepted(attempts, lambda plan: plan) for name, attempts in methods.items()}
     check_independent(plans)
-    return dict(zip(plans, _built_together(list(plans.values()), layout), strict=True))
+    return dict(zip(plans, _build_together(list(plans.values()), layout), strict=True))
 
 
-def _built_together(plans: list["Plan"], layout: Layout, nested: bool = False) -> list["Verifier"]:
+def _build_together(plans: list["Plan"], layout: Layout, nested: bool = False) -> list["Verifier"]:
+    """Build the Keras models of these plans with shared variables, and pair each with its plan for checking."""
     _log.info("Building the Keras model")
     from transplant.build.builder import build
     from transplant.pipeline.validation.torch_validator import Verifier
@@ -46,12 +69,21 @@ def _built_together(plans: list["Plan"], layout: Layout, nested: bool = False) -
     return list(map(Verifier, plans, build([plan.part for plan in plans], layout, nested)))
 
 
-def _first(attempts: Attempts, finish: Callable[["Plan"], Finished]) -> Finished:
+def first_accepted(attempts: Attempts, finish: Callable[["Plan"], Finished]) -> Finished:
+    """Return `finish(plan)` for the first attempt for which neither the planning nor `finish` raises a refusal.
+
+    That plan gets a note on why the earlier attempts were refused. An `InternalError` is a bug in transplant, and is
+    never retried: a later attempt would hide it behind a model with fewer dynamic axes.
+
+    Raises:
+        UnsupportedError: Every attempt was refused. This is the last refusal.
+    """
     refusals: list[UnsupportedError] = []
-    for attempt in attempts:
+    for make_plan in attempts:
         try:
-            plan = attempt()
-            plan.notes += _fixed_axes(plan, refusals)
+            plan = make_plan()
+            if refusals:
+                plan.notes.append(_note_on_fixed_axes(plan.spec.inputs, refusals))
             return finish(plan)
         except InternalError:
             raise
@@ -61,12 +93,11 @@ def _first(attempts: Attempts, finish: Callable[["Plan"], Finished]) -> Finished
     raise refusals[-1]
 
 
-def _fixed_axes(plan: "Plan", refusals: list[UnsupportedError]) -> list[str]:
-    if not refusals:
-        return []
-    firsts = {name: described.shape[0] for name, described in plan.spec.inputs.items() if described.shape}
-    fixed = ", ".join(f"'{name}' at {size}" for name, size in firsts.items() if isinstance(size, int))
+def _note_on_fixed_axes(inputs: dict[str, Input], refusals: list[UnsupportedError]) -> str:
+    """Return the note that tells the user which axes had to be fixed, and quotes each distinct refusal on one line."""
+    first_axes = {name: described.shape[0] for name, described in inputs.items() if described.shape}
+    fixed = ", ".join(f"'{name}' at {size}" for name, size in first_axes.items() if isinstance(size, int))
     reasons = " Then: ".join(dict.fromkeys(" ".join(str(problem).split()) for problem in refusals))
     if not fixed:
-        return [f"The only dynamic axes are {', '.join(axis_sizes(plan.spec.inputs))}. With more: {reasons}"]
-    return [f"The first axis is fixed, of {fixed}. With it dynamic: {reasons}"]
+        return f"The only dynamic axes are {', '.join(axis_sizes(inputs))}. With more: {reasons}"
+    return f"The first axis is fixed, of {fixed}. With it dynamic: {reasons}"

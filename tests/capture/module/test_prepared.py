@@ -92,7 +92,7 @@ def test_weights_that_eval_mode_writes_are_not_the_callers():
     assert_same(keras_outputs(result, [OTHER]), torch_outputs(model.eval(), [OTHER]))
 
 
-def holding(run, **attributes):
+def with_attributes(run, **attributes):
     model = Net(run)
     for name, start in attributes.items():
         setattr(model, name, start)
@@ -129,7 +129,7 @@ def scratch(m, x):
 @pytest.mark.parametrize("has_run", [False, True])
 @pytest.mark.parametrize("run", [cached_grid, growing_table, tally, logged_mean, scratch])
 def test_what_is_no_state(run, has_run):
-    model = holding(run, kept=None)
+    model = with_attributes(run, kept=None)
     if has_run:
         model(X)
     converted(model, X, shapes=[("batch", "length")], on=[torch.randn(3, 9)])

@@ -18,7 +18,7 @@ SCALES = (1, 1, LOUD, 1, QUIET, QUIET, QUIET, QUIET, 1, LOUD, 1, 1, 1, 1)
 FRAMES = [torch.randn(2, 5, generator=GENERATOR) * scale for scale in SCALES]
 
 
-def holding(run, **attributes):
+def with_attributes(run, **attributes):
     model = Net(run, **{name: start for name, start in attributes.items() if torch.is_tensor(start)})
     vars(model).update({name: start for name, start in attributes.items() if not torch.is_tensor(start)})
     return model
@@ -109,11 +109,11 @@ def flag_that_picks_a_constant(m, x):
     ],
 )
 def test_rare_state_is_carried(run, start, tmp_path):
-    assert assert_follows(holding(run, kept=start), tmp_path).state
+    assert assert_follows(with_attributes(run, kept=start), tmp_path).state
 
 
 def test_none_is_not_zeros_just_because_the_example_agrees(tmp_path):
-    model = holding(zeros_only_agree_on_the_example, kept=None)
+    model = with_attributes(zeros_only_agree_on_the_example, kept=None)
     result = transplant.convert(model, (FRAMES[0],))
     negative, state = -FRAMES[0].abs() - 1, [torch.from_numpy(np.array(x)) for x in result.state.values()]
     assert_same(keras_outputs(result, [negative, *state])[:1], torch_outputs(model, [negative]))
@@ -126,7 +126,10 @@ def test_a_write_on_every_tenth_call_that_the_call_after_reads(tmp_path):
             m.anchor = x[0].clone()
         return y
 
-    assert list(assert_follows(holding(run, calls=0, anchor=torch.zeros(5)), tmp_path).state) == ["calls", "anchor"]
+    assert list(assert_follows(with_attributes(run, calls=0, anchor=torch.zeros(5)), tmp_path).state) == [
+        "calls",
+        "anchor",
+    ]
 
 
 def test_a_new_batch_size_that_resets_the_state(tmp_path):
@@ -136,7 +139,7 @@ def test_a_new_batch_size_that_resets_the_state(tmp_path):
         m.kept = m.kept * 0.5 + x
         return m.kept
 
-    assert_follows(holding(run, kept=None), tmp_path, [FRAMES[0], FRAMES[1], FRAMES[3][:1], FRAMES[0][:1]])
+    assert_follows(with_attributes(run, kept=None), tmp_path, [FRAMES[0], FRAMES[1], FRAMES[3][:1], FRAMES[0][:1]])
 
 
 def test_a_model_that_initializes_itself_from_its_first_batch(tmp_path):
@@ -171,7 +174,7 @@ def test_a_clock_keeps_all_its_bits(tmp_path):
             return x * 2
         return x
 
-    assert_follows(holding(run, seconds=0.0), tmp_path)
+    assert_follows(with_attributes(run, seconds=0.0), tmp_path)
 
 
 def test_a_table_that_a_long_input_changes_for_good(tmp_path):
@@ -181,7 +184,7 @@ def test_a_table_that_a_long_input_changes_for_good(tmp_path):
         return x * m.scale
 
     frames = [torch.randn(2, length) for length in (5, 40, 5, 35)]
-    assert_follows(holding(run, longest=30, scale=torch.ones(())), tmp_path, frames, [(2, "t")])
+    assert_follows(with_attributes(run, longest=30, scale=torch.ones(())), tmp_path, frames, [(2, "t")])
 
 
 def keeps_the_loudest_for_logging(m, x):
@@ -198,7 +201,7 @@ def counts_loud_frames(m, x):
 
 @pytest.mark.parametrize("run", [keeps_the_loudest_for_logging, counts_loud_frames])
 def test_a_rare_write_that_nothing_reads_is_no_state(run, tmp_path):
-    assert not assert_follows(holding(run, kept=None), tmp_path).state
+    assert not assert_follows(with_attributes(run, kept=None), tmp_path).state
 
 
 @pytest.mark.parametrize("run", [lambda x: x, lambda x: x if x.sum() > 0 else -x], ids=["straight", "branching"])
@@ -207,5 +210,5 @@ def test_tables_that_are_cast_to_what_they_are_need_no_second_trace(run, monkeyp
         m.anchors = [anchor.to(dtype=x.dtype, device=x.device) for anchor in m.anchors]
         return run(x) * m.anchors[0] + m.anchors[1]
 
-    monkeypatch.setattr("transplant.capture.state.later_calls.LaterCalls.state", None)
-    assert not transplant.convert(holding(with_anchors, anchors=list(torch.randn(2, 5))), (FRAMES[0],)).state
+    monkeypatch.setattr("transplant.capture.state.later_calls.LaterCalls.find_state", None)
+    assert not transplant.convert(with_attributes(with_anchors, anchors=list(torch.randn(2, 5))), (FRAMES[0],)).state

@@ -16,7 +16,7 @@ import transplant
 FRAMES = torch.randn(20, 2, 5, generator=torch.Generator().manual_seed(0))
 
 
-def holding(run, **attributes):
+def with_attributes(run, **attributes):
     model = Net(run)
     for name, start in attributes.items():
         setattr(model, name, start)
@@ -98,7 +98,7 @@ def first_length(m, x):
     ],
 )
 def test_state_is_carried(run, start):
-    model, before = holding(run, kept=start), repr(start)
+    model, before = with_attributes(run, kept=start), repr(start)
     result = transplant.convert(model, (FRAMES[0],))
     assert model.kept is start and repr(start) == before
     assert list(result.spec.outputs)[1:] == [f"{name}_next" for name in result.state]
@@ -108,7 +108,7 @@ def test_state_is_carried(run, start):
 @pytest.mark.parametrize(("run", "start"), [(looks_far_back, []), (full_window, collections.deque(maxlen=500))])
 def test_a_list_that_grows_is_refused_by_name(run, start):
     with pytest.raises(transplant.UnsupportedError, match="forward writes 'kept'"):
-        transplant.convert(holding(run, kept=start), (FRAMES[0],))
+        transplant.convert(with_attributes(run, kept=start), (FRAMES[0],))
     assert not start
 
 
@@ -127,7 +127,7 @@ def listen(m, x):
 
 def listener():
     torch.manual_seed(0)
-    return holding(listen, lstm=nn.LSTM(5, 3, batch_first=True), memory=None)
+    return with_attributes(listen, lstm=nn.LSTM(5, 3, batch_first=True), memory=None)
 
 
 def test_the_spec_holds_the_state(tmp_path):
@@ -151,7 +151,7 @@ def test_state_inside_the_files_and_reset(tmp_path):
 def test_stateful_needs_state_of_one_shape(tmp_path):
     with pytest.raises(transplant.TransplantError, match="has none"):
         transplant.convert(nn.Tanh(), (FRAMES[0],)).save(tmp_path / "m.tflite", stateful=True)
-    growing = transplant.convert(holding(growing_tensor, kept=torch.zeros(0, 5)), (FRAMES[0],))
+    growing = transplant.convert(with_attributes(growing_tensor, kept=torch.zeros(0, 5)), (FRAMES[0],))
     with pytest.raises(transplant.UnsupportedError, match="'kept' changes its shape"):
         growing.save(tmp_path / "m.tflite", stateful=True)
 

@@ -1,1 +1,5 @@
-"""Prepares the caller's module for capture, and puts it back as it was afterwards."""
+"""Prepares the caller's module for capture, and puts it back as it was afterwards.
+
+`prepared.py` is the entry point. It applies the changes in `normalize.py`, and undoes them with the snapshots of
+`reachability.py`. `flatten.py` wraps the result in a module that takes and returns flat lists of tensors.
+"""

@@ -1,4 +1,8 @@
-"""Gives any module the interface of the converted model: a flat list of tensors in, and one out."""
+"""Gives any module the interface of the converted model: a flat list of tensors in, and a flat list of tensors out.
+
+A model may take keywords and nested containers, and return dicts or dataclasses. `FlatModule` hides all that from the
+rest of capture and from the parity check. Make one with `from_examples` or `from_names`.
+"""
 
 import contextlib
 import dataclasses
@@ -6,8 +10,8 @@ import functools
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,7 +19,7 @@ from torch import nn
 
 from transplant._support.torch_private import is_exporting, pytree
 from transplant.capture import locations
-from transplant.capture.module.mutated_weights import as_copies
+from transplant.capture.module.mutated_weights import cloned_weights
 from transplant.capture.module.prepared import PreparedModule
 from transplant.capture.overrides.random_numbers import drawn_by_torch
 from transplant.capture.state.lifted import LiftedState
@@ -25,196 +29,294 @@ from transplant.reference.draws import FedDraws
 from transplant.reference.torch_forms import from_numpy, one_thread
 from transplant.spec.model import Cut, next_of
 
+# The indices and keys that lead to one leaf of a nested result: `result[0]["boxes"]` has the path (0, "boxes").
 ResultPath = tuple[int | str, ...]
-CallArguments = tuple[Sequence[object], Mapping[str, object]]  # the arguments and keywords of a `forward`
+# All leaves of a nested result, each with its path. Most are tensors, but a leaf may be any other object too.
+FlatResults = list[tuple[ResultPath, object]]
+CallArguments = tuple[Sequence[object], Mapping[str, object]]  # the positional and keyword arguments of a call
+
+_KEYWORD_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 class FlatModule(nn.Module):
-    """`arrange` turns the flat inputs into the model's arguments and keywords. Read `model` only while it is lent."""
+    """Wraps the user's model so that it takes and returns flat lists of tensors.
+
+    If the model has state, the state tensors follow the model's own inputs, and their next values follow its outputs.
+
+    Attributes:
+        prepared: Prepares the model, and puts it back as it was.
+        model: The user's own module. Read it only inside `prepared.applied()`, since it is not prepared otherwise.
+        unflatten_inputs: Turns the flat inputs into the arguments of the model's method.
+        method: The name of the method that is converted.
+        supplied_parameters: The names of that method's parameters which get a value.
+        cut: The outputs that the user has chosen in place of the model's own, and whether to build sub-models.
+        lifted_state: How the model's state is passed in and out. It is None if no state has been found.
+        may_draw_random: Whether the model may draw random numbers. It is true until an eager run shows otherwise.
+        has_caches: Whether the first eager call wrote anything into the model, such as a cached table.
+        unstable_paths: The paths of the values that the second eager call changed again, unlike those of a cache.
+    """
 
     def __init__(
         self,
         prepared: PreparedModule,
-        arrange: Callable[[Sequence[torch.Tensor]], CallArguments],
+        unflatten_inputs: Callable[[Sequence[torch.Tensor]], CallArguments],
+        supplied_parameters: Iterable[str],
         method: str = "forward",
     ) -> None:
         super().__init__()
-        self.prepared, self.model, self.arrange = prepared, prepared.model, arrange
-        self.draws = True  # random numbers, until a run shows that it does not; it is fed fixed ones in their place
-        self.has_caches, self.cut = False, Cut()
-        self.drifting: set[str] = set()  # the paths of what the second real call has changed again
-        self.lifted_state: LiftedState | None = None
+        self.prepared = prepared
+        self.model = prepared.model
+        self.unflatten_inputs = unflatten_inputs
         self.method = method
-        self.given: set[str] = set()  # the parameters of `forward` that get a value
+        self.supplied_parameters = set(supplied_parameters)
+        self.cut = Cut()
+        self.lifted_state: LiftedState | None = None
+        self.may_draw_random = True
+        self.has_caches = False
+        self.unstable_paths: set[str] = set()
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Leaves no trace in the model."""
-        with self.prepared.rolled_back(), FedDraws() if self.draws else contextlib.nullcontext():
-            return tuple(result.clone() for _, result in self.results(tensors) if isinstance(result, torch.Tensor))
+        """Run the model eagerly as a pure function, and return copies of its output tensors.
 
-    def traced_results(self, tensors: Sequence[torch.Tensor], log: WriteLog) -> list[tuple[ResultPath, object]]:
-        with self.prepared.rolled_back(), as_copies(self.model, self.prepared.rewritten):
-            return self.results(tensors, log)
+        Whatever the call writes into the model is rolled back. Random operators get a fixed sequence of numbers, which
+        the converted model can be given too.
+        """
+        with self.prepared.rolled_back(), FedDraws() if self.may_draw_random else contextlib.nullcontext():
+            return tuple(leaf.clone() for _, leaf in self.call_model(tensors) if isinstance(leaf, torch.Tensor))
+
+    def traced_results(self, tensors: Sequence[torch.Tensor], log: WriteLog) -> FlatResults:
+        """Call the model inside torch.export. What it writes into itself is recorded in `log`, and then rolled back."""
+        with self.prepared.rolled_back(), cloned_weights(self.model, self.prepared.mutated_keys):
+            return self.call_model(tensors, log)
 
     @one_thread()
-    def results(self, tensors: Sequence[torch.Tensor], log: WriteLog | None = None) -> list[tuple[ResultPath, object]]:
-        """The model's results, and then its next state. The `log` gets all other writes to the model."""
-        cut = len(tensors) - len(self.lifted_state.state) if self.lifted_state else len(tensors)
+    def call_model(self, tensors: Sequence[torch.Tensor], log: WriteLog | None = None) -> FlatResults:
+        """Call the model once, and return the leaves of its result, followed by the next value of each state tensor.
+
+        Unlike `forward`, this leaves in the model whatever the call writes, apart from the lifted state.
+
+        Args:
+            tensors: The model's own inputs, followed by the state tensors.
+            log: If given, it records the writes to the model, apart from those to the lifted state.
+        """
         with log.recording(self.model) if log else contextlib.nullcontext():
             if self.lifted_state is None:
-                return self._own_results(tensors)
-            with self.lifted_state.holding(tensors[cut:]):
-                results = self._own_results(tensors[:cut])
-                following = zip(self.lifted_state.state, self.lifted_state.next_state(tensors[cut:]), strict=True)
-                return results + [((next_of(name),), tensor) for name, tensor in following]
+                return self._call_and_flatten(tensors)
+            input_count = len(tensors) - len(self.lifted_state.state_specs)
+            inputs, state = tensors[:input_count], tensors[input_count:]
+            with self.lifted_state.loaded(state):
+                results = self._call_and_flatten(inputs)
+                next_state = zip(self.lifted_state.state_specs, self.lifted_state.read_next_state(state), strict=True)
+                return results + [((next_of(name),), tensor) for name, tensor in next_state]
 
-    @locations.model_entry
-    def _called(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        return (self.model if self.method == "forward" else getattr(self.model, self.method))(*args, **kwargs)
+    def _call_and_flatten(self, tensors: Sequence[torch.Tensor]) -> FlatResults:
+        """Call the model on its own inputs, and flatten either its result or the outputs that the user has chosen.
 
-    def _own_results(self, tensors: Sequence[torch.Tensor]) -> list[tuple[ResultPath, object]]:
-        args, kwargs = self.arrange(tensors)
-        may_draw = self.draws or is_exporting()  # A trace also takes the paths that no real run has taken.
+        Meanwhile Python's and NumPy's random functions draw through PyTorch, so that a trace can record them.
+        """
+        args, kwargs = self.unflatten_inputs(tensors)
+        may_draw = self.may_draw_random or is_exporting()  # A trace also takes the paths that no eager run has taken.
         with drawn_by_torch(self.prepared.model_globals()) if may_draw else contextlib.nullcontext():
             if self.cut.outputs:
-                return list(_leaves(self._chosen(args, kwargs), ()))
-            return list(_leaves(self._called(args, kwargs), ()))
+                return list(flatten_result(self._call_for_chosen_outputs(args, kwargs)))
+            return list(flatten_result(self._call_method(args, kwargs)))
 
-    def _chosen(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
-        """A name counts as an output's before it does as a module's. A module that is called again gives a list."""
+    @locations.model_entry
+    def _call_method(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        """Call the user's method. `forward` is reached through the module's `__call__`, so that its hooks run."""
+        function = self.model if self.method == "forward" else getattr(self.model, self.method)
+        return function(*args, **kwargs)
+
+    def _call_for_chosen_outputs(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
+        """Call the model, and return the values that `cut.outputs` names, in that order.
+
+        A name is either one of the model's outputs or the path of a submodule, and the output wins if it is both. A
+        forward hook records the result of a submodule. A submodule that is called several times gives a list.
+
+        Raises:
+            SpecError: A name is neither of these, or it names a submodule that is never called.
+        """
         modules = dict(self.model.named_modules(remove_duplicate=False))
-        taps: dict[str, list[object]] = {path: [] for path in self.cut.outputs if path in modules}
+        recorded: dict[str, list[object]] = {path: [] for path in self.cut.outputs if path in modules}
         with contextlib.ExitStack() as hooks:
-            for path, calls in taps.items():
-                hooks.enter_context(modules[path].register_forward_hook(functools.partial(_tap, calls)))
-            results = list(_leaves(self._called(args, kwargs), ()))
-        tensors = [result for _, result in results if isinstance(result, torch.Tensor)]
-        own = dict(zip(output_names(results, []), tensors, strict=True)) if tensors else {}
-        found = {path: calls if calls[1:] else calls[0] for path, calls in taps.items() if calls} | own
-        for name in (name for name in self.cut.outputs if name not in found):
-            cause = "That module is never called." if name in modules else "There is no such output or module."
-            hint = did_you_mean(name, [*own, *modules.keys() - {name}])
-            raise SpecError(f"'outputs' names '{name}'. {cause}{hint} The outputs are: {', '.join(own)}.")
-        return {name: found[name] for name in self.cut.outputs}
+            for path, calls in recorded.items():
+                hooks.enter_context(modules[path].register_forward_hook(functools.partial(_record_output, calls)))
+            results = list(flatten_result(self._call_method(args, kwargs)))
+        tensors = [leaf for _, leaf in results if isinstance(leaf, torch.Tensor)]
+        model_outputs = dict(zip(output_names(results, []), tensors, strict=True)) if tensors else {}
+        module_outputs = {path: calls if len(calls) > 1 else calls[0] for path, calls in recorded.items() if calls}
+        available = module_outputs | model_outputs
+        for name in self.cut.outputs:
+            if name not in available:
+                cause = "That module is never called." if name in modules else "There is no such output or module."
+                hint = did_you_mean(name, [*model_outputs, *modules.keys() - {name}])
+                raise SpecError(f"'outputs' names '{name}'. {cause}{hint} The outputs are: {', '.join(model_outputs)}.")
+        return {name: available[name] for name in self.cut.outputs}
 
 
-def _tap(calls: list[object], module: nn.Module, args: object, result: object) -> None:
-    """Copies, since the next layer may work in place."""
-    found = {path: leaf.clone() for path, leaf in _leaves(result, ()) if isinstance(leaf, torch.Tensor)}
-    named = {"_".join(map(str, path)): tensor for path, tensor in found.items()}
-    calls.append(named if len(named) != 1 else next(iter(named.values())))
+def _record_output(calls: list[object], module: nn.Module, args: object, result: object) -> None:
+    """A forward hook that appends a module's result to `calls`: a single tensor as it is, and several as a dict.
+
+    The tensors are copied, because the next layer may overwrite them in place.
+    """
+    tensors = {
+        "_".join(map(str, path)): leaf.clone()
+        for path, leaf in flatten_result(result)
+        if isinstance(leaf, torch.Tensor)
+    }
+    calls.append(next(iter(tensors.values())) if len(tensors) == 1 else tensors)
 
 
-def _leaves(thing: object, path: ResultPath) -> Iterator[tuple[ResultPath, object]]:
-    if isinstance(thing, Mapping):
-        parts: Any = [(str(key), part) for key, part in thing.items()]
-    elif isinstance(thing, list | tuple):
-        parts = enumerate(thing)
-    elif dataclasses.is_dataclass(thing) and not type(thing).__module__.startswith("transplant."):
-        parts = [(field.name, getattr(thing, field.name)) for field in dataclasses.fields(thing)]
+def flatten_result(result: object, path: ResultPath = ()) -> Iterator[tuple[ResultPath, object]]:
+    """Yield each leaf of nested mappings, lists, tuples and dataclasses, with its path. None is left out.
+
+    For example, `{"a": [x, None, y]}` gives `(("a", 0), x)` and `(("a", 2), y)`. Transplant's own dataclasses count as
+    leaves, because the interpreter uses them to represent single values, such as a list of dynamic length.
+    """
+    children: Iterable[tuple[int | str, object]]
+    if isinstance(result, Mapping):
+        children = [(str(key), child) for key, child in result.items()]
+    elif isinstance(result, list | tuple):
+        children = enumerate(result)
+    elif dataclasses.is_dataclass(result) and not type(result).__module__.startswith("transplant."):
+        children = [(field.name, getattr(result, field.name)) for field in dataclasses.fields(result)]
     else:
-        yield from [] if thing is None else [(path, thing)]
+        if result is not None:
+            yield path, result
         return
-    for key, part in parts:
-        yield from _leaves(part, (*path, key))
+    for key, child in children:
+        yield from flatten_result(child, (*path, key))
 
 
-def output_names(results: list[tuple[ResultPath, object]], notes: list[str]) -> list[str]:
-    """Dict outputs keep their keys; the rest are numbered by their place among all."""
-    wanted: list[tuple[str, ResultPath]] = []
-    for path, result in results:
-        keyed = next((path[index:] for index, key in enumerate(path) if isinstance(key, str)), ())
-        name = "_".join(map(str, keyed)) or f"output_{len(wanted)}"
-        if isinstance(result, torch.Tensor):
-            wanted.append((name, keyed))
+def output_names(results: FlatResults, notes: list[str]) -> list[str]:
+    """Return a distinct name for each tensor among the results.
+
+    A tensor inside a dict or a dataclass is named by its path from the first key on, as "boxes_0" for
+    `result["boxes"][0]`. Any other tensor is "output_N", where N is its position among all the tensors.
+
+    Args:
+        results: The leaves of the model's result.
+        notes: Gets a sentence for each leaf that is no tensor and is left out, and for each tensor that is renamed.
+
+    Raises:
+        TransplantError: There is no tensor among the results.
+    """
+    names: list[str] = []
+    key_paths: list[ResultPath] = []
+    for path, leaf in results:
+        key_path = next((path[index:] for index, key in enumerate(path) if isinstance(key, str)), ())
+        name = "_".join(map(str, key_path)) or f"output_{len(names)}"
+        if isinstance(leaf, torch.Tensor):
+            names.append(name)
+            key_paths.append(key_path)
         else:
-            notes.append(f"The output '{name}' is left out: it is no tensor but a {type(result).__name__}.")
-    names = [name for name, _ in wanted]
-    for name in [name for name, count in Counter(names).items() if count > 1]:
-        # A key that spells the name keeps it, before one that was joined or numbered.
-        _, *others = sorted(
-            (place for place, own in enumerate(names) if own == name), key=lambda place: wanted[place][1] != (name,)
-        )
-        for place in others:
-            names[place] = next(
-                other for number in itertools.count(place) if (other := f"{name}_{number}") not in names
-            )
-            notes.append(f"Output {place} is named '{names[place]}', because another is named '{name}'.")
+            notes.append(f"The output '{name}' is left out: it is no tensor but a {type(leaf).__name__}.")
     if not names:
         raise TransplantError("The model returns no tensor.")
+    _rename_duplicates(names, key_paths, notes)
     return names
+
+
+def _rename_duplicates(names: list[str], key_paths: list[ResultPath], notes: list[str]) -> None:
+    """Make the output names distinct, in place, by appending a number to all but one of each group of equal names.
+
+    The output whose own dict key is that name keeps it, before one whose name was joined from several keys or numbered.
+    """
+    for name, count in Counter(names).items():
+        if count == 1:
+            continue
+        positions = [position for position, other in enumerate(names) if other == name]
+        positions.sort(key=lambda position: key_paths[position] != (name,))
+        for position in positions[1:]:
+            candidates = (f"{name}_{number}" for number in itertools.count(position))
+            names[position] = next(candidate for candidate in candidates if candidate not in names)
+            notes.append(f"Output {position} is named '{names[position]}', because another is named '{name}'.")
 
 
 def from_examples(
     prepared: PreparedModule, args: Sequence[object], kwargs: Mapping[str, object], method: str = "forward"
 ) -> tuple[FlatModule, dict[str, torch.Tensor]]:
-    """The flat model, and its example tensors by name. A NumPy array counts as a tensor.
+    """Make the flat module for an example call, and return it with the example's tensors by input name.
 
-    Any other argument stays fixed at the example's value.
+    Every tensor and numeric NumPy array in the arguments becomes an input, also inside lists and dicts. Its name joins
+    the parameter's name and the keys that lead to it, as "pair_0" for `pair[0]`. Any other argument stays fixed at the
+    example's value.
+
+    Raises:
+        TransplantError: The example holds no tensor.
     """
-    leaves, structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
+    paths_and_leaves, structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
+    leaves = [leaf for _, leaf in paths_and_leaves]
     positional = positional_names(prepared.model, len(args), method)
-    tensors, positions = {}, []
-    for place, ((group, first, *rest), leaf) in enumerate(leaves):
-        if isinstance(leaf, torch.Tensor) or _is_numeric_array(leaf):
-            keys = [getattr(key, dataclasses.fields(key)[0].name) for key in (first, *rest)]
-            name = "_".join(map(str, [positional[keys[0]] if group.idx == 0 else keys[0], *keys[1:]]))
-            tensors[name if name not in tensors else f"{name}_{place}"] = (
-                leaf if torch.is_tensor(leaf) else from_numpy(leaf)
-            )
-            positions.append(place)
+    tensors: dict[str, torch.Tensor] = {}
+    input_positions = []
+    for position, ((args_or_kwargs, *path), leaf) in enumerate(paths_and_leaves):
+        if not isinstance(leaf, torch.Tensor) and not _is_numeric_array(leaf):
+            continue
+        # Each step of a pytree path is a dataclass whose only field is an index, a key or an attribute's name.
+        keys = [getattr(step, dataclasses.fields(step)[0].name) for step in path]
+        if args_or_kwargs.idx == 0:
+            keys[0] = positional[keys[0]]
+        name = "_".join(map(str, keys))
+        if name in tensors:
+            name = f"{name}_{position}"
+        tensors[name] = leaf if torch.is_tensor(leaf) else from_numpy(leaf)
+        input_positions.append(position)
     if not tensors:
         raise TransplantError("The example inputs hold no tensor. Pass a tuple of tensors, such as (x,).")
 
-    def arrange(given: Sequence[torch.Tensor]) -> CallArguments:
-        replaced = {
-            place: tensor if torch.is_tensor(leaves[place][1]) else tensor.detach().numpy()
-            for place, tensor in zip(positions, given, strict=True)
-        }
-        return cast(
-            CallArguments,
-            pytree.tree_unflatten([replaced.get(place, leaf) for place, (_, leaf) in enumerate(leaves)], structure),
-        )
+    def unflatten_inputs(inputs: Sequence[torch.Tensor]) -> CallArguments:
+        """Rebuild the example's arguments with these tensors. Where it had a NumPy array, the model gets one again."""
+        new_leaves = list(leaves)
+        for position, tensor in zip(input_positions, inputs, strict=True):
+            new_leaves[position] = tensor if torch.is_tensor(leaves[position]) else tensor.detach().numpy()
+        return cast(CallArguments, pytree.tree_unflatten(new_leaves, structure))
 
-    flat = FlatModule(prepared, arrange, method)
-    flat.given = {*positional, *kwargs}
-    return flat, tensors
+    return FlatModule(prepared, unflatten_inputs, [*positional, *kwargs], method), tensors
 
 
-def _is_numeric_array(thing: object) -> bool:
-    return isinstance(thing, np.ndarray) and thing.dtype.kind in "biufc"
+def _is_numeric_array(value: object) -> bool:
+    """Return whether a value is a NumPy array of bools, integers, floats or complex numbers."""
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
 
 
 def from_names(prepared: PreparedModule, names: list[str]) -> FlatModule:
-    """Passes the inputs by keyword where `forward` has all their names, else by position."""
+    """Make the flat module for inputs that are known only by name, as those of a config are.
+
+    They are passed by keyword if `forward` has a parameter for every name, and otherwise by position.
+    """
     parameters = inspect.signature(prepared.model.forward).parameters
-    by_keyword = all(name in parameters and parameters[name].kind in _KEYWORD_KINDS for name in names)
-    flat = FlatModule(prepared, lambda given: ((), dict(zip(names, given, strict=True))) if by_keyword else (given, {}))
-    flat.given = set(names if by_keyword else positional_names(prepared.model, len(names)))
-    return flat
+    if all(name in parameters and parameters[name].kind in _KEYWORD_KINDS for name in names):
+        return FlatModule(prepared, lambda inputs: ((), dict(zip(names, inputs, strict=True))), names)
+    return FlatModule(prepared, lambda inputs: (inputs, {}), positional_names(prepared.model, len(names)))
 
 
-def left_out_tensors(flat: FlatModule) -> list[str]:
-    """A note on `forward`'s optional tensors that the example does not give."""
-    names = [
-        name
-        for name, parameter in inspect.signature(getattr(flat.model, flat.method)).parameters.items()
-        if name not in flat.given
-        and parameter.default is None
-        and (parameter.annotation is parameter.empty or "Tensor" in str(parameter.annotation))
-    ]
+def notes_on_omitted_inputs(flat: FlatModule) -> list[str]:
+    """Return a note on the optional tensor parameters that the example leaves out, or no note if there are none.
+
+    A parameter counts if it defaults to None, and its annotation is missing or mentions `Tensor`.
+    """
+    omitted = []
+    for name, parameter in inspect.signature(getattr(flat.model, flat.method)).parameters.items():
+        may_be_a_tensor = parameter.annotation is parameter.empty or "Tensor" in str(parameter.annotation)
+        if name not in flat.supplied_parameters and parameter.default is None and may_be_a_tensor:
+            omitted.append(name)
+    if not omitted:
+        return []
     advice = "Keras ignores such a key in a dict of inputs: to use one, add it to the example."
-    return [f"The model is converted without its optional {', '.join(names)}. {advice}"] if names else []
-
-
-_KEYWORD_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return [f"The model is converted without its optional {', '.join(omitted)}. {advice}"]
 
 
 def positional_names(model: nn.Module, count: int, method: str = "forward") -> list[str]:
+    """Return names for the first `count` positional arguments of a method, taken from its signature.
+
+    The arguments that `*rest` takes are "rest_0", "rest_1" and so on. One that no parameter takes is "input_N".
+    """
     names: list[str] = []
     for name, parameter in inspect.signature(getattr(model, method)).parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL:
             names += [f"{name}_{index}" for index in range(count - len(names))]
         elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             names.append(name)
-    return (names + [f"input_{index}" for index in range(len(names), count)])[:count]
+    names += [f"input_{index}" for index in range(len(names), count)]
+    return names[:count]

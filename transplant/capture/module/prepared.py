@@ -1,16 +1,20 @@
-"""Borrows the caller's own module. Its hooks and closures point at it and not at a copy, so only it can be run."""
+"""Prepares the caller's own module for capture, and puts it back as it was.
+
+Capture cannot work on a copy of the module, because its hooks and closures would still refer to the original. So the
+original is changed in place, but only inside `PreparedModule.applied`. Every eager run and every trace is also wrapped
+in `PreparedModule.rolled_back`, which undoes what `forward` has written.
+"""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
 from torch import nn
 
-from transplant._support.torch_private import OperatorWatch, OpOverload, is_exporting, schema_of
-from transplant._support.trees import leaves
+from transplant._support.torch_private import is_exporting
 from transplant.capture.module import normalize
+from transplant.capture.module.parameter_guard import ParameterGuard
 from transplant.capture.module.precision import Precision
 from transplant.capture.module.reachability import (
     GlobalsContainer,
@@ -18,157 +22,203 @@ from transplant.capture.module.reachability import (
     Reachable,
     Snapshot,
     TensorOrArray,
-    copy_of,
-    is_plain,
+    copy_values,
+    has_ordinary_values,
     same_numbers,
 )
 
+GlobalName = tuple[dict[str, object], str]  # the globals of a Python module, and a name that is looked up in them
+
 
 class PreparedModule:
-    """Inside `applied`, `model` is plain: unwrapped, in eval mode, on the CPU, in float32. Outside, it is as it was."""
+    """Switches the caller's module between its original form and the form that capture needs.
+
+    Inside `applied`, the module is unwrapped, in eval mode, on the CPU and in float32, and its reparametrized weights
+    are folded. Outside, it is as the caller left it. The constructor makes those changes once, takes snapshots of the
+    results, and undoes the changes. Switching later only restores a snapshot.
+
+    Attributes:
+        model: The caller's module, without the wrappers around it.
+        containers: Every mutable container that the model's code can reach.
+        iterator_ids: The ids of the iterators that the model's code can reach. No snapshot can rewind those.
+        mutated_keys: The paths of the parameters and plain tensor attributes that `forward` is known to overwrite.
+        folded_paths: The paths of the submodules whose reparametrized weights are folded.
+        precision: The float types that the original model uses.
+    """
 
     def __init__(self, module: object) -> None:
-        self.model = normalize.checked(module)
+        """Check the module, and take a snapshot of each form that `applied` can switch to."""
+        self.model = normalize.unwrap_and_check(module)
         self.containers: list[MutableContainer] = []
-        self._tensors: dict[int, torch.Tensor] = {}
-        self._memory: list[TensorOrArray] = []
-        self._is_lent = False
-        self.iterators: set[int] = set()  # the ids of those that the model holds
-        self.rewritten: list[str] = []  # the parameters and plain attributes that `forward` writes in place
-        self._look()
-        callers = self._state()
+        self.iterator_ids: set[int] = set()
+        self.mutated_keys: list[str] = []
+        self._tensors: dict[int, torch.Tensor] = {}  # by id: every tensor whose storage the snapshots record
+        self._copied_per_run: list[TensorOrArray] = []  # the tensors and arrays whose values `rolled_back` saves
+        self._is_applied = False
+        self._find_reachable_objects()
+        original = self._take_snapshot()
         try:
-            self._to_eval_mode(callers)
-            self._look()
-            self._given = self._state()
-            self.folded = normalize.reparametrized(self.model)
-            halves = [x for x in self.model.parameters() if x.is_floating_point() and x.element_size() < 4]
-            # These are float32 only while lent, so that no such copy lives beside the Keras model's.
-            self._halves = {} if self.folded else {id(x): (x, x.data) for x in halves}
-            self.precision = Precision(normalize.narrow(self.model, self._halves))
-            self._look()
-            self._plain = self._state()
+            self._to_cpu_eval(original)
+            self._find_reachable_objects()
+            self._in_original_dtypes = self._take_snapshot()
+            self.folded_paths = normalize.reparametrized_paths(self.model)
+            # These parameters are cast anew by each `applied`, so that no float32 copy of them stays in memory beside
+            # the Keras model's. That is not possible if weights are folded, which must be done in float32.
+            self._narrow_parameters = {} if self.folded_paths else _find_narrow_parameters(self.model)
+            self.precision = Precision(normalize.to_plain_float32(self.model, self._narrow_parameters))
+            self._find_reachable_objects()
+            self._in_float32 = self._take_snapshot()
         finally:
-            callers.restore()
+            original.restore()
 
     @contextlib.contextmanager
     def applied(self, as_given: bool = False) -> Iterator[None]:
-        """`as_given` keeps the module's own dtypes. Only the outermost call changes anything."""
-        if self._is_lent and not as_given:
+        """Put the module into its prepared form for the length of the block.
+
+        A nested call changes nothing, unless it passes `as_given`.
+
+        Args:
+            as_given: Keep the module's own dtypes, its autocast and its reparametrizations. It is still put into eval
+                mode and on the CPU.
+        """
+        if self._is_applied and not as_given:
             yield
             return
-        outer, was_lent = self._state(), self._is_lent
+        before = self._take_snapshot()
+        was_applied = self._is_applied
         try:
-            self._is_lent = True
-            (self._given if as_given else self._plain).restore()
-            for parameter, _ in () if as_given else self._halves.values():
-                normalize.widen(parameter)
-            with self.precision.as_given() if as_given else self.precision.in_float32():
+            self._is_applied = True
+            if as_given:
+                self._in_original_dtypes.restore()
+                precision = self.precision.in_original_dtypes()
+            else:
+                self._in_float32.restore()
+                for parameter, _ in self._narrow_parameters.values():
+                    normalize.cast_to_float32_in_place(parameter)
+                precision = self.precision.in_float32()
+            with precision:
                 yield
         finally:
-            self._is_lent = was_lent
-            outer.restore()
+            self._is_applied = was_applied
+            before.restore()
 
     @contextlib.contextmanager
     def rolled_back(self) -> Iterator[None]:
-        """Whatever a run writes in here is put back, so each run finds the module as the caller left it."""
+        """Prepare the module, and at the end of the block undo whatever was written to it inside.
+
+        That covers attributes, containers, and the values in buffers and arrays. It covers the values in a parameter
+        only if that is in `mutated_keys`. Use `ParameterGuard` for the other parameters.
+        """
         with self.applied():
-            if is_exporting():  # no real tensor changes then, and reading one would be traced
-                state, numbers = Snapshot(self.containers), []
+            if is_exporting():  # No real tensor changes during a trace, and reading one would add nodes to the graph.
+                snapshot = Snapshot(self.containers)
+                saved_values = []
             else:
-                state, numbers = self._state(), [(memory, copy_of(memory)) for memory in self._memory]
+                snapshot = self._take_snapshot()
+                saved_values = [(array, copy_values(array)) for array in self._copied_per_run]
             try:
                 yield
             finally:
-                state.restore()
-                for memory, copy in numbers:
-                    if not same_numbers(memory, copy):
-                        (memory if isinstance(memory, np.ndarray) else memory.data)[...] = copy
+                snapshot.restore()
+                for array, saved in saved_values:
+                    if not same_numbers(array, saved):
+                        target = array if isinstance(array, np.ndarray) else array.data
+                        target[...] = saved
 
-    def model_globals(self) -> list[tuple[dict[str, Any], str]]:
-        """Each global name that the model's code spells, with the namespace in which it is looked up."""
-        containers = [holder for holder in self.containers if isinstance(holder, GlobalsContainer)]
-        return list({(id(h.owner), name): (h.owner, name) for h in containers for name in h.keys or ()}.values())
+    def model_globals(self) -> list[GlobalName]:
+        """Return each global name that the model's code mentions, once, with the globals in which it is looked up."""
+        found: dict[tuple[int, str], GlobalName] = {}
+        for container in self.containers:
+            if isinstance(container, GlobalsContainer):
+                for name in container.keys:
+                    found[id(container.owner), name] = (container.owner, name)
+        return list(found.values())
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """The state of the lent model, in tensors that outlast the loan."""
-        state = self.model.state_dict(keep_vars=True).items()
-        return {key: self._halves.get(id(x), (x, x))[1].detach() for key, x in state if torch.is_tensor(x)}
+        """Return the `state_dict` of the prepared module, in tensors that stay valid after `applied` has ended.
 
-    def note_rewritten(self, parameters: Collection[torch.Tensor]) -> bool:
-        """From now on, their numbers are put back after each run. Returns whether one of them is new."""
-        ids, named = set(map(id, parameters)), normalize.unbuffered_tensors(self.model).items()
-        new = {key: parameter for key, parameter in named if id(parameter) in ids and key not in self.rewritten}
-        self.rewritten += new
-        self._memory += new.values()
+        Call this inside `applied`. A parameter that is narrower than float32 may be given in its original dtype.
+        """
+        weights = {}
+        for key, tensor in self.model.state_dict(keep_vars=True).items():
+            if id(tensor) in self._narrow_parameters:
+                _, original_data = self._narrow_parameters[id(tensor)]
+                weights[key] = original_data.detach()
+            elif torch.is_tensor(tensor):
+                weights[key] = tensor.detach()
+        return weights
+
+    def add_mutated_tensors(self, tensors: Collection[torch.Tensor]) -> bool:
+        """Record that `forward` overwrites these tensors, so that `rolled_back` restores their values from now on.
+
+        Returns:
+            Whether one of them was not recorded before.
+        """
+        ids = set(map(id, tensors))
+        new = {
+            key: tensor
+            for key, tensor in normalize.non_buffer_tensors(self.model).items()
+            if id(tensor) in ids and key not in self.mutated_keys
+        }
+        self.mutated_keys += new
+        self._copied_per_run += new.values()
         return bool(new)
 
-    def _look(self) -> None:
-        reach, known = Reachable(self.model), {(id(holder.owner), str(holder.keys)) for holder in self.containers}
-        self.containers += [holder for holder in reach.containers if (id(holder.owner), str(holder.keys)) not in known]
-        self.iterators |= reach.iterators
-        plain = [memory for memory in reach.memory.values() if is_plain(memory)]
-        self._tensors |= {id(memory): memory for memory in plain if isinstance(memory, torch.Tensor)}
+    def _find_reachable_objects(self) -> None:
+        """Walk the model, and add the containers, iterators and tensors that it reaches to those found earlier.
+
+        This runs after each step of the preparation, because a step may create new submodules and tensors.
+        """
+        reachable = Reachable(self.model)
+        known = {(id(container.owner), str(container.keys)) for container in self.containers}
+        self.containers += [
+            container for container in reachable.containers if (id(container.owner), str(container.keys)) not in known
+        ]
+        self.iterator_ids |= reachable.iterators
+        arrays = [array for array in reachable.arrays.values() if has_ordinary_values(array)]
+        self._tensors |= {id(array): array for array in arrays if isinstance(array, torch.Tensor)}
         # Parameters are too large to copy for each run. `ParameterGuard` finds those that are written.
-        self._memory = [memory for memory in plain if not isinstance(memory, nn.Parameter)]
+        self._copied_per_run = [array for array in arrays if not isinstance(array, nn.Parameter)]
 
-    def _state(self) -> "_State":
-        return _State(self.containers, list(self._tensors.values()))
+    def _take_snapshot(self) -> "_StorageSnapshot":
+        """Record which objects the model's containers hold now, and which storage each of its tensors has."""
+        return _StorageSnapshot(self.containers, list(self._tensors.values()))
 
-    def _to_eval_mode(self, callers: "_State") -> None:
+    def _to_cpu_eval(self, original: "_StorageSnapshot") -> None:
+        """Put the model into eval mode and on the CPU, without writing to the caller's tensors.
+
+        Some modules overwrite weights in their own `train` method, such as adapters that merge themselves in eval mode.
+        If that happens, the module is reset to `original`, every tensor gets a copy of its storage, and the switch is
+        made again on those copies.
+        """
         with ParameterGuard(self.model, with_buffers=True) as guard:
-            normalize.to_eval_mode(self.model)
-        if guard.before:  # its own `train` writes weights, as adapters that merge do
-            callers.restore()
+            normalize.to_cpu_eval(self.model)
+        if guard.backups:
+            original.restore()
             for tensor in self._tensors.values():
                 tensor.data = tensor.data.clone()
-            normalize.to_eval_mode(self.model)
+            normalize.to_cpu_eval(self.model)
 
 
-class _State(Snapshot):
-    """Also which memory each tensor stands for: an assignment to `data` changes that, and keeps the object."""
+def _find_narrow_parameters(model: nn.Module) -> dict[int, tuple[nn.Parameter, torch.Tensor]]:
+    """Return each float parameter that is narrower than float32 by its id, together with its present data."""
+    return {
+        id(parameter): (parameter, parameter.data)
+        for parameter in model.parameters()
+        if parameter.is_floating_point() and parameter.element_size() < 4
+    }
+
+
+class _StorageSnapshot(Snapshot):
+    """A snapshot that also records each tensor's storage, because `t.data = x` swaps the storage but keeps `id(t)`."""
 
     def __init__(self, containers: list[MutableContainer], tensors: list[torch.Tensor]) -> None:
         super().__init__(containers)
-        self.data = [(tensor, tensor.data) for tensor in tensors]
+        self._tensors_with_data = [(tensor, tensor.data) for tensor in tensors]
 
     def restore(self) -> None:
+        """Restore the containers, and give each tensor its recorded storage back. The values in it are not restored."""
         super().restore()
-        for tensor, data in self.data:
+        for tensor, data in self._tensors_with_data:
             if (tensor.data_ptr(), tensor.dtype, tensor.shape) != (data.data_ptr(), data.dtype, data.shape):
                 tensor.data = data
-
-
-def written_by(operator: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> Iterator[torch.Tensor]:
-    for index, argument in enumerate(schema_of(operator).arguments if schema_of(operator) else ()):
-        if argument.alias_info and argument.alias_info.is_write:
-            yield from leaves(args[index] if index < len(args) else kwargs.get(argument.name), torch.Tensor)
-
-
-class ParameterGuard(OperatorWatch):
-    """The parameters are the caller's, so those that were `written` inside get their numbers back at its end."""
-
-    def __init__(self, model: nn.Module, with_buffers: bool = False) -> None:
-        super().__init__()
-        guarded = [*normalize.unbuffered_tensors(model).values(), *(model.buffers() if with_buffers else ())]
-        self.guarded = [(tensor, tensor.data) for tensor in guarded if is_plain(tensor) and tensor.numel()]
-        self.by_address = {_address(data): data for _, data in self.guarded}
-        self.before: dict[int | None, torch.Tensor] = {}
-        self.written: list[torch.Tensor] = []
-
-    def on_call(self, func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        for address in map(_address, written_by(func, args, kwargs)):
-            if address in self.by_address and address not in self.before:
-                whole = torch.empty(0, dtype=torch.uint8).set_(self.by_address[address].untyped_storage())
-                self.before[address] = whole.clone()
-        return func(*args, **kwargs)
-
-    def __exit__(self, *problem: object) -> None:
-        super().__exit__(*problem)
-        for address, numbers in self.before.items():
-            self.by_address[address].untyped_storage().copy_(numbers.untyped_storage())
-        self.written = [x for x, data in self.guarded if _address(data) in self.before or _address(x) != _address(data)]
-
-
-def _address(tensor: torch.Tensor) -> int | None:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None

@@ -1,6 +1,11 @@
-"""Finds everything that a module's `forward` can change, so that a change can be seen and undone.
+"""Finds every mutable object that a module's `forward` can change, so that a change can be detected and rolled back.
 
-That is what the module holds, and what its hooks and methods reach through closures and globals.
+`Reachable` walks from the module through its attributes, and through the closures and globals of its methods and hooks.
+It wraps each mutable object that it meets in a `MutableContainer`, which lets dicts, lists, closure cells and the like
+all be read and written as a dict. A `Snapshot` records what a set of containers holds, and can restore that.
+
+`prepared.py` uses these to protect the caller's module, `state/` to find what a call writes, and `control/` to undo one
+arm of a branch before it runs the other.
 """
 
 import collections
@@ -21,94 +26,132 @@ from transplant._support import torch_private
 from transplant.capture import locations
 from transplant.capture.state.sentinels import Sentinel
 
-Contents = dict[Any, object]
+Contents = dict[Any, object]  # what a container holds, by key, index or attribute name
 TensorOrArray: TypeAlias = torch.Tensor | np.ndarray
-_ATOMS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
-_TRANSPARENT = ("_modules", "_parameters", "_buffers")
+_Children = Iterator[tuple[str, object]]  # the objects that one object refers to, each with its path
+
+_IMMUTABLE_TYPES = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+# A module keeps these dicts in its attributes. Paths skip them, so that they match the keys of the `state_dict`.
+_MODULE_DICTS = ("_modules", "_parameters", "_buffers")
+# These methods can run although no code of the model mentions their names.
+_IMPLICITLY_CALLED_METHODS = ("forward", "__call__", "__enter__", "__exit__")
 
 
 @dataclass(eq=False)
 class MutableContainer:
-    """A dict, or some of its keys. Its subclasses hold things in other ways."""
+    """Reads and writes the contents of one mutable object. This class handles a dict, and its subclasses the others.
+
+    Attributes:
+        owner: The mutable object itself.
+        path: Its name in messages, such as "encoder.cache".
+        keys: The only keys that this container covers, or None for all of them.
+    """
 
     owner: Any
     path: str
     keys: Iterable[str] | None = None
 
     def read(self) -> Contents:
+        """Return a shallow copy of what the object holds now."""
         if not dict.__len__(self.owner):
             return {}
-        items = dict(self._base.items(self.owner))
+        items = dict(self._dict_class.items(self.owner))
         return items if self.keys is None else {key: items[key] for key in self.keys if key in items}
 
     def write(self, contents: Contents) -> None:
+        """Change the object in place, so that it holds exactly these contents."""
         for key in self.read():
-            self._base.__delitem__(self.owner, key)
-        for key, thing in contents.items():
-            self._base.__setitem__(self.owner, key, thing)
+            self._dict_class.__delitem__(self.owner, key)
+        for key, value in contents.items():
+            self._dict_class.__setitem__(self.owner, key, value)
 
     def path_of(self, key: object) -> str:
-        return self.path if key in _TRANSPARENT else f"{self.path}.{key}".lstrip(".")
+        """Return the path of the item with this key, such as "encoder.weight"."""
+        return self.path if key in _MODULE_DICTS else f"{self.path}.{key}".lstrip(".")
 
     @property
-    def _base(self) -> Any:
-        """A subclass's own methods may compute or forbid things."""
+    def _dict_class(self) -> type[Contents]:
+        """The built-in class whose methods access the owner. A subclass's own methods may compute or forbid things."""
         return collections.OrderedDict if isinstance(self.owner, collections.OrderedDict) else dict
 
 
 class SequenceContainer(MutableContainer):
-    """A list, a deque or a set."""
+    """The items of a list, a deque or a set. Their keys are their positions."""
 
     def read(self) -> Contents:
         return dict(enumerate(self.owner))
 
     def write(self, contents: Contents) -> None:
+        """Replace all items in place by the values of `contents`, in their order."""
         self.owner.clear()
-        (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(contents.values())
+        if isinstance(self.owner, set):
+            self.owner.update(contents.values())
+        else:
+            self.owner.extend(contents.values())
 
     def path_of(self, key: object) -> str:
         return f"{self.path}[{key}]"
 
 
 class AttributeContainer(MutableContainer):
-    """Those that no writable dict holds: of a class, of a closure's cell, or in slots."""
+    """Attributes that no writable dict holds: those of a class, those in `__slots__`, or a closure cell's contents."""
 
     def read(self) -> Contents:
-        if isinstance(self.owner, type):
-            return {key: thing for key, thing in vars(self.owner).items() if not key.startswith("_abc_")}
+        """Return all attributes of a class, or those attributes in `keys` that any other object has now."""
+        if isinstance(self.owner, type):  # The names that start with "_abc_" are caches of `isinstance`.
+            return {key: value for key, value in vars(self.owner).items() if not key.startswith("_abc_")}
         try:
             return {key: getattr(self.owner, key) for key in self.keys or () if hasattr(self.owner, key)}
-        except ValueError:  # an empty cell
+        except ValueError:  # A closure cell whose variable is not assigned yet raises this.
             return {}
 
     def write(self, contents: Contents) -> None:
-        now = self.read()
-        for key in now.keys() - contents.keys():
+        """Delete the attributes that `contents` lacks, and set those that differ. The others may be read-only."""
+        current = self.read()
+        for key in current.keys() - contents.keys():
             delattr(self.owner, key)
-        for key in (key for key, thing in contents.items() if now.get(key, self) is not thing):
-            setattr(self.owner, key, contents[key])
+        for key, value in contents.items():
+            if key not in current or current[key] is not value:
+                setattr(self.owner, key, value)
 
     def path_of(self, key: object) -> str:
+        """Return the path of an attribute. A closure cell's contents have the cell's own path: the variable's name."""
         return self.path if key == "cell_contents" else super().path_of(key)
 
 
+class GlobalsContainer(MutableContainer):
+    """Those globals of a Python module whose names one function mentions."""
+
+    keys: Iterable[str]
+
+    def read(self) -> Contents:
+        """Look up only these names. That is quicker than the base class, which copies the whole dict first."""
+        return {key: self.owner[key] for key in self.keys if key in self.owner}
+
+
 class ArrayContainer(MutableContainer):
-    """The numbers in a NumPy array. `read` gives the same copy of them for as long as they do not change."""
+    """The values in a NumPy array. They count as a single item, with the key "numbers"."""
 
     def __init__(self, owner: np.ndarray, path: str) -> None:
         super().__init__(owner, path, ["numbers"])
         self._copies: list[np.ndarray] = []
 
     @staticmethod
-    def of(reach: "Reachable") -> list["ArrayContainer"]:
-        arrays = {path: memory for path, memory in reach.memory.items() if isinstance(memory, np.ndarray)}
-        return [ArrayContainer(array, path) for path, array in arrays.items() if is_plain(array)]
+    def of(reachable: "Reachable") -> list["ArrayContainer"]:
+        """Return a container for each writable numeric array that a walk has found. `Reachable` itself makes none."""
+        return [
+            ArrayContainer(array, path)
+            for path, array in reachable.arrays.items()
+            if isinstance(array, np.ndarray) and has_ordinary_values(array)
+        ]
 
     def read(self) -> Contents:
-        known = next((copy for copy in self._copies if same_numbers(copy, self.owner)), None)
-        if known is None:
-            self._copies.append(known := self.owner.copy())
-        return {"numbers": known}
+        """Return a copy of the array. Equal values give the same copy again, because snapshots compare by identity."""
+        for copy in self._copies:
+            if same_numbers(copy, self.owner):
+                return {"numbers": copy}
+        self._copies.append(self.owner.copy())
+        return {"numbers": self._copies[-1]}
 
     def write(self, contents: Contents) -> None:
         self.owner[...] = contents["numbers"]
@@ -118,146 +161,199 @@ class ArrayContainer(MutableContainer):
 
 
 class Reachable:
-    """The `containers` and the tensors and arrays, by their paths, that running a module can reach."""
+    """Walks, breadth first, all objects that running the `roots` can reach.
+
+    The walk enters containers, modules, and the user's own classes, instances and functions. It does not enter other
+    objects of the libraries. A method is entered only once some reachable code mentions its name, since it cannot run
+    otherwise. Without that limit, the walk would cover most of a large model library.
+
+    Attributes:
+        containers: A container for each mutable object that was found, except NumPy arrays.
+        arrays: The tensors and NumPy arrays that were found, each under the first path that led to it.
+    """
 
     def __init__(self, *roots: object) -> None:
+        """Do the whole walk."""
         self.containers: list[MutableContainer] = []
-        self.memory: dict[str, TensorOrArray] = {}
-        self._seen: dict[int, object] = {}
-        self._waiting = collections.deque[tuple[str, object]](("", root) for root in roots)
-        self._names = {
-            "forward",
-            "__call__",
-            "__enter__",
-            "__exit__",
-        }  # that some reachable code spells; other methods never run
-        self._methods: dict[str, list[object]] = collections.defaultdict(list)
-        while self._waiting:
-            path, thing = self._waiting.popleft()
-            if isinstance(thing, (Sentinel, *_ATOMS)) or id(thing) in self._seen:
+        self.arrays: dict[str, TensorOrArray] = {}
+        self._visited: dict[int, object] = {}  # by id. Holding the objects keeps their ids from being reused.
+        self._mentioned_names = set(_IMPLICITLY_CALLED_METHODS)
+        self._deferred_members: dict[str, list[object]] = collections.defaultdict(list)  # until the name is mentioned
+        queue = collections.deque[tuple[str, object]](("", root) for root in roots)
+        while queue:
+            path, value = queue.popleft()
+            if isinstance(value, (Sentinel, *_IMMUTABLE_TYPES)) or id(value) in self._visited:
                 continue
-            self._seen[id(thing)] = thing
-            if type(thing) in (dict, collections.OrderedDict) and not thing:  # A module has a dozen empty hook dicts.
-                self.containers.append(MutableContainer(thing, path))
+            self._visited[id(value)] = value
+            # This shortcut saves time, because every module has a dozen empty dicts for its hooks.
+            if type(value) in (dict, collections.OrderedDict) and not value:
+                self.containers.append(MutableContainer(value, path))
             else:
-                self._waiting.extend(self._inside(path, thing))
+                queue.extend(self._visit(path, value))
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [thing for thing in self._seen.values() if isinstance(thing, torch.Tensor)]
+        """Every tensor that was found."""
+        return [value for value in self._visited.values() if isinstance(value, torch.Tensor)]
 
     @property
     def iterators(self) -> set[int]:
-        found = {key: thing for key, thing in self._seen.items() if hasattr(type(thing), "__next__")}
-        return {key for key, thing in found.items() if not isinstance(thing, io.IOBase)}
+        """The ids of the iterators and generators that were found. Open files do not count."""
+        return {
+            key
+            for key, value in self._visited.items()
+            if hasattr(type(value), "__next__") and not isinstance(value, io.IOBase)
+        }
 
-    def instances(self, kinds: tuple[type, ...]) -> list[object]:
-        return [thing for thing in self._seen.values() if isinstance(thing, kinds)]
+    def instances_of(self, classes: tuple[type, ...]) -> list[object]:
+        """Return the objects found that are instances of one of these classes."""
+        return [value for value in self._visited.values() if isinstance(value, classes)]
 
-    def _held(self, holder: MutableContainer) -> Iterator[tuple[str, object]]:
-        self.containers.append(holder)
-        return ((holder.path_of(key), thing) for key, thing in holder.read().items() if not isinstance(thing, _ATOMS))
+    def _add_container(self, container: MutableContainer) -> _Children:
+        """Record a container, and return its items for the walk to visit, apart from numbers, strings and the like."""
+        self.containers.append(container)
+        return (
+            (container.path_of(key), value)
+            for key, value in container.read().items()
+            if not isinstance(value, _IMMUTABLE_TYPES)
+        )
 
-    def _inside(self, path: str, thing: object) -> Iterator[tuple[str, object]]:
-        if thing is sys.modules:  # Putting it back would undo imports, and many modules cannot be imported twice.
+    def _visit(self, path: str, value: object) -> _Children:
+        """Record one object if it is an array or a container, and yield the objects that it refers to."""
+        if value is sys.modules:  # Restoring it would undo imports, and many modules cannot be imported twice.
             return
-        match thing:
+        match value:
             case torch.Tensor() | np.ndarray():
-                self.memory[path + "'" * (path in self.memory)] = thing
+                # Two arrays can have the same path, as closure variables of the same name do.
+                self.arrays[f"{path}'" if path in self.arrays else path] = value
             case dict():
-                yield from self._held(MutableContainer(thing, path))
+                yield from self._add_container(MutableContainer(value, path))
             case list() | set() | collections.deque():
-                yield from self._held(SequenceContainer(thing, path))
+                yield from self._add_container(SequenceContainer(value, path))
             case tuple():
-                yield from ((f"{path}[{place}]", item) for place, item in enumerate(thing))
+                yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
             case types.MethodType() | types.BuiltinMethodType() | staticmethod() | classmethod():
-                yield from ((path, getattr(thing, part, None)) for part in ("__self__", "__func__"))
+                yield from ((path, getattr(value, part, None)) for part in ("__self__", "__func__"))
             case property():
-                yield from ((path, accessor) for accessor in (thing.fget, thing.fset))
+                yield from ((path, accessor) for accessor in (value.fget, value.fset))
             case functools.partial():
-                yield from ((path, part) for part in (thing.func, thing.args, thing.keywords))
+                yield from ((path, part) for part in (value.func, value.args, value.keywords))
             case types.FunctionType():
-                yield from self._of_function(thing)
-            case type() if _is_users(thing):
-                yield from self._of_class(thing)
-        if isinstance(thing, nn.Module | types.SimpleNamespace) or (_is_users(type(thing)) and _is_instance(thing)):
-            slots = [
-                key
-                for kind in type(thing).__mro__
-                if "__slots__" in vars(kind)
-                for key, slot in vars(kind).items()
-                if isinstance(slot, types.MemberDescriptorType)
-            ]
-            slots += ["__class__"] * (isinstance(thing, nn.Module) and parametrize.is_parametrized(thing))
-            yield from self._held(AttributeContainer(thing, path, slots)) if slots else ()
-            yield from [(path, getattr(thing, "__dict__", None)), *((path, kind) for kind in type(thing).__mro__)]
+                yield from self._visit_function(value)
+            case type() if _is_user_defined(value):
+                yield from self._visit_class(value)
+        # This is no `case`, because an object may be both a container and an instance with attributes.
+        if isinstance(value, nn.Module | types.SimpleNamespace) or _is_instance_of_user_class(value):
+            yield from self._visit_instance(path, value)
 
-    def _of_class(self, kind: type) -> Iterator[tuple[str, object]]:
-        self.containers.append(holder := AttributeContainer(kind, kind.__name__))
-        for name, thing in holder.read().items():
-            if name in self._names:
-                yield holder.path_of(name), thing
+    def _visit_instance(self, path: str, instance: object) -> _Children:
+        """Yield what an instance refers to: the values in its `__slots__`, its `__dict__`, and all its classes."""
+        classes = type(instance).__mro__
+        attributes = []
+        for cls in classes:
+            if "__slots__" in vars(cls):
+                attributes += [key for key, slot in vars(cls).items() if isinstance(slot, types.MemberDescriptorType)]
+        if isinstance(instance, nn.Module) and parametrize.is_parametrized(instance):
+            attributes.append("__class__")  # Folding the parametrization replaces the module's class.
+        if attributes:
+            yield from self._add_container(AttributeContainer(instance, path, attributes))
+        yield path, getattr(instance, "__dict__", None)
+        for cls in classes:
+            yield path, cls
+
+    def _visit_class(self, cls: type) -> _Children:
+        """Record a class's attributes, and yield those whose names reachable code mentions. Defer the others."""
+        container = AttributeContainer(cls, cls.__name__)
+        self.containers.append(container)
+        for name, member in container.read().items():
+            if name in self._mentioned_names:
+                yield container.path_of(name), member
             else:
-                self._methods[name].append(thing)
+                self._deferred_members[name].append(member)
 
-    def _of_function(self, function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    def _visit_function(self, function: types.FunctionType) -> _Children:
+        """Yield what a function of the user's can reach.
+
+        That is its closure, its defaults, its attributes, the globals that it mentions, and the deferred class members
+        that it mentions. A library's function is not entered, but a function that it wraps as a decorator is.
+        """
         code = function.__code__
         if not locations.is_users(code.co_filename):
             yield code.co_name, getattr(function, "__wrapped__", None)
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            yield from self._held(AttributeContainer(cell, name, ["cell_contents"]))
+            yield from self._add_container(AttributeContainer(cell, name, ["cell_contents"]))
         yield from ((code.co_name, part) for part in (function.__defaults__, function.__kwdefaults__, vars(function)))
-        names = sorted(_names_in(code))
-        modules = [found for name in names if type(found := function.__globals__.get(name)) is types.ModuleType]
-        for namespace in (function.__globals__, *(vars(module) for module in modules if _is_users(module))):
-            yield from self._held(GlobalsContainer(namespace, "", names))
-        self._names.update(names)
-        yield from ((name, method) for name in names for method in self._methods.pop(name, ()))
+        names = sorted(_names_mentioned_in(code))
+        namespaces = [function.__globals__]
+        for name in names:  # With `import settings`, the function can also write `settings.count`.
+            value = function.__globals__.get(name)
+            if type(value) is types.ModuleType and _is_user_defined(value):
+                namespaces.append(vars(value))
+        for namespace in namespaces:
+            yield from self._add_container(GlobalsContainer(namespace, "", names))
+        self._mentioned_names.update(names)
+        yield from ((name, member) for name in names for member in self._deferred_members.pop(name, ()))
 
 
-class GlobalsContainer(MutableContainer):
-    def read(self) -> Contents:
-        return {key: self.owner[key] for key in self.keys or () if key in self.owner}
+def _names_mentioned_in(code: types.CodeType) -> set[str]:
+    """Return the global and attribute names that the code uses, including those in its nested functions.
+
+    Names that are no identifiers are left out. pytest adds some to `assert` statements, and they would lead the walk
+    into all of pytest.
+    """
+    names = set(filter(str.isidentifier, code.co_names))
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names |= _names_mentioned_in(constant)
+    return names
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    """Without those that are no identifiers: pytest adds some to `assert` statements, and they lead into all of it."""
-    return set(filter(str.isidentifier, code.co_names)).union(
-        *(_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
-    )
+def _is_instance_of_user_class(value: object) -> bool:
+    """Return whether the value's class is user-defined, and the value is no class, Python module or tensor itself."""
+    return _is_user_defined(type(value)) and not isinstance(value, type | types.ModuleType | torch.Tensor)
 
 
-def _is_instance(thing: object) -> bool:
-    return not isinstance(thing, type | types.ModuleType | torch.Tensor)
+def _is_user_defined(class_or_module: type | types.ModuleType) -> bool:
+    """Return whether a class or a Python module is the user's, going by the module's file. NumPy's are not.
 
-
-def _is_users(thing: type | types.ModuleType) -> bool:
-    module = thing if isinstance(thing, types.ModuleType) else sys.modules.get(str(thing.__module__))
+    A module that is unknown or has no file, such as a built-in one, counts as the user's. That errs on the safe side:
+    the walk then covers more objects.
+    """
+    if isinstance(class_or_module, types.ModuleType):
+        module: types.ModuleType | None = class_or_module
+    else:
+        module = sys.modules.get(str(class_or_module.__module__))
     if module is None or module.__name__ == "__main__":
         return True
     return module.__name__ != "numpy" and locations.is_users(vars(module).get("__file__") or "<built in>")
 
 
 class Snapshot:
-    """Which object each holder holds now."""
+    """Records which objects some containers hold now. It is shallow: the values inside a tensor are not copied."""
 
     def __init__(self, containers: Iterable[MutableContainer]) -> None:
-        self.contents = {holder: holder.read() for holder in containers}
+        self.contents = {container: container.read() for container in containers}
 
     def changed(self) -> list[MutableContainer]:
-        return [holder for holder, then in self.contents.items() if not are_identical(then, holder.read())]
+        """Return the containers that no longer hold the very objects that were recorded."""
+        return [
+            container for container, recorded in self.contents.items() if not are_identical(recorded, container.read())
+        ]
 
     def restore(self) -> None:
-        for holder in self.changed():
-            holder.write(self.contents[holder])
+        """Put the recorded objects back into each container that has changed."""
+        for container in self.changed():
+            container.write(self.contents[container])
 
 
 def are_identical(one: Contents, other: Contents) -> bool:
-    return len(one) == len(other) and all(key in other and other[key] is thing for key, thing in one.items())
+    """Return whether both have the same keys, and the same object under each key. Equal objects are not enough."""
+    return len(one) == len(other) and all(key in other and other[key] is value for key, value in one.items())
 
 
 def same_numbers(one: TensorOrArray, other: TensorOrArray) -> bool:
+    """Return whether two tensors, or two arrays, have the same shape, dtype and values. NaN counts as equal to NaN."""
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
     if isinstance(one, torch.Tensor) and torch.equal(one, other):  # This is the usual case, and much quicker.
@@ -265,13 +361,14 @@ def same_numbers(one: TensorOrArray, other: TensorOrArray) -> bool:
     return bool(((one == other) | ((one != one) & (other != other))).all())
 
 
-def copy_of(memory: TensorOrArray) -> TensorOrArray:
-    return memory.detach().clone() if isinstance(memory, torch.Tensor) else memory.copy()
+def copy_values(array: TensorOrArray) -> TensorOrArray:
+    """Return a copy of a tensor or a NumPy array, in memory of its own and outside autograd."""
+    return array.detach().clone() if isinstance(array, torch.Tensor) else array.copy()
 
 
-def is_plain(memory: TensorOrArray) -> bool:
-    """Whether it holds ordinary numbers, which can be compared and put back."""
-    if isinstance(memory, np.ndarray):
-        return type(memory) is np.ndarray and memory.flags.writeable and memory.dtype.kind in "biufc"
-    is_odd = nn.parameter.is_lazy(memory) or memory.is_meta or memory.is_nested or memory.is_quantized
-    return not is_odd and memory.layout == torch.strided and not torch_private.is_fake(memory)
+def has_ordinary_values(array: TensorOrArray) -> bool:
+    """Return whether a tensor or a NumPy array holds dense, real data that can be compared, copied and written back."""
+    if isinstance(array, np.ndarray):
+        return type(array) is np.ndarray and array.flags.writeable and array.dtype.kind in "biufc"
+    is_special = nn.parameter.is_lazy(array) or array.is_meta or array.is_nested or array.is_quantized
+    return not is_special and array.layout == torch.strided and not torch_private.is_fake(array)

@@ -1,14 +1,18 @@
 """Finds what each value of a traced graph depends on, and gives values that are computed alike the same fingerprint.
 
-This is taint tracking and value numbering in one forward pass. It reads the graph while export is still building it, so
-it follows writes in place through the memory that they reach.
+This is taint tracking and value numbering in one forward pass. `later_calls.py` uses the taints to see whether a call
+reads what an earlier call wrote, and the fingerprints to see whether two calls compute their outputs by the same steps.
+
+The pass reads the graph while export is still building it. That graph still has in-place writes, so the results are
+kept for each storage and not for each node: after `a.add_(b)`, every view of `a` depends on `b`.
 """
 
 import operator
 from collections.abc import Collection, Iterable
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
+import sympy
 import torch
 from torch import Tensor, fx
 
@@ -21,49 +25,67 @@ from transplant.capture.lower import regions
 from transplant.capture.trace import leaf_modules
 from transplant.capture.trace.custom_ops import define
 
-# Stands for whatever an earlier call has left at `path`. It has the shape and the dtype of `like`.
-LEFT_BY_AN_EARLIER_CALL = define(
-    "left_earlier",
+# A placeholder for whatever an earlier call has left at `path`. It has the shape and the dtype of `like`.
+EARLIER_VALUE = define(
+    "earlier_value",
     lambda like, path: like.clone(),
     lambda like, path: like.new_empty(like.shape),
     default="Tensor like, str path",
 )
-INPUT, SIZE = "<the inputs' values>", "<the inputs' sizes>"
-_ZERO = "zero"
-_COPIES = {"aten::clone", "aten::item", "aten::_local_scalar_dense", "aten::scalar_tensor", "aten::detach"}
-_COPIES |= {"transplant::renamed", "transplant::require"}
-_ONLY_A_SHAPE_OF_THE_OTHERS = ("aten::type_as", "aten::expand_as", "aten::view_as", "aten::reshape_as", "aten::to")
-# Where these share memory with their input, they give that very tensor.
-_RETURNING_THEIR_INPUT = (
-    "aten::to",
-    "aten::type_as",
-    "aten::contiguous",
-    "aten::alias",
+# These are the two sources of taint that are no paths in the model. Random numbers count as INPUT.
+INPUT = "<the inputs' values>"
+SIZE = "<the inputs' sizes>"
+
+_ZEROS_FINGERPRINT = "zero"  # the fingerprint of every tensor that is known to hold only zeros
+# The result of these operators has the same value as their first argument.
+_COPYING_OPERATORS = {
+    "aten::clone",
+    "aten::item",
+    "aten::_local_scalar_dense",
+    "aten::scalar_tensor",
     "aten::detach",
-    "aten::detach_",
-)
-_MAKING_ZEROS = ("aten::zeros", "aten::zeros_like", "aten::new_zeros")
+    "transplant::renamed",
+    "transplant::require",
+}
+# These operators read the values of their first argument only. Another tensor just gives them a shape or a dtype.
+_FIRST_OPERAND_OPERATORS = ("aten::type_as", "aten::expand_as", "aten::view_as", "aten::reshape_as", "aten::to")
+# If the result of one of these operators shares its input's storage, then it is that same tensor and no other view.
+_IDENTITY_VIEWS = ("aten::to", "aten::type_as", "aten::contiguous", "aten::alias", "aten::detach", "aten::detach_")
+_ZERO_FACTORIES = ("aten::zeros", "aten::zeros_like", "aten::new_zeros")
+_OVERWRITING_OPERATORS = ("aten::copy_", "aten::fill_", "aten::zero_")
 
 
 class Role(Enum):
-    KEPT = "the value is the source itself on some path"
+    """Says in which way a value depends on a source."""
+
+    UNCHANGED = "the value is the source itself on some path"
     DATA = "the value is computed from the source"
-    CONTROL = "the source chooses the value"
+    CONTROL = "the source decides a branch or a loop that chooses the value"
+
+
+class _LoopVariable(NamedTuple):
+    """A source of taint inside a loop's body: the value of one of the loop's variables when an iteration starts."""
+
+    loop: fx.Node  # the loop's `enter` marker
+    position: int
 
 
 class Taint(NamedTuple):
-    source: object  # `INPUT`, `SIZE`, the path of a place in the model, or a loop's carried value
+    """One dependency of a value. The source is `INPUT`, `SIZE`, a path in the model, or a variable of a loop."""
+
+    source: str | _LoopVariable
     role: Role
 
 
 class Provenance(NamedTuple):
-    """Where a value comes from.
+    """Describes where a value comes from.
 
     Attributes:
-        fingerprint: It is equal for values that are computed by the same steps.
-        outline: The same, but a tensor that no input's values reach counts only by its `roots`. A table from a cache
-            then looks like the table that the first call computes.
-        roots: The weights and constants that such a tensor is made of.
+        taints: All that the value depends on, apart from weights and constants.
+        fingerprint: A hash that is equal for values which are computed by the same steps.
+        outline: A coarser fingerprint, in which a tensor that does not depend on the inputs' values counts only by its
+            `roots`. A table that is read from a cache then looks like the table that the first call computes.
+        roots: For such a tensor, the names of the weights and constants that it is computed from.
     """
 
     taints: frozenset[Taint] = frozenset()
@@ -72,205 +94,293 @@ class Provenance(NamedTuple):
     roots: frozenset[str] = frozenset()
 
     @property
-    def is_variable(self) -> bool:
-        return any(source == INPUT or not isinstance(source, str) for source in self.sources)
-
-    @property
-    def places(self) -> frozenset[str]:
-        return frozenset(source for source in self.sources if isinstance(source, str)) - {INPUT, SIZE}
-
-    @property
-    def sources(self) -> set[object]:
+    def sources(self) -> set[str | _LoopVariable]:
+        """The sources of the taints, without their roles."""
         return {taint.source for taint in self.taints}
 
+    @property
+    def is_input_dependent(self) -> bool:
+        """Whether the value depends on the inputs' values. A loop's variable is assumed to do so."""
+        return any(source == INPUT or isinstance(source, _LoopVariable) for source in self.sources)
+
+    @property
+    def earlier_paths(self) -> frozenset[str]:
+        """The paths of the values that earlier calls have left in the model, and that this value depends on."""
+        return frozenset(source for source in self.sources if isinstance(source, str)) - {INPUT, SIZE}
+
     def taints_as(self, role: Role) -> frozenset[Taint]:
-        """The taints of something that is computed from this value, or chosen by it."""
-        return frozenset(Taint(source, own if own is Role.CONTROL else role) for source, own in self.taints)
+        """Return the taints of something that depends on this value in the given role. CONTROL taints stay CONTROL."""
+        return frozenset(
+            Taint(taint.source, Role.CONTROL if taint.role is Role.CONTROL else role) for taint in self.taints
+        )
 
 
 class Dataflow:
-    """Analyses the graph that is being traced, as far as it has got. `inputs` are the model's input tensors."""
+    """Analyses the graph that export is tracing now. Each query first visits the nodes that were added since the last.
+
+    Args:
+        inputs: The model's traced input tensors, which are the sources of the `INPUT` taint.
+    """
 
     def __init__(self, inputs: Collection[Tensor]) -> None:
-        self.inputs = set(map(node_of, inputs))
-        self.contents: dict[int, Provenance] = {}  # of each memory, now
-        self.views: dict[fx.Node, Provenance] = {}  # how a node looks at its memory, unless it is all of it
-        self.several: dict[fx.Node, list[Provenance]] = {}  # of the nodes that give a list
-        self.symbols: dict[object, Provenance] = {}
-        self.starts: dict[fx.Node, list[Provenance]] = {}  # of the loops
-        self.last: fx.Node | None = None
+        self._input_nodes = set(map(node_of, inputs))
+        self._storages: dict[int, Provenance] = {}  # of the values that each storage holds now
+        self._views: dict[fx.Node, Provenance] = {}  # of the steps by which a view selects from its storage
+        self._list_results: dict[fx.Node, list[Provenance]] = {}  # of the items of each node that returns a list
+        self._symbols: dict[sympy.Symbol, Provenance] = {}  # of the symbols that come from a tensor's values
+        self._loop_starts: dict[fx.Node, list[Provenance]] = {}  # of the variables before each loop
+        self._last_visited: fx.Node | None = None
 
-    def of(self, thing: object) -> Provenance:
-        """The provenance of a tensor or a number that the model holds now, or of all those in a list or a dict."""
+    def provenance_of(self, value: object) -> Provenance:
+        """Return the provenance of a traced tensor or number as it is now, or of all those in a list or a dict."""
         nodes = list(torch_private.traced_graph().nodes)
-        for node in nodes[nodes.index(self.last) + 1 if self.last else 0 :]:
+        first_new = nodes.index(self._last_visited) + 1 if self._last_visited else 0
+        for node in nodes[first_new:]:
             self._visit(node)
-        self.last = nodes[-1]
-        return self._of(thing)
+        self._last_visited = nodes[-1]
+        return self._look_up(value)
 
-    def _of(self, thing: Any) -> Provenance:
-        if isinstance(thing, Tensor):
-            return self._of(node) if (node := node_of(thing)) else Provenance()
-        value = thing.meta.get("val") if isinstance(thing, fx.Node) else thing
+    def _look_up(self, argument: object) -> Provenance:
+        """Return the provenance of a tensor, a visited node, a number or a constant, or a list or dict of those."""
+        if isinstance(argument, Tensor):
+            node = node_of(argument)
+            return self._look_up(node) if node else Provenance()
+        value = argument.meta.get("val") if isinstance(argument, fx.Node) else argument
         if isinstance(value, SYMBOLIC):
-            return self._of_number(value.node.expr)
-        if isinstance(thing, fx.Node) and isinstance(value, Tensor):
-            contents = self.contents.get(memory_of(value), Provenance())
-            return _computed("view", [contents, self.views[thing]]) if thing in self.views else contents
+            return self._look_up_expression(value.node.expr)
+        if isinstance(argument, fx.Node) and isinstance(value, Tensor):
+            contents = self._storages.get(memory_of(value), Provenance())
+            return _operator_result("view", [contents, self._views[argument]]) if argument in self._views else contents
         if isinstance(value, list | tuple | dict):
-            return _joined("list", list(map(self._of, value.values() if isinstance(value, dict) else value)))
+            items = value.values() if isinstance(value, dict) else value
+            return _combine("list", list(map(self._look_up, items)))
         return _literal(repr(value) if isinstance(value, int | float | str | torch.dtype) else None)
 
-    def _of_number(self, expression: Any) -> Provenance:
+    def _look_up_expression(self, expression: sympy.Basic) -> Provenance:
+        """Return the provenance of a symbolic number from its sympy expression.
+
+        A symbol that was made from a tensor's values has that tensor's provenance. Any other symbol is an input's size.
+        """
         if expression.is_Symbol:
             size = _literal(str(expression))._replace(taints=frozenset([Taint(SIZE, Role.DATA)]))
-            return self.symbols.get(expression, size)
+            return self._symbols.get(expression, size)
         if expression.is_Atom:
             return _literal(str(expression))
-        operands = list(map(self._of_number, expression.args))
+        operands = list(map(self._look_up_expression, expression.args))
         if expression.is_Add or expression.is_Mul or type(expression).__name__ in ("And", "Or", "Max", "Min"):
-            operands.sort(key=lambda operand: hash(operand.outline))  # sympy orders them by the symbols' names.
-        number = _joined(type(expression).__name__, operands)
+            # sympy orders commutative operands by the names of their symbols, which differ from call to call.
+            operands.sort(key=lambda operand: hash(operand.outline))
+        number = _combine(type(expression).__name__, operands)
         return number._replace(taints=number.taints_as(Role.DATA))
 
     def _visit(self, node: fx.Node) -> None:
-        value, name = node.meta.get("val"), name_of(node.target)
-        if isinstance(value, SYMBOLIC) and name not in _COPIES:
-            return
-        first = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
-        if name in (regions.MERGE, regions.ENTER, regions.LEAVE):
-            visit = {regions.MERGE: self._merge, regions.ENTER: self._enter, regions.LEAVE: self._leave}[name]
-            self.several[node] = visit(node)
-        elif getattr(schema_of(node.target), "is_mutable", False) and name != "aten::detach_":
-            self._write(node)
-        elif first and self._is_view(node, first):
-            if name in _RETURNING_THEIR_INPUT or "dropout" in name:
-                self.views |= {node: self.views[first]} if first in self.views else {}
-            else:
-                others = [self._of([arg for arg in node.args[1:] if not _is_tensor(arg)]), self._of(node.kwargs)]
-                self.views[node] = _joined(name, [self.views.get(first, Provenance()), *others])
-        elif node.target is operator.getitem:
-            self._define(value, self.several[node.args[0]][node.args[1]])
-        elif isinstance(value, list | tuple):
-            whole = self._result(node)
-            self.several[node] = [_computed(index, [whole]) for index in range(len(value))]
-        else:
-            self._define(value, self._result(node))
-
-    def _is_view(self, node: fx.Node, first: fx.Node) -> bool:
-        if node.target is operator.getitem:
-            return first in self.views
-        own, source = (next(leaves(one.meta.get("val"), Tensor), None) for one in (node, first))
-        return own is not None and source is not None and memory_of(own) == memory_of(source)
-
-    def _define(self, value: object, provenance: Provenance) -> None:
-        if isinstance(value, Tensor):
-            self.contents[memory_of(value)] = provenance
-        # A number that depends on an earlier call is no constant, even if the tensor that it comes from counts as one.
-        number = provenance if provenance.is_variable else provenance._replace(outline=provenance.places)
-        for length in leaves(list(value.shape) if isinstance(value, Tensor) else value, SYMBOLIC):
-            for symbol in filter(torch_private.is_from_values, length.node.expr.free_symbols):
-                self.symbols.setdefault(symbol, provenance if isinstance(value, Tensor) else number)
-
-    def _result(self, node: fx.Node) -> Provenance:
+        """Record the effect of one node: the provenance of its result, or the change to the storage that it writes."""
+        value = node.meta.get("val")
         name = name_of(node.target)
-        if node in self.inputs:
+        if isinstance(value, SYMBOLIC) and name not in _COPYING_OPERATORS:
+            return  # Arithmetic on symbolic numbers is followed through their expressions instead.
+        first_argument = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
+        if name == regions.MERGE:
+            self._list_results[node] = self._merge_branch(node)
+        elif name == regions.ENTER:
+            self._list_results[node] = self._enter_loop(node)
+        elif name == regions.LEAVE:
+            self._list_results[node] = self._leave_loop(node)
+        elif getattr(schema_of(node.target), "is_mutable", False) and name != "aten::detach_":
+            self._record_write(node)
+        elif first_argument and self._is_view_of(node, first_argument):
+            self._record_view(node, first_argument)
+        elif node.target is operator.getitem:
+            self._record_result(value, self._list_results[node.args[0]][node.args[1]])
+        elif isinstance(value, list | tuple):
+            all_items = self._result_of(node)
+            self._list_results[node] = [_operator_result(index, [all_items]) for index in range(len(value))]
+        else:
+            self._record_result(value, self._result_of(node))
+
+    def _is_view_of(self, node: fx.Node, source: fx.Node) -> bool:
+        """Return whether a node's result shares the storage of `source`, or is an item of a list of views."""
+        if node.target is operator.getitem:
+            return source in self._views
+        result_tensor = next(leaves(node.meta.get("val"), Tensor), None)
+        source_tensor = next(leaves(source.meta.get("val"), Tensor), None)
+        if result_tensor is None or source_tensor is None:
+            return False
+        return memory_of(result_tensor) == memory_of(source_tensor)
+
+    def _record_view(self, node: fx.Node, source: fx.Node) -> None:
+        """Record how a view selects from its storage: as `source` does, followed by this operator with its arguments.
+
+        The values stay with the storage, so that the view sees later writes. An operator that returns its input as it
+        is, such as dropout in eval mode, adds no step.
+        """
+        name = name_of(node.target)
+        if name in _IDENTITY_VIEWS or "dropout" in name:
+            if source in self._views:
+                self._views[node] = self._views[source]
+            return
+        arguments = self._look_up([argument for argument in node.args[1:] if not _is_tensor_node(argument)])
+        steps = [self._views.get(source, Provenance()), arguments, self._look_up(node.kwargs)]
+        self._views[node] = _combine(name, steps)
+
+    def _record_result(self, value: object, provenance: Provenance) -> None:
+        """Assign a provenance to a new tensor or number, and to the data-dependent symbols that it introduces."""
+        if isinstance(value, Tensor):
+            self._storages[memory_of(value)] = provenance
+            numbers: object = list(value.shape)
+        else:
+            numbers = value
+            # A number that depends on an earlier call is no constant, even if the tensor that it came from may be a
+            # cache. Its outline must show that.
+            if not provenance.is_input_dependent:
+                provenance = provenance._replace(outline=provenance.earlier_paths)
+        for number in leaves(numbers, SYMBOLIC):
+            for symbol in filter(torch_private.is_from_values, number.node.expr.free_symbols):
+                self._symbols.setdefault(symbol, provenance)
+
+    def _result_of(self, node: fx.Node) -> Provenance:
+        """Compute the provenance of a node's result from those of its operands.
+
+        Inputs, weights, constants, placeholders and random operators are the sources. A copy has the provenance of its
+        original. Zeros are folded by the rules `0 * number = 0`, `0 * 0 = 0` and `0 + x = x`, so that a call from a
+        zero state can get the same fingerprint as a call without a state.
+        """
+        name = name_of(node.target)
+        if node in self._input_nodes:
             return _literal(node.name)._replace(taints=frozenset([Taint(INPUT, Role.DATA)]))
         if node.op != "call_function":
             root = node.name if node.op == "placeholder" else torch_private.constant_text(node)
-            return _as_tensor(Provenance(fingerprint=root, roots=frozenset([root])))
-        if name == "transplant::left_earlier":
-            taints = frozenset([Taint(node.args[1], Role.KEPT)])
-            return _as_tensor(Provenance(taints, node.args[1], roots=self._of(node.args[0]).roots))
-        if name in _COPIES or name == "aten::lift_fresh_copy":
-            source = self._of(node.args[0])
-            return _as_tensor(source) if isinstance(node.meta.get("val"), Tensor) else source
+            return _with_tensor_outline(Provenance(fingerprint=root, roots=frozenset([root])))
+        if name == "transplant::earlier_value":
+            like, path = node.args
+            taints = frozenset([Taint(path, Role.UNCHANGED)])
+            return _with_tensor_outline(Provenance(taints, fingerprint=path, roots=self._look_up(like).roots))
+        if name in _COPYING_OPERATORS or name == "aten::lift_fresh_copy":
+            original = self._look_up(node.args[0])
+            return _with_tensor_outline(original) if isinstance(node.meta.get("val"), Tensor) else original
         if is_random(node):
             return _literal(name)._replace(taints=frozenset([Taint(INPUT, Role.DATA)]))
-        operands = self._operands(node)
-        result = _computed(name.removesuffix("_"), operands)
-        tensors = [operand for operand, arg in zip(operands, node.args, strict=False) if _is_tensor(arg)]
-        zeros = [operand for operand in tensors if operand.fingerprint == _ZERO]
-        if name in _MAKING_ZEROS or (name == "aten::mul" and zeros == tensors):
-            return result._replace(fingerprint=_ZERO)
+
+        operands = self._operands_of(node)
+        result = _operator_result(name.removesuffix("_"), operands)
+        tensors = [operand for operand, argument in zip(operands, node.args, strict=False) if _is_tensor_node(argument)]
+        zeros = [operand for operand in tensors if operand.fingerprint == _ZEROS_FINGERPRINT]
+        if name in _ZERO_FACTORIES or (name == "aten::mul" and zeros == tensors):
+            return result._replace(fingerprint=_ZEROS_FINGERPRINT)
         if name == "aten::add" and len(tensors) == 2 and zeros and not node.kwargs:
-            return result._replace(fingerprint=tensors[tensors[0] in zeros].fingerprint)
+            other_term = tensors[1] if tensors[0] in zeros else tensors[0]
+            return result._replace(fingerprint=other_term.fingerprint)
         return result
 
-    def _operands(self, node: fx.Node) -> list[Provenance]:
-        name, arguments = name_of(node.target), [*node.args, *node.kwargs.values()]
-        if name in ("transplant::whole", "aten::cat"):
-            # A layer that gets zeros as its state does what it does without a state, and the check has shown that here.
-            parts = [self._of(part) for part in node.args[0]]
-            if name == "aten::cat":
-                parts = [part for part, arg in zip(parts, node.args[0], strict=True) if not _is_empty(arg)]
-                return [*parts, self._of(node.args[1:])]
-            layer = _literal(leaf_modules.CALLS[node.args[1]].path)
-            return [layer, *(part for part in parts if part.fingerprint != _ZERO)]
+    def _operands_of(self, node: fx.Node) -> list[Provenance]:
+        """Return the provenance of each argument of a node, leaving out whatever cannot affect the result's values.
+
+        That is an empty tensor in `cat`, a zero state that is passed to a leaf module, and the values of a tensor that
+        only gives a shape, as in `zeros_like(x)`.
+        """
+        name = name_of(node.target)
+        if name == "aten::cat":
+            parts = [self._look_up(part) for part in node.args[0] if not _is_empty(part)]
+            return [*parts, self._look_up(node.args[1:])]
+        if name == leaf_modules.LEAF_CALL_OPERATOR:
+            # A layer that gets zeros as its state does what it does without a state. `infer.py` has tested that.
+            tensors, call_id = node.args[:2]
+            layer = _literal(leaf_modules.CALLS[call_id].path)
+            return [layer, *(part for part in map(self._look_up, tensors) if part.fingerprint != _ZEROS_FINGERPRINT)]
+        arguments = [*node.args, *node.kwargs.values()]
         if name.endswith("_like") or name.startswith("aten::new_"):
             arguments[0] = list(arguments[0].meta["val"].shape)
-        elif name in _ONLY_A_SHAPE_OF_THE_OTHERS:
-            arguments[1:] = [list(arg.meta["val"].shape) if _is_tensor(arg) else arg for arg in arguments[1:]]
-        return list(map(self._of, arguments))
+        elif name in _FIRST_OPERAND_OPERATORS:
+            arguments[1:] = [list(arg.meta["val"].shape) if _is_tensor_node(arg) else arg for arg in arguments[1:]]
+        return list(map(self._look_up, arguments))
 
-    def _write(self, node: fx.Node) -> None:
-        target = node.kwargs.get("out", node.args[0])
-        for written in as_list(target):
-            if not _is_tensor(written):
+    def _record_write(self, node: fx.Node) -> None:
+        """Update the provenance of each storage that an in-place operator, or one with `out=`, writes.
+
+        Overwriting an entire tensor drops its old provenance. A write through a view changes only a part of the
+        storage, so the old provenance is combined with the new one.
+        """
+        for target in as_list(node.kwargs.get("out", node.args[0])):
+            if not _is_tensor_node(target):
                 continue
-            memory, is_whole = memory_of(written.meta["val"]), written not in self.views
-            if is_whole and name_of(node.target) in ("aten::copy_", "aten::fill_", "aten::zero_"):
-                self.contents[memory] = _as_tensor(self._of(node.args[1])) if node.args[1:] else Provenance()
-            elif is_whole:
-                self.contents[memory] = self._result(node)
+            storage = memory_of(target.meta["val"])
+            if target in self._views:
+                old_contents = self._storages.get(storage, Provenance())
+                self._storages[storage] = _operator_result("write", [old_contents, self._result_of(node)])
+                self._views[node] = self._views[target]
+            elif name_of(node.target) not in _OVERWRITING_OPERATORS:
+                self._storages[storage] = self._result_of(node)
+            elif len(node.args) > 1:
+                self._storages[storage] = _with_tensor_outline(self._look_up(node.args[1]))
             else:
-                self.contents[memory] = _computed(
-                    "write", [self.contents.get(memory, Provenance()), self._result(node)]
-                )
-                self.views[node] = self.views[written]
+                self._storages[storage] = Provenance()
 
-    def _merge(self, node: fx.Node) -> list[Provenance]:
-        condition, merged = self._of(node.args[0]), []
+    def _merge_branch(self, node: fx.Node) -> list[Provenance]:
+        """Return the provenance of each result of a `merge` marker, which ends a branch.
+
+        A result depends on its values in both arms, and on the condition in the CONTROL role. But if both arms compute
+        the same from the inputs, the condition does not matter.
+        """
+        condition_node, _, then_nodes, else_nodes, *_ = node.args
+        condition = self._look_up(condition_node)
         # A condition on sizes alone has the same outline in every call, unless it reads what an earlier call has left.
-        chooser = condition if condition.is_variable else condition._replace(outline=condition.places)
-        for one, other in zip(map(self._of, node.args[2]), map(self._of, node.args[3]), strict=True):
-            if one == other and one.is_variable:
-                merged.append(one)
-                continue
-            taints = one.taints | other.taints | condition.taints_as(Role.CONTROL)
-            result = _joined("merge", [chooser, one, other])._replace(taints=taints)
-            result = result._replace(roots=one.roots | other.roots)
-            if one.outline == other.outline and one.is_variable:
-                result = result._replace(outline=one.outline)
-            merged.append(_as_tensor(result))
-        return merged
-
-    def _enter(self, node: fx.Node) -> list[Provenance]:
-        self.starts[node] = starts = list(map(self._of, node.args[0]))
-        return [
-            _joined("carried", [start])._replace(taints=frozenset([Taint((node, index), Role.KEPT)]))
-            for index, start in enumerate(starts)
-        ]
-
-    def _leave(self, node: fx.Node) -> list[Provenance]:
-        """Each result depends on its own start and end, and on those of the carried values that its end reads."""
-        condition, _, entered, (again, *ends), *_ = node.args
-        loop = entered[0].args[0]
-        starts, ends = self.starts[loop], list(map(self._of, ends))
-        controls = [self._of(condition), self._of(again)]
+        if not condition.is_input_dependent:
+            condition = condition._replace(outline=condition.earlier_paths)
         results = []
-        for index in range(len(starts)):
-            parts, reached = [*controls, starts[index], ends[index]], [index]
-            for part in parts:  # The list grows.
-                carried = sorted(
-                    source[1] for source in part.sources if isinstance(source, tuple) and source[0] is loop
-                )
-                for other in (other for other in carried if other not in reached):
-                    reached.append(other)
+        for then, otherwise in zip(map(self._look_up, then_nodes), map(self._look_up, else_nodes), strict=True):
+            if then == otherwise and then.is_input_dependent:
+                results.append(then)
+                continue
+            result = _combine("merge", [condition, then, otherwise])._replace(
+                taints=then.taints | otherwise.taints | condition.taints_as(Role.CONTROL),
+                roots=then.roots | otherwise.roots,
+            )
+            if then.outline == otherwise.outline and then.is_input_dependent:
+                result = result._replace(outline=then.outline)
+            results.append(_with_tensor_outline(result))
+        return results
+
+    def _enter_loop(self, node: fx.Node) -> list[Provenance]:
+        """Return the provenance of each variable of a loop at the start of its body, for an `enter` marker.
+
+        What an earlier iteration gives to a variable is not known yet. So each variable becomes a source of its own,
+        which `_leave_loop` resolves.
+        """
+        starts = list(map(self._look_up, node.args[0]))
+        self._loop_starts[node] = starts
+        variables = []
+        for position, start in enumerate(starts):
+            taint = Taint(_LoopVariable(node, position), Role.UNCHANGED)
+            variables.append(_combine("carried", [start])._replace(taints=frozenset([taint])))
+        return variables
+
+    def _leave_loop(self, node: fx.Node) -> list[Provenance]:
+        """Return the provenance of each variable of a loop after the loop, for a `leave` marker.
+
+        A variable depends on the loop's conditions, on its own starting value, and on its value at the end of the body.
+        If one of those reads another variable of the loop, it also depends on that variable's start and end, and so on.
+        """
+        entry_condition, _, entered, (repeat_condition, *end_nodes), *_ = node.args
+        loop = entered[0].args[0]
+        starts = self._loop_starts[loop]
+        ends = list(map(self._look_up, end_nodes))
+        conditions = [self._look_up(entry_condition), self._look_up(repeat_condition)]
+
+        def is_variable_of_this_loop(source: object) -> TypeGuard[_LoopVariable]:
+            return isinstance(source, _LoopVariable) and source.loop is loop
+
+        results = []
+        for position in range(len(starts)):
+            parts = [*conditions, starts[position], ends[position]]
+            included = {position}
+            for part in parts:  # This is a work list, which grows during the loop.
+                read = {source.position for source in part.sources if is_variable_of_this_loop(source)}
+                for other in sorted(read - included):
+                    included.add(other)
                     parts += [starts[other], ends[other]]
-            taints = _union(part.taints_as(Role.CONTROL if part in controls else Role.DATA) for part in parts)
-            outer = frozenset(t for t in taints if not (isinstance(t.source, tuple) and t.source[0] is loop))
-            results.append(_as_tensor(_joined("loop", parts)._replace(taints=outer)))
+            taints = _union(part.taints_as(Role.CONTROL if part in conditions else Role.DATA) for part in parts)
+            outer_taints = frozenset(taint for taint in taints if not is_variable_of_this_loop(taint.source))
+            results.append(_with_tensor_outline(_combine("loop", parts)._replace(taints=outer_taints)))
         return results
 
 
@@ -279,10 +389,12 @@ def _union(sets: Iterable[frozenset[Taint]]) -> frozenset[Taint]:
 
 
 def _literal(text: object) -> Provenance:
+    """Return the provenance of a constant that has no taints, and that is identified by this text."""
     return Provenance(fingerprint=text, outline=text)
 
 
-def _joined(operation: object, parts: list[Provenance]) -> Provenance:
+def _combine(operation: object, parts: list[Provenance]) -> Provenance:
+    """Join several provenances: unite their taints and roots, and hash their fingerprints with the operation's name."""
     return Provenance(
         _union(part.taints for part in parts),
         hash((operation, *(part.fingerprint for part in parts))),
@@ -291,20 +403,27 @@ def _joined(operation: object, parts: list[Provenance]) -> Provenance:
     )
 
 
-def _computed(operation: object, operands: list[Provenance]) -> Provenance:
-    result = _joined(operation, operands)
-    return _as_tensor(result._replace(taints=result.taints_as(Role.DATA)))
+def _operator_result(operation: object, operands: list[Provenance]) -> Provenance:
+    """Return the provenance of a tensor that is computed from the operands, so that UNCHANGED taints become DATA."""
+    result = _combine(operation, operands)
+    return _with_tensor_outline(result._replace(taints=result.taints_as(Role.DATA)))
 
 
-def _as_tensor(provenance: Provenance) -> Provenance:
-    if provenance.is_variable:
+def _with_tensor_outline(provenance: Provenance) -> Provenance:
+    """Apply the rule for a tensor's outline: unless the tensor depends on the inputs' values, only its roots count.
+
+    A tensor that does depend on them keeps its outline, and needs no roots.
+    """
+    if provenance.is_input_dependent:
         return provenance._replace(roots=frozenset())
     return provenance._replace(outline=provenance.roots)
 
 
-def _is_tensor(argument: object) -> bool:
+def _is_tensor_node(argument: object) -> bool:
+    """Return whether an argument of a node is another node whose value is a tensor."""
     return isinstance(argument, fx.Node) and isinstance(argument.meta.get("val"), Tensor)
 
 
 def _is_empty(node: fx.Node) -> bool:
+    """Return whether a node's tensor has an axis whose length is fixed at 0."""
     return any(isinstance(length, int) and length == 0 for length in node.meta["val"].shape)

@@ -1,11 +1,20 @@
-"""Runs the model for real, and finds its state: what `forward` writes, and a later call reads.
+"""Runs the model eagerly a few times, to detect state: values that `forward` writes and a later call reads.
 
-What depends only on sizes is a cache. What is read only by the call that wrote it, or never, is no state either.
+Not every write is state. A *cache* depends only on sizes and weights, so the second call leaves it as the first did.
+A value that only the same call reads, or that nothing reads, is no state either. The calls are:
+
+1. The example. If it writes nothing, the next step is skipped.
+2. Other inputs of the same sizes. Whatever changes again is no cache.
+3. The example again. By now, the tensors that earlier calls left carry taint labels (`taint.py`), and the changing
+   Python values are replaced by sentinels (`sentinels.py`). If a label reaches the result, a sentinel is read, or the
+   result differs from that of the first call, the model has state.
+
+`discover.py` lifts the state that is found, and repeats the detection until it finds no more.
 """
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,8 +23,8 @@ from torch import nn
 from transplant._support.patches import warnings_ignored
 from transplant._support.trees import leaves
 from transplant.capture import locations
-from transplant.capture.module.flatten import FlatModule, ResultPath
-from transplant.capture.module.prepared import ParameterGuard
+from transplant.capture.module.flatten import FlatModule, FlatResults
+from transplant.capture.module.parameter_guard import ParameterGuard
 from transplant.capture.module.reachability import (
     Contents,
     MutableContainer,
@@ -23,66 +32,121 @@ from transplant.capture.module.reachability import (
     SequenceContainer,
     Snapshot,
     TensorOrArray,
-    copy_of,
-    is_plain,
+    copy_values,
+    has_ordinary_values,
     same_numbers,
 )
 from transplant.capture.overrides.random_numbers import seeds_noted
 from transplant.capture.state.lifted import CannotLiftState, cannot_lift_state
 from transplant.capture.state.sentinels import GrowingContainer, Sentinel, SentinelRead
-from transplant.capture.state.taint import Flow
+from transplant.capture.state.taint import TaintTracker
 from transplant.errors import TransplantError, UnsupportedError, first_line
 from transplant.reference.draws import FedDraws
 from transplant.reference.torch_forms import Preconditions
 
-Results = list[tuple[ResultPath, Any]]
-Tensors = Sequence[torch.Tensor]
-_INPUT, _UNNAMED = "<the inputs>", "a place outside the module"
-_VALUES = (bool, int, float, complex, str, np.generic)
+# Taint labels are the paths of values in the model, and these two.
+_INPUT_LABEL = "<the inputs>"
+_OUTSIDE_LABEL = "a place outside the module"  # for a tensor that has no path. A refusal may quote this text.
+_SCALAR_TYPES = (bool, int, float, complex, str, np.generic)
+_MAX_PATHS_SHOWN = 5
+
+
+class HasState(CannotLiftState):
+    """The eager runs have found state that is not lifted.
+
+    `discover.py` catches this and lifts that state. The user sees the message only if the state was lifted already, and
+    the model still reaches its old value in some other way.
+
+    Attributes:
+        paths: The paths of the values that `forward` writes and a later call reads.
+    """
+
+    def __init__(self, paths: Iterable[str], location: str = "") -> None:
+        self.paths = sorted(paths)
+        without_indices = list(dict.fromkeys(path.partition("[")[0] for path in self.paths))
+        names = "', '".join(without_indices[:_MAX_PATHS_SHOWN])
+        reason = f"it is reached in another way too{location and f', at {location}'}"
+        super().__init__(*cannot_lift_state(names, reason).args)
 
 
 @torch.no_grad()
-def run_watched(flat: FlatModule, example: Tensors, alike: Tensors, resized: Tensors | None) -> Results:
-    """The results for the example. `alike` are other inputs of its size, and `resized` some of another."""
+def run_and_detect_state(
+    flat: FlatModule,
+    example: Sequence[torch.Tensor],
+    other_values: Sequence[torch.Tensor],
+    other_sizes: Sequence[torch.Tensor] | None,
+) -> FlatResults:
+    """Return the model's results for the example, after checking that they do not depend on earlier calls.
+
+    This also sets `may_draw_random`, `has_caches` and `unstable_paths` on `flat`. The model is left as it was.
+
+    Args:
+        flat: The model, with the state that is already lifted.
+        example: The example inputs.
+        other_values: Other inputs of the same sizes.
+        other_sizes: Inputs of other sizes, or None if no axis is dynamic.
+
+    Raises:
+        HasState: A call reads something that an earlier call wrote.
+        UnsupportedError: The results vary for an unknown reason, or the model draws from a seed that it sets itself.
+    """
     with warnings_ignored(), torch.random.fork_rng([]), Preconditions(), FedDraws() as draws:
-        flat.draws, seeds = True, list[str]()
-        with flat.prepared.rolled_back(), ParameterGuard(flat.model) as guard, seeds_noted(seeds):
-            calls = _Calls(flat)
+        flat.may_draw_random = True
+        seed_locations: list[str] = []
+        with flat.prepared.rolled_back(), ParameterGuard(flat.model) as guard, seeds_noted(seed_locations):
+            calls = _CallSequence(flat)
             try:
-                first = calls.run_first(example)
-                if written := list(calls.written):
+                first_results = calls.run_first(example)
+                written_by_first_call = list(calls.written)
+                if written_by_first_call:
                     try:
-                        calls.run(alike)
-                    except Exception:  # the model may reject inputs that we drew
+                        calls.run(other_values)
+                    except Exception:  # The model may reject the inputs that we drew.
                         calls.run_again(example)
-                    calls.lay_tripwires()
-                again = calls.run_again(example)
+                    calls.install_sentinels()
+                later_results = calls.run_again(example)
             except SentinelRead as read:
                 raise HasState(read.args) from read
-        if flat.prepared.note_rewritten(guard.written):  # so their numbers must be compared too
-            return cast(Results, run_watched(flat, example, alike, resized))
-        _compare(first, again, calls.written)
-        if seeds and draws.count:
+        # The values in parameters were not copied, and so not compared. Start again with those that are written.
+        if flat.prepared.add_mutated_tensors(guard.written):
+            return cast(FlatResults, run_and_detect_state(flat, example, other_values, other_sizes))
+
+        _require_same_results(first_results, later_results, calls.written)
+        if seed_locations and draws.count:
             raise UnsupportedError(
-                f"The model sets a seed at {seeds[0]}, and draws from it. Draw those numbers once, into a buffer."
+                f"The model sets a seed at {seed_locations[0]}, and draws from it. Draw those numbers once, into a "
+                "buffer."
             )
-        flat.draws, flat.has_caches = bool(draws.count), bool(written)
-        flat.drifting = set(calls.censuses[2].unlike(calls.censuses[1]))
-        if written and resized:  # a cache may keep what it made for the first size
+        flat.may_draw_random = bool(draws.count)
+        flat.has_caches = bool(written_by_first_call)
+        _, after_first_call, after_second_call = calls.snapshots
+        flat.unstable_paths = set(after_second_call.paths_changed_since(after_first_call))
+
+        # What looks like a cache is state if it keeps what it made for the first size that it has seen.
+        if written_by_first_call and other_sizes:
             with (
                 flat.prepared.rolled_back(),
                 contextlib.suppress(RuntimeError, ValueError, AssertionError, LookupError),
             ):
-                flat.results([x.clone() for x in resized])
-                _compare(first, flat.results([x.clone() for x in example]), written)
-    return first
+                flat.call_model([x.clone() for x in other_sizes])
+                later_results = flat.call_model([x.clone() for x in example])
+                _require_same_results(first_results, later_results, written_by_first_call)
+    return first_results
 
 
-def _compare(first: Results, later: Results, written: list[str]) -> None:
-    one, other = (list(leaves(results, torch.Tensor)) for results in (first, later))
-    if len(one) == len(other) and all(map(same_numbers, one, other)):
-        return
-    if written and len(one) == len(other) and all(map(_are_close, one, other)):
+def _require_same_results(first: FlatResults, later: FlatResults, written: list[str]) -> None:
+    """Check that two calls on the same inputs gave the same tensors.
+
+    A model that writes to itself may differ by rounding, since a cached table may be computed by other steps.
+
+    Raises:
+        HasState: The results differ, and the `written` paths are to blame.
+        UnsupportedError: The results differ, although nothing in the model was written.
+    """
+    first_tensors = list(leaves(first, torch.Tensor))
+    later_tensors = list(leaves(later, torch.Tensor))
+    are_equal = _are_equal_up_to_rounding if written else same_numbers
+    if len(first_tensors) == len(later_tensors) and all(map(are_equal, first_tensors, later_tensors)):
         return
     if written:
         raise HasState(written)
@@ -93,142 +157,188 @@ def _compare(first: Results, later: Results, written: list[str]) -> None:
     )
 
 
-def _are_close(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """A cached table may be computed by other steps than the first."""
-    return same_numbers(one, other) or (
-        one.shape == other.shape
-        and one.is_floating_point()
-        and bool((one - other).abs().max() <= 1e-5 * one.abs().max())
-    )
+def _are_equal_up_to_rounding(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Return whether two tensors are equal, or are floats that differ by at most 1e-5 of the first's largest value."""
+    if same_numbers(one, other):
+        return True
+    if one.shape != other.shape or not one.is_floating_point():
+        return False
+    return bool((one - other).abs().max() <= 1e-5 * one.abs().max())
 
 
-class HasState(CannotLiftState):
-    """`paths` name what `forward` writes and a later call reads."""
+class _ValueSnapshot:
+    """Records all the values that the model holds between two calls, by path.
 
-    def __init__(self, paths: Iterable[str], place: str = "") -> None:
-        self.paths = sorted(paths)
-        names = "', '".join(list(dict.fromkeys(path.partition("[")[0] for path in self.paths))[:5])
-        super().__init__(*cannot_lift_state(names, f"it is reached in another way too{place and f', at {place}'}").args)
-
-
-class _Census:
-    """All that the model holds between two calls, by path."""
+    Attributes:
+        objects: Which objects each container holds.
+        scalars: The Python numbers, flags and strings.
+        lengths: The number of items in each dict, list, deque and set.
+        arrays: The tensors and NumPy arrays themselves.
+        array_values: Copies of their values. A parameter is not copied, unless `forward` is known to overwrite it.
+    """
 
     def __init__(self, flat: FlatModule) -> None:
-        self.reach = Reachable(flat.model)
-        self.snapshot = Snapshot(self.reach.containers)
-        self.values: dict[str, object] = {
-            holder.path_of(key): thing
-            for holder, contents in self.snapshot.contents.items()
-            for key, thing in contents.items()
-            if isinstance(thing, _VALUES)
+        reachable = Reachable(flat.model)
+        self.objects = Snapshot(reachable.containers)
+        self.scalars: dict[str, object] = {
+            container.path_of(key): value
+            for container, contents in self.objects.contents.items()
+            for key, value in contents.items()
+            if isinstance(value, _SCALAR_TYPES)
         }
         self.lengths = {
-            holder.path: len(contents) for holder, contents in self.snapshot.contents.items() if holder.keys is None
+            container.path: len(contents)
+            for container, contents in self.objects.contents.items()
+            if container.keys is None
         }
-        self.memory = {path: memory for path, memory in self.reach.memory.items() if is_plain(memory)}
-        self.numbers = {
-            path: memory.data
-            if isinstance(memory, nn.Parameter) and path not in flat.prepared.rewritten
-            else copy_of(memory)
-            for path, memory in self.memory.items()
-        }
+        self.arrays = {path: array for path, array in reachable.arrays.items() if has_ordinary_values(array)}
+        self.array_values: dict[str, TensorOrArray] = {}
+        for path, array in self.arrays.items():
+            is_constant_parameter = isinstance(array, nn.Parameter) and path not in flat.prepared.mutated_keys
+            self.array_values[path] = array.data if is_constant_parameter else copy_values(array)
 
-    def unlike(self, earlier: "_Census") -> list[str]:
-        """The values, tensors and arrays that are new or have changed."""
-        values = [path for path, value in self.values.items() if repr(earlier.values.get(path)) != repr(value)]
-        return values + [path for path, now in self.numbers.items() if not _is_same(earlier.numbers.get(path), now)]
+    def paths_changed_since(self, earlier: "_ValueSnapshot") -> list[str]:
+        """Return the paths of the scalars, tensors and arrays that are new, or whose values have changed."""
+        # Comparing by `repr` makes NaN equal to NaN, and tells 1 from 1.0.
+        scalars = [path for path, value in self.scalars.items() if repr(earlier.scalars.get(path)) != repr(value)]
+        arrays = [
+            path for path, now in self.array_values.items() if not _is_unchanged(earlier.array_values.get(path), now)
+        ]
+        return scalars + arrays
 
 
-def _is_same(then: TensorOrArray | None, now: TensorOrArray) -> bool:
-    if isinstance(now, torch.Tensor) and isinstance(then, torch.Tensor) and now.is_set_to(then):
+def _is_unchanged(before: TensorOrArray | None, now: TensorOrArray) -> bool:
+    """Return whether two recorded values are the same. Tensors on the same memory are, so they are not compared."""
+    if isinstance(now, torch.Tensor) and isinstance(before, torch.Tensor) and now.is_set_to(before):
         return True
-    return type(then) is type(now) and same_numbers(then, now)
+    return type(before) is type(now) and same_numbers(before, now)
 
 
-class _Calls:
-    """Calls of the model in a row. Between them, what one leaves behind is marked with its name."""
+class _CallSequence:
+    """Calls the model several times without a rollback in between, and watches what passes from one call to the next.
+
+    Attributes:
+        snapshots: The model's values before the first call, after the first, and after the second.
+        written: The paths that the first two calls have changed.
+        self_dependent: The paths of the tensors whose new value was computed from their own old value.
+    """
 
     def __init__(self, flat: FlatModule) -> None:
-        self.flat, self.flow = flat, Flow()
-        self.censuses = [_Census(flat)]
+        self.flat = flat
+        self.taints = TaintTracker()
+        self.snapshots = [_ValueSnapshot(flat)]
         self.written: list[str] = []
-        self.fed_by_itself: set[str] = set()
+        self.self_dependent: set[str] = set()
 
-    def run(self, inputs: Tensors) -> Results:
-        given = [x.clone() for x in inputs]
-        for x in given:
-            self.flow.mark(x, [_INPUT])
-        with self.flow:
-            results = self.flat.results(given)
-        if read := (self.flow.of(results) | self.flow.in_python) - {_INPUT}:
-            raise SentinelRead(*read)
-        results = [(path, thing.clone() if isinstance(thing, torch.Tensor) else thing) for path, thing in results]
-        self._mark_what_is_left()
+    def run(self, inputs: Sequence[torch.Tensor]) -> FlatResults:
+        """Call the model on copies of the inputs, label what the call leaves behind, and return copies of its results.
+
+        Raises:
+            SentinelRead: A result or a Python number depends on a value that an earlier call left.
+        """
+        copies = [x.clone() for x in inputs]
+        for x in copies:
+            self.taints.set_labels(x, [_INPUT_LABEL])
+        with self.taints:
+            results = self.flat.call_model(copies)
+        read_paths = (self.taints.labels_of(results) | self.taints.leaked_to_python) - {_INPUT_LABEL}
+        if read_paths:
+            raise SentinelRead(*read_paths)
+        results = [(path, leaf.clone() if isinstance(leaf, torch.Tensor) else leaf) for path, leaf in results]
+        if len(self.snapshots) < 3:  # The third call is the last, so nothing would read its labels.
+            self._record_and_label_writes()
         return results
 
-    def run_first(self, example: Tensors) -> Results:
+    def run_first(self, example: Sequence[torch.Tensor]) -> FlatResults:
+        """Make the first call, and turn an exception from the model into an error that names the model's line."""
         try:
             return self.run(example)
         except (TransplantError, MemoryError):
             raise
         except Exception as problem:
-            place = locations.of_error(problem)
-            if self.flat.lifted_state:  # The model has run on the example without it.
-                why = f"the model then fails{place and f' at {place}'}: {first_line(problem).rstrip('.')}"
-                raise cannot_lift_state(self.flat.lifted_state.slots[0].path, why) from problem
+            location = locations.of_error(problem)
+            at_location = f" at {location}" if location else ""
+            if self.flat.lifted_state:  # The model ran on the example before its state was lifted, so that is to blame.
+                reason = f"the model then fails{at_location}: {first_line(problem).rstrip('.')}"
+                raise cannot_lift_state(self.flat.lifted_state.slots[0].path, reason) from problem
             raise TransplantError(
-                f"The PyTorch model fails on the example inputs{place and f' at {place}'}: {first_line(problem)}"
+                f"The PyTorch model fails on the example inputs{at_location}: {first_line(problem)}"
             ) from problem
 
-    def run_again(self, inputs: Tensors) -> Results:
-        """On inputs that the model has accepted, so an error comes from what it remembers."""
+    def run_again(self, inputs: Sequence[torch.Tensor]) -> FlatResults:
+        """Call the model on inputs that it has accepted before. If it fails now, it has state, so raise `HasState`."""
         try:
             return self.run(inputs)
         except TransplantError:
             raise
         except Exception as problem:
-            raise HasState(self.written or [_UNNAMED], locations.of_error(problem)) from problem
+            raise HasState(self.written or [_OUTSIDE_LABEL], locations.of_error(problem)) from problem
 
-    def _mark_what_is_left(self) -> None:
-        if len(self.censuses) == 3:
-            return
-        before, now = self.censuses[-1], _Census(self.flat)
-        self.censuses.append(now)
-        changed, is_first = now.unlike(before), len(self.censuses) == 2
-        grown = [holder.path for holder in before.snapshot.changed() if isinstance(holder, SequenceContainer)]
-        self.written += changed + grown
-        kept = {path: self.flow.of(memory) for path, memory in now.memory.items() if isinstance(memory, torch.Tensor)}
-        self.fed_by_itself |= {path for path, marks in kept.items() if path in marks}
-        for memory, marks in list(self.flow.marks.items()):
-            self.flow.marks[memory] = frozenset([_UNNAMED] if marks else [])
-        for path, marks in kept.items():
-            # A cache is written by the first call, and the same after the second.
-            is_live = marks or (path in changed and not is_first)
-            self.flow.mark(now.memory[path], [path] if is_live else [])
+    def _record_and_label_writes(self) -> None:
+        """Take a snapshot after a call, and label each tensor that could be state with its own path.
 
-    def lay_tripwires(self) -> None:
-        """On what is no tensor and differs from one call to the next."""
-        _, first, second = self.censuses
-        live = set(second.unlike(first))
-        for path in live & self.fed_by_itself:  # no tripwire sees its length being read
-            if second.numbers[path].shape != first.numbers[path].shape:
+        A tensor could be state if it depends on the inputs or on other such tensors, or if the second call changed it.
+        A cache is written by the first call and is the same after the second, so it gets no label.
+        """
+        is_first_call = len(self.snapshots) == 1
+        before = self.snapshots[-1]
+        now = _ValueSnapshot(self.flat)
+        self.snapshots.append(now)
+        changed = now.paths_changed_since(before)
+        self.written += changed
+        self.written += [
+            container.path for container in before.objects.changed() if isinstance(container, SequenceContainer)
+        ]
+
+        old_labels = {
+            path: self.taints.labels_of(array) for path, array in now.arrays.items() if isinstance(array, torch.Tensor)
+        }
+        self.self_dependent |= {path for path, labels in old_labels.items() if path in labels}
+        # A labelled tensor may also live on where the walk cannot see it. Those that it can see are relabelled below.
+        for storage, labels in list(self.taints.labels.items()):
+            self.taints.labels[storage] = frozenset([_OUTSIDE_LABEL] if labels else [])
+        for path, labels in old_labels.items():
+            could_be_state = labels or (path in changed and not is_first_call)
+            self.taints.set_labels(now.arrays[path], [path] if could_be_state else [])
+
+    def install_sentinels(self) -> None:
+        """Put sentinels in place of the scalars and arrays that the second call changed, and the containers it grew.
+
+        Raises:
+            SentinelRead: A tensor is computed from itself and changes its shape, like a history that is concatenated.
+                That counts as state at once, because neither a label nor a sentinel would notice a read of its length.
+        """
+        _, first, second = self.snapshots
+        changed = set(second.paths_changed_since(first))
+        for path in changed & self.self_dependent:
+            if second.array_values[path].shape != first.array_values[path].shape:
                 raise SentinelRead(path)
         growing = {
-            id(holder.owner): GrowingContainer(holder.path, holder.owner)
-            for holder in second.reach.containers
-            if holder.keys is None and second.lengths[holder.path] > first.lengths.get(holder.path, np.inf)
+            id(container.owner): GrowingContainer(container.path, container.owner)
+            for container in second.objects.contents
+            if container.keys is None and second.lengths[container.path] > first.lengths.get(container.path, np.inf)
         }
-        for holder, contents in second.snapshot.contents.items():
-            if (wired := _wired(holder, contents, live, growing)) is not None:
-                holder.write(wired)
+        for container, contents in second.objects.contents.items():
+            sentinels = _sentinels_for(container, contents, changed, growing)
+            if sentinels and not isinstance(container.owner, set):  # A set would hash them, which counts as a read.
+                container.write(contents | sentinels)
 
 
-def _wired(
-    holder: MutableContainer, contents: Contents, live: set[str], growing: dict[int, GrowingContainer]
-) -> Contents | None:
-    wires: Contents = {key: growing[id(thing)] for key, thing in contents.items() if id(thing) in growing}
-    for key, thing in contents.items():
-        if isinstance(thing, (*_VALUES, np.ndarray)) and holder.path_of(key) in live:
-            wires[key] = Sentinel(holder.path_of(key), thing)
-    return contents | wires if wires and not isinstance(holder.owner, set) else None
+def _sentinels_for(
+    container: MutableContainer, contents: Contents, changed: set[str], growing: dict[int, GrowingContainer]
+) -> Contents:
+    """Return a sentinel for each item of one container that needs one, by the item's key.
+
+    Args:
+        container: Gives the items their paths.
+        contents: Its items.
+        changed: The paths of the values that differ from call to call. Tensors among them need no sentinel.
+        growing: The sentinel for each container that grows, by the id of that container.
+    """
+    sentinels: Contents = {}
+    for key, value in contents.items():
+        if id(value) in growing:
+            sentinels[key] = growing[id(value)]
+        elif isinstance(value, (*_SCALAR_TYPES, np.ndarray)) and container.path_of(key) in changed:
+            sentinels[key] = Sentinel(container.path_of(key), value)
+    return sentinels

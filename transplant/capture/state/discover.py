@@ -1,12 +1,16 @@
-"""The real runs before a capture, which find the model's state and give it inputs and outputs for that."""
+"""Drives the eager runs before a trace: detects the model's state, lifts it, and repeats until none is left.
+
+`pipeline/sources/module.py` calls this before the first attempt at capture, and again whenever a trace has found state
+that the eager runs did not show.
+"""
 
 from dataclasses import dataclass
 
 import torch
 
-from transplant.capture.module.flatten import FlatModule
-from transplant.capture.state.detect import HasState, Results, run_watched
-from transplant.capture.state.infer import carried
+from transplant.capture.module.flatten import FlatModule, FlatResults
+from transplant.capture.state.detect import HasState, run_and_detect_state
+from transplant.capture.state.infer import infer_state
 from transplant.capture.state.lifted import MoreState, StateRequest
 from transplant.reference import samples
 from transplant.reference.samples import Sizes, Tensors
@@ -14,39 +18,67 @@ from transplant.spec.model import Input, axis_sizes
 
 
 @dataclass
-class Watched:
-    inputs: dict[str, Input]  # with those of the state
+class Discovery:
+    """The model's interface once its state is lifted. For a model without state, it is the interface that was given.
+
+    Attributes:
+        inputs: The descriptions of the model's own inputs, followed by those of the state tensors.
+        example: An example tensor for each of those inputs.
+        results: What the model returns for that example, followed by the next state.
+        request: All that is now known about the state, including what the eager runs have added.
+    """
+
+    inputs: dict[str, Input]
     example: Tensors
-    results: Results
-    request: StateRequest  # with what the runs have added to it
+    results: FlatResults
+    request: StateRequest
 
 
 def watched(
     flat: FlatModule, inputs: dict[str, Input], example: Tensors, seed: int, request: StateRequest | None = None
-) -> Watched:
-    """Sets `flat.lifted_state`. The `request` holds what traces have shown about the state."""
-    generator, request = torch.Generator().manual_seed(seed), request or StateRequest()
-    all_inputs, all_example, flat.lifted_state = inputs, example, None
+) -> Discovery:
+    """Find the model's state by eager runs, and set `flat.lifted_state` so that it becomes inputs and outputs.
 
-    def drawn(described: dict[str, Input], like: Tensors, sizes: Sizes) -> Tensors:
-        triples = zip(described.values(), like, samples.shapes_at(described, sizes), strict=True)
-        return [samples.preprocess(one, samples.draw_like(x, shape, generator)) for one, x, shape in triples]
+    Each round lifts the state that is known so far, and runs the model to see whether it still remembers something.
 
-    given = list(map(samples.preprocess, inputs.values(), example))
+    Args:
+        flat: The model.
+        inputs: The descriptions of the model's own inputs.
+        example: A tensor for each of them, before any preprocessing that its description asks for.
+        seed: The seed for drawing further inputs.
+        request: What earlier traces have shown about the state.
+
+    Raises:
+        CannotLiftState: Tensors cannot represent the state, or a round found the same state again after it was lifted.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    request = request or StateRequest()
+
+    def draw_inputs(descriptions: dict[str, Input], like: Tensors, sizes: Sizes) -> Tensors:
+        """Draw preprocessed random inputs at these sizes, with values that are distributed as in `like`."""
+        shapes = samples.shapes_at(descriptions, sizes)
+        return [
+            samples.preprocess(described, samples.draw_like(x, shape, generator))
+            for described, x, shape in zip(descriptions.values(), like, shapes, strict=True)
+        ]
+
+    preprocessed = list(map(samples.preprocess, inputs.values(), example))
+    all_inputs = inputs
+    state_example: Tensors = []
     while True:
+        flat.lifted_state = None
         if request.paths:
-            flat.lifted_state = None
-            state = carried(flat, request, inputs, given, lambda sizes: drawn(inputs, example, sizes))
-            all_inputs, all_example, flat.lifted_state = (
-                inputs | state.inputs,
-                [*example, *state.example],
-                state.lifted_state,
-            )
-        alike = drawn(all_inputs, all_example, axis_sizes(all_inputs))
-        resized = next((drawn(all_inputs, all_example, sizes) for sizes in samples.other_sizes(all_inputs)), None)
+            state = infer_state(flat, request, inputs, preprocessed, lambda sizes: draw_inputs(inputs, example, sizes))
+            flat.lifted_state = state.lifted_state
+            all_inputs = inputs | state.inputs
+            state_example = state.example
+        all_example = [*example, *state_example]
+        with_other_values = draw_inputs(all_inputs, all_example, axis_sizes(all_inputs))
+        other_sizes = next(samples.other_sizes(all_inputs), None)
+        with_other_sizes = None if other_sizes is None else draw_inputs(all_inputs, all_example, other_sizes)
         try:
-            results = run_watched(flat, [*given, *all_example[len(given) :]], alike, resized)
-            return Watched(all_inputs, all_example, results, request)
+            results = run_and_detect_state(flat, [*preprocessed, *state_example], with_other_values, with_other_sizes)
+            return Discovery(all_inputs, all_example, results, request)
         except HasState as found:
             if request.paths.issuperset(found.paths):
                 raise

@@ -1,11 +1,16 @@
-"""Watches a module over a stream of calls, to learn how its state can be carried."""
+"""Works out which tensors can represent a model's state, by watching the model over a stream of eager calls.
+
+`discover.py` knows the paths of the values that are state, and calls `infer_state` with them. The result says which
+phases the state goes through, and gives each state tensor its name, shape and starting value. `lifted.py` explains the
+terms slot, leaf and phase. A *frame* is the inputs of one call in a stream.
+"""
 
 import contextlib
-import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -13,16 +18,17 @@ from torch import Tensor
 
 from transplant._support.patches import warnings_ignored
 from transplant.capture.module.flatten import FlatModule
-from transplant.capture.module.prepared import ParameterGuard
+from transplant.capture.module.parameter_guard import ParameterGuard
 from transplant.capture.module.reachability import MutableContainer, Reachable, SequenceContainer, same_numbers
 from transplant.capture.state.lifted import (
     LiftedState,
     Phase,
     Slot,
+    SlotContents,
     StateLeaf,
     StateRequest,
     cannot_lift_state,
-    held_in,
+    read_slots,
 )
 from transplant.errors import TransplantError, first_line
 from transplant.reference import samples
@@ -32,25 +38,43 @@ from transplant.reference.torch_forms import dtype_name
 from transplant.spec.model import Input, State, axis_sizes
 
 MAX_PHASES = 32
-_SETTLED_CALLS = 3  # in known phases, after which the stream has shown all
-
-Held = tuple[Phase, dict[StateLeaf, Tensor]]
-Draw = Callable[[Sizes], Tensors]
+_CALLS_IN_KNOWN_PHASES = 3  # A stream ends after this many calls that have led to no new phase.
+_EXAMPLE_LENGTH = 2  # for a dynamic axis of a leaf that no eager call has made
 
 
 @dataclass
-class Carried:
+class InferredState:
+    """The result of `infer_state`.
+
+    Attributes:
+        lifted_state: Moves the state tensors into the module and out of it.
+        inputs: The description of each state tensor as an input, by name.
+        example: An example value for each state tensor, in the steady phase.
+    """
+
     lifted_state: LiftedState
-    inputs: dict[str, Input]  # those of the state
+    inputs: dict[str, Input]
     example: Tensors
+
+
+class _ResizedRun(NamedTuple):
+    """The state after a stream of calls at other sizes than the example's. It is empty if the model rejected them."""
+
+    sizes: Sizes
+    tensors: dict[StateLeaf, Tensor]
 
 
 @contextlib.contextmanager
 def streaming(flat: FlatModule) -> Iterator[Callable[[Tensors], Tensors]]:
-    """Gives a function that calls the module as its owner would: it remembers, until the end of the block."""
+    """Yield a function that calls the model as its user would, with no state lifted and no rollback between calls.
+
+    The function takes the model's own inputs and returns copies of its output tensors. What the calls have written is
+    rolled back at the end of the block.
+    """
 
     def call(inputs: Tensors) -> Tensors:
-        return [y.clone() for _, y in flat.results([x.clone() for x in inputs]) if isinstance(y, Tensor)]
+        results = flat.call_model([x.clone() for x in inputs])
+        return [leaf.clone() for _, leaf in results if isinstance(leaf, Tensor)]
 
     with (
         warnings_ignored(),
@@ -63,171 +87,296 @@ def streaming(flat: FlatModule) -> Iterator[Callable[[Tensors], Tensors]]:
         yield call
 
 
-def carried(flat: FlatModule, request: StateRequest, inputs: dict[str, Input], example: Tensors, draw: Draw) -> Carried:
-    """Finds the tensors that carry the places in the request, and their starting values."""
-    sizes, slots = axis_sizes(inputs), _slots(flat, request.paths, example)
-    frames = [example, *(draw(sizes) for _ in range(MAX_PHASES + _SETTLED_CALLS))]
-    snapshot = functools.partial(_snapshot, slots, request.exact)
-    history, outputs = _watched(flat, snapshot, slots, frames)
-    others = [(other, draw(other)) for other in itertools.islice(samples.other_sizes(inputs), 1)]
-    resized = [(other, _briefly(flat, snapshot, [frame] * (len(history) - 1))) for other, frame in others]
-    # Where a stream may change its sizes, the state that one size has left meets inputs of another.
-    may_resize = any(_briefly(flat, snapshot, [*frames[: len(history) - 1], frame]) for _, frame in others)
-    usual, start = history[-1][0], history[0][1]
-    rare = [found for found in request.phases if found.phase not in _phases_of(history)]
-    phases = [*(phase for phase in _phases_of(history) if phase != usual), *(found.phase for found in rare), usual]
+def infer_state(
+    flat: FlatModule,
+    request: StateRequest,
+    inputs: dict[str, Input],
+    example: Tensors,
+    draw_frame: Callable[[Sizes], Tensors],
+) -> InferredState:
+    """Find the tensors that represent the requested state, with their phases, shapes and starting values.
+
+    The model is run on a stream of frames until its state reaches no new phase. A second stream at other sizes shows
+    which axes of the state follow the inputs' sizes. If the model behaves the same when it starts from tensors in the
+    steady phase, such as zeros in place of None, the warm-up phase is dropped.
+
+    Args:
+        flat: The model.
+        request: The paths to lift, and what else is known about the state.
+        inputs: The descriptions of the model's own inputs.
+        example: The example inputs, which are the first frame.
+        draw_frame: Draws a random frame of the given sizes.
+
+    Raises:
+        CannotLiftState: The state is not in the module, holds unsupported objects, or has too many phases.
+    """
+    sizes = axis_sizes(inputs)
+    recorder = _StreamRecorder(flat, _find_slots(flat, request.paths, example), request.float64_names)
+    slots = recorder.slots
+    frames = [example, *(draw_frame(sizes) for _ in range(MAX_PHASES + _CALLS_IN_KNOWN_PHASES))]
+    history, first_outputs = recorder.run_until_steady(frames)
+    call_count = len(history) - 1
+
+    resized = None
+    other_sizes = next(samples.other_sizes(inputs), None)
+    if other_sizes is not None:
+        other_frame = draw_frame(other_sizes)
+        resized = _ResizedRun(other_sizes, recorder.state_after([other_frame] * call_count))
+        # If the sizes may change within a stream, the state that one size has left meets inputs of another. Its axes
+        # then cannot be the inputs' axes.
+        if recorder.state_after([*frames[:call_count], other_frame]):
+            sizes = {}
+
+    steady_phase = history[-1].phase
+    seen_phases = _distinct_phases(history)
+    rare = [found for found in request.phases if found.phase not in seen_phases]
+    warm_up_phases = [phase for phase in seen_phases if phase != steady_phase]
+    phases = [*warm_up_phases, *(found.phase for found in rare), steady_phase]
     if len(phases) > MAX_PHASES:
         raise cannot_lift_state(slots[0].path, f"it is filled in more than {MAX_PHASES} ways")
-    rare_shapes = {leaf: shape for found in rare for leaf, shape in found.shapes}
-    latest = {leaf: tensor for _, tensors in history for leaf, tensor in tensors.items()}
-    rare_shapes = {leaf: shape for leaf, shape in rare_shapes.items() if leaf not in latest}
-    latest |= {
-        leaf: torch.zeros([2 if n is None else n for n in shape], dtype=leaf.dtype)
-        for leaf, shape in rare_shapes.items()
-    }
-    lifted_state, described = LiftedState(slots, phases, list(latest), exact=request.exact), {}
-    has_a_real_start = history[0][0].structure == usual.structure and len(start) == len(history[-1][1])
-    may_start_as_usual = not rare and (has_a_real_start or request.may_start_from_zeros)
-    if may_start_as_usual and (usual_start := _usual_start(flat, lifted_state, history, frames[0], outputs[0])):
-        phases, latest, start = [usual], history[-1][1], usual_start
-        history[0] = usual, start
-        zeros = () if has_a_real_start else list(start.values())
-        lifted_state = LiftedState(slots, phases, list(latest), exact=request.exact, zero_start=zeros)
-    taken, stored = set(inputs), flat.model.state_dict()
 
-    def add(wanted: str, shape: list[int | str], tensor: Tensor, state: State) -> None:
-        name = next(name for n in itertools.count(1) if (name := wanted if n == 1 else f"{wanted}_{n}") not in taken)
-        taken.add(name)
-        lifted_state.state[name], described[name] = state, Input(shape, list(tensor.shape), dtype_name(tensor.dtype))
+    # Each leaf's example is its last value in the stream, or zeros if only a rare phase has that leaf.
+    examples = {leaf: tensor for contents in history for leaf, tensor in contents.tensors.items()}
+    rare_shapes = {leaf: shape for found in rare for leaf, shape in found.shapes if leaf not in examples}
+    for leaf, shape in rare_shapes.items():
+        lengths = [_EXAMPLE_LENGTH if length is None else length for length in shape]
+        examples[leaf] = torch.zeros(lengths, dtype=leaf.dtype)
+    lifted_state = LiftedState(slots, phases, list(examples), float64_names=request.float64_names)
 
-    for leaf, tensor in latest.items():
-        first = start.get(leaf, torch.zeros_like(tensor))
-        is_uniform = not first.numel() or bool((first == first.flatten()[0]).all())
-        numbers = (first.flatten()[:1].tolist() or [0])[0] if is_uniform else first.tolist()
-        state = State(
-            leaf.name if leaf.name in stored else numbers, None if first.shape == tensor.shape else [*first.shape]
-        )
+    # A start that has all the steady phase's leaves needs no zeros. Only their types may differ, as 0 and a tensor do.
+    starts_with_all_leaves = history[0].phase.structure == steady_phase.structure and (
+        len(history[0].tensors) == len(history[-1].tensors)
+    )
+    if not rare and (starts_with_all_leaves or request.may_start_from_zeros):
+        steady_start = _equivalent_steady_start(flat, lifted_state, history, example, first_outputs)
+        if steady_start:
+            history[0] = SlotContents(steady_phase, steady_start)
+            examples = history[-1].tensors
+            lifted_state = LiftedState(slots, [steady_phase], list(examples), float64_names=request.float64_names)
+            if not starts_with_all_leaves:
+                lifted_state.zero_start = list(steady_start.values())
+
+    inferred = InferredState(lifted_state, {}, [])
+    checkpoint_keys = flat.model.state_dict().keys()
+    for leaf, tensor in examples.items():
         if leaf in rare_shapes:
-            axes = [_own_axis(leaf, axis) if n is None else n for axis, n in enumerate(rare_shapes[leaf])]
+            axes = [_new_axis_name(leaf, axis) if n is None else n for axis, n in enumerate(rare_shapes[leaf])]
         else:
-            axes = _axes(leaf, history, {} if may_resize else sizes, resized)
-        add(leaf.name, axes, tensor, state)
-    state_example = list(latest.values())
-    if phases[1:]:
-        state_example.append(torch.tensor(len(phases) - 1))
-        add("phase", [], state_example[-1], State(phases.index(history[0][0])))
-        described[list(described)[-1]].range = [0, len(phases) - 1]
-    return Carried(lifted_state, described, state_example)
+            axes = _infer_axes(leaf, history, sizes, resized)
+        start = _describe_start(leaf, history[0].tensors.get(leaf, torch.zeros_like(tensor)), tensor, checkpoint_keys)
+        _add_state_input(inferred, leaf.name, axes, tensor, start, inputs)
+    if len(lifted_state.phases) > 1:
+        last_index = len(lifted_state.phases) - 1
+        start = State(lifted_state.phases.index(history[0].phase))
+        phase_input = _add_state_input(inferred, "phase", [], torch.tensor(last_index), start, inputs)
+        phase_input.range = [0, last_index]
+    return inferred
 
 
-def _slots(flat: FlatModule, paths: Collection[str], example: Tensors) -> list[Slot]:
-    """For each path, the innermost place on it whose owner is there before the first call."""
-    owners = {id(holder.owner) for holder in Reachable(flat.model).containers}
+def _add_state_input(
+    inferred: InferredState,
+    wanted_name: str,
+    axes: list[int | str],
+    example: Tensor,
+    start: State,
+    model_inputs: Collection[str],
+) -> Input:
+    """Add one state tensor to `inferred`, and return its description. A name that is taken gets a number appended."""
+    candidates = itertools.chain([wanted_name], (f"{wanted_name}_{number}" for number in itertools.count(2)))
+    name = next(name for name in candidates if name not in model_inputs and name not in inferred.inputs)
+    inferred.lifted_state.state_specs[name] = start
+    inferred.inputs[name] = Input(axes, list(example.shape), dtype_name(example.dtype))
+    inferred.example.append(example)
+    return inferred.inputs[name]
+
+
+def _describe_start(leaf: StateLeaf, start: Tensor, example: Tensor, checkpoint_keys: Collection[str]) -> State:
+    """Describe a leaf's starting value for the spec, as briefly as possible.
+
+    It is the leaf's key if the checkpoint holds it, one number if all elements are equal, and otherwise nested lists.
+    The shape is given only if it is not that of the leaf's `example`, as for a history that starts empty.
+    """
+    shape = None if start.shape == example.shape else list(start.shape)
+    if leaf.name in checkpoint_keys:
+        return State(leaf.name, shape)
+    if not start.numel():
+        return State(0, shape)
+    first_element = start.flatten()[0]
+    is_uniform = bool((start == first_element).all())
+    return State(first_element.item() if is_uniform else start.tolist(), shape)
+
+
+def _find_slots(flat: FlatModule, paths: Collection[str], example: Tensors) -> list[Slot]:
+    """Return the slots that hold the values at these paths.
+
+    A slot must be writable before the first call, so its container must exist by then. And it is never an item of a
+    list, whose length may change. So the slot for a path is the longest prefix that meets both conditions: for
+    "cache.items[2]", it is "cache.items", or "cache" if `forward` creates that object. A slot that lies inside another
+    slot is left out.
+
+    Raises:
+        CannotLiftState: No prefix of a path is an attribute or a dict item that the module can reach.
+    """
+    existing_ids = {id(container.owner) for container in Reachable(flat.model).containers}
     with streaming(flat) as call:
-        call(example)
-        containers = [holder for holder in Reachable(flat.model).containers if id(holder.owner) in owners]
-        keys = [
-            (holder, key) for holder in containers if not isinstance(holder, SequenceContainer) for key in holder.read()
+        call(example)  # The call may add attributes.
+        containers = [
+            container for container in Reachable(flat.model).containers if id(container.owner) in existing_ids
         ]
-    places = {holder.path_of(key): Slot(holder, key) for holder, key in keys if holder.path_of(key) != holder.path}
-    for path in set(paths) - places.keys():  # It may be an attribute that only some calls create.
-        parent, _, name = path.rpartition(".")
-        owners_dicts = [
-            own for own in containers if type(own) is MutableContainer and own.path == parent and own.keys is None
+        slots = [
+            Slot(container, key)
+            for container in containers
+            if not isinstance(container, SequenceContainer)
+            for key in container.read()
         ]
-        if owners_dicts and name.isidentifier():
-            places[path] = Slot(owners_dicts[0], name)
-    found = set()
+    # An item with its container's own path, such as a module's `_buffers`, is no slot.
+    candidates = {slot.path: slot for slot in slots if slot.path != slot.container.path}
+
+    for path in set(paths) - candidates.keys():  # It may be an attribute that only some calls create.
+        parent_path, _, name = path.rpartition(".")
+        parent_dicts = [
+            container
+            for container in containers
+            if type(container) is MutableContainer and container.path == parent_path and container.keys is None
+        ]
+        if parent_dicts and name.isidentifier():
+            candidates[path] = Slot(parent_dicts[0], name)
+
+    chosen = set()
     for path in paths:
-        ends = [match.start() for match in re.finditer(r"[.\[']|$", path)]
-        if not (known := [path[:end] for end in ends if path[:end] in places]):
+        prefixes = [path[: separator.start()] for separator in re.finditer(r"[.\[']|$", path)]
+        usable = [prefix for prefix in prefixes if prefix in candidates]
+        if not usable:
             raise cannot_lift_state(path, "it is no attribute of the module")
-        found.add(known[-1])
-    outermost = {path for path in found if not any(path.startswith(f"{other}.") for other in found)}
-    return [slot for path, slot in places.items() if path in outermost]
+        chosen.add(usable[-1])
+    outermost = {path for path in chosen if not any(path.startswith(f"{other}.") for other in chosen)}
+    return [slot for path, slot in candidates.items() if path in outermost]
 
 
-def _snapshot(slots: list[Slot], exact: Collection[str]) -> Held:
-    phase, tensors = held_in(slots, exact)
-    return phase, {leaf: tensor.detach().clone() for leaf, tensor in tensors.items()}
+@dataclass
+class _StreamRecorder:
+    """Runs streams of calls, each from the model's initial state, and records what the slots hold."""
+
+    flat: FlatModule
+    slots: list[Slot]
+    float64_names: Collection[str]
+
+    def run_until_steady(self, frames: list[Tensors]) -> tuple[list[SlotContents], Tensors]:
+        """Call the model on one frame after another, until several calls have led to no new phase.
+
+        Returns:
+            The history, which is what the slots hold before each call and after the last, and the first call's outputs.
+
+        Raises:
+            CannotLiftState: The frames run out while the state still reaches new phases, as a growing list does.
+            TransplantError: The model fails on one of the frames.
+        """
+        with streaming(self.flat) as call:
+            history = [self._copy_slots()]
+            outputs = []
+            for frame in frames:
+                try:
+                    outputs.append(call(frame))
+                except (RuntimeError, ValueError, LookupError, AssertionError) as problem:
+                    raise TransplantError(
+                        f"The model fails on call {len(history)} of a stream: {first_line(problem)}"
+                    ) from problem
+                history.append(self._copy_slots())
+                if len(history) - len(_distinct_phases(history)) == _CALLS_IN_KNOWN_PHASES:
+                    return history, outputs[0]
+        last_leaves = history[-1].tensors
+        longest = max(self.slots, key=lambda slot: sum(leaf.name.startswith(slot.path) for leaf in last_leaves))
+        raise cannot_lift_state(longest.path, f"it still grows after {MAX_PHASES} calls")
+
+    def state_after(self, frames: list[Tensors]) -> dict[StateLeaf, Tensor]:
+        """Return the state tensors after a call on each frame, or an empty dict if the model fails on one of them."""
+        with contextlib.suppress(Exception), streaming(self.flat) as call:
+            for frame in frames:
+                call(frame)
+            return self._copy_slots().tensors
+        return {}
+
+    def _copy_slots(self) -> SlotContents:
+        """Return what the slots hold now, with copies of the tensors, since the next call may overwrite them."""
+        phase, tensors = read_slots(self.slots, self.float64_names)
+        return SlotContents(phase, {leaf: tensor.detach().clone() for leaf, tensor in tensors.items()})
 
 
-def _watched(
-    flat: FlatModule, snapshot: Callable[[], Held], slots: list[Slot], frames: list[Tensors]
-) -> tuple[list[Held], list[Tensors]]:
-    """What the slots hold before each call and after the last, and the calls' outputs."""
-    with streaming(flat) as call:
-        history, outputs = [snapshot()], []
-        for frame in frames:
-            try:
-                outputs.append(call(frame))
-            except (RuntimeError, ValueError, LookupError, AssertionError) as problem:
-                raise TransplantError(
-                    f"The model fails on call {len(history)} of a stream: {first_line(problem)}"
-                ) from problem
-            history.append(snapshot())
-            if len(history) - len(_phases_of(history)) == _SETTLED_CALLS:
-                return history, outputs
-    longest = max(slots, key=lambda slot: sum(leaf.name.startswith(slot.path) for leaf in history[-1][1]))
-    raise cannot_lift_state(longest.path, f"it still grows after {MAX_PHASES} calls")
+def _distinct_phases(history: list[SlotContents]) -> list[Phase]:
+    """Return the phases in a history, each once, in the order in which they first occur."""
+    phases = [contents.phase for contents in history]
+    return [phase for index, phase in enumerate(phases) if phase not in phases[:index]]
 
 
-def _phases_of(history: list[Held]) -> list[Phase]:
-    phases = [phase for phase, _ in history]
-    return [phase for place, phase in enumerate(phases) if phase not in phases[:place]]
-
-
-def _briefly(flat: FlatModule, snapshot: Callable[[], Held], frames: list[Tensors]) -> dict[StateLeaf, Tensor]:
-    """What the slots hold after these calls; nothing, where the model rejects them."""
-    with contextlib.suppress(Exception), streaming(flat) as call:
-        for frame in frames:
-            call(frame)
-        return snapshot()[1]
-    return {}
-
-
-def _usual_start(
-    flat: FlatModule, lifted_state: LiftedState, history: list[Held], frame: Tensors, expected: Tensors
+def _equivalent_steady_start(
+    flat: FlatModule, lifted_state: LiftedState, history: list[SlotContents], frame: Tensors, expected: Tensors
 ) -> dict[StateLeaf, Tensor] | None:
-    """Tensors of the usual kind that do just what the real start does, as zeros do for an LSTM's None."""
-    (_, start), (usual, second), (_, last) = history[0], history[1], history[-1]
-    if any(phase != usual for phase, _ in history[1:]):
+    """Return starting tensors in the steady phase that give the same first call as the module's own start, or None.
+
+    An LSTM's state starts as None, but zeros give the same results, so the converted model needs no warm-up phase. The
+    candidate for each leaf is the module's own starting value if it has one, and zeros otherwise. An axis that grows
+    during the stream starts with length 0. The candidate is accepted if one call from it gives exactly the first call's
+    outputs and next state. That is a test on one frame only, so `later_calls.py` checks zeros again by tracing.
+
+    Args:
+        flat: The model.
+        lifted_state: Gives the slots.
+        history: What the slots held before each call of a stream. All but the first entry must be in the same phase.
+        frame: The inputs of the stream's first call.
+        expected: The outputs of that call.
+    """
+    steady_phase, after_first_call = history[1]
+    if any(contents.phase != steady_phase for contents in history[1:]):
         return None
-    given = {leaf.name: tensor for leaf, tensor in start.items()}
-    with (
-        contextlib.suppress(Exception),
-        mock.patch.object(
-            flat, "lifted_state", LiftedState(lifted_state.slots, [usual], list(second), exact=lifted_state.exact)
-        ),
-    ):
-        tried = {}
-        for leaf, tensor in second.items():
-            shape = [
-                length if length == later else 0 for length, later in zip(tensor.shape, last[leaf].shape, strict=True)
-            ]
-            tried[leaf] = given.get(leaf.name, torch.zeros(())).to(leaf.dtype).expand(shape).clone()
-        assert flat.lifted_state
-        flat.lifted_state.state = dict.fromkeys(map(str, range(len(tried))), State())
+    initial_values = {leaf.name: tensor for leaf, tensor in history[0].tensors.items()}
+    trial = LiftedState(
+        lifted_state.slots,
+        [steady_phase],
+        list(after_first_call),
+        state_specs={str(index): State() for index in range(len(after_first_call))},
+        float64_names=lifted_state.float64_names,
+    )
+    with contextlib.suppress(Exception), mock.patch.object(flat, "lifted_state", trial):
+        candidate = {}
+        for leaf, tensor in after_first_call.items():
+            lengths = zip(tensor.shape, history[-1].tensors[leaf].shape, strict=True)
+            shape = [first if first == last else 0 for first, last in lengths]
+            candidate[leaf] = initial_values.get(leaf.name, torch.zeros(())).to(leaf.dtype).expand(shape).clone()
         with torch.no_grad():
-            got = flat(*(x.clone() for x in frame), *tried.values())
-        if all(itertools.starmap(same_numbers, zip(got, [*expected, *second.values()], strict=True))):
-            return tried
+            results = flat(*(x.clone() for x in frame), *candidate.values())
+        if all(itertools.starmap(same_numbers, zip(results, [*expected, *after_first_call.values()], strict=True))):
+            return candidate
     return None
 
 
-def _axes(
-    leaf: StateLeaf, history: list[Held], sizes: Sizes, resized: list[tuple[Sizes, dict[StateLeaf, Tensor]]]
+def _infer_axes(
+    leaf: StateLeaf, history: list[SlotContents], sizes: Sizes, resized: _ResizedRun | None
 ) -> list[int | str]:
-    """An axis is a number, an axis of the inputs, or else one of its own."""
-    shapes = [tensors[leaf].shape for _, tensors in history if leaf in tensors]
-    others = [(other, tensors[leaf].shape) for other, tensors in resized if leaf in tensors]
+    """Return the shape of a state tensor as an input, from the lengths that each of its axes has had.
+
+    An axis whose length never changed is that number. One whose length always equalled an axis of the inputs takes that
+    axis's name, such as "batch". Any other axis is dynamic, with a new name of its own.
+
+    Args:
+        leaf: The state tensor.
+        history: The stream at the example's sizes.
+        sizes: The example's size of each input axis that the state may share.
+        resized: The state after a stream at other sizes, if the inputs have dynamic axes.
+    """
+    observations = [(sizes, contents.tensors[leaf].shape) for contents in history if leaf in contents.tensors]
+    if resized and leaf in resized.tensors:
+        observations.append((resized.sizes, resized.tensors[leaf].shape))
+    _, first_shape = observations[0]
     axes: list[int | str] = []
-    for axis, lengths in enumerate(zip(*shapes, strict=True)):
-        pairs = [*((sizes, length) for length in lengths), *((other, shape[axis]) for other, shape in others)]
-        same = (name for name in sizes if all(own[name] == length for own, length in pairs))
-        axes.append(lengths[0] if len({length for _, length in pairs}) == 1 else next(same, _own_axis(leaf, axis)))
+    for axis, first_length in enumerate(first_shape):
+        if all(shape[axis] == first_length for _, shape in observations):
+            axes.append(first_length)
+            continue
+        matching = (name for name in sizes if all(seen[name] == shape[axis] for seen, shape in observations))
+        axes.append(next(matching, _new_axis_name(leaf, axis)))
     return axes
 
 
-def _own_axis(leaf: StateLeaf, axis: int) -> str:
+def _new_axis_name(leaf: StateLeaf, axis: int) -> str:
+    """Return an identifier for a dynamic axis that only this leaf has, as "cache_keys_2" for axis 2 of "cache.keys"."""
     return re.sub(r"\W|^\d", "_", f"{leaf.name}_{axis}", flags=re.ASCII)

@@ -1,16 +1,26 @@
-"""Decides which of the places that a call writes are state, by tracing the next call too.
+"""Decides which of the values that a traced call writes are state, by tracing the following calls too.
 
-Each written place gets a marked value of the kind that was written, and the model is traced again. A place is state if
-that second call computes its outputs from the marked value, or computes them in another way than the first call does.
+Each written attribute gets a *placeholder*: a value of the same kind as the one that was written, whose origin
+`dataflow.py` can follow. Then the model is traced again. An attribute is state if that later call computes its outputs
+from the placeholder, or computes them by other steps than the first call does.
 
-A *cache* is the exception: what it holds depends only on sizes and weights, and it only replaces a tensor that the
-first call has computed from those.
+A *cache* is the exception. It depends only on sizes and weights, and it only replaces a tensor that the first call has
+computed from those. For example:
+
+    self.peak = max(self.peak, x.max())     # State: the inputs reach it, and the next call reads it.
+    if self.grid is None:
+        self.grid = torch.arange(n)         # A cache: the next call reads it, but the inputs do not reach it.
+    self.last = x.mean()                    # Neither: nothing reads it.
+    return x / self.peak + self.grid
+
+`capture.py` runs this inside an export of its own, whose graph is thrown away.
 """
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,203 +30,297 @@ from transplant.capture.attempt import NeedsInterpreter, NeedsSeparatePaths, Out
 from transplant.capture.control.signals import escape_if_ours
 from transplant.capture.control.symbolic.numbers import NUMBERS, as_tensor
 from transplant.capture.module.flatten import FlatModule
-from transplant.capture.module.reachability import ArrayContainer, SequenceContainer
-from transplant.capture.state.dataflow import INPUT, LEFT_BY_AN_EARLIER_CALL, SIZE, Dataflow, Provenance, Role, Taint
+from transplant.capture.module.reachability import ArrayContainer, Contents, SequenceContainer
+from transplant.capture.state.dataflow import EARLIER_VALUE, INPUT, SIZE, Dataflow, Provenance, Role, Taint
 from transplant.capture.state.lifted import cannot_lift_state
 from transplant.capture.state.sentinels import GrowingContainer, SentinelRead
 from transplant.capture.state.writes import Write, WriteLog
 from transplant.errors import UnsupportedError
 
-Call = Callable[[Sequence[Tensor]], Outputs]
-_MAX_LATER_CALLS = 6  # Each may reach a write that only the one before has made possible.
+ModelCall = Callable[[Sequence[Tensor]], Outputs]  # runs one path of the model on these inputs, and logs its writes
+_MAX_LATER_CALLS = 6  # Each call may reach a write that only the call before has made possible.
 
 
 @dataclass
-class _Place:
-    """All that the traced calls write to one place."""
+class _WriteHistory:
+    """All that the traced calls have written to one attribute, item or container of the model.
+
+    Attributes:
+        writes: The writes, from all paths of all calls.
+        taints: What the written values depend on, and what decided whether they were written.
+    """
 
     writes: list[Write] = field(default_factory=list)
     taints: set[Taint] = field(default_factory=set)
 
     @property
-    def sample(self) -> Write:
-        """The write that holds most, since a call can read more from that one."""
-        return max(self.writes, key=lambda write: len(_values_in(write.after)))
+    def fullest_write(self) -> Write:
+        """The write that left the most tensors and numbers. A later call can read the most from that one."""
+        return max(self.writes, key=lambda write: len(_tensors_and_numbers(write.after)))
 
     @property
-    def is_a_container(self) -> bool:
-        return self.sample.key is None
+    def is_entire_container(self) -> bool:
+        """Whether the writes are to an array or a sequence as a unit, and not to one of its items."""
+        return self.fullest_write.key is None
 
     @property
     def is_keyed_by_a_size(self) -> bool:
-        return any(isinstance(part, torch.SymInt) for part in pytree.tree_leaves(self.sample.key))
+        """Whether this is a dict item whose key holds a dynamic size, as in `self.tables[x.shape[1]]`."""
+        return any(isinstance(part, torch.SymInt) for part in pytree.tree_leaves(self.fullest_write.key))
 
     @property
-    def samples(self) -> list[Write]:
-        """One write of each kind, beginning with `sample`."""
-        writes = [self.sample, *self.writes]
-        kinds = [_kind(write.after) for write in writes]
+    def distinct_writes(self) -> list[Write]:
+        """One write for each kind of value that was written (see `_kind_of`), starting with `fullest_write`."""
+        writes = [self.fullest_write, *self.writes]
+        kinds = [_kind_of(write.after) for write in writes]
         return [write for index, write in enumerate(writes) if kinds[index] not in kinds[:index]]
 
     @property
     def changes_its_kind(self) -> bool:
-        kinds = [_kind(thing) for write in self.writes for thing in (write.before, write.after)]
+        """Whether the values before and after the writes are of several kinds, such as None and a tensor."""
+        kinds = [_kind_of(value) for write in self.writes for value in (write.before, write.after)]
         return any(kind != kinds[0] for kind in kinds)
 
 
 class LaterCalls:
-    """Runs inside torch.export. `call` traces one call of the model, which notes its writes in the log."""
+    """Traces several calls of the model in a row, to find its state. It must run inside torch.export.
+
+    Attributes:
+        histories: The writes to each path so far.
+        growing: The paths of the sequences whose length changes in more than one call.
+    """
 
     def __init__(self, flat: FlatModule, tracer: Tracer, log: WriteLog, inputs: Sequence[Tensor]) -> None:
-        self.flat, self.tracer, self.log, self.inputs = flat, tracer, log, inputs
+        self.flat = flat
+        self.tracer = tracer
+        self.log = log
+        self.inputs = inputs
         self.dataflow = Dataflow(inputs)
-        self.places: dict[str, _Place] = collections.defaultdict(_Place)
-        self.growing: set[str] = set()  # the containers that every call makes longer
+        self.histories: dict[str, _WriteHistory] = collections.defaultdict(_WriteHistory)
+        self.growing: set[str] = set()
 
-    def state(self, call: Call) -> set[str]:
-        """The paths of the places that are state."""
-        first = self._traced(call)
-        for count in range(_MAX_LATER_CALLS):
-            known = len(self.places), len(self.growing)
+    def find_state(self, call: ModelCall) -> set[str]:
+        """Return the paths of the written values that are state.
+
+        After the first call, later calls are traced from placeholders until one of them shows state, or until every
+        kind of written value has been tried and no new write appears. If a later call cannot be traced, or the limit is
+        reached, nothing proves that the values go unread. They then count as state, unless they are plainly caches.
+
+        Args:
+            call: Runs one path of the model, and records its writes in the log.
+        """
+        first = self._trace_call(call)
+        for round_index in range(_MAX_LATER_CALLS):
+            counts_before = len(self.histories), len(self.growing)
             try:
                 with self.flat.prepared.rolled_back():
-                    self._leave_marked_values(count)
-                    later = self._traced(call, is_later=True)
+                    self._install_placeholders(round_index)
+                    later = self._trace_call(call, is_later=True)
             except SentinelRead as read:
                 return set(read.args)
             except (NeedsInterpreter, NeedsSeparatePaths):
                 raise
             except (UnsupportedError, RuntimeError, TypeError, ValueError, LookupError, AttributeError) as problem:
                 escape_if_ours(problem)
-                # Nothing shows that a later call leaves these unread.
-                return self._all_but_plain_caches()
-            if found := self._read_by(first, later):
-                return found
-            has_seen_all = all(
-                len(place.samples) <= count + 1 or place.is_a_container for place in self.places.values()
+                return self._assumed_state()
+            state = self._state_shown_by(first, later)
+            if state:
+                return state
+            has_tried_every_kind = all(
+                len(history.distinct_writes) <= round_index + 1 or history.is_entire_container
+                for history in self.histories.values()
             )
-            if has_seen_all and known == (len(self.places), len(self.growing)):
+            if has_tried_every_kind and counts_before == (len(self.histories), len(self.growing)):
                 return set()
-        return self._all_but_plain_caches()
+        return self._assumed_state()
 
-    def _traced(self, call: Call, is_later: bool = False) -> Provenance:
-        self.log.writes.clear()
-        self.log.watch.memories.clear()
-        outputs = self.dataflow.of(list(self.tracer.run(lambda: call(_copies(self.inputs))).values()))
-        seen = set(self.places)
+    def _trace_call(self, call: ModelCall, is_later: bool = False) -> Provenance:
+        """Trace all paths of one call, add its writes to `histories`, and return what its outputs depend on."""
+        self.log.clear()
+        provenance = _trace_outputs(self.tracer, self.dataflow, call, self.inputs)
+        written_before = set(self.histories)
         for write in self.log.writes:
-            place = self.places[write.path]
-            place.writes.append(write)
-            place.taints |= self.dataflow.of(_values_in(write.after)).taints
-            place.taints |= self.dataflow.of(write.conditions).taints_as(Role.CONTROL)
-            if is_later and write.path in seen and isinstance(write.holder, SequenceContainer) and write.key is None:
+            history = self.histories[write.path]
+            history.writes.append(write)
+            history.taints |= self.dataflow.provenance_of(_tensors_and_numbers(write.after)).taints
+            history.taints |= self.dataflow.provenance_of(write.conditions).taints_as(Role.CONTROL)
+            changes_a_length = isinstance(write.container, SequenceContainer) and write.key is None
+            if is_later and changes_a_length and write.path in written_before:
                 self.growing.add(write.path)
-        return outputs
+        return provenance
 
-    def _leave_marked_values(self, count: int) -> None:
-        """Each later call finds another of the kinds of value that a place can hold."""
-        marked: dict[int, object] = {}  # A tensor may be held in several places.
-        for path, place in self.places.items():
+    def _install_placeholders(self, round_index: int) -> None:
+        """Fill the model as an earlier call could have left it, but with a placeholder for each tensor and number.
 
-            def mark(thing: object, path: str = path) -> object:
-                if isinstance(thing, Tensor):
-                    return marked.setdefault(id(thing), LEFT_BY_AN_EARLIER_CALL(thing, path))
-                return LEFT_BY_AN_EARLIER_CALL(as_tensor(thing), path).item()
+        An attribute may be left with values of several kinds, and `round_index` chooses one of them in turn. A NumPy
+        array gets its written values, since it cannot hold placeholders. A growing sequence is replaced by a sentinel.
+        """
+        placeholders: dict[int, object] = {}  # A tensor that is held under several paths must stay one tensor.
 
-            write = place.sample if place.is_a_container else place.samples[count % len(place.samples)]
-            if isinstance(write.holder, ArrayContainer):
-                contents: Any = write.after
-            elif write.key is None:
-                contents = _map_values(mark, write.after)
+        def placeholder_for(path: str, value: object) -> object:
+            """Return a tensor or a symbolic number like `value`, which the dataflow analysis traces back to `path`."""
+            if isinstance(value, Tensor):
+                return placeholders.setdefault(id(value), EARLIER_VALUE(value, path))
+            return EARLIER_VALUE(as_tensor(value), path).item()
+
+        for path, history in self.histories.items():
+            if history.is_entire_container:
+                write = history.fullest_write
             else:
-                contents = write.holder.read() | {write.key: _map_values(mark, write.after)}
-            write.holder.write(contents)
-        for path in self.growing:
-            container = self.places[path].sample.holder.owner
-            for holder in self.flat.prepared.containers:
-                held = holder.read()
-                if keys := [key for key, thing in held.items() if thing is container]:
-                    holder.write(held | dict.fromkeys(keys, GrowingContainer(path, container)))
+                write = history.distinct_writes[round_index % len(history.distinct_writes)]
+            value = write.after
+            if not isinstance(write.container, ArrayContainer):
+                value = pytree.tree_map_only((Tensor, *NUMBERS), functools.partial(placeholder_for, path), value)
+            if write.key is None:
+                write.container.write(cast(Contents, value))
+            else:
+                write.container.write(write.container.read() | {write.key: value})
 
-    def _not_caches(self) -> set[str]:
-        """The places that the inputs' values reach, or that accumulate from call to call."""
-        found = {path for path, place in self.places.items() if self._accumulates(path, place)}
+        for path in self.growing:
+            sequence = self.histories[path].fullest_write.container.owner
+            for container in self.flat.prepared.containers:
+                contents = container.read()
+                keys = [key for key, value in contents.items() if value is sequence]
+                if keys:
+                    container.write(contents | dict.fromkeys(keys, GrowingContainer(path, sequence)))
+
+    def _non_cache_paths(self) -> set[str]:
+        """Return the written paths that cannot be caches.
+
+        Those are the values that accumulate from call to call, that depend on the inputs' values, or that depend on
+        another such path. The last rule is repeated until it adds nothing.
+        """
+        found = {path for path, history in self.histories.items() if self._accumulates(path, history)}
         while True:
             sources = {INPUT, *found}
-            reached = {path for path, place in self.places.items() if any(t.source in sources for t in place.taints)}
-            if reached <= found:
+            dependent = {
+                path
+                for path, history in self.histories.items()
+                if any(taint.source in sources for taint in history.taints)
+            }
+            if dependent <= found:
                 return found
-            found |= reached
+            found |= dependent
 
-    def _accumulates(self, path: str, place: _Place) -> bool:
-        """`weight *= mask` does not: every call does the same, and the second real call has changed nothing."""
-        if path in self.flat.drifting:
+    def _accumulates(self, path: str, history: _WriteHistory) -> bool:
+        """Return whether a value may keep changing from call to call, as a counter does.
+
+        That is certain if the second eager call changed it again. It is possible if the value is computed from itself
+        in a way that depends on a condition or a size, because the eager calls may have missed that case. It is not so
+        for `weight *= mask`: every call does the same, and the second eager call changed nothing.
+        """
+        if path in self.flat.unstable_paths:
             return True
-        is_conditional = any(taint.role is Role.CONTROL or taint.source == SIZE for taint in place.taints)
-        may_read_itself = Taint(path, Role.DATA) in place.taints or isinstance(place.sample.holder, ArrayContainer)
-        return is_conditional and may_read_itself
+        is_conditional = any(taint.role is Role.CONTROL or taint.source == SIZE for taint in history.taints)
+        is_array = isinstance(history.fullest_write.container, ArrayContainer)  # Its reads cannot be followed.
+        return is_conditional and (is_array or Taint(path, Role.DATA) in history.taints)
 
-    def _read_by(self, first: Provenance, later: Provenance) -> set[str]:
-        read = {path for path in self.places if path in later.sources}
-        if state := read & self._not_caches():
-            if keyed := [path for path in state if self.places[path].is_keyed_by_a_size]:
-                raise cannot_lift_state(self.places[keyed[0]].sample.holder.path, "it gains an entry for each size")
+    def _state_shown_by(self, first: Provenance, later: Provenance) -> set[str]:
+        """Compare the outputs of the first call with those of a later call, and return the paths that are state.
+
+        A path is state if the later outputs depend on it and it is no cache. Otherwise both calls must compute their
+        outputs by the same steps, apart from reading a cache. If they do not, some written value has steered the later
+        call. The likeliest cause is returned then: the values that were read, if a Python number is among them, else
+        those that change their kind, else all.
+
+        Raises:
+            CannotLiftState: The state is a dict with an entry for each size.
+        """
+        read = {path for path in self.histories if path in later.sources}
+        state = read & self._non_cache_paths()
+        for path in state:
+            if self.histories[path].is_keyed_by_a_size:
+                dict_path = self.histories[path].fullest_write.container.path
+                raise cannot_lift_state(dict_path, "it gains an entry for each size")
+        if state:
             return state
-        if read and all(self.places[path].is_keyed_by_a_size for path in read) and not self._without_tensors(read):
+
+        read_without_tensors = self._paths_without_tensors(read)
+        if read and not read_without_tensors and all(self.histories[path].is_keyed_by_a_size for path in read):
             return set()  # Only a call of the same size finds the entry, and that call would compute the same table.
-        reads_a_cache = bool(read - self._without_tensors(read))
+        reads_a_cache = bool(read - read_without_tensors)
         if first.fingerprint == later.fingerprint or (reads_a_cache and first.outline == later.outline):
             return set()
+
         # The later call takes other steps. A flag or a test such as `is None` has chosen them.
-        changing = {path for path, place in self.places.items() if place.changes_its_kind}
-        return read if self._without_tensors(read) else changing or set(self.places)
+        if read_without_tensors:
+            return read
+        changing = {path for path, history in self.histories.items() if history.changes_its_kind}
+        return changing or set(self.histories)
 
-    def _all_but_plain_caches(self) -> set[str]:
-        """For a later call that cannot be traced. A flag can be part of a cache only together with a tensor."""
-        has_only_flags = self._without_tensors(self.places) == self.places.keys()
-        return set(self.places) if has_only_flags or self._not_caches() else set()
+    def _assumed_state(self) -> set[str]:
+        """Return the paths to treat as state when the later calls gave no answer: all written paths, or none.
 
-    def _without_tensors(self, paths: Iterable[str]) -> set[str]:
-        return {path for path in paths if not any(map(torch.is_tensor, _values_in(self.places[path].sample.after)))}
+        It is none only if all of them can be caches, and at least one holds a tensor. A flag can be part of a cache,
+        but only together with a tensor.
+        """
+        has_only_flags = self._paths_without_tensors(self.histories) == self.histories.keys()
+        return set(self.histories) if has_only_flags or self._non_cache_paths() else set()
+
+    def _paths_without_tensors(self, paths: Iterable[str]) -> set[str]:
+        """Return those of the paths to which no tensor was written, but only numbers, flags, strings and the like."""
+        return {
+            path
+            for path in paths
+            if not any(map(torch.is_tensor, _tensors_and_numbers(self.histories[path].fullest_write.after)))
+        }
 
 
-def starts_like_zeros(flat: FlatModule, tracer: Tracer, inputs: Sequence[Tensor], call: Call) -> bool:
-    """Whether the first call computes the same from the carrier's zeros as from what the module really starts with."""
+def is_zero_start_equivalent(flat: FlatModule, tracer: Tracer, inputs: Sequence[Tensor], call: ModelCall) -> bool:
+    """Return whether a first call computes the same from a state of zeros as from the module's own start, such as None.
+
+    `infer.py` has tested that for the example only. This traces both calls and compares their fingerprints, which shows
+    it for all inputs. It fails for `peak = x.max() if peak is None else max(peak, x.max())`, which agrees with a start
+    from zero only for positive inputs. It must run inside torch.export.
+
+    Args:
+        flat: The model, whose lifted state has a `zero_start`.
+        tracer: Traces all paths of a call.
+        inputs: The traced inputs, followed by the traced state tensors.
+        call: Runs one path of the model.
+    """
     assert flat.lifted_state and flat.lifted_state.zero_start
-    own = list(inputs[: len(inputs) - len(flat.lifted_state.state)])
-    zeros = [
-        torch.zeros(
-            [length if size else 0 for length, size in zip(like.shape, start.shape, strict=True)], dtype=like.dtype
-        )
-        for like, start in zip(inputs[len(own) :], flat.lifted_state.zero_start, strict=True)
-    ]
-    dataflow = Dataflow(own)
-    carried = dataflow.of(list(tracer.run(lambda: call(_copies([*own, *zeros]))).values()))
-    with flat.lifted_state.left_alone():
-        real = dataflow.of(list(tracer.run(lambda: call(_copies([*own, *zeros]))).values()))
-    return carried.fingerprint == real.fingerprint
+    input_count = len(inputs) - len(flat.lifted_state.state_specs)
+    model_inputs = list(inputs[:input_count])
+    zeros = []
+    for traced, start in zip(inputs[input_count:], flat.lifted_state.zero_start, strict=True):
+        # The lengths stay symbolic, except along an axis on which the state starts empty.
+        shape = [length if start_length else 0 for length, start_length in zip(traced.shape, start.shape, strict=True)]
+        zeros.append(torch.zeros(shape, dtype=traced.dtype))
+    dataflow = Dataflow(model_inputs)
+    from_zeros = _trace_outputs(tracer, dataflow, call, [*model_inputs, *zeros])
+    with flat.lifted_state.using_initial_values():
+        from_initial_values = _trace_outputs(tracer, dataflow, call, [*model_inputs, *zeros])
+    return from_zeros.fingerprint == from_initial_values.fingerprint
 
 
-def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A call may write to its inputs, and the next call must get the same ones."""
-    return [tensor.clone() for tensor in tensors]
+def _trace_outputs(tracer: Tracer, dataflow: Dataflow, call: ModelCall, inputs: Sequence[Tensor]) -> Provenance:
+    """Trace all paths of one call, and return the provenance of its outputs together.
+
+    The call gets clones of the inputs, because it may write to them and the next call must get the same ones.
+    """
+    outputs = tracer.run(lambda: call([tensor.clone() for tensor in inputs]))
+    return dataflow.provenance_of(list(outputs.values()))
 
 
-def _values_in(thing: object) -> list[object]:
-    return [leaf for leaf in pytree.tree_leaves(thing) if isinstance(leaf, (Tensor, *NUMBERS))]
+def _tensors_and_numbers(tree: object) -> list[object]:
+    """Return the tensors and the plain or symbolic numbers among the leaves of nested containers."""
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, (Tensor, *NUMBERS))]
 
 
-def _map_values(change: Callable[[object], object], thing: object) -> object:
-    return pytree.tree_map_only((Tensor, *NUMBERS), change, thing)
+def _kind_of(tree: object) -> object:
+    """Return a summary of what Python code can learn about a value without reading a tensor or a number.
 
-
-def _kind(thing: object) -> object:
-    """What Python can tell about a value without reading a tensor or a number."""
-
-    def kind_of_leaf(leaf: object) -> object:
-        if isinstance(leaf, (Tensor, *NUMBERS)):
-            return isinstance(leaf, Tensor)
-        return leaf if isinstance(leaf, str) else type(leaf)
-
-    things, structure = pytree.tree_flatten(thing)
-    return structure, list(map(kind_of_leaf, things))
+    Two values are of the same kind if their summaries are equal. They then have the same nesting, the same strings, and
+    a tensor, a number or an object of the same type at each other leaf. So `[x, 1]` and `[y, 2.5]` are of one kind.
+    """
+    leaves, structure = pytree.tree_flatten(tree)
+    leaf_kinds: list[object] = []
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            leaf_kinds.append(Tensor)
+        elif isinstance(leaf, NUMBERS):
+            leaf_kinds.append(NUMBERS)
+        else:
+            leaf_kinds.append(leaf if isinstance(leaf, str) else type(leaf))
+    return structure, leaf_kinds

@@ -1,92 +1,108 @@
-"""Stand in for what an earlier call wrote, and notice when it is read."""
+"""Proxy objects that detect when a call reads a Python value which an earlier call has left in the model.
 
-import operator
+Taint tracking follows only tensors. For a number, a flag, a string, a NumPy array or a growing list, `detect.py` puts a
+sentinel in the value's place and calls the model again. If the model looks at it, the sentinel raises `SentinelRead`,
+which shows that the value is state.
+"""
+
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
 from transplant._support.trees import leaves
 
+# The special methods, without their underscores, by which code can learn something about a value.
+_READING_METHODS = ("getattr", "bool", "hash", "index", "int", "float", "len", "getitem", "iter")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_ADDING_METHODS = ("append", "appendleft", "extend", "insert", "add", "update")
+
 
 class SentinelRead(BaseException):
-    """No `except Exception` of the model's may swallow it."""
+    """The model has read a value that an earlier call wrote. The exception's arguments are the paths of such values.
+
+    It derives from `BaseException`, so that an `except Exception` in the model cannot swallow it.
+    """
 
 
 class Sentinel:
-    """A number, flag, text or array. Arithmetic only passes it on, so a tally that nothing looks at is harmless."""
+    """Replaces a number, a flag, a string or an array, and raises `SentinelRead` when the model uses its value.
 
-    def __init__(self, name: str, thing: object) -> None:
-        self._name, self._thing = name, thing
+    Arithmetic does not count as a use, and returns the sentinel again. So `self.calls += 1` is harmless as long as no
+    condition and no tensor depends on `self.calls`. Formatting does not count either, so the value may be logged.
+    """
+
+    def __init__(self, path: str, value: object) -> None:
+        self._path = path
+        self._value = value
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._thing)
+        """Pretend to be of the replaced value's class, so that the model's `isinstance` tests are not affected."""
+        return type(self._value)
 
-    def _trip(self, *_: object, **__: object) -> NoReturn:
-        raise SentinelRead(self._name)
+    def _report_read(self, *_: object, **__: object) -> NoReturn:
+        """Raise `SentinelRead`. This implements every special method that would reveal something about the value."""
+        raise SentinelRead(self._path)
 
-    def _passed_on(self, other: object) -> "Sentinel":
+    def _propagate(self, other: object) -> "Sentinel":
+        """Implement the arithmetic operators: their result depends on the old value too, so it is this sentinel."""
         return self
 
-    def __format__(self, form: str) -> str:
-        return format(self._thing, form)
+    def __format__(self, format_spec: str) -> str:
+        return format(self._value, format_spec)
 
     @classmethod
     def __torch_function__(cls, func: object, types: object, args: object = (), kwargs: object = None) -> NoReturn:
-        raise SentinelRead(next(leaves([args, kwargs], Sentinel))._name)
+        """Report a read when a sentinel is passed to any PyTorch function, as in `x * self.calls`."""
+        raise SentinelRead(next(leaves([args, kwargs], Sentinel))._path)
 
 
-for _use in (
-    "getattr",
-    "bool",
-    "hash",
-    "index",
-    "int",
-    "float",
-    "len",
-    "getitem",
-    "iter",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-):
-    setattr(Sentinel, f"__{_use}__", Sentinel._trip)
-for _sign in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-    for _side in ("", "r"):
-        setattr(Sentinel, f"__{_side}{_sign}__", Sentinel._passed_on)
+for _name in (*_READING_METHODS, *_COMPARISONS):
+    setattr(Sentinel, f"__{_name}__", Sentinel._report_read)
+for _name in _ARITHMETIC:
+    setattr(Sentinel, f"__{_name}__", Sentinel._propagate)
+    setattr(Sentinel, f"__r{_name}__", Sentinel._propagate)
 
 
 class GrowingContainer(Sentinel):
-    """Writes go to the real list, deque or dict. Reading is harmless as long as it finds only this call's items."""
+    """Replaces a list, deque, set or dict that gets longer with every call.
 
-    _thing: Any
+    Adding an item is allowed, and goes to the real container. So is indexing, if it finds only items that this call has
+    added. For example, a hook may append features that `forward` then reads as `features[-1]`. Any other use, such as
+    `len` or iteration, depends on earlier calls and raises `SentinelRead`.
+    """
 
-    def __init__(self, name: str, thing: Any) -> None:
-        super().__init__(name, thing)
-        self._earlier = {id(item): item for item in (thing.values() if isinstance(thing, dict) else thing)}
+    _value: Any
 
-    def __getattr__(self, method: str) -> Callable[..., object]:
-        if method not in ("append", "appendleft", "extend", "insert", "add", "update"):
-            self._trip()
-        return cast(Callable[..., object], operator.attrgetter(method)(self._thing))
+    def __init__(self, path: str, container: Any) -> None:
+        super().__init__(path, container)
+        items = container.values() if isinstance(container, dict) else container
+        self._earlier_items = {id(item): item for item in items}
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        """Return the real container's method if it only adds items, and otherwise report a read."""
+        if name not in _ADDING_METHODS:
+            self._report_read()
+        return cast(Callable[..., object], getattr(self._value, name))
 
     def __bool__(self) -> bool:
+        """A container that has grown is not empty."""
         return True
 
     def __setitem__(self, key: object, item: object) -> None:
-        self._thing[key] = item
+        self._value[key] = item
 
     def __iadd__(self, items: object) -> "GrowingContainer":
-        self._thing += items
+        self._value += items
         return self
 
     def __getitem__(self, key: object) -> object:
+        """Return an item or a slice that this call has added, and report a read for any other."""
         try:
-            found = self._thing[key]
-        except LookupError:  # a later call may find it
-            self._trip()
-        if any(id(item) in self._earlier for item in (found if isinstance(key, slice) else [found])):
-            self._trip()
+            found = self._value[key]
+        except LookupError:  # A later call may find the item, once the container has grown enough.
+            self._report_read()
+        items = found if isinstance(key, slice) else [found]
+        if any(id(item) in self._earlier_items for item in items):
+            self._report_read()
         return found

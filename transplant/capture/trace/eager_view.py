@@ -1,8 +1,11 @@
-"""Hides the trace from the model's code, so that it takes the paths that it takes when it really runs."""
+"""Hides the trace from the model's code, so that the model takes the same paths as in an eager run.
+
+Some models test `torch.compiler.is_compiling()` and then compute something else. The converted model must reproduce the
+eager results, so `export.py` runs the model inside `as_if_eager`.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 
@@ -10,34 +13,47 @@ from transplant._support import torch_private
 from transplant._support.patches import patched, patched_all, redirected
 from transplant.capture import locations
 from transplant.capture.control.python.builtins import is_instance
+from transplant.capture.module.prepared import GlobalName
 
-# Its export paths only skip shortcuts that depend on values, such as dropping a mask that hides nothing. Tracing both
-# sides of those would double every attention layer. The check still compares the result with the eager model.
-_WITH_TRUSTED_EXPORT_PATHS = "transformers"
+# This library may see the trace. Its export paths only skip shortcuts that depend on values, such as dropping a mask
+# that hides nothing. Tracing both arms of those would double every attention layer. The parity check still compares the
+# result with the eager model.
+_TRUSTED_PACKAGE = "transformers"
 
 
 @contextlib.contextmanager
-def as_if_eager(model_globals: Iterable[tuple[dict[str, Any], str]]) -> Iterator[None]:
-    """`is_compiling()` and `is_grad_enabled()` are false for the model, and a symbolic size is an instance of `int`."""
+def as_if_eager(model_globals: Iterable[GlobalName]) -> Iterator[None]:
+    """Give the user's code the answers that it would get in an eager run without gradients.
+
+    `is_compiling()`, `is_exporting()` and `is_grad_enabled()` return False for it, while PyTorch's own code still gets
+    the true answers. And `isinstance(size, int)` is true for a symbolic size.
+
+    Args:
+        model_globals: The global names that the model's code mentions. `isinstance` is replaced only in the Python
+            modules that use it, and that do not define a name of their own like that.
+    """
     namespaces = [namespace for namespace, name in model_globals if name == "isinstance" and name not in namespace]
     with (
-        redirected(torch.compiler.is_compiling, _hidden(torch_private.is_compiling)),
-        redirected(torch.compiler.is_exporting, _hidden(torch_private.is_exporting)),
-        patched(torch, "is_grad_enabled", _hidden(torch.is_grad_enabled)),
+        redirected(torch.compiler.is_compiling, _false_for_user_code(torch_private.is_compiling)),
+        redirected(torch.compiler.is_exporting, _false_for_user_code(torch_private.is_exporting)),
+        patched(torch, "is_grad_enabled", _false_for_user_code(torch.is_grad_enabled)),
         patched_all((namespace, "isinstance", is_instance) for namespace in namespaces),
     ):
         yield
 
 
-def _hidden(flag: Callable[[], bool]) -> Callable[[], bool]:
-    def answer() -> bool:
-        # A wrapper such as `torch._dynamo.is_compiling` answers for its own caller.
+def _false_for_user_code(flag: Callable[[], bool]) -> Callable[[], bool]:
+    """Wrap a function that returns a flag, so that it returns False whenever the user's code is the one that asks."""
+
+    @locations.relay
+    def read_flag() -> bool:
+        """Find the frame that really asks. A wrapper such as `torch._dynamo.is_compiling` asks for its own caller."""
         for frame in locations.running_frames():
             code = frame.f_code
-            is_wrapper = code.co_name.startswith("is_") or code is answer.__code__ or locations.is_relay(code)
+            is_wrapper = code.co_name.startswith("is_") or locations.is_relay(code)
             if not is_wrapper:
-                is_trusted = locations.package_of(frame) == _WITH_TRUSTED_EXPORT_PATHS
+                is_trusted = locations.package_of(frame) == _TRUSTED_PACKAGE
                 return flag() and (is_trusted or not locations.is_users(code.co_filename))
         return flag()
 
-    return answer
+    return read_flag

@@ -1,14 +1,22 @@
-"""Calls `torch.export` with a tracer inside, and turns its failures into refusals that name the model's line."""
+"""Calls `torch.export` with one of our tracers inside, and turns its failures into refusals that name the model's line.
+
+`capture.py` calls `export` to get a model's graph, and `evaluate_in_export` to run an analysis that needs a trace.
+
+Two of PyTorch's terms matter here. A *guard* is a condition on the dynamic sizes that export has assumed, because it is
+true for the example. Export *specializes* a dynamic size when it replaces it by the example's number, which makes the
+graph wrong for other sizes. Every axis is exported as `Dim.AUTO`, so export does both silently. This module records the
+guards for the parity check to test, and refuses a trace in which a size was specialized.
+"""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, NoReturn, TypeVar, cast
 
 import sympy
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 
 from transplant._support.patches import messages_dropped
 from transplant._support.torch_private import (
@@ -24,44 +32,56 @@ from transplant.capture.control.signals import Escape
 from transplant.capture.control.symbolic.axes import TracedAxes
 from transplant.capture.control.tracing import Interpreter, traced_outputs
 from transplant.capture.module.flatten import FlatModule
-from transplant.capture.module.precision import modules_in_place
+from transplant.capture.module.precision import redundant_module_moves_skipped
 from transplant.capture.numpy.hooks import traced_arrays
 from transplant.capture.overrides.functions import FunctionOverrides
 from transplant.capture.overrides.packed_sequences import packed_sequences
 from transplant.capture.overrides.slices import Slices
 from transplant.capture.state.writes import WriteLog
 from transplant.capture.trace.eager_view import as_if_eager
-from transplant.capture.trace.known_values import KnownValues
-from transplant.capture.trace.straight_line import StraightLine
+from transplant.capture.trace.known_values import ConstantPropagation
+from transplant.capture.trace.straight_line import SinglePathTracer
 from transplant.errors import TransplantError, UnsupportedError, first_line
 from transplant.reference import samples
 from transplant.spec.model import Input, axis_bounds, axis_sizes
 
+AnalysisResult = TypeVar("AnalysisResult")
+
 
 @dataclass(frozen=True)
 class Guard:
-    """A condition on sizes that holds where the model was traced."""
+    """A condition on sizes that is true at the sizes at which the model was traced.
 
-    condition: Any  # a sympy expression
+    Attributes:
+        condition: A sympy expression over export's symbols.
+        place: The source location of the model's line that led to it.
+        is_users: Whether the model's own code tested it. If not, an operator's shape rule did.
+    """
+
+    condition: sympy.Basic
     place: str
-    is_users: bool  # the model's code asks it, and not an operator's shape rule
+    is_users: bool
 
 
 @dataclass
 class Exported:
-    """A traced model.
+    """A traced model, with what the trace has assumed and found. The fields are filled in as the trace goes on.
 
     Attributes:
-        axes: The names of the dynamic axes, by their symbols.
-        sizes: The sizes at which it was traced.
-        needed_bounds: The axes whose declared bounds have decided a condition of the model's.
-        written: The paths of the places in the model that some path writes, apart from the state that is carried.
+        guards: The conditions on sizes that the trace has met.
+        sizes: The size of each dynamic axis at which the model was traced.
+        program: What torch.export has returned. It is None until then.
+        axes: The names of the dynamic axes, by export's symbols.
+        needed_bounds: The axes whose declared bounds have decided one of the model's conditions.
+        written: The paths in the model that some path of its code writes, apart from the state that is lifted.
+        has_guessed_slices: Whether export has assumed the length of a slice from the example.
+        notes: Sentences for the report.
     """
 
     guards: list[Guard]
     sizes: dict[str, int]
-    program: Any = None
-    axes: dict[Any, str] = field(default_factory=dict)
+    program: ExportedProgram = None
+    axes: dict[sympy.Expr, str] = field(default_factory=dict)
     needed_bounds: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
     has_guessed_slices: bool = False
@@ -69,8 +89,8 @@ class Exported:
 
 
 @dataclass
-class Trace:
-    """What code that runs inside export works with."""
+class TraceContext:
+    """Gives code that runs inside export the model, its traced inputs, the tracer, and the log of its writes."""
 
     flat: FlatModule
     inputs: Sequence[Tensor]
@@ -78,197 +98,285 @@ class Trace:
     log: WriteLog
 
     def call(self, tensors: Sequence[Tensor] | None = None) -> Outputs:
-        """Runs the model down one path. Give it to `tracer.run` to trace all of them."""
+        """Run one path of the model, on `inputs` by default. Pass this method to `tracer.run` to trace all paths."""
         return traced_outputs(self.flat, self.inputs if tensors is None else tensors, self.log)
 
 
-class _Answered(BaseException):
-    """Ends an export whose graph is not needed."""
+class _SpecializedAxis(NamedTuple):
+    """An axis of an input that should be dynamic, and that export has fixed at one size."""
+
+    input_name: str
+    axis: str
+    size: int
+
+
+class _AnalysisFinished(BaseException):
+    """Ends an export whose graph is not needed. Its argument is the result of the analysis."""
+
+
+def export(flat: FlatModule, example: Sequence[Tensor], inputs: dict[str, Input], attempt: Attempt) -> Exported:
+    """Trace one call of the model, and check that every dynamic axis has stayed dynamic.
+
+    Raises:
+        MergedAxes: A shape rule has made two axes equal. That may not happen at sizes where they differ.
+        NeedsInterpreter: The model's Python code depends on a dynamic size, and the attempt traces only one path.
+        UnsupportedError: The model works only at one size of an axis, or export cannot trace it.
+    """
+
+    def trace_one_call(trace: TraceContext) -> tuple[Tensor, ...]:
+        return trace.tracer.finished(trace.tracer.run(trace.call))
+
+    run = _ExportRun(flat, inputs, attempt, trace_one_call)
+    exported = run.export(example)
+    specialized = run.name_dynamic_axes()
+    fixed_axis_error = _fixed_axis_error(specialized[0], exported.guards) if specialized else None
+    # Other sizes do not help if the model's own code has fixed an axis. And each attempt that `MergedAxes` leads to has
+    # sizes of its own, so only an attempt without any may ask for them.
+    may_try_other_sizes = not attempt.sizes and not (specialized and run.user_guard_locations)
+    if may_try_other_sizes and any(_equates_two_axes(guard, exported) for guard in exported.guards):
+        raise MergedAxes(str(fixed_axis_error or "Two axes must be equal."))
+    if fixed_axis_error:
+        raise fixed_axis_error
+    if run.user_guard_locations:
+        reason = "needs a plain number, and gets one that depends on a dynamic size"
+        raise NeedsInterpreter(reason, run.user_guard_locations[0])
+    return exported
+
+
+def evaluate_in_export(
+    analysis: Callable[[TraceContext], AnalysisResult],
+    flat: FlatModule,
+    example: Sequence[Tensor],
+    inputs: dict[str, Input],
+    attempt: Attempt,
+) -> AnalysisResult:
+    """Run a function inside export, and return its result. The export is then abandoned, so no graph is finished."""
+
+    def run_analysis(trace: TraceContext) -> NoReturn:
+        raise _AnalysisFinished(analysis(trace))
+
+    try:
+        _ExportRun(flat, inputs, attempt, run_analysis).export(example)
+    except _AnalysisFinished as finished:
+        return cast(AnalysisResult, finished.args[0])
+    raise AssertionError("Export has finished without running the analysis.")
 
 
 @contextlib.contextmanager
 def export_adjusted() -> Iterator[None]:
-    """The context for every call into export, which would otherwise print whole graphs and sympy tracebacks."""
+    """Adjust export for our use. Every call of `torch.export.export` or `run_decompositions` needs this context.
+
+    It drops export's messages, which hold entire graphs and sympy tracebacks. It also skips tensor metadata that is
+    slow to compute and that nothing reads, and lets export's verifier accept the logarithm of a size.
+    """
     with messages_dropped(), without_tensor_meta(), logarithms_allowed():
         yield
 
 
-class _Entry(torch.nn.Module):
-    def __init__(self, flat: FlatModule, call: Callable[[Sequence[Tensor]], tuple[Tensor, ...]]) -> None:
+class _ExportRun:
+    """One call of `torch.export.export`, which runs `body` with the attempt's tracer installed.
+
+    Attributes:
+        exported: The results so far.
+        user_guard_locations: The lines at which the model's own code has made export add a guard, by turning a dynamic
+            number into a plain one. Our tracers answer the model's conditions themselves, so this should stay empty.
+    """
+
+    def __init__(
+        self,
+        flat: FlatModule,
+        inputs: dict[str, Input],
+        attempt: Attempt,
+        body: Callable[[TraceContext], tuple[Tensor, ...]],
+    ) -> None:
+        """Choose the sizes to trace at: the attempt's or the example's, with 2 in place of 1 where the bounds allow.
+
+        Export would specialize a size of 1 at once.
+        """
+        self.flat = flat
+        self.inputs = inputs
+        self.attempt = attempt
+        self.body = body
+        self.user_guard_locations: list[str] = []
+        self._real_frozen_tensors = _frozen_tensors(flat.model)
+        bounds = axis_bounds(inputs)
+        sizes = axis_sizes(inputs) | dict(attempt.sizes)
+        self._enlarged_axes = [axis for axis, size in sizes.items() if size == 1 and bounds[axis].allow(2)]
+        self.exported = Exported([], sizes | dict.fromkeys(self._enlarged_axes, 2))
+
+    def export(self, example: Sequence[Tensor]) -> Exported:
+        """Run torch.export on the example, repeated or cut to the chosen sizes, and return the results.
+
+        Raises:
+            UnsupportedError: Export or the model has failed. An exception from a bug of ours is passed on unchanged.
+        """
+        tensors = tuple(map(samples.tiled, example, samples.shapes_at(self.inputs, self.exported.sizes)))
+        dynamic_shapes = tuple(
+            dict.fromkeys(self._dynamic_axes_of(described), torch.export.Dim.AUTO) or None
+            for described in self.inputs.values()
+        )
+        root = _RootModule(self.flat.model, self._run_inside_export)
+        try:
+            # Export leaves copies in place of the module's lists and dicts, which its hooks would not see. The rollback
+            # puts the originals back.
+            with export_adjusted(), quick_batch_norms(), torch.enable_grad(), self.flat.prepared.rolled_back():
+                program = torch.export.export(root, tensors, dynamic_shapes=(dynamic_shapes,), strict=False)
+        except TransplantError:
+            raise
+        except Escape as signal:
+            raise signal.args[0] from signal.__cause__
+        except Exception as problem:
+            if locations.is_own_fault(problem):
+                raise
+            raise _export_failure(problem, self._enlarged_axes) from problem
+        self.exported.program = program
+        return self.exported
+
+    def name_dynamic_axes(self) -> list[_SpecializedAxis]:
+        """Fill in `exported.axes` from the program's inputs, and return the axes that export has specialized."""
+        placeholders = [node for node in self.exported.program.graph.nodes if node.op == "placeholder"]
+        input_nodes = placeholders[-len(self.inputs) :]  # The weights come first.
+        specialized = []
+        for (name, described), node in zip(self.inputs.items(), input_nodes, strict=True):
+            for index, axis in self._dynamic_axes_of(described).items():
+                length = node.meta["val"].shape[index]
+                if not isinstance(length, torch.SymInt) or length.node.expr.is_number:
+                    specialized.append(_SpecializedAxis(name, axis, int(length)))
+                if isinstance(length, torch.SymInt):
+                    # `_expr` is the axis's own symbol, even if export has since found it equal to another.
+                    self.exported.axes[length.node._expr] = axis
+        return specialized
+
+    def _dynamic_axes_of(self, described: Input) -> dict[int, str]:
+        """Return the names of an input's axes that are traced as dynamic, by index. One traced at size 1 is not."""
+        return {
+            index: axis
+            for index, axis in enumerate(described.shape)
+            if isinstance(axis, str) and self.exported.sizes[axis] > 1
+        }
+
+    def _run_inside_export(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Set up the tracer and its watchers, and run `body`. Export calls this with fake tensors as the inputs."""
+        exported = self.exported
+        shape_env = tensors[0].fake_mode.shape_env
+        axes = TracedAxes(self.inputs, tensors)
+        slices = Slices(self.attempt.has_exact_slices, lambda: len(exported.guards))
+        tracer: Tracer
+        if self.attempt.mode is CaptureMode.ONE_PATH:
+            tracer = SinglePathTracer(self.flat, axes, shape_env)
+        else:
+            fake_tensors = _frozen_tensors(self.flat.model)  # By now, export has put fake tensors into the model.
+            frozen = [(fake_tensors[key], real) for key, real in self._real_frozen_tensors.items()]
+            tracer = Interpreter(
+                self.flat, tensors, axes, self.attempt, frozen, self._add_guard_once, exported.notes, slices
+            )
+        log = WriteLog(tracer.open_conditions, tracer.possibly_written)
+        with (
+            guards_recorded(shape_env, self._add_exports_guard),
+            as_if_eager(self.flat.prepared.model_globals()),
+            log.in_place_mode,
+            slices,
+            tracer.tracing(),
+        ):
+            results = self.body(TraceContext(self.flat, tensors, tracer, log))
+        exported.needed_bounds = axes.needed
+        exported.written = {write.path for write in log.writes}
+        exported.has_guessed_slices = slices.has_guessed
+        return results
+
+    def _add_guard_once(self, condition: sympy.Basic, is_users: bool) -> None:
+        """Record a condition that the interpreter has met, unless it is recorded already."""
+        if all(guard.condition != condition for guard in self.exported.guards):
+            self.exported.guards.append(Guard(condition, locations.here(), is_users))
+
+    def _add_exports_guard(self, guard: Guard) -> None:
+        """Record a guard that export itself has added, and remember the line if the model's own code caused it."""
+        self.exported.guards.append(guard)
+        if guard.is_users:
+            self.user_guard_locations.append(guard.place)
+
+
+class _RootModule(torch.nn.Module):
+    """The module that torch.export is given. It holds the model, so that export finds the model's weights."""
+
+    def __init__(self, model: torch.nn.Module, run: Callable[[Sequence[Tensor]], tuple[Tensor, ...]]) -> None:
         super().__init__()
-        self.model, self.call = flat.model, call
+        self.model = model
+        self.run = run
 
     @packed_sequences()
     @traced_arrays()
-    @modules_in_place()
+    @redundant_module_moves_skipped()
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with FunctionOverrides(), KnownValues():
-            return self.call(tensors)
+        """Call `run` with the replacements of PyTorch's and NumPy's functions that every capture mode needs."""
+        with FunctionOverrides(), ConstantPropagation():
+            return self.run(tensors)
 
 
-class _GuardList(list[Any]):
-    """PyTorch notes a guard's place only as an abbreviated path, so the full one is noted as it is added."""
+class _ObservedGuardList(list[ShapeGuard]):
+    """Replaces the list of guards in export's shape environment, and reports each guard as it is added.
 
-    found: list[Guard]
-    pins: list[str]  # the places at which the model's own code has turned a dynamic number into a plain one
+    PyTorch stores only an abbreviated path with a guard. The full location, and who has caused the guard, can only be
+    read from the stack at that moment.
+    """
+
+    def __init__(self, guards: Iterable[ShapeGuard], on_guard: Callable[[Guard], None]) -> None:
+        super().__init__(guards)
+        self._on_guard = on_guard
 
     @locations.relay
     def append(self, guard: ShapeGuard) -> None:
+        """Add PyTorch's guard to the list, and report it with the model's line and with who has caused it."""
         super().append(guard)
-        self.found.append(Guard(guard.expr, locations.here(), locations.is_called_by_user()))
-        if self.found[-1].is_users:
-            self.pins.append(self.found[-1].place)
+        self._on_guard(Guard(guard.expr, locations.here(), locations.is_called_by_user()))
 
 
 @contextlib.contextmanager
-def _recorded(environment: ShapeEnv, guards: list[Guard], pins: list[str]) -> Iterator[None]:
-    environment.guards = watching = _GuardList(environment.guards)
-    watching.found, watching.pins = guards, pins
-    environment.trace_asserts = False  # it would take a condition that looks like an `assert` for true, unchecked
+def guards_recorded(shape_env: ShapeEnv, on_guard: Callable[[Guard], None]) -> Iterator[None]:
+    """Call `on_guard` for each guard that is added to the shape environment inside the block."""
+    observed = _ObservedGuardList(shape_env.guards, on_guard)
+    shape_env.guards = observed
+    # Export would otherwise take a condition that it cannot decide for true, if its bytecode looks like an `assert`.
+    shape_env.trace_asserts = False
     try:
         yield
     finally:
-        environment.guards = list(watching)
+        shape_env.guards = list(observed)
 
 
-def export(flat: FlatModule, example: Sequence[Tensor], inputs: dict[str, Input], attempt: Attempt) -> Exported:
-    """Traces one call of the model."""
-
-    def script(trace: Trace) -> tuple[Tensor, ...]:
-        return trace.tracer.finished(trace.tracer.run(trace.call))
-
-    pins: list[str] = []
-    exported, fixed = _exported(flat, example, inputs, attempt, script, pins)
-    equalities = [guard for guard in exported.guards if guard.condition.is_Equality and not guard.is_users]
-    # Each further attempt has sizes of its own, so only the first can ask for them.
-    if not attempt.sizes and not (fixed and pins) and any(_names_in(guard, exported) > 1 for guard in equalities):
-        raise MergedAxes(*(_fixed_axis(*fixed[0], exported.guards).args if fixed else ["Two axes must be equal."]))
-    if fixed:
-        raise _fixed_axis(*fixed[0], exported.guards)
-    if pins:
-        raise NeedsInterpreter("needs a plain number, and gets one that depends on a dynamic size", pins[0])
-    return exported
-
-
-def answer_of(
-    question: Callable[[Trace], Any],
-    flat: FlatModule,
-    example: Sequence[Tensor],
-    inputs: dict[str, Input],
-    attempt: Attempt,
-) -> Any:
-    """Runs a function inside export, for its result alone."""
-
-    def script(trace: Trace) -> tuple[Tensor, ...]:
-        raise _Answered(question(trace))
-
-    try:
-        _exported(flat, example, inputs, attempt, script, [])
-    except _Answered as answered:
-        return answered.args[0]
-
-
-def _names_in(guard: Guard, exported: Exported) -> int:
-    return len({exported.axes.get(symbol) for symbol in guard.condition.free_symbols})
-
-
-def _untrained(model: torch.nn.Module) -> dict[str, Tensor]:
+def _frozen_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
+    """Return the buffers and parameters that do not require gradients, by key. Training does not change those."""
     return {key: x for key, x in (*model.named_parameters(), *model.named_buffers()) if not x.requires_grad}
 
 
-def _exported(
-    flat: FlatModule,
-    example: Sequence[Tensor],
-    inputs: dict[str, Input],
-    attempt: Attempt,
-    script: Callable[[Trace], tuple[Tensor, ...]],
-    pins: list[str],
-) -> tuple[Exported, list[tuple[str, str, int]]]:
-    """Also returns the input, the axis and the size of each dynamic axis that the model has pinned."""
-    bounds, wanted = axis_bounds(inputs), axis_sizes(inputs) | dict(attempt.sizes)
-    # Export takes a size of 1 for a fixed one.
-    sizes = {axis: size + (size == 1 and bounds[axis].allow(2)) for axis, size in wanted.items()}
-    tensors = tuple(map(samples.tiled, example, samples.shapes_at(inputs, sizes)))
-    free = [[isinstance(axis, str) and sizes[axis] > 1 for axis in described.shape] for described in inputs.values()]
-    dynamic = tuple(
-        {index: torch.export.Dim.AUTO for index, is_free in enumerate(row) if is_free} or None for row in free
-    )
-    exported = Exported([], sizes)
-    entry = _Entry(flat, functools.partial(_run, script, flat, inputs, attempt, _untrained(flat.model), exported, pins))
-    try:
-        # Export leaves copies in place of the module's lists and dicts, which its hooks would not see.
-        with export_adjusted(), quick_batch_norms(), torch.enable_grad(), flat.prepared.rolled_back():
-            exported.program = torch.export.export(entry, tensors, dynamic_shapes=(dynamic,), strict=False)
-    except TransplantError:
-        raise
-    except Escape as signal:
-        raise signal.args[0] from signal.__cause__
-    except Exception as problem:
-        if locations.is_own_fault(problem):
-            raise
-        raise _refusal(problem, [axis for axis, size in wanted.items() if size != sizes[axis]]) from problem
-    placeholders = [node for node in exported.program.graph.nodes if node.op == "placeholder"][-len(tensors) :]
-    fixed = []
-    for (name, given), row, node in zip(inputs.items(), free, placeholders, strict=True):
-        for axis, is_free, length in zip(given.shape, row, node.meta["val"].shape, strict=True):
-            if is_free and (not isinstance(length, torch.SymInt) or length.node.expr.is_number):
-                fixed.append((name, str(axis), int(length)))
-            if is_free and isinstance(length, torch.SymInt):
-                exported.axes[length.node._expr] = str(axis)
-    return exported, fixed
+def _equates_two_axes(guard: Guard, exported: Exported) -> bool:
+    """Return whether a guard is an equation that a shape rule has made between two different dynamic axes."""
+    if guard.is_users or not guard.condition.is_Equality:
+        return False
+    return len({exported.axes.get(symbol) for symbol in guard.condition.free_symbols}) > 1
 
 
-def _run(
-    script: Callable[[Trace], tuple[Tensor, ...]],
-    flat: FlatModule,
-    inputs: dict[str, Input],
-    attempt: Attempt,
-    untrained: dict[str, Tensor],
-    exported: Exported,
-    pins: list[str],
-    tensors: Sequence[Tensor],
-) -> tuple[Tensor, ...]:
-    """Runs inside export, where the model holds fake tensors in place of the `untrained` ones."""
-    environment, axes = tensors[0].fake_mode.shape_env, TracedAxes(inputs, tensors)
+def _fixed_axis_error(specialized: _SpecializedAxis, guards: list[Guard]) -> UnsupportedError:
+    """Build the refusal for a specialized axis, with the line that most likely fixed it.
 
-    def note(condition: sympy.Basic, is_users: bool) -> None:
-        if all(guard.condition != condition for guard in exported.guards):
-            exported.guards.append(Guard(condition, locations.here(), is_users))
-
-    slices = Slices(attempt.has_exact_slices, lambda: len(exported.guards))
-    tracer: Tracer
-    if attempt.mode is CaptureMode.ONE_PATH:
-        tracer = StraightLine(flat, axes, environment)
-    else:
-        traced = _untrained(flat.model)
-        stored = [(traced[key], real) for key, real in untrained.items()]
-        tracer = Interpreter(flat, tensors, axes, attempt, stored, note, exported.notes, slices)
-    log = WriteLog(tracer.open_conditions, tracer.possibly_written)
-    with (
-        _recorded(environment, exported.guards, pins),
-        as_if_eager(flat.prepared.model_globals()),
-        log.watch,
-        slices,
-        tracer.tracing(),
-    ):
-        results = script(Trace(flat, tensors, tracer, log))
-    exported.needed_bounds, exported.written = axes.needed, {write.path for write in log.writes}
-    exported.has_guessed_slices = slices.has_guessed
-    return results
-
-
-def _fixed_axis(name: str, axis: str, size: int, guards: list[Guard]) -> UnsupportedError:
-    equalities = [guard for guard in guards if guard.condition.is_Equality and guard.place]
-    exact = [guard for guard in equalities if guard.condition.lhs.is_Symbol and guard.condition.rhs == size]
-    place = next((guard.place for guard in exact + equalities[::-1]), "")
+    That is the line of the first guard of the form `symbol == size`, or else that of the last equation.
+    """
+    name, axis, size = specialized
+    equations = [guard for guard in guards if guard.condition.is_Equality and guard.place]
+    exact = [guard for guard in equations if guard.condition.lhs.is_Symbol and guard.condition.rhs == size]
+    suspects = exact or equations[-1:]
+    at_location = f", at {suspects[0].place}" if suspects else ""
     return UnsupportedError(
-        f"The model fixes the axis '{axis}' of '{name}' at {size}{place and f', at {place}'}. "
+        f"The model fixes the axis '{axis}' of '{name}' at {size}{at_location}. "
         "Give that axis a number, or change the model so that it works at any size."
     )
 
 
-def _refusal(problem: Exception, enlarged: list[str]) -> UnsupportedError:
-    place = locations.of_error(problem)
-    at = place and f" at {place}"
-    hint = f" It was run with '{enlarged[0]}' at 2: if the model fixes that axis, give it a number." if enlarged else ""
-    return UnsupportedError(f"torch.export cannot capture the model{at}: {first_line(problem)}{hint}")
+def _export_failure(problem: Exception, enlarged_axes: list[str]) -> UnsupportedError:
+    """Build the refusal for an exception from export. It adds a hint if we traced an axis at 2 instead of 1."""
+    location = locations.of_error(problem)
+    at_location = f" at {location}" if location else ""
+    hint = ""
+    if enlarged_axes:
+        hint = f" It was run with '{enlarged_axes[0]}' at 2: if the model fixes that axis, give it a number."
+    return UnsupportedError(f"torch.export cannot capture the model{at_location}: {first_line(problem)}{hint}")

@@ -1,4 +1,9 @@
-"""A tensor that is the same on every call keeps its values in a trace, so they can give sizes and steer Python."""
+"""Constant propagation during a trace, for tensors that the caller has declared to be the same on every call.
+
+Some vision models take the grid of an image as a tensor, and use its values as sizes and loop counts. The Hugging Face
+entry point fixes that tensor, and marks it as `Known`. Whatever is computed from such tensors alone is then computed
+for real instead of being traced, so that the model's Python code gets plain numbers from it.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -10,31 +15,38 @@ from transplant._support.torch_private import outside_export, pytree
 from transplant._support.trees import leaves
 from transplant.registry.values import Arguments
 
-_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_TRACEABLE_TYPES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Known(torch.Tensor):
-    """Marks such a tensor, and what is computed from it alone."""
+    """A tensor whose values are the same on every call. Make one with `tensor.as_subclass(Known)`."""
 
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # outside a trace, the mark does not spread
+    # With Parameter's handler, results are plain tensors. So the subclass spreads only through the mode below.
+    __torch_function__ = torch.nn.Parameter.__torch_function__
 
 
-class KnownValues(TorchFunctionMode):
-    """Once it has met a `Known` tensor, the model's own ranges and lists of numbers are known too."""
+class ConstantPropagation(TorchFunctionMode):
+    """Computes each PyTorch call whose tensor arguments are all `Known` outside the trace, and marks its results too.
 
-    is_on = False
+    After the first `Known` tensor has appeared, `torch.arange` and `torch.tensor` on plain numbers give `Known` results
+    as well. A model without such tensors is therefore traced as usual.
+    """
+
+    has_seen_a_constant = False
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
     ) -> object:
+        """Fold a call on constants. A call that has other operands too is traced, without the `Known` subclass."""
         kwargs = kwargs or {}
-        marks = [type(x) is Known for x in leaves([args, kwargs], _TRACED)]
-        self.is_on |= any(marks)
-        if not any(marks) and not (self.is_on and not marks and func in (torch.arange, torch.tensor)):
+        are_known = [type(operand) is Known for operand in leaves([args, kwargs], _TRACEABLE_TYPES)]
+        if any(are_known):
+            self.has_seen_a_constant = True
+        elif not (self.has_seen_a_constant and not are_known and func in (torch.arange, torch.tensor)):
             return func(*args, **kwargs)
         with outside_export():
             args, kwargs = pytree.tree_map_only(Known, lambda x: x.as_subclass(torch.Tensor), (args, kwargs))
-            if all(marks):
+            if all(are_known):
                 results = func(*args, **kwargs)
                 return cast(object, pytree.tree_map_only(torch.Tensor, lambda y: y.as_subclass(Known), results))
         return func(*args, **kwargs)

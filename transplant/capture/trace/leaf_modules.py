@@ -1,13 +1,22 @@
-"""Keeps whole what export would take apart or pin to one size, by swapping it for an opaque operator."""
+"""Keeps *leaf modules* from being traced into, by replacing each of their calls with one opaque operator.
+
+Export would unroll an `nn.LSTM` for one sequence length, and take an `nn.MultiheadAttention` apart. A mapping can ask
+for its module to stay a single layer instead, with `whole=True`. During a capture, that module's `forward` emits a node
+of `LEAF_CALL_OPERATOR`. Its arguments are the call's tensors, and an id under which `CALLS` holds all else about it:
+
+    self.lstm(x, (h, c))     ->     LEAF_CALL_OPERATOR([x, h, c], 7)
+
+`lower/translate.py` turns that node into a layer of the spec, with the help of `layer_arguments`.
+"""
 
 import contextlib
 import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
@@ -16,212 +25,311 @@ from transplant import registry
 from transplant._support.torch_private import outside_export, pytree
 from transplant.capture.module.flatten import CallArguments
 from transplant.capture.overrides import packed_sequences
-from transplant.capture.trace.stock_modules import TRACEABLE_FORWARDS, shape_rule
+from transplant.capture.trace.custom_ops import SymbolicLength
+from transplant.capture.trace.stock_modules import TRACEABLE_FORWARDS, shape_rule_for
 from transplant.errors import UnsupportedError
 from transplant.reference import packing, torch_forms
 from transplant.registry import Form
 from transplant.registry.values import Arguments
 
-Entry = TypeVar("Entry")
+TableValue = TypeVar("TableValue")
+
+LEAF_CALL_OPERATOR = "transplant::whole"
+
+
+class _Template(NamedTuple):
+    """Nested arguments or results with their tensors taken out, since an operator can only pass a flat list of those.
+
+    Attributes:
+        leaves: The leaves of the nesting, with None in place of each tensor.
+        tensor_positions: The positions of the tensors among the leaves.
+        structure: How the leaves are nested.
+    """
+
+    leaves: list[object]
+    tensor_positions: list[int]
+    structure: pytree.TreeSpec
+
+    @staticmethod
+    def split(tree: object) -> tuple["_Template", list[torch.Tensor]]:
+        """Take the tensors out of nested containers, and return the template and those tensors."""
+        leaves, structure = pytree.tree_flatten(tree)
+        positions = [position for position, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
+        others = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        return _Template(others, positions, structure), [leaves[position] for position in positions]
+
+    def fill(self, tensors: Sequence[object]) -> object:
+        """Rebuild the nested containers, with these values in the places of the tensors."""
+        leaves = list(self.leaves)
+        for position, tensor in zip(self.tensor_positions, tensors, strict=True):
+            leaves[position] = tensor
+        return cast(object, pytree.tree_unflatten(leaves, self.structure))
 
 
 @dataclass
-class WholeCall:
-    """One call of a module that stays one layer."""
+class LeafCall:
+    """One traced call of a leaf module.
+
+    Attributes:
+        form: The registry's entry for the module's class.
+        path: The module's path in the model.
+        twin: A copy of the module that keeps its real weights. Export puts fake ones into the module itself.
+        argument_template: The call's positional and keyword arguments, without their tensors.
+        result_template: The call's result, without its tensors. `run` sets it.
+    """
 
     form: Form
     path: str
-    twin: nn.Module  # with real weights, which export swaps for fake ones in the module itself
-    leaves: list[Any]  # of the arguments; None in place of a tensor
-    places: list[int]  # of the tensors among the leaves
-    structure: Any
-    results: Any = None  # their structure
+    twin: nn.Module
+    argument_template: _Template
+    result_template: _Template = field(init=False, repr=False)
 
-    def arguments(self, tensors: list[object]) -> CallArguments:
-        given = dict(zip(self.places, tensors, strict=True))
-        return cast(
-            CallArguments,
-            pytree.tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(self.leaves)], self.structure),
-        )
+    def arguments(self, tensors: Sequence[object]) -> CallArguments:
+        """Return the call's positional and keyword arguments, with these values in the places of its tensors."""
+        return cast(CallArguments, self.argument_template.fill(tensors))
 
-    def run(self, tensors: list[object], forward: Callable[..., object] | None = None) -> list[torch.Tensor]:
+    def run(self, tensors: Sequence[object], forward: Callable[..., object] | None = None) -> list[torch.Tensor]:
+        """Repeat the call with these tensors, and return the tensors in its result as a flat list.
+
+        Args:
+            tensors: Real or fake tensors, in the order in which the operator takes them.
+            forward: The function to call in place of the module's own `forward`.
+        """
         args, kwargs = self.arguments(tensors)
-        leaves, structure = pytree.tree_flatten((forward or self.twin.forward)(*args, **kwargs))
-        self.results = [None if torch.is_tensor(leaf) else [leaf] for leaf in leaves], structure
-        return [leaf for leaf in leaves if torch.is_tensor(leaf)]
+        self.result_template, results = _Template.split((forward or self.twin.forward)(*args, **kwargs))
+        return results
 
 
-CALLS: dict[int, WholeCall] = {}
-_ids = itertools.count()
+CALLS: dict[int, LeafCall] = {}  # by id, for as long as `leaf_modules_replaced` is active
+_call_ids = itertools.count()
 _library = torch.library.Library("transplant", "DEF")
 _library.define("whole(Tensor[] tensors, int call) -> Tensor[]")
+_library.impl("whole", lambda tensors, call: CALLS[call].run(tensors), "CPU")
+# `lower/decomposition.py` puts this in place of a dropout in eval mode, which PyTorch's decompositions would remove.
 _library.define("dropout(Tensor input, float p, str kind) -> Tensor")
 _library.impl("dropout", lambda input, p, kind: input.clone(), "CompositeExplicitAutograd")
-_library.impl("whole", lambda tensors, call: CALLS[call].run(tensors), "CPU")
 
 
-@torch.library.register_fake("transplant::whole", lib=_library)
-def _whole_results(tensors: list[torch.Tensor], call: int) -> list[torch.Tensor]:
-    if rule := shape_rule(CALLS[call].twin):
-        return CALLS[call].run(tensors, functools.partial(rule, CALLS[call].twin))
+@torch.library.register_fake(LEAF_CALL_OPERATOR, lib=_library)
+def _fake_results(tensors: list[torch.Tensor], call: int) -> list[torch.Tensor]:
+    """Return fake tensors of the shapes that a leaf call gives. This is the opaque operator's shape rule.
+
+    Three ways are tried: a rule that is written for the module's class, shapes that are inferred from eager runs, and
+    running the module on the fake tensors. The last may specialize a dynamic size.
+    """
+    leaf_call = CALLS[call]
+    rule = shape_rule_for(leaf_call.twin)
+    if rule:
+        return leaf_call.run(tensors, functools.partial(rule, leaf_call.twin))
     try:
-        shapes = _probed(CALLS[call], tensors)
-    except Exception:
+        shapes = _infer_shapes_by_running(leaf_call, tensors)
+    except Exception:  # The module may reject the sizes or the values that we try.
         shapes = None
     if shapes is None:
-        return [result.clone() for result in CALLS[call].run(tensors)]
+        return [result.clone() for result in leaf_call.run(tensors)]
     return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in shapes]
 
 
-def _probed(call: WholeCall, tensors: list[torch.Tensor]) -> list[tuple[list[int | torch.SymInt], torch.dtype]] | None:
-    """The results' shapes where real runs at three sizes show each length to be fixed, or one of the inputs'."""
-    dynamic = {
+def _infer_shapes_by_running(
+    call: LeafCall, tensors: list[torch.Tensor]
+) -> list[tuple[list[SymbolicLength], torch.dtype]] | None:
+    """Infer the symbolic shape and the dtype of each result from eager runs on tensors of ones, at three sets of sizes.
+
+    A length that is the same in all runs is taken as fixed. One that equals a dynamic length of the inputs in every run
+    is taken as that length. Returns None if some length is neither, such as half of an input's.
+    """
+    dynamic_lengths = {
         length.node.expr: length for tensor in tensors for length in tensor.shape if isinstance(length, torch.SymInt)
     }
-    trials = [
-        {
-            expr: length.node.hint * scale + (index + 1) * (scale - 1)
-            for index, (expr, length) in enumerate(dynamic.items())
-        }
-        for scale in ((1, 2, 3) if dynamic else (1,))
-    ]
-    shapes = [
-        [
-            [sizes[length.node.expr] if isinstance(length, torch.SymInt) else length for length in x.shape]
-            for x in tensors
-        ]
-        for sizes in trials
-    ]
-    dtypes = [tensor.dtype for tensor in tensors]
+    scales = (1, 2, 3) if dynamic_lengths else (1,)
+    # Each dynamic length gets a number for each run. Its offset tells it from another that is equal in the example.
+    trial_lengths = {
+        expression: tuple(length.node.hint * scale + (index + 1) * (scale - 1) for scale in scales)
+        for index, (expression, length) in enumerate(dynamic_lengths.items())
+    }
+
+    def trial_shape(tensor: torch.Tensor, trial: int) -> list[int]:
+        return [trial_lengths[n.node.expr][trial] if isinstance(n, torch.SymInt) else n for n in tensor.shape]
+
+    trials = [[(trial_shape(tensor, trial), tensor.dtype) for tensor in tensors] for trial in range(len(scales))]
     with outside_export(), torch.no_grad():
-        runs = [
-            call.run([torch.ones(shape, dtype=dtype) for shape, dtype in zip(row, dtypes, strict=True)])
-            for row in shapes
-        ]
-    known = {tuple(sizes[expr] for sizes in trials): length for expr, length in dynamic.items()}
-    found = []
-    for results in zip(*runs, strict=True):
-        lengths = list(zip(*(result.shape for result in results), strict=True))
-        if not all(len(set(column)) == 1 or column in known for column in lengths):
-            return None
-        found.append(([known.get(column, column[0]) for column in lengths], results[0].dtype))
-    return found
+        runs = [call.run([torch.ones(shape, dtype=dtype) for shape, dtype in trial]) for trial in trials]
+
+    by_trial_lengths = {trial_lengths[expression]: length for expression, length in dynamic_lengths.items()}
+    inferred = []
+    for result_in_each_run in zip(*runs, strict=True):
+        shape = []
+        for lengths in zip(*(result.shape for result in result_in_each_run), strict=True):
+            if lengths not in by_trial_lengths and len(set(lengths)) > 1:
+                return None
+            shape.append(by_trial_lengths.get(lengths, lengths[0]))
+        inferred.append((shape, result_in_each_run[0].dtype))
+    return inferred
 
 
-def entry_for(module: nn.Module, by_class: dict[str, Entry]) -> Entry | None:
-    for kind in type(module).__mro__:
-        if entry := by_class.get(f"{kind.__module__}.{kind.__qualname__}"):
-            return entry
-        if "forward" in vars(kind):  # a subclass that computes something else
+def look_up_by_class(module: nn.Module, by_class_path: dict[str, TableValue]) -> TableValue | None:
+    """Return the table's value for the module's class, or for a base class whose `forward` the module inherits.
+
+    A subclass that overrides `forward` computes something else, so it does not get its base class's value.
+    """
+    for cls in type(module).__mro__:
+        value = by_class_path.get(f"{cls.__module__}.{cls.__qualname__}")
+        if value:
+            return value
+        if "forward" in vars(cls):
             return None
     return None
 
 
-def _is_altered(module: nn.Module, form: Form) -> bool:
-    """Whether one of PyTorch's modules holds other tensors than its class does, as after pruning or with adapters."""
+def leaf_forms() -> dict[str, Form]:
+    """Return the registry's entries for leaf modules, by the dotted path of their class."""
+    return {_class_path(form): form for form in registry.forms().values() if form.is_module and form.mapping.whole}
+
+
+def _class_path(form: Form) -> str:
+    """Return the dotted path of a leaf module's class. A mapping may give that path itself, as its `whole` option."""
+    if isinstance(form.mapping.whole, str):
+        return form.mapping.whole
+    cls = torch_forms.target_of(form)
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _has_nonstandard_tensors(module: nn.Module, form: Form) -> bool:
+    """Return whether one of PyTorch's modules holds other tensors than its class creates, as after pruning or LoRA.
+
+    Its mapping would then read the wrong weights, so it cannot be a leaf. The test builds a new module with the same
+    arguments, and compares the keys and shapes of the two `state_dict`s.
+    """
     if not form.mapping.weights or not _class_path(form).startswith("torch.nn."):
         return False
     shapes = {key: tuple(tensor.shape) for key, tensor in module.state_dict().items()}
     try:
-        given = _held_arguments(module, form, set())
-        plain = torch_forms.construct(form, torch_forms.told_arguments(form, shapes, given))
+        arguments = _arguments_from_attributes(module, form, set())
+        standard = torch_forms.construct(form, torch_forms.told_arguments(form, shapes, arguments))
     except Exception:
         return True
-    return shapes != {key: tuple(tensor.shape) for key, tensor in plain.state_dict().items()}
-
-
-def _class_path(form: Form) -> str:
-    if isinstance(form.mapping.whole, str):
-        return form.mapping.whole
-    kind = torch_forms.target_of(form)
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
-def whole_forms() -> dict[str, Form]:
-    return {_class_path(form): form for form in registry.forms().values() if form.is_module and form.mapping.whole}
+    return shapes != {key: tuple(tensor.shape) for key, tensor in standard.state_dict().items()}
 
 
 @contextlib.contextmanager
-def kept_whole(model: nn.Module) -> Iterator[None]:
-    forms, swapped, first_id = whole_forms(), [], next(_ids)
+def leaf_modules_replaced(model: nn.Module) -> Iterator[None]:
+    """Give each leaf module of the model a `forward` that emits the opaque operator, for the length of the block.
+
+    The modules in `TRACEABLE_FORWARDS` get their traceable `forward` here too. The block must also cover the
+    translation of the traced graph, because the entries of `CALLS` that were added in it are deleted at its end.
+    """
+    forms = leaf_forms()
+    first_id = next(_call_ids)
+    replaced = []
     for path, module in model.named_modules():
-        if "forward" in vars(module):  # the caller's own replacement
+        if "forward" in vars(module):  # The user has given this instance a `forward` of its own.
             continue
-        if (form := entry_for(module, forms)) and not _is_altered(module, form):
-            module.forward = _swapped_forward(form, path, _twin_of(module))
-            swapped.append(module)
-        elif (traceable := entry_for(module, TRACEABLE_FORWARDS)) and (forward := traceable(module)):
+        form = look_up_by_class(module, forms)
+        if form and not _has_nonstandard_tensors(module, form):
+            forward: Callable[..., object] | None = _opaque_forward(form, path, _copy_sharing_tensors(module))
+        else:
+            make_traceable_forward = look_up_by_class(module, TRACEABLE_FORWARDS)
+            forward = make_traceable_forward(module) if make_traceable_forward else None
+        if forward:
             module.forward = forward
-            swapped.append(module)
+            replaced.append(module)
     try:
         yield
     finally:
-        for module in swapped:
+        for module in replaced:
             del module.forward
-        for key in [key for key in CALLS if key > first_id]:
-            del CALLS[key]
+        for call_id in [call_id for call_id in CALLS if call_id > first_id]:
+            del CALLS[call_id]
 
 
-def _twin_of(module: nn.Module) -> nn.Module:
-    """It holds the same tensors in dicts of its own."""
-    twin = object.__new__(type(module))
-    vars(twin).update(
-        {name: copy.copy(held) if isinstance(held, dict | list) else held for name, held in vars(module).items()}
-    )
-    twin._modules.update({name: _twin_of(child) for name, child in module._modules.items() if child is not None})
-    return twin
+def _copy_sharing_tensors(module: nn.Module) -> nn.Module:
+    """Copy a module and its submodules, but not their tensors.
+
+    The copy has dicts and lists of its own, so it keeps the real tensors when export replaces those in the original.
+    """
+    duplicate = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(duplicate)[name] = copy.copy(value) if isinstance(value, dict | list) else value
+    for name, child in module._modules.items():
+        if child is not None:
+            duplicate._modules[name] = _copy_sharing_tensors(child)
+    return duplicate
 
 
-def _swapped_forward(form: Form, path: str, twin: nn.Module) -> Callable[..., object]:
-    def forward(*args: Any, **kwargs: Any) -> object:
-        if any(isinstance(given, nn.utils.rnn.PackedSequence) for given in (*args, *kwargs.values())):
-            if not isinstance(twin, nn.RNNBase):
-                raise packed_sequences.refusal(
-                    f"the mapping of '{path}' takes tensors. Pass it a padded batch and its lengths."
-                )
-            with_lengths = copy.copy(twin)
-            with_lengths.forward = functools.partial(packing.run_packed, twin.forward, twin.batch_first)
-            return packed_sequences.through_layer(
-                _swapped_forward(form, path, with_lengths), twin.batch_first, *args, **kwargs
+def _opaque_forward(form: Form, path: str, module_copy: nn.Module) -> Callable[..., object]:
+    """Return the replacement for a leaf module's `forward`, which records each call and emits the opaque operator."""
+
+    def forward(*args: object, **kwargs: object) -> object:
+        """Emit the call. A recurrent layer's packed sequence is first turned into a padded batch and its lengths."""
+        if not any(isinstance(argument, nn.utils.rnn.PackedSequence) for argument in (*args, *kwargs.values())):
+            return emit_call(args, kwargs)
+        if not isinstance(module_copy, nn.RNNBase):
+            raise packed_sequences.refusal(
+                f"the mapping of '{path}' takes tensors. Pass it a padded batch and its lengths."
             )
-        return one_step(args, kwargs)
+        taking_lengths = copy.copy(module_copy)
+        taking_lengths.forward = functools.partial(packing.run_packed, module_copy.forward, module_copy.batch_first)
+        layer = _opaque_forward(form, path, taking_lengths)
+        return packed_sequences.through_layer(layer, module_copy.batch_first, *args, **kwargs)
 
-    @torch.overrides.wrap_torch_function(lambda *given: pytree.tree_leaves(given))
-    def one_step(args: object, kwargs: object) -> object:
-        """One call for whatever watches PyTorch's functions."""
-        leaves, structure = pytree.tree_flatten((args, kwargs))
-        places = [index for index, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
-        fixed = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
-        CALLS[key := next(_ids)] = call = WholeCall(form, path, twin, fixed, places, structure)
-        results = iter(torch.ops.transplant.whole([leaves[place] for place in places], key))
-        others, structure = call.results
-        return pytree.tree_unflatten([other[0] if other else next(results) for other in others], structure)
+    @torch.overrides.wrap_torch_function(lambda *arguments: pytree.tree_leaves(arguments))
+    def emit_call(args: object, kwargs: object) -> object:
+        """Add the call to `CALLS`, run the operator on its tensors, and nest the results as the module would.
+
+        The decorator makes all this a single call for any `TorchFunctionMode`, so the interpreter can replay it.
+        """
+        template, tensors = _Template.split((args, kwargs))
+        call_id = next(_call_ids)
+        CALLS[call_id] = call = LeafCall(form, path, module_copy, template)
+        results = torch.ops.transplant.whole(tensors, call_id)
+        return call.result_template.fill(results)
 
     return forward
 
 
-def layer_arguments(call: WholeCall, tensors: list[object]) -> Arguments:
-    """The spec's arguments for a whole module: those of this call, and those that its attributes hold."""
-    form, mapping = call.form, call.form.mapping
+def layer_arguments(call: LeafCall, tensors: Sequence[object]) -> Arguments:
+    """Return the arguments of the spec's layer for a leaf call, from the call and from the module's attributes.
+
+    Args:
+        call: The traced call.
+        tensors: The graph's values for the call's tensors.
+
+    Raises:
+        UnsupportedError: The call passes an argument that the mapping does not have, at another value than its default.
+    """
+    form = call.form
     args, kwargs = call.arguments(tensors)
     signature = inspect.signature(call.twin.forward)
-    ours = {theirs: name for name, theirs in torch_forms.forward_parameters(form).items()}
+    mapping_names = {name_in_forward: name for name, name_in_forward in torch_forms.forward_parameters(form).items()}
     arguments = {}
-    for index, (name, given) in enumerate(signature.bind(*args, **kwargs).arguments.items()):
-        if name in ours or index == 0:
-            arguments[ours.get(name, mapping.tensor_parameters[0])] = list(given) if type(given) is tuple else given
-        elif given is not signature.parameters[name].default:
+    for index, (name, value) in enumerate(signature.bind(*args, **kwargs).arguments.items()):
+        if name in mapping_names or index == 0:  # The first argument is the mapping's first tensor, whatever its name.
+            mapping_name = mapping_names.get(name, form.mapping.tensor_parameters[0])
+            arguments[mapping_name] = list(value) if type(value) is tuple else value
+        elif value is not signature.parameters[name].default:
             raise UnsupportedError(f"the mapping of {form.name} does not reproduce its argument '{name}'")
-    return arguments | _held_arguments(call.twin, form, set(arguments))
+    return arguments | _arguments_from_attributes(call.twin, form, set(arguments))
 
 
-def _held_arguments(module: nn.Module, form: Form, passed: set[str]) -> Arguments:
-    mapping, arguments = form.mapping, {}
+def _arguments_from_attributes(module: nn.Module, form: Form, passed: set[str]) -> Arguments:
+    """Read a mapping's constructor arguments, such as `hidden_size`, from the module's attributes of the same names.
+
+    Those are the mapping's parameters except its weights, the parameters of `forward`, and the `passed` ones. The
+    arguments that the mapping can infer from the weights' shapes, and its switches, are read too if they exist.
+
+    Raises:
+        UnsupportedError: The module has no attribute with a plain value for a parameter that the mapping needs.
+    """
+    mapping = form.mapping
     weights = (name.rstrip("?") for name in mapping.weights)
-    own = {registry.ALL_WEIGHTS, *weights, *torch_forms.forward_parameters(form), *passed}
-    for name in [*(name for name in mapping.signature.parameters if name not in own), *mapping.told, *mapping.switches]:
-        if isinstance(held := getattr(module, name, ...), bool | int | float | str | tuple | list | None):
-            arguments[name] = held
-        elif name not in mapping.told and name not in mapping.switches:
+    supplied_otherwise = {registry.ALL_WEIGHTS, *weights, *torch_forms.forward_parameters(form), *passed}
+    parameters = [name for name in mapping.signature.parameters if name not in supplied_otherwise]
+    optional = [*mapping.told, *mapping.switches]
+    arguments = {}
+    for name in [*parameters, *optional]:
+        value = getattr(module, name, ...)  # None is a valid value, so it cannot mean a missing attribute.
+        if isinstance(value, bool | int | float | str | tuple | list | None):
+            arguments[name] = value
+        elif name not in optional:
             raise UnsupportedError(f"its mapping takes '{name}', but the module has no plain attribute of that name")
     return arguments

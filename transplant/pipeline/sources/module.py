@@ -1,4 +1,9 @@
-"""The road from a live module to a plan."""
+"""The entry point for a live `nn.Module`: captures it, checks the captured spec against it, and returns a plan.
+
+`attempts` describes the example's inputs, and offers one way to make a plan for each choice of dynamic axes. Each of
+those calls `plan_flat`, which is also where a config or a checkpoint arrives once its model class is loaded.
+`plan_flat` runs the module eagerly, and then lets `strategies.py` choose attempts at capture until one succeeds.
+"""
 
 import contextlib
 import copy
@@ -14,10 +19,11 @@ from transplant.capture.attempt import Attempt, NoMapping
 from transplant.capture.capture import capture
 from transplant.capture.module import flatten as flattening
 from transplant.capture.module import normalize
-from transplant.capture.module.prepared import ParameterGuard, PreparedModule
+from transplant.capture.module.parameter_guard import ParameterGuard
+from transplant.capture.module.prepared import PreparedModule
 from transplant.capture.state.discover import watched
 from transplant.capture.state.lifted import CannotLiftState, StateRequest
-from transplant.capture.trace.training import observe_training, signs_of_training
+from transplant.capture.trace.training import observe_training, training_hints_recorded
 from transplant.checkpoints import Weights
 from transplant.errors import InternalError, InvalidInputs, SpecError, UnsupportedError
 from transplant.ir import with_inner
@@ -35,168 +41,257 @@ from transplant.registry.values import Arguments
 from transplant.spec.inputs import described_inputs
 from transplant.spec.model import Cut, Input, axis_bounds
 
-Shapes = Sequence[Sequence[int | str] | None]
+# The user's `shapes`: for each input, a number or a dynamic axis's name for each axis, or None for the example's shape.
+InputShapes = Sequence[Sequence[int | str] | None]
 
-
-def plan_flat(
-    flat: flattening.FlatModule,
-    example: list[torch.Tensor],
-    inputs: dict[str, Input],
-    evidence: ValidationInputs,
-    as_given: Tensors | None = None,
-) -> Plan:
-    """Captures a model, and makes sure that the spec is the model at every size that it is free to take."""
-    flat.lifted_state = None
-    if flat.prepared.precision.weight_dtypes:
-        with ParameterGuard(flat.model):  # the run shows what it asks of `finfo`
-            run_as_given(flat, as_given or list(map(samples.preprocess, inputs.values(), example)))
-    with flat.prepared.applied():
-        planner = _Planner(flat, example, inputs, evidence, as_given)
-        try:
-            return first_plan(planner.plan, planner.seen.inputs, lambda: flat.has_caches)
-        except UnsupportedError as problem:
-            if not flat.lifted_state or isinstance(problem, InternalError | NoMapping | CannotLiftState):
-                raise
-            raise UnsupportedError(
-                f"forward writes '{flat.lifted_state.slots[0].path}', and a later call reads it. If it should stay "
-                f"as it is now, as an observer's range should, switch that off. With it as state: {problem}"
-            ) from problem
-
-
-class _Planner:
-    """Carries out attempts. The real runs are shared by all attempts that ask for the same state."""
-
-    def __init__(
-        self,
-        flat: flattening.FlatModule,
-        example: Tensors,
-        inputs: dict[str, Input],
-        evidence: ValidationInputs,
-        as_given: Tensors | None,
-    ) -> None:
-        self.flat, self.example, self.inputs, self.evidence, self.as_given = flat, example, inputs, evidence, as_given
-        self.request = StateRequest()
-        self._run_for_real()
-
-    def _run_for_real(self, found: StateRequest | None = None) -> None:
-        with signs_of_training() as signs:
-            self.seen = watched(self.flat, self.inputs, self.example, self.evidence.seed, found)
-        self.given = list(map(samples.preprocess, self.seen.inputs.values(), self.seen.example))
-        self.training = observe_training(self.flat, self.given, signs)
-
-    def plan(self, attempt: Attempt) -> Plan:
-        flat = self.flat
-        if attempt.state != self.request:
-            self.request = attempt.state
-            self._run_for_real(replace(self.seen.request | attempt.state, exact=attempt.state.exact))
-        notes, inputs = list[str](), _with_minima(self.seen.inputs, dict(attempt.minima))
-        names = flattening.output_names(self.seen.results, notes)
-        notes += flattening.left_out_tensors(flat)
-
-        def vet(oracle: Oracle, sides: Sides) -> None:
-            state = self.seen.example[len(self.example) :]
-            notes.extend(check_as_given(oracle, self.as_given and [*self.as_given, *state]))
-            check_branches(captured, oracle, sides.offer)
-            check_samples(oracle)
-            if not trains_alike(oracle):
-                raise UnlikeTraining("The captured graph is not the model in training mode.")
-
-        try:
-            with flat.prepared.rolled_back(), torch.no_grad():
-                if attempt.is_warm:
-                    flat.results([x.clone() for x in self.given])
-                captured = capture(flat, self.given, inputs, names, attempt, self.training)
-                notes += [*self.training.notes, *captured.notes]
-            # A draw on a path that the real runs have not taken must be fed too.
-            flat.draws |= any(node.form.mapping.random for node in with_inner(captured.graph.nodes) if not node.bodies)
-            weights = Weights(flat.prepared.weights())
-            plan = make_plan(captured.spec, captured.graph, weights, self.seen.example, flat, self.evidence, vet)
-        except InvalidInputs as problem:  # a side that fails only while it is traced
-            raise UnsupportedError(f"The model cannot be traced for the example: {problem}") from problem
-        except SpecError as problem:
-            raise fault("running the captured graph in PyTorch", str(problem)) from problem
-        plan.notes[:0], plan.is_captured = notes, True
-        return plan
-
-
-def _with_minima(inputs: dict[str, Input], minima: dict[str, int]) -> dict[str, Input]:
-    """A copy in which these axes have lower bounds that every file enforces."""
-    bounds, inputs = axis_bounds(inputs), copy.deepcopy(inputs)
-    for described in inputs.values():
-        for axis in minima.keys() & set(described.shape):
-            described.axes[axis] = replace(bounds[axis], min=minima[axis], enforce=True)
-    return inputs
+_MAX_LAYOUT_ERROR = 0.01  # A larger difference between a strided and a contiguous input is not caused by rounding.
 
 
 def attempts(
     module: torch.nn.Module | PreparedModule,
     args: Sequence[object],
     kwargs: Mapping[str, object],
-    shapes: Shapes | None,
+    shapes: InputShapes | None,
     axes: Mapping[str, object],
-    evidence: ValidationInputs,
+    validation_inputs: ValidationInputs,
     cut: Cut,
     method: str = "forward",
 ) -> Iterator[Callable[[], Plan]]:
-    """Ways to make a plan, to try in turn: without `shapes`, ever fewer first axes are dynamic."""
-    flat, tensors = flattening.from_examples(
-        module if isinstance(module, PreparedModule) else PreparedModule(module), args, kwargs, method
-    )
+    """Yield functions that each make a plan for the module, to be tried in order.
+
+    With `shapes` there is only one. Without, the first axis is dynamic in fewer and fewer of the inputs.
+
+    Args:
+        module: The user's model.
+        args: The positional arguments of an example call.
+        kwargs: Its keyword arguments.
+        shapes: The shape of each tensor in the example, with names for the dynamic axes.
+        axes: The bounds of the dynamic axes, by name.
+        validation_inputs: What the user has given to check the conversion with.
+        cut: The outputs that the user has chosen, and whether to build sub-models.
+        method: The method to convert.
+
+    Raises:
+        SpecError: `shapes` or `axes` does not fit the example.
+    """
+    prepared = module if isinstance(module, PreparedModule) else PreparedModule(module)
+    flat, tensors = flattening.from_examples(prepared, args, kwargs, method)
     flat.cut = cut
-    as_given = [normalize.dense(name, x).detach().cpu().clone() for name, x in tensors.items()]
-    if not all(x.is_contiguous() and not x.storage_offset() for x in tensors.values()):
-        _refuse_reads_of_memory(flat, [x.detach().cpu() for x in tensors.values()])
-    has_other_weights = any(
+    original_example = [normalize.require_dense(name, x).detach().cpu().clone() for name, x in tensors.items()]
+    if any(not x.is_contiguous() or x.storage_offset() for x in tensors.values()):
+        _refuse_dependence_on_strides(flat, [x.detach().cpu() for x in tensors.values()])
+    has_other_float_weights = any(
         weight.is_floating_point() and weight.dtype != torch.float32 for weight in flat.model.parameters()
     )
-    example = list(map(normalize.as_float32, as_given)) if has_other_weights else as_given
-    if shapes is not None and (
-        len(shapes) != len(example) or not all(isinstance(shape, list | tuple | None) for shape in shapes)
-    ):
-        raise SpecError(
-            f"'shapes' needs a tuple for each input ({', '.join(tensors)}), as in [('batch', 3, 224, 224)]."
-        )
-    if unknown := set(axes) - {axis for shape in shapes or [["batch"]] for axis in shape or ()}:
+    example = list(map(normalize.as_float32, original_example)) if has_other_float_weights else original_example
+    _check_shapes_and_axes(shapes, axes, list(tensors))
+    choices = default_shapes(example) if shapes is None else [shapes]
+    for chosen in choices:
+        descriptions = {
+            name: _describe_input(x, shape, axes) for name, x, shape in zip(tensors, example, chosen, strict=True)
+        }
+        inputs = described_inputs(descriptions, "shapes")
+        yield functools.partial(plan_flat, flat, example, inputs, validation_inputs, original_example)
+
+
+def _check_shapes_and_axes(shapes: InputShapes | None, axes: Mapping[str, object], input_names: list[str]) -> None:
+    """Raise `SpecError` unless `shapes` has one entry for each input, and names every axis that `axes` bounds."""
+    if shapes is not None:
+        are_all_shapes = len(shapes) == len(input_names) and all(isinstance(s, list | tuple | None) for s in shapes)
+        if not are_all_shapes:
+            raise SpecError(
+                f"'shapes' needs a tuple for each input ({', '.join(input_names)}), as in [('batch', 3, 224, 224)]."
+            )
+    named_axes = {axis for shape in shapes for axis in shape or ()} if shapes else {"batch"}
+    unknown = set(axes) - named_axes
+    if unknown:
         raise SpecError(f"'axes' bounds '{unknown.pop()}', which 'shapes' does not name.")
-    for chosen in [shapes] if shapes is not None else _default_shapes(example):
-        described = {name: _described(x, shape, axes) for name, x, shape in zip(tensors, example, chosen, strict=True)}
-        yield functools.partial(plan_flat, flat, example, described_inputs(described, "shapes"), evidence, as_given)
 
 
-def _refuse_reads_of_memory(flat: flattening.FlatModule, views: Tensors) -> None:
-    """`as_strided` sees how an input lies in memory, and what is around it. A converted model gets only its values."""
-    plain = [x.clone(memory_format=torch.contiguous_format) for x in views]
+def _refuse_dependence_on_strides(flat: flattening.FlatModule, views: Tensors) -> None:
+    """Refuse a model that gives other results for these views than for contiguous copies of them.
+
+    `as_strided` can see how an input lies in memory, and what lies around it. A converted model gets only its values.
+    If the model fails here, nothing is raised, since the first eager run reports that with the model's line.
+    """
+    contiguous = [x.clone(memory_format=torch.contiguous_format) for x in views]
     with contextlib.suppress(RuntimeError), torch.no_grad(), ParameterGuard(flat.model):
-        own = flat(*copy.deepcopy(views))
-        if not all(loss(to_numpy(a), to_numpy(b)) < 0.01 for a, b in zip(own, flat(*plain), strict=True)):
+        # Unlike `clone`, a deep copy keeps the strides and all of the storage.
+        pairs = zip(flat(*copy.deepcopy(views)), flat(*contiguous), strict=True)
+        if not all(loss(to_numpy(a), to_numpy(b)) < _MAX_LAYOUT_ERROR for a, b in pairs):
             raise UnsupportedError(
                 "The model's results depend on how the example lies in memory, as with `as_strided` on a slice. "
                 "Pass a contiguous clone of it."
             )
 
 
-def _described(example: torch.Tensor, shape: Sequence[int | str] | None, axes: Mapping[str, object]) -> Arguments:
+def default_shapes(example: list[torch.Tensor]) -> list[InputShapes]:
+    """Return the choices of dynamic axes to try when the user gives no `shapes`, the most general one first.
+
+    The first axis is named "batch" in every input whose first axis is as long as the first input's. Next it is dynamic
+    only in the first input, and at last nowhere. Choices that are equal are listed once.
+    """
+    batch = example[0].shape[:1]  # This is empty if the first input is a scalar.
+    has_batch = bool(batch) and batch[0] > 0
+    matching = tuple(index for index, x in enumerate(example) if has_batch and x.shape[:1] == batch)
+    choices: list[InputShapes] = []
+    for dynamic in dict.fromkeys([matching, matching[:1], ()]):
+        choices.append([["batch", *x.shape[1:]] if index in dynamic else None for index, x in enumerate(example)])
+    return choices
+
+
+def _describe_input(example: torch.Tensor, shape: Sequence[int | str] | None, axes: Mapping[str, object]) -> Arguments:
+    """Describe one input as the `inputs` section of a config would, so that the same parser can validate it."""
     return {
         "shape": list(example.shape if shape is None else shape),
         "example": list(example.shape),
         "dtype": dtype_name(example.dtype),
-        "range": _range(example),
+        "range": value_range_of(example),
         "axes": {axis: bounds for axis, bounds in axes.items() if axis in (shape or ())},
     }
 
 
-def _default_shapes(example: list[torch.Tensor]) -> list[Shapes]:
-    batch = example[0].shape[:1]
-    matching = [index for index, x in enumerate(example) if batch and batch[0] and x.shape[:1] == batch]
-    choices = dict.fromkeys([tuple(matching), tuple(matching[:1]), ()])
-    return [[["batch", *x.shape[1:]] if index in free else None for index, x in enumerate(example)] for free in choices]
+def value_range_of(example: torch.Tensor) -> list[float] | None:
+    """Return the range in which a later conversion from the spec alone must draw this input, or None for any values.
 
-
-def _range(example: torch.Tensor) -> list[float] | None:
-    """What a later conversion from the spec alone must know to draw valid inputs."""
+    Integers may be indices, so they keep the example's range. Floats get [0, 1] if the example has enough values to
+    suggest that they all lie there, as pixels and probabilities do.
+    """
     if not example.numel() or example.is_complex() or example.dtype == torch.bool:
         return None
     low, high = example.min().item(), example.max().item()
     if example.is_floating_point():
         return [0, 1] if example.numel() > 16 and 0 <= low < high <= 1 else None
-    return [low, high] if max(-low, high) < 2**62 else None
+    return [low, high] if max(-low, high) < 2**62 else None  # Drawing from a wider range would overflow.
+
+
+def plan_flat(
+    flat: flattening.FlatModule,
+    example: list[torch.Tensor],
+    inputs: dict[str, Input],
+    validation_inputs: ValidationInputs,
+    original_example: Tensors | None = None,
+) -> Plan:
+    """Capture a model with one choice of dynamic axes, and check the spec against it at other sizes too.
+
+    Args:
+        flat: The model.
+        example: A tensor for each input.
+        inputs: The description of each input.
+        validation_inputs: What the user has given to check the conversion with.
+        original_example: The example in the user's own dtypes, if `example` may have been cast to float32.
+
+    Raises:
+        UnsupportedError: No attempt at capture succeeded.
+    """
+    flat.lifted_state = None
+    if flat.prepared.precision.weight_dtypes:
+        # A run in the model's own dtypes records what it asks of `torch.finfo`, for the runs in float32 to repeat.
+        with ParameterGuard(flat.model):
+            run_as_given(flat, original_example or list(map(samples.preprocess, inputs.values(), example)))
+    with flat.prepared.applied():
+        planner = _ModulePlanner(flat, example, inputs, validation_inputs, original_example)
+        try:
+            return first_plan(planner.plan, planner.discovery.inputs, lambda: flat.has_caches)
+        except UnsupportedError as problem:
+            if not flat.lifted_state or isinstance(problem, InternalError | NoMapping | CannotLiftState):
+                raise
+            # The user may not know that the model has state, and may be able to switch it off.
+            raise UnsupportedError(
+                f"forward writes '{flat.lifted_state.slots[0].path}', and a later call reads it. If it should stay "
+                f"as it is now, as an observer's range should, switch that off. With it as state: {problem}"
+            ) from problem
+
+
+class _ModulePlanner:
+    """Carries out the attempts that `strategies.py` chooses. Those that ask for the same state share the eager runs.
+
+    Attributes:
+        request: What the latest attempt knew about the state.
+        discovery: The model's inputs, example and results once that state is lifted.
+        preprocessed_example: That example as the model takes it.
+        training: How the model behaves in training mode.
+    """
+
+    def __init__(
+        self,
+        flat: flattening.FlatModule,
+        example: Tensors,
+        inputs: dict[str, Input],
+        validation_inputs: ValidationInputs,
+        original_example: Tensors | None,
+    ) -> None:
+        """Keep the arguments of `plan_flat`, and make the first eager runs."""
+        self.flat = flat
+        self.example = example
+        self.inputs = inputs
+        self.validation_inputs = validation_inputs
+        self.original_example = original_example
+        self.request = StateRequest()
+        self._run_eagerly()
+
+    def _run_eagerly(self, known_state: StateRequest | None = None) -> None:
+        """Run the model to find and lift its state, starting from `known_state`, and to see how it trains."""
+        with training_hints_recorded() as hints:
+            self.discovery = watched(self.flat, self.inputs, self.example, self.validation_inputs.seed, known_state)
+        self.preprocessed_example = list(
+            map(samples.preprocess, self.discovery.inputs.values(), self.discovery.example)
+        )
+        self.training = observe_training(self.flat, self.preprocessed_example, hints)
+
+    def plan(self, attempt: Attempt) -> Plan:
+        """Capture the model with the settings of one attempt, and check the captured graph against it in PyTorch.
+
+        Raises:
+            UnsupportedError: The attempt is refused. The subclass tells `strategies.py` what to try next.
+        """
+        flat = self.flat
+        if attempt.state != self.request:
+            self.request = attempt.state
+            known_state = self.discovery.request | attempt.state
+            self._run_eagerly(replace(known_state, float64_names=attempt.state.float64_names))
+        inputs = _with_minima(self.discovery.inputs, dict(attempt.minima))
+        notes: list[str] = []
+        output_names = flattening.output_names(self.discovery.results, notes)
+        notes += flattening.notes_on_omitted_inputs(flat)
+
+        def check_capture(reference: Oracle, sides: Sides) -> None:
+            """Compare the graph with the model in its own dtypes, at sizes where a guard fails, and in training."""
+            state_example = self.discovery.example[len(self.example) :]
+            notes.extend(check_as_given(reference, self.original_example and [*self.original_example, *state_example]))
+            check_branches(captured, reference, sides.offer)
+            check_samples(reference)
+            if not trains_alike(reference):
+                raise UnlikeTraining("The captured graph is not the model in training mode.")
+
+        try:
+            with flat.prepared.rolled_back(), torch.no_grad():
+                if attempt.is_warm:
+                    flat.call_model([x.clone() for x in self.preprocessed_example])
+                captured = capture(flat, self.preprocessed_example, inputs, output_names, attempt, self.training)
+                notes += [*self.training.notes, *captured.notes]
+            # The trace may have found a random operator on a path that the eager runs have not taken.
+            operators = (node for node in with_inner(captured.graph.nodes) if not node.bodies)
+            flat.may_draw_random |= any(node.form.mapping.random for node in operators)
+            weights = Weights(flat.prepared.weights())
+            example = self.discovery.example
+            plan = make_plan(
+                captured.spec, captured.graph, weights, example, flat, self.validation_inputs, check_capture
+            )
+        except InvalidInputs as problem:  # An arm that failed only while it was traced has become a run-time check.
+            raise UnsupportedError(f"The model cannot be traced for the example: {problem}") from problem
+        except SpecError as problem:  # We wrote this spec, so a mistake in it is our bug.
+            raise fault("running the captured graph in PyTorch", str(problem)) from problem
+        plan.notes[:0] = notes
+        plan.is_captured = True
+        return plan
+
+
+def _with_minima(inputs: dict[str, Input], minima: dict[str, int]) -> dict[str, Input]:
+    """Return a deep copy of the inputs in which these axes have lower bounds that every saved file enforces."""
+    bounds = axis_bounds(inputs)
+    inputs = copy.deepcopy(inputs)
+    for described in inputs.values():
+        for axis in minima.keys() & set(described.shape):
+            described.axes[axis] = replace(bounds[axis], min=minima[axis], enforce=True)
+    return inputs

@@ -1,13 +1,29 @@
-"""The order in which ways of capturing a model are tried.
+"""Decides in which order the ways of capturing a model are tried.
 
-An `Attempt` is immutable, and says everything about one try. When it is refused, `_next_attempts` proposes others from
-the refusal's type. A fault of ours is no refusal, and ends the search at once.
+An `Attempt` is immutable, and holds all settings of one try. The first has the defaults, which are the cheapest. When
+an attempt is refused, `next_attempts` proposes others from the type of the refusal:
+
+    refusal               the next attempt
+    NoMapping             none
+    MoreState             lifts that state too
+    NeedsExactFloats      carries Python floats in float64
+    NeedsExactSlices      clamps the bounds of every slice
+    UnlikeTraining        leaves out the random operators of training mode
+    MergedAxes            traces at sizes at which the axes differ
+    NeedsSeparatePaths    keeps the arms of that branch apart, and then the fallbacks
+    OtherPath             traces at the sizes at which the graph was wrong, and then the fallbacks
+    UnlikeEdge            turns edge cases into run-time errors, and then the fallbacks
+    any other             the fallbacks: the interpreter, exact slices, filled caches, a minimum for an axis
+
+An `InternalError` is a bug in transplant and no refusal, so it ends the search at once. `--debug` prints the outcome of
+each attempt.
 """
 
 import bisect
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import sympy
 
@@ -34,17 +50,37 @@ from transplant.parity.training import UnlikeTraining
 from transplant.reference import samples
 from transplant.spec.model import Input, axis_sizes
 
-_MAX_ATTEMPTS = 48  # Each of the 32 kinds of state that a model may have can cost one.
+MAX_ATTEMPTS = 48  # Each of the 32 phases that a model's state may have can cost one.
 _MAX_OTHER_SIZES = 3
-_MULTIPLES = (2, 3, 4, 7, 8, 14, 16, 32, 64, 128)
+_MAX_SUGGESTED_SIZE = 2**20
+_COMMON_MULTIPLES = (2, 3, 4, 7, 8, 14, 16, 32, 64, 128)  # the values that are tried for a `multiple_of` bound
+# These refusals tell a fact about the model that holds for every attempt.
+_DISCOVERIES = (MoreState, NeedsExactFloats, NeedsExactSlices, UnlikeTraining, NoMapping)
+
+
+class _SuggestedBounds(NamedTuple):
+    """Bounds for one dynamic axis, under the keys that a config uses: "min", "max" and "multiple_of"."""
+
+    axis: str
+    limits: dict[str, int]
 
 
 def first_plan(plan: Callable[[Attempt], Plan], inputs: dict[str, Input], has_caches: Callable[[], bool]) -> Plan:
-    """Tries attempts, depth first, until one gives a plan. Raises the most telling refusal if none does."""
-    waiting, outcomes = [Attempt()], dict[Attempt, UnsupportedError]()
-    while waiting and len(outcomes) < _MAX_ATTEMPTS:
-        attempt = waiting.pop(0)
-        if attempt in outcomes:
+    """Try attempts, depth first and each only once, until one gives a plan.
+
+    Args:
+        plan: Carries out one attempt, or raises a refusal.
+        inputs: The descriptions of the model's inputs.
+        has_caches: Tells whether a call leaves something in the model. The answer may change when more state is found.
+
+    Raises:
+        UnsupportedError: No attempt succeeded. This is the refusal that helps the user most.
+    """
+    pending = [Attempt()]
+    refusals: dict[Attempt, UnsupportedError] = {}
+    while pending and len(refusals) < MAX_ATTEMPTS:
+        attempt = pending.pop(0)
+        if attempt in refusals:
             continue
         try:
             result = plan(attempt)
@@ -52,32 +88,29 @@ def first_plan(plan: Callable[[Attempt], Plan], inputs: dict[str, Input], has_ca
             raise
         except UnsupportedError as refusal:
             debug(f"Capturing {attempt}: {type(refusal).__name__}: {first_line(refusal)}")
-            outcomes[attempt] = refusal
-            if _is_a_discovery(refusal):
-                waiting.clear()  # The alternatives were proposed without knowing this.
-            waiting[:0] = _next_attempts(attempt, refusal, inputs, has_caches())
+            refusals[attempt] = refusal
+            if isinstance(refusal, _DISCOVERIES):
+                pending.clear()  # Those attempts were proposed without knowing this, so they would fail too.
+            pending[:0] = next_attempts(attempt, refusal, inputs, has_caches())
         else:
             debug(f"Capturing {attempt}: done")
             return result
-    raise _most_telling(outcomes, inputs)
+    raise _refusal_to_report(refusals, inputs)
 
 
-def _is_a_discovery(refusal: UnsupportedError) -> bool:
-    return isinstance(refusal, MoreState | NeedsExactFloats | NeedsExactSlices | UnlikeTraining | NoMapping)
-
-
-def _next_attempts(
+def next_attempts(
     attempt: Attempt, refusal: UnsupportedError, inputs: dict[str, Input], has_caches: bool
 ) -> Iterator[Attempt]:
-    """The attempts that may avoid this refusal, best first."""
+    """Yield the attempts that may avoid this refusal, the best one first. The module's docstring has the table."""
     match refusal:
         case NoMapping():
             return
         case MoreState(request=request):
+            # The new state may have axes of its own, so sizes that were chosen without it are dropped.
             yield replace(attempt, state=attempt.state | request, sizes=())
             return
         case NeedsExactFloats(state=names):
-            yield replace(attempt, has_exact_floats=True, state=replace(attempt.state, exact=names))
+            yield replace(attempt, has_exact_floats=True, state=replace(attempt.state, float64_names=names))
             return
         case NeedsExactSlices():
             yield replace(attempt, has_exact_slices=True)
@@ -85,86 +118,136 @@ def _next_attempts(
         case UnlikeTraining():
             yield replace(attempt, keeps_training_noise=False)
             return
-        case NeedsSeparatePaths(origin=origin):
-            yield replace(attempt, kept_apart=attempt.kept_apart | {origin})
         case MergedAxes():
-            unequal = (sizes for sizes in samples.other_sizes(inputs) if len({1, *sizes.values()}) > len(sizes))
-            for sizes in [*itertools.islice(unequal, _MAX_OTHER_SIZES), axis_sizes(inputs)]:
+            # If the axes must really be equal, the other sizes fail. The last attempt then accepts that they are.
+            distinct_sizes = filter(_are_distinct_and_above_one, samples.other_sizes(inputs))
+            for sizes in [*itertools.islice(distinct_sizes, _MAX_OTHER_SIZES), axis_sizes(inputs)]:
                 yield replace(attempt, sizes=tuple(sizes.items()))
             return
-        case OtherPath(sizes=sizes) if (
-            not attempt.sizes and not attempt.minima and sizes.keys() == axis_sizes(inputs).keys()
-        ):
-            # A shape rule had a special case for the example, such as a feature map of one pixel.
-            if samples.is_small(inputs, sizes) and 1 not in sizes.values():
+        case NeedsSeparatePaths(origin=origin):
+            yield replace(attempt, kept_apart=attempt.kept_apart | {origin})
+        case OtherPath(sizes=sizes) if not attempt.sizes and not attempt.minima:
+            # A shape rule may have had a special case for the example, such as a feature map of one pixel.
+            has_same_axes = sizes.keys() == axis_sizes(inputs).keys()
+            if has_same_axes and samples.is_small(inputs, sizes) and 1 not in sizes.values():
                 yield replace(attempt, sizes=tuple(sizes.items()))
         case UnlikeEdge() if attempt.mode is CaptureMode.EVERY_PATH:
             yield replace(attempt, mode=CaptureMode.USUAL_PATHS)
-    is_at_own_sizes = dict(attempt.sizes) in ({}, axis_sizes(inputs))
-    if attempt.mode is CaptureMode.ONE_PATH and (is_at_own_sizes or isinstance(refusal, NeedsInterpreter)):
+    yield from _fallback_attempts(attempt, refusal, inputs, has_caches)
+
+
+def _fallback_attempts(
+    attempt: Attempt, refusal: UnsupportedError, inputs: dict[str, Input], has_caches: bool
+) -> Iterator[Attempt]:
+    """Yield the general remedies that apply, in order: the interpreter, exact slices, filled caches, and a minimum.
+
+    An attempt at other sizes than the example's may have failed just because of those sizes. So it gets no remedy,
+    except the interpreter if the refusal asks for that.
+    """
+    is_at_example_sizes = _is_at_example_sizes(attempt, inputs)
+    if attempt.mode is CaptureMode.ONE_PATH and (is_at_example_sizes or isinstance(refusal, NeedsInterpreter)):
         yield replace(attempt, mode=CaptureMode.EVERY_PATH)
-    if not is_at_own_sizes:
+    if not is_at_example_sizes:
         return
     if isinstance(refusal, OtherPath) and refusal.may_be_a_slice:
         yield replace(attempt, has_exact_slices=True)
+    # Code that fills a cache may be untraceable, while the code that reads it is not.
     if attempt.mode is not CaptureMode.ONE_PATH and has_caches and not attempt.minima:
         yield replace(attempt, is_warm=True)
-    if not attempt.is_warm and (minima := _minima_avoiding(refusal, inputs)):
-        yield replace(attempt, mode=CaptureMode.ONE_PATH, minima=tuple(sorted((dict(attempt.minima) | minima).items())))
+    if attempt.is_warm:
+        return
+    new_minima = _minima_avoiding(refusal, inputs)
+    if new_minima:
+        # The new bound may decide the model's only condition, so a single path is worth trying again.
+        minima = dict(attempt.minima) | new_minima
+        yield replace(attempt, mode=CaptureMode.ONE_PATH, minima=tuple(sorted(minima.items())))
+
+
+def _are_distinct_and_above_one(sizes: dict[str, int]) -> bool:
+    """Return whether no two axes have the same size, and none has size 1."""
+    return len(set(sizes.values())) == len(sizes) and 1 not in sizes.values()
+
+
+def _is_at_example_sizes(attempt: Attempt, inputs: dict[str, Input]) -> bool:
+    """Return whether an attempt traces at the example's sizes, either by default or because it names those."""
+    return not attempt.sizes or dict(attempt.sizes) == axis_sizes(inputs)
 
 
 def _minima_avoiding(refusal: UnsupportedError, inputs: dict[str, Input]) -> dict[str, int]:
-    """Where the model is refused only for sizes below the example's, a minimum leaves those out."""
-    sizes = axis_sizes(inputs)
+    """Return lower bounds that exclude the sizes which caused a refusal, by axis.
+
+    The result is empty unless those sizes all lie below the example's. Other kinds of bound are never added without
+    asking, but only suggested in the final error.
+    """
+    example_sizes = axis_sizes(inputs)
     if isinstance(refusal, OtherPath):
-        moved = {axis: refusal.sizes[axis] for axis in sizes if refusal.sizes[axis] != sizes[axis]}
-        is_below = all(size < sizes[axis] for axis, size in moved.items())
-        return {axis: size + 1 for axis, size in moved.items()} if is_below else {}
-    axis, bounds = _bounds_deciding(refusal, inputs)
-    return {axis: bounds["min"]} if bounds.keys() == {"min"} else {}
+        changed = {axis: refusal.sizes[axis] for axis, size in example_sizes.items() if refusal.sizes[axis] != size}
+        if all(size < example_sizes[axis] for axis, size in changed.items()):
+            return {axis: size + 1 for axis, size in changed.items()}
+        return {}
+    bounds = _bounds_avoiding(refusal, inputs)
+    if bounds and bounds.limits.keys() == {"min"}:
+        return {bounds.axis: bounds.limits["min"]}
+    return {}
 
 
-def _bounds_deciding(refusal: UnsupportedError, inputs: dict[str, Input]) -> tuple[str, dict[str, int]]:
-    """An axis, and its widest bounds around the example within which the refused condition is always true."""
+def _bounds_avoiding(refusal: UnsupportedError, inputs: dict[str, Input]) -> _SuggestedBounds | None:
+    """Return the widest bounds around the example within which the condition behind a refusal is always true.
+
+    A minimum alone is preferred, then a multiple, and then a range. For an example of 8, `n >= 6` gives a minimum of 6,
+    `n % 4 == 0` gives a multiple of 4, and `n <= 20` gives a maximum of 20.
+
+    Returns None unless the refusal has a condition on exactly one axis, which more sizes than the example's meet.
+    """
     condition = refusal.condition if isinstance(refusal, SizeDependent) else None
     if condition is None or len(condition.free_symbols) != 1:
-        return "", {}
+        return None
     axis = str(*condition.free_symbols)
     if axis not in axis_sizes(inputs):
-        return "", {}
-    symbol, size = axis_symbol(axis), axis_sizes(inputs)[axis]
+        return None
+    symbol = axis_symbol(axis)
+    size = axis_sizes(inputs)[axis]
 
-    def holds(low: int, high: float = sympy.oo, *facts: sympy.Basic) -> bool:
-        return simplified(condition, facts, {symbol: (low, high)}) is sympy.true
+    def holds_between(low: int, high: float, *assumptions: sympy.Basic) -> bool:
+        """Return whether the condition is provably true for every size from `low` to `high`, given the assumptions."""
+        return simplified(condition, assumptions, {symbol: (low, high)}) is sympy.true
 
-    if holds(size):
-        return axis, {"min": _first(1, size, holds)}
-    for unit in _MULTIPLES:
-        if size % unit == 0 and holds(1, sympy.oo, sympy.Eq(sympy.Mod(symbol, unit), 0)):
-            return axis, {"multiple_of": unit}
-    low, high = (
-        _first(1, size, lambda low: holds(low, size)),
-        _first(size, 2**20, lambda high: not holds(size, high)) - 1,
-    )
-    bounds = {"min": low, "max": high} if low > 1 else {"max": high}
-    return (axis, bounds) if high > low else ("", {})
-
-
-def _first(low: int, high: int, is_reached: Callable[[int], bool]) -> int:
-    return low + bisect.bisect_left(range(low, high), True, key=is_reached)
+    if holds_between(size, sympy.oo):
+        return _SuggestedBounds(axis, {"min": _first_true(1, size, lambda low: holds_between(low, sympy.oo))})
+    for multiple in _COMMON_MULTIPLES:
+        if size % multiple == 0 and holds_between(1, sympy.oo, sympy.Eq(sympy.Mod(symbol, multiple), 0)):
+            return _SuggestedBounds(axis, {"multiple_of": multiple})
+    lowest = _first_true(1, size, lambda low: holds_between(low, size))
+    highest = _first_true(size, _MAX_SUGGESTED_SIZE, lambda high: not holds_between(size, high)) - 1
+    if highest <= lowest:
+        return None
+    return _SuggestedBounds(axis, {"min": lowest, "max": highest} if lowest > 1 else {"max": highest})
 
 
-def _most_telling(outcomes: dict[Attempt, UnsupportedError], inputs: dict[str, Input]) -> UnsupportedError:
-    """The last refusal of the model as the user gave it: at its own sizes, unwarmed and without a minimum of ours."""
-    plain = [
-        refusal
-        for attempt, refusal in outcomes.items()
-        if not attempt.minima and not attempt.is_warm and dict(attempt.sizes) in ({}, axis_sizes(inputs))
-    ]
-    last = list(outcomes.values())[-1]
-    refusal = last if isinstance(last, NoMapping) else plain[-1]
-    axis, bounds = _bounds_deciding(refusal, inputs)
+def _first_true(start: int, stop: int, predicate: Callable[[int], bool]) -> int:
+    """Return the first number in `range(start, stop)` for which the predicate is true, or `stop` if there is none.
+
+    This is a binary search, so the predicate must stay true once it has become true.
+    """
+    return start + bisect.bisect_left(range(start, stop), True, key=predicate)
+
+
+def _refusal_to_report(refusals: dict[Attempt, UnsupportedError], inputs: dict[str, Input]) -> UnsupportedError:
+    """Choose the refusal to show when all attempts have failed, and add a bound to its message if one would avoid it.
+
+    A missing mapping is shown if that ended the search. Otherwise it is the last refusal of the model as the user gave
+    it: at the example's sizes, with unfilled caches, and without a minimum of ours.
+    """
+    refusal = list(refusals.values())[-1]
+    if not isinstance(refusal, NoMapping):
+        as_given = [
+            attempt
+            for attempt in refusals
+            if not attempt.minima and not attempt.is_warm and _is_at_example_sizes(attempt, inputs)
+        ]
+        refusal = refusals[as_given[-1]]
+    bounds = _bounds_avoiding(refusal, inputs)
     if bounds:
-        limits = ", ".join(f"{name}: {number}" for name, number in bounds.items())
-        refusal.args = (f"{refusal} This bound would avoid that branch: axes: {{{axis}: {{{limits}}}}}.",)
+        limits = ", ".join(f"{name}: {number}" for name, number in bounds.limits.items())
+        refusal.args = (f"{refusal} This bound would avoid that branch: axes: {{{bounds.axis}: {{{limits}}}}}.",)
     return refusal
