@@ -1,36 +1,33 @@
-"""One layer for every simple operation."""
+"""The `Formula` layer, which computes every operation that has no Keras layer of its own.
 
-import ast
+The layer stores its expression as text. Its constructor parses that into a tree (`_support/formula_tree.py`), checks
+the tree's variables and kernels, and compiles it into nested Python functions, which `call` runs.
+"""
+
 import functools
 import inspect
-import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import keras
 
+from transplant._support.formula_tree import (
+    FORMULA_CONSTANTS,
+    OPERATIONS,
+    Const,
+    FormulaTree,
+    KernelCall,
+    Op,
+    Term,
+    Var,
+    parse,
+    text_of,
+    unsupported_term_error,
+)
 from transplant.layers.base import Shapes, Tensors, output_shapes
 from transplant.layers.kernels.table import KERNELS
 
-Compiled = Callable[[dict[str, object]], object]
-FORMULA_CONSTANTS = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
-FORMULA_OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.Invert: operator.invert,
-    ast.USub: operator.neg,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
+CompiledTerm = Callable[[dict[str, object]], object]  # It computes a term from the variables' values.
 
 
 @keras.saving.register_keras_serializable("transplant")
@@ -47,14 +44,21 @@ class Formula(keras.layers.Layer):
 
     def __init__(self, expression: str, arguments: Sequence[str] = ("x",), **kwargs: object) -> None:
         super().__init__(**kwargs)
-        self._text, self._names = expression, tuple(arguments)
-        self._compute = _compiled(expression, {*FORMULA_CONSTANTS, "training", *arguments})
+        self._text = expression
+        self._names = tuple(arguments)
+        self._tree = parse(expression)
+        self._compute = _compile_formula(self._tree, [*FORMULA_CONSTANTS, "training", *arguments])
         self.built = True
 
     @property
     def expression(self) -> str:
-        """Read-only, so that what is saved is what runs."""
+        """The formula's text. It is read-only, so that what is saved is what runs."""
         return self._text
+
+    @property
+    def tree(self) -> FormulaTree:
+        """The parsed formula, for code that needs to know what the layer computes."""
+        return self._tree
 
     @property
     def arguments(self) -> list[str]:
@@ -64,12 +68,11 @@ class Formula(keras.layers.Layer):
         tensors = inputs if isinstance(inputs, list | tuple) else [inputs]
         if len(tensors) != len(self._names):
             raise ValueError(f"Call this Formula on [{', '.join(self._names)}]. Received {len(tensors)} tensor(s).")
-        return self._compute(
-            {**FORMULA_CONSTANTS, "training": bool(training), **dict(zip(self._names, tensors, strict=True))}
-        )
+        named_inputs = dict(zip(self._names, tensors, strict=True))
+        return self._compute({**FORMULA_CONSTANTS, "training": bool(training), **named_inputs})
 
     def compute_output_spec(self, *args: object, **kwargs: object) -> Tensors:
-        """By tracing: from `compute_output_shape`, Keras would take every result for a float."""
+        """Traces `call`. Keras' default uses `compute_output_shape`, and takes every result for a float."""
         return keras.Operation.compute_output_spec(self, *args, **kwargs)
 
     def compute_output_shape(self, input_shape: Shapes) -> Shapes:
@@ -79,70 +82,68 @@ class Formula(keras.layers.Layer):
         return {**super().get_config(), "expression": self.expression, "arguments": self.arguments}
 
 
-def _compiled(expression: str, known: set[str]) -> Compiled:
-    try:
-        statements = ast.parse(expression).body
-    except SyntaxError as problem:
-        raise ValueError(f"A formula has Python's syntax ({problem.msg}). Received: {expression!r}") from problem
-    steps: list[tuple[str, Compiled]] = []
+def _compile_formula(tree: FormulaTree, predefined: Iterable[str]) -> CompiledTerm:
+    """Returns a function that runs the formula's assignments in order, and then computes its result.
 
-    def compute(names: dict[str, object]) -> object:
-        for name, step in steps:
-            names[name] = step(names)
-        return names[""]
+    Args:
+        tree: The formula.
+        predefined: The variables that have a value before the first assignment.
+    """
+    defined = set(predefined)
+    assignments = []
+    for name, value in tree.assignments:
+        assignments.append((name, _compile_term(value, defined)))
+        defined.add(name)
+    compute_result = _compile_term(tree.result, defined)
 
-    for statement in statements:
-        match statement:
-            case ast.Assign(targets=[ast.Name(id=name)], value=value):
-                steps.append((name, _term(value, known)))
-                known.add(name)
-            case ast.Expr(value=value):
-                steps.append(("", _term(value, known)))
-                return compute
-            case _:
-                break
-    raise ValueError(f"A formula is some assignments and then one expression. Received: {expression!r}")
+    def compute(variables: dict[str, object]) -> object:
+        for name, compute_value in assignments:
+            variables[name] = compute_value(variables)
+        return compute_result(variables)
+
+    return compute
 
 
-def _term(node: ast.expr | None, known: set[str]) -> Compiled:
-    def applied(function: Callable[..., object], /, *operands: ast.expr | None, **keywords: ast.expr) -> Compiled:
-        parts, named = (
-            [_term(part, known) for part in operands],
-            {key: _term(part, known) for key, part in keywords.items()},
-        )
-        return lambda names: function(
-            *[part(names) for part in parts], **{key: part(names) for key, part in named.items()}
-        )
+def _compile_term(term: Term, defined: set[str]) -> CompiledTerm:
+    """Returns a function that computes the term from the variables' values.
 
-    match node:
-        case None | ast.Constant():
-            return lambda names: node and node.value
-        case ast.Name(id=name) if name in known:
+    Raises:
+        ValueError: If the term reads a variable that is not in `defined`, calls an unknown kernel, or passes
+            arguments that the kernel does not take. So a bad formula fails when it is loaded, not when it first runs.
+    """
+    match term:
+        case Const(value):
+            return lambda variables: value
+        case Var(name) if name in defined:
             return operator.itemgetter(name)
-        case ast.Name(id=name):
+        case Var(name):
             raise ValueError(f"A formula reads {name!r}, which is none of its `arguments` and is not assigned before.")
-        case ast.List(elts=items) | ast.Tuple(elts=items):
-            return applied(lambda *parts: list(parts) if isinstance(node, ast.List) else parts, *items)
-        case ast.Slice(lower=start, upper=stop, step=step):
-            return applied(slice, start, stop, step)
-        case ast.Subscript(value=value, slice=where):
-            return applied(operator.getitem, value, where)
-        case ast.UnaryOp(op=sign, operand=operand) if type(sign) in FORMULA_OPERATORS:
-            return applied(FORMULA_OPERATORS[type(sign)], operand)
-        case ast.BinOp(left=left, op=sign, right=right) if type(sign) in FORMULA_OPERATORS:
-            return applied(FORMULA_OPERATORS[type(sign)], left, right)
-        case ast.Compare(left=left, ops=[test], comparators=[right]) if type(test) in FORMULA_OPERATORS:
-            return applied(FORMULA_OPERATORS[type(test)], left, right)
-        case ast.Call(func=ast.Name(id=name), args=args, keywords=words) if name in KERNELS:
-            keywords = {str(word.arg): word.value for word in words}
+        case Op(symbol, operands):
+            return _compile_call(OPERATIONS[symbol], operands, (), defined)
+        case KernelCall(kernel, arguments, keywords) if kernel in KERNELS:
             try:
-                _signature(name).bind(*args, **keywords)
+                _kernel_signature(kernel).bind(*arguments, **dict(keywords))
             except TypeError as problem:
-                raise ValueError(f"A formula cannot hold {ast.unparse(node)!r}: {problem}.") from problem
-            return applied(KERNELS[name], *args, **keywords)
-    raise ValueError(f"A formula cannot hold {ast.unparse(node)!r}. If a newer transplant wrote it, upgrade.")
+                raise ValueError(f"A formula cannot hold {text_of(term)!r}: {problem}.") from problem
+            return _compile_call(KERNELS[kernel], arguments, keywords, defined)
+    raise unsupported_term_error(text_of(term))
+
+
+def _compile_call(
+    function: Callable[..., object], arguments: Sequence[Term], keywords: Sequence[tuple[str, Term]], defined: set[str]
+) -> CompiledTerm:
+    """Returns a function that computes the arguments and keywords, and calls `function` on their values."""
+    by_position = [_compile_term(argument, defined) for argument in arguments]
+    by_name = {name: _compile_term(value, defined) for name, value in keywords}
+
+    def compute(variables: dict[str, object]) -> object:
+        args = [compute_argument(variables) for compute_argument in by_position]
+        kwargs = {name: compute_argument(variables) for name, compute_argument in by_name.items()}
+        return function(*args, **kwargs)
+
+    return compute
 
 
 @functools.cache
-def _signature(kernel: str) -> inspect.Signature:
+def _kernel_signature(kernel: str) -> inspect.Signature:
     return inspect.signature(KERNELS[kernel])
