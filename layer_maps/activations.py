@@ -1,4 +1,4 @@
-"""Activations."""
+"""Mappings of activation functions and softmax. Most become a stock Keras layer, and the others a formula."""
 
 from dataclasses import replace
 from typing import Literal
@@ -19,8 +19,8 @@ from transplant.mappings import (
     mapping,
 )
 
-# Module, function, and Keras' activation of the same formula.
-STOCK = {
+# The names of a module and its function, and the name of the Keras activation that computes the same.
+STOCK_ACTIVATIONS = {
     ("Sigmoid", "sigmoid"): "sigmoid",
     ("Tanh", "tanh"): "tanh",
     ("SiLU", "silu"): "silu",
@@ -29,24 +29,28 @@ STOCK = {
     ("Hardswish", "hardswish"): "hard_silu",
     ("Mish", "mish"): "mish",
 }
-# Module, function, and formula.
-FORMULAS = {
+# The names of a module and its function, and their formula.
+FORMULA_ACTIVATIONS = {
     ("LogSigmoid", "logsigmoid"): "-softplus(-x)",
     ("Softsign", "softsign"): "x / (1 + abs(x))",
     ("Tanhshrink", "tanhshrink"): "x - tanh(x)",
 }
 
 
-def _plain(module: str, function: str, activation: str, is_stock: bool) -> None:
-    @mapping(modules=module, functions=function, aten=function.replace("logsig", "log_sig"), layout=any_order)
-    def plain(ctx: Context, input: Value) -> Value:
+def _register_activation(module: str, function: str, activation: str, is_stock: bool) -> None:
+    """Registers an activation without arguments. `activation` is Keras' name for it if `is_stock`, else a formula."""
+    operator = "log_sigmoid" if function == "logsigmoid" else function
+
+    @mapping(modules=module, functions=function, aten=operator, layout=any_order)
+    def build(ctx: Context, input: Value) -> Value:
         x = ctx.promote(input, to_float=True)[0]
         return ctx.layer(ctx.layers.Activation, x, activation=activation) if is_stock else ctx.formula(activation, x=x)
 
 
-for _table in (STOCK, FORMULAS):
-    for (_module, _function), _activation in _table.items():
-        _plain(_module, _function, _activation, _table is STOCK)
+for (_module, _function), _activation in STOCK_ACTIVATIONS.items():
+    _register_activation(_module, _function, _activation, is_stock=True)
+for (_module, _function), _activation in FORMULA_ACTIVATIONS.items():
+    _register_activation(_module, _function, _activation, is_stock=False)
 
 
 @mapping(modules="ReLU", functions="relu", layout=any_order)
@@ -79,7 +83,7 @@ def leaky_relu(ctx: Context, input: Value, negative_slope: float = 0.01) -> Valu
 
 @mapping(modules="RReLU", functions="rrelu", layout=any_order)
 def rrelu(ctx: Context, input: Value, lower: float = 1 / 8, upper: float = 1 / 3) -> Value:
-    """With the mean slope, as in PyTorch's eval mode; also while training."""
+    """It uses the mean slope, as PyTorch does in eval mode. It does so in training too."""
     ctx.differs_in_training("RReLU keeps its mean slope")
     return leaky_relu(ctx, input, (lower + upper) / 2)
 
@@ -93,12 +97,16 @@ def rrelu(ctx: Context, input: Value, lower: float = 1 / 8, upper: float = 1 / 3
     sample=lambda t: {"weight": t.noise(t.x.shape[1])},
 )
 def prelu(ctx: Context, input: Value, weight: Value) -> Value:
-    channels = ctx.axis(1) if input.rank > 1 and weight.shape not in ((), (1,)) else None
-    if input.rank > 1 and channels != 0 and ctx.owns(weight) and (not channels or is_static(input.shape[channels])):
-        shared = [axis for axis in range(1, input.rank) if axis != channels]
-        return ctx.layer(ctx.layers.PReLU, input, shared_axes=shared or None, weights={"alpha": weight})
-    for _ in range(0 if channels is None else input.rank - 1 - channels):
-        weight = weight.unsqueeze(-1)
+    has_slope_per_channel = input.rank > 1 and weight.shape not in ((), (1,))
+    channel_axis = ctx.axis(1) if has_slope_per_channel else None
+    # Keras' layer takes axis 0 for the batch, and needs to know the number of slopes.
+    fits_stock_layer = channel_axis is None or (channel_axis != 0 and is_static(input.shape[channel_axis]))
+    if input.rank > 1 and fits_stock_layer and ctx.owns(weight):
+        shared_axes = [axis for axis in range(1, input.rank) if axis != channel_axis]
+        return ctx.layer(ctx.layers.PReLU, input, shared_axes=shared_axes or None, weights={"alpha": weight})
+    if channel_axis is not None:
+        for _ in range(channel_axis + 1, input.rank):
+            weight = weight.unsqueeze(-1)
     return ctx.formula("where(x > 0, x, x * slope)", x=input, slope=weight)
 
 
@@ -109,6 +117,7 @@ def elu(ctx: Context, input: Value, alpha: float = 1.0) -> Value:
 
 @aten_form("elu")
 def _elu(op: Call, input: Traced, alpha: float, scale: float, input_scale: float) -> Rewritten:
+    """Takes the plain ELU. A scaled one is left to PyTorch's decomposition."""
     return ("elu", {"input": input, "alpha": alpha}) if scale == input_scale == 1 else None
 
 
@@ -154,14 +163,17 @@ def glu(ctx: Context, input: Value, dim: int = -1) -> Value:
 
 
 def _softmax_axis(input: Value, dim: int | None) -> int:
-    """PyTorch's rule for code that names no axis."""
-    return dim if dim is not None else 0 if input.rank in (0, 1, 3) else 1
+    """Returns `dim`, or the axis that PyTorch picks for code that names none."""
+    if dim is not None:
+        return dim
+    return 0 if input.rank in (0, 1, 3) else 1
 
 
 @mapping(modules="Softmax", functions="softmax", layout=along("dim"), sample={"dim": 1})
 def softmax(ctx: Context, input: Value, dim: int | None = None, *, dtype: DType | None = None) -> Value:
-    x, axis = ctx.cast(input, dtype or input.dtype), _softmax_axis(input, dim)
-    if x.shape[axis] != 1 and x.rank <= 5:  # with oneDNN, Keras' layer fails on more axes
+    x = ctx.cast(input, dtype or input.dtype)
+    axis = _softmax_axis(input, dim)
+    if x.shape[axis] != 1 and x.rank <= 5:  # With oneDNN, Keras' layer fails on more axes.
         y = ctx.layer(ctx.layers.Softmax, x, axis=-1 if axis == x.rank - 1 else axis)
     else:
         y = ctx.formula("softmax(x, axis)", x=x, axis=axis)
@@ -190,4 +202,4 @@ def log_softmax(ctx: Context, input: Value, dim: int | None = None, *, dtype: DT
 
 @aten_form("_softmax _log_softmax")
 def _softmax(op: Call, input: Traced, dim: int, half_to_float: bool) -> Rewritten:
-    return op.name[1:], {"input": input, "dim": dim, "dtype": "float32" if half_to_float else None}
+    return op.name.removeprefix("_"), {"input": input, "dim": dim, "dtype": "float32" if half_to_float else None}

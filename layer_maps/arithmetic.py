@@ -1,6 +1,6 @@
-"""Element-wise arithmetic and comparisons, with PyTorch's broadcasting and type promotion."""
+"""Mappings of element-wise arithmetic and comparisons, with PyTorch's broadcasting and type promotion."""
 
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 from transplant._support.types import Layer
 from transplant.mappings import (
@@ -17,9 +17,8 @@ from transplant.mappings import (
     kind_of,
     mapping,
 )
-from transplant.registry.values import Kind
 
-# Functions of one tensor that make integers float: names, formula.
+# Functions of one tensor that turn integers into floats: their names, and their formula.
 FLOAT_FUNCTIONS = {
     "acos arccos": "acos(x)",
     "acosh arccosh": "acosh(x)",
@@ -45,18 +44,18 @@ FLOAT_FUNCTIONS = {
     "sqrt": "sqrt(x)",
     "tan": "tan(x)",
 }
-# Functions that leave integers as they are: names, formula.
+# Roundings, which leave integers as they are: their names, and their formula.
 ROUNDINGS = {"ceil": "ceil(x)", "floor": "floor(x)", "trunc fix": "trunc(x)"}
-# Tests of one tensor: names, formula, and the answer for integers.
-TESTS = {
+# Predicates of one tensor: their name, their formula, and their result for every integer.
+PREDICATES = {
     "isnan": ("not_equal(x, x)", False),
     "isinf": ("equal(abs(x), inf)", False),
     "isneginf": ("equal(x, -inf)", False),
     "isposinf": ("equal(x, inf)", False),
     "isfinite": ("abs(x) < inf", True),
 }
-# Functions of two operands: names, formula, the formula for booleans, and whether the result jumps.
-PAIR_FUNCTIONS = {
+# Functions of two operands: their names, their formula, the formula for bools, and whether they are discrete.
+BINARY_FUNCTIONS = {
     "eq": ("equal(x, y)", "equal(x, y)", True),
     "ne not_equal": ("not_equal(x, y)", "not_equal(x, y)", True),
     "lt less": ("x < y", "~x & y", True),
@@ -70,100 +69,126 @@ PAIR_FUNCTIONS = {
     "remainder": ("x % y", None, True),
     "floor_divide": ("floor_divide(x, y)", None, True),
 }
-SYMMETRIC = ("eq", "ne not_equal", "maximum", "minimum", "fmax", "fmin")
+SYMMETRIC = ("eq", "ne not_equal", "maximum", "minimum", "fmax", "fmin")  # Their operands may be swapped.
 
 
-def float_function(names: str, formula: str) -> None:
+def register_float_function(names: str, formula: str) -> None:
+    """Registers functions of one tensor `x` that compute `formula`, after casting integers and bools to float32."""
+
     @mapping(functions=names, layout=any_order)
     def function(ctx: Context, input: Value) -> Value:
         return ctx.formula(formula, x=ctx.promote(input, to_float=True)[0])
 
 
-def _rounding(names: str, formula: str) -> None:
+def _register_rounding(names: str, formula: str) -> None:
     @mapping(functions=names, layout=any_order, discrete=True)
     def rounding(ctx: Context, input: Value) -> Value:
         return ctx.formula(formula, x=input) if kind_of(input.dtype) == "float" else input
 
 
-def _test(names: str, formula: str, for_integers: bool) -> None:
+def _register_predicate(names: str, formula: str, for_integers: bool) -> None:
     @mapping(functions=names, layout=any_order, sample=lambda t: {"input": t.x / t.x.round()})
-    def test(ctx: Context, input: Value) -> Value:
+    def predicate(ctx: Context, input: Value) -> Value:
         if kind_of(input.dtype) in ("int", "bool"):
             return ctx.call("full_like", input, for_integers, dtype="bool")
         return ctx.formula(formula, x=input)
 
 
-def _pair_function(names: str, formula: str, for_booleans: str | None, jumps: bool) -> None:
-    @mapping(functions=names, layout=any_order, discrete=jumps)
-    def pair_function(ctx: Context, input: Operand, other: Operand) -> Value:
+def _register_binary_function(names: str, formula: str, for_booleans: str | None, is_discrete: bool) -> None:
+    @mapping(functions=names, layout=any_order, discrete=is_discrete)
+    def binary_function(ctx: Context, input: Operand, other: Operand) -> Value:
         x, y = ctx.promote(input, other)
-        if names in SYMMETRIC and not isinstance(x, Value):  # TensorFlow takes the dtype from the first operand
+        if names in SYMMETRIC and not isinstance(x, Value):  # TensorFlow takes the dtype from the first operand.
             x, y = y, x
-        return ctx.formula(for_booleans if for_booleans and common_dtype(x, y) == "bool" else formula, x=x, y=y)
+        if for_booleans and common_dtype(x, y) == "bool":
+            return ctx.formula(for_booleans, x=x, y=y)
+        return ctx.formula(formula, x=x, y=y)
 
 
 for _names, _formula in FLOAT_FUNCTIONS.items():
-    float_function(_names, _formula)
+    register_float_function(_names, _formula)
 for _names, _formula in ROUNDINGS.items():
-    _rounding(_names, _formula)
-for _names, _test_row in TESTS.items():
-    _test(_names, *_test_row)
-for _names, _pair_row in PAIR_FUNCTIONS.items():
-    _pair_function(_names, *_pair_row)
+    _register_rounding(_names, _formula)
+for _names, _predicate in PREDICATES.items():
+    _register_predicate(_names, *_predicate)
+for _names, _binary in BINARY_FUNCTIONS.items():
+    _register_binary_function(_names, *_binary)
 
 
 def common_dtype(*operands: Operand | None) -> str:
+    """Returns the dtype of operands that `ctx.promote` has returned. At least one of them is a tensor."""
     return next(operand.dtype for operand in operands if isinstance(operand, Value))
 
 
-def _is_applied_to(ctx: Context, weight: Operand, x: Operand) -> bool:
-    if not isinstance(weight, Value) or not isinstance(x, Value) or x.is_stored or not ctx.owns(weight):
-        return False
-    return weight.source.kind in (Kind.PARAMETER, Kind.FROZEN) and weight.rank <= x.rank
+def _is_learned_weight_for(ctx: Context, weight: Value, x: Value) -> bool:
+    """Returns whether `weight` is a parameter that a layer on the computed tensor `x` can hold as its own."""
+    return not x.is_stored and ctx.owns(weight) and weight.source.kind.is_learned and weight.rank <= x.rank
 
 
-def _with_own_weight(ctx: Context, kind: type[Layer], x: Any, weight: Any) -> Value:
-    """Named for the module that holds nothing but this weight, or else for the weight."""
-    label, key = ctx.label, weight.source.key
-    ctx.label = label if key.rpartition(".")[0] == label else key
+def _apply_learned_weight(ctx: Context, kind: type[Layer], x: Value, weight: Value) -> Value:
+    """Emits a `Scale` or an `Offset` layer that holds the weight.
+
+    The layer is named after the weight, unless the current node is the very module that holds the weight.
+    """
+    label = ctx.label
+    if weight.source.key.rpartition(".")[0] != label:
+        ctx.label = weight.source.key
     result = ctx.layer(kind, x, shape=weight.shape, weights={"value": weight})
     ctx.label = label
     return result
 
 
-def merge(ctx: Context, stock: Layer, formula: str, x: Operand, y: Operand) -> Value:
-    """A stock merging layer where Keras infers the broadcast shape in full, else the formula."""
-    for activation, weight in ((x, y), (y, x)):
-        if formula in ("x * y", "x + y") and _is_applied_to(ctx, weight, activation):
-            return _with_own_weight(ctx, ctx.custom.Scale if "*" in formula else ctx.custom.Offset, activation, weight)
-    if isinstance(x, Value) and isinstance(y, Value) and x.rank == y.rank >= 2 and kind_of(x.dtype) == "float":
-        shapes = [[length if is_static(length) else None for length in operand.shape] for operand in (x, y)]
-        if shapes[0][0] == shapes[1][0] and all(a == b or 1 in (a, b) for a, b in zip(*shapes, strict=True)):
-            return ctx.layer(stock, [x, y])
-    return ctx.formula(formula, x=x, y=y)
+def _add_subtract_or_multiply(ctx: Context, symbol: Literal["+", "-", "*"], x: Operand, y: Operand) -> Value:
+    """Emits `x <symbol> y`, for promoted operands, as the most ordinary layer that is exact.
+
+    That is `Offset` or `Scale` if one operand is a parameter. It is Keras' `Add`, `Subtract` or `Multiply` if Keras can
+    infer the broadcast shape in full. Otherwise it is a formula.
+    """
+    if isinstance(x, Value) and isinstance(y, Value):
+        for activation, weight in ((x, y), (y, x)):
+            if symbol != "-" and _is_learned_weight_for(ctx, weight, activation):
+                kind = ctx.custom.Scale if symbol == "*" else ctx.custom.Offset
+                return _apply_learned_weight(ctx, kind, activation, weight)
+        if kind_of(x.dtype) == "float" and _keras_can_broadcast(x, y):
+            return ctx.layer({"+": ctx.layers.Add, "-": ctx.layers.Subtract, "*": ctx.layers.Multiply}[symbol], [x, y])
+    return ctx.formula(f"x {symbol} y", x=x, y=y)
 
 
-def _with_alpha(ctx: Context, input: Operand, other: Operand, alpha: Scalar) -> list[Operand]:
-    """The promoted operands, with the second scaled in their common dtype."""
+def _keras_can_broadcast(x: Value, y: Value) -> bool:
+    """Returns whether the tensors have one rank and one batch size, and other lengths that are equal or 1.
+
+    Keras sees every dynamic length as None, so those all count as equal.
+    """
+    if x.rank != y.rank or x.rank < 2:
+        return False
+    x_shape = [length if is_static(length) else None for length in x.shape]
+    y_shape = [length if is_static(length) else None for length in y.shape]
+    return x_shape[0] == y_shape[0] and all(a == b or 1 in (a, b) for a, b in zip(x_shape, y_shape, strict=True))
+
+
+def _promote_and_scale(ctx: Context, input: Operand, other: Operand, alpha: Scalar) -> list[Operand]:
+    """Returns `input` and `alpha * other`, both in their common dtype."""
     x, y = ctx.promote(input, other)
     if alpha == 1:
         return [x, y]
-    factor = ctx.cast(alpha, common_dtype(x, y))
-    return [
-        x,
-        ctx.call("mul", y, factor) if isinstance(y, Value) else ctx.cast(y * cast(Scalar, factor), common_dtype(x, y)),
-    ]
+    dtype = common_dtype(x, y)
+    factor = ctx.cast(alpha, dtype)
+    if isinstance(y, Value):
+        return [x, ctx.call("mul", y, factor)]
+    return [x, ctx.cast(y * cast(Scalar, factor), dtype)]
 
 
 @mapping(functions="add", layout=any_order, sample={"alpha": 2})
 def add(ctx: Context, input: Operand, other: Operand, *, alpha: Scalar = 1) -> Value:
-    x, y = _with_alpha(ctx, input, other, alpha)
-    return merge(ctx, ctx.layers.Add, "x | y" if common_dtype(x, y) == "bool" else "x + y", x, y)
+    x, y = _promote_and_scale(ctx, input, other, alpha)
+    if common_dtype(x, y) == "bool":
+        return ctx.formula("x | y", x=x, y=y)
+    return _add_subtract_or_multiply(ctx, "+", x, y)
 
 
 @mapping(functions="sub subtract", layout=any_order, sample={"alpha": 2})
 def sub(ctx: Context, input: Operand, other: Operand, *, alpha: Scalar = 1) -> Value:
-    return merge(ctx, ctx.layers.Subtract, "x - y", *_with_alpha(ctx, input, other, alpha))
+    return _add_subtract_or_multiply(ctx, "-", *_promote_and_scale(ctx, input, other, alpha))
 
 
 @mapping(functions="rsub", layout=any_order, sample={"other": 1.5})
@@ -174,7 +199,9 @@ def rsub(ctx: Context, input: Value, other: Operand, *, alpha: Scalar = 1) -> Va
 @mapping(functions="mul multiply", layout=any_order)
 def mul(ctx: Context, input: Operand, other: Operand) -> Value:
     x, y = ctx.promote(input, other)
-    return merge(ctx, ctx.layers.Multiply, "x & y" if common_dtype(x, y) == "bool" else "x * y", x, y)
+    if common_dtype(x, y) == "bool":
+        return ctx.formula("x & y", x=x, y=y)
+    return _add_subtract_or_multiply(ctx, "*", x, y)
 
 
 @mapping(functions="div divide true_divide", layout=any_order, discrete=lambda given: bool(given.get("rounding_mode")))
@@ -234,8 +261,12 @@ def atan2(ctx: Context, input: Value, other: Value) -> Value:
 
 @mapping(functions="round", layout=any_order, discrete=True, sample={"decimals": 1})
 def round_half_even(ctx: Context, input: Value, *, decimals: int = 0) -> Value:
-    formula = "round(x * scale) / scale" if decimals > 0 else "round(x / scale) * scale" if decimals else "round(x)"
-    return ctx.formula(formula, x=input, scale=10.0 ** abs(decimals)) if kind_of(input.dtype) == "float" else input
+    if kind_of(input.dtype) != "float":
+        return input
+    if decimals == 0:
+        return ctx.formula("round(x)", x=input)
+    template = "round(x * scale) / scale" if decimals > 0 else "round(x / scale) * scale"
+    return ctx.formula(template, x=input, scale=10.0 ** abs(decimals))
 
 
 @mapping(functions="clamp clip", layout=any_order, sample={"min": -0.5, "max": 0.7})

@@ -1,7 +1,10 @@
-"""Scaled dot-product attention, and rotary embeddings."""
+"""Mappings of scaled dot-product attention and rotary embeddings.
+
+`attention` and `rotary_embedding` are transplant's own functions (`reference/fused_ops.py`). Capture's pattern fusion
+writes them where a model computes these step by step.
+"""
 
 import math
-from typing import Any
 
 from transplant.mappings import (
     Arguments,
@@ -74,48 +77,78 @@ def attention(
     mask_value: float | None = None,
     safe: bool = True,
 ) -> Value:
-    """As `scaled_dot_product_attention`, with the options of the layer `Attention`. It drops only in training."""
+    """It is `scaled_dot_product_attention` with the options of the layer `Attention`. It drops only in training."""
     if mask_value is not None and (mask is None or mask.dtype != "bool"):
         raise UnsupportedError("'mask_value' needs a boolean mask.")
     options: Arguments = {"causal": causal, "scale": scale, "dropout": dropout}
-    if fits_the_layer(query, key, value, grouped) and dropout < 1:
-        q, k, v = (x if x.rank == 4 else x.unsqueeze(1) for x in (query, key, value))
-        masks = [] if mask is None else [mask.unsqueeze(1) if mask.rank == query.rank == 3 else mask]
-        heads, shared, width = q.shape[1], k.shape[1], v.shape[3]
-        options |= {"num_kv_heads": shared if shared != heads else None, "mask_value": mask_value, "safe": safe}
-        y = ctx.layer(
-            ctx.custom.Attention, [*(by_position(ctx, x) for x in (q, k, v)), *masks], num_heads=heads, **options
-        )
-        y = y.unsqueeze(2) if heads == 1 else ctx.reshape(y, [*y.shape[:2], heads, width], "heads")
-        return y.permute([0, 2, 1, 3]) if query.rank == 4 else y.squeeze(2)
-    if mask_value is not None or not safe:
-        return _spelled_out(ctx, query, key, value, mask, mask_value, grouped, **options)
-    operands: Arguments = {"key": key, "value": value}
+    if _fits_attention_layer(query, key, value, grouped) and dropout < 1:
+        return _attention_layer(ctx, query, key, value, mask, mask_value, safe, options)
+    if mask_value is not None or not safe:  # The kernel has neither option.
+        return _decomposed_attention(ctx, query, key, value, mask, mask_value, grouped, **options)
     heads = query.shape[-3] if grouped else None
-    parts = [
-        f"repeat_heads({name}, heads)" if grouped and x.shape[-3] not in (1, heads) else name
-        for name, x in operands.items()
-    ]
-    given: Arguments = {"mask": mask, "causal": causal or None, "scale": scale, "dropout": dropout or None}
-    parts += [f"{name}={name}" for name, option in given.items() if option is not None]
-    parts += ["training=training"] * bool(dropout)
-    return ctx.formula(f"attention(query, {', '.join(parts)})", query=query, heads=heads, **operands, **given)
+    arguments = ["query"]
+    for name, x in (("key", key), ("value", value)):
+        has_fewer_heads = grouped and x.shape[-3] not in (1, heads)
+        arguments.append(f"repeat_heads({name}, heads)" if has_fewer_heads else name)
+    keywords: Arguments = {"mask": mask, "causal": causal or None, "scale": scale, "dropout": dropout or None}
+    arguments += [f"{name}={name}" for name, option in keywords.items() if option is not None]
+    if dropout:
+        arguments.append("training=training")
+    return ctx.formula(f"attention({', '.join(arguments)})", query=query, heads=heads, key=key, value=value, **keywords)
 
 
-def fits_the_layer(query: Value, key: Value, value: Value, grouped: bool) -> bool:
+def _attention_layer(
+    ctx: Context,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    mask_value: float | None,
+    safe: bool,
+    options: Arguments,
+) -> Value:
+    """Emits the `Attention` layer for (batch, heads, length, width) tensors, or (batch, length, width) for one head."""
+    q, k, v = (x if x.rank == 4 else x.unsqueeze(1) for x in (query, key, value))
+    heads = q.shape[1]
+    key_heads = k.shape[1]
+    inputs = [_positions_first(ctx, x) for x in (q, k, v)]
+    if mask is not None:
+        inputs.append(mask.unsqueeze(1) if mask.rank == query.rank == 3 else mask)
+    y = ctx.layer(
+        ctx.custom.Attention,
+        inputs,
+        num_heads=heads,
+        **options,
+        num_kv_heads=key_heads if key_heads != heads else None,
+        mask_value=mask_value,
+        safe=safe,
+    )
+    # The layer gives (batch, length, heads * width).
+    y = y.unsqueeze(2) if heads == 1 else ctx.reshape(y, [*y.shape[:2], heads, v.shape[3]], "heads")
+    return y.permute([0, 2, 1, 3]) if query.rank == 4 else y.squeeze(2)
+
+
+def _fits_attention_layer(query: Value, key: Value, value: Value, grouped: bool) -> bool:
+    """Returns whether the `Attention` layer takes these: all of rank 3 or all of 4, with fixed heads and widths."""
     if {query.rank, key.rank, value.rank} not in ({3}, {4}):
         return False
-    heads = [x.shape[1] if x.rank == 4 else 1 for x in (query, key, value)]
-    lengths = [*heads, *(x.shape[-1] for x in (query, key, value))]
-    return is_static(lengths) and 0 not in lengths and heads[1] == heads[2] and (grouped or heads[1] in (1, heads[0]))
+    query_heads, key_heads, value_heads = (x.shape[1] if x.rank == 4 else 1 for x in (query, key, value))
+    lengths = [query_heads, key_heads, value_heads, query.shape[-1], key.shape[-1], value.shape[-1]]
+    if not is_static(lengths) or 0 in lengths:
+        return False
+    return key_heads == value_heads and (grouped or key_heads in (1, query_heads))
 
 
-def by_position(ctx: Context, x: Value) -> Value:
-    """From (batch, heads, length, width) to what the layers take, without the reshape that made the heads."""
+def _positions_first(ctx: Context, x: Value) -> Value:
+    """Turns (batch, heads, length, width) into what the `Attention` layer takes.
+
+    That is (batch, length, heads * width) if there is one head, or if the heads were split from such a tensor.
+    Otherwise it is (batch, length, heads, width).
+    """
     return x.squeeze(1) if x.shape[1] == 1 else ctx.unsplit(x.permute([0, 2, 1, 3]))
 
 
-def _spelled_out(
+def _decomposed_attention(
     ctx: Context,
     query: Value,
     key: Value,
@@ -127,6 +160,7 @@ def _spelled_out(
     scale: float | None,
     dropout: float,
 ) -> Value:
+    """Emits attention step by step, as `softmax(masked(query @ key.T * scale)) @ value`."""
     if causal or grouped or scale is None:
         raise UnsupportedError(
             "At these sizes, 'mask_value' and 'safe: false' need a 'scale', and no groups or 'causal'."
@@ -146,17 +180,22 @@ def _spelled_out(
     sample=lambda t: {"input": t.noise(2, 3, 5, 8), "cos": t.noise(5, 4), "sin": t.noise(5, 4), "interleaved": True},
 )
 def rotary_embedding(ctx: Context, input: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
-    """`input * cos + turned(input) * sin`. The tables have a number for each feature, or for each pair."""
+    """It computes `input * cos + rotated(input) * sin`. The tables have a number for each feature, or for each pair."""
     if not is_static(input.shape[-1], cos.shape[-1]):
         raise UnsupportedError("The number of features must be fixed. Give that axis a number.")
-    tables, layer = [table.with_rank(input.rank) for table in (cos, sin)], ctx.custom.RotaryEmbedding
-    for heads in (1, 2) if input.rank == 4 else ():
-        order = [0, 3 - heads, heads, 3]
-        is_for_all_heads = is_static(input.shape[heads]) and all(table.shape[heads] == 1 for table in tables)
-        if is_for_all_heads and input.is_stored_as(order):
-            x, rows = ctx.unsplit(input.permute(order)), [table.squeeze(heads) for table in tables]
-            rows = [row.squeeze(0) if row.places[0] is None else row for row in rows]
-            return ctx.layer(layer, [x, *rows], num_heads=input.shape[heads], interleaved=interleaved).unpermute(order)
+    layer = ctx.custom.RotaryEmbedding
+    if input.rank == 4:
+        # If the input is stored as (batch, length, heads, width) and all heads share the tables, the layer takes it
+        # in that order, and if possible before it was split into heads.
+        tables = [table.with_rank(4) for table in (cos, sin)]
+        for head_axis, length_axis in ((1, 2), (2, 1)):
+            order = [0, length_axis, head_axis, 3]
+            heads = input.shape[head_axis]
+            if is_static(heads) and all(table.shape[head_axis] == 1 for table in tables) and input.is_stored_as(order):
+                x = ctx.unsplit(input.permute(order))
+                tables = [table.squeeze(head_axis) for table in tables]
+                tables = [table.squeeze(0) if table.places[0] is None else table for table in tables]
+                return ctx.layer(layer, [x, *tables], num_heads=heads, interleaved=interleaved).unpermute(order)
     return ctx.layer(layer, [input, cos, sin], interleaved=interleaved)
 
 
@@ -189,18 +228,19 @@ def attention_with_log_sum(
     attn_mask: Value | None = None,
     scale: float | None = None,
 ) -> list[Value]:
-    """Also gives the logarithm of each softmax's denominator, with which attention over parts is merged."""
+    """It also gives the logarithm of each softmax's denominator, with which attention over parts can be merged."""
     attended = scaled_dot_product_attention(
         ctx, query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=True
     )
     keys = "key" if key.shape[-3] in (1, query.shape[-3]) else "repeat_heads(key, heads)"
     template = f"attention_log_sum(query, {keys}, mask, causal, scale)"
-    options: dict[str, Any] = {"mask": attn_mask, "causal": is_causal, "scale": scale, "heads": query.shape[-3]}
+    options: Arguments = {"mask": attn_mask, "causal": is_causal, "scale": scale, "heads": query.shape[-3]}
     return [attended, ctx.formula(template, role="log_sum", query=query, key=key, **options)]
 
 
 @aten_form("_scaled_dot_product_flash_attention_for_cpu")
 def _flash_attention(op: Call, *_: object) -> Rewritten:
+    """Takes plain attention, unless the model reads the operator's second result, the log-sum-exp."""
     if op.uses(1):
         return "attention_with_log_sum", op.arguments
     return "scaled_dot_product_attention", {**op.arguments, "enable_gqa": True}

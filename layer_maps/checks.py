@@ -1,4 +1,7 @@
-"""What stops a run, where PyTorch's model would raise."""
+"""Mappings of run-time checks, which capture writes where the PyTorch model would raise an error, or catches one.
+
+Each comes as a pair: the function that the PyTorch side runs, and its build function.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def require(input: "Tensor", condition: "Tensor", message: str) -> "Tensor":
-    """`input`, if the condition holds everywhere."""
+    """Returns `input` if the condition holds everywhere. Otherwise raises InvalidInputs with the message."""
     if not condition.all():
         raise InvalidInputs(message)
     return input
@@ -22,7 +25,7 @@ def require(input: "Tensor", condition: "Tensor", message: str) -> "Tensor":
     layout=any_order,
     sample=lambda t: {"condition": t.x.isfinite(), "message": "x must be finite"},
 )
-def _require(ctx: Context, input: Value, condition: Value, message: str) -> Value:
+def build_require(ctx: Context, input: Value, condition: Value, message: str) -> Value:
     if condition.is_constant and condition.source.read().all():
         return input
     test = f"reduce_all(condition, {list(range(condition.rank))}, False)" if condition.rank else "condition"
@@ -30,7 +33,7 @@ def _require(ctx: Context, input: Value, condition: Value, message: str) -> Valu
 
 
 def is_positive_definite(input: "Tensor", upper: bool = False) -> "Tensor":
-    """For each matrix, whether `torch.linalg.cholesky` can factorize it."""
+    """Returns, for each matrix, whether `torch.linalg.cholesky` can factorize it."""
     import torch
 
     return torch.linalg.cholesky_ex(input, upper=upper).info == 0
@@ -42,7 +45,7 @@ def is_positive_definite(input: "Tensor", upper: bool = False) -> "Tensor":
     discrete=True,
     sample=lambda t: {"input": t.noise(19, 1, 1)},
 )
-def _is_positive_definite(ctx: Context, input: Value, upper: bool = False) -> Value:
+def build_is_positive_definite(ctx: Context, input: Value, upper: bool = False) -> Value:
     # The factor's diagonal holds NaN from the first pivot that is not positive.
     diagonal = ctx.call("diagonal", ctx.call("cholesky", input, upper=upper), 0, -2, -1)
     return ctx.call("all", ctx.call("gt", diagonal, 0), -1)

@@ -1,4 +1,4 @@
-"""Building complex tensors, and taking them apart."""
+"""Mappings that make complex tensors, and take them apart."""
 
 from layer_maps import own_memory
 from transplant.mappings import Arguments, Context, Sampler, Value, any_order, kind_of, mapping, own_tags
@@ -46,6 +46,7 @@ def conj(ctx: Context, input: Value) -> Value:
 def angle(ctx: Context, input: Value) -> Value:
     if is_complex(input):
         return ctx.formula("atan2(imag(x), real(x))", x=input)
+    # The angle of a real number is pi if it is negative, NaN for NaN, and 0 otherwise.
     return ctx.formula("where(equal(x, x), cast_like(x < 0, x) * pi, x)", x=ctx.promote(input, to_float=True)[0])
 
 

@@ -1,7 +1,11 @@
-"""Convolutions: plain, grouped, depthwise and transposed, in one to three dimensions."""
+"""Mappings of convolutions: plain, grouped, depthwise and transposed, in one to three dimensions.
+
+A convolution becomes a stock Keras layer where that is exact and can hold the weights, with a padding or cropping layer
+beside it if needed. Otherwise it becomes a formula that calls the `convolve` kernel.
+"""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 from layer_maps.padding import is_same_padding, pad_spatial
 from transplant.mappings import (
@@ -23,19 +27,27 @@ from transplant.mappings import (
     mapping,
     per_axis,
 )
+from transplant.registry import Shapes
 
 KERNEL = Rule("outputs inputs ... -> ... inputs outputs")
 DEPTHWISE_KERNEL = Rule("(inputs multiplier) 1 ... -> ... inputs multiplier")
 TRANSPOSED_KERNEL = Rule("inputs outputs ... -> ... outputs inputs")
 
 
-def _across_groups(shapes: dict[str, tuple[int, ...]], given: Arguments) -> int:
+def _infer_grouped_channels(shapes: Shapes, given: Arguments) -> int:
+    """Infers the channels on the weight's axis 1, which holds only those of one group."""
     return int(shapes["weight"][1] * given.get("groups", 1))
 
 
-def _told(first_axis: str, second_axis: str) -> Arguments:
+def _inferred_arguments(first_axis: str, second_axis: str) -> Arguments:
+    """Returns the `told` of a convolution, whose weight has the two named channel counts on its first axes."""
     window = length_of("weight", slice(2, None))
-    return {first_axis: length_of("weight", 0), second_axis: _across_groups, "kernel_size": window, "bias": has("bias")}
+    return {
+        first_axis: length_of("weight", 0),
+        second_axis: _infer_grouped_channels,
+        "kernel_size": window,
+        "bias": has("bias"),
+    }
 
 
 @mapping(
@@ -43,7 +55,7 @@ def _told(first_axis: str, second_axis: str) -> Arguments:
     functions="conv{n}d",
     layout=channels_last,
     weights="weight bias?",
-    told=_told("out_channels", "in_channels"),
+    told=_inferred_arguments("out_channels", "in_channels"),
     sample=lambda t: {"weight": t.noise(5, 4, *[3] * t.rank), "bias": t.noise(5), "stride": 2, "padding": 1},
 )
 def conv(
@@ -59,52 +71,70 @@ def conv(
 ) -> Value:
     rank = weight.rank - 2
     filters, group_channels, *window = weight.shape
-    strides, dilations = per_axis(stride, rank), per_axis(dilation, rank)
-    dilations = [1 if size == 1 else step for size, step in zip(window, dilations, strict=True)]
-    reach = [(size - 1) * step + 1 for size, step in zip(window, dilations, strict=True)]
+    strides = per_axis(stride, rank)
+    dilations = [1 if size == 1 else step for size, step in zip(window, per_axis(dilation, rank), strict=True)]
+    spans = _dilated_window(window, dilations)
     if padding == "same":
-        amounts = [((size - 1) // 2, size // 2) for size in reach]
+        amounts = [((span - 1) // 2, span // 2) for span in spans]
     else:
         amounts = [(amount, amount) for amount in per_axis(0 if padding == "valid" else padding, rank)]
     x = ctx.with_length(input, rank + 1, group_channels * groups) if is_static(group_channels) else input
-    x, finished = _never_empty(ctx, x)
+    x, restore_batch = _guard_against_empty_batch(ctx, x)
     mode = "constant" if padding_mode == "zeros" else padding_mode
     is_depthwise = groups > 1 and group_channels == 1
-    # Keras refuses stride with dilation. Its depthwise kernel needs equal strides, and has no 3-D form.
-    refused = (max(strides) > 1 and max(dilations) > 1) or (is_depthwise and (rank == 3 or len(set(strides)) > 1))
-    if refused or not ctx.owns(weight, bias):
+    # Keras refuses a stride together with a dilation. Its depthwise kernel needs equal strides, and has no 3-D form.
+    is_strided_and_dilated = max(strides) > 1 and max(dilations) > 1
+    lacks_depthwise_kernel = is_depthwise and (rank == 3 or len(set(strides)) > 1)
+    if is_strided_and_dilated or lacks_depthwise_kernel or not ctx.owns(weight, bias):
         kernel = weight.permute([*range(2, rank + 2), 1, 0])
-        return finished(_convolve(ctx, pad_spatial(ctx, x, amounts, mode), kernel, bias, strides, dilations, groups))
-    same = mode == "constant" and any(map(any, amounts)) and is_same_padding(x, amounts, reach, strides)
-    x = x if same else pad_spatial(ctx, x, amounts, mode)
-    config: dict[str, Any] = {
+        x = pad_spatial(ctx, x, amounts, mode)
+        return restore_batch(_convolve_by_formula(ctx, x, kernel, bias, strides, dilations, groups))
+    uses_same_padding = mode == "constant" and any(map(any, amounts)) and is_same_padding(x, amounts, spans, strides)
+    if not uses_same_padding:
+        x = pad_spatial(ctx, x, amounts, mode)
+    config: Arguments = {
         "kernel_size": tuple(window),
         "strides": tuple(strides),
         "dilation_rate": tuple(dilations),
+        "padding": "same" if uses_same_padding else "valid",
+        "use_bias": bias is not None,
     }
-    config |= {"padding": "same" if same else "valid", "use_bias": bias is not None}
     if is_depthwise:
         multiplier = filters // groups
         weights = {"kernel": DEPTHWISE_KERNEL(weight, multiplier=multiplier), "bias": bias}
         kind = getattr(ctx.layers, f"DepthwiseConv{rank}D")
-        return finished(ctx.layer(kind, x, depth_multiplier=multiplier, weights=weights, **config))
+        return restore_batch(ctx.layer(kind, x, depth_multiplier=multiplier, weights=weights, **config))
     weights = {"kernel": KERNEL(weight), "bias": bias}
     kind = getattr(ctx.layers, f"Conv{rank}D")
-    return finished(ctx.layer(kind, x, filters=filters, groups=groups, weights=weights, **config))
+    return restore_batch(ctx.layer(kind, x, filters=filters, groups=groups, weights=weights, **config))
 
 
-def _never_empty(ctx: Context, x: Value) -> tuple[Value, Callable[[Value], Value]]:
-    """With oneDNN, TensorFlow gives an empty batch back unconvolved. So it gets one item, which is cut off after."""
-    if is_static(count := x.shape[0]) or not ctx.follows_a_selection:
+def _dilated_window(window: list[int], dilations: list[int]) -> list[int]:
+    """Returns how many pixels a window spans along each axis, from its first tap to its last."""
+    return [(size - 1) * step + 1 for size, step in zip(window, dilations, strict=True)]
+
+
+def _guard_against_empty_batch(ctx: Context, x: Value) -> tuple[Value, Callable[[Value], Value]]:
+    """Pads an empty batch to one item, if a selection may have left it empty.
+
+    With oneDNN, TensorFlow would return an empty batch unconvolved, and so in the wrong shape.
+
+    Returns:
+        The tensor to convolve, and a function that cuts the added item off the result.
+    """
+    count = x.shape[0]
+    if is_static(count) or not ctx.follows_a_selection:
         return x, lambda y: y
-    amounts = [[0, 1 // (count + 1)], *[[0, 0]] * (x.rank - 1)]
-    filled = ctx.formula("pad(x, amounts)", "fill", x=x, amounts=amounts)
-    return filled, lambda y: ctx.formula("slice_axis(y, 0, 0, count)", "cut", y=y, count=count)
+    one_if_empty = 1 // (count + 1)
+    amounts = [[0, one_if_empty], *[[0, 0]] * (x.rank - 1)]
+    padded = ctx.formula("pad(x, amounts)", "fill", x=x, amounts=amounts)
+    return padded, lambda y: ctx.formula("slice_axis(y, 0, 0, count)", "cut", y=y, count=count)
 
 
-def _convolve(
+def _convolve_by_formula(
     ctx: Context, x: Value, kernel: Value, bias: Value | None, strides: list[int], dilations: list[int], groups: int
 ) -> Value:
+    """Emits a convolution without padding. The kernel must be in Keras' order, (..., inputs, outputs)."""
     template = "convolve(x, kernel, strides, dilations, groups)" + ("" if bias is None else " + bias")
     return ctx.formula(template, x=x, kernel=kernel, bias=bias, strides=strides, dilations=dilations, groups=groups)
 
@@ -114,7 +144,7 @@ def _convolve(
     functions="conv_transpose{n}d",
     layout=channels_last,
     weights="weight bias?",
-    told=_told("in_channels", "out_channels"),
+    told=_inferred_arguments("in_channels", "out_channels"),
     sample=lambda t: {"weight": t.noise(4, 5, *[3] * t.rank), "bias": t.noise(5), "stride": 2, "padding": 1},
 )
 def conv_transpose(
@@ -131,21 +161,23 @@ def conv_transpose(
 ) -> Value:
     rank = weight.rank - 2
     channels, group_filters, *window = weight.shape
-    strides, crops, dilations, extras = (
-        per_axis(argument, rank) for argument in (stride, padding, dilation, output_padding)
-    )
-    reach = [(size - 1) * step + 1 for size, step in zip(window, dilations, strict=True)]
+    strides = per_axis(stride, rank)
+    dilations = per_axis(dilation, rank)
+    crops = per_axis(padding, rank)  # Here, `padding` removes pixels from both ends of the output.
+    extras = per_axis(output_padding, rank)  # These pixels are added at its far end.
+    spans = _dilated_window(window, dilations)
     x = ctx.with_length(input, rank + 1, channels) if is_static(channels) else input
     if output_size is not None:
-        sizes = zip(per_axis(output_size, rank)[-rank:], x.shape[1:-1], strides, crops, reach, strict=True)
+        sizes = zip(per_axis(output_size, rank)[-rank:], x.shape[1:-1], strides, crops, spans, strict=True)
         extras = [size - ((length - 1) * step - 2 * crop + span) for size, length, step, crop, span in sizes]
     if groups == 1 and max(dilations) == 1 and ctx.owns(weight, bias):
-        return _stock_transposed(ctx, x, weight, bias, strides, crops, extras)
+        return _stock_conv_transpose(ctx, x, weight, bias, strides, crops, extras)
     # A transposed convolution is a plain one, with a mirrored kernel, over the input spread out by the stride.
     amounts = [
-        (span - 1 - crop, span - 1 - crop + extra) for span, crop, extra in zip(reach, crops, extras, strict=True)
+        (span - 1 - crop, span - 1 - crop + extra) for span, crop, extra in zip(spans, crops, extras, strict=True)
     ]
     x = pad_spatial(ctx, ctx.formula("spread(x, 1, strides)", role="spread", x=x, strides=strides), amounts)
+    # The weight goes from (inputs, outputs of a group, ...) to (..., inputs of a group, outputs), and is mirrored.
     kernel = ctx.formula(
         "reverse(reshape(transpose(reshape(weight, split), order), merged), window)",
         role="kernel",
@@ -155,10 +187,10 @@ def conv_transpose(
         merged=[*window, channels // groups, groups * group_filters],
         window=list(range(rank)),
     )
-    return _convolve(ctx, x, kernel, bias, [1] * rank, dilations, groups)
+    return _convolve_by_formula(ctx, x, kernel, bias, [1] * rank, dilations, groups)
 
 
-def _stock_transposed(
+def _stock_conv_transpose(
     ctx: Context,
     x: Value,
     weight: Value,
@@ -167,34 +199,48 @@ def _stock_transposed(
     crops: list[int],
     extras: list[Length],
 ) -> Value:
+    """Emits Keras' transposed convolution, for one group and no dilation.
+
+    With padding="same", Keras' output has `stride` times the input's length. That is used where PyTorch's arguments
+    say just that. Otherwise the layer runs with padding="valid", and its output is cropped to PyTorch's.
+
+    Args:
+        crops: PyTorch's `padding` for each axis.
+        extras: PyTorch's `output_padding` for each axis.
+    """
     window = weight.shape[2:]
     axes = list(zip(window, strides, crops, extras, strict=True))
-    same = all(
+    is_same = all(
         size >= step and crop == (size - step) // 2 and extra == step + 2 * crop - size
         for size, step, crop, extra in axes
     )
-    more_input, amounts = [], []
+    input_padding, output_cropping = [], []
     for size, step, crop, extra in axes:
-        spare = max(step - size, 0) + crop  # what Keras' valid output has past PyTorch's end
-        more = int((extra if is_static(extra) else step - 1) > spare)  # so that the bias reaches the extra cells
-        more_input.append((0, more))
-        amounts.append((-crop, extra - spare - more * step))
+        spare = max(step - size, 0) + crop  # Keras' output has this many pixels past the end of PyTorch's.
+        largest_extra = extra if is_static(extra) else step - 1
+        # Padding the output would leave the extra pixels without the bias. So the input gets one more pixel instead.
+        added = 1 if largest_extra > spare else 0
+        input_padding.append((0, added))
+        output_cropping.append((-crop, extra - spare - added * step))
     result = ctx.layer(
         getattr(ctx.layers, f"Conv{len(window)}DTranspose"),
-        x if same else pad_spatial(ctx, x, more_input),
+        x if is_same else pad_spatial(ctx, x, input_padding),
         filters=weight.shape[1],
         kernel_size=window,
         strides=tuple(strides),
-        padding="same" if same else "valid",
+        padding="same" if is_same else "valid",
         use_bias=bias is not None,
         weights={"kernel": TRANSPOSED_KERNEL(weight), "bias": bias},
     )
-    return result if same else pad_spatial(ctx, result, amounts, role="crop")
+    return result if is_same else pad_spatial(ctx, result, output_cropping, role="crop")
 
 
 @aten_form("convolution _convolution")
 def _convolution(op: Call, input: Traced, weight: Traced, *_: object) -> Rewritten:
-    given = op.arguments
+    """Translates ATen's general convolution into the function for its rank, plain or transposed."""
+    function = "conv"
     names = ["input", "weight", "bias", "stride", "padding", "dilation", "groups"]
-    names += ["output_padding"] * given["transposed"]
-    return f"conv{'_transpose' * given['transposed']}{len(weight.shape) - 2}d", {name: given[name] for name in names}
+    if op.arguments["transposed"]:
+        function = "conv_transpose"
+        names.append("output_padding")
+    return f"{function}{len(weight.shape) - 2}d", {name: op.arguments[name] for name in names}

@@ -1,4 +1,4 @@
-"""Distinct values and histograms."""
+"""Mappings that count: distinct values, the mode, and histograms."""
 
 from transplant._support.trees import as_list
 from transplant.mappings import (
@@ -17,21 +17,24 @@ from transplant.mappings import (
 
 
 def _distinct(
-    ctx: Context, input: Value, consecutive: bool, inverse: bool, counts: bool, dim: int | None
+    ctx: Context, input: Value, consecutive: bool, return_inverse: bool, return_counts: bool, dim: int | None
 ) -> Value | list[Value]:
+    """Emits `unique` or `unique_consecutive`. The kernel compares slices along axis 0, so `dim` is moved there."""
     x = ctx.call("flatten", input) if dim is None else ctx.call("movedim", input, dim, 0)
-    values, places, numbers = as_list(ctx.formula("distinct_slices(x, consecutive)", x=x, consecutive=consecutive))
+    values, inverse, counts = as_list(ctx.formula("distinct_slices(x, consecutive)", x=x, consecutive=consecutive))
     results = [values if dim is None else ctx.call("movedim", values, 0, dim)]
-    if inverse:
-        results.append(ctx.call("reshape", places, list(input.shape)) if dim is None else places)
-    return results + [numbers] * counts
+    if return_inverse:
+        results.append(ctx.call("reshape", inverse, list(input.shape)) if dim is None else inverse)
+    if return_counts:
+        results.append(counts)
+    return results
 
 
-def _repeating(t: Sampler) -> Arguments:
+def _unique_sample(t: Sampler) -> Arguments:
     return {"input": t.integers(2, 2, 9), "return_inverse": True, "return_counts": True, "dim": 1}
 
 
-@mapping(functions="unique", aten="", discrete=True, sample=_repeating)
+@mapping(functions="unique", aten="", discrete=True, sample=_unique_sample)
 def unique(
     ctx: Context,
     input: Value,
@@ -40,11 +43,11 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Value | list[Value]:
-    """Always sorted, as on PyTorch's CPU."""
+    """The result is always sorted, as PyTorch's is on the CPU."""
     return _distinct(ctx, input, False, return_inverse, return_counts, dim)
 
 
-@mapping(functions="unique_consecutive", aten="", discrete=True, sample=_repeating)
+@mapping(functions="unique_consecutive", aten="", discrete=True, sample=_unique_sample)
 def unique_consecutive(
     ctx: Context, input: Value, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Value | list[Value]:
@@ -53,7 +56,10 @@ def unique_consecutive(
 
 @aten_form("_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive")
 def _unique(op: Call, *_: object) -> Rewritten:
-    """ATen has a place for each result, so the counts are the third only beside the inverse."""
+    """Asks only for the results that the model reads.
+
+    ATen's counts are always its third result. The Python function has them there only if it also returns the inverse.
+    """
     wanted = {"return_inverse": op.uses(1) or op.uses(2), "return_counts": op.uses(2)}
     return "unique_consecutive" if "consecutive" in op.name else "unique", {**op.arguments, **wanted}
 
@@ -81,6 +87,7 @@ def bincount(ctx: Context, input: Value, weights: Value | None = None, minlength
 
 @mapping(functions="histc", discrete=True, sample={"bins": 5, "min": -1, "max": 1.5})
 def histc(ctx: Context, input: Value, bins: int = 100, min: float = 0, max: float = 0) -> Value:
+    # A number outside the range goes to bin -1, which is left out.
     template = (
         "range = histogram_range(x, limits, 1.0); low = range[0]; high = range[1];"
         "place = minimum(floor((x - low) * bins / (high - low)), bins - 1);"
@@ -107,11 +114,11 @@ def histogram(
     return as_list(ctx.formula(template, x=input, bins=bins, limits=range, weight=weight))
 
 
-def _points(t: Sampler) -> Arguments:
+def _points_sample(t: Sampler) -> Arguments:
     return {"input": t.noise(3, 7, 2), "bins": [3, 2]}
 
 
-@mapping(functions="histogramdd_edges=torch._histogramdd_bin_edges", aten="", sample=_points)
+@mapping(functions="histogramdd_edges=torch._histogramdd_bin_edges", aten="", sample=_points_sample)
 def histogramdd_edges(ctx: Context, input: Value, bins: list[int], *, range: list[float] | None = None) -> list[Value]:
     template = "ends = histogram_range(x[..., axis], limits, 0.5); evenly_spaced(ends[0], ends[1], count + 1)"
     return [
@@ -124,7 +131,7 @@ def histogramdd_edges(ctx: Context, input: Value, bins: list[int], *, range: lis
     functions="histogramdd_by_edges=torch._histogramdd_from_bin_tensors",
     aten="_histogramdd_from_bin_tensors",
     discrete=True,
-    sample=lambda t: {**_points(t), "bins": [t.noise(n).sigmoid().cumsum(0) - 1 for n in (4, 3)]},
+    sample=lambda t: {**_points_sample(t), "bins": [t.noise(n).sigmoid().cumsum(0) - 1 for n in (4, 3)]},
 )
 def histogramdd_by_edges(
     ctx: Context, input: Value, bins: list[Value], *, weight: Value | None = None, density: bool = False
@@ -137,7 +144,7 @@ def histogramdd_by_edges(
     functions="histogramdd_by_counts=torch._histogramdd_from_bin_cts",
     aten="_histogramdd_from_bin_cts",
     discrete=True,
-    sample=_points,
+    sample=_points_sample,
 )
 def histogramdd_by_counts(
     ctx: Context,
@@ -153,6 +160,6 @@ def histogramdd_by_counts(
 
 
 @aten_form("_histogramdd_bin_edges")
-def _edges(op: Call, input: Traced, bins: list[int]) -> Rewritten:
-    """The weights and `density` have no part in the edges."""
+def _histogramdd_edges(op: Call, input: Traced, bins: list[int]) -> Rewritten:
+    """Drops the weights and `density`, which have no effect on the edges."""
     return "histogramdd_edges", {"input": input, "bins": bins, "range": op.arguments["range"]}

@@ -1,8 +1,8 @@
-"""Embeddings that are pooled over bags of ids."""
+"""The mapping of `EmbeddingBag`, which looks up embeddings and pools them over bags of ids."""
 
 from typing import Literal
 
-from layer_maps.embedding import TABLE_SIZES, refuse_scaled_gradients
+from layer_maps.embedding import TABLE_SIZES, padding_row, refuse_scaled_gradients
 from transplant.mappings import Call, Context, Rewritten, Traced, Value, aten_form, mapping
 
 
@@ -24,28 +24,30 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Value:
-    if offsets is None:
-        count, template = input.shape[0], "bags = arange(dim(ids, 0)) // width;"
+    # The formula finds the bag of each id, and then scatters the ids' rows into their bags with the reduction.
+    if offsets is None:  # Each row of the input is a bag.
+        count = input.shape[0]
+        template = "bags = arange(dim(ids, 0)) // width;"
     else:
-        count = offsets.shape[0] - include_last_offset
-        template = (  # the first bag starts at 0, and none starts after its end
+        count = offsets.shape[0] - int(include_last_offset)
+        template = (  # This checks that the first bag starts at 0, and that none starts after its end.
             "ends = concat([cast(offsets[1:], 'int32'), fill([1], dim(ids, 0), 'int32')], 0);"
             "starts = checked_index(offsets, ends * minimum(arange(dim(offsets, 0)), 1) + 1);"
             "bags = search_sorted(starts, arange(dim(ids, 0)), True) - 1;"
         )
-    if padding_idx is not None:  # one more bag takes what is left out
+    if padding_idx is not None:  # Padding goes into one more bag, which is cut off at the end.
         template += "bags = where(equal(ids, row), count, bags);"
-    rows = "gather(weight, ids)" + " * scales[:, None]" * (per_sample_weights is not None)
+    rows = "gather(weight, ids)" if per_sample_weights is None else "gather(weight, ids) * scales[:, None]"
     return ctx.formula(
         f"{template} put_at(cast_like(fill(shape, 0, 'int32'), weight), [bags], {rows}, reduce, False)[:-1]",
         ids=ctx.call("flatten", input),
         weight=weight,
         offsets=offsets,
-        scales=per_sample_weights and ctx.call("flatten", per_sample_weights),
+        scales=None if per_sample_weights is None else ctx.call("flatten", per_sample_weights),
         width=input.shape[-1],
         count=count,
         shape=[count + 1, weight.shape[1]],
-        row=padding_idx and padding_idx % weight.shape[0],
+        row=None if padding_idx is None else padding_row(padding_idx, input, weight),
         reduce="amax" if mode == "max" else mode,
     )
 
@@ -56,7 +58,8 @@ def _embedding_bag(
 ) -> Rewritten:
     refuse_scaled_gradients(by_frequency)
     given = {name: op.arguments.get(name) for name in ("per_sample_weights", "include_last_offset", "padding_idx")}
-    given["padding_idx"] = None if given["padding_idx"] == -1 else given["padding_idx"]
+    if given["padding_idx"] == -1:  # This is how ATen says that there is none.
+        given["padding_idx"] = None
     return "embedding_bag", {
         "input": ids,
         "weight": weight,

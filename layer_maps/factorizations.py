@@ -1,4 +1,4 @@
-"""Cholesky, LU and QR factorizations, and the systems that they solve."""
+"""Mappings of the Cholesky, LU and QR factorizations, and of the linear systems that they solve."""
 
 from typing import Literal
 
@@ -19,47 +19,52 @@ from transplant.mappings import (
 from transplant.registry.sizes import smallest
 
 
-def real_matrices(x: Value) -> Value:
+def require_real(x: Value) -> Value:
+    """Returns `x`, or raises UnsupportedError if it is complex."""
     if kind_of(x.dtype) == "complex":
         raise UnsupportedError("Only real matrices are reproduced. Write A + iB as the real one [[A, -B], [B, A]].")
     return x
 
 
-def _flipped(x: Value, wanted: bool = True) -> Value:
-    return x.permute([*range(x.rank - 2), -1, -2]) if wanted else x
+def _transposed(x: Value, condition: bool = True) -> Value:
+    """Swaps the last two axes if the condition holds. That only edits the tag."""
+    return x.permute([*range(x.rank - 2), -1, -2]) if condition else x
 
 
-def _units(ctx: Context, rows: object, columns: object, like: Value) -> Value:
+def _identity(ctx: Context, rows: object, columns: object, like: Value) -> Value:
+    """Emits an identity matrix in the dtype of `like`. It is square if `columns` is None."""
     return ctx.call("eye", rows, columns, dtype=like.dtype)
 
 
-def _definite(t: Sampler) -> Arguments:
+def _positive_definite_sample(t: Sampler) -> Arguments:
     x = t.noise(2, 3, 9)
     return {"input": x @ x.mT}
 
 
-def _system(t: Sampler, matrices: str, sides: str) -> Arguments:
-    return {matrices: _definite(t)["input"], sides: t.noise(2, 3, 5)}
+def _system_sample(t: Sampler, matrices: str, sides: str) -> Arguments:
+    """Draws a linear system. `matrices` and `sides` are the names of the two arguments."""
+    return {matrices: _positive_definite_sample(t)["input"], sides: t.noise(2, 3, 5)}
 
 
 @mapping(
     functions="torch.linalg.solve_triangular",
     aten="linalg_solve_triangular",
-    sample=lambda t: {**_system(t, "input", "B"), "upper": True},
+    sample=lambda t: {**_system_sample(t, "input", "B"), "upper": True},
 )
 def solve_triangular(
     ctx: Context, input: Value, B: Value, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Value:
-    a, b = (_flipped(real_matrices(x), not left) for x in (input, B))
+    # X A = B is solved as A^T X^T = B^T, and transposing turns an upper triangle into a lower one.
+    a, b = (_transposed(require_real(x), not left) for x in (input, B))
     solution = ctx.formula("solve_triangular(a, b, upper, unit)", a=a, b=b, upper=upper == left, unit=unitriangular)
-    return _flipped(solution, not left)
+    return _transposed(solution, not left)
 
 
-@mapping(functions="triangular_solve", sample=lambda t: {**_system(t, "A", "input"), "transpose": True})
+@mapping(functions="triangular_solve", sample=lambda t: {**_system_sample(t, "A", "input"), "transpose": True})
 def triangular_solve(
     ctx: Context, input: Value, A: Value, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> list[Value]:
-    x = solve_triangular(ctx, _flipped(A, transpose), input, upper=upper != transpose, unitriangular=unitriangular)
+    x = solve_triangular(ctx, _transposed(A, transpose), input, upper=upper != transpose, unitriangular=unitriangular)
     return [x, ctx.call("expand", A, [*x.shape[:-2], -1, -1])]
 
 
@@ -68,83 +73,85 @@ def triangular_solve(
     functions="torch.linalg.cholesky", aten="linalg_cholesky", sample=lambda t: {"input": t.noise(19, 1, 1).sigmoid()}
 )
 def cholesky(ctx: Context, input: Value, *, upper: bool = False) -> Value:
-    """Gives NaN where PyTorch raises an error: for a matrix that is not positive definite."""
-    return _flipped(ctx.formula("cholesky_factor(x)", x=_flipped(real_matrices(input), upper)), upper)
+    """For a matrix that is not positive definite, it gives NaN, where PyTorch raises an error."""
+    return _transposed(ctx.formula("cholesky_factor(x)", x=_transposed(require_real(input), upper)), upper)
 
 
-@mapping(functions="cholesky_solve", sample=lambda t: _system(t, "input2", "input"))
+@mapping(functions="cholesky_solve", sample=lambda t: _system_sample(t, "input2", "input"))
 def cholesky_solve(ctx: Context, input: Value, input2: Value, upper: bool = False) -> Value:
-    lower = _flipped(input2, upper)
-    return solve_triangular(ctx, _flipped(lower), solve_triangular(ctx, lower, input, upper=False), upper=True)
+    lower = _transposed(input2, upper)
+    return solve_triangular(ctx, _transposed(lower), solve_triangular(ctx, lower, input, upper=False), upper=True)
 
 
-@mapping(functions="cholesky_inverse", sample=_definite)
+@mapping(functions="cholesky_inverse", sample=_positive_definite_sample)
 def cholesky_inverse(ctx: Context, input: Value, upper: bool = False) -> Value:
-    return cholesky_solve(ctx, _units(ctx, input.shape[-1], None, input), input, upper)
+    return cholesky_solve(ctx, _identity(ctx, input.shape[-1], None, input), input, upper)
 
 
 @mapping(functions="torch.linalg.lu_factor_ex", aten="", discrete=True, sample=lambda t: {"A": t.noise(2, 3, 5)})
 def lu_factor_ex(ctx: Context, A: Value) -> list[Value]:
-    return as_list(ctx.formula("lu_factors(x)", x=real_matrices(A)))
+    return as_list(ctx.formula("lu_factors(x)", x=require_real(A)))
 
 
 @aten_form("_lu_with_info linalg_lu_factor linalg_lu_factor_ex")
 def _lu(op: Call, input: Traced, *_: object) -> Rewritten:
-    """On the CPU, PyTorch always pivots. `check_errors` only decides whether it raises for a singular matrix."""
+    """Drops two flags. On the CPU PyTorch always pivots, and `check_errors` only raises for a singular matrix."""
     return "lu_factor_ex", {"A": input}
 
 
-def _factored(t: Sampler) -> Arguments:
-    return {"LU_data": _definite(t)["input"] / 9, "LU_pivots": t.integers(3, 2, 3).int() + 1}
+def _lu_sample(t: Sampler) -> Arguments:
+    return {"LU_data": _positive_definite_sample(t)["input"] / 9, "LU_pivots": t.integers(3, 2, 3).int() + 1}
 
 
-@mapping(functions="lu_unpack", sample=_factored)
+@mapping(functions="lu_unpack", sample=_lu_sample)
 def lu_unpack(
     ctx: Context, LU_data: Value, LU_pivots: Value, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> list[Value]:
-    rows, count = LU_data.shape[-2], smallest(*LU_data.shape[-2:])
+    rows = LU_data.shape[-2]
+    count = smallest(*LU_data.shape[-2:])
     permutation = lower = upper = ctx.call("zeros", [0], dtype=LU_data.dtype)
     if unpack_pivots:
-        unit = _units(ctx, rows, None, real_matrices(LU_data))
-        permutation = _flipped(ctx.formula("swap_rows(x, pivots)", x=unit, pivots=LU_pivots))
+        unit = _identity(ctx, rows, None, require_real(LU_data))
+        permutation = _transposed(ctx.formula("swap_rows(x, pivots)", x=unit, pivots=LU_pivots))
     if unpack_data:
         below = ctx.call("tril", ctx.call("slice", LU_data, -1, None, count), -1)
-        lower = ctx.call("add", below, _units(ctx, rows, count, LU_data))
+        lower = ctx.call("add", below, _identity(ctx, rows, count, LU_data))
         upper = ctx.call("triu", ctx.call("slice", LU_data, -2, None, count))
     return [permutation, lower, upper]
 
 
-@mapping(functions="lu_solve", sample=lambda t: {"input": t.noise(2, 3, 5), **_factored(t)})
+@mapping(functions="lu_solve", sample=lambda t: {"input": t.noise(2, 3, 5), **_lu_sample(t)})
 def lu_solve(ctx: Context, input: Value, LU_data: Value, LU_pivots: Value) -> Value:
     template = "solve_triangular(lu, solve_triangular(lu, swap_rows(b, pivots), False, True), True, False)"
-    return ctx.formula(template, b=input, lu=real_matrices(LU_data), pivots=LU_pivots)
+    return ctx.formula(template, b=input, lu=require_real(LU_data), pivots=LU_pivots)
 
 
-def _tall(t: Sampler) -> Arguments:
+def _tall_sample(t: Sampler) -> Arguments:
     return {"input": t.noise(2, 5, 3)}
 
 
-@mapping(functions="geqrf", aten="geqrf transplant::geqrf", discrete=True, sample=_tall)
+@mapping(functions="geqrf", aten="geqrf transplant::geqrf", discrete=True, sample=_tall_sample)
 def geqrf(ctx: Context, input: Value) -> list[Value]:
-    return as_list(ctx.formula("householder_factors(x)", x=real_matrices(input)))
+    return as_list(ctx.formula("householder_factors(x)", x=require_real(input)))
 
 
-@mapping(functions="ormqr", sample=lambda t: {**_tall(t), "input2": t.noise(2, 3), "input3": t.noise(2, 5, 7)})
+@mapping(functions="ormqr", sample=lambda t: {**_tall_sample(t), "input2": t.noise(2, 3), "input3": t.noise(2, 5, 7)})
 def ormqr(
     ctx: Context, input: Value, input2: Value, input3: Value, left: bool = True, transpose: bool = False
 ) -> Value:
-    given: Arguments = {"packed": real_matrices(input), "taus": input2, "x": _flipped(input3, not left)}
+    # The kernel multiplies from the left, so X Q is computed as (Q^T X^T)^T.
+    given: Arguments = {"packed": require_real(input), "taus": input2, "x": _transposed(input3, not left)}
     product = ctx.formula("apply_reflections(packed, taus, x, transpose)", transpose=transpose == left, **given)
-    return _flipped(product, not left)
+    return _transposed(product, not left)
 
 
 @mapping(
     functions="torch.linalg.householder_product",
     aten="linalg_householder_product",
-    sample=lambda t: {**_tall(t), "tau": t.noise(2, 3)},
+    sample=lambda t: {**_tall_sample(t), "tau": t.noise(2, 3)},
 )
 def householder_product(ctx: Context, input: Value, tau: Value) -> Value:
-    return ormqr(ctx, input, tau, _units(ctx, input.shape[-2], input.shape[-1], input))
+    return ormqr(ctx, input, tau, _identity(ctx, input.shape[-2], input.shape[-1], input))
 
 
 @mapping(functions="torch.linalg.qr", aten="linalg_qr", discrete=True, sample=lambda t: {"A": t.noise(2, 5, 3)})
@@ -154,4 +161,4 @@ def qr(ctx: Context, A: Value, mode: Literal["reduced", "complete", "r"] = "redu
     r = ctx.call("triu", ctx.call("slice", packed, -2, None, count))
     if mode == "r":
         return [ctx.call("zeros", [0], dtype=A.dtype), r]
-    return [ormqr(ctx, packed, taus, _units(ctx, A.shape[-2], count, A)), r]
+    return [ormqr(ctx, packed, taus, _identity(ctx, A.shape[-2], count, A)), r]

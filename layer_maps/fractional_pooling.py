@@ -1,4 +1,4 @@
-"""Fractional max pooling, once its random numbers are drawn."""
+"""The mapping of fractional max pooling. Its random numbers are an input, which another node draws."""
 
 from transplant._support.trees import as_list
 from transplant.mappings import Arguments, Context, Sampler, Value, mapping
@@ -18,7 +18,8 @@ def fractional_max_pool(
     """`random_samples` holds a number in [0, 1) for each image, channel and spatial axis."""
     x = input.with_rank(ctx.spatial_rank + 2)
     shifts = ctx.call("slice", random_samples, 0, None, x.shape[0])
-    shifts = ctx.call("flip", shifts, [-1]) if ctx.spatial_rank == 2 else shifts  # only there the width comes first
+    if ctx.spatial_rank == 2:  # Only in 2-D does PyTorch list the width's number first.
+        shifts = ctx.call("flip", shifts, [-1])
     template = "fractional_max_pool(x, shifts, kernel_size, output_size)"
     results = as_list(ctx.formula(template, x=x, shifts=shifts, kernel_size=kernel_size, output_size=output_size))
     return [result if input.rank == x.rank else result.squeeze(0) for result in results]

@@ -1,4 +1,7 @@
-"""Reading at indices and masks."""
+"""Mappings that read a tensor at indices or masks. `scattering.py` has those that write.
+
+In the formulas, 'signed' lets a negative index count from the end, and 'unsigned' rejects it, as each operator does.
+"""
 
 from dataclasses import dataclass
 
@@ -24,50 +27,57 @@ def is_mask(index: Value) -> bool:
     return index.dtype in ("bool", "uint8")
 
 
-def at_least_vector(value: Value) -> Value:
-    """PyTorch lets a scalar stand for a vector of one element in these operators."""
+def scalar_as_vector(value: Value) -> Value:
+    """Gives a 0-d tensor one axis. In these operators, PyTorch lets it stand for a vector of one element."""
     return value.with_rank(max(value.rank, 1))
 
 
-def shaped_like(result: Value, like: Value) -> Value:
-    """Undoes `at_least_vector`."""
+def restore_scalar(result: Value, like: Value) -> Value:
+    """Undoes `scalar_as_vector`: removes the result's one axis if `like` is 0-d."""
     return result if like.rank else result.squeeze(0)
 
 
 @dataclass(frozen=True)
-class Selection:
-    """An advanced index, with each mask turned into one vector of integers for each of its axes."""
+class AdvancedIndex:
+    """The index of `x[indices]`, with each mask turned into one vector of integers for each of its axes.
+
+    Attributes:
+        axes: The axes of `x` that are indexed, in ascending order.
+        indices: The integer tensor for each of them. These broadcast against each other.
+        other_axes: The axes of `x` that are taken whole.
+    """
 
     axes: list[int]
     indices: list[Value]
-    others: list[int]
+    other_axes: list[int]
 
     @staticmethod
-    def of(ctx: Context, input: Value, given: list[Value | None]) -> "Selection":
-        spread: list[Value | None] = []
-        for index in given:
+    def of(ctx: Context, input: Value, indices: list[Value | None]) -> "AdvancedIndex":
+        """Takes the items of the index, with None for `:`. It emits a formula for each mask."""
+        per_axis: list[Value | None] = []
+        for index in indices:
             if index is None or not is_mask(index):
-                spread.append(index)
+                per_axis.append(index)
                 continue
             if not index.rank:
                 raise UnsupportedError("A mask needs at least one axis. Add one to it and to the tensor.")
-            template = f"at = true_positions(x); [{', '.join(f'at[:, {axis}]' for axis in range(index.rank))}]"
-            spread += as_list(ctx.formula(template, role="mask", x=ctx.cast(index, "bool")))
-        chosen = {axis: index for axis, index in enumerate(spread) if index is not None}
-        return Selection(
-            list(chosen),
-            list(chosen.values()),
-            [other_axis for other_axis in range(input.rank) if other_axis not in chosen],
-        )
+            columns = ", ".join(f"at[:, {axis}]" for axis in range(index.rank))
+            template = f"at = true_positions(x); [{columns}]"
+            per_axis += as_list(ctx.formula(template, role="mask", x=ctx.cast(index, "bool")))
+        by_axis = {axis: index for axis, index in enumerate(per_axis) if index is not None}
+        other_axes = [axis for axis in range(input.rank) if axis not in by_axis]
+        return AdvancedIndex(list(by_axis), list(by_axis.values()), other_axes)
 
     @property
     def rank(self) -> int:
+        """The rank of the broadcast indices."""
         return max(index.rank for index in self.indices)
 
     @property
-    def place(self) -> int:
-        """Where the result has the indices' axes: in place of neighbouring axes, else in front."""
-        return self.axes[0] if self.axes[-1] - self.axes[0] == len(self.axes) - 1 else 0
+    def result_axis(self) -> int:
+        """Where the result has the indices' axes: in place of the indexed axes if those are adjacent, else in front."""
+        are_adjacent = self.axes[-1] - self.axes[0] == len(self.axes) - 1
+        return self.axes[0] if are_adjacent else 0
 
 
 @mapping(
@@ -77,23 +87,24 @@ class Selection:
     sample=lambda t: {"indices": [None, t.integers(8, 3, 1) - 4, None, t.integers(6, 5)]},
 )
 def index(ctx: Context, input: Value, indices: list[Value | None]) -> Value:
-    """`input[indices]`, for tensors of integers and masks. A null stands for `:`."""
-    chosen = Selection.of(ctx, input, indices)
-    if len(chosen.axes) == 1 and chosen.rank == 1:
+    """It computes `input[indices]`, for tensors of integers and masks. A null stands for `:`."""
+    advanced = AdvancedIndex.of(ctx, input, indices)
+    if len(advanced.axes) == 1 and advanced.rank == 1:  # The rank stays, so the stored order can stay too.
         order = input.order
         operands: Arguments = {
             "x": input.permute(order),
-            "index": chosen.indices[0],
-            "axis": order.index(chosen.axes[0]),
+            "index": advanced.indices[0],
+            "axis": order.index(advanced.axes[0]),
         }
         return ctx.formula("gather_at(x, [index], axis, 'signed')", **operands).unpermute(order)
-    x = input.permute(chosen.others[: chosen.place] + chosen.axes + chosen.others[chosen.place :])
-    return ctx.formula("gather_at(x, indices, axis, 'signed')", x=x, indices=chosen.indices, axis=chosen.place)
+    axis = advanced.result_axis
+    x = input.permute(advanced.other_axes[:axis] + advanced.axes + advanced.other_axes[axis:])
+    return ctx.formula("gather_at(x, indices, axis, 'signed')", x=x, indices=advanced.indices, axis=axis)
 
 
 @mapping(functions="index_select", layout=along("dim"), sample=lambda t: {"dim": 2, "index": t.integers(7, 9)})
 def index_select(ctx: Context, input: Value, dim: int, index: Value) -> Value:
-    return ctx.formula("gather_at(x, [index], axis, 'unsigned')", x=input, index=at_least_vector(index), axis=dim)
+    return ctx.formula("gather_at(x, [index], axis, 'unsigned')", x=input, index=scalar_as_vector(index), axis=dim)
 
 
 def elements_sample(t: Sampler) -> Arguments:
@@ -102,19 +113,20 @@ def elements_sample(t: Sampler) -> Arguments:
 
 @mapping(functions="gather", aten="", layout=own_tags, sample=elements_sample)
 def gather(ctx: Context, input: Value, dim: int, index: Value) -> Value:
-    x, at = at_least_vector(input), at_least_vector(index)
+    x, at = scalar_as_vector(input), scalar_as_vector(index)
     if 0 in at.shape:
         return ctx.call("zeros", list(at.shape), dtype=x.dtype)
     order = x.order
     axis = order.index(dim % x.rank)
     template = "gather_elements(x, index, axis, 'unsigned')"
     result = ctx.formula(template, x=x.permute(order), index=at.permute(order), axis=axis)
-    return shaped_like(result.unpermute(order), index)
+    return restore_scalar(result.unpermute(order), index)
 
 
 @aten_form("gather")
 def _gather(op: Call, input: Traced, dim: int, index: Traced) -> Rewritten:
-    return "gather", {"input": input, "dim": dim, "index": index}  # sparse_grad only says how gradients are stored
+    """Drops `sparse_grad`, which only says how gradients are stored."""
+    return "gather", {"input": input, "dim": dim, "index": index}
 
 
 @mapping(functions="take", sample=lambda t: {"index": t.integers(200, 3, 5) - 100})
@@ -130,16 +142,16 @@ def take(ctx: Context, input: Value, index: Value) -> Value:
 def take_along_dim(ctx: Context, input: Value, indices: Value, dim: int | None = None) -> Value:
     if dim is None:
         return ctx.call("index_select", ctx.call("flatten", input), 0, ctx.call("flatten", indices))
-    x, at = at_least_vector(input), at_least_vector(indices)
+    x, at = scalar_as_vector(input), scalar_as_vector(indices)
     # Along an axis, PyTorch rejects no index: it takes the remainder.
     template = "take_along(x, index % cast_like(maximum(dim(x, axis), 1), index), axis)"
-    return shaped_like(ctx.formula(template, x=x, index=at, axis=dim % x.rank), indices)
+    return restore_scalar(ctx.formula(template, x=x, index=at, axis=dim % x.rank), indices)
 
 
 @mapping(functions="nonzero argwhere", discrete=True, sample=lambda t: {"input": t.mask()})
 def nonzero(ctx: Context, input: Value) -> Value:
     template = "true_positions(x)" if input.rank else "true_positions(x)[:, :0]"
-    return ctx.formula(template, x=at_least_vector(ctx.cast(input, "bool")))
+    return ctx.formula(template, x=scalar_as_vector(ctx.cast(input, "bool")))
 
 
 @mapping(functions="nonzero_static", discrete=True, sample=lambda t: {"input": t.mask(3, 5), "size": 12})
@@ -149,6 +161,7 @@ def nonzero_static(ctx: Context, input: Value, *, size: Length, fill_value: int 
 
 
 def broadcast_pair(ctx: Context, x: Value, mask: Value) -> list[Value]:
+    """Returns the tensor and the mask, broadcast to their common shape."""
     if x.shape == mask.shape:
         return [x, mask]
     template = "both = mask | cast(zeros_like(x), 'bool'); [broadcast_to(x, dims(both)), both]"
@@ -170,22 +183,32 @@ def repeat_interleave(
     *,
     output_size: Length | None = None,
 ) -> Value:
-    """Without `repeats`, the input holds them, and the result is each position that many times."""
+    """Without `repeats`, the input holds the counts, and the result is each position that many times."""
     if repeats is None:
-        result, axis = ctx.formula("cast_like(repeated_positions(x), x)", x=input), 0
+        axis = 0
+        result = ctx.formula("cast_like(repeated_positions(x), x)", x=input)
     else:
-        x, axis = (ctx.call("flatten", input), 0) if dim is None else (input, dim % input.rank)
-        template = "arange(length * repeats) // divisor"
+        x = ctx.call("flatten", input) if dim is None else input
+        axis = 0 if dim is None else dim % input.rank
         if isinstance(repeats, Value):
-            template = "repeated_positions(broadcast_to(repeats, [length]))"
-        order, divisor = x.order, 1 if repeats == 0 else repeats
-        numbers = {"axis": order.index(axis), "length": x.shape[axis], "repeats": repeats, "divisor": divisor}
-        result = ctx.formula(f"gather(x, {template}, axis)", x=x.permute(order), **numbers).unpermute(order)
+            positions = "repeated_positions(broadcast_to(repeats, [length]))"
+        else:
+            positions = "arange(length * repeats) // divisor"
+        order = x.order
+        result = ctx.formula(
+            f"gather(x, {positions}, axis)",
+            x=x.permute(order),
+            axis=order.index(axis),
+            length=x.shape[axis],
+            repeats=repeats,
+            divisor=1 if repeats == 0 else repeats,
+        ).unpermute(order)
     return ctx.with_length(result, axis, output_size) if isinstance(output_size, int) else result
 
 
 @aten_form("repeat_interleave")
 def _repeat_interleave(op: Call, *_: object) -> Rewritten:
+    """Renames the only tensor of the overload that takes nothing but `repeats`."""
     given = dict(op.arguments)
     return "repeat_interleave", given if "input" in given else {"input": given.pop("repeats"), **given}
 
@@ -206,14 +229,15 @@ def one_hot(ctx: Context, input: Value, num_classes: Length = -1) -> Value:
 def isin(
     ctx: Context, elements: Value, test_elements: Value, *, assume_unique: bool = False, invert: bool = False
 ) -> Value:
-    """`assume_unique` only lets PyTorch take a faster way."""
+    """`assume_unique` is ignored, because it only lets PyTorch use a faster algorithm."""
     x, known = ctx.promote(elements.unsqueeze(-1), ctx.call("flatten", test_elements))
-    return ctx.formula("~" * invert + "reduce_any(equal(x, known), -1)", x=x, known=known)
+    template = "reduce_any(equal(x, known), -1)"
+    return ctx.formula(f"~{template}" if invert else template, x=x, known=known)
 
 
 @mapping(functions="Tensor.unfold", aten="unfold unfold_copy", view=True, sample={"dimension": 2, "size": 3, "step": 2})
 def sliding_windows(ctx: Context, input: Value, dimension: int, size: Length, step: Length) -> Value:
-    x = at_least_vector(input)
+    x = scalar_as_vector(input)
     axis = dimension % x.rank
     count = (x.shape[axis] - size) // step + 1
     template = "gather(x, arange(count)[:, None] * step + arange(size), axis)"

@@ -1,4 +1,4 @@
-"""Linear layers and tensor contractions."""
+"""Mappings of linear layers, matrix products and `einsum`."""
 
 import math
 import string
@@ -26,7 +26,7 @@ from transplant.registry.values import channels_last_order
 
 KERNEL = Rule("outputs inputs -> inputs outputs")
 PIXEL_KERNEL = Rule("outputs inputs -> 1 1 inputs outputs")
-MAX_PLAIN_PRODUCT = 2**13  # terms of a matrix product that are added in float32
+MAX_FLOAT32_TERMS = 2**13  # A product with more terms in each sum may need the more accurate `long_*` kernels.
 
 
 @mapping(
@@ -44,8 +44,9 @@ def linear(ctx: Context, input: Value, weight: Value, bias: Value | None = None)
         return linear(ctx, input.unsqueeze(0), weight, bias).squeeze(0)
     units, features = weight.shape
     if ctx.owns(weight, bias) and (bias is None or bias.shape == (units,)) and 0 not in weight.shape:
-        x, use_bias = ctx.with_length(input, input.rank - 1, features), bias is not None
-        if input.image and input.rank == 4:  # over pixels, Dense would wrap its product in a transpose and reshapes
+        x = ctx.with_length(input, input.rank - 1, features)
+        use_bias = bias is not None
+        if input.image and input.rank == 4:  # Over pixels, Dense would wrap its product in a transpose and reshapes.
             weights = {"kernel": PIXEL_KERNEL(weight), "bias": bias}
             return ctx.layer(ctx.layers.Conv2D, x, filters=units, kernel_size=1, weights=weights, use_bias=use_bias)
         return ctx.layer(
@@ -58,19 +59,29 @@ def linear(ctx: Context, input: Value, weight: Value, bias: Value | None = None)
 
 
 def _is_long_product(operands: Sequence[Value], summed: Sequence[int | Size], kept: Sequence[int | Size]) -> bool:
-    """Whether a product may sum over all pixels or samples into a result of a fixed size, as a Gram matrix does.
+    """Returns whether a product may sum over all pixels or samples into a fixed-size result, as a Gram matrix does.
 
-    `summed` holds the lengths of the contracted axes, and `kept` those of the result's rows and columns.
+    Such a sum is too long to add up in float32. A product with a weight never counts.
+
+    Args:
+        operands: The factors.
+        summed: The lengths of the contracted axes.
+        kept: The lengths of the result's rows and columns.
     """
     if any(operand.dtype != "float32" or operand.is_stored or operand.is_constant for operand in operands):
         return False
     fixed = [length for length in summed if isinstance(length, int)]
-    return is_static(list(kept)) and (len(fixed) < len(summed) or math.prod(fixed) > MAX_PLAIN_PRODUCT)
+    return is_static(list(kept)) and (len(fixed) < len(summed) or math.prod(fixed) > MAX_FLOAT32_TERMS)
 
 
 def _product_sample(t: Sampler) -> Arguments:
-    batch = [2] * (t.name != "mm")
+    batch = [] if t.name == "mm" else [2]
     return {"input": t.noise(*batch, 3, 7), "other": t.noise(*batch, 7, 5)}
+
+
+def _addmm_sample(t: Sampler) -> Arguments:
+    batch = [2] if t.name == "baddbmm" else []
+    return {"input": t.noise(5), "mat1": t.noise(*batch, 3, 7), "mat2": t.noise(*batch, 7, 5), "beta": 0.5}
 
 
 @mapping(functions="matmul mm bmm", aten="matmul mm bmm mv dot", layout=own_tags, sample=_product_sample)
@@ -81,28 +92,22 @@ def matmul(ctx: Context, input: Value, other: Value) -> Value:
         return matmul(ctx, input.unsqueeze(0), other).squeeze(-2)
     if other.rank == 2 and other.is_stored:
         return ctx.call("linear", input, other.permute([1, 0]))
-    operands, flags = [], ""
+    operands = []
+    flags = ""
     for operand, flag in ((input, "transpose_a"), (other, "transpose_b")):
         last = operand.rank - 1
-        swapped = operand.order[-1] == last - 1 and 1 not in operand.shape[-2:]  # the kernel reads either order
-        operands.append(operand.permute([*range(last - 1), last, last - 1]) if swapped else operand)
-        flags += f", {flag}=True" * swapped
+        is_stored_transposed = operand.order[-1] == last - 1 and 1 not in operand.shape[-2:]
+        if is_stored_transposed:  # With the flag, the kernel reads it as it is stored.
+            operand = operand.permute([*range(last - 1), last, last - 1])
+            flags += f", {flag}=True"
+        operands.append(operand)
     inner = input.shape[-1] if is_static(input.shape[-1]) else other.shape[-2]
     is_long = _is_long_product([input, other], [inner], [input.shape[-2], other.shape[-1]])
     kernel = "long_matmul" if is_long else "matmul"
     return ctx.formula(f"{kernel}(x, y{flags})", x=operands[0], y=operands[1])
 
 
-@mapping(
-    functions="addmm baddbmm",
-    layout=own_tags,
-    sample=lambda t: {
-        "input": t.noise(5),
-        "mat1": t.noise(*[2] * (t.name == "baddbmm"), 3, 7),
-        "mat2": t.noise(*[2] * (t.name == "baddbmm"), 7, 5),
-        "beta": 0.5,
-    },
-)
+@mapping(functions="addmm baddbmm", layout=own_tags, sample=_addmm_sample)
 def addmm(ctx: Context, input: Value, mat1: Value, mat2: Value, *, beta: float = 1, alpha: float = 1) -> Value:
     if beta == alpha == 1 and mat2.rank == 2 and input.rank == 1:
         return ctx.call("linear", mat1, mat2.permute([1, 0]), input)
@@ -118,33 +123,35 @@ def addmm(ctx: Context, input: Value, mat1: Value, mat2: Value, *, beta: float =
     sample=lambda t: {"equation": "nkct,kt...->nc...", "operands": [t.noise(2, 3, 4, 5), t.noise(3, 5, 6)]},
 )
 def einsum(ctx: Context, equation: str, operands: list[Value]) -> Value:
-    terms, result = _spelled_out(equation, operands)
-    wide = {
-        letter
-        for term, operand in zip(terms, operands, strict=True)
-        for letter, n in zip(term, operand.shape, strict=True)
-        if n != 1
-    }
-    stored_terms, stored = [], []
+    terms, result = _normalize_equation(equation, operands)
+    all_letters = "".join([*terms, result])
+    long_letters: set[str] = set()  # The letters that have a length other than 1 in some operand.
     for term, operand in zip(terms, operands, strict=True):
-        # TensorFlow's einsum would add these up in float32, however long they are.
-        own = [axis for axis, letter in enumerate(term) if "".join([*terms, result]).count(letter) == 1]
-        if own and operand.dtype == "float32":
-            operand = ctx.call("sum", operand, own)
-            term = "".join(letter for axis, letter in enumerate(term) if axis not in own)
-        # TensorFlow does not broadcast a named axis, and the order of the letters is free.
-        order = [axis for axis in operand.order if operand.shape[axis] != 1 or term[axis] not in wide]
+        long_letters.update(letter for letter, length in zip(term, operand.shape, strict=True) if length != 1)
+    stored_terms, stored_operands = [], []
+    for term, operand in zip(terms, operands, strict=True):
+        # An axis whose letter appears nowhere else is just summed. TensorFlow's einsum would do that in float32,
+        # however long the axis is.
+        lone_axes = [axis for axis, letter in enumerate(term) if all_letters.count(letter) == 1]
+        if lone_axes and operand.dtype == "float32":
+            operand = ctx.call("sum", operand, lone_axes)
+            term = "".join(letter for axis, letter in enumerate(term) if axis not in lone_axes)
+        # The letters follow the stored order, so no transpose is needed. An axis of length 1 that would have to be
+        # broadcast is dropped, because TensorFlow does not broadcast a named axis.
+        order = [axis for axis in operand.order if operand.shape[axis] != 1 or term[axis] not in long_letters]
         stored_terms.append("".join(term[axis] for axis in order))
-        stored.append(operand.permute(order))
+        stored_operands.append(operand.permute(order))
     is_image = any(operand.image for operand in operands)
-    order = list(channels_last_order(len(result)) if is_image else range(len(result)))
-    text = f"{','.join(stored_terms)}->{''.join(result[axis] for axis in order)}"
-    names: Arguments = {f"x{index}": operand for index, operand in enumerate(stored)}
-    kernel = "long_einsum" if _is_long_einsum(stored_terms, result, stored) else "einsum"
-    return ctx.formula(f"{kernel}(text, {', '.join(names)})", text=text, **names).unpermute(order)
+    result_order = list(channels_last_order(len(result)) if is_image else range(len(result)))
+    stored_result = "".join(result[axis] for axis in result_order)
+    text = f"{','.join(stored_terms)}->{stored_result}"
+    bindings: Arguments = {f"x{index}": operand for index, operand in enumerate(stored_operands)}
+    kernel = "long_einsum" if _is_long_einsum(stored_terms, result, stored_operands) else "einsum"
+    return ctx.formula(f"{kernel}(text, {', '.join(bindings)})", text=text, **bindings).unpermute(result_order)
 
 
 def _is_long_einsum(terms: list[str], result: str, operands: list[Value]) -> bool:
+    """Applies `_is_long_product` to an einsum of two operands. Letters that both have count as batch axes if kept."""
     if len(operands) != 2:
         return False
     lengths = dict(zip("".join(terms), [*operands[0].shape, *operands[1].shape], strict=True))
@@ -153,18 +160,29 @@ def _is_long_einsum(terms: list[str], result: str, operands: list[Value]) -> boo
     return _is_long_product(operands, summed, kept)
 
 
-def _spelled_out(equation: str, operands: list[Value]) -> tuple[list[str], str]:
-    """The operands' letters and the result's, with no ellipsis and nothing implicit."""
+def _normalize_equation(equation: str, operands: list[Value]) -> tuple[list[str], str]:
+    """Rewrites an einsum equation so that it has no ellipsis and an explicit result.
+
+    For two operands of rank 3, "...ij,...jk" gives (["aij", "ajk"], "aik").
+
+    Returns:
+        The letters of each operand, and those of the result.
+    """
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
-    counts = [operand.rank - len(term.replace("...", "")) for term, operand in zip(terms, operands, strict=True)]
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(counts)]
     if not arrow:
         result = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    spelled = [term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, counts, strict=True)]
-    return spelled, result.replace("...", spare)
+    ellipsis_ranks = [x.rank - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)]
+    unused_letters = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    ellipsis = unused_letters[: max(ellipsis_ranks)]
+    # A shorter ellipsis takes the last letters, as in broadcasting.
+    explicit_terms = [
+        term.replace("...", ellipsis[len(ellipsis) - rank :]) for term, rank in zip(terms, ellipsis_ranks, strict=True)
+    ]
+    return explicit_terms, result.replace("...", ellipsis)
 
 
 @aten_form("einsum")
 def _einsum(op: Call, equation: str, tensors: list[Traced]) -> Rewritten:
-    return "einsum", {"equation": equation, "operands": tensors}  # the path only orders the contractions
+    """Drops the `path` argument, which only orders the contractions."""
+    return "einsum", {"equation": equation, "operands": tensors}

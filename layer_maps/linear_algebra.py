@@ -1,6 +1,6 @@
-"""Inverses, determinants and other functions of matrices, as in camera geometry and normalizing flows."""
+"""Mappings of inverses, determinants and other functions of matrices, as in camera geometry and normalizing flows."""
 
-from layer_maps.factorizations import real_matrices
+from layer_maps.factorizations import require_real
 from transplant._support.trees import as_list
 from transplant.mappings import (
     Arguments,
@@ -14,29 +14,29 @@ from transplant.mappings import (
     is_static,
     mapping,
 )
-from transplant.registry.sizes import largest
+from transplant.registry.sizes import Number, largest
 
 
-def _matrices(t: Sampler) -> Arguments:
+def _matrices_sample(t: Sampler) -> Arguments:
     return {"input": t.noise(2, 3, 3)}
 
 
-@mapping(functions="inverse inv=torch.linalg.inv", aten="inverse linalg_inv", sample=_matrices)
+@mapping(functions="inverse inv=torch.linalg.inv", aten="inverse linalg_inv", sample=_matrices_sample)
 def inverse(ctx: Context, input: Value) -> Value:
     return ctx.formula("matrix_inverse(x)", x=input)
 
 
-@mapping(functions="det", aten="det linalg_det", sample=_matrices)
+@mapping(functions="det", aten="det linalg_det", sample=_matrices_sample)
 def det(ctx: Context, input: Value) -> Value:
     return ctx.formula("determinant(x)", x=input)
 
 
-@mapping(functions="slogdet", aten="slogdet linalg_slogdet", sample=_matrices)
+@mapping(functions="slogdet", aten="slogdet linalg_slogdet", sample=_matrices_sample)
 def slogdet(ctx: Context, input: Value) -> list[Value]:
     return as_list(ctx.formula("sign_and_log_determinant(x)", x=input))
 
 
-@mapping(functions="logdet", sample=_matrices)
+@mapping(functions="logdet", sample=_matrices_sample)
 def logdet(ctx: Context, input: Value) -> Value:
     return ctx.formula("both = sign_and_log_determinant(x); log(both[0]) + both[1]", x=input)
 
@@ -44,7 +44,7 @@ def logdet(ctx: Context, input: Value) -> Value:
 @mapping(
     functions="solve=torch.linalg.solve",
     aten="linalg_solve",
-    sample=lambda t: {**_matrices(t), "other": t.noise(2, 3, 5)},
+    sample=lambda t: {**_matrices_sample(t), "other": t.noise(2, 3, 5)},
 )
 def solve(ctx: Context, input: Value, other: Value, *, left: bool = True) -> Value:
     inverted = ctx.formula("matrix_inverse(x)", role="inverse", x=input)
@@ -54,7 +54,10 @@ def solve(ctx: Context, input: Value, other: Value, *, left: bool = True) -> Val
 
 
 def _holds_vectors(other: Value, matrices: Value) -> bool:
-    """PyTorch tells by the sizes: the matrices' own, less the last."""
+    """Returns whether `torch.linalg.solve` takes `other` as vectors, and not as matrices.
+
+    It does if `other` is one vector, or if its shape is that of the matrices without their last axis.
+    """
     if other.rank == 1 or other.rank != matrices.rank - 1:
         return other.rank == 1
     pairs = list(zip(other.shape, matrices.shape, strict=False))
@@ -65,21 +68,26 @@ def _holds_vectors(other: Value, matrices: Value) -> bool:
     return True
 
 
-@mapping(functions="matrix_exp", aten="matrix_exp linalg_matrix_exp", sample=_matrices)
+@mapping(functions="matrix_exp", aten="matrix_exp linalg_matrix_exp", sample=_matrices_sample)
 def matrix_exp(ctx: Context, input: Value) -> Value:
-    return ctx.formula("matrix_exponential(x)", x=real_matrices(input))
+    return ctx.formula("matrix_exponential(x)", x=require_real(input))
 
 
 @mapping(functions="torch.linalg.svdvals", aten="linalg_svdvals", sample=lambda t: {"A": t.noise(2, 5, 3)})
 def svdvals(ctx: Context, A: Value) -> Value:
-    return ctx.formula("singular_values(x)", x=real_matrices(A))
+    return ctx.formula("singular_values(x)", x=require_real(A))
 
 
 @mapping(functions="torch.linalg.pinv", aten="", sample=lambda t: {"input": t.noise(2, 7, 3), "rtol": 0.01})
 def pinv(ctx: Context, input: Value, *, atol: float | None = None, rtol: float | None = None) -> Value:
-    precision = largest(*input.shape[-2:]) * 2.0 ** (-52 if input.dtype == "float64" else -23)
-    relative = rtol if rtol is not None else 0.0 if atol and atol > 0 else precision
-    return ctx.formula("pseudo_inverse(x, atol, rtol)", x=real_matrices(input), atol=atol or 0.0, rtol=relative)
+    relative: Number
+    if rtol is not None:
+        relative = rtol
+    elif atol and atol > 0:
+        relative = 0.0
+    else:  # PyTorch's default is the machine epsilon times the larger side.
+        relative = largest(*input.shape[-2:]) * 2.0 ** (-52 if input.dtype == "float64" else -23)
+    return ctx.formula("pseudo_inverse(x, atol, rtol)", x=require_real(input), atol=atol or 0.0, rtol=relative)
 
 
 @aten_form("pinverse linalg_pinv")

@@ -1,11 +1,12 @@
-"""`nn.MultiheadAttention`."""
+"""The mapping of `nn.MultiheadAttention`, as its projections around one attention."""
 
-from layer_maps.parts import Weights, part, submodule
+from layer_maps.parts import ModuleWeights, apply_submodule, name_scope
 from transplant._support.trees import as_list
-from transplant.mappings import Context, Told, Value, has, length_of, mapping
+from transplant.mappings import Context, InferArgument, Value, has, length_of, mapping
 
 
-def _input_width(projection: str) -> Told:
+def _infer_input_width(projection: str) -> InferArgument:
+    """Infers `kdim` or `vdim` from that projection's weight, or else from the packed weight of all three."""
     return lambda shapes, given: shapes.get(projection, shapes.get("in_proj_weight", (None, None)))[1]
 
 
@@ -15,8 +16,8 @@ def _input_width(projection: str) -> Told:
     weights="out_proj.weight",
     told={
         "embed_dim": length_of("out_proj.weight", 0),
-        "kdim": _input_width("k_proj_weight"),
-        "vdim": _input_width("v_proj_weight"),
+        "kdim": _infer_input_width("k_proj_weight"),
+        "vdim": _infer_input_width("v_proj_weight"),
         "bias": has("in_proj_bias"),
         "add_bias_kv": has("bias_k"),
     },
@@ -34,7 +35,7 @@ def multihead_attention(
     query: Value,
     key: Value,
     value: Value,
-    weights: Weights,
+    weights: ModuleWeights,
     num_heads: int,
     key_padding_mask: Value | None = None,
     attn_mask: Value | None = None,
@@ -45,48 +46,59 @@ def multihead_attention(
     add_zero_attn: bool = False,
     batch_first: bool = False,
 ) -> list[Value]:
-    """Gives the output and, with `need_weights`, the attention weights."""
-    unbatched, batch_axis = query.rank == 2, 0 if batch_first else 1
-    with part(ctx, "in_proj"):
-        projected = _projections(ctx, [query, key, value], weights)
-    with part(ctx, "heads"):
-        projected = [part.unsqueeze(batch_axis) if unbatched else part for part in projected]
-        order = (batch_axis, 2, 1 - batch_axis, 3)
-        q, k, v = (ctx.call("unflatten", part, 2, [num_heads, -1]).permute(order) for part in projected)
-        k, v = (
-            _extended(ctx, tensor, weights.get(name), add_zero_attn) for tensor, name in ((k, "bias_k"), (v, "bias_v"))
-        )
+    """It gives the output and, with `need_weights`, the attention weights."""
+    is_unbatched = query.rank == 2
+    batch_axis = 0 if batch_first else 1
+    with name_scope(ctx, "in_proj"):
+        projected = _project_inputs(ctx, [query, key, value], weights)
+    with name_scope(ctx, "heads"):
+        if is_unbatched:
+            projected = [x.unsqueeze(batch_axis) for x in projected]
+        order = (batch_axis, 2, 1 - batch_axis, 3)  # This gives (batch, heads, length, width).
+        q, k, v = (ctx.call("unflatten", x, 2, [num_heads, -1]).permute(order) for x in projected)
+        k = _append_positions(ctx, k, weights.get("bias_k"), add_zero_attn)
+        v = _append_positions(ctx, v, weights.get("bias_v"), add_zero_attn)
     # `is_causal` promises that the mask is causal. These are the calls in which PyTorch relies on that.
     causal = is_causal and key_padding_mask is None and not need_weights
-    with part(ctx, "mask"):
-        added_keys = ("bias_k" in weights) + add_zero_attn
-        bias = None if causal else _bias(ctx, q, key_padding_mask, attn_mask, added_keys)
-    others = []
+    with name_scope(ctx, "mask"):
+        added_keys = int("bias_k" in weights) + int(add_zero_attn)
+        bias = None if causal else _additive_mask(ctx, q, key_padding_mask, attn_mask, added_keys)
+    weight_outputs = []
     if need_weights:
-        shares = ctx.formula("attention_weights(q, k, bias)", q=q, k=k, bias=bias)
-        with part(ctx, "weights"):
-            shares = ctx.call("Dropout", shares, dropout)
-            attended = ctx.call("matmul", shares, v)
-            shares = ctx.call("mean", shares, 1) if average_attn_weights else shares
-        others.append(shares.squeeze(0) if unbatched else shares)
+        probabilities = ctx.formula("attention_weights(q, k, bias)", q=q, k=k, bias=bias)
+        with name_scope(ctx, "weights"):
+            probabilities = ctx.call("Dropout", probabilities, dropout)
+            attended = ctx.call("matmul", probabilities, v)
+            probabilities = ctx.call("mean", probabilities, 1) if average_attn_weights else probabilities
+        weight_outputs.append(probabilities.squeeze(0) if is_unbatched else probabilities)
     else:
         attended = ctx.call("attention", q, k, v, bias, causal=causal, dropout=dropout)
-    with part(ctx, "heads"):
+    with name_scope(ctx, "heads"):
         joined = ctx.call("flatten", attended.unpermute(order), 2)
-    return [submodule(ctx, weights, "out_proj", "linear", joined.squeeze(batch_axis) if unbatched else joined), *others]
+    if is_unbatched:
+        joined = joined.squeeze(batch_axis)
+    return [apply_submodule(ctx, weights, "out_proj", "linear", joined), *weight_outputs]
 
 
-def _projections(ctx: Context, inputs: list[Value], weights: Weights) -> list[Value]:
-    packed, bias = weights.get("in_proj_weight"), weights.get("in_proj_bias")
-    if packed and len({(id(tensor.source), tensor.places) for tensor in inputs}) == 1:
+def _project_inputs(ctx: Context, inputs: list[Value], weights: ModuleWeights) -> list[Value]:
+    """Returns the projected query, key and value. Self-attention takes one `linear` for all three."""
+    packed = weights.get("in_proj_weight")
+    bias = weights.get("in_proj_bias")
+    is_self_attention = len({(id(tensor.source), tensor.places) for tensor in inputs}) == 1
+    if packed and is_self_attention:
         return as_list(ctx.call("chunk", ctx.call("linear", inputs[0], packed, bias), 3, -1))
     matrices = ctx.call("chunk", packed, 3) if packed else [weights[f"{name}_proj_weight"] for name in "qkv"]
     biases = ctx.call("chunk", bias, 3) if bias else [None] * 3
     return [ctx.call("linear", *operands) for operands in zip(inputs, as_list(matrices), as_list(biases), strict=True)]
 
 
-def _extended(ctx: Context, x: Value, learned: Value | None, add_zero: bool) -> Value:
-    """Keys or values, as (batch, heads, length, width), and the positions that the layer adds after them."""
+def _append_positions(ctx: Context, x: Value, learned: Value | None, add_zero: bool) -> Value:
+    """Appends positions to keys or values of the shape (batch, heads, length, width).
+
+    Args:
+        learned: `bias_k` or `bias_v`, which is appended first, if the module has it.
+        add_zero: Whether a position of zeros follows.
+    """
     batch, heads, _, width = x.shape
     if learned:
         position = ctx.call("expand", ctx.call("reshape", learned, [1, heads, 1, width]), [batch, -1, -1, -1])
@@ -94,8 +106,11 @@ def _extended(ctx: Context, x: Value, learned: Value | None, add_zero: bool) -> 
     return ctx.call("pad", x, [0, 0, 0, 1]) if add_zero else x
 
 
-def _bias(ctx: Context, q: Value, padding: Value | None, mask: Value | None, added_keys: int) -> Value | None:
-    """Both masks as one that is added to the scores. Here a true entry hides its key."""
+def _additive_mask(ctx: Context, q: Value, padding: Value | None, mask: Value | None, added_keys: int) -> Value | None:
+    """Merges both masks into one that is added to the scores, or returns None if there is neither.
+
+    In this module's boolean masks, True hides a key. The `added_keys` that were appended are never hidden.
+    """
     masks = [padding.unsqueeze(-2).unsqueeze(-2)] if padding else []
     if mask:
         masks.append(ctx.call("unflatten", mask, 0, [-1, q.shape[1]]) if mask.rank == 3 else mask)

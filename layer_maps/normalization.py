@@ -1,8 +1,10 @@
-"""Batch, instance, group, layer and RMS normalization."""
+"""Mappings of batch, instance, group, layer and RMS normalization.
+
+A norm becomes a stock Keras layer where that can hold its weights and is accurate enough. Otherwise it is a formula.
+"""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from transplant._support.trees import as_list
 from transplant.mappings import (
@@ -25,41 +27,55 @@ from transplant.mappings import (
     per_axis,
 )
 from transplant.registry import Shapes
-from transplant.registry.values import Kind
+from transplant.registry.values import StoredKind
 
 _BIASED_VARIANCE = "Keras' batch norm updates its running variance with the batch's biased one, not the unbiased"
 _FROZEN_NORM = "these norms use their running statistics, and leave them as they are"
-_MAX_STOCK_GROUP = 2**12  # numbers in a group; Keras' layer adds them one after the other, and is then 5e-6 off
+# Keras' group norm adds a group's numbers one after the other. At this size, it is 5e-6 off.
+_MAX_STOCK_GROUP_SIZE = 2**12
 
 
-def _channels(shapes: Shapes, given: Arguments) -> int:
-    """Without any tensor the number is unused, but PyTorch's constructors still ask for one."""
+def _infer_channels(shapes: Shapes, given: Arguments) -> int:
+    """Infers a norm's number of channels from its tensors.
+
+    A norm without tensors does not use that number. But PyTorch's constructor asks for one, so any valid one serves.
+    """
     return next((shapes[name][0] for name in ("running_mean", "weight") if name in shapes), given.get("num_groups", 1))
 
 
-def _no_bias(shapes: Shapes, given: Arguments) -> bool | None:
+def _infer_missing_bias(shapes: Shapes, given: Arguments) -> bool | None:
+    """Infers `bias=False` for a norm that has a weight but no bias. Otherwise it keeps the default."""
     return False if "weight" in shapes and "bias" not in shapes else None
 
 
 def _channel_sample(*names: str) -> Callable[[Sampler], Arguments]:
+    """Returns a `sample` function that draws a vector for each of these arguments."""
     return lambda t: (
         {name: t.noise(4).abs() + 0.1 if name == "running_var" else t.noise(4) for name in names} | {"eps": 0.02}
     )
 
 
-def _affine(ctx: Context, template: str, x: Value, axis: int | None, **given: Any) -> Value:
-    """The formula, times `weight`, plus `bias`. With an `axis`, the vectors among the given lie along it."""
+def _affine_formula(ctx: Context, template: str, x: Value, axis: int | None, **bindings: object) -> Value:
+    """Emits `template * weight + bias`, without the weight or the bias if that binding is None or absent.
+
+    Args:
+        axis: The channel axis of `x`. The tensors among the bindings are vectors, which are reshaped to lie along it.
+            With None, they broadcast as they are.
+    """
     if axis is not None:
-        spread = [1] * (x.rank - 1 - axis)
-        given = {
-            name: ctx.call("reshape", operand, [*operand.shape, *spread]) if isinstance(operand, Value) else operand
-            for name, operand in given.items()
-        }
-    template += " * weight" * (given.get("weight") is not None) + " + bias" * (given.get("bias") is not None)
-    return ctx.formula(template, x=x, **given)
+        trailing_ones = [1] * (x.rank - 1 - axis)
+        for name, operand in bindings.items():
+            if isinstance(operand, Value):
+                bindings[name] = ctx.call("reshape", operand, [*operand.shape, *trailing_ones])
+    if bindings.get("weight") is not None:
+        template += " * weight"
+    if bindings.get("bias") is not None:
+        template += " + bias"
+    return ctx.formula(template, x=x, **bindings)
 
 
-def _stock_affine(weight: Value | None, bias: Value | None, **more: Value) -> Arguments:
+def _stock_norm_arguments(weight: Value | None, bias: Value | None, **more: Value) -> Arguments:
+    """Returns the arguments of `ctx.layer` that give a Keras norm this weight and bias, and any `more` variables."""
     return {"scale": weight is not None, "center": bias is not None, "weights": {"gamma": weight, "beta": bias, **more}}
 
 
@@ -69,7 +85,7 @@ def _stock_affine(weight: Value | None, bias: Value | None, **more: Value) -> Ar
     aten="",
     layout=along(),
     weights="running_mean? running_var? weight? bias?",
-    told={"num_features": _channels},
+    told={"num_features": _infer_channels},
     switches={"affine": "weight", "track_running_stats": "running_mean", "bias": "bias"},
     sample=_channel_sample("running_mean", "running_var", "weight", "bias"),
 )
@@ -87,16 +103,18 @@ def batch_norm(
     axis = ctx.axis(1)
     if running_mean is None or running_var is None:
         axes = [other for other in range(input.rank) if other != axis]
-        return _affine(ctx, "standardize(x, axes, eps)", input, axis, axes=axes, eps=eps, weight=weight, bias=bias)
+        return _affine_formula(
+            ctx, "standardize(x, axes, eps)", input, axis, axes=axes, eps=eps, weight=weight, bias=bias
+        )
     if training:
         raise UnsupportedError("With 'training: true' it would write its running statistics on every call.")
     statistics = {"moving_mean": running_mean, "moving_variance": running_var}
     are_buffers = all(
-        statistic.is_stored and statistic.source.kind in (Kind.BUFFER, Kind.CONSTANT)
+        statistic.is_stored and statistic.source.kind in (StoredKind.BUFFER, StoredKind.CONSTANT)
         for statistic in statistics.values()
     )
     if are_buffers and 0 <= (momentum or 0) <= 1 and ctx.owns(weight, bias) and ctx.owns(running_mean, running_var):
-        is_frozen = any(tensor and tensor.source.kind is not Kind.PARAMETER for tensor in (weight, bias))
+        is_frozen = any(tensor and tensor.source.kind is not StoredKind.PARAMETER for tensor in (weight, bias))
         ctx.differs_in_training(_FROZEN_NORM if is_frozen else _BIASED_VARIANCE)
         if momentum is None:
             ctx.differs_in_training("a batch norm's cumulative average becomes a momentum of 0.1")
@@ -105,12 +123,12 @@ def batch_norm(
             ctx.with_length(input, axis, running_mean.shape[0]),
             axis=-1 if axis == input.rank - 1 else axis,
             epsilon=eps,
-            momentum=round(1 - (0.1 if momentum is None else momentum), 12),  # Keras counts what it keeps
-            **_stock_affine(weight, bias, **statistics),
+            momentum=round(1 - (0.1 if momentum is None else momentum), 12),  # Keras' is the share that stays.
+            **_stock_norm_arguments(weight, bias, **statistics),
         )
     ctx.differs_in_training(_FROZEN_NORM)
     given = {"mean": running_mean, "variance": running_var, "eps": eps, "weight": weight, "bias": bias}
-    return _affine(ctx, "(x - mean) * rsqrt(variance + eps)", input, axis, **given)
+    return _affine_formula(ctx, "(x - mean) * rsqrt(variance + eps)", input, axis, **given)
 
 
 @aten_form(
@@ -118,10 +136,13 @@ def batch_norm(
     "_native_batch_norm_legit_functional"
 )
 def _batch_norm(op: Call, *_: object) -> Rewritten:
-    if op.uses(1) or op.uses(2):  # the statistics that it saves for the backward pass
+    """Translates ATen's variants of batch norm, unless the model reads the statistics saved for the backward pass."""
+    if op.uses(1) or op.uses(2):
         return None
-    unread = {"running_mean": None, "running_var": None}  # while training, they are only written
-    return "batch_norm", op.arguments | unread if op.arguments.get("training") else unread | op.arguments
+    no_statistics = {"running_mean": None, "running_var": None}
+    if op.arguments.get("training"):  # The running statistics are then only written, and never read.
+        return "batch_norm", op.arguments | no_statistics
+    return "batch_norm", no_statistics | op.arguments
 
 
 @mapping(
@@ -129,7 +150,7 @@ def _batch_norm(op: Call, *_: object) -> Rewritten:
     functions="instance_norm",
     layout=along(),
     weights="weight? bias? running_mean? running_var?",
-    told={"num_features": _channels, "affine": lambda shapes, given: "weight" in shapes or None},
+    told={"num_features": _infer_channels, "affine": lambda shapes, given: "weight" in shapes or None},
     switches={"track_running_stats": "running_mean"},
     sample=_channel_sample("weight", "bias"),
 )
@@ -144,16 +165,18 @@ def instance_norm(
     momentum: float | None = 0.1,
     eps: float = 1e-5,
 ) -> Value:
-    unbatched = bool(ctx.spatial_rank) and input.rank == ctx.spatial_rank + 1
-    axis = ctx.axis(0 if unbatched else 1)
+    is_unbatched = bool(ctx.spatial_rank) and input.rank == ctx.spatial_rank + 1
+    axis = ctx.axis(0 if is_unbatched else 1)
     if running_mean is None:
         axes = [other for other in range(input.rank) if other not in (axis, ctx.axis(0))]
-        return _affine(ctx, "standardize(x, axes, eps)", input, axis, axes=axes, eps=eps, weight=weight, bias=bias)
-    if use_input_stats and not ctx.spatial_rank:  # in eval mode the modules use the statistics that they have
+        return _affine_formula(
+            ctx, "standardize(x, axes, eps)", input, axis, axes=axes, eps=eps, weight=weight, bias=bias
+        )
+    if use_input_stats and not ctx.spatial_rank:  # In eval mode, a module uses the statistics that it has.
         raise UnsupportedError("With 'use_input_stats' it would write its running statistics on every call.")
     ctx.differs_in_training(_FROZEN_NORM)
     given = {"mean": running_mean, "variance": running_var, "eps": eps, "weight": weight, "bias": bias}
-    return _affine(ctx, "(x - mean) * rsqrt(variance + eps)", input, axis, **given)
+    return _affine_formula(ctx, "(x - mean) * rsqrt(variance + eps)", input, axis, **given)
 
 
 @mapping(
@@ -161,7 +184,7 @@ def instance_norm(
     functions="group_norm",
     layout=own_tags,
     weights="weight? bias?",
-    told={"num_channels": _channels},
+    told={"num_channels": _infer_channels},
     switches={"affine": "weight", "bias": "bias"},
     sample=lambda t: {"num_groups": 2, **_channel_sample("weight", "bias")(t)},
 )
@@ -173,22 +196,26 @@ def group_norm(
     bias: Value | None = None,
     eps: float = 1e-5,
 ) -> Value:
+    # The input stays channels-last if it is stored so. Otherwise it is taken in PyTorch's order.
     order = input.order if input.order[0] == 0 and input.order[-1] == 1 else range(input.rank)
-    x, axis = input.permute(order), list(order).index(1)
-    batch, channels, rest = x.shape[0], x.shape[axis], math.prod(x.shape[1:axis] + x.shape[axis + 1 :])
-    grouped = (
-        [batch, rest, num_groups, channels // num_groups]
-        if axis > 1
-        else [batch, num_groups, rest * (channels // num_groups)]
-    )
-    if axis > 1 and is_static(channels) and ctx.owns(weight, bias):
-        is_small = is_static(rest) and rest * channels // num_groups <= _MAX_STOCK_GROUP
+    x = input.permute(order)
+    axis = list(order).index(1)
+    is_channels_last = axis > 1
+    channels = x.shape[axis]
+    pixels = math.prod(x.shape[1:axis] + x.shape[axis + 1 :])
+    if is_channels_last and is_static(channels) and ctx.owns(weight, bias):
+        is_small = is_static(pixels) and pixels * channels // num_groups <= _MAX_STOCK_GROUP_SIZE
         kind = ctx.layers.GroupNormalization if is_small else ctx.custom.GroupNorm
-        result = ctx.layer(kind, x, groups=num_groups, epsilon=eps, **_stock_affine(weight, bias))
+        result = ctx.layer(kind, x, groups=num_groups, epsilon=eps, **_stock_norm_arguments(weight, bias))
+        return result.unpermute(order)
+    if is_channels_last:
+        grouped = [x.shape[0], pixels, num_groups, channels // num_groups]
+        axes = [1, 3]
     else:
-        template = "reshape(standardize(reshape(x, grouped), axes, eps), dims(x))"
-        given = {"grouped": grouped, "axes": [1, 3] if axis > 1 else [2], "eps": eps, "weight": weight, "bias": bias}
-        result = _affine(ctx, template, x, axis, **given)
+        grouped = [x.shape[0], num_groups, pixels * (channels // num_groups)]
+        axes = [2]
+    template = "reshape(standardize(reshape(x, grouped), axes, eps), dims(x))"
+    result = _affine_formula(ctx, template, x, axis, grouped=grouped, axes=axes, eps=eps, weight=weight, bias=bias)
     return result.unpermute(order)
 
 
@@ -209,7 +236,7 @@ def native_group_norm(
     group: int,
     eps: float,
 ) -> list[Value]:
-    """Also gives each group's mean, and the reciprocal of its standard deviation."""
+    """It also gives each group's mean, and the reciprocal of its standard deviation."""
     template = (
         "groups = reshape(x, shape); mean = reduce_mean(groups, 2);"
         "[mean, rsqrt(reduce_mean(square(groups - mean[..., None]), 2) + eps)]"
@@ -220,13 +247,15 @@ def native_group_norm(
 
 @aten_form("native_group_norm")
 def _native_group_norm(op: Call, *_: object) -> Rewritten:
+    """Takes the plain `group_norm`, unless the model reads the statistics."""
     if op.uses(1) or op.uses(2):
         return op.name, op.arguments
     shared = {name: op.arguments[name] for name in ("input", "weight", "bias", "eps")}
     return "group_norm", {"num_groups": op.arguments["group"], **shared}
 
 
-def _trailing_order(input: Value, count: int) -> tuple[int, ...]:
+def _order_with_trailing_axes(input: Value, count: int) -> tuple[int, ...]:
+    """Returns the stored order if it ends in the last `count` axes of PyTorch's, and else PyTorch's order."""
     last = tuple(range(input.rank - count, input.rank))
     return input.order if input.order[-count:] == last else tuple(range(input.rank))
 
@@ -242,7 +271,7 @@ def _layer_sample(*names: str) -> Callable[[Sampler], Arguments]:
     functions="layer_norm",
     layout=own_tags,
     weights="weight? bias?",
-    told={"normalized_shape": length_of("weight", slice(None)), "bias": _no_bias},
+    told={"normalized_shape": length_of("weight", slice(None)), "bias": _infer_missing_bias},
     switches={"elementwise_affine": "weight"},
     sample=_layer_sample("weight", "bias"),
 )
@@ -255,13 +284,18 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Value:
     lengths = per_axis(normalized_shape, 1)
-    order = _trailing_order(input, len(lengths))
-    x, axes = input.permute(order), list(range(input.rank - len(lengths), input.rank))
+    order = _order_with_trailing_axes(input, len(lengths))
+    x = input.permute(order)
+    axes = list(range(input.rank - len(lengths), input.rank))
     if axes[0] > 0 and is_static(x.shape[axes[0] :]) and ctx.owns(weight, bias):
         axis = -1 if len(axes) == 1 else axes
-        result = ctx.layer(ctx.layers.LayerNormalization, x, axis=axis, epsilon=eps, **_stock_affine(weight, bias))
+        result = ctx.layer(
+            ctx.layers.LayerNormalization, x, axis=axis, epsilon=eps, **_stock_norm_arguments(weight, bias)
+        )
     else:
-        result = _affine(ctx, "standardize(x, axes, eps)", x, None, axes=axes, eps=eps, weight=weight, bias=bias)
+        result = _affine_formula(
+            ctx, "standardize(x, axes, eps)", x, None, axes=axes, eps=eps, weight=weight, bias=bias
+        )
     return result.unpermute(order)
 
 
@@ -278,16 +312,16 @@ def rms_norm(
     ctx: Context, input: Value, normalized_shape: Lengths, weight: Value | None = None, eps: float | None = None
 ) -> Value:
     count = len(per_axis(normalized_shape, 1))
-    order, eps = (
-        _trailing_order(input, count),
-        2.0 ** (-52 if input.dtype == "float64" else -23) if eps is None else eps,
-    )
+    order = _order_with_trailing_axes(input, count)
+    x = input.permute(order)
+    if eps is None:  # PyTorch's default is the machine epsilon.
+        eps = 2.0 ** (-52 if input.dtype == "float64" else -23)
     if count == 1 and is_static(input.shape[-1]) and ctx.owns(weight) and input.dtype == "float32":
-        x, scale = input.permute(order), weight is not None
-        return ctx.layer(ctx.custom.RMSNorm, x, epsilon=eps, scale=scale, weights={"gamma": weight}).unpermute(order)
+        result = ctx.layer(ctx.custom.RMSNorm, x, epsilon=eps, scale=weight is not None, weights={"gamma": weight})
+        return result.unpermute(order)
     template = "x * rsqrt(reduce_mean(square(x), axes, keepdims=True) + eps)"
     axes = list(range(input.rank - count, input.rank))
-    return _affine(ctx, template, input.permute(order), None, axes=axes, eps=eps, weight=weight).unpermute(order)
+    return _affine_formula(ctx, template, x, None, axes=axes, eps=eps, weight=weight).unpermute(order)
 
 
 @mapping(modules="LocalResponseNorm", functions="local_response_norm", layout=along(), sample={"size": 4, "alpha": 0.5})
@@ -296,6 +330,7 @@ def local_response_norm(
 ) -> Value:
     axis = ctx.axis(1)
     amounts = [(size // 2, (size - 1) // 2) if other == axis else (0, 0) for other in range(input.rank)]
+    # The sum over a window of channels is a sum of shifted slices of the padded squares.
     window = " + ".join(f"slice_axis(squares, axis, {start}, {start + 1 - size or None})" for start in range(size))
     template = f"squares = pad(square(x), amounts); x / power(({window}) * scale + k, beta)"
     return ctx.formula(template, x=input, amounts=amounts, axis=axis, scale=alpha / size, k=k, beta=beta)

@@ -1,4 +1,4 @@
-"""Padding, and the one helper through which convolutions and pools pad."""
+"""Mappings of padding, and the helpers through which convolutions and poolings pad."""
 
 from typing import Any, Literal
 
@@ -19,14 +19,17 @@ from transplant.mappings import (
     per_axis,
 )
 
-Mode = Literal["constant", "reflect", "replicate", "circular"]
-Pairs = list[tuple[Any, Any]]
+PadMode = Literal["constant", "reflect", "replicate", "circular"]
+PadAmounts = list[tuple[Any, Any]]  # For each axis, the ints or dynamic sizes to add before and after.
 
 
 def pad_axes(
-    ctx: Context, x: Value, amounts: Pairs, mode: str = "constant", value: Operand | None = 0, role: str = "pad"
+    ctx: Context, x: Value, amounts: PadAmounts, mode: str = "constant", value: Operand | None = 0, role: str = "pad"
 ) -> Value:
-    """Pads each axis by (before, after). Negative amounts crop."""
+    """Pads each axis by (before, after). Negative amounts crop.
+
+    Fixed amounts on the spatial axes of a channels-last image become `ZeroPadding` or `Cropping`, where those fit.
+    """
     numbers = [amount for pair in amounts for amount in pair]
     if all(amount == 0 for amount in numbers):
         return x
@@ -42,26 +45,30 @@ def pad_axes(
     return ctx.formula("pad(x, amounts, mode, value)", role=role, x=x, amounts=amounts, mode=mode, value=value)
 
 
-def pad_spatial(ctx: Context, x: Value, amounts: Pairs, mode: str = "constant", role: str = "pad") -> Value:
-    """`pad_axes` for the axes between the batch and the channels."""
+def pad_spatial(ctx: Context, x: Value, amounts: PadAmounts, mode: str = "constant", role: str = "pad") -> Value:
+    """Pads the axes between the batch and the channels of a channels-last image."""
     return pad_axes(ctx, x, [(0, 0), *amounts, (0, 0)], mode, role=role)
 
 
-def is_same_padding(x: Value, amounts: Pairs, windows: list[int], strides: list[int]) -> bool:
-    """Whether Keras' padding="same" lays the windows just as these amounts do, at every size that `x` can have."""
+def is_same_padding(x: Value, amounts: PadAmounts, windows: list[int], strides: list[int]) -> bool:
+    """Returns whether Keras' padding="same" places the windows as these amounts do, at every size that `x` can have."""
     for length, (before, after), window, stride in zip(x.shape[1:-1], amounts, windows, strides, strict=True):
-        for size in [length] if is_static(length) else range(window, window + stride):
-            count = -(-size // stride)
-            total = max((count - 1) * stride + window - size, 0)
-            if total // 2 != before or count != (size + before + after - window) // stride + 1:
+        # Keras' padding depends only on the length modulo the stride, so one period covers a dynamic length.
+        sizes = [length] if is_static(length) else range(window, window + stride)
+        for size in sizes:
+            keras_windows = -(-size // stride)
+            keras_before = max((keras_windows - 1) * stride + window - size, 0) // 2
+            torch_windows = (size + before + after - window) // stride + 1
+            if keras_before != before or keras_windows != torch_windows:
                 return False
     return True
 
 
 @mapping(functions="pad", layout=along(), sample={"pad": [2, -1, 0, 1], "value": 0.5})
-def pad(ctx: Context, input: Value, pad: Lengths, mode: Mode = "constant", value: float | None = None) -> Value:
-    numbers, amounts = per_axis(pad, 1), [(0, 0)] * input.rank
-    for index in range(len(numbers) // 2):
+def pad(ctx: Context, input: Value, pad: Lengths, mode: PadMode = "constant", value: float | None = None) -> Value:
+    numbers = per_axis(pad, 1)
+    amounts = [(0, 0)] * input.rank
+    for index in range(len(numbers) // 2):  # PyTorch lists the pairs from the last axis backwards.
         amounts[ctx.axis(-1 - index)] = (numbers[2 * index], numbers[2 * index + 1])
     return pad_axes(ctx, input, amounts, mode, value or 0, role="")
 
@@ -76,16 +83,16 @@ def _edge_pad(op: Call, input: Traced, amounts: list[Length]) -> Rewritten:
     return "pad", {"input": input, "pad": amounts, "mode": "reflect" if "reflection" in op.name else "replicate"}
 
 
-def _module(name: str, mode: Mode) -> None:
+def _register_padding_module(name: str, mode: PadMode) -> None:
     @mapping(modules=name + "Pad{n}d", layout=along(), sample=lambda t: {"padding": [2, 1] * t.rank})
     def padding_module(ctx: Context, input: Value, padding: Lengths) -> Value:
         return pad(ctx, input, per_axis(padding, 2 * ctx.spatial_rank), mode)
 
 
-_module("Zero", "constant")
-_module("Reflection", "reflect")
-_module("Replication", "replicate")
-_module("Circular", "circular")
+_register_padding_module("Zero", "constant")
+_register_padding_module("Reflection", "reflect")
+_register_padding_module("Replication", "replicate")
+_register_padding_module("Circular", "circular")
 
 
 @mapping(modules="ConstantPad{n}d", layout=along(), sample={"padding": 2, "value": -1.5})

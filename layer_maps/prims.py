@@ -1,4 +1,4 @@
-"""The primitive operators that PyTorch's decompositions leave, as calls of the other mappings."""
+"""Translates the `prims` operators, which PyTorch's decompositions leave, into calls of the other mappings."""
 
 from transplant import registry
 from transplant.mappings import (
@@ -15,7 +15,8 @@ from transplant.mappings import (
     per_axis,
 )
 
-# Primitives that take their arguments in the order of the spec's function: primitive=function, or one name for both.
+# These primitives take their arguments in the order of the spec's function. Each word is `primitive=function`, or one
+# name for both.
 SAME_ARGUMENTS = """
     abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos cosh eq erf
     erfc exp exp2 expm1 floor fmod ge gt isfinite le log log10 log1p log2 lt maximum minimum mul ne neg pow reciprocal
@@ -25,20 +26,20 @@ SAME_ARGUMENTS = """
 """
 
 
-def _renamed(primitive: str, function: str) -> None:
+def _register_same_arguments(primitive: str, function: str) -> None:
     @aten_form(f"prims::{primitive}")
     def rewrite(op: Call, *arguments: object) -> Rewritten:
         return function, dict(zip(registry.find(function).mapping.signature.parameters, arguments, strict=False))
 
 
 for _word in SAME_ARGUMENTS.split():
-    _renamed(_word.split("=")[0], _word.split("=")[-1])
+    _register_same_arguments(_word.split("=")[0], _word.split("=")[-1])
 
 
 @aten_form("prims::div")
 def _div(op: Call, input: Traced, other: object) -> Rewritten:
-    is_exact = op.result.dtype.startswith(("float", "bfloat", "complex"))
-    return "div", {"input": input, "other": other, "rounding_mode": None if is_exact else "trunc"}
+    is_true_division = op.result.dtype.startswith(("float", "bfloat", "complex"))
+    return "div", {"input": input, "other": other, "rounding_mode": None if is_true_division else "trunc"}
 
 
 @aten_form("prims::reshape prims::collapse prims::collapse_view prims::split_dim")

@@ -1,11 +1,9 @@
-"""Fake quantization, which leaves floats on the levels of a quantized tensor."""
+"""Mappings of fake quantization, which rounds floats to the levels of a quantized tensor and keeps them floats."""
 
-from typing import Any
-
-from transplant.mappings import Context, Value, along, any_order, kind_of, mapping
+from transplant.mappings import Arguments, Context, Value, along, any_order, kind_of, mapping
 
 
-def _scalar(number: Value | float) -> Value | float:
+def _as_scalar(number: Value | float) -> Value | float:
     return number.squeeze(*range(number.rank)) if isinstance(number, Value) else number
 
 
@@ -19,9 +17,9 @@ def _scalar(number: Value | float) -> Value | float:
 def per_tensor(
     ctx: Context, input: Value, scale: Value | float, zero_point: Value | int, quant_min: int, quant_max: int
 ) -> Value:
-    given: dict[str, Any] = {
-        "scale": _scalar(scale),
-        "zero_point": _scalar(zero_point),
+    given: Arguments = {
+        "scale": _as_scalar(scale),
+        "zero_point": _as_scalar(zero_point),
         "low": quant_min,
         "high": quant_max,
     }
@@ -44,6 +42,6 @@ def per_channel(
 ) -> Value:
     for _ in range(axis + 1, input.rank):
         scale, zero_point = scale.unsqueeze(-1), zero_point.unsqueeze(-1)
-    given: dict[str, Any] = {"scale": scale, "zero_point": zero_point, "low": quant_min, "high": quant_max}
-    fractional = kind_of(zero_point.dtype) == "float"
-    return ctx.formula("fake_quantize(x, scale, zero_point, low, high, first)", x=input, first=fractional, **given)
+    given: Arguments = {"scale": scale, "zero_point": zero_point, "low": quant_min, "high": quant_max}
+    is_fractional = kind_of(zero_point.dtype) == "float"  # Such a zero point is added before the rounding.
+    return ctx.formula("fake_quantize(x, scale, zero_point, low, high, first)", x=input, first=is_fractional, **given)

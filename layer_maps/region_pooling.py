@@ -1,4 +1,4 @@
-"""torchvision's `roi_pool`."""
+"""The mapping of torchvision's `roi_pool`. docs/mappings.md points to it as an example of all three decorators."""
 
 from typing import TYPE_CHECKING
 
@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 
 @mapping(
-    functions="roi_pool=torchvision.ops:roi_pool",  # a module has the same path
+    functions="roi_pool=torchvision.ops:roi_pool",  # The colon is needed, because a module has the same path.
     aten="",
     layout=channels_last,
-    discrete=True,  # corners are rounded to pixels
+    discrete=True,  # The corners are rounded to pixels.
     sample=lambda t: {
         "boxes": t.functional.pad(t.noise(3, 4).abs().cumsum(1), [1, 0]) * 0.1,
         "output_size": [3, 2],
@@ -36,13 +36,14 @@ def roi_pool(ctx: Context, input: Value, boxes: Value, output_size: Ints, spatia
 
 
 @precondition("torchvision::roi_pool torchvision::roi_align")
-def _boxes_name_images(input: "Tensor", rois: "Tensor", *_: object) -> str | None:
+def _check_image_numbers(input: "Tensor", rois: "Tensor", *_: object) -> str | None:
+    """Checks that each box belongs to an image of the batch. torchvision would read stray memory otherwise."""
     is_valid = ((rois[:, 0] > -1) & (rois[:, 0] < len(input))).all()
     return None if is_valid else f"The first column of the boxes must number the {len(input)} images."
 
 
 @aten_form("torchvision::roi_pool")
 def _roi_pool(op: Call, input: Traced, rois: Traced, scale: float, height: int, width: int) -> Rewritten:
-    if op.uses(1):  # the places of the maxima, which torchvision's function drops
+    if op.uses(1):  # These are the positions of the maxima, which torchvision's function drops.
         return None
     return "roi_pool", {"input": input, "boxes": rois, "output_size": [height, width], "spatial_scale": scale}

@@ -1,4 +1,8 @@
-"""Views. They edit the layout tag where they can, and reshape in the stored order where that is provably the same."""
+"""Mappings of views: permutations, reshapes, and broadcasts.
+
+They only edit the layout tag where they can. A reshape works in the stored order where that provably gives the same
+result, so that a channels-last image needs no transpose first.
+"""
 
 import itertools
 import math
@@ -50,10 +54,12 @@ def _reversed_axes(op: Call, input: Traced) -> Rewritten:
 
 @mapping(functions="movedim moveaxis", layout=own_tags, view=True, sample={"source": [1, 0], "destination": [-1, 1]})
 def movedim(ctx: Context, input: Value, source: Ints, destination: Ints) -> Value:
-    pairs = zip(per_axis(destination, 1), per_axis(source, 1), strict=True) if input.rank else ()
-    moved = {place % input.rank: axis % input.rank for place, axis in pairs}
-    rest = (axis for axis in range(input.rank) if axis not in moved.values())
-    return input.permute([moved[place] if place in moved else next(rest) for place in range(input.rank)])
+    if not input.rank:
+        return input
+    pairs = zip(per_axis(destination, 1), per_axis(source, 1), strict=True)
+    moved = {position % input.rank: axis % input.rank for position, axis in pairs}
+    unmoved = (axis for axis in range(input.rank) if axis not in moved.values())
+    return input.permute([moved[position] if position in moved else next(unmoved) for position in range(input.rank)])
 
 
 @mapping(functions="unsqueeze", layout=own_tags, view=True, sample={"dim": -2})
@@ -75,61 +81,97 @@ def squeeze(ctx: Context, input: Value, dim: Ints | None = None) -> Value:
 
 @aten_form("squeeze prims::squeeze")
 def _squeeze(op: Call, input: Traced, dim: Ints | None = None) -> Rewritten:
+    """Translates a squeeze into an operation that says which axes go. Only axes that are always 1 are removed."""
     rank = len(input.shape)
     named = range(rank) if dim is None or not rank else [axis % rank for axis in per_axis(dim, 1)]
     axes = [axis for axis in named if type(input.shape[axis]) is int and input.shape[axis] == 1]
-    if len(axes) == 1:  # unlike `squeeze`, this holds where Keras cannot infer that the length is 1
+    if len(axes) == 1:  # Unlike `squeeze`, this also works where Keras cannot infer that the length is 1.
         return "select", {"input": input, "dim": axes[0], "index": 0}
     return ("reshape", {"input": input, "shape": op.result.shape}) if axes else input
 
 
 @mapping(functions="reshape view=reshape", aten="", layout=own_tags, view=True, sample={"shape": [-1, 2, 7]})
 def reshape(ctx: Context, input: Value, shape: Lengths) -> Value:
-    target = _resolved(input, per_axis(shape, 1))
+    target = _resolve_inferred_length(input, per_axis(shape, 1))
     if 0 in target:
         return replace(ctx.reshape(input, target), image=False)
-    old = [axis for axis, length in enumerate(input.shape) if length != 1]
-    new = [axis for axis, length in enumerate(target) if length != 1]
-    runs = _runs(input, old)
-    cuts = _cuts([input.shape[axis] for axis in old], [target[axis] for axis in new], runs)
-    if (
-        cuts is not None
-        and len(old) == len(new)
-        and all(factors(input.shape[a]) == factors(target[b]) for a, b in zip(old, new, strict=True))
-    ):
-        places = dict(zip(new, (input.places[axis] for axis in old), strict=True))
-        if len(target) == input.rank:  # an axis of length 1 that stays where it is keeps its place
-            places |= {axis: input.places[axis] for axis in range(input.rank) if axis not in old + new}
-        return replace(input, places=tuple(places.get(axis) for axis in range(len(target))))
-    if cuts is None or len(runs) < 2:
+    # Axes of length 1 have no effect on the order of the elements, so the analysis leaves them out.
+    old_axes = [axis for axis, length in enumerate(input.shape) if length != 1]
+    new_axes = [axis for axis, length in enumerate(target) if length != 1]
+    old_lengths = [input.shape[axis] for axis in old_axes]
+    new_lengths = [target[axis] for axis in new_axes]
+    if list(map(factors, old_lengths)) == list(map(factors, new_lengths)):
+        return _move_unit_axes(input, old_axes, new_axes, len(target))
+    runs = _contiguous_runs(input, old_axes)
+    borders = _matching_borders(old_lengths, new_lengths, runs)
+    if borders is None or len(runs) < 2:
         return ctx.reshape(input, target)
-    # Each run of axes that is stored in one piece becomes a run of new axes, in the same place.
-    groups = sorted(zip(runs, itertools.pairwise(cuts), strict=True), key=lambda group: input.places[group[0][0]] or 0)
-    order = [axis for _, (start, stop) in groups for axis in new[start:stop]]
-    for axis in sorted(set(range(len(target))) - set(order)):
-        order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
+    order = _stored_order_after_reshape(input, runs, borders, new_axes, len(target))
     return ctx.reshape(input.permute(input.order), [target[axis] for axis in order]).unpermute(order)
 
 
-def _resolved(input: Value, target: list[Length]) -> list[Length]:
-    """The shape with its -1 worked out, where the dynamic sizes cancel."""
+def _move_unit_axes(input: Value, old_axes: list[int], new_axes: list[int], rank: int) -> Value:
+    """Does a reshape that only adds, removes or moves axes of length 1, by editing the tag.
+
+    Args:
+        old_axes: The input's other axes.
+        new_axes: The position of each of those in the result.
+        rank: The result's rank.
+    """
+    tag = dict(zip(new_axes, (input.places[axis] for axis in old_axes), strict=True))
+    if rank == input.rank:  # An axis of length 1 that does not move keeps its axis of the source.
+        tag |= {axis: input.places[axis] for axis in range(rank) if axis not in old_axes + new_axes}
+    return replace(input, places=tuple(tag.get(axis) for axis in range(rank)))
+
+
+def _stored_order_after_reshape(
+    input: Value, runs: list[list[int]], borders: list[int], new_axes: list[int], rank: int
+) -> list[int]:
+    """Returns the order in which the result's axes are stored, if the input is reshaped without a transpose.
+
+    Each run of old axes is reshaped on its own, where it is stored. For example, take (N, C, H, W) -> (N, C, H * W) on
+    an input that is stored as (N, H, W, C). The runs are [N], [C] and [H, W]. The result is stored as (N, H * W, C),
+    which is the order [0, 2, 1].
+
+    Args:
+        runs: What `_contiguous_runs` returns.
+        borders: What `_matching_borders` returns.
+        new_axes: The result's axes whose length is not 1.
+        rank: The result's rank.
+    """
+    new_runs = [new_axes[start:stop] for start, stop in itertools.pairwise(borders)]
+    by_storage = sorted(range(len(runs)), key=lambda index: input.places[runs[index][0]] or 0)
+    order = [axis for index in by_storage for axis in new_runs[index]]
+    for unit_axis in sorted(set(range(rank)) - set(order)):  # Each goes right after the axis before it.
+        order.insert(order.index(unit_axis - 1) + 1 if unit_axis else 0, unit_axis)
+    return order
+
+
+def _resolve_inferred_length(input: Value, target: list[Length]) -> list[Length]:
+    """Replaces the -1 of a target shape by its length, if the other lengths cancel against the input's.
+
+    With the input shape (n, 6, m), the target (n, 2, -1) becomes (n, 2, m * 3).
+    """
     if -1 not in target:
         return target
-    (total, _), (fixed, dynamic) = factors(*input.shape), factors(*(length for length in target if length != -1))
-    left = [length for length in input.shape if not is_static(length)]
-    for text in dynamic:
-        if not (same := [length for length in left if length.text == text]):
+    known = factors(*(length for length in target if length != -1))
+    remaining = [length for length in input.shape if not is_static(length)]
+    for size in known.dynamic.elements():
+        if size not in remaining:
             return target
-        left.remove(same[0])
-    return (
-        [math.prod(left) * (total // fixed) if length == -1 else length for length in target]
-        if fixed and total % fixed == 0
-        else target
-    )
+        remaining.remove(size)
+    fixed_total = factors(*input.shape).fixed
+    if known.fixed == 0 or fixed_total % known.fixed:
+        return target
+    inferred = math.prod(remaining) * (fixed_total // known.fixed)
+    return [inferred if length == -1 else length for length in target]
 
 
-def _runs(input: Value, axes: list[int]) -> list[list[int]]:
-    """The axes, cut wherever two neighbours are not neighbours in storage."""
+def _contiguous_runs(input: Value, axes: list[int]) -> list[list[int]]:
+    """Cuts the axes into runs, wherever two neighbours are not also neighbours in storage.
+
+    For (N, C, H, W) that is stored as (N, H, W, C), it returns [[0], [1], [2, 3]].
+    """
     stored = sorted(axes, key=lambda axis: input.places[axis] or 0)
     runs: list[list[int]] = []
     for axis in axes:
@@ -140,32 +182,40 @@ def _runs(input: Value, axes: list[int]) -> list[list[int]]:
     return runs
 
 
-def _cuts(old: list[Length], new: list[Length], runs: list[list[int]]) -> list[int] | None:
-    """For each border between runs, the border in the new shape that has the same elements before it."""
-    cuts = [0]
-    for border in list(itertools.accumulate(map(len, runs)))[:-1]:
-        equal = (
-            cut
-            for cut in range(cuts[-1] + 1, len(new))
-            if factors(*old[:border]) == factors(*new[:cut]) or factors(*old[border:]) == factors(*new[cut:])
-        )
-        if (cut := next(equal, None)) is None:
+def _matching_borders(old: list[Length], new: list[Length], runs: list[list[int]]) -> list[int] | None:
+    """Finds where the new shape can be cut so that each part has as many elements as one run of the old shape.
+
+    A cut matches if the lengths before it, or those after it, have provably equal products. The proof uses fixed
+    lengths and the identity of dynamic ones, never the example's sizes.
+
+    Returns:
+        The index in `new` at which each part starts, and then `len(new)`. None if the reshape mixes two runs.
+    """
+    borders = [0]
+    for old_border in list(itertools.accumulate(map(len, runs)))[:-1]:
+        before = factors(*old[:old_border])
+        after = factors(*old[old_border:])
+        for border in range(borders[-1] + 1, len(new)):
+            if factors(*new[:border]) == before or factors(*new[border:]) == after:
+                borders.append(border)
+                break
+        else:
             return None
-        cuts.append(cut)
-    return [*cuts, len(new)]
+    return [*borders, len(new)]
 
 
 @aten_form("view reshape _unsafe_view view_copy view_as reshape_as _reshape_alias")
 def _view(op: Call, input: Traced, shape: object, *_: object) -> Rewritten:
     if isinstance(shape, str):
-        return None  # a view as another dtype reads the bits
+        return None  # A view as another dtype reinterprets the bits.
     return input if input.shape == op.result.shape else ("reshape", {"input": input, "shape": op.result.shape})
 
 
 @mapping(functions="flatten", aten="flatten ravel", layout=own_tags, view=True, sample={"start_dim": 2})
 def flatten(ctx: Context, input: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
     shape = input.shape or (1,)
-    start, stop = start_dim % len(shape), end_dim % len(shape) + 1
+    start = start_dim % len(shape)
+    stop = end_dim % len(shape) + 1
     return reshape(ctx, input, [*shape[:start], math.prod(shape[start:stop]), *shape[stop:]])
 
 
@@ -196,18 +246,21 @@ def unflatten_module(ctx: Context, input: Value, dim: int, unflattened_size: lis
 def expand(ctx: Context, input: Value, size: Lengths) -> Value:
     sizes = per_axis(size, 1)
     x = input.with_rank(len(sizes))
-    shape = [own if wanted == -1 else wanted for own, wanted in zip(x.shape, sizes, strict=True)]
+    shape = [length if wanted == -1 else wanted for length, wanted in zip(x.shape, sizes, strict=True)]
     if tuple(shape) == x.shape:
         return x
     order = x.order
-    spread = ctx.formula("broadcast_to(x, shape)", x=x.permute(order), shape=[shape[axis] for axis in order])
-    return replace(spread.unpermute(order), nonnegative=x.nonnegative)
+    expanded = ctx.formula("broadcast_to(x, shape)", x=x.permute(order), shape=[shape[axis] for axis in order])
+    return replace(expanded.unpermute(order), nonnegative=x.nonnegative)
 
 
 @aten_form("expand expand_as broadcast_to expand_copy")
 def _expand(op: Call, input: Traced, *_: object) -> Rewritten:
-    own = [None] * (len(op.result.shape) - len(input.shape)) + input.shape
-    size = [-1 if str(before) == str(after) else after for before, after in zip(own, op.result.shape, strict=True)]
+    """Translates a broadcast into `expand`, with -1 for each length that stays."""
+    padded_shape = [None] * (len(op.result.shape) - len(input.shape)) + input.shape
+    # A length may be a sympy expression, so lengths are compared as they are written.
+    pairs = zip(padded_shape, op.result.shape, strict=True)
+    size = [-1 if str(before) == str(after) else after for before, after in pairs]
     return ("expand", {"input": input, "size": size}) if any(str(length) != "-1" for length in size) else input
 
 
@@ -215,6 +268,5 @@ def _expand(op: Call, input: Traced, *_: object) -> Rewritten:
 def repeat(ctx: Context, input: Value, repeats: list[Length]) -> Value:
     x = input.with_rank(len(repeats))
     order = x.order
-    return ctx.formula("tile(x, repeats)", x=x.permute(order), repeats=[repeats[axis] for axis in order]).unpermute(
-        order
-    )
+    tiled = ctx.formula("tile(x, repeats)", x=x.permute(order), repeats=[repeats[axis] for axis in order])
+    return tiled.unpermute(order)

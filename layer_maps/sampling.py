@@ -1,9 +1,10 @@
-"""Reading an image on a grid, and cutting it into patches."""
+"""Mappings that sample an image on a grid, cut it into patches, or put patches together."""
 
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from transplant.mappings import (
+    Arguments,
     Call,
     Context,
     Ints,
@@ -37,7 +38,7 @@ def grid_sample(
     padding_mode: GridPadding = "zeros",
     align_corners: bool | None = False,
 ) -> Value:
-    options: dict[str, Any] = {"mode": mode, "padding_mode": padding_mode, "align_corners": bool(align_corners)}
+    options: Arguments = {"mode": mode, "padding_mode": padding_mode, "align_corners": bool(align_corners)}
     return ctx.layer(ctx.custom.GridSample, [input, grid], **options)
 
 
@@ -56,21 +57,21 @@ def affine_grid(ctx: Context, theta: Value, size: list[Length], align_corners: b
     return ctx.formula("affine_grid(x, lengths, corners)", x=theta, lengths=size[2:], corners=bool(align_corners))
 
 
-# The name does not say that there are two spatial axes, which tells an unbatched image from a batched one.
-_one_image = replace(channels_last, present=lambda arguments, _: channels_last.present(arguments, 2))
+# `channels_last` tells an unbatched image by the N in a name such as ConvNd. `Unfold` has none, so this passes N = 2.
+_CHANNELS_LAST_2D = replace(channels_last, present=lambda arguments, _: channels_last.present(arguments, 2))
 
 
 @mapping(
     modules="Unfold",
     functions="unfold",
     aten="im2col",
-    layout=_one_image,
+    layout=_CHANNELS_LAST_2D,
     sample={"kernel_size": [3, 2], "dilation": [1, 2], "padding": 1, "stride": 2},
 )
 def unfold(
     ctx: Context, input: Value, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1
 ) -> Value:
-    window: dict[str, Any] = {"size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
+    window: Arguments = {"size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
     return ctx.formula("unfold(x, size, dilation, padding, stride)", x=input, **window)
 
 
@@ -96,7 +97,7 @@ def fold(
     padding: Ints = 0,
     stride: Ints = 1,
 ) -> Value:
-    window: dict[str, Any] = {"size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
+    window: Arguments = {"size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
     patches = input.with_rank(3).permute((0, 2, 1))
     image = ctx.formula("fold(x, lengths, size, dilation, padding, stride)", x=patches, lengths=output_size, **window)
     image = replace(image.permute((0, 3, 1, 2)), image=True)

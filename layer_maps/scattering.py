@@ -1,8 +1,15 @@
-"""Writing at indices and masks. Of several writes to one place the last wins, as on PyTorch's CPU."""
+"""Mappings that write at indices or masks. Of several writes to one element the last wins, as on PyTorch's CPU."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from layer_maps.indexing import Selection, at_least_vector, broadcast_pair, elements_sample, is_mask, shaped_like
+from layer_maps.indexing import (
+    AdvancedIndex,
+    broadcast_pair,
+    elements_sample,
+    is_mask,
+    restore_scalar,
+    scalar_as_vector,
+)
 from transplant.mappings import Arguments, Context, Operand, Sampler, Scalar, Value, mapping, own_tags
 
 
@@ -19,29 +26,35 @@ from transplant.mappings import Arguments, Context, Operand, Sampler, Scalar, Va
 def index_put(
     ctx: Context, input: Value, indices: list[Value | None], values: Value, accumulate: bool = False
 ) -> Value:
-    """`input` after `input[indices] = values`, or `+=` for each index in turn. A null stands for `:`."""
-    values, given = (
-        ctx.cast(values, input.dtype),
-        [(axis, index) for axis, index in enumerate(indices) if index is not None],
-    )
+    """It gives `input` after `input[indices] = values`, or after `+=` for each index in turn. A null stands for `:`."""
+    values = ctx.cast(values, input.dtype)
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) == 1 and is_mask(given[0][1]) and not accumulate:
         axis, mask = given[0]
-        trailing = input.rank - axis - mask.rank
-        if all(length == 1 for length in values.shape[: max(values.rank - trailing, 0)]):
-            for _ in range(trailing):  # the same values go to every place, so no count depends on the data
+        trailing_rank = input.rank - axis - mask.rank
+        if all(length == 1 for length in values.shape[: max(values.rank - trailing_rank, 0)]):
+            # Every selected position gets the same values. So this is a `where`, and no size depends on the data.
+            for _ in range(trailing_rank):
                 mask = mask.unsqueeze(-1)
-            return ctx.call("where", mask, _in_rank(values, min(values.rank, trailing)), input)
-    chosen = Selection.of(ctx, input, indices)
-    rank, order = chosen.rank + len(chosen.others), chosen.axes + chosen.others
-    own = list(range(chosen.place, chosen.place + chosen.rank))
-    values = _in_rank(values, rank).permute(own + [axis for axis in range(rank) if axis not in own])
-    operands: Arguments = {"x": input.permute(order), "indices": chosen.indices, "values": values}
-    template = "put_at(x, indices, values, reduce, bounds='signed')"
-    result = ctx.formula(template, reduce="sum" if accumulate else None, **operands)
+            return ctx.call("where", mask, _fit_rank(values, min(values.rank, trailing_rank)), input)
+    # The kernel indexes the leading axes. So the indexed axes go first, in the input and in the values.
+    advanced = AdvancedIndex.of(ctx, input, indices)
+    order = advanced.axes + advanced.other_axes
+    values_rank = advanced.rank + len(advanced.other_axes)
+    index_axes = list(range(advanced.result_axis, advanced.result_axis + advanced.rank))
+    values_order = index_axes + [axis for axis in range(values_rank) if axis not in index_axes]
+    result = ctx.formula(
+        "put_at(x, indices, values, reduce, bounds='signed')",
+        x=input.permute(order),
+        indices=advanced.indices,
+        values=_fit_rank(values, values_rank).permute(values_order),
+        reduce="sum" if accumulate else None,
+    )
     return result.unpermute(order)
 
 
-def _in_rank(values: Value, rank: int) -> Value:
+def _fit_rank(values: Value, rank: int) -> Value:
+    """Adds or removes leading axes of length 1, so that the values have this rank."""
     return values.squeeze(*range(values.rank - rank)) if values.rank > rank else values.with_rank(rank)
 
 
@@ -55,23 +68,30 @@ def _write_slices(
     include_self: bool = True,
     bounds: Literal["unsigned", "signed"] = "unsigned",
 ) -> Value:
-    x = at_least_vector(input)
-    order = sorted(x.order, key=lambda axis: axis != dim % x.rank)
+    """Emits the `index_*` operators, which write whole slices of `input` along `dim`, at a vector of indices.
+
+    Args:
+        reduce: How a value is combined with what is there, such as "sum". None overwrites it.
+        include_self: Whether the input's own element takes part in that reduction.
+        bounds: "signed" lets a negative index count from the end, and "unsigned" rejects it.
+    """
+    x = scalar_as_vector(input)
+    order = sorted(x.order, key=lambda axis: axis != dim % x.rank)  # The kernel indexes axis 0.
     values = ctx.cast(values, x.dtype)
     result = ctx.formula(
         "put_at(x, [index], values, reduce, include_self, bounds)",
         x=x.permute(order),
-        index=at_least_vector(index),
+        index=scalar_as_vector(index),
         values=values.permute(order) if isinstance(values, Value) and values.rank else values,
         reduce=reduce,
         include_self=include_self,
         bounds=bounds,
     )
-    return shaped_like(result.unpermute(order), input)
+    return restore_scalar(result.unpermute(order), input)
 
 
 def _slices_sample(t: Sampler) -> Arguments:
-    more: dict[str, dict[str, Any]] = {"index_add": {"alpha": 1.5}, "index_reduce": {"reduce": "mean"}}
+    more: dict[str, Arguments] = {"index_add": {"alpha": 1.5}, "index_reduce": {"reduce": "mean"}}
     return {"dim": 2, "index": t.integers(7, 5), "source": t.noise(2, 4, 5, 6), **more.get(t.name, {})}
 
 
@@ -108,20 +128,25 @@ def index_reduce(
 def _write_elements(
     ctx: Context, input: Value, dim: int, index: Value, src: Operand, reduce: str | None, include_self: bool = True
 ) -> Value:
+    """Emits the `scatter*` operators, which write single elements: `input[i, index[i, j]] = src[i, j]` for `dim=1`.
+
+    `reduce` and `include_self` are as in `_write_slices`.
+    """
     if 0 in index.shape:
         return input
-    x, src = at_least_vector(input), ctx.cast(src, input.dtype)
+    x = scalar_as_vector(input)
+    src = ctx.cast(src, input.dtype)
     order = x.order
     result = ctx.formula(
         "scatter_elements(x, index, src, axis, reduce, include_self, 'unsigned')",
         x=x.permute(order),
-        index=at_least_vector(index).permute(order),
-        src=at_least_vector(src).permute(order) if isinstance(src, Value) else src,
+        index=scalar_as_vector(index).permute(order),
+        src=scalar_as_vector(src).permute(order) if isinstance(src, Value) else src,
         axis=order.index(dim % x.rank),
         reduce=reduce,
         include_self=include_self,
     )
-    return shaped_like(result.unpermute(order), input)
+    return restore_scalar(result.unpermute(order), input)
 
 
 @mapping(functions="scatter", layout=own_tags, sample=elements_sample)

@@ -1,10 +1,10 @@
-"""The short-time Fourier transform, its inverse, and their windows."""
+"""Mappings of the short-time Fourier transform, its inverse, and their window functions."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from layer_maps.complex_numbers import is_complex
-from layer_maps.fourier import transformed
-from layer_maps.tensors import of_dynamic_size
+from layer_maps.fourier import fourier_transform
+from layer_maps.tensors import translate_dynamic_factory
 from transplant.mappings import Call, Context, DType, Length, Rewritten, Traced, Value, aten_form, mapping
 
 WINDOWS = {
@@ -33,7 +33,7 @@ for _name, _formula in WINDOWS.items():
 def general_hamming_window(
     ctx: Context, window_length: Length, periodic: bool, alpha: float, beta: float, *, dtype: DType | None = None
 ) -> Value:
-    """`hamming_window` with weights of its own."""
+    """It is `hamming_window` with other coefficients."""
     template = "y = cosine_window(length, periodic, dtype, weights); where(equal(length, 1), ones_like(y), y)"
     weights = [float(alpha), -float(beta)]
     return ctx.formula(template, length=window_length, periodic=periodic, dtype=dtype or "float32", weights=weights)
@@ -41,7 +41,8 @@ def general_hamming_window(
 
 @aten_form("transplant::hamming_window")
 def _hamming(op: Call, like: Traced, length: object, periodic: bool, alpha: float, beta: float) -> Rewritten:
-    name, given = of_dynamic_size(op, like)
+    """Takes the plain `hamming_window` if the coefficients are the default ones."""
+    name, given = translate_dynamic_factory(op, like)
     if (alpha, beta) != (0.54, 0.46):
         return "general_hamming_window", given
     return name, {key: argument for key, argument in given.items() if key not in ("alpha", "beta")}
@@ -60,15 +61,16 @@ def kaiser_window(
     return ctx.formula(template, length=window_length, periodic=periodic, dtype=dtype or "float32", beta=float(beta))
 
 
-def _margins(n_fft: int, win_length: int | None) -> list[int]:
+def _window_margins(n_fft: int, win_length: int | None) -> list[int]:
+    """Returns the zeros before and after a window that center it in a frame of `n_fft` samples."""
     spare = n_fft - (win_length or n_fft)
     return [spare // 2, spare - spare // 2]
 
 
 def _frame_window(ctx: Context, window: Value | None, n_fft: int, win_length: int | None, dtype: str) -> Value:
-    """The window, in the middle of a frame."""
+    """Returns the window, centered in a frame. Without a window, it is rectangular."""
     window = window or ctx.call("ones", [win_length or n_fft], dtype=dtype)
-    return ctx.call("pad", window, _margins(n_fft, win_length))
+    return ctx.call("pad", window, _window_margins(n_fft, win_length))
 
 
 @mapping(
@@ -98,14 +100,14 @@ def stft(
     if center:
         x = ctx.call("pad", x, [n_fft // 2] * 2, pad_mode)
     elif align_to_window:
-        x = ctx.call("pad", x, _margins(n_fft, win_length))
+        x = ctx.call("pad", x, _window_margins(n_fft, win_length))
     frames = ctx.formula(
         "signal_frames(x, length, hop)", role="frames", x=x, length=n_fft, hop=hop_length or n_fft // 4
     )
     if window or win_length not in (None, n_fft):
         frames = ctx.call("mul", frames, _frame_window(ctx, window, n_fft, win_length, x.dtype))
     name = "fft" if is_complex(frames) or onesided is False else "rfft"
-    spectra = transformed(ctx, name, frames, [n_fft], [2], "ortho" if normalized else None).permute((0, 2, 1))
+    spectra = fourier_transform(ctx, name, frames, [n_fft], [2], "ortho" if normalized else None).permute((0, 2, 1))
     spectra = spectra if input.rank == 2 else spectra.squeeze(0)
     stays_complex = is_complex(frames) if return_complex is None else return_complex
     return spectra if stays_complex else ctx.call("view_as_real", spectra)
@@ -113,7 +115,7 @@ def stft(
 
 @aten_form("stft")
 def _stft(op: Call, *_: object) -> Rewritten:
-    """`torch.stft` pads first, and then calls the overload that does not."""
+    """Turns `center` off by default, because `torch.stft` pads first and then calls the overload that does not."""
     return "stft", {"center": False, **op.arguments}
 
 
@@ -139,27 +141,26 @@ def istft(
     length: Length | None = None,
     return_complex: bool = False,
 ) -> Value:
-    """`onesided` only says what the input's shape shows too. A real result reads the first half in either case."""
+    """`onesided` is ignored, because the input's shape shows it. A real result reads the first half in either case."""
     spectra = input.with_rank(3).permute((0, 2, 1))
-    frames = transformed(
+    frames = fourier_transform(
         ctx, "ifft" if return_complex else "irfft", spectra, [n_fft], [2], "ortho" if normalized else None
     )
     window = ctx.cast(_frame_window(ctx, window, n_fft, win_length, frames.dtype), frames.dtype)
     start = n_fft // 2 if center else 0
+    # The windowed frames are added up, and divided by the sum of the squared windows that cover each sample.
     template = (
         "total = overlap_add(x * window, hop);"
         "cover = overlap_add(broadcast_to(square(window), [1, dim(x, 1), n_fft]), hop);"
         "y = slice_axis(total, 1, start, end) / slice_axis(cover, 1, start, end);"
     )
-    end = -start or None if length is None else start + length
-    sizes: dict[str, Any] = {
-        "hop": hop_length or n_fft // 4,
-        "n_fft": n_fft,
-        "start": start,
-        "end": end,
-        "length": length,
-    }
-    y = ctx.formula(
-        template + ("y" if length is None else "fit_last_axis(y, length)"), x=frames, window=window, **sizes
-    )
+    end: Length | None
+    if length is None:
+        end = -start or None
+        template += "y"
+    else:
+        end = start + length
+        template += "fit_last_axis(y, length)"
+    hop = hop_length or n_fft // 4
+    y = ctx.formula(template, x=frames, window=window, hop=hop, n_fft=n_fft, start=start, end=end, length=length)
     return y if input.rank == 3 else y.squeeze(0)

@@ -1,4 +1,4 @@
-"""Reading and writing a tensor's elements by strides."""
+"""Mappings that read or write a tensor's elements by strides. They become a gather or a scatter."""
 
 import math
 
@@ -6,12 +6,13 @@ from layer_maps import own_memory
 from transplant.mappings import Call, Context, Length, Rewritten, Traced, UnsupportedError, Value, aten_form, mapping
 
 
-def _places(ctx: Context, size: list[Length], stride: list[Length], offset: Length) -> Value:
-    numbers = {f"n{axis}": n for axis, n in enumerate(size)} | {f"step{axis}": n for axis, n in enumerate(stride)}
+def _flat_indices(ctx: Context, size: list[Length], stride: list[Length], offset: Length) -> Value:
+    """Emits the flat index of each element of a strided view: `offset + sum(i[axis] * stride[axis])`."""
+    bindings = {f"n{axis}": n for axis, n in enumerate(size)} | {f"step{axis}": n for axis, n in enumerate(stride)}
     template = "fill([], offset, 'int32')"
     for axis in range(len(size)):
         template = f"({template})[..., None] + arange(n{axis}) * step{axis}"
-    return ctx.formula(template, role="places", offset=offset, **numbers)
+    return ctx.formula(template, role="places", offset=offset, **bindings)
 
 
 @mapping(
@@ -24,7 +25,9 @@ def as_strided(
     ctx: Context, input: Value, size: list[Length], stride: list[Length], storage_offset: Length = 0
 ) -> Value:
     """The strides and the offset count the input's own elements, in row-major order."""
-    return ctx.formula("gather(x, at)", x=ctx.call("flatten", input), at=_places(ctx, size, stride, storage_offset))
+    return ctx.formula(
+        "gather(x, at)", x=ctx.call("flatten", input), at=_flat_indices(ctx, size, stride, storage_offset)
+    )
 
 
 @mapping(
@@ -35,15 +38,16 @@ def as_strided(
 def as_strided_scatter(
     ctx: Context, input: Value, src: Value, size: list[Length], stride: list[Length], storage_offset: Length = 0
 ) -> Value:
-    """`input` after `src` is written to its `as_strided` view."""
-    x, at = ctx.call("flatten", input), _places(ctx, size, stride, storage_offset)
+    """It gives `input` after `src` is written to its `as_strided` view."""
+    x = ctx.call("flatten", input)
+    at = _flat_indices(ctx, size, stride, storage_offset)
     written = ctx.formula("put_at(x, [at], src, bounds='unsigned')", x=x, at=at, src=src)
     return ctx.call("reshape", written, list(input.shape))
 
 
 @aten_form("as_strided as_strided_copy as_strided_scatter")
 def _strided(op: Call, input: Traced, *_: object) -> Rewritten:
-    """Capture hands over the memory as a vector, because the strides of any other tensor are not known here."""
+    """Takes the call on a vector. Capture passes the memory as one, because other tensors' strides are unknown here."""
     if len(input.shape) != 1:
         raise UnsupportedError("the memory layout of its input is not known; call it on a flattened tensor")
     return op.name.removesuffix("_copy"), op.arguments
@@ -51,7 +55,7 @@ def _strided(op: Call, input: Traced, *_: object) -> Rewritten:
 
 @aten_form("resize resize_as")
 def _resize(op: Call, input: Traced, *_: object) -> Rewritten:
-    """Capture has made sure that the input is contiguous, and does not grow."""
+    """Translates a resize into a view. Capture has made sure that the input is contiguous, and does not grow."""
     size = op.result.shape
     if math.prod(size) == math.prod(input.shape):
         return input if size == input.shape else ("reshape", {"input": input, "shape": size})

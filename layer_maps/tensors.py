@@ -1,4 +1,4 @@
-"""Tensors that come from no other: parameters, buffers, constants and filled shapes."""
+"""Mappings of casts, copies, and tensors that come from no other: weights, constants, filled shapes and ranges."""
 
 from dataclasses import replace
 from typing import Any
@@ -29,7 +29,7 @@ from transplant.registry.sizes import SIZE_FUNCTIONS, is_length, largest
 
 @mapping(modules="Parameter Buffer")
 def bare_tensor(ctx: Context, weights: dict[str, Value]) -> Value:
-    """The checkpoint's tensor of this name."""
+    """It gives the checkpoint's tensor of this name."""
     return weights["data"]
 
 
@@ -48,7 +48,7 @@ def _full(ctx: Context, size: list[Length], number: Scalar, dtype: str) -> Value
     return replace(filled, nonnegative=dtype == "int64" and is_static(number) and number >= 0)
 
 
-def _filled(name: str, number: int) -> None:
+def _register_filled(name: str, number: int) -> None:
     @mapping(functions=name, sample=lambda t: {"size": [t.length, 3]})
     def filled(ctx: Context, size: Lengths, *, dtype: DType | None = None) -> Value:
         return full(ctx, size, float(number), dtype=dtype)
@@ -58,8 +58,8 @@ def _filled(name: str, number: int) -> None:
         return full_like(ctx, input, number, dtype=dtype)
 
 
-_filled("zeros", 0)
-_filled("ones", 1)
+_register_filled("zeros", 0)
+_register_filled("ones", 1)
 
 
 @mapping(functions="full_like", layout=any_order, sample={"fill_value": 2.5})
@@ -69,24 +69,29 @@ def full_like(ctx: Context, input: Value, fill_value: Scalar, *, dtype: DType | 
 
 @aten_form("new_zeros new_ones new_empty empty_like empty new_full scalar_tensor empty_strided empty_permuted")
 def _new(op: Call, *arguments: object) -> Rewritten:
-    """What an `empty` holds is undefined, so zeros are as right as anything."""
+    """Translates factories into `full`, `ones` or `zeros`. What `empty` holds is undefined, so zeros are right too."""
     given = op.arguments
     size = op.result.shape if op.name in ("empty_like", "scalar_tensor") else given["size"]
-    fill = {"fill_value": given.get("fill_value", given.get("s"))} if op.name in ("new_full", "scalar_tensor") else {}
-    dtype = op.result.dtype if fill or op.result.dtype != "float32" else None
-    return "full" if fill else "ones" if op.name == "new_ones" else "zeros", {"size": size, **fill, "dtype": dtype}
+    if op.name in ("new_full", "scalar_tensor"):
+        return "full", {"size": size, "fill_value": given.get("fill_value", given.get("s")), "dtype": op.result.dtype}
+    dtype = None if op.result.dtype == "float32" else op.result.dtype
+    return ("ones" if op.name == "new_ones" else "zeros"), {"size": size, "dtype": dtype}
 
 
 @mapping(functions="arange", aten="", sample=lambda t: {"start": 2, "end": t.length * 3, "step": 2})
 def arange(ctx: Context, start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | None = None) -> Value:
-    natural = result_type(start, end, step)
+    natural = result_type(start, end, step)  # This is the dtype that PyTorch takes by default.
     # Whole numbers are counted as integers, because TFLite has no double precision.
     first, last, stride = (
         int(number) if isinstance(number, float) and number.is_integer() else number for number in (start, end, step)
     )
     count = SIZE_FUNCTIONS["ceil"](last - first if stride == 1 else (last - first) / stride)
     count = count if is_length(count) else largest(count, 0)
-    template = "cast(arange(count), natural)" + (" * step" if step != 1 else "") + (" + start" if start != 0 else "")
+    template = "cast(arange(count), natural)"
+    if step != 1:
+        template += " * step"
+    if start != 0:
+        template += " + start"
     numbers: Arguments = {"start": ctx.cast(start, natural), "step": ctx.cast(step, natural)}
     counted = ctx.cast(ctx.formula(template, count=count, natural=natural, **numbers), dtype or natural)
     return replace(counted, nonnegative=is_static(start, step) and start >= 0 and step > 0 and counted.dtype == "int64")
@@ -126,16 +131,20 @@ def logspace(
     "transplant::logspace transplant::tril_indices transplant::triu_indices transplant::hann_window "
     "transplant::bartlett_window transplant::blackman_window transplant::kaiser_window"
 )
-def of_dynamic_size(op: Call, like: Traced, *_: object) -> tuple[str, Arguments]:
-    """Capture's operator has the function's arguments, after an empty tensor of the dtype."""
+def translate_dynamic_factory(op: Call, like: Traced, *_: object) -> tuple[str, Arguments]:
+    """Translates the operators that capture puts in place of factory functions whose size is dynamic.
+
+    Each takes the function's own arguments, after an empty tensor that has the result's dtype.
+    """
     return op.name, {name: given for name, given in op.arguments.items() if name != "like"} | {"dtype": like.dtype}
 
 
-def _rounds(given: Arguments) -> bool:
+def _cast_rounds(given: Arguments) -> bool:
+    """Returns whether a cast to the given dtype rounds coarsely enough to count as discrete."""
     return given["dtype"] not in ("float32", "float64", "complex64", "complex128")
 
 
-@mapping(functions="to", aten="", layout=any_order, discrete=_rounds, sample={"dtype": "int32"})
+@mapping(functions="to", aten="", layout=any_order, discrete=_cast_rounds, sample={"dtype": "int32"})
 def to(ctx: Context, input: Value, dtype: DType) -> Value:
     return ctx.cast(input, dtype)
 
@@ -150,6 +159,7 @@ def _to(op: Call, input: Traced, *arguments: object) -> Rewritten:
     "prims::view_of prims::clone prims::copy_strided prims::device_put"
 )
 def _same_numbers(op: Call, input: Traced, *arguments: object) -> Rewritten:
+    """Drops an operator that returns its input's numbers as they are."""
     return input
 
 
@@ -170,7 +180,7 @@ def detach(ctx: Context, input: Value) -> Value:
 
 @mapping(functions="copy=torch.ops.aten.copy", layout=any_order, sample=lambda t: {"src": t.noise(t.x.shape[-1])})
 def copy(ctx: Context, input: Value, src: Operand) -> Value:
-    """`src` in the shape and dtype of `input`: what `input.copy_(src)` leaves there."""
+    """It gives `src` in the shape and dtype of `input`, which is what `input.copy_(src)` leaves there."""
     if not isinstance(src, Value):
         return full_like(ctx, input, src)
     src = ctx.cast(src, input.dtype)
@@ -179,6 +189,7 @@ def copy(ctx: Context, input: Value, src: Operand) -> Value:
 
 @aten_form("fill zero")
 def _fill(op: Call, input: Traced, value: object = 0) -> Rewritten:
+    """Translates a fill with a tensor into `copy`, and one with a number into `full_like`."""
     if hasattr(value, "shape"):
         return "copy", {"input": input, "src": value}
     return "full_like", {"input": input, "fill_value": value}

@@ -1,16 +1,19 @@
-"""The encoder and decoder layers of `torch.nn`. Capture sees their submodules instead."""
+"""Mappings of `nn.TransformerEncoderLayer` and `nn.TransformerDecoderLayer`, for configs that name them.
+
+Capture does not use these: it traces into the modules, and sees their submodules.
+"""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
-from layer_maps.parts import Weights, part, submodule
+from layer_maps.parts import ModuleWeights, apply_submodule, name_scope
 from transplant._support.trees import as_list
 from transplant.mappings import Context, Value, has, length_of, mapping
 
 Activation = Literal["relu", "gelu"]
-SIZES = {
+INFERRED_ARGUMENTS = {
     "d_model": length_of("linear1.weight", 1),
     "dim_feedforward": length_of("linear1.weight", 0),
     "bias": has("linear1.bias"),
@@ -19,9 +22,11 @@ _SAMPLE = {"d_model": 6, "nhead": 3, "dim_feedforward": 4, "activation": "gelu",
 
 
 @dataclass
-class _Layer:
+class _TransformerLayer:
+    """Emits the sublayers that an encoder and a decoder layer have in common, under their submodules' names."""
+
     ctx: Context
-    weights: Weights
+    weights: ModuleWeights
     nhead: int
     dropout: float
     activation: Activation
@@ -29,52 +34,54 @@ class _Layer:
     batch_first: bool
     norm_first: bool
 
-    def attend(self, name: str, x: Value, memory: Value | None = None, **masks: Value | None) -> Value:
-        own: dict[str, Any] = {
-            key.removeprefix(f"{name}."): weight for key, weight in self.weights.items() if key.startswith(f"{name}.")
-        }
+    def attend(self, name: str, x: Value, memory: Value | None = None, **masks: object) -> Value:
+        """Emits the attention submodule of that name. It attends to `memory`, or else to `x` itself."""
+        prefix = f"{name}."
+        weights = {key.removeprefix(prefix): weight for key, weight in self.weights.items() if key.startswith(prefix)}
         options = {"need_weights": False, "dropout": self.dropout, "batch_first": self.batch_first, **masks}
-        with part(self.ctx, name):
-            return cast(
-                Value,
-                as_list(self.ctx.call("MultiheadAttention", x, memory or x, memory or x, own, self.nhead, **options))[
-                    0
-                ],
-            )
+        source = x if memory is None else memory
+        with name_scope(self.ctx, name):
+            results = self.ctx.call("MultiheadAttention", x, source, source, weights, self.nhead, **options)
+        return cast(Value, as_list(results)[0])
 
     def feed_forward(self, x: Value) -> Value:
-        x = submodule(self.ctx, self.weights, "linear1", "linear", x)
-        with part(self.ctx, "activation"):
+        x = apply_submodule(self.ctx, self.weights, "linear1", "linear", x)
+        with name_scope(self.ctx, "activation"):
             x = self.ctx.call(self.activation, x)
-        return submodule(self.ctx, self.weights, "linear2", "linear", self.dropped("dropout", x))
+        return apply_submodule(self.ctx, self.weights, "linear2", "linear", self.apply_dropout("dropout", x))
 
-    def dropped(self, name: str, x: Value) -> Value:
-        with part(self.ctx, name):
+    def apply_dropout(self, name: str, x: Value) -> Value:
+        with name_scope(self.ctx, name):
             return self.ctx.call("Dropout", x, self.dropout)
 
-    def normalized(self, number: int, x: Value) -> Value:
+    def apply_norm(self, number: int, x: Value) -> Value:
         shape = self.weights[f"norm{number}.weight"].shape[0]
-        return submodule(self.ctx, self.weights, f"norm{number}", "layer_norm", x, normalized_shape=shape, eps=self.eps)
+        return apply_submodule(
+            self.ctx, self.weights, f"norm{number}", "layer_norm", x, normalized_shape=shape, eps=self.eps
+        )
 
     def run(self, x: Value, *attentions: Callable[[Value], Value]) -> Value:
+        """Emits each attention and then the feed-forward block, each with its dropout, residual connection and norm."""
         for number, branch in enumerate((*attentions, self.feed_forward), 1):
-            change = self.dropped(f"dropout{number}", branch(self.normalized(number, x) if self.norm_first else x))
-            with part(self.ctx, f"add{number}"):
+            change = self.apply_dropout(
+                f"dropout{number}", branch(self.apply_norm(number, x) if self.norm_first else x)
+            )
+            with name_scope(self.ctx, f"add{number}"):
                 x = self.ctx.call("add", x, change)
-            x = x if self.norm_first else self.normalized(number, x)
+            x = x if self.norm_first else self.apply_norm(number, x)
         return x
 
 
 @mapping(
     modules="TransformerEncoderLayer",
     weights="linear1.weight",
-    told=SIZES,
+    told=INFERRED_ARGUMENTS,
     sample=lambda t: {"src": t.noise(5, 2, 6), "src_mask": t.noise(5, 5), **_SAMPLE},
 )
 def encoder_layer(
     ctx: Context,
     src: Value,
-    weights: Weights,
+    weights: ModuleWeights,
     nhead: int,
     src_mask: Value | None = None,
     src_key_padding_mask: Value | None = None,
@@ -85,15 +92,17 @@ def encoder_layer(
     batch_first: bool = False,
     norm_first: bool = False,
 ) -> Value:
-    layer = _Layer(ctx, weights, nhead, dropout, activation, layer_norm_eps, batch_first, norm_first)
-    masks: dict[str, Any] = {"attn_mask": src_mask, "key_padding_mask": src_key_padding_mask, "is_causal": is_causal}
-    return layer.run(src, functools.partial(layer.attend, "self_attn", memory=None, **masks))
+    layer = _TransformerLayer(ctx, weights, nhead, dropout, activation, layer_norm_eps, batch_first, norm_first)
+    self_attention = functools.partial(
+        layer.attend, "self_attn", attn_mask=src_mask, key_padding_mask=src_key_padding_mask, is_causal=is_causal
+    )
+    return layer.run(src, self_attention)
 
 
 @mapping(
     modules="TransformerDecoderLayer",
     weights="linear1.weight",
-    told=SIZES,
+    told=INFERRED_ARGUMENTS,
     sample=lambda t: {
         "tgt": t.noise(5, 2, 6),
         "memory": t.noise(7, 2, 6),
@@ -107,7 +116,7 @@ def decoder_layer(
     ctx: Context,
     tgt: Value,
     memory: Value,
-    weights: Weights,
+    weights: ModuleWeights,
     nhead: int,
     tgt_mask: Value | None = None,
     memory_mask: Value | None = None,
@@ -121,15 +130,16 @@ def decoder_layer(
     batch_first: bool = False,
     norm_first: bool = False,
 ) -> Value:
-    layer = _Layer(ctx, weights, nhead, dropout, activation, layer_norm_eps, batch_first, norm_first)
-    own: dict[str, Any] = {"attn_mask": tgt_mask, "key_padding_mask": tgt_key_padding_mask, "is_causal": tgt_is_causal}
-    other: dict[str, Any] = {
-        "attn_mask": memory_mask,
-        "key_padding_mask": memory_key_padding_mask,
-        "is_causal": memory_is_causal,
-    }
-    return layer.run(
-        tgt,
-        functools.partial(layer.attend, "self_attn", memory=None, **own),
-        functools.partial(layer.attend, "multihead_attn", memory=memory, **other),
+    layer = _TransformerLayer(ctx, weights, nhead, dropout, activation, layer_norm_eps, batch_first, norm_first)
+    self_attention = functools.partial(
+        layer.attend, "self_attn", attn_mask=tgt_mask, key_padding_mask=tgt_key_padding_mask, is_causal=tgt_is_causal
     )
+    cross_attention = functools.partial(
+        layer.attend,
+        "multihead_attn",
+        memory=memory,
+        attn_mask=memory_mask,
+        key_padding_mask=memory_key_padding_mask,
+        is_causal=memory_is_causal,
+    )
+    return layer.run(tgt, self_attention, cross_attention)

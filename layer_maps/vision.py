@@ -1,8 +1,9 @@
-"""torchvision's operators. Only a model that uses one needs torchvision."""
+"""Mappings of torchvision's `nms`, `roi_align` and `deform_conv2d`. Only a model that uses one needs torchvision."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from transplant.mappings import (
+    Arguments,
     Call,
     Context,
     Ints,
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def _boxes(t: Sampler, count: int) -> "Tensor":
-    """Rows of (x1, y1, x2, y2) that overlap."""
+def _sample_boxes(t: Sampler, count: int) -> "Tensor":
+    """Draws rows of (x1, y1, x2, y2) that overlap."""
     boxes = t.noise(count, 4).abs()
     boxes[:, 2:] += boxes[:, :2] + 2
     return boxes
@@ -33,19 +34,20 @@ def _boxes(t: Sampler, count: int) -> "Tensor":
     functions="torchvision.ops.nms",
     aten="torchvision::nms",
     discrete=True,
-    sample=lambda t: {"boxes": _boxes(t, 9), "scores": t.noise(9), "iou_threshold": 0.4},
+    sample=lambda t: {"boxes": _sample_boxes(t, 9), "scores": t.noise(9), "iou_threshold": 0.4},
 )
 def nms(ctx: Context, boxes: Value, scores: Value, iou_threshold: float) -> Value:
     return ctx.formula("nms(boxes, scores, threshold)", boxes=boxes, scores=scores, threshold=iou_threshold)
 
 
 @mapping(
-    functions="roi_align=torchvision.ops:roi_align",  # a module has the same path
+    functions="roi_align=torchvision.ops:roi_align",  # The colon is needed, because a module has the same path.
     aten="",
     layout=channels_last,
-    discrete=True,  # a sample stops counting one pixel outside the image, and a region's size may set their number
+    # A sample stops counting one pixel outside the image, and a region's size may set the number of samples.
+    discrete=True,
     sample=lambda t: {
-        "boxes": t.functional.pad(_boxes(t, 1), [1, 0]) * 0.1,
+        "boxes": t.functional.pad(_sample_boxes(t, 1), [1, 0]) * 0.1,
         "output_size": [3, 2],
         "spatial_scale": 9.5,
     },
@@ -60,7 +62,7 @@ def roi_align(
     aligned: bool = False,
 ) -> Value:
     """`boxes` holds rows of (image number, x1, y1, x2, y2)."""
-    options: dict[str, Any] = {"size": output_size, "scale": spatial_scale, "ratio": sampling_ratio, "aligned": aligned}
+    options: Arguments = {"size": output_size, "scale": spatial_scale, "ratio": sampling_ratio, "aligned": aligned}
     return ctx.formula("roi_align(x, boxes, size, scale, ratio, aligned)", x=input, boxes=boxes, **options)
 
 
@@ -68,7 +70,7 @@ def roi_align(
 def _roi_align(
     op: Call, input: Traced, rois: Traced, scale: float, height: int, width: int, ratio: int, aligned: bool
 ) -> Rewritten:
-    options: dict[str, Any] = {
+    options: Arguments = {
         "output_size": [height, width],
         "spatial_scale": scale,
         "sampling_ratio": ratio,
@@ -87,7 +89,7 @@ def _roi_align(
         "in_channels": lambda shapes, given: shapes["weight"][1] * given.get("groups", 1) if shapes else None,
         "out_channels": length_of("weight", 0),
         "kernel_size": length_of("weight", slice(2, None)),
-        "groups": lambda shapes, given: None,  # the shapes alone decide what is computed
+        "groups": lambda shapes, given: None,  # The shapes alone decide what is computed.
         "bias": has("bias"),
     },
     sample=lambda t: {
@@ -111,7 +113,7 @@ def deform_conv2d(
     mask: Value | None = None,
 ) -> Value:
     template = "deform_conv2d(x, offset, weight, bias, stride, padding, dilation, mask)"
-    tensors: dict[str, Any] = {
+    tensors: Arguments = {
         "x": input,
         "offset": offset,
         "weight": weight.permute((2, 3, 1, 0)),
@@ -125,7 +127,7 @@ def deform_conv2d(
 def _deform_conv2d(
     op: Call, input: Traced, weight: Traced, offset: Traced, mask: Traced, bias: Traced, *numbers: object
 ) -> Rewritten:
-    """The numbers of groups follow from the shapes."""
+    """Gathers the stride, padding and dilation into pairs. It drops the numbers of groups, which the shapes show."""
     window = {"stride": list(numbers[:2]), "padding": list(numbers[2:4]), "dilation": list(numbers[4:6])}
-    tensors: dict[str, Any] = {"input": input, "offset": offset, "weight": weight, "bias": bias}
+    tensors: Arguments = {"input": input, "offset": offset, "weight": weight, "bias": bias}
     return "deform_conv2d", {**tensors, **window, "mask": mask if op.arguments["use_mask"] else None}

@@ -1,4 +1,7 @@
-"""All that a mapping is written with. Importing it loads neither PyTorch nor TensorFlow."""
+"""The public names that a mapping is written with; see docs/mappings.md.
+
+Importing this module loads neither PyTorch nor TensorFlow.
+"""
 
 from typing import TypeAlias
 
@@ -6,7 +9,7 @@ from transplant._support.trees import per_axis
 from transplant.build.context import Context
 from transplant.errors import UnsupportedError
 from transplant.registry.dtypes import DType, kind_of
-from transplant.registry.entries import Told, aten_form, mapping, precondition
+from transplant.registry.entries import InferArgument, aten_form, mapping, precondition
 from transplant.registry.layout import (
     along,
     any_order,
@@ -21,20 +24,21 @@ from transplant.registry.rules import Rule
 from transplant.registry.sizes import Size, is_static
 from transplant.registry.values import Arguments, Value
 
-Ints: TypeAlias = int | list[int]
+# Annotations for a build function's parameters. Those that include `Size` accept a dynamic size.
+Ints: TypeAlias = int | list[int]  # One fixed number for all axes, or one for each.
 Length: TypeAlias = int | Size
-Lengths: TypeAlias = int | Size | list[int | Size]
+Lengths: TypeAlias = int | Size | list[int | Size]  # One length for all axes, or one for each.
 Scalar: TypeAlias = bool | int | float | Size
-Operand: TypeAlias = Value | bool | int | float | Size
+Operand: TypeAlias = Value | bool | int | float | Size  # A tensor or a number.
 
 
-def length_of(tensor: str, axis: int | slice) -> Told:
-    """For `told`: the length of one axis of a module's tensor, or of several."""
+def length_of(tensor: str, axis: int | slice) -> InferArgument:
+    """Returns a function for `told` that infers an argument from one axis of a module's tensor, or from a slice."""
     return lambda shapes, given: shapes[tensor][axis] if tensor in shapes else None
 
 
-def has(tensor: str) -> Told:
-    """For `told`: whether the checkpoint holds that tensor."""
+def has(tensor: str) -> InferArgument:
+    """Returns a function for `told` that infers a flag, such as `bias`, from whether the module has that tensor."""
     return lambda shapes, given: tensor in shapes
 
 

@@ -1,331 +1,409 @@
-"""What a build function builds with."""
+"""`Context`, the `ctx` with which a mapping's build function emits Keras layers.
+
+`builder.py` makes one context for each model, and calls `Context.call` for each node of the graph. docs/mappings.md
+lists the methods that are public. The others serve the built-in mappings.
+"""
 
 import contextlib
 import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from transplant import registry
 from transplant._support.backend import load_keras
 from transplant._support.trees import as_list, leaves, map_leaves
 from transplant._support.types import KerasTensor, Layer
-from transplant.build.formulas import fill
-from transplant.build.tape import Binding, Names, Region, Tape, one_or_list, policy_for
+from transplant.build.sharing import SharedWeights, WeightSource
+from transplant.build.tape import BodyTape, LayerNames, Tape, VariableBinding, one_or_list, policy_for
+from transplant.build.templates import ANCHOR_NAME, fill_template
 from transplant.errors import UnsupportedError
-from transplant.registry.dtypes import floating, kind_of, result_type
-from transplant.registry.layout import Arguments, any_order, axes_to_spread
+from transplant.registry.dtypes import kind_of, result_type, to_floating
+from transplant.registry.layout import any_order, count_axes_to_tile
 from transplant.registry.rules import COPY, Transfer
 from transplant.registry.sizes import Size, is_static
-from transplant.registry.values import Kind, Stored, Value, item_of
+from transplant.registry.values import Arguments, Stored, StoredKind, Value, item_of
 
-Results: TypeAlias = Value | Any  # a list of them, where the layer gives several
-Operand: TypeAlias = Value | Size | complex | None
-Weights: TypeAlias = Mapping[str, Value | Transfer | None]
-
-
-@dataclass
-class Sharing:
-    """The layers with weights, which all entry points of a model share."""
-
-    tied: Collection[Stored]  # parameters that several layers read
-    layers: dict[object, Layer] = field(default_factory=dict)  # by their class, arguments and weights
-    holders: dict[Stored, set[int]] = field(default_factory=lambda: defaultdict(set))
-    variables: dict[Stored, tuple[Value, Layer]] = field(default_factory=dict)  # with the order that each is held in
-    bindings: list[Binding] = field(default_factory=list)
-
-    def duplicated(self) -> set[Stored]:
-        """Parameters that ended up in two variables. A second build, told that they are tied, holds each once."""
-        learned = (Kind.PARAMETER, Kind.FROZEN)
-        return {source for source, holders in self.holders.items() if len(holders) > 1 and source.kind in learned}
+# Usually one `Value`. It is a list where a layer gives several, and a number where `cast` or `promote` was given one.
+Emitted: TypeAlias = Value | Any
+_OptionalOperand: TypeAlias = Value | Size | complex | None
+_NUMBER_TYPES: dict[str, Callable[..., complex]] = {"bool": bool, "int": int, "float": float, "complex": complex}
 
 
 class Context:
-    """Emits Keras layers. `layers` is `keras.layers`, and `custom` is `transplant.layers`.
+    """Emits Keras layers, and records them on the tape.
 
-    Every tensor that goes into a layer is first brought into the order that its tag shows.
+    Every tensor that goes into a layer is first brought into the axis order that its tag shows.
+
+    Attributes:
+        layers: The module `keras.layers`.
+        custom: The module `transplant.layers`.
+        label: The name of the node that is being built. New layers are named after it.
+        spatial_rank: The N of the current mapping's name, such as ConvNd, or 0.
+        feeds_a_choice: Whether the node's result reaches a discrete operation, which its last bit may flip.
+        feeds_a_nan_test: Whether it reaches a test for NaN. It must then be NaN exactly where PyTorch's is.
+        follows_a_selection: Whether the node comes after a mask, a threshold or NMS, so that a dynamic size may be 0.
+        training_notes: For each way in which training differs from PyTorch's, the labels of the layers concerned.
     """
 
-    def __init__(self, names: Names, anchor: KerasTensor, sharing: Sharing) -> None:
+    def __init__(self, names: LayerNames, anchor: KerasTensor, shared: SharedWeights) -> None:
+        """Takes as `anchor` any input of the model. Layers that read no tensor are called on it, to be in the model."""
         self.layers = load_keras().layers
         import transplant.layers
 
         self.custom = transplant.layers
-        self.tape, self.label, self.spatial_rank = Tape(names, sharing.bindings), "", 0
+        self.tape = Tape(names, shared.bindings)
+        self.label = ""
+        self.spatial_rank = 0
         self.feeds_a_choice = False
-        self.feeds_a_nan_test = False  # so that the result must be NaN exactly where PyTorch's is
-        self.follows_a_selection = False  # so that a dynamic size may be 0
-        self._names, self._anchor, self._shared = names, anchor, sharing.tied
-        self._order: tuple[int, ...] = ()
-        self._arranged: dict[tuple[int, tuple[int | None, ...]], Any] = {}
-        self._variables, self._weighted_layers, self._holders = sharing.variables, sharing.layers, sharing.holders
-        self._read_out: dict[Stored, KerasTensor] = {}
-        self._unsplit: dict[int, KerasTensor] = {}  # what a tensor was before its last axis became two
-        self.training_notes: dict[str, list[str]] = defaultdict(list)  # each with the layers that it is true of
+        self.feeds_a_nan_test = False
+        self.follows_a_selection = False
+        self.training_notes: dict[str, list[str]] = defaultdict(list)
+        self._names = names
+        self._anchor = anchor
+        self._shared = shared
+        self._reusable_layers = shared.layers
+        self._presented_order: tuple[int, ...] = ()
+        # These caches keep a transpose, the read of a variable or a reshape from being emitted needlessly.
+        self._arranged: dict[tuple[int, tuple[int | None, ...]], KerasTensor] = {}  # By the source's id and the tag.
+        self._variable_outputs: dict[Stored, KerasTensor] = {}
+        self._before_split: dict[int, KerasTensor] = {}  # What a tensor was before its last axis became two.
 
-    def call(self, type: str, /, *args: object, **kwargs: object) -> Results:
-        """Builds another mapping, by its name in a spec. Axes mean what the tensors' tags show."""
-        form = registry.find(type)
-        bound = form.mapping.signature.bind(*args, **kwargs)
+    # Building other mappings
+
+    def call(self, type: str, /, *args: object, **kwargs: object) -> Emitted:
+        """Builds a mapping, by its name in a spec. Axis numbers mean the axes that the tensors' tags show."""
+        alias = registry.find(type)
+        policy = alias.mapping.layout
+        bound = alias.mapping.signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        outer = self._order, self.spatial_rank
-        view = form.mapping.layout.present(dict(bound.arguments), form.spatial_rank)
-        self._order, self.spatial_rank = view.order, form.spatial_rank or 0
-        arguments = self._spread(view.arguments) if form.mapping.layout is any_order else view.arguments
-        result = form.mapping.build(self, **arguments)
-        self._order, self.spatial_rank = outer
-        return map_leaves(result, Value, lambda output: form.mapping.layout.mark(view.restore(output), bound.arguments))
+        presented = policy.present(dict(bound.arguments), alias.spatial_rank)
+        outer_order, outer_rank = self._presented_order, self.spatial_rank
+        self._presented_order = presented.order
+        self.spatial_rank = alias.spatial_rank or 0
+        arguments = self._tile_for_broadcasting(presented.arguments) if policy is any_order else presented.arguments
+        result = alias.mapping.build(self, **arguments)
+        self._presented_order, self.spatial_rank = outer_order, outer_rank
+        return map_leaves(result, Value, lambda output: policy.mark_image(presented.restore(output), bound.arguments))
 
-    def _spread(self, arguments: Arguments) -> Arguments:
-        """Broadcasts element-wise operands along their first axes, where TensorFlow's kernels could not do it all."""
+    def _tile_for_broadcasting(self, arguments: Arguments) -> Arguments:
+        """Tiles element-wise operands along their first axes, where TensorFlow's kernels could not broadcast them."""
         operands = [value for value in leaves(arguments, Value) if value.rank]
         rank = max((value.rank for value in operands), default=0)
         shapes = [value.with_rank(rank).shape for value in operands]
-        leading = list(zip(*shapes, strict=True))[: axes_to_spread(shapes)]
+        lengths_by_axis = list(zip(*shapes, strict=True))[: count_axes_to_tile(shapes)]
 
-        def spread(value: Value) -> Value:
-            whole = value.with_rank(rank)
-            lengths = [
-                [length for length in others if length not in (1, own)] if own == 1 or not is_static(own) else []
-                for own, others in zip(whole.shape, leading, strict=False)
-            ]
-            if not any(map(len, lengths)) or all(length == 1 for length in value.shape):
+        def tile(value: Value) -> Value:
+            x = value.with_rank(rank)
+            targets = []  # For each leading axis, the other operands' lengths that this one may have to grow to.
+            for own_length, lengths in zip(x.shape, lengths_by_axis, strict=False):
+                may_be_one = own_length == 1 or not is_static(own_length)
+                targets.append([length for length in lengths if may_be_one and length not in (1, own_length)])
+            if not any(targets) or all(length == 1 for length in value.shape):
                 return value
-            return self.formula("broadcast_leading(x, lengths)", role="spread", x=whole, lengths=lengths)
+            return self.formula("broadcast_leading(x, lengths)", role="spread", x=x, lengths=targets)
 
-        return map_leaves(arguments, Value, spread) if leading else arguments
-
-    @contextlib.contextmanager
-    def _within(self, region: Region) -> Iterator[None]:
-        """No layer is shared with a body, since Keras would load it twice. `duplicated` finds those weights."""
-        outer = self._arranged, self._weighted_layers
-        self._arranged, self._weighted_layers = dict(self._arranged), {}
-        try:
-            with self.tape.within(region):
-                yield
-        finally:
-            self._arranged, self._weighted_layers = outer
-
-    def differs_in_training(self, how: str) -> None:
-        """For the report. `how` ends the sentence "In training, ..."."""
-        self.training_notes[how].append(self.label)
+        return map_leaves(arguments, Value, tile) if lengths_by_axis else arguments
 
     def axis(self, torch_axis: int) -> int:
-        """Where the layout policy has put one of PyTorch's axes."""
-        return self._order.index(torch_axis % len(self._order))
+        """Returns the position at which the layout policy presents one of PyTorch's axes."""
+        return self._presented_order.index(torch_axis % len(self._presented_order))
 
-    def formula(self, template: str, /, role: Any = "", **bindings: object) -> Results:
-        """One `Formula` layer. Each name in the template stands for the tensor, size or number bound to it."""
-        expression, tensors = fill(template, bindings, self.tensor, self.feeds_a_choice)
-        tensors = tensors or {"anchor": self._anchor}
-        inputs = list(tensors.values())
-        config: Arguments = {"expression": expression, "arguments": list(tensors)}
-        layer = self._new(self.custom.Formula, role, inputs, config)
-        return self._wrap(self.tape.call(layer, [one_or_list(inputs)], {}))
+    def differs_in_training(self, how: str) -> None:
+        """Adds a note on the current layer to the report. `how` ends the sentence "In training, ..."."""
+        self.training_notes[how].append(self.label)
+
+    @contextlib.contextmanager
+    def inside_body(self, body: BodyTape) -> Iterator[None]:
+        """Records the layers that are emitted inside the `with` block into the body of a branch or a loop.
+
+        No layer is shared between a body and the outside, because Keras would load it twice. A parameter that both
+        sides use thus lands in two layers, and the builder's next attempt ties it.
+        """
+        outer_arranged, outer_layers = self._arranged, self._reusable_layers
+        self._arranged = dict(outer_arranged)
+        self._reusable_layers = {}
+        try:
+            with self.tape.recording_into(body):
+                yield
+        finally:
+            self._arranged, self._reusable_layers = outer_arranged, outer_layers
+
+    # Emitting layers
+
+    def formula(self, template: str, /, role: Any = "", **bindings: object) -> Emitted:
+        """Emits one `Formula` layer. Each variable of the template stands for the tensor, size or number bound to it.
+
+        `role` is as in `layer`. It is a string; its annotation lets callers unpack any dict of bindings.
+        """
+        tree, named_inputs = fill_template(template, bindings, self.tensor, self.feeds_a_choice)
+        named_inputs = named_inputs or {ANCHOR_NAME: self._anchor}
+        inputs = list(named_inputs.values())
+        config: Arguments = {"expression": tree.to_text(), "arguments": list(named_inputs)}
+        layer = self._new_layer(self.custom.Formula, role, inputs, config)
+        return _as_values(self.tape.call(layer, [one_or_list(inputs)], {}))
 
     def layer(
         self,
         kind: type[Layer],
         /,
         *args: object,
-        weights: Weights | None = None,
+        weights: Mapping[str, Value | Transfer | None] | None = None,
         call: Arguments | None = None,
         role: str = "",
         **config: object,
-    ) -> Results:
-        """Applies `kind(**config)` to `args` and the keywords in `call`.
+    ) -> Emitted:
+        """Emits `kind(**config)(*args, **call)`. An earlier layer with the same config and weights is called again.
 
-        `weights` maps its variables' attribute paths to tensors that `owns` has accepted, bare or under a `Rule`.
-        `role` names a helping layer; the one without a role carries the PyTorch module's name.
+        Args:
+            kind: The layer's class.
+            args: The positional arguments of its call.
+            weights: What fills each of its variables, by the variable's attribute path, such as "cell.kernel". Each is
+                a tensor that `owns` has accepted, bare or under a `Rule`. None is skipped.
+            call: The keyword arguments of its call.
+            role: A suffix for the name of a helper layer. The one layer without a role gets the node's own name.
+            config: The arguments of its constructor. They must be fixed.
         """
         if not is_static(list(config.values())):
             raise UnsupportedError("Its arguments must be fixed numbers, but one depends on a dynamic size.")
         inputs, keywords = map_leaves([args, call or {}], Value, self.tensor)
-        transfers = {
-            path: COPY(filling) if isinstance(filling, Value) else filling
-            for path, filling in (weights or {}).items()
-            if filling is not None
-        }
-        stored = [value.source for transfer in transfers.values() for value in transfer.values]
+        transfers: dict[str, Transfer] = {}
+        for path, weight in (weights or {}).items():
+            if weight is not None:
+                transfers[path] = COPY(weight) if isinstance(weight, Value) else weight
+        stored_tensors = [value.source for transfer in transfers.values() for value in transfer.values]
         # Keras' layer norm counts its axis from the front once it is built, so it then takes one rank only.
         rank = len(inputs[0].shape) if kind is self.layers.LayerNormalization else None
-        identity = (kind, repr(config), rank, tuple((path, transfer.identity) for path, transfer in transfers.items()))
-        if layer := self._weighted_layers.get(identity):
-            again = self._wrap(self.tape.call(layer, inputs, keywords))
-            is_a_twin = self.label == self.tape.place.name and self.label not in self._names and not role
-            # A second module over the same weights has a layer under its path too.
-            return self.layer(self.layers.Identity, again) if is_a_twin and isinstance(again, Value) else again
-        if stored and not any(source.kind is Kind.PARAMETER for source in stored):
-            config["trainable"] = not self._learns(kind, stored)
-        layer = self._new(kind, role, inputs, config)
+        key = (kind, repr(config), rank, tuple((path, transfer.identity) for path, transfer in transfers.items()))
+        if key in self._reusable_layers:
+            return self._call_again(self._reusable_layers[key], inputs, keywords, role)
+        if stored_tensors and not any(stored.kind is StoredKind.PARAMETER for stored in stored_tensors):
+            # PyTorch trains none of these, so Keras must not. A batch norm that has only its two statistics stays
+            # trainable: they are buffers in Keras too, and freezing the layer would stop their updates.
+            config["trainable"] = kind is self.layers.BatchNormalization and len(stored_tensors) <= 2
+        layer = self._new_layer(kind, role, inputs, config)
         result = self.tape.call(layer, inputs, keywords)
         for path, transfer in transfers.items():
-            self.tape.bindings.append(Binding(layer, operator.attrgetter(path)(layer), transfer))
-        for source in stored:
-            self._weighted_layers[identity] = layer
-            self._holders[source].add(id(layer))
-        return self._wrap(result)
+            self.tape.bindings.append(VariableBinding(layer, operator.attrgetter(path)(layer), transfer))
+        for stored in stored_tensors:
+            self._reusable_layers[key] = layer
+            self._shared.owner_ids[stored].add(id(layer))
+        return _as_values(result)
 
-    def _learns(self, kind: type[Layer], stored: list[Stored]) -> bool:
-        """Whether Keras would train what PyTorch does not. A batch norm's statistics are buffers on both sides."""
-        return kind is not self.layers.BatchNormalization or len(stored) > 2
+    def _call_again(self, layer: Layer, inputs: list[object], keywords: Arguments, role: str) -> Emitted:
+        """Calls an existing layer with weights.
 
-    def owns(self, *weights: Value | None) -> bool:
-        """Whether a stock layer can hold these: float32 tensors that are stored, not shared, and frozen alike."""
-        sources = [weight.source for weight in weights if weight is not None]
-        if not all(
-            isinstance(source, Stored) and source.dtype == "float32" and source not in self._shared
-            for source in sources
-        ):
-            return False
-        return len({source.kind is Kind.PARAMETER for source in sources}) <= 1
-
-    def is_tied(self, weight: Value) -> bool:
-        """Whether it is a float32 parameter that several layers read."""
-        return weight.is_stored and weight.source in self._shared and weight.dtype == "float32"
-
-    def tied_embedding(self, ids: Value, table: Value) -> Value | None:
-        """A stock Embedding of a tied table, whose rows the other readers then take. None if one came first."""
-        rows, width = table.shape
-        holder = self._variables.get(table.source, (table, None))[1]
-        if not isinstance(holder, self.layers.Embedding | None) or table.places != (0, 1) or self.tape.region:
-            return None
-        result = self.layer(self.layers.Embedding, ids, input_dim=rows, output_dim=width, weights={"embeddings": table})
-        self._variables.setdefault(table.source, (table, self.tape.bindings[-1].layer))
+        If the caller is a second PyTorch module over the same weights, an `Identity` follows, so that this module has a
+        layer under its own path too.
+        """
+        result = _as_values(self.tape.call(layer, inputs, keywords))
+        is_another_module = self.label == self.tape.origin.layer_name and self.label not in self._names and not role
+        if is_another_module and isinstance(result, Value):
+            return self.layer(self.layers.Identity, result)
         return result
 
-    def cast(self, operand: Operand, dtype: str) -> Results:
-        """A tensor, size or number in another dtype."""
+    def _new_layer(self, kind: type[Layer], role: str, inputs: list[KerasTensor], config: dict[str, object]) -> Layer:
+        """Constructs a layer with a unique name, and with the dtype policy that leaves its inputs as they are."""
+        name = self._names.take(f"{self.label}_{role}" if role else self.label)
+        if "data_format" in inspect.signature(kind).parameters:  # The default would come from the user's keras.json.
+            config = {"data_format": "channels_last", **config}
+        dtype = policy_for(list(leaves(inputs, type(self._anchor))))
+        return kind(**{"dtype": dtype, **config}, name=name)
+
+    # Weights
+
+    def owns(self, *weights: Value | None) -> bool:
+        """Returns whether one stock layer can hold these weights as its variables. None is skipped.
+
+        They must be stored float32 tensors that are not tied, and either all trained or all not.
+        """
+        sources = [weight.source for weight in weights if weight is not None]
+        for source in sources:
+            if not isinstance(source, Stored) or source.dtype != "float32" or source in self._shared.tied:
+                return False
+        return len({source.kind is StoredKind.PARAMETER for source in sources}) <= 1
+
+    def is_tied(self, weight: Value) -> bool:
+        """Returns whether the weight is a float32 parameter that several layers read."""
+        return weight.is_stored and weight.source in self._shared.tied and weight.dtype == "float32"
+
+    def tied_embedding(self, ids: Value, table: Value) -> Value | None:
+        """Emits a stock `Embedding` that holds a tied table. The table's other readers then get it from this layer.
+
+        Returns:
+            The embeddings. None if another layer already holds the table, the table is permuted, or this is inside the
+            body of a branch or a loop.
+        """
+        source = self._shared.sources.get(table.source)
+        is_held_elsewhere = source is not None and not isinstance(source.layer, self.layers.Embedding)
+        if is_held_elsewhere or table.places != (0, 1) or self.tape.body:
+            return None
+        rows, width = table.shape
+        result = self.layer(self.layers.Embedding, ids, input_dim=rows, output_dim=width, weights={"embeddings": table})
+        self._shared.sources.setdefault(table.source, WeightSource(table, self.tape.bindings[-1].layer))
+        return result
+
+    def _read_variable(self, value: Value) -> Value:
+        """Returns a stored value as a tensor of the model.
+
+        The first reader makes a `Weight` layer, whose variable has the axis order that this reader needs. Later readers
+        get that layer's output, with a tag that leads to their own order.
+        """
+        stored = value.source
+        if stored not in self._shared.sources:
+            self._add_weight_layer(value)
+        held_view, layer = self._shared.sources[stored]
+        if stored not in self._variable_outputs:
+            # The variable is read at the top level, so that every body can import the result.
+            with self.tape.recording_into(None), self.tape.recording_shared_steps():
+                argument = self._anchor
+                if isinstance(layer, self.layers.Embedding):  # Given all ids, it returns its whole table.
+                    argument = self.formula("arange(n)", role="rows", n=held_view.shape[0]).source
+                self._variable_outputs[stored] = self.tape.call(layer, [argument], {})
+        tensor = self._variable_outputs[stored]
+        if value.places == held_view.places:
+            return Value.of(tensor)
+        held_axes = {stored_axis: axis for axis, stored_axis in enumerate(held_view.places) if stored_axis is not None}
+        tag = [None if stored_axis is None else held_axes.get(stored_axis) for stored_axis in value.places]
+        return Value(tensor, tuple(tag))
+
+    def _add_weight_layer(self, value: Value) -> None:
+        """Makes the `Weight` layer for a stored value. Its variable has the value's own shape and axis order."""
+        stored = value.source
+        layer = self.custom.Weight(
+            shape=value.shape,
+            value_dtype=stored.dtype,
+            learned=stored.kind.is_learned,
+            trainable=stored.kind is not StoredKind.FROZEN,
+            name=self._names.take(stored.key or f"{self.label}_constant"),
+            dtype=policy_for([stored]),
+        )
+        self._shared.sources[stored] = WeightSource(value, layer)
+        self._shared.owner_ids[stored].add(id(layer))
+        self.tape.bindings.append(VariableBinding(layer, layer.value, COPY(value)))
+
+    # Dtypes
+
+    def cast(self, operand: _OptionalOperand, dtype: str) -> Emitted:
+        """Returns a tensor, size or number in another dtype. None stays None, and only a tensor may need a layer."""
+        if operand is None:
+            return None
         if isinstance(operand, Size):
             return operand.as_dtype(dtype)
         if not isinstance(operand, Value):
-            return operand if operand is None else _NUMBER_TYPES[kind_of(dtype)](operand)
+            return _NUMBER_TYPES[kind_of(dtype)](operand)
         if operand.dtype == dtype:
             return operand
         if operand.is_constant and dtype != "bfloat16":
             return Value.constant(operand.view_of(operand.source.read()).astype(dtype))
         order = operand.order
-        cast = self.formula("cast(x, dtype)", role="cast", x=operand.permute(order), dtype=dtype)
-        return replace(cast.unpermute(order), image=operand.image)
+        result = self.formula("cast(x, dtype)", role="cast", x=operand.permute(order), dtype=dtype)
+        return replace(result.unpermute(order), image=operand.image)
 
-    def promote(self, *operands: Operand, to_float: bool = False) -> list[Results]:
-        """The operands in their common dtype, by PyTorch's rules. At least one comes back as a tensor."""
+    def promote(self, *operands: _OptionalOperand, to_float: bool = False) -> list[Emitted]:
+        """Returns the operands in their common dtype, by PyTorch's rules. At least one comes back as a tensor.
+
+        With `to_float`, integers and bools become float32, as they do in `sin` and in true division.
+        """
         dtype = result_type(*operands)
-        dtype = floating(dtype) if to_float else dtype
-        promoted = [self.cast(_inlined(operand), dtype) for operand in operands]
+        if to_float:
+            dtype = to_floating(dtype)
+        promoted = [self.cast(_inline_scalar(operand), dtype) for operand in operands]
         if not any(isinstance(operand, Value) for operand in promoted):
             first = next(index for index, operand in enumerate(promoted) if operand is not None)
             promoted[first] = self.formula("cast(x, dtype)", role="number", x=promoted[first], dtype=dtype)
         return promoted
 
+    # Shapes and axis orders
+
     def with_length(self, value: Value, axis: int, length: int) -> Value:
-        """Tells Keras the length of an axis that it could not infer. It is checked when the model runs."""
+        """Tells Keras the length of an axis that it could not infer. The length is checked when the model runs."""
         if is_static(value.shape[axis]):
             return value
         return self.formula("with_length(x, axis, length)", role="shape", x=value, axis=axis, length=length)
 
     def tensor(self, value: Value) -> KerasTensor:
-        """The KerasTensor that holds a value in the order of its tag."""
+        """Returns a Keras tensor that has exactly the value's axes. If the tag asks for a transpose, it emits one."""
         if value.is_stored:
-            value = self._from_variable(value)
-        key = id(value.source), value.places
-        if value.places == tuple(range(len(value.source.shape))):
+            value = self._read_variable(value)
+        if value.has_identity_tag:
             return value.source
+        key = id(value.source), value.places
         if key not in self._arranged:
-            with self.tape.sharing():
-                self._arranged[key] = self._arrange(value).source
+            with self.tape.recording_shared_steps():
+                self._arranged[key] = self._apply_tag(value).source
         return self._arranged[key]
 
+    def _apply_tag(self, value: Value) -> Value:
+        """Emits the layers that the tag stands for: a transpose if needed, then a reshape for axes of length 1."""
+        result = Value.of(value.source)
+        if _needs_transpose(value):
+            order = [source_axis for source_axis in value.places if source_axis is not None]
+            for squeezed_axis in sorted(set(range(result.rank)) - set(order)):
+                order.insert(squeezed_axis, squeezed_axis)
+            if order[0] == 0:
+                result = self.layer(self.layers.Permute, result, role="transpose", dims=tuple(order[1:]))
+            else:  # Keras' layer cannot move the batch axis.
+                result = self.formula("transpose(x, order)", role="transpose", x=result, order=order)
+            tag = [None if source_axis is None else order.index(source_axis) for source_axis in value.places]
+            value = Value(result.source, tuple(tag))
+        return result if result.shape == value.shape else self.reshape(result, value.shape, role="reshape")
+
     def reshape(self, value: Value, shape: Sequence[int | Size], role: str = "") -> Value:
-        """Reshapes in the order of the tag. The shape may hold one -1."""
+        """Reshapes the value, whose elements are read in the order of its tag. The shape may hold one -1.
+
+        A reshape that undoes an earlier split of the last axis emits nothing; see `unsplit`.
+        """
         if not value.is_stored and not _needs_transpose(value):
-            value = Value.of(value.source)
-        whole = self.unsplit(value)
-        if whole is not value and tuple(shape) == (*value.shape[:-2], whole.shape[-1]):
-            return whole
-        result = self._reshaped(value, shape, role)
-        if (
-            value.rank
-            and tuple(shape[:-2]) == value.shape[:-1]
-            and len(shape) > 2
-            and is_static(value.shape[-1], shape[-2:])
-        ):
-            self._unsplit[id(result.source)] = self.tensor(value)
+            value = Value.of(value.source)  # The tag only adds or drops axes of length 1, which a reshape ignores.
+        merged = self.unsplit(value)
+        if merged is not value and tuple(shape) == (*value.shape[:-2], merged.shape[-1]):
+            return merged
+        result = self._emit_reshape(value, shape, role)
+        splits_last_axis = value.rank > 0 and len(shape) > 2 and tuple(shape[:-2]) == value.shape[:-1]
+        if splits_last_axis and is_static(value.shape[-1], shape[-2:]):
+            self._before_split[id(result.source)] = self.tensor(value)
         return result
 
     def unsplit(self, value: Value) -> Value:
-        """With its last two axes as one, where it was made from such a tensor. Otherwise the value itself."""
-        is_plain = not value.is_stored and value.places == tuple(range(len(value.source.shape)))
-        return Value.of(self._unsplit[id(value.source)]) if is_plain and id(value.source) in self._unsplit else value
+        """If `reshape` made the value by splitting a last axis in two, returns what it was before. Else returns it.
 
-    def _reshaped(self, value: Value, shape: Sequence[int | Size], role: str) -> Value:
-        dynamic = [axis for axis, length in enumerate(shape) if not is_static(length)]
-        open_axes = [axis for axis, length in enumerate(shape) if axis and (axis in dynamic or length == -1)]
+        Attention uses this to take (batch, length, heads * width) directly, so the reshape into heads is dropped.
+        """
+        if not value.is_stored and value.has_identity_tag and id(value.source) in self._before_split:
+            return Value.of(self._before_split[id(value.source)])
+        return value
+
+    def _emit_reshape(self, value: Value, shape: Sequence[int | Size], role: str) -> Value:
+        """Emits Keras' `Reshape` if the batch axis stays and the other lengths can be known, and else a formula."""
+        dynamic_axes = [axis for axis, length in enumerate(shape) if not is_static(length)]
+        unknown_axes = [axis for axis in range(1, len(shape)) if axis in dynamic_axes or shape[axis] == -1]
         batch_stays = len(shape) > 1 and value.rank > 0 and shape[0] == value.shape[0] and 0 not in shape
-        may_be_inferred = len(open_axes) == 1 and not self.follows_a_selection and not is_static(value.shape[1:])
-        if batch_stays and (is_static(shape[1:]) or may_be_inferred):
-            target = tuple(-1 if axis in open_axes else length for axis, length in enumerate(shape))[1:]
+        # After a selection the batch may be empty, and then a -1 cannot be inferred.
+        can_infer = len(unknown_axes) == 1 and not self.follows_a_selection and not is_static(value.shape[1:])
+        if batch_stays and (is_static(shape[1:]) or can_infer):
+            target = tuple(-1 if axis in unknown_axes else shape[axis] for axis in range(1, len(shape)))
             return self.layer(self.layers.Reshape, value, role=role, target_shape=target)
-        if len(dynamic) == 1 and -1 not in shape and 0 not in shape:
-            shape = [-1 if axis in dynamic else length for axis, length in enumerate(shape)]
+        if len(dynamic_axes) == 1 and -1 not in shape and 0 not in shape:
+            shape = [-1 if axis in dynamic_axes else length for axis, length in enumerate(shape)]
         return self.formula("reshape(x, shape)", role=role, x=value, shape=shape)
 
-    def _arrange(self, value: Value) -> Value:
-        source = Value.of(value.source)
-        if _needs_transpose(value):
-            order = [place for place in value.places if place is not None]
-            for place in sorted(set(range(source.rank)) - set(order)):
-                order.insert(place, place)
-            if order[0] == 0:
-                source = self.layer(self.layers.Permute, source, role="transpose", dims=tuple(order[1:]))
-            else:
-                source = self.formula("transpose(x, order)", role="transpose", x=source, order=order)
-            value = Value(source.source, tuple(None if place is None else order.index(place) for place in value.places))
-        return source if source.shape == value.shape else self.reshape(source, value.shape, role="reshape")
 
-    def _from_variable(self, value: Value) -> Value:
-        stored = value.source
-        if stored not in self._variables:
-            config = {"shape": value.shape, "value_dtype": stored.dtype, "trainable": stored.kind is not Kind.FROZEN}
-            name = self._names.take(stored.key or f"{self.label}_constant")
-            learned = stored.kind in (Kind.PARAMETER, Kind.FROZEN)
-            layer = self.custom.Weight(**config, learned=learned, name=name, dtype=policy_for([stored]))
-            self._variables[stored] = value, layer
-            self.tape.bindings.append(Binding(layer, layer.value, COPY(value)))
-            self._holders[stored].add(id(layer))
-        first, layer = self._variables[stored]
-        if stored not in self._read_out:
-            with self.tape.within(None), self.tape.sharing():
-                is_a_table = isinstance(layer, self.layers.Embedding)  # which gives all its rows for all ids
-                given = self.formula("arange(n)", role="rows", n=first.shape[0]).source if is_a_table else self._anchor
-                self._read_out[stored] = self.tape.call(layer, [given], {})
-        tensor = self._read_out[stored]
-        if value.places == first.places:
-            return Value.of(tensor)
-        kept = {place: axis for axis, place in enumerate(first.places) if place is not None}
-        return Value(tensor, tuple(None if place is None else kept.get(place) for place in value.places))
-
-    def _new(self, kind: type[Layer], role: str, inputs: list[KerasTensor], config: dict[str, object]) -> Layer:
-        name = self._names.take(f"{self.label}_{role}" if role else self.label)
-        if "data_format" in inspect.signature(kind).parameters:  # the default is the user's keras.json
-            config = {"data_format": "channels_last", **config}
-        return kind(**{"dtype": policy_for(list(leaves(inputs, type(self._anchor)))), **config}, name=name)
-
-    def _wrap(self, result: KerasTensor | list[KerasTensor]) -> Results:
-        values = [Value.of(tensor) for tensor in as_list(result)]
-        return values if isinstance(result, list | tuple) else values[0]
-
-
-_NUMBER_TYPES: dict[str, Any] = {"bool": bool, "int": int, "float": float, "complex": complex}
+def _as_values(result: KerasTensor | list[KerasTensor]) -> Emitted:
+    """Wraps a layer's result, or each of its results, in a `Value` with the identity tag."""
+    values = [Value.of(tensor) for tensor in as_list(result)]
+    return values if isinstance(result, list | tuple) else values[0]
 
 
 def _needs_transpose(value: Value) -> bool:
+    """Returns whether the tag reorders elements. Moving an axis of length 1 does not."""
     return not value.is_stored_as([axis for axis, length in enumerate(value.shape) if length != 1])
 
 
-def _inlined(operand: Operand) -> Operand:
+def _inline_scalar(operand: _OptionalOperand) -> _OptionalOperand:
+    """Turns a constant 0-d tensor into a Python number, so that it is written into the formula and needs no layer."""
     if isinstance(operand, Value) and operand.is_constant and operand.rank == 0:
         return item_of(operand)
     return operand

@@ -1,4 +1,8 @@
-"""Builds a branch or a loop: each body becomes a model, which an `If` or a `While` layer holds."""
+"""Builds branches and loops. Each body becomes a Keras model, which an `If` or a `While` layer holds.
+
+`builder.py` calls this for each node that has bodies. In the graph, a body reads the values around it directly. In
+Keras, those become inputs of the body's model, and the `If` or `While` layer passes them in.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -8,154 +12,217 @@ from transplant._support.trees import as_list
 from transplant._support.types import KerasTensor, Model
 from transplant.build.assemble import assemble
 from transplant.build.context import Context
-from transplant.build.tape import Region, needed_steps
+from transplant.build.tape import BodyTape, needed_steps
 from transplant.errors import UnsupportedError
 from transplant.ir import Graph, Node
 from transplant.registry.control import IF
 from transplant.registry.sizes import is_static
 from transplant.registry.values import Value
 
-Order = tuple[int, ...]
-
 
 @dataclass
-class Carrying:
-    """What a loop's body has shown of a carried tensor. The next build starts from it."""
+class CarriedTensorHints:
+    """What earlier build attempts have found out about a tensor that a loop carries from one iteration to the next.
 
-    free_axes: set[int] = field(default_factory=set)
-    image_order: Order | None = None
+    Attributes:
+        dynamic_axes: The axes whose length may change between iterations.
+        image_order: The order in which the body leaves the tensor, if it turns it into an image. Carrying it in that
+            order saves two transposes in each iteration.
+    """
+
+    dynamic_axes: set[int] = field(default_factory=set)
+    image_order: tuple[int, ...] | None = None
 
 
-class Rebuild(BaseException):
-    """A body was built for a carried tensor of too narrow a shape, or in an order that costs two transposes."""
+class RebuildRequired(BaseException):
+    """Ends a build attempt that has found out something which the next attempt must know from the start.
+
+    It is no error. It derives from BaseException so that no handler for errors catches it on its way to `build`.
+    """
 
 
 class ControlBuilder:
+    """Builds the `If` and `While` nodes of one model.
+
+    Args:
+        ctx: The model's context.
+        values: The builder's `Value` for each tensor of the graph. Building a body adds the body's tensors.
+        add_nodes: The builder's function that builds nodes.
+        hints: The hints for each input of a loop's body. They outlive the build attempt.
+    """
+
     def __init__(
         self,
         ctx: Context,
         values: dict[ir.GraphValue, Value],
         add_nodes: Callable[[Iterable[Node]], None],
-        carrying: dict[ir.GraphValue, Carrying],
+        hints: dict[ir.GraphValue, CarriedTensorHints],
     ) -> None:
-        self.ctx, self.values, self.add_nodes, self.carrying = ctx, values, add_nodes, carrying
+        self._ctx = ctx
+        self._values = values
+        self._add_nodes = add_nodes
+        self._hints = hints
 
-    def results_of(self, node: Node) -> list[Value]:
-        condition = self.truth(self.values[node.arguments["condition"]])
+    def build_node(self, node: Node) -> list[Value]:
+        """Builds an `If` or a `While` node, and returns its results."""
+        condition = self._as_scalar_bool(self._values[node.arguments["condition"]])
         if node.form is not IF:
-            return self.loop(node, condition)
+            return self._build_loop(node, condition)
         if not node.arguments.get("select"):
-            return self.branch(node, condition)
-        pairs = list(zip(*(self.run(node, body, body.live_nodes()) for body in node.bodies), strict=True))
-        return [self.ctx.call("where", condition, *pair) for pair in pairs]
+            return self._build_branch(node, condition)
+        # Both arms are computed, as ordinary layers, and the condition picks each result.
+        if_true, if_false = (self._build_body(node, body) for body in node.bodies)
+        return [self._ctx.call("where", condition, *pair) for pair in zip(if_true, if_false, strict=True)]
 
-    def truth(self, condition: Value) -> Value:
-        return self.ctx.cast(self.ctx.reshape(condition, [], "condition") if condition.rank else condition, "bool")
+    def _as_scalar_bool(self, condition: Value) -> Value:
+        if condition.rank:
+            condition = self._ctx.reshape(condition, [], "condition")
+        return self._ctx.cast(condition, "bool")
 
-    def run(self, node: Node, body: Graph, nodes: list[Node]) -> list[Value]:
-        self.add_nodes(nodes)
-        self.ctx.label = node.label
-        return [self.values[value] for value in body.outputs.values()]
+    def _build_body(self, node: Node, body: Graph) -> list[Value]:
+        """Builds the nodes that the body's outputs need, and returns those outputs."""
+        self._add_nodes(body.live_nodes())
+        self._ctx.label = node.label
+        return [self._values[value] for value in body.outputs.values()]
 
-    def branch(self, node: Node, condition: Value) -> list[Value]:
-        regions, sides = [Region(), Region()], []
-        for region, body in zip(regions, node.bodies, strict=True):
-            with self.ctx._within(region):
-                sides.append(self.run(node, body, body.live_nodes()))
-        leads = []
-        for one, other in zip(*sides, strict=True):
-            _check_alike(one, other, "Its sides give")
-            leads.append(max(one, other, key=lambda value: (value.image, not value.is_stored)))
-        models, inputs = [], [condition]
-        for region, body, results in zip(regions, node.bodies, sides, strict=True):
-            with self.ctx._within(region):
-                arranged = [value.permute(lead.order) for value, lead in zip(results, leads, strict=True)]
-                model, outer = self.model(f"{node.label}_{body.name}", [], arranged)
+    def _build_branch(self, node: Node, condition: Value) -> list[Value]:
+        """Builds an `If` layer. Both arms must store each result in one order, so one of them may need a transpose."""
+        ctx = self._ctx
+        tapes = [BodyTape(), BodyTape()]
+        arms = []
+        for tape, body in zip(tapes, node.bodies, strict=True):
+            with ctx.inside_body(tape):
+                arms.append(self._build_body(node, body))
+        layouts = []  # For each result, the arm's value whose order both take: an image, or else a computed tensor.
+        for if_true, if_false in zip(*arms, strict=True):
+            _check_same_rank_and_dtype(if_true, if_false, "Its sides give")
+            layouts.append(max(if_true, if_false, key=lambda value: (value.image, not value.is_stored)))
+        models = []
+        inputs = [condition]
+        for tape, body, results in zip(tapes, node.bodies, arms, strict=True):
+            with ctx.inside_body(tape):
+                arranged = [value.permute(like.order) for value, like in zip(results, layouts, strict=True)]
+                model, imported = self._assemble_body(f"{node.label}_{body.name}", [], arranged)
             models.append(model)
-            inputs += outer
-        results = as_list(self.ctx.layer(self.ctx.custom.If, inputs, then=models[0], otherwise=models[1]))
-        return [replace(y.unpermute(lead.order), image=lead.image) for y, lead in zip(results, leads, strict=True)]
+            inputs += imported
+        outputs = as_list(ctx.layer(ctx.custom.If, inputs, then=models[0], otherwise=models[1]))
+        return [replace(y.unpermute(like.order), image=like.image) for y, like in zip(outputs, layouts, strict=True)]
 
-    def loop(self, node: Node, condition: Value) -> list[Value]:
-        (body,), ctx = node.bodies, self.ctx
-        starts, entries = [self.values[value] for value in node.arguments["carried"]], list(body.inputs.values())
-        joins = _joins(body, starts)
-        with ctx._within(Region()):
-            for place in range(len(starts)):
-                if place not in joins:
-                    self.values[entries[place]] = self.entered(entries[place], starts[place])
-            outputs = dict(body.outputs) | {
-                str(place + 1): join.arguments["tensors"][1] for place, join in joins.items()
-            }
-            lean = replace(body, outputs=outputs)
-            again, *ends = self.run(node, lean, lean.live_nodes())
-            for start, end in zip(starts, ends, strict=True):
-                _check_alike(start, end, "A carried tensor changes from one iteration to the next:")
-            leads = [ends[place] if place in joins else self.values[entry] for place, entry in enumerate(entries)]
-            orders = [
-                lead.order if lead.order[:1] == (0,) or place not in joins else tuple(range(lead.rank))
-                for place, lead in enumerate(leads)
-            ]
-            kept = [place for place in range(len(starts)) if place not in joins]
-            if sum(self.learn(entries[place], ends[place]) for place in kept):
-                raise Rebuild
-            arranged = [self.truth(again), *map(Value.permute, ends, orders)]
-            model, outer = self.model(f"{node.label}_body", [leads[place].source for place in kept], arranged)
-        inputs = [condition, *map(Value.permute, starts, orders), *outer]
-        results = as_list(ctx.layer(ctx.custom.While, inputs, body=model, appended=list(joins)))
+    def _build_loop(self, node: Node, condition: Value) -> list[Value]:
+        """Builds a `While` layer.
+
+        A carried tensor that the body only appends to, as in `out = cat([out, row])`, is not passed through the body.
+        The body returns just `row`, and the layer collects the rows.
+
+        Raises:
+            RebuildRequired: If the body's results show that a carried tensor needs another shape or axis order.
+        """
+        ctx = self._ctx
+        (body,) = node.bodies
+        initial = [self._values[value] for value in node.arguments["carried"]]
+        body_inputs = list(body.inputs.values())
+        appended = _find_appended_rows(body, initial)
+        passed = [index for index in range(len(initial)) if index not in appended]
+        # The body's output 0 is the next condition, so carried tensor i is its output i + 1.
+        body_outputs = dict(body.outputs) | {str(index + 1): rows for index, rows in appended.items()}
+        with ctx.inside_body(BodyTape()):
+            for index in passed:
+                self._values[body_inputs[index]] = self._new_carried_input(body_inputs[index], initial[index])
+            next_condition, *results = self._build_body(node, replace(body, outputs=body_outputs))
+            for start, result in zip(initial, results, strict=True):
+                _check_same_rank_and_dtype(start, result, "A carried tensor changes from one iteration to the next:")
+            have_changed = [self._update_hints(body_inputs[index], results[index]) for index in passed]
+            if any(have_changed):
+                raise RebuildRequired
+            layouts = []  # For each carried tensor, the value whose order and image flag it keeps.
+            orders = []
+            for index, body_input in enumerate(body_inputs):
+                like = results[index] if index in appended else self._values[body_input]
+                can_keep_order = index not in appended or like.order[:1] == (0,)  # Rows are appended along axis 0.
+                layouts.append(like)
+                orders.append(like.order if can_keep_order else tuple(range(like.rank)))
+            arranged = [self._as_scalar_bool(next_condition), *map(Value.permute, results, orders)]
+            carried_inputs = [layouts[index].source for index in passed]
+            model, imported = self._assemble_body(f"{node.label}_body", carried_inputs, arranged)
+        inputs = [condition, *map(Value.permute, initial, orders), *imported]
+        outputs = as_list(ctx.layer(ctx.custom.While, inputs, body=model, appended=list(appended)))
         return [
-            replace(y.unpermute(order), image=lead.image) for y, order, lead in zip(results, orders, leads, strict=True)
+            replace(y.unpermute(order), image=like.image)
+            for y, order, like in zip(outputs, orders, layouts, strict=True)
         ]
 
-    def entered(self, entry: ir.GraphValue, start: Value) -> Value:
-        known = self.carrying.setdefault(entry, Carrying())
-        known.free_axes |= {axis for axis, length in enumerate(entry.shape) if not isinstance(length, int)}
-        order = known.image_order or start.order
-        lengths = [start.shape[axis] if axis not in known.free_axes else None for axis in order]
-        shape = [length if is_static(length) else None for length in lengths]
-        value = Value.of(self.ctx.tape.new_input(shape, start.dtype, "carried")).unpermute(order)
-        return replace(value, image=start.image or known.image_order is not None)
+    def _new_carried_input(self, body_input: ir.GraphValue, initial: Value) -> Value:
+        """Makes the body's Keras input for a carried tensor. It is like the initial value, unless a hint says else."""
+        hints = self._hints.setdefault(body_input, CarriedTensorHints())
+        hints.dynamic_axes |= {axis for axis, length in enumerate(body_input.shape) if not isinstance(length, int)}
+        order = hints.image_order or initial.order
+        shape = []
+        for axis in order:
+            is_fixed = axis not in hints.dynamic_axes and is_static(initial.shape[axis])
+            shape.append(initial.shape[axis] if is_fixed else None)
+        value = Value.of(self._ctx.tape.new_input(shape, initial.dtype, "carried")).unpermute(order)
+        return replace(value, image=initial.image or hints.image_order is not None)
 
-    def learn(self, entry: ir.GraphValue, end: Value) -> bool:
-        """Whether the body's result shows that it should have been built otherwise."""
-        known, taken = self.carrying[entry], self.values[entry]
-        changed = {
-            axis
-            for axis, (before, after) in enumerate(zip(taken.shape, end.shape, strict=True))
-            if is_static(before) and before != after and not (entry.shape and not is_static(after))
-        }
-        turns = end.image and not taken.image and end.order != taken.order
-        known.free_axes |= changed
-        known.image_order = end.order if turns else known.image_order
-        return bool(changed) or turns
+    def _update_hints(self, body_input: ir.GraphValue, result: Value) -> bool:
+        """Compares a carried tensor before and after the body. Returns whether that gave a new hint."""
+        hints = self._hints[body_input]
+        entering = self._values[body_input]
+        changed_axes = set()
+        for axis, (before, after) in enumerate(zip(entering.shape, result.shape, strict=True)):
+            # If the graph knows the shape, then a length that only Keras could not infer has not changed.
+            is_only_unknown = bool(body_input.shape) and not is_static(after)
+            if is_static(before) and before != after and not is_only_unknown:
+                changed_axes.add(axis)
+        hints.dynamic_axes |= changed_axes
+        becomes_image = result.image and not entering.image and result.order != entering.order
+        if becomes_image:
+            hints.image_order = result.order
+        return bool(changed_axes) or becomes_image
 
-    def model(self, name: str, entries: list[KerasTensor], results: list[Value]) -> tuple[Model, list[Value]]:
-        """The open body as a model, and the outer tensors that it takes after its `entries`."""
-        tape = self.ctx.tape
-        assert tape.region
-        tensors = [tape.inside(self.ctx.tensor(value)) for value in results]
-        read = {
-            id(x) for x in [*tensors, *(x for step in needed_steps(tape.region.steps, tensors) for x in step.inputs)]
-        }
-        taken = [pair for pair in tape.region.taken.values() if id(pair[1]) in read]
+    def _assemble_body(self, name: str, inputs: list[KerasTensor], results: list[Value]) -> tuple[Model, list[Value]]:
+        """Makes a model of the body that is being recorded.
+
+        Returns:
+            The model, and the tensors from outside that it takes after `inputs`.
+        """
+        tape = self._ctx.tape
+        assert tape.body
+        tensors = [tape.import_tensor(self._ctx.tensor(value)) for value in results]
+        read = set(map(id, tensors))
+        for step in needed_steps(tape.body.steps, tensors):
+            read.update(map(id, step.inputs))
+        imported = [tensor for tensor in tape.body.imported.values() if id(tensor.inner) in read]
         outputs = {tape.names.take(f"{name}_result"): tensor for tensor in tensors}
-        model = assemble([*entries, *(inner for _, inner in taken)], tape.region.steps, outputs, tape.names, name)
-        return model, [Value.of(outer) for outer, _ in taken]
+        model = assemble([*inputs, *(tensor.inner for tensor in imported)], tape.body.steps, outputs, tape.names, name)
+        return model, [Value.of(tensor.outer) for tensor in imported]
 
 
-def _check_alike(one: Value, other: Value, subject: str) -> None:
+def _check_same_rank_and_dtype(one: Value, other: Value, message_start: str) -> None:
     if (one.rank, one.dtype) != (other.rank, other.dtype):
-        raise UnsupportedError(f"{subject} {one.dtype} with {one.rank} axes, and {other.dtype} with {other.rank}.")
+        raise UnsupportedError(
+            f"{message_start} {one.dtype} with {one.rank} axes, and {other.dtype} with {other.rank}."
+        )
 
 
-def _joins(body: Graph, starts: list[Value]) -> dict[int, Node]:
-    """By position, the carried tensors that the body only appends rows to, each with the `cat` that does."""
-    nodes, results, found = body.live_nodes(), list(body.outputs.values()), {}
-    read = [value for node in nodes for value in node.reads()] + results
-    for place, entry in enumerate(body.inputs.values()):
-        for node in (node for node in nodes if node.type == "cat" and node.outputs == [results[place + 1]]):
-            parts, is_alone = node.arguments["tensors"], read.count(entry) == read.count(node.outputs[0]) == 1
-            is_alike = node.outputs[0].dtype in ("", starts[place].dtype) and parts[-1].dtype == node.outputs[0].dtype
-            if len(parts) == 2 and parts[0] is entry and is_alone and is_alike and not node.arguments.get("dim"):
-                found[place] = node
-    return found
+def _find_appended_rows(body: Graph, initial: list[Value]) -> dict[int, ir.GraphValue]:
+    """Finds the carried tensors whose only use in a loop's body is `carried = cat([carried, rows], 0)`.
+
+    Returns:
+        The `rows` of each, by its position among the carried tensors. The `cat` must not change a dtype.
+    """
+    nodes = body.live_nodes()
+    results = list(body.outputs.values())
+    reads = [value for node in nodes for value in node.reads()] + results
+    appended = {}
+    for index, carried in enumerate(body.inputs.values()):
+        result = results[index + 1]
+        for node in nodes:
+            if node.type != "cat" or node.outputs != [result] or node.arguments.get("dim"):
+                continue
+            parts = node.arguments["tensors"]
+            has_no_other_reader = reads.count(carried) == reads.count(result) == 1
+            # The dtype is empty if the example never ran the body.
+            keeps_dtype = result.dtype in ("", initial[index].dtype) and parts[-1].dtype == result.dtype
+            if len(parts) == 2 and parts[0] is carried and has_no_other_reader and keeps_dtype:
+                appended[index] = parts[1]
+    return appended

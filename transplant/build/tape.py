@@ -1,169 +1,253 @@
-"""The record of a build: every call of a Keras layer, and what fills each variable."""
+"""The tape: the record of every Keras layer call in a build, and of what fills each variable.
+
+`Context` records on it while the mappings run. `assemble.py` rewrites a copy of the steps and makes the model. The
+tape itself stays as it was recorded, so that a failed parity check can replay it node by node.
+
+Keras tensors are told apart by `id` throughout this package, because they overload comparison operators.
+"""
 
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 from transplant._support.backend import load_keras
 from transplant._support.trees import as_list, leaves, map_leaves
-from transplant._support.types import KerasTensor, Layer
+from transplant._support.types import KerasTensor, Layer, Variable
 from transplant.registry.dtypes import kind_of
 from transplant.registry.rules import Transfer
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where in the PyTorch model a layer is called."""
+class StepOrigin:
+    """The part of the PyTorch model for which a layer is called.
 
-    path: str = ""  # of the innermost module
-    node: object = None  # that the layer is built for
-    name: str = ""  # the module's path, where the node stands for that module; the layer of this name must stay
+    Attributes:
+        module_path: The path of the innermost module, such as "encoder.layers.0".
+        node: The graph's node that is being built.
+        layer_name: If the node is that whole module, the name of the one layer that stands for it. Otherwise empty.
+    """
+
+    module_path: str = ""
+    node: object = None
+    layer_name: str = ""
 
 
 @dataclass(frozen=True)
-class Step:
-    layer: Any
-    args: list[Any]
-    kwargs: dict[str, Any]
-    inputs: list[Any]  # the KerasTensors among args and kwargs
-    outputs: list[Any]
-    place: Place = Place()
-    is_shared: bool = False  # it only supplies a weight or another order of axes, to any layer that asks
+class TapeStep:
+    """One call of a Keras layer: `outputs = layer(*args, **kwargs)`.
+
+    Attributes:
+        inputs: The tensors among `args` and `kwargs`.
+        is_shared: Whether the step only supplies a weight, or a tensor in another axis order. Its result is cached,
+            and goes to every later layer that needs it, so it does not belong to the module that asked first.
+    """
+
+    layer: Layer
+    args: Sequence[object]
+    kwargs: dict[str, object]
+    inputs: list[KerasTensor]
+    outputs: list[KerasTensor]
+    origin: StepOrigin = StepOrigin()
+    is_shared: bool = False
 
     @property
     def is_named(self) -> bool:
-        return bool(self.layer.name == self.place.name)
+        """Whether the layer stands for a PyTorch module. Users find it by that name, so no rewrite may remove it."""
+        return bool(self.layer.name == self.origin.layer_name)
+
+    @property
+    def is_formula(self) -> bool:
+        from transplant.layers import Formula
+
+        return isinstance(self.layer, Formula)
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether the layer just returns a variable. It does not read its input, which only ties it into the model."""
+        from transplant.layers import Weight
+
+        return isinstance(self.layer, Weight)
 
     def replay(self, tensors: dict[int, KerasTensor]) -> None:
-        """Calls the layer again on what `tensors` holds for its inputs, by id, and adds the results."""
+        """Calls the layer on real tensors.
+
+        Args:
+            tensors: The real tensor for each recorded one, by the recorded one's id. The results are added to it.
+        """
         args, kwargs = map_leaves([self.args, self.kwargs], type(self.outputs[0]), lambda tensor: tensors[id(tensor)])
         results = as_list(self.layer(*args, **kwargs))
         tensors.update(zip(map(id, self.outputs), results, strict=True))
 
 
 @dataclass(frozen=True)
-class Binding:
-    layer: Any
-    variable: Any
+class VariableBinding:
+    """A layer's variable, and the transfer that fills it from the checkpoint."""
+
+    layer: Layer
+    variable: Variable
     transfer: Transfer
 
 
-@dataclass
-class Region:
-    """The inside of a body, which becomes a model of its own."""
+class ImportedTensor(NamedTuple):
+    """A tensor from outside a body, and the `keras.Input` that stands for it inside."""
 
-    steps: list[Step] = field(default_factory=list)
-    own: dict[int, KerasTensor] = field(default_factory=dict)  # by id
-    taken: dict[int, tuple[KerasTensor, KerasTensor]] = field(default_factory=dict)  # each outer one, and its Input
+    outer: KerasTensor
+    inner: KerasTensor
+
+
+@dataclass
+class BodyTape:
+    """The record of one arm of a branch, or of a loop's body. It becomes a Keras model of its own.
+
+    Attributes:
+        local_tensors: The tensors that were made inside the body, by their ids.
+        imported: The tensors that the body reads from outside, by the outer tensors' ids.
+    """
+
+    steps: list[TapeStep] = field(default_factory=list)
+    local_tensors: dict[int, KerasTensor] = field(default_factory=dict)
+    imported: dict[int, ImportedTensor] = field(default_factory=dict)
 
 
 class Tape:
-    def __init__(self, names: "Names", bindings: list[Binding]) -> None:
+    """Calls Keras layers, and records each call.
+
+    Attributes:
+        steps: The calls outside every body.
+        bindings: The variables to fill. All entry points of a model share this list.
+        body: The body that is being recorded, or None at the top level.
+        origin: The origin that new steps get.
+    """
+
+    def __init__(self, names: "LayerNames", bindings: list[VariableBinding]) -> None:
         self.names = names
-        self.steps: list[Step] = []  # outside every body
+        self.steps: list[TapeStep] = []
         self.bindings = bindings
-        self.region: Region | None = None
-        self.place, self.is_sharing = Place(), False
+        self.body: BodyTape | None = None
+        self.origin = StepOrigin()
+        self._records_shared_steps = False
 
     def call(self, layer: Layer, args: list[object], kwargs: dict[str, object]) -> KerasTensor:
-        kind = load_keras().KerasTensor
-        if self.region:
-            args, kwargs = map_leaves([args, kwargs], kind, self.inside)
+        """Returns `layer(*args, **kwargs)`, and records the call. Inside a body, outer tensors are imported first."""
+        tensor_type = load_keras().KerasTensor
+        if self.body:
+            args, kwargs = map_leaves([args, kwargs], tensor_type, self.import_tensor)
         result = layer(*args, **kwargs)
-        step = Step(
-            layer, args, kwargs, list(leaves([args, kwargs], kind)), as_list(result), self.place, self.is_sharing
-        )
-        (self.region or self).steps.append(step)
-        if self.region:
-            self.region.own.update((id(tensor), tensor) for tensor in step.outputs)
+        inputs = list(leaves([args, kwargs], tensor_type))
+        step = TapeStep(layer, args, kwargs, inputs, as_list(result), self.origin, self._records_shared_steps)
+        if self.body:
+            self.body.steps.append(step)
+            self.body.local_tensors.update((id(tensor), tensor) for tensor in step.outputs)
+        else:
+            self.steps.append(step)
         return result
 
     @contextlib.contextmanager
-    def within(self, region: Region | None) -> Iterator[None]:
-        outer, self.region = self.region, region
+    def recording_into(self, body: BodyTape | None) -> Iterator[None]:
+        """Records the calls inside the `with` block into this body, or at the top level for None."""
+        outer = self.body
+        self.body = body
         try:
             yield
         finally:
-            self.region = outer
+            self.body = outer
 
     @contextlib.contextmanager
-    def sharing(self) -> Iterator[None]:
-        outer, self.is_sharing = self.is_sharing, True
-        yield
-        self.is_sharing = outer
+    def recording_shared_steps(self) -> Iterator[None]:
+        """Marks the calls inside the `with` block as `TapeStep.is_shared`."""
+        outer = self._records_shared_steps
+        self._records_shared_steps = True
+        try:
+            yield
+        finally:
+            self._records_shared_steps = outer
 
     def new_input(self, shape: Sequence[int | None], dtype: str, name: str) -> KerasTensor:
-        assert self.region
+        """Makes a `keras.Input` for the body that is being recorded."""
+        assert self.body
         tensor = load_keras().Input(batch_shape=tuple(shape), dtype=dtype, name=self.names.take(name))
-        self.region.own[id(tensor)] = tensor
+        self.body.local_tensors[id(tensor)] = tensor
         return tensor
 
-    def inside(self, tensor: KerasTensor) -> KerasTensor:
-        """What stands for a tensor in the body: an Input, for one from outside."""
-        assert self.region
-        if id(tensor) not in self.region.own and id(tensor) not in self.region.taken:
-            self.region.taken[id(tensor)] = tensor, self.new_input(tensor.shape, tensor.dtype, "outer")
-        return self.region.own[id(tensor)] if id(tensor) in self.region.own else self.region.taken[id(tensor)][1]
+    def import_tensor(self, tensor: KerasTensor) -> KerasTensor:
+        """Returns what stands for the tensor in the current body: itself, or an input if it comes from outside."""
+        assert self.body
+        if id(tensor) in self.body.local_tensors:
+            return tensor
+        if id(tensor) not in self.body.imported:
+            self.body.imported[id(tensor)] = ImportedTensor(tensor, self.new_input(tensor.shape, tensor.dtype, "outer"))
+        return self.body.imported[id(tensor)].inner
 
 
-def needed_steps(steps: list[Step], outputs: list[KerasTensor]) -> list[Step]:
-    wanted, needed = set(map(id, outputs)), []
+def needed_steps(steps: list[TapeStep], outputs: list[KerasTensor]) -> list[TapeStep]:
+    """Returns the steps on which the outputs depend, in their order. This is dead-code elimination."""
+    needed_tensors = set(map(id, outputs))
+    needed = []
     for step in reversed(steps):
-        if wanted.intersection(map(id, step.outputs)):
-            wanted.update(map(id, step.inputs))
+        if needed_tensors.intersection(map(id, step.outputs)):
+            needed_tensors.update(map(id, step.inputs))
             needed.append(step)
     return needed[::-1]
 
 
+def weight_only_tensors(steps: Iterable[TapeStep]) -> set[int]:
+    """Returns the ids of the tensors that are computed from weights alone, and from no input of the model."""
+    found: set[int] = set()
+    for step in steps:
+        if step.is_weight or found.issuperset(map(id, step.inputs)):
+            found.update(map(id, step.outputs))
+    return found
+
+
 def one_or_list(tensors: list[KerasTensor]) -> KerasTensor | list[KerasTensor]:
+    """Unwraps a list of one tensor, as Keras' layers and models expect."""
     return tensors if len(tensors) > 1 else tensors[0]
 
 
-class Names:
-    """Hands out layer names that are unique and that TensorFlow accepts as scopes."""
+def policy_for(tensors: list[KerasTensor]) -> str:
+    """Returns the dtype policy for a layer with these inputs: the first float dtype among them, or float32.
 
-    def __init__(self) -> None:
-        self._uses: dict[str, int] = {}
-
-    def take_together(self, wanted: list[str]) -> list[str]:
-        """Those that can stay as they are come first, so that no changed name takes one of them."""
-        order = sorted(
-            range(len(wanted)),
-            key=lambda place: accepted_name(wanted[place]) != wanted[place] or wanted[place] in wanted[:place],
-        )
-        taken = {place: self.take(wanted[place]) for place in order}
-        return [taken[place] for place in range(len(wanted))]
-
-    def reserve(self, names: Iterable[str]) -> None:
-        self._uses |= {name: 0 for name in names if name not in self._uses}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._uses
-
-    def take(self, wanted: str) -> str:
-        name = base = accepted_name(wanted)
-        while name in self._uses:
-            self._uses[base] += 1
-            name = f"{base}_{self._uses[base]}"
-        self._uses[name] = 0
-        return name
+    Keras casts a layer's float inputs to the layer's dtype, so any other policy would change them.
+    """
+    dtypes = (str(tensor.dtype) for tensor in tensors)
+    return next((dtype for dtype in dtypes if kind_of(dtype) == "float"), "float32")
 
 
-def accepted_name(name: str) -> str:
+def sanitize_name(name: str) -> str:
+    """Returns the name with the characters replaced that TensorFlow does not accept in a name scope."""
     return re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip("_-.") or "layer"
 
 
-def of_weights_alone(steps: Iterable[Step]) -> set[int]:
-    """The ids of the tensors that no input of the model changes."""
-    fixed: set[int] = set()
-    for step in steps:
-        if type(step.layer).__name__ == "Weight" or fixed.issuperset(map(id, step.inputs)):
-            fixed.update(map(id, step.outputs))
-    return fixed
+class LayerNames:
+    """Hands out layer names that are unique, and that TensorFlow accepts as name scopes."""
 
+    def __init__(self) -> None:
+        self._last_suffix: dict[str, int] = {}  # For each taken name, the last number that was appended to it.
 
-def policy_for(tensors: list[KerasTensor]) -> str:
-    """Keras casts a layer's float inputs to the layer's dtype, so that must be theirs."""
-    return next((str(tensor.dtype) for tensor in tensors if kind_of(str(tensor.dtype)) == "float"), "float32")
+    def __contains__(self, name: str) -> bool:
+        return name in self._last_suffix
+
+    def take(self, wanted: str) -> str:
+        """Returns `wanted`, sanitized, and with a suffix such as `_1` if that name is taken."""
+        name = base = sanitize_name(wanted)
+        while name in self._last_suffix:
+            self._last_suffix[base] += 1
+            name = f"{base}_{self._last_suffix[base]}"
+        self._last_suffix[name] = 0
+        return name
+
+    def take_together(self, wanted: list[str]) -> list[str]:
+        """Takes several names. Those that can stay as they are go first, so that no changed name takes one of them."""
+
+        def must_change(index: int) -> bool:
+            return sanitize_name(wanted[index]) != wanted[index] or wanted[index] in wanted[:index]
+
+        taken = {index: self.take(wanted[index]) for index in sorted(range(len(wanted)), key=must_change)}
+        return [taken[index] for index in range(len(wanted))]
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """Marks names as taken, without changing them."""
+        for name in names:
+            self._last_suffix.setdefault(name, 0)

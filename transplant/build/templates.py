@@ -1,149 +1,156 @@
-"""Writes the text of formulas: a mapping's template filled in, and several formulas as one."""
+"""Fills a mapping's formula template with tensors, sizes and numbers. `Context.formula` calls this.
 
-import ast
-import itertools
-import keyword
+    template:   "reshape(x * scale, shape)"
+    bindings:   x=<a tensor>, scale=0.5, shape=[<the length of its axis 0>, -1]
+    result:     "reshape(x * 0.5, [dim(x, 0), -1])", with the one input x
+
+Tensors become the layer's inputs, and everything else is written into the formula.
+"""
+
 import math
-import re
-from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
+from transplant._support.formula_tree import (
+    FORMULA_CONSTANTS,
+    Const,
+    FormulaTree,
+    Op,
+    TensorRef,
+    Term,
+    Var,
+    kernel_call,
+    list_of,
+    literal,
+    parse,
+    rewrite,
+    substitute,
+    walk,
+)
 from transplant._support.trees import leaves
 from transplant._support.types import KerasTensor
-from transplant.registry.sizes import FLOAT, Size, is_static
+from transplant.registry.sizes import Size, is_static
 from transplant.registry.values import Value
 
-
-class _Substitution(ast.NodeTransformer):
-    def __init__(self, replace: Callable[[str], str | None]) -> None:
-        self.replace = replace
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        function = node.func  # a kernel keeps its name, even where an argument has the same
-        node.func = ast.Constant(None)
-        self.generic_visit(node)
-        node.func = function
-        return node
-
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        text = self.replace(node.id)
-        return node if text is None else ast.parse(text, mode="eval").body
+# A Keras layer needs an input to be part of a model. A formula that reads no tensor gets an unused one of this name.
+ANCHOR_NAME = "anchor"
 
 
-class _ExactDivision(ast.NodeTransformer):
-    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        self.generic_visit(node)
-        match node:
-            case ast.BinOp(op=ast.Div(), right=ast.Constant(value=number) | ast.UnaryOp(operand=ast.Constant(number))):
-                if math.isfinite(number) and math.frexp(number)[0] not in (0, 0.5):  # type: ignore[arg-type]
-                    return ast.Call(ast.Name("exact_quotient"), [node.left, node.right], [])
-        return node
+class BoundFormula(NamedTuple):
+    """A formula, and the tensor that each of its input variables stands for."""
 
-
-def fill(
-    template: str, bindings: dict[str, object], tensor_of: Callable[[Value], KerasTensor], is_rounded: bool
-) -> tuple[str, dict[str, KerasTensor]]:
-    """The expression for a `Formula`, and its input tensors by name. `is_rounded`: a later choice may read it."""
-    tensors: dict[str, Any] = {}
-    # Keras casts all float inputs to the first one's dtype. A float64 number must keep its bits, so it goes first.
-    has_double = any(x.dtype == "float64" for size in leaves(bindings, Size) for x in size.tensors.values())
-
-    def name_of(tensor: KerasTensor, hint: str) -> str:
-        name = next((name for name, known in tensors.items() if known is tensor), None)
-        if name is None:
-            name = hint if hint not in tensors else f"{hint}{len(tensors)}"
-            tensors[name] = tensor
-        return name
-
-    def text_of(thing: object, hint: str) -> str:
-        if isinstance(thing, Value):
-            name = name_of(tensor_of(thing), hint)
-            return f"cast({name}, 'float32')" if has_double and thing.dtype == "float32" else name
-        if isinstance(thing, Size):
-            text = thing.as_dtype("float32").text if thing.is_double else thing.text.replace(FLOAT, "float32")
-            for placeholder, tensor in thing.tensors.items():
-                text = text.replace(placeholder, name_of(tensor_of(Value.of(tensor)), "like"))
-            return text
-        if isinstance(thing, list | tuple):
-            return "[" + ", ".join(text_of(item, hint) for item in thing) + "]"
-        return repr(thing)
-
-    tree = ast.parse(template)
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    # Tensors first, so that a size of one of them reads it under its own name.
-    ordered = sorted(
-        (name for name in bindings if name in used), key=lambda name: not isinstance(bindings[name], Value)
-    )
-    texts = {name: text_of(bindings[name], name) for name in ordered}
-    statements = _Substitution(texts.get).visit(tree).body
-    if is_rounded or any(not is_static(thing) for thing in bindings.values()):
-        statements = list(map(_ExactDivision().visit, statements))
-    if has_double:
-        tensors = dict(sorted(tensors.items(), key=lambda item: item[1].dtype != "float64"))
-    return "; ".join(ast.unparse(statement) for statement in statements), tensors
-
-
-class Piece(NamedTuple):
-    """One formula of several."""
-
-    expression: str
+    tree: FormulaTree
     inputs: dict[str, KerasTensor]
-    outputs: list[KerasTensor]
-    name: str
 
 
-_LONGEST_INLINED = 60  # characters
+class _Binder:
+    """Turns bound values into terms, and collects the tensors that those read.
+
+    Args:
+        tensor_of: Returns the Keras tensor that holds a value in the order of its tag.
+        keeps_float32: Whether float32 tensors must be cast back, because the layer will compute in float64.
+    """
+
+    def __init__(self, tensor_of: Callable[[Value], KerasTensor], keeps_float32: bool) -> None:
+        self._tensor_of = tensor_of
+        self._keeps_float32 = keeps_float32
+        self.inputs: dict[str, KerasTensor] = {}
+
+    def term_for(self, bound: object, name: str) -> Term:
+        """Returns the term that replaces the template's variable `name`, to which `bound` is bound."""
+        if isinstance(bound, Value):
+            variable = self._input_for(bound, name)
+            if self._keeps_float32 and bound.dtype == "float32":
+                return kernel_call("cast", variable, Const("float32"))
+            return variable
+        if isinstance(bound, Size):
+            tree = bound.as_dtype("float32").tree if bound.is_double else bound.tree_in("float32")
+            return rewrite(tree, self._name_tensor_ref)
+        if isinstance(bound, list | tuple):
+            return list_of(self.term_for(item, name) for item in bound)
+        return literal(bound)
+
+    def _name_tensor_ref(self, term: Term) -> Term:
+        return self._input_for(Value.of(term.tensor), "like") if isinstance(term, TensorRef) else term
+
+    def _input_for(self, value: Value, wanted_name: str) -> Var:
+        """Returns the input variable that holds the value. If there is none yet, it adds one."""
+        tensor = self._tensor_of(value)
+        for name, known in self.inputs.items():
+            if known is tensor:
+                return Var(name)
+        name = wanted_name
+        number = len(self.inputs)
+        while name in self.inputs:
+            name = f"{wanted_name}{number}"
+            number += 1
+        self.inputs[name] = tensor
+        return Var(name)
 
 
-def joined(pieces: list[Piece], outputs: list[KerasTensor]) -> tuple[str, dict[str, KerasTensor]]:
-    """One expression for `outputs`, and its input tensors by name."""
-    taken = {"training", "inf", "nan", "pi", "anchor", *keyword.kwlist}
-    texts: dict[int, str] = {}  # what stands for each tensor
-    inputs: dict[str, KerasTensor] = {}
-    statements: list[str] = []
-    trees = [ast.parse(piece.expression) for piece in pieces]
-    reads = Counter(map(id, outputs))
-    for piece, tree in zip(pieces, trees, strict=True):
-        names = (node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
-        reads.update(id(piece.inputs[name]) for name in names if name in piece.inputs)
+def fill_template(
+    template: str, bindings: Mapping[str, object], tensor_of: Callable[[Value], KerasTensor], feeds_a_choice: bool
+) -> BoundFormula:
+    """Replaces each variable of the template by what is bound to it. Bindings that it does not read are ignored.
 
-    def fresh(hint: str) -> str:
-        stem = re.sub(r"\W|^\d", "_", hint, flags=re.ASCII)
-        name = next(name for n in itertools.count(1) if (name := stem if n == 1 else f"{stem}{n}") not in taken)
-        taken.add(name)
-        return name
+    Args:
+        template: The formula's text.
+        bindings: A `Value`, a `Size`, a Python constant, or a list of these, for each variable.
+        tensor_of: Returns the Keras tensor that holds a value in the order of its tag.
+        feeds_a_choice: Whether a discrete operation, such as `floor` or `argmax`, may see the result's last bit.
+    """
+    tree = parse(template)
+    # Keras casts all float inputs to the layer's dtype, which is the first float input's. If a size reads a float64
+    # tensor, that one must keep its bits. So it goes first, and the float32 inputs are cast back inside the formula.
+    reads_float64 = any(x.dtype == "float64" for size in leaves(bindings, Size) for x in size.tensors())
+    binder = _Binder(tensor_of, keeps_float32=reads_float64)
+    read = set(tree.variable_reads())
+    # Tensors are bound first, so that a size of one of them reads it under its own name.
+    names = sorted((name for name in bindings if name in read), key=lambda name: not isinstance(bindings[name], Value))
+    replacements = {name: binder.term_for(bindings[name], name) for name in names}
+    needs_exact_division = feeds_a_choice or not is_static(*bindings.values())
 
-    def assigned(hint: str, text: str) -> str:
-        statements.append(f"{(name := fresh(hint))} = {text}")
-        return name
+    def fill(term: Term) -> Term:
+        filled = substitute(term, replacements)
+        return rewrite(filled, _divide_exactly) if needs_exact_division else filled
 
-    for piece, tree in zip(pieces, trees, strict=True):
-        for name, tensor in piece.inputs.items():
-            if id(tensor) not in texts and reads[id(tensor)]:
-                texts[id(tensor)] = fresh(
-                    name.rstrip("0123456789") if tensor.name.startswith("keras_tensor") else tensor.name
-                )
-                inputs[texts[id(tensor)]] = tensor
-        scope = {name: texts[id(tensor)] for name, tensor in piece.inputs.items() if id(tensor) in texts}
-        *steps, last = tree.body
-        for step in steps:
-            assert isinstance(step, ast.Assign)
-            own = ast.unparse(step.targets[0])
-            scope[own] = assigned(own, ast.unparse(_Substitution(scope.get).visit(step.value)))
-        assert isinstance(last, ast.Expr)
-        result = _Substitution(scope.get).visit(last.value)
-        if isinstance(result, ast.List):
-            parts = list(map(ast.unparse, result.elts))
-        elif len(piece.outputs) > 1:
-            whole = assigned(piece.name, ast.unparse(result))
-            parts = [f"{whole}[{index}]" for index in range(len(piece.outputs))]
-        else:
-            parts = [ast.unparse(result)]
-        for tensor, text in zip(piece.outputs, parts, strict=True):
-            is_short = len(text) <= _LONGEST_INLINED or any(tensor is y for y in outputs)
-            stays = text.isidentifier() or not reads[id(tensor)] or (reads[id(tensor)] == 1 and is_short)
-            texts[id(tensor)] = text if stays else assigned(piece.name, text)
-    results = ", ".join(texts[id(y)] for y in outputs)
-    anchor = next(iter(pieces[0].inputs.values()))
-    return "; ".join([*statements, f"[{results}]" if outputs[1:] else results]), inputs or {"anchor": anchor}
+    assignments = []
+    for name, value in tree.assignments:
+        # The template may assign to the name of an input, which another binding may still read.
+        local_name = name
+        while local_name in binder.inputs or (local_name != name and local_name in read):
+            local_name += "_"
+        assignments.append((local_name, fill(value)))
+        replacements[name] = Var(local_name)
+    inputs = binder.inputs
+    if reads_float64:
+        inputs = dict(sorted(inputs.items(), key=lambda item: item[1].dtype != "float64"))
+    return BoundFormula(FormulaTree(tuple(assignments), fill(tree.result)), inputs)
+
+
+def _divide_exactly(term: Term) -> Term:
+    """Rewrites `x / 7` as `exact_quotient(x, 7)`, and returns any other term as it is.
+
+    In a graph, TensorFlow computes `x / 7` as `x * (1 / 7)`. That can differ in the last bit, which a later `ceil` or
+    comparison turns into a difference of 1. Two cases are exact already, and stay: a divisor that is a power of two,
+    and a quotient of two constants, which Python computes.
+    """
+    match term:
+        case Op("/", (dividend, (Const(number) | Op("negate", (Const(number),))) as divisor)):
+            if isinstance(number, int | float) and _has_inexact_reciprocal(number) and not _is_constant(dividend):
+                return kernel_call("exact_quotient", dividend, divisor)
+    return term
+
+
+def _has_inexact_reciprocal(number: float) -> bool:
+    """Returns whether a non-negative number is finite, and neither zero nor a power of two."""
+    mantissa, _ = math.frexp(number)
+    return math.isfinite(number) and mantissa not in (0, 0.5)
+
+
+def _is_constant(term: Term) -> bool:
+    """Returns whether the term is arithmetic on constants alone."""
+    return all(
+        isinstance(part, Const | Op) or (isinstance(part, Var) and part.name in FORMULA_CONSTANTS)
+        for part in walk(term)
+    )

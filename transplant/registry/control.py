@@ -1,4 +1,8 @@
-"""The two forms that hold other layers. The PyTorch side and the builder run them themselves."""
+"""The entries for `If` and `While`, the two node types that hold other layers.
+
+They have no build function: `reference/program.py` runs them, and `build/control.py` builds them. The functions here
+are never called. Their signatures only give the arguments that a spec may write.
+"""
 
 from collections.abc import Callable
 
@@ -7,17 +11,18 @@ from transplant.registry.layout import any_order
 from transplant.registry.values import Value
 
 
-def _branch(ctx: object, condition: Value, select: bool = False) -> None:
-    """With `select`, both sides are computed, and their results have equal shapes."""
+def _if_schema(ctx: object, condition: Value, select: bool = False) -> None:
+    """With `select`, both arms are computed and the condition picks the results, so these must have equal shapes."""
 
 
-def _loop(ctx: object, condition: Value, carried: list[Value]) -> None:
-    """The body takes the carried tensors, and gives the next condition and then their next values."""
+def _while_schema(ctx: object, condition: Value, carried: list[Value]) -> None:
+    """The body takes the carried tensors. It returns the next condition, and then their next values."""
 
 
-def _form(name: str, schema: Callable[..., None]) -> Form:
+def _control_entry(name: str, schema: Callable[..., None]) -> Form:
     return Form(name, Mapping(schema, any_order), is_module=False, target=None)
 
 
-IF, WHILE = _form("If", _branch), _form("While", _loop)
-BODY_KEYS = {"If": ("then", "else"), "While": ("body",)}
+IF = _control_entry("If", _if_schema)
+WHILE = _control_entry("While", _while_schema)
+BODY_KEYS = {"If": ("then", "else"), "While": ("body",)}  # The keys under which a config writes the bodies.

@@ -1,4 +1,9 @@
-"""Weight rules: how a checkpoint's tensors become a Keras variable. They are data, so they also run in reverse."""
+"""Weight rules, which say how a checkpoint's tensors become a Keras variable.
+
+A build function attaches a rule to each weight that it gives to a layer, and the builder applies it once the model is
+complete. A rule is data and not code, so `tuning/inverse.py` can also run it in reverse, to write fine-tuned
+variables back into a PyTorch checkpoint.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,32 +12,43 @@ from typing import Literal
 from transplant._support.types import Array
 from transplant.registry.values import Value
 
+_IDENTITY_PATTERN = "... -> ..."
+
 
 @dataclass(frozen=True)
 class Rule:
     """`Rule("outputs inputs ... -> ... inputs outputs")(weight)` says how to fill a variable from `weight`.
 
     Args:
-        pattern: The rearrangement, in einops' notation. Calling the rule gives the lengths that it needs.
-        blocks: Applied first: cuts axis 0 into this many equal blocks, and keeps the listed ones in that order.
-        merge: How several tensors become one, last: stacked on a new first axis, or summed.
+        pattern: The rearrangement, in einops' notation. If it splits an axis, pass the lengths when calling the rule.
+        blocks: A count and an order. Before the pattern is applied, axis 0 is cut into that many equal blocks, and
+            the listed ones are kept in that order. `(3, (1, 0, 2))` swaps the first two gates of a GRU.
+        merge: How several tensors become one, as the last step: stacked on a new first axis, or summed.
     """
 
-    pattern: str = "... -> ..."
+    pattern: str = _IDENTITY_PATTERN
     blocks: tuple[int, tuple[int, ...]] | None = None
     merge: Literal["stack", "sum"] | None = None
 
     def __call__(self, *values: Value, **lengths: int) -> "Transfer":
+        """Binds the rule to stored tensors, and to the lengths of the axes that the pattern cannot infer."""
         return Transfer(self, values, tuple(sorted(lengths.items())))
 
     def __str__(self) -> str:
-        steps = [self.blocks and "blocks {1} of {0}".format(*self.blocks), self.pattern, self.merge]
-        return ", ".join(step for step in steps if step and step != Rule.pattern) or "as it is"
+        steps = []
+        if self.blocks:
+            count, kept = self.blocks
+            steps.append(f"blocks {kept} of {count}")
+        if self.pattern != _IDENTITY_PATTERN:
+            steps.append(self.pattern)
+        if self.merge:
+            steps.append(self.merge)
+        return ", ".join(steps) or "as it is"
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """A rule, applied to stored tensors."""
+    """A rule together with the stored tensors that it applies to. It gives the contents of one Keras variable."""
 
     rule: Rule
     values: tuple[Value, ...]
@@ -40,11 +56,15 @@ class Transfer:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Equal for transfers that give the same variable."""
+        """A hashable key that is equal for transfers that apply the same rule to the same views of the same tensors."""
         return self.rule, self.lengths, tuple((id(value.source), value.places) for value in self.values)
 
     def parts(self, arrays: Sequence[Array]) -> list[Array]:
-        """The rule before its merge, on one array for each source. It only moves numbers."""
+        """Applies the layout tags, the blocks and the pattern, but not the merge. These steps only move numbers.
+
+        Args:
+            arrays: One array for each of `values`, in the shape that the checkpoint has.
+        """
         import einops
         import numpy as np
 
@@ -53,21 +73,23 @@ class Transfer:
             part = value.view_of(array)
             if self.rule.blocks:
                 count, kept = self.rule.blocks
-                part = np.concatenate([np.split(part, count)[index] for index in kept])
-            if self.rule.pattern != Rule.pattern:
+                blocks = np.split(part, count)
+                part = np.concatenate([blocks[index] for index in kept])
+            if self.rule.pattern != _IDENTITY_PATTERN:
                 part = einops.rearrange(part, self.rule.pattern, **dict(self.lengths))
             parts.append(part)
         return parts
 
-    def array(self) -> Array:
-        return self.merged([value.source.read() for value in self.values])
-
     def merged(self, arrays: Sequence[Array]) -> Array:
-        """The whole rule, on one array for each source."""
+        """Applies the whole rule to one array for each of `values`."""
         import numpy as np
 
         parts = self.parts(arrays)
         return np.stack(parts) if self.rule.merge == "stack" else sum(parts[1:], parts[0])
+
+    def array(self) -> Array:
+        """Reads the stored tensors, and returns the variable's contents."""
+        return self.merged([value.source.read() for value in self.values])
 
 
 COPY = Rule()

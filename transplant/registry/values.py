@@ -1,46 +1,81 @@
-"""What a build function sees of a tensor: PyTorch's axes, wherever Keras stores them."""
+"""`Value`: a tensor as a build function sees it, with PyTorch's axes, whatever order Keras stores them in.
 
+PyTorch keeps images as (N, C, H, W), and Keras' layers want (N, H, W, C). To avoid a transpose around every layer, a
+`Value` pairs the stored tensor with a *layout tag*, which says for each of PyTorch's axes where it is stored:
+
+    the Keras tensor (N, H, W, C), with the tag (0, 3, 1, 2), is the PyTorch tensor (N, C, H, W)
+
+Permuting, squeezing and unsqueezing only edit the tag. `Context.tensor` in `build/context.py` emits a transpose when a
+layer reads a value in another order than the stored one.
+"""
+
+import enum
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
 from typing import Any, TypeAlias, cast
 
 from transplant._support.types import Array, KerasTensor
-from transplant.registry.sizes import FLOAT, Number, Size
+from transplant.registry.sizes import Number, Size
 
-Arguments: TypeAlias = dict[str, Any]  # by name; the build function's signature gives each one's type
+Arguments: TypeAlias = dict[str, Any]  # A call's arguments by name. The build function's signature gives their types.
 
 
-Kind = Enum("Kind", "PARAMETER FROZEN BUFFER CONSTANT")
+class StoredKind(enum.Enum):
+    """What a stored tensor is in the PyTorch model."""
+
+    PARAMETER = enum.auto()  # A parameter that is trained.
+    FROZEN = enum.auto()  # A parameter that is not trained for now, but can be unfrozen.
+    BUFFER = enum.auto()  # Any other tensor of the checkpoint.
+    CONSTANT = enum.auto()  # A tensor that is written in the spec, or computed from such tensors.
+
+    @property
+    def is_learned(self) -> bool:
+        return self in (StoredKind.PARAMETER, StoredKind.FROZEN)
 
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """Numbers that are known before the model runs. They become a variable in the order their reader needs."""
+    """A tensor that is known before the model runs: a weight, a buffer or a constant.
 
-    key: str | None  # in the checkpoint; None for a constant
-    kind: Kind
+    It has no Keras variable yet. The first layer that reads it makes one, with the axes in the order that it needs.
+
+    Attributes:
+        key: Its name in the checkpoint, or None for a constant.
+        read: Loads the tensor as a NumPy array.
+    """
+
+    key: str | None
+    kind: StoredKind
     shape: tuple[int, ...]
     dtype: str
-    read: Callable[[], Any]  # gives the NumPy array
+    read: Callable[[], Array]
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor and its layout tag. Permuting, squeezing and unsqueezing only edit the tag."""
+    """A tensor and its layout tag.
 
-    source: Any  # a KerasTensor or a Stored
-    places: tuple[int | None, ...]  # for each axis, the source's axis that holds it; None for an added axis of 1
-    image: bool = False  # comes from a convolution, pooling or resize
-    nonnegative: bool = False  # lets a max pool pad with zeros, which stock Keras can do
+    Attributes:
+        source: The `KerasTensor` or the `Stored` that holds the numbers.
+        places: The layout tag. For each axis of the value, it holds the source's axis, or None for an added axis of
+            length 1. A source's axis that does not appear has length 1, and was squeezed.
+        image: Whether it comes from a convolution, a pooling or a resize. Images prefer to stay channels-last.
+        nonnegative: Whether no element can be negative. A max pooling may then pad with zeros, as stock Keras can.
+    """
+
+    source: Any
+    places: tuple[int | None, ...]
+    image: bool = False
+    nonnegative: bool = False
 
     @staticmethod
     def of(source: "KerasTensor|Stored") -> "Value":
+        """Returns the value whose axes are the source's own, in the same order."""
         return Value(source, tuple(range(len(source.shape))))
 
     @staticmethod
     def constant(array: Array) -> "Value":
-        return Value.of(Stored(None, Kind.CONSTANT, array.shape, array.dtype.name, lambda: array))
+        return Value.of(Stored(None, StoredKind.CONSTANT, array.shape, array.dtype.name, lambda: array))
 
     @property
     def rank(self) -> int:
@@ -52,38 +87,53 @@ class Value:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """An int for each fixed axis, a Size for each dynamic one."""
-        return tuple(1 if place is None else self._length(place) for place in self.places)
+        """An int for each fixed axis, and a `Size` for each dynamic one."""
+        return tuple(1 if source_axis is None else self._source_length(source_axis) for source_axis in self.places)
 
-    def _length(self, place: int) -> int | Size:
-        fixed = self.source.shape[place]
-        return replace(Size.of(self.source, f"dim({{}}, {place})"), is_length=True) if fixed is None else fixed
+    def _source_length(self, source_axis: int) -> int | Size:
+        length = self.source.shape[source_axis]
+        return Size.of_axis(self.source, source_axis) if length is None else length
 
     @property
     def is_stored(self) -> bool:
+        """Whether the numbers are known before the model runs."""
         return isinstance(self.source, Stored)
 
     @property
     def is_constant(self) -> bool:
-        return self.is_stored and self.source.kind is Kind.CONSTANT
+        """Whether the numbers are known and no part of the checkpoint, so that they may be folded or inlined."""
+        return self.is_stored and self.source.kind is StoredKind.CONSTANT
+
+    @property
+    def has_identity_tag(self) -> bool:
+        """Whether the value's axes are exactly the source's, in the same order."""
+        return self.places == tuple(range(len(self.source.shape)))
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The axes in the order in which they are stored."""
-        if self.image and self.is_stored_as(order := channels_last_order(self.rank)):
-            return order
-        position, positions = -1, []
-        for place in self.places:  # an added axis follows the one before it
-            position = position if place is None else place
+        """The value's axes in the order in which they are stored. Reading `permute(order)` needs no transpose.
+
+        An added axis is stored nowhere, so its position is free. It follows the axis before it, unless the value is an
+        image and can count as channels-last.
+        """
+        if self.image and self.is_stored_as(channels_last_order(self.rank)):
+            return channels_last_order(self.rank)
+        positions = []
+        position = -1
+        for source_axis in self.places:
+            if source_axis is not None:
+                position = source_axis
             positions.append(position)
         return tuple(sorted(range(self.rank), key=positions.__getitem__))
 
     def is_stored_as(self, order: Sequence[int]) -> bool:
-        places = [place for axis in order if (place := self.places[axis]) is not None]
-        return places == sorted(places)
+        """Returns whether these axes are stored in this order. Added axes fit anywhere."""
+        source_axes = self.permute(order)._kept_source_axes()
+        return source_axes == sorted(source_axes)
 
     def permute(self, order: Iterable[int]) -> "Value":
-        return replace(self, places=tuple(self.places[axis] for axis in order))
+        """Returns the value whose axis `i` is this one's axis `order[i]`. Axes that are left out must have length 1."""
+        return Value(self.source, tuple(self.places[axis] for axis in order), self.image, self.nonnegative)
 
     def unpermute(self, order: Sequence[int]) -> "Value":
         """Undoes `permute(order)`."""
@@ -94,38 +144,41 @@ class Value:
         return replace(self, places=(*self.places[:axis], None, *self.places[axis:]))
 
     def squeeze(self, *axes: int) -> "Value":
-        gone = {axis % self.rank for axis in axes}
-        assert all(self.shape[axis] == 1 for axis in gone), "only an axis of length 1 can be squeezed"
-        return self.permute(axis for axis in range(self.rank) if axis not in gone)
+        removed = {axis % self.rank for axis in axes}
+        assert all(self.shape[axis] == 1 for axis in removed), "only an axis of length 1 can be squeezed"
+        return self.permute(axis for axis in range(self.rank) if axis not in removed)
 
     def with_rank(self, rank: int) -> "Value":
-        """With leading axes of length 1, as broadcasting adds them."""
+        """Adds leading axes of length 1 up to this rank, as broadcasting does. It never removes an axis."""
         return replace(self, places=(None,) * (rank - self.rank) + self.places)
 
     def view_of(self, array: Array) -> Array:
-        """Applies the tag to an array that holds the source's numbers."""
-        kept = [place for place in self.places if place is not None]
-        shape = [1 if place is None else array.shape[place] for place in self.places]
-        return array.transpose(kept + self._squeezed()).reshape(shape)
+        """Applies the tag: takes an array that is laid out like the source, and returns it with the value's axes."""
+        shape = [1 if source_axis is None else array.shape[source_axis] for source_axis in self.places]
+        return array.transpose(self._kept_source_axes() + self._squeezed_source_axes()).reshape(shape)
 
     def source_of(self, array: Array) -> Array:
-        """Undoes `view_of`."""
-        order = [place for place in self.places if place is not None] + self._squeezed()
-        shape = [length for length, place in zip(array.shape, self.places, strict=True) if place is not None]
-        return array.reshape(shape + [1] * len(self._squeezed())).transpose([order.index(i) for i in sorted(order)])
+        """Undoes `view_of`: takes an array with the value's axes, and returns it laid out like the source."""
+        squeezed = self._squeezed_source_axes()
+        order = self._kept_source_axes() + squeezed
+        lengths = zip(array.shape, self.places, strict=True)
+        shape = [length for length, source_axis in lengths if source_axis is not None]
+        return array.reshape(shape + [1] * len(squeezed)).transpose([order.index(axis) for axis in sorted(order)])
 
-    def _squeezed(self) -> list[int]:
-        return [place for place in range(len(self.source.shape)) if place not in self.places]
+    def _kept_source_axes(self) -> list[int]:
+        return [source_axis for source_axis in self.places if source_axis is not None]
+
+    def _squeezed_source_axes(self) -> list[int]:
+        return [source_axis for source_axis in range(len(self.source.shape)) if source_axis not in self.places]
 
 
 def channels_last_order(rank: int) -> tuple[int, ...]:
+    """Returns the permutation from (N, C, ...) to (N, ..., C)."""
     return (0, *range(2, rank), 1) if rank >= 3 else tuple(range(rank))
 
 
 def item_of(tensor: Value) -> Number:
-    """A tensor's one number, which no gradient passes."""
+    """Implements `Tensor.item()`. It returns a Python number for a constant, and a dynamic size otherwise."""
     if tensor.is_constant:
         return cast(float, tensor.source.read().item())
-    is_float = "float" in tensor.dtype
-    template = f"cast(stop_gradient(reshape({{}}, [])), {FLOAT if is_float else 'int32'!r})"
-    return replace(Size.of(tensor.source, template, is_float), is_double=tensor.dtype == "float64")
+    return Size.of_item(tensor.source, tensor.dtype)
