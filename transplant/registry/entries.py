@@ -223,7 +223,8 @@ def precondition(names: str) -> Callable[[_Decorated], _Decorated]:
     """
 
     def register(check: _Decorated) -> _Decorated:
-        _add_unique(_PRECONDITIONS, dict.fromkeys(_operator_names(names), check))
+        checks: dict[str, Callable[..., object]] = dict.fromkeys(_operator_names(names), check)
+        _add_unique(_PRECONDITIONS, checks)
         return check
 
     return register
