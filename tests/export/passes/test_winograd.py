@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import transplant
-from transplant.export.passes.winograd import costs, forms, tiles
-from transplant.export.passes.winograd.tiles import Axis, tiling
+from transplant.export.passes.winograd import costs, lowering
+from transplant.export.passes.winograd.tiles import ConvolutionAxis, make_tiling
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
@@ -15,8 +15,10 @@ from transplant.export.passes.winograd.tiles import Axis, tiling
 def test_the_matrices_of_an_axis_make_its_convolution(length, taps, stride, padding, size):
     x, kernel = torch.randn(1, 1, length).double(), torch.randn(1, 1, taps).double()
     wanted = torch.conv1d(x, kernel, stride=stride, padding=padding).numpy().ravel()
-    one = tiling(Axis(length, len(wanted), taps, stride, padding), size)
-    found = (one.band() @ x.numpy().ravel() * (one.weighing @ kernel.numpy().ravel())) @ one.writing.T
+    one = make_tiling(ConvolutionAxis(length, len(wanted), taps, stride, padding), size)
+    found = (
+        one.banded_input_transform() @ x.numpy().ravel() * (one.filter_transform @ kernel.numpy().ravel())
+    ) @ one.output_transform.T
     np.testing.assert_allclose(found.ravel()[: len(wanted)], wanted, atol=1e-9)
 
 
@@ -42,11 +44,12 @@ def saved(module, shape, path, shapes=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "avoided", "count"), [("m.tflite", "_in_both", 5), ("m.tflite", "_along_rows", 5), ("saved", None, 4)]
+    ("name", "avoided", "count"),
+    [("m.tflite", "_cost_tiling_both", 5), ("m.tflite", "_cost_tiling_width", 5), ("saved", None, 4)],
 )
 def test_every_form_matches_pytorch(name, avoided, count, tmp_path, monkeypatch):
-    monkeypatch.setattr(costs, "WORTH_IT", np.inf)
-    monkeypatch.setattr(costs, "_tilings", lambda axis: [tiling(axis, 3)] * (axis.taps > 1 and axis.length > 0))
+    monkeypatch.setattr(costs, "MAX_RELATIVE_COST", np.inf)
+    monkeypatch.setattr(costs, "_tilings", lambda axis: [make_tiling(axis, 3)] * (axis.taps > 1 and axis.length > 0))
     if avoided:
         monkeypatch.setattr(costs, avoided, lambda *_: 1e30)
     said = saved(awkward_layers(), (2, 3, 23, 29), tmp_path / name)
@@ -76,15 +79,20 @@ def test_what_stays_direct_is_reported(tmp_path):
 
 @pytest.mark.parametrize("name", ["m.tflite", "saved"])
 def test_a_model_that_rounds_too_much_keeps_direct_convolutions(name, tmp_path, monkeypatch):
-    exact = forms._weights
-    monkeypatch.setattr(forms, "_weights", lambda *arguments: exact(*arguments) * 1.01)
-    monkeypatch.setattr(costs, "_along_rows", lambda *_: 1e30)
+    exact = lowering._transform_kernel
+    monkeypatch.setattr(lowering, "_transform_kernel", lambda *arguments: exact(*arguments) * 1.01)
+    monkeypatch.setattr(costs, "_cost_tiling_width", lambda *_: 1e30)
     said = saved(nn.Conv2d(160, 144, 3), (1, 160, 30, 27), tmp_path / name)
     assert "is not applied" in said
     assert "Fast convolutions" not in said
 
 
 def test_no_choice_rounds_more_than_the_limit():
-    axis = Axis(64, 64, 3, 1, 1)
-    choice = costs.cheapest(axis, axis, 512, 512)
-    assert 1 < choice.rows.gain * choice.columns.gain <= costs.MAX_GAIN < tiles.tiling(axis, 7).gain ** 2
+    axis = ConvolutionAxis(64, 64, 3, 1, 1)
+    choice = costs.choose_for_xnnpack(axis, axis, 512, 512)
+    assert (
+        1
+        < choice.rows.error_gain * choice.columns.error_gain
+        <= costs.MAX_ERROR_GAIN
+        < make_tiling(axis, 7).error_gain ** 2
+    )

@@ -1,4 +1,7 @@
-"""Forms that TensorFlow's CPU runtime fuses, or at least passes over less often."""
+"""Rewrites that make a SavedModel faster on TensorFlow's CPU runtime.
+
+They choose operators that it fuses, or that pass over the activations less often.
+"""
 
 import math
 
@@ -12,11 +15,20 @@ from transplant.layers.kernels.accumulation import MAX_PLAIN_SUM
 
 FOR_TENSORFLOW = Pass("for-tensorflow", "Mean(x, [1, 2]) -> AvgPool(x)")
 PRODUCTS_BY_CONVOLUTION = Pass("products-by-convolution", "Dense(x[batch, length]) -> Conv(x, 1x1)")
-_PACKED_SIZES = range(2**14, 2**22)  # of a kernel: a smaller one gains nothing, and the packed copy takes memory
+# The numbers of elements at which a kernel is worth packing. A smaller one gains nothing, and the packed copy of a
+# larger one takes too much memory.
+_PACKED_SIZES = range(2**14, 2**22)
 
 
 @FOR_TENSORFLOW.on("Mean")
-def mean_by_pooling(node: OpNode) -> Replacement:
+def mean_as_pooling(node: OpNode) -> Replacement:
+    """Computes the mean over an image's height and width by an average pooling whose window is the whole image.
+
+    TensorFlow's pooling is faster. The image must have a fixed size, and few enough pixels for a plain float32 sum.
+
+    Example:
+        Mean(x[?, 7, 7, 64], [1, 2])  ->  Squeeze(AvgPool(x, 7x7), [1, 2])
+    """
     x, axes = node.inputs
     if x.rank != 4 or x.dtype != "float32" or not axes.is_constant or not all(x.shape[1:]):
         return None
@@ -27,8 +39,17 @@ def mean_by_pooling(node: OpNode) -> Replacement:
 
 
 @FOR_TENSORFLOW.on("Conv", "Depthwise", "Dense")
-def factors_into_the_weights(node: OpNode) -> Replacement:
-    """Where an activation is not fused, each constant factor is a pass of its own, unless a neighbour takes it in."""
+def fold_activation_factors(node: OpNode) -> Replacement:
+    """Moves the constant factor of a HardSwish or an exact Gelu into the weights of the layer that reads it.
+
+    Where TensorFlow does not fuse an activation, each constant factor is a pass of its own over the activations. The
+    layer is linear, so its kernel can hold the factor. A HardSwish directly after a convolution is left for TensorFlow
+    to fuse.
+
+    Example:
+        Conv(HardSwish(x), w)  ->  Conv(x * Relu6(x + 3), w / 6)
+        Dense(Gelu(x), w)      ->  Dense(u * (Erf(u) + 1), w * sqrt(0.5)), with u = x * sqrt(0.5)
+    """
     x, kernel, bias = node.inputs
     if x.uses > 1 or not kernel.is_constant:
         return None
@@ -42,8 +63,14 @@ def factors_into_the_weights(node: OpNode) -> Replacement:
 
 
 @PRODUCTS_BY_CONVOLUTION.on("Dense")
-def product_by_convolution(node: OpNode) -> Replacement:
-    """oneDNN packs a convolution's weights once, and a product's on every call."""
+def dense_as_convolution(node: OpNode) -> Replacement:
+    """Computes a dense layer on a sequence or an image by a 1x1 convolution, which is the same arithmetic.
+
+    oneDNN packs a convolution's weights once, but a matrix product's on every call. A tied kernel is left alone.
+
+    Example:
+        Dense(x[?, ?, 256], w)  ->  Squeeze(Conv(ExpandDims(x, 1), w[None, None]), 1)
+    """
     x, kernel, bias = node.inputs
     if x.rank not in (3, 4) or x.dtype != "float32" or not (kernel.is_constant and bias.is_constant):
         return None

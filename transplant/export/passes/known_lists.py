@@ -1,4 +1,8 @@
-"""What is left of a loop's TensorLists once it is unrolled: every index is a constant."""
+"""Removes the TensorLists that remain of a loop after it has been unrolled.
+
+A recurrent layer reads its steps from one list and writes its results to another. After unrolling, every index is a
+constant, so plain slices and a stack can do the same.
+"""
 
 import tensorflow as tf
 
@@ -10,15 +14,28 @@ KNOWN_LISTS = Pass("known-lists", "TensorListGetItem(TensorListFromTensor(x), 2)
 
 
 @KNOWN_LISTS.on("TensorListGetItem")
-def item_of_a_tensor(node: OpNode) -> Replacement:
+def read_item_by_slice(node: OpNode) -> Replacement:
+    """Reads an item of a list that was made from a tensor by slicing that tensor, if the index is a constant.
+
+    Example:
+        TensorListGetItem(TensorListFromTensor(x), 2)  ->  x[2]
+    """
     items, index = node.inputs[:2]
     is_known = items.op == "TensorListFromTensor" and index.is_constant
     return trace(lambda x: x[int(index.array)], items.node.inputs[0]) if is_known else None
 
 
 @KNOWN_LISTS.on("TensorListStack")
-def stack_of_what_was_written(node: OpNode) -> Replacement:
-    items, written = node.inputs[0], dict[int, OpValue]()
+def stack_written_items(node: OpNode) -> Replacement:
+    """Stacks a list's items directly, if every position of a new list was written at a constant index.
+
+    The writes are visited from the last to the first, so the last write to a position wins.
+
+    Example:
+        TensorListStack(SetItem(SetItem(TensorListReserve(2), 0, a), 1, b))  ->  Pack(a, b)
+    """
+    items = node.inputs[0]
+    written: dict[int, OpValue] = {}
     while items.op == "TensorListSetItem" and items.node.inputs[1].is_constant:
         items, index, item = items.node.inputs
         written.setdefault(int(index.array), item)
@@ -28,8 +45,14 @@ def stack_of_what_was_written(node: OpNode) -> Replacement:
 
 
 @KNOWN_LISTS.on("StridedSlice")
-def one_of_a_stack(node: OpNode) -> Replacement:
-    """So that only the last step's result is kept, where only that is read."""
+def pick_stacked_item(node: OpNode) -> Replacement:
+    """Replaces one item of a stack by the value that was stacked there.
+
+    If a model reads only a loop's last step, the results of the other steps then need not be kept.
+
+    Example:
+        Pack(a, b, c)[-1]  ->  c
+    """
     x, begin = node.inputs[:2]
     if x.op != "Pack" or x.node.attrs["axis"] or not begin.is_constant or begin.shape != (1,):
         return None

@@ -1,4 +1,8 @@
-"""Gives convolutions and matrix products one form each, with a place for a bias and an activation."""
+"""Turns TensorFlow's convolutions and matrix products into the fused Conv, Depthwise, ConvTranspose and Dense.
+
+Those have a bias input and an optional activation, which `folding.py` then fills. Later passes need to know only these
+four operators. The last rules here rewrite the variants that no CPU kernel runs.
+"""
 
 import numpy as np
 import tensorflow as tf
@@ -10,42 +14,65 @@ from transplant.export.ir.tracing import fused, tensor_of, trace, value_of
 LINEAR_FORMS = Pass("linear-forms", "MatMul(x, weights) -> Dense(x, weights, zeros)")
 
 
-def _no_bias(node: OpNode) -> OpValue:
+def _zero_bias(node: OpNode) -> OpValue:
     return constant(np.zeros(node.output.shape[-1], node.output.dtype))
 
 
-def _is_plain(node: OpNode) -> bool:
+def _is_convertible(node: OpNode) -> bool:
+    """Returns whether a convolution is channels-last, and its kernel's shape and its output channels are known."""
     channels_last = node.attrs["data_format"].endswith(b"C")
     return channels_last and node.inputs[1].is_static and node.output.rank > 0 and node.output.shape[-1] is not None
 
 
-def _window(node: OpNode) -> dict[str, object]:
+def _window_attrs(node: OpNode) -> dict[str, object]:
+    """Returns the strides, dilations and padding of a TensorFlow convolution, for its spatial axes only."""
     window: dict[str, object] = {name: tuple(node.attrs[name][1:-1]) for name in ("strides", "dilations")}
     return window | {"padding": node.attrs["padding"].decode()}
 
 
 @LINEAR_FORMS.on("Conv2D", "Conv3D", "DepthwiseConv2dNative")
-def convolution(node: OpNode) -> Replacement:
-    if not _is_plain(node):
+def canonicalize_convolution(node: OpNode) -> Replacement:
+    """Replaces a TensorFlow convolution by the fused operator, with a bias of zeros.
+
+    The fused operator takes only "SAME" and "VALID", so explicit padding becomes a Pad node.
+
+    Example:
+        Conv2D(x, w)                 ->  Conv(x, w, zeros)
+        DepthwiseConv2dNative(x, w)  ->  Depthwise(x, w, zeros)
+    """
+    if not _is_convertible(node):
         return None
-    (x, kernel), window = node.inputs, _window(node)
+    x, kernel = node.inputs
+    window = _window_attrs(node)
     if window["padding"] == "EXPLICIT":
         x = trace(tf.pad, x, np.reshape(node.attrs["explicit_paddings"], (-1, 2)).tolist())
         window["padding"] = "VALID"
     op = "Depthwise" if node.op == "DepthwiseConv2dNative" else "Conv"
-    return node.becomes(op, [x, kernel, _no_bias(node)], **window)
+    return node.becomes(op, [x, kernel, _zero_bias(node)], **window)
 
 
 @LINEAR_FORMS.on("Conv2DBackpropInput", "Conv3DBackpropInputV2")
-def transposed_convolution(node: OpNode) -> Replacement:
-    if not _is_plain(node) or node.attrs["padding"] == b"EXPLICIT":
+def canonicalize_transposed_convolution(node: OpNode) -> Replacement:
+    """Replaces TensorFlow's transposed convolution, a convolution's input gradient, by the fused operator.
+
+    Example:
+        Conv2DBackpropInput(shape, w, x)  ->  ConvTranspose(x, w, zeros, shape)
+    """
+    if not _is_convertible(node) or node.attrs["padding"] == b"EXPLICIT":
         return None
     shape, kernel, x = node.inputs
-    return node.becomes("ConvTranspose", [x, kernel, _no_bias(node), shape], **_window(node))
+    return node.becomes("ConvTranspose", [x, kernel, _zero_bias(node), shape], **_window_attrs(node))
 
 
 @LINEAR_FORMS.on("MatMul", "BatchMatMulV2", "BatchMatMulV3")
-def product_with_weights(node: OpNode) -> Replacement:
+def canonicalize_matmul(node: OpNode) -> Replacement:
+    """Replaces a product with a constant float32 matrix by a dense layer.
+
+    A transposition flag is applied to its operand.
+
+    Example:
+        MatMul(x, w, transpose_b=True)  ->  Dense(x, w.T, zeros)
+    """
     x, kernel = node.inputs
     if not kernel.is_constant or kernel.rank != 2 or kernel.dtype != "float32" or x.shape is None:
         return None
@@ -53,11 +80,18 @@ def product_with_weights(node: OpNode) -> Replacement:
         x = trace(tf.linalg.matrix_transpose, x)
     if node.attrs.get("transpose_b") or node.attrs.get("adj_y"):
         kernel = constant(kernel.array.T)
-    return node.becomes("Dense", [x, kernel, _no_bias(node)])
+    return node.becomes("Dense", [x, kernel, _zero_bias(node)])
 
 
 @LINEAR_FORMS.on("Conv")
-def one_channel_a_group_is_depthwise(node: OpNode) -> Replacement:
+def grouped_convolution_as_depthwise(node: OpNode) -> Replacement:
+    """Replaces a 2-D grouped convolution by a depthwise one, which is faster, if each group reads a single channel.
+
+    Both order their output channels by group, so the kernel is only reshaped.
+
+    Example:
+        Conv(x[?, ?, ?, 8], w[3, 3, 1, 16])  ->  Depthwise(x, w[3, 3, 8, 2])
+    """
     x, kernel, bias = node.inputs
     if x.rank != 4 or kernel.shape[2] != 1 or x.shape[-1] in (1, None):
         return None
@@ -66,8 +100,16 @@ def one_channel_a_group_is_depthwise(node: OpNode) -> Replacement:
 
 
 @LINEAR_FORMS.on("BatchToSpaceND")
-def dilation_by_space_to_batch(node: OpNode) -> Replacement:
-    """`tf.nn.convolution` dilates by moving pixels into the batch and back."""
+def recover_dilation(node: OpNode) -> Replacement:
+    """Recovers a dilated convolution from the three operators that `tf.nn.convolution` computes it with.
+
+    That function moves every d-th pixel into a batch item of its own, convolves without dilation, and moves the pixels
+    back. A 1-D convolution also has an ExpandDims and a Squeeze around it. The padding that only makes the size a
+    multiple of d cancels against the crop, if both are constants.
+
+    Example:
+        BatchToSpaceND(Conv(SpaceToBatchND(x, d, amounts)), d, crops)  ->  Slice(Conv(Pad(x, amounts), dilations=d))
+    """
     y, block, crops = node.inputs
     is_1d = y.op == "Squeeze" and y.node.attrs["squeeze_dims"] in ([1], [-3])
     convolution = y.node.inputs[0].node if is_1d else y.node
@@ -79,32 +121,41 @@ def dilation_by_space_to_batch(node: OpNode) -> Replacement:
     attrs = convolution.attrs
     if moved.op != "SpaceToBatchND" or attrs["padding"] != "VALID" or max(*attrs["strides"], *attrs["dilations"]) > 1:
         return None
-    x, same_block, amounts = moved.node.inputs
-    if not np.array_equal(same_block.array, block.array) or block.array.size != x.rank - 2 or x.rank != y.rank:
+    x, first_block, amounts = moved.node.inputs
+    if not np.array_equal(first_block.array, block.array) or block.array.size != x.rank - 2 or x.rank != y.rank:
         return None
     if amounts.is_constant and crops.is_constant and (amounts.array >= crops.array).all():
-        amounts, crops = constant(amounts.array - crops.array), constant(np.zeros_like(crops.array))
+        amounts = constant(amounts.array - crops.array)
+        crops = constant(np.zeros_like(crops.array))
+    dilations = tuple(block.array.tolist())
+    if is_1d:
+        dilations = (1, *dilations)
 
-    def dilated(x: tf.Tensor, amounts: tf.Tensor, cuts: tf.Tensor) -> tf.Tensor:
-        x = tf.pad(x, tf.pad(amounts, [[1, 1], [0, 0]]))
-        x = x[:, None] if is_1d else x
-        dilations = (1,) * is_1d + tuple(block.array.tolist())
-        spans = [(taps - 1) * gap for taps, gap in zip(weights[0].shape, dilations, strict=False)]
-        lengths = [None if size is None else size - span for size, span in zip(x.shape[1:-1], spans, strict=True)]
+    def convolve(x: tf.Tensor, amounts: tf.Tensor, crop_amounts: tf.Tensor) -> tf.Tensor:
+        x = tf.pad(x, tf.pad(amounts, [[1, 1], [0, 0]]))  # The inner call adds rows for the batch and the channels.
+        if is_1d:
+            x = x[:, None]
+        losses = [(taps - 1) * dilation for taps, dilation in zip(weights[0].shape, dilations, strict=False)]
+        lengths = [None if size is None else size - loss for size, loss in zip(x.shape[1:-1], losses, strict=True)]
         shape = (x.shape[0], *lengths, y.shape[-1])
         result = tensor_of(fused(convolution.op, [value_of(x), *weights], shape, **attrs | {"dilations": dilations}))
-        result = tf.squeeze(result, [1]) if is_1d else result
+        if is_1d:
+            result = tf.squeeze(result, [1])
         if crops.is_constant and not crops.array.any():
             return result
-        cuts = tf.pad(tf.cast(cuts, tf.int32), [[1, 1], [0, 0]])
-        return tf.slice(result, cuts[:, 0], tf.shape(result) - tf.reduce_sum(cuts, 1))
+        crop_amounts = tf.pad(tf.cast(crop_amounts, tf.int32), [[1, 1], [0, 0]])
+        return tf.slice(result, crop_amounts[:, 0], tf.shape(result) - tf.reduce_sum(crop_amounts, 1))
 
-    return trace(dilated, x, amounts, crops)
+    return trace(convolve, x, amounts, crops)
 
 
 @LINEAR_FORMS.on("Conv", "ConvTranspose")
-def dilated_kernel(node: OpNode) -> Replacement:
-    """No CPU kernel dilates a 3-D or a transposed convolution, so the gaps are written into the weights."""
+def write_dilation_into_kernel(node: OpNode) -> Replacement:
+    """Replaces the dilation of a 3-D or a transposed convolution, which no CPU kernel has, by zeros between the taps.
+
+    Example:
+        ConvTranspose(x, 3x3, dilations=2)  ->  ConvTranspose(x, 5x5, dilations=1)
+    """
     x, kernel, *rest = node.inputs
     dilations = node.attrs["dilations"]
     if max(dilations) == 1 or not kernel.is_constant or (node.op == "Conv" and x.rank == 4):
@@ -116,8 +167,12 @@ def dilated_kernel(node: OpNode) -> Replacement:
 
 
 @LINEAR_FORMS.on("Conv")
-def groups_in_3d(node: OpNode) -> Replacement:
-    """Nor does any take groups in 3-D."""
+def split_3d_groups(node: OpNode) -> Replacement:
+    """Computes each group of a 3-D convolution separately, because no CPU kernel has groups in 3-D.
+
+    Example:
+        Conv(x, w, b) in two groups  ->  Concat(Conv(x0, w0, b0), Conv(x1, w1, b1))
+    """
     x, kernel, _ = node.inputs
     if x.rank != 5 or x.shape[-1] in (kernel.shape[-2], None):
         return None

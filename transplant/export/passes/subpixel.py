@@ -1,6 +1,7 @@
-"""A transposed convolution as a plain one that computes each pixel's stride-by-stride block as channels.
+"""Computes a transposed convolution as a plain one followed by a pixel shuffle (a sub-pixel convolution).
 
-That is quicker on a CPU, in TensorFlow and in XNNPACK, and a free batch takes no arithmetic for the output's shape.
+That is faster on a CPU, both in TensorFlow and in XNNPACK. It also needs no output shape as an operand, so a dynamic
+batch takes no shape arithmetic.
 """
 
 import numpy as np
@@ -14,33 +15,52 @@ SUBPIXEL = Pass("subpixel", "ConvTranspose(x, stride 2) -> DepthToSpace(Conv(Pad
 
 
 @SUBPIXEL.on("ConvTranspose")
-def subpixel_convolution(node: OpNode) -> Replacement:
-    x, kernel, bias, shape = node.inputs
+def transposed_convolution_as_subpixel(node: OpNode) -> Replacement:
+    """Replaces a 2-D transposed convolution of a fixed-size image by a plain convolution and a pixel shuffle.
+
+    With stride s, the output consists of s x s blocks. Each position in a block is reached by every s-th tap of the
+    kernel only, so it is a plain convolution of the input with those taps. One convolution computes all positions as
+    channels. They are then moved into the height and width, and the result is cropped to the original output.
+
+    Example:
+        ConvTranspose(x, w[4, 4, out, in], strides=2)  ->  DepthToSpace(Conv(Pad(x), w[2, 2, in, 4 * out]), 2)[crop]
+    """
+    x, kernel, bias, output_shape = node.inputs
     if x.rank != 4 or not kernel.is_constant or None in (*x.shape[1:], *node.output.shape[1:]):
         return None
-    strides, channels = node.attrs["strides"], kernel.shape[2]
-    if shape.is_constant and strides[0] != strides[1]:
-        return None  # it would take five axes, which keep a static file from a GPU
-    taps, margins, crops, lengths = [], [], [], []
+    strides = node.attrs["strides"]
+    channels = kernel.shape[2]
+    if output_shape.is_constant and strides[0] != strides[1]:
+        return None  # The shuffle would need five axes, which keep a file with static shapes off the GPU.
+
+    # Each list has one entry for the height and one for the width.
+    taps = []  # of the plain convolution's kernel
+    block_counts = []  # which are the plain convolution's output size
+    margins = []
+    crops = []
     for size, out, span, stride in zip(x.shape[1:3], node.output.shape[1:3], kernel.shape[:2], strides, strict=True):
         start = max((size - 1) * stride + span - out, 0) // 2 if node.attrs["padding"] == "SAME" else 0
         taps.append(-(-span // stride))
-        lengths.append(-(-(start + out) // stride))
-        margins.append([taps[-1] - 1, lengths[-1] - size])
+        block_counts.append(-(-(start + out) // stride))
+        margins.append([taps[-1] - 1, block_counts[-1] - size])
         crops.append(slice(start, start + out))
-    blocks = np.zeros((taps[0] * strides[0], taps[1] * strides[1], *kernel.shape[2:]), "float32")
-    blocks[: kernel.shape[0], : kernel.shape[1]] = kernel.array
-    blocks = blocks.reshape(taps[0], strides[0], taps[1], strides[1], *kernel.shape[2:])[::-1, :, ::-1]
-    blocks = blocks.transpose(0, 2, 5, 1, 3, 4).reshape(*taps, x.shape[3], -1)
+
+    # Pad the kernel to whole blocks, flip the order of the blocks, and move the position in a block to the outputs.
+    weights = np.zeros((taps[0] * strides[0], taps[1] * strides[1], *kernel.shape[2:]), "float32")
+    weights[: kernel.shape[0], : kernel.shape[1]] = kernel.array
+    weights = weights.reshape(taps[0], strides[0], taps[1], strides[1], *kernel.shape[2:])[::-1, :, ::-1]
+    weights = weights.transpose(0, 2, 5, 1, 3, 4).reshape(*taps, x.shape[3], -1)
     padded = trace(tf.pad, x, [[0, 0], *margins, [0, 0]])
-    inputs = [padded, constant(blocks), constant(np.tile(bias.array, strides[0] * strides[1]))]
+    inputs = [padded, constant(weights), constant(np.tile(bias.array, strides[0] * strides[1]))]
     attrs = node.attrs | {"strides": (1, 1), "padding": "VALID"}
-    y = fused("Conv", inputs, (x.shape[0], *lengths, blocks.shape[-1]), **attrs)
+    blocks = fused("Conv", inputs, (x.shape[0], *block_counts, weights.shape[-1]), **attrs)
 
-    def spread(y: tf.Tensor) -> tf.Tensor:
+    def shuffle_and_crop(y: tf.Tensor) -> tf.Tensor:
         if strides[0] == strides[1] > 1:
-            return tf.nn.depth_to_space(y, strides[0])[:, crops[0], crops[1]]
-        y = tf.transpose(tf.reshape(y, [-1, *lengths, strides[0], strides[1] * channels]), [0, 1, 3, 2, 4])
-        return tf.reshape(y, [-1, lengths[0] * strides[0], lengths[1] * strides[1], channels])[:, crops[0], crops[1]]
+            y = tf.nn.depth_to_space(y, strides[0])
+        else:
+            y = tf.transpose(tf.reshape(y, [-1, *block_counts, strides[0], strides[1] * channels]), [0, 1, 3, 2, 4])
+            y = tf.reshape(y, [-1, block_counts[0] * strides[0], block_counts[1] * strides[1], channels])
+        return y[:, crops[0], crops[1]]
 
-    return trace(spread, y)
+    return trace(shuffle_and_crop, blocks)

@@ -1,9 +1,11 @@
-"""Element-wise functions that TFLite lacks, written with those that it has, to float32's precision."""
+"""Decomposes the element-wise functions that TFLite lacks into those that it has, to float32's precision.
+
+A decomposition may use another operator of the table, which the pass then decomposes in its next round.
+"""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -18,14 +20,20 @@ SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _polynomial(function: Callable[[float], float], x: tf.Tensor, low: float, high: float, degree: int) -> tf.Tensor:
-    """The function on [low, high], as the polynomial that interpolates it at Chebyshev's points."""
+    """Emits a polynomial that approximates `function(x)` for x in [low, high].
+
+    The polynomial interpolates the function at Chebyshev's points, and is fitted now, during export. It is evaluated by
+    Horner's rule, after the interval has been mapped to [-1, 1].
+    """
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
     t = x * (2 / (high - low)) - (high + low) / (high - low)
     coefficients = np.polynomial.chebyshev.cheb2poly(series.coef)[::-1].tolist()
     return functools.reduce(lambda total, coefficient: total * t + coefficient, coefficients)
 
 
-def _erfc_of_size(x: tf.Tensor) -> tf.Tensor:
+def _erfc_of_abs(x: tf.Tensor) -> tf.Tensor:
+    """Emits erfc(|x|) as exp(-x * x) * t * p(t), where t = 2 / (2 + |x|) and the polynomial p fits the smooth rest."""
+
     def smooth_part(t: float) -> float:
         size = 2 / t - 2
         return math.erfc(size) * math.exp(size * size) / t
@@ -35,16 +43,20 @@ def _erfc_of_size(x: tf.Tensor) -> tf.Tensor:
 
 
 def _erf(x: tf.Tensor) -> tf.Tensor:
+    """Emits erf(x). Below 1 it is an odd polynomial, because 1 - erfc(x) would lose the digits of a small result."""
     near_zero = x * _polynomial(lambda square: math.erf(square**0.5) / square**0.5, x * x, 0, 1, 6)
-    return tf.where(tf.abs(x) < 1, near_zero, tf.sign(x) * (1 - _erfc_of_size(x)))
+    return tf.where(tf.abs(x) < 1, near_zero, tf.sign(x) * (1 - _erfc_of_abs(x)))
 
 
 def _erfc(x: tf.Tensor) -> tf.Tensor:
-    tail = _erfc_of_size(x)
+    """Emits erfc(x), using erfc(-x) = 2 - erfc(x)."""
+    tail = _erfc_of_abs(x)
     return tf.where(x < 0, 2 - tail, tail)
 
 
 def _bessel_i0(x: tf.Tensor) -> tf.Tensor:
+    """Emits the modified Bessel function I0 as exp(|x|) * sqrt(t) * p(t), where t = 4 / (4 + |x|) and p is fitted."""
+
     def smooth_part(t: float) -> float:
         size = 4 / t - 4
         return float(np.i0(size)) * math.exp(-size) / math.sqrt(t)
@@ -54,34 +66,38 @@ def _bessel_i0(x: tf.Tensor) -> tf.Tensor:
 
 
 def _log1p(x: tf.Tensor) -> tf.Tensor:
-    # Near zero, 1 + x loses the digits of x; log(1 + x) is also 2 atanh(x / (2 + x)).
+    """Emits log(1 + x)."""
+    # Near zero, 1 + x loses the digits of x. There, the equal 2 * atanh(x / (2 + x)) is used, as a polynomial.
     z = x / (2 + x)
     series = z * _polynomial(lambda square: 2 * math.atanh(square**0.5) / square**0.5, z * z, 0, 1 / 9, 4)
     return tf.where(tf.abs(x) < 0.5, series, tf.math.log(1 + x))
 
 
 def _expm1(x: tf.Tensor) -> tf.Tensor:
+    """Emits exp(x) - 1. Near zero the subtraction would cancel, so the equal tanh(x / 2) * (exp(x) + 1) is used."""
     return tf.where(tf.abs(x) < 1, tf.tanh(x * 0.5) * (tf.exp(x) + 1), tf.exp(x) - 1)
 
 
 def _power_of_two(exponent: tf.Tensor) -> tf.Tensor:
-    return tf.gather(
-        np.left_shift(np.ones(64, exponent.dtype.name), np.arange(64, dtype=exponent.dtype.name)), exponent
-    )
+    """Emits `1 << exponent` as a lookup in a table of the exponent's integer dtype."""
+    dtype = exponent.dtype.name
+    return tf.gather(np.left_shift(np.ones(64, dtype), np.arange(64, dtype=dtype)), exponent)
 
 
 def _right_shift(x: Tensor, count: Tensor) -> Tensor:
-    """In two steps, since the highest power of two is negative."""
+    """Emits `x >> count` as two floor divisions. One would not do, because the highest power of two is negative."""
     return x // _power_of_two(count // 2) // _power_of_two(count - count // 2)
 
 
 def _asinh(x: tf.Tensor) -> tf.Tensor:
+    """Emits log(x + sqrt(1 + x * x)) without cancellation near 0, and as log(2 * |x|) where x * x could overflow."""
     size = tf.abs(x)
     moderate = _log1p(size + x * x / (1 + tf.sqrt(1 + x * x)))
     return tf.sign(x) * tf.where(size > 1e8, tf.math.log(size) + math.log(2), moderate)
 
 
 def _acosh(x: tf.Tensor) -> tf.Tensor:
+    """Emits log(x + sqrt(x * x - 1)) without cancellation near 1, and as log(2 * x) for a large x."""
     return tf.where(x > 1e8, tf.math.log(x) + math.log(2), _log1p(x - 1 + tf.sqrt(x - 1) * tf.sqrt(x + 1)))
 
 
@@ -91,23 +107,28 @@ def _cosh(x: tf.Tensor) -> tf.Tensor:
 
 
 def _truncated_remainder(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """Emits the remainder that has the sign of x, as C's does."""
     size = tf.math.floormod(tf.abs(x), tf.abs(y))
     return tf.where(x < 0, -size, size)
 
 
 def _truncated_quotient(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """Emits x / y, rounded towards zero."""
     if x.dtype.is_floating:
         return tf.where(x / y < 0, tf.math.ceil(x / y), tf.floor(x / y))
     return tf.math.floordiv(x - _truncated_remainder(x, y), y)
 
 
 def _bitwise_and(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    """x + y is (x ^ y) + 2 * (x & y). Halving each first keeps the sum in range."""
+    """Emits x & y from XOR, TFLite's only bitwise logic, using x + y = (x ^ y) + 2 * (x & y).
+
+    The identity is applied to the halves of x and y, which keeps the sum in range. The lowest bit is added separately.
+    """
     half_x, half_y = x // 2, y // 2
     return half_x - tf.bitwise.bitwise_xor(half_x, half_y) + half_y + (x % 2) * (y % 2)
 
 
-FORMULAS: dict[str, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[str, Callable[..., tf.Tensor]] = {
     "Erf": _erf,
     "Erfc": _erfc,
     "BesselI0": _bessel_i0,
@@ -149,15 +170,26 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 }
 
 
-@ARITHMETIC.on(*FORMULAS)
-def by_formula(node: OpNode) -> Replacement:
+@ARITHMETIC.on(*DECOMPOSITIONS)
+def decompose_elementwise(node: OpNode) -> Replacement:
+    """Replaces an element-wise operator that has no builtin by its entry in DECOMPOSITIONS.
+
+    Example:
+        Tan(x)    ->  Sin(x) / Cos(x)
+        IsNan(x)  ->  NotEqual(x, x)
+    """
     if node.inputs[0].dtype not in ("float32", "int32", "int64"):
         return None
-    return trace(FORMULAS[node.op], *node.inputs)
+    return trace(DECOMPOSITIONS[node.op], *node.inputs)
 
 
 @ARITHMETIC.on("NotEqual")
-def negation(node: OpNode) -> Replacement:
+def not_equal_to_true_as_not(node: OpNode) -> Replacement:
+    """Replaces a comparison of a bool tensor with the scalar True by the negation that it amounts to.
+
+    Example:
+        NotEqual(mask, True)  ->  LogicalNot(mask)
+    """
     x, other = node.inputs
     is_true = other.dtype == "bool" and other.is_constant and not other.rank and other.array
     return node.becomes("LogicalNot", [x]) if is_true else None

@@ -1,11 +1,11 @@
-"""Complex tensors as their real and imaginary parts, and Fourier transforms as products with their matrices.
+"""Computes complex tensors as their real and imaginary parts, and Fourier transforms as matrix products.
 
-Each rule ends in a `Complex` operator, which the next rule takes apart again. None is left if the outputs are real.
+Each rule takes operands that come from a `Complex(real, imaginary)` node, and ends in such a node, which the next rule
+takes apart again. So the Complex nodes move towards the outputs, and none is left if the outputs are real.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +16,7 @@ from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import call_op, trace
 
 COMPLEX = Pass("complex", "Mul(z, w) -> four Mul of real and imaginary parts")
-LONGEST = 4096  # the matrices of a longer transform would outweigh most models
+MAX_TRANSFORM_LENGTH = 4096  # The matrices of a longer transform would be larger than most models.
 
 # Operators that treat both parts alike.
 PARTWISE = (
@@ -25,7 +25,8 @@ PARTWISE = (
     *("ReverseV2", "Roll", "Tile", "BroadcastTo", "Fill"),
 )
 PRODUCTS = ("Mul", "MatMul", "BatchMatMulV2", "Einsum")
-FORMULAS: dict[str, Callable[..., Any]] = {
+# In these, the first operand is a + bi and the second is c + di.
+DECOMPOSITIONS: dict[str, Callable[..., tf.Tensor]] = {
     "Real": lambda a, b: a,
     "Imag": lambda a, b: b,
     "ComplexAbs": lambda a, b: tf.sqrt(a * a + b * b),
@@ -37,7 +38,11 @@ FORMULAS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _parts(value: OpValue) -> list[OpValue] | None:
+def _split_complex(value: OpValue) -> list[OpValue] | None:
+    """Returns the real and imaginary parts of a complex64 value, both with the value's full shape.
+
+    Returns None unless the value is a constant or comes from a Complex node.
+    """
     if value.dtype != "complex64":
         return None
     if value.is_constant:
@@ -51,34 +56,58 @@ def _parts(value: OpValue) -> list[OpValue] | None:
     return [trace(tf.broadcast_to, part, shape) for part in (real, imaginary)]
 
 
-def _joined(real: OpValue, imaginary: OpValue) -> OpValue:
-    """For parts of one shape."""
+def _make_complex(real: OpValue, imaginary: OpValue) -> OpValue:
+    """Joins two parts of one shape. The node is marked, so that `_split_complex` need not broadcast them."""
     joined = trace(tf.complex, real, imaginary)
     return joined.node.but(is_broadcast=True) if joined.node else joined
 
 
-@COMPLEX.on(*PARTWISE, *PRODUCTS, *FORMULAS, "Shape")
-def by_parts(node: OpNode) -> Replacement:
-    found = {x: _parts(x) for x in node.inputs if x.dtype == "complex64"}
-    parts = {x: pair for x, pair in found.items() if pair}
-    if not found or len(parts) < len(found) or node.attrs.get("adj_x") or node.attrs.get("adj_y"):
+@COMPLEX.on(*PARTWISE, *PRODUCTS, *DECOMPOSITIONS, "Shape")
+def compute_by_parts(node: OpNode) -> Replacement:
+    """Computes an operator on complex tensors with real operators on their parts.
+
+    It applies once the parts of all complex operands are known. An operator that is linear or only moves elements runs
+    on each part. A product is multiplied out, unless it takes an adjoint. Any other has an entry in DECOMPOSITIONS.
+
+    Example:
+        Transpose(Complex(a, b))           ->  Complex(Transpose(a), Transpose(b))
+        Mul(Complex(a, b), Complex(c, d))  ->  Complex(a * c - b * d, a * d + b * c)
+        ComplexAbs(Complex(a, b))          ->  Sqrt(a * a + b * b)
+    """
+    parts: dict[OpValue, list[OpValue]] = {}
+    for x in node.inputs:
+        if x.dtype == "complex64":
+            pair = _split_complex(x)
+            if pair is None:
+                return None
+            parts[x] = pair
+    if not parts or node.attrs.get("adj_x") or node.attrs.get("adj_y"):
         return None
 
     def real_op(*inputs: OpValue) -> list[OpValue]:
         return as_list(trace(lambda *tensors: call_op(node.op, tensors, node.attrs), *inputs))
 
-    if node.op in FORMULAS:
-        return trace(FORMULAS[node.op], *(part for x in node.inputs for part in parts[x]))
+    if node.op in DECOMPOSITIONS:
+        return trace(DECOMPOSITIONS[node.op], *(part for x in node.inputs for part in parts[x]))
     if node.op in PRODUCTS and len(node.inputs) == 2:
         (a, b), (c, d) = (parts[x] for x in node.inputs)
         real = trace(tf.subtract, *real_op(a, c), *real_op(b, d))
-        return _joined(real, trace(tf.add, *real_op(a, d), *real_op(b, c)))
-    reals, imaginaries = (real_op(*(parts[x][side] if x in parts else x for x in node.inputs)) for side in (0, 1))
-    return reals if node.op == "Shape" else [_joined(*pair) for pair in zip(reals, imaginaries, strict=True)]
+        imaginary = trace(tf.add, *real_op(a, d), *real_op(b, c))
+        return _make_complex(real, imaginary)
+    reals = real_op(*(parts[x][0] if x in parts else x for x in node.inputs))
+    if node.op == "Shape":
+        return reals
+    imaginaries = real_op(*(parts[x][1] if x in parts else x for x in node.inputs))
+    return [_make_complex(*pair) for pair in zip(reals, imaginaries, strict=True)]
 
 
 @COMPLEX.on("Pow")
-def whole_power(node: OpNode) -> Replacement:
+def complex_power_as_product(node: OpNode) -> Replacement:
+    """Replaces a complex power with a constant whole exponent from 2 to 8 by products, which can be split into parts.
+
+    Example:
+        Pow(z, 3)  ->  z * z * z
+    """
     x, exponent = node.inputs
     if x.dtype != "complex64" or not exponent.is_constant or exponent.rank or exponent.array not in range(2, 9):
         return None
@@ -86,31 +115,46 @@ def whole_power(node: OpNode) -> Replacement:
 
 
 @COMPLEX.on("Cast")
-def real_as_complex(node: OpNode) -> Replacement:
+def cast_as_complex_node(node: OpNode) -> Replacement:
+    """Replaces a cast from float32 to complex64 by a Complex node, which the other rules can take apart.
+
+    Example:
+        Cast(x, complex64)  ->  Complex(x, zeros)
+    """
     (x,) = node.inputs
     if x.dtype != "float32" or node.output.dtype != "complex64":
         return None
-    return _joined(x, trace(tf.zeros_like, x))
+    return _make_complex(x, trace(tf.zeros_like, x))
 
 
 @COMPLEX.on("FFT", "IFFT", "RFFT", "IRFFT")
-def fourier_transform(node: OpNode) -> Replacement:
-    x, *length = node.inputs
-    parts = [x] if x.dtype == "float32" else _parts(x)
+def fourier_transform_as_matmul(node: OpNode) -> Replacement:
+    """Replaces a 1-D Fourier transform of a fixed length by products with constant matrices.
+
+    The transform is linear over the real numbers. So the matrix for each part of the input is NumPy's transform of that
+    part's unit vectors, which also covers the scaling, padding and truncation.
+
+    Example:
+        RFFT(x)  ->  Complex(x @ cosines, x @ -sines)
+    """
+    x, *length = node.inputs  # Only RFFT and IRFFT have a length input.
+    parts = [x] if x.dtype == "float32" else _split_complex(x)
     if not parts or not x.rank or not x.shape[-1] or not all(value.is_constant for value in length):
         return None
     size = length[0].array.item() if length else x.shape[-1]
-    if size > LONGEST:
+    if size > MAX_TRANSFORM_LENGTH:
         return None
     transform = getattr(np.fft, node.op.lower())
-    # The transform is linear over the reals, so each part's matrix is the transform of its unit vectors.
     matrices = [transform(np.eye(x.shape[-1]) * unit, size) for unit in (1, 1j)[: len(parts)]]
 
-    def side(take: Callable[[tf.Tensor], tf.Tensor]) -> OpValue:
-        def product(part: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
-            return tf.matmul(part, matrix) if x.rank > 1 else tf.matmul(part[None], matrix)[0]
+    def multiply(part: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+        return tf.matmul(part, matrix) if x.rank > 1 else tf.matmul(part[None], matrix)[0]
 
-        terms = [trace(product, part, constant(take(m), "float32")) for part, m in zip(parts, matrices, strict=True)]
-        return trace(tf.add_n, terms)
+    def result_part(take: Callable[[np.ndarray], np.ndarray]) -> OpValue:
+        """Emits the real or the imaginary part of the result. `take` is `np.real` or `np.imag`."""
+        pairs = zip(parts, matrices, strict=True)
+        return trace(tf.add_n, [trace(multiply, part, constant(take(matrix), "float32")) for part, matrix in pairs])
 
-    return side(np.real) if node.op == "IRFFT" else _joined(side(np.real), side(np.imag))
+    if node.op == "IRFFT":
+        return result_part(np.real)
+    return _make_complex(result_part(np.real), result_part(np.imag))

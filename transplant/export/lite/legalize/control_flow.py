@@ -1,6 +1,8 @@
-"""TFLite works out the shapes inside both sides of a branch before it runs either, and fails where one does not fit.
+"""Keeps TFLite from inferring the shapes inside a branch or a loop body that does not run.
 
-It stops at the first size that it cannot know yet. So each body begins with one.
+TFLite infers the shapes in both arms of a branch before it runs either, and fails where one arm does not fit the
+inputs. Its inference stops at the first tensor whose size is known only at run time. So each body is made to begin with
+such a tensor.
 """
 
 import tensorflow as tf
@@ -10,7 +12,15 @@ from transplant.export.ir.passes import Pass
 from transplant.export.ir.tracing import fused, trace, tracer
 
 
-def _defer(graph: InferenceGraph) -> None:
+def _defer_shape_inference(graph: InferenceGraph) -> None:
+    """Makes the shapes of each body's dynamic inputs depend on the value of the condition.
+
+    Both arms of a branch get the condition as one more input. A loop's body already has it, if the first carried value
+    is a computed bool.
+
+    Example:
+        If(c, x)  ->  If(c, x, c), whose arms read Reshape(x, Shape(x) + 0 * c) in place of x
+    """
     for node in list(graph.all_nodes()):
         tracer().layer = node.layer
         if node.op == "If" and not all(x.is_static for x in node.inputs):
@@ -22,15 +32,19 @@ def _defer(graph: InferenceGraph) -> None:
             _hide_shapes(node.bodies[1], node.bodies[1].inputs[0])
 
 
-def _hide_shapes(body: InferenceGraph, truth: OpValue) -> None:
-    zero, nodes = trace(lambda truth: tf.cast(truth, tf.int32) * 0, truth), body.nodes()
-    hidden = {
-        x: fused("Reshape", [x, trace(lambda x, zero: tf.shape(x) + zero, x, zero)], x.shape)
-        for x in body.inputs
-        if not x.is_static
-    }
+def _hide_shapes(body: InferenceGraph, condition: OpValue) -> None:
+    """Makes the body read each input of dynamic shape through a Reshape whose target depends on `condition`."""
+    nodes = body.nodes()
+    zero = trace(lambda condition: tf.cast(condition, tf.int32) * 0, condition)
+    hidden = {}
+    for x in body.inputs:
+        if not x.is_static:
+            run_time_shape = trace(lambda x, zero: tf.shape(x) + zero, x, zero)
+            hidden[x] = fused("Reshape", [x, run_time_shape], x.shape)
     for node in nodes:
         node.inputs = [hidden.get(x, x) for x in node.inputs]
 
 
-LATE_SHAPES = Pass("late-shapes", "If(c, x) -> If(c, x, c), whose sides read Reshape(x, Shape(x) + 0 * c)", _defer)
+LATE_SHAPES = Pass(
+    "deferred-shapes", "If(c, x) -> If(c, x, c), whose arms read Reshape(x, Shape(x) + 0 * c)", _defer_shape_inference
+)

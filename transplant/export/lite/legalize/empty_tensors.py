@@ -1,4 +1,4 @@
-"""Ways around the kernels that mishandle a tensor without elements, such as an empty batch."""
+"""Works around the places where TFLite mishandles a tensor without elements, such as an empty batch."""
 
 import tensorflow as tf
 
@@ -8,11 +8,19 @@ from transplant.export.ir.tracing import trace
 from transplant.layers.kernels.table import dim
 
 EMPTY_TENSORS = Pass("empty-tensors", "ReverseV2(x) -> GatherV2(x, Range), where x may be empty")
+# The size of these operators' results depends on the values of their inputs.
+_DATA_DEPENDENT_OPS = ("If", "While", "Where", "NonMaxSuppressionV4", "Unique")
 
 
 @EMPTY_TENSORS.on("ReverseV2")
 def reverse_by_gathering(node: OpNode) -> Replacement:
-    """The kernel crashes the process where an axis after the reversed one is empty."""
+    """Reverses an axis with a gather, if a later axis is empty or dynamic.
+
+    The REVERSE_V2 kernel crashes the process where an axis after the reversed one is empty.
+
+    Example:
+        ReverseV2(x[4, ?], [0])  ->  GatherV2(x, [3, 2, 1, 0], axis=0)
+    """
     x, axes = node.inputs
     if not axes.is_constant or axes.array.size != 1 or not x.rank:
         return None
@@ -22,16 +30,25 @@ def reverse_by_gathering(node: OpNode) -> Replacement:
     return trace(lambda x: tf.gather(x, tf.range(dim(x, axis) - 1, -1, -1), axis=axis), x)
 
 
-def _readable_outputs(graph: InferenceGraph) -> None:
-    """Python cannot read an empty output whose size its operator learns only as it runs. It can read a copy."""
-    may_be_empty = any(node.op in _SIZED_BY_VALUES for node in graph.nodes())
-    for place, value in enumerate(graph.outputs):
-        if value.node and (0 in (value.shape or ()) or (may_be_empty and not value.is_static)):
+def _copy_possibly_empty_outputs(graph: InferenceGraph) -> None:
+    """Copies each output that may be empty, with a Cast to its own dtype.
+
+    The Python interpreter cannot read an empty output whose operator learns its size only while it runs. It can read a
+    copy. An output may be empty if it has an axis of length 0, or if it is dynamic in a graph with data-dependent
+    sizes.
+
+    Example:
+        return Slice(x, count)  ->  return Cast(Slice(x, count))
+    """
+    has_data_dependent_sizes = any(node.op in _DATA_DEPENDENT_OPS for node in graph.nodes())
+    for position, value in enumerate(graph.outputs):
+        may_be_empty = 0 in (value.shape or ()) or (has_data_dependent_sizes and not value.is_static)
+        if value.node and may_be_empty:
             attrs = {"SrcT": value.dtype, "DstT": value.dtype, "Truncate": False}
-            graph.outputs[place] = OpNode(
-                "Cast", [value], attrs, [OpValue(value.dtype, value.shape)], value.node.layer
-            ).output
+            copy = OpNode("Cast", [value], attrs, [OpValue(value.dtype, value.shape)], value.node.layer)
+            graph.outputs[position] = copy.output
 
 
-_SIZED_BY_VALUES = ("If", "While", "Where", "NonMaxSuppressionV4", "Unique")
-READABLE_OUTPUTS = Pass("readable-outputs", "return Slice(x, count) -> return Cast(Slice(x, count))", _readable_outputs)
+READABLE_OUTPUTS = Pass(
+    "readable-outputs", "return Slice(x, count) -> return Cast(Slice(x, count))", _copy_possibly_empty_outputs
+)

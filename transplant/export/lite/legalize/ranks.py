@@ -1,4 +1,8 @@
-"""Runs operators on tensors of more axes than their kernels take, by merging axes for the moment."""
+"""Runs operators on tensors that have more axes than their kernels take, by merging axes around the operator.
+
+These rules work with dynamic sizes. For the GPU, `targets/four_axes.py` comes first, with cheaper ones for static
+sizes.
+"""
 
 import functools
 import math
@@ -17,60 +21,90 @@ RANKS = Pass("ranks", "Less(x, y) of rank 6 -> Reshape(Less(Reshape(x), Reshape(
 FOR_OLD_RUNTIMES = Pass("for-old-runtimes", "Mul(x, y) of rank 5 -> Reshape(Mul(Reshape(x), Reshape(BroadcastTo(y))))")
 
 
-def most_axes(node: OpNode) -> int:
+def max_rank_of(node: OpNode) -> int:
+    """Returns the highest rank that both the node's builtin and the target take."""
     return min(BUILTINS[node.op].max_rank, tracer().most_axes)
 
 
-def is_too_high(node: OpNode) -> bool:
-    known = all(x.shape is not None for x in node.inputs)
-    return known and max(x.rank for x in (*node.inputs, *node.outputs)) > most_axes(node)
+def exceeds_max_rank(node: OpNode) -> bool:
+    """Returns whether an input or output of the node has too many axes. It is False if an input's rank is unknown."""
+    are_ranks_known = all(x.shape is not None for x in node.inputs)
+    return are_ranks_known and max(x.rank for x in (*node.inputs, *node.outputs)) > max_rank_of(node)
 
 
 def _broadcast_shape(shapes: Sequence[Sequence[Length]]) -> list[Length]:
-    def wider(size: Length, other: Length) -> Length:
+    """Returns the shape that these shapes broadcast to. A size stays a Python int wherever that is possible."""
+
+    def broadcast_size(size: Length, other: Length) -> Length:
         if isinstance(size, int):
             return other if size == 1 else size
-        return wider(other, size) if isinstance(other, int) else tf.where(tf.equal(size, 1), other, size)
+        return broadcast_size(other, size) if isinstance(other, int) else tf.where(tf.equal(size, 1), other, size)
 
     rank = max(map(len, shapes))
     padded = [[1] * (rank - len(shape)) + list(shape) for shape in shapes]
-    return [functools.reduce(wider, sizes) for sizes in zip(*padded, strict=True)]
+    return [functools.reduce(broadcast_size, sizes) for sizes in zip(*padded, strict=True)]
 
 
 @RANKS.on(*ELEMENTWISE)
-def elementwise_when_flat(node: OpNode) -> Replacement:
-    return _flattened(node) if is_too_high(node) else None
+def flatten_elementwise(node: OpNode) -> Replacement:
+    """Runs an element-wise operator of too high a rank on flat vectors, after broadcasting its operands explicitly.
+
+    Example:
+        Less(x, y)  ->  Reshape(Less(Reshape(x, [-1]), Reshape(BroadcastTo(y), [-1])))
+    """
+    return _run_flat(node) if exceeds_max_rank(node) else None
 
 
 @FOR_OLD_RUNTIMES.on(*ELEMENTWISE)
-def broadcast_over_five_axes(node: OpNode) -> Replacement:
-    is_known = all(x.shape is not None for x in node.inputs)
-    is_alike = all(x.is_static and x.shape == node.output.shape for x in node.inputs)
-    if not is_known or is_alike or len(node.inputs) == 1 or node.output.rank < 5:
+def flatten_wide_broadcast(node: OpNode) -> Replacement:
+    """Runs an element-wise operator on flat vectors if it may broadcast over five or more axes.
+
+    Such a broadcast needs the release `WIDE_BROADCASTS_SINCE` of `lite/versions.py`. The pass runs only if
+    `min_runtime` asks for an older one.
+
+    Example:
+        Mul(x[2, 3, 4, 5, 6], y[6])  ->  Reshape(Mul(Reshape(x, [-1]), Reshape(BroadcastTo(y), [-1])))
+    """
+    are_ranks_known = all(x.shape is not None for x in node.inputs)
+    are_shapes_equal = all(x.is_static and x.shape == node.output.shape for x in node.inputs)
+    if not are_ranks_known or are_shapes_equal or len(node.inputs) == 1 or node.output.rank < 5:
         return None
-    return activated(_flattened(node), node.attrs.get("activation"))
+    return _run_flat(node)
 
 
-def _flattened(node: OpNode) -> OpValue:
+def _run_flat(node: OpNode) -> OpValue:
+    """Rebuilds an element-wise node on flat operands. An operand that is a single number is not repeated."""
+
     def flat(*inputs: tf.Tensor) -> tf.Tensor:
         shape = _broadcast_shape([dims(x) for x in inputs])
-        rows = [tf.reshape(x if x.shape.num_elements() == 1 else tf.broadcast_to(x, shape), [-1]) for x in inputs]
+        vectors = [tf.reshape(x if x.shape.num_elements() == 1 else tf.broadcast_to(x, shape), [-1]) for x in inputs]
         if node.op == "Prelu":
-            return tf.reshape(tensor_of(fused(node.op, [value_of(x) for x in rows], (None,))), shape)
-        return tf.reshape(call_op(node.op, rows, node.attrs)[0], shape)
+            return tf.reshape(tensor_of(fused(node.op, [value_of(x) for x in vectors], (None,))), shape)
+        return tf.reshape(call_op(node.op, vectors, node.attrs)[0], shape)
 
-    return trace(flat, *node.inputs)
+    return activated(trace(flat, *node.inputs), node.attrs.get("activation"))
 
 
 @RANKS.on("Bitcast")
-def bitcast_when_flat(node: OpNode) -> Replacement:
-    if not is_too_high(node) or node.inputs[0].rank != node.output.rank:
+def flatten_bitcast(node: OpNode) -> Replacement:
+    """Runs a bitcast of too high a rank on a flat vector, if it is between dtypes of the same width.
+
+    Example:
+        Bitcast(x)  ->  Reshape(Bitcast(Reshape(x, [-1])), Shape(x))
+    """
+    if not exceeds_max_rank(node) or node.inputs[0].rank != node.output.rank:
         return None
     return trace(lambda x: tf.reshape(tf.bitcast(tf.reshape(x, [-1]), node.output.dtype), dims(x)), *node.inputs)
 
 
 @RANKS.on("BatchMatMulV2")
-def product_with_one_batch_axis(node: OpNode) -> Replacement:
+def merge_matmul_batch_axes(node: OpNode) -> Replacement:
+    """Broadcasts the batch axes of a matrix product of too high a rank, and merges them into one.
+
+    Example:
+        BatchMatMulV2(x[2, 3, 2, 2, 4, 5], y[5, 6])  ->  Reshape(BatchMatMulV2(x[24, 4, 5], y[24, 5, 6]))
+    """
+
     def merged(*matrices: tf.Tensor) -> tf.Tensor:
         batch = _broadcast_shape([dims(x)[:-2] for x in matrices])
         stacks = [
@@ -79,45 +113,66 @@ def product_with_one_batch_axis(node: OpNode) -> Replacement:
         (result,) = call_op(node.op, stacks, node.attrs)
         return tf.reshape(result, batch + dims(result)[-2:])
 
-    return trace(merged, *node.inputs) if is_too_high(node) else None
+    return trace(merged, *node.inputs) if exceeds_max_rank(node) else None
 
 
 @RANKS.on("Transpose")
-def transpose_run_by_run(node: OpNode) -> Replacement:
-    """Brings each run of neighbouring axes to its place with a transpose of rank 4."""
-    if not is_too_high(node) or not node.inputs[1].is_constant:
+def transpose_in_steps(node: OpNode) -> Replacement:
+    """Computes a transpose of too high a rank as a series of rank-4 transposes.
+
+    The result's axes are put in place from left to right. Each step takes the next run of axes that are neighbours
+    both now and in the result. It views the tensor as (done, skipped, run, rest), and swaps the middle two.
+
+    Example:
+        Transpose(x[2, 2, 2, 2, 3, 3, 3], [0, 4, 5, 6, 1, 2, 3])  ->  Reshape(Transpose(x[2, 8, 27, 1], [0, 2, 1, 3]))
+    """
+    if not exceeds_max_rank(node) or not node.inputs[1].is_constant:
         return None
     order = node.inputs[1].array.tolist()
 
-    def stepwise(x: tf.Tensor) -> tf.Tensor:
-        sizes, current = dims(x), list(range(len(order)))
-        for place, axis in enumerate(order):
+    def transpose(x: tf.Tensor) -> tf.Tensor:
+        sizes = dims(x)
+        current = list(range(len(order)))  # the input's axes, in the order in which x now holds them
+        for position, axis in enumerate(order):
             start = stop = current.index(axis)
-            while stop < len(order) and current[stop] == order[place + stop - start]:
+            while stop < len(order) and current[stop] == order[position + stop - start]:
                 stop += 1
-            if start != place:
-                parts = [current[:place], current[place:start], current[start:stop], current[stop:]]
-                x = tf.transpose(tf.reshape(x, [math.prod([sizes[a] for a in part]) for part in parts]), [0, 2, 1, 3])
-                current = parts[0] + parts[2] + parts[1] + parts[3]
+            if start == position:
+                continue
+            groups = [current[:position], current[position:start], current[start:stop], current[stop:]]
+            merged_sizes = [math.prod([sizes[member] for member in group]) for group in groups]
+            x = tf.transpose(tf.reshape(x, merged_sizes), [0, 2, 1, 3])
+            done, skipped, run, rest = groups
+            current = done + run + skipped + rest
         return tf.reshape(x, [sizes[axis] for axis in order])
 
-    return trace(stepwise, node.inputs[0])
+    return trace(transpose, node.inputs[0])
 
 
-def _around(x: tf.Tensor, axis: int) -> tf.Tensor:
+def _merge_around_axis(x: tf.Tensor, axis: int) -> tf.Tensor:
+    """Reshapes `x` to (all axes before `axis`, `axis`, all axes after it)."""
     sizes = dims(x)
     return tf.reshape(x, [math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :])])
 
 
-def along(x: tf.Tensor, axis: int, change: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-    """Applies a change of the middle axis of a rank-3 tensor to one axis of x."""
+def apply_along_axis(x: tf.Tensor, axis: int, change: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """Applies `change` to one axis of `x`, whatever the rank of `x`.
+
+    `change` receives `x` with rank 3, where `axis` is the middle axis. It may change the length of that axis only.
+    """
     sizes = dims(x)
-    changed = change(_around(x, axis))
+    changed = change(_merge_around_axis(x, axis))
     return tf.reshape(changed, [*sizes[:axis], dims(changed)[1], *sizes[axis + 1 :]])
 
 
 @RANKS.on("Squeeze", "ExpandDims")
-def by_reshape(node: OpNode) -> Replacement:
+def squeeze_or_expand_as_reshape(node: OpNode) -> Replacement:
+    """Replaces a Squeeze or ExpandDims of too high a rank by a Reshape, whose kernel takes more axes.
+
+    Example:
+        ExpandDims(x, 0)  ->  Reshape(x, [1, *Shape(x)])
+    """
+
     def reshaped(x: tf.Tensor) -> tf.Tensor:
         sizes = dims(x)
         if node.op == "ExpandDims":
@@ -125,45 +180,70 @@ def by_reshape(node: OpNode) -> Replacement:
         dropped = [axis % len(sizes) for axis in node.attrs.get("squeeze_dims", [])]
         return tf.reshape(x, [size for axis, size in enumerate(sizes) if axis not in dropped])
 
-    known = node.inputs[1].is_constant if node.op == "ExpandDims" else node.attrs["squeeze_dims"]
-    return trace(reshaped, node.inputs[0]) if known and is_too_high(node) else None
+    are_axes_known = node.inputs[1].is_constant if node.op == "ExpandDims" else bool(node.attrs["squeeze_dims"])
+    return trace(reshaped, node.inputs[0]) if are_axes_known and exceeds_max_rank(node) else None
 
 
 @RANKS.on("Softmax", "LogSoftmax")
-def softmax_of_rows(node: OpNode) -> Replacement:
+def softmax_on_rows(node: OpNode) -> Replacement:
+    """Runs a softmax of too high a rank on a matrix. It acts on the last axis only, so the others can be merged.
+
+    Example:
+        Softmax(x)  ->  Reshape(Softmax(Reshape(x, [-1, n])), Shape(x))
+    """
+
     def flat(x: tf.Tensor) -> tf.Tensor:
         return tf.reshape(call_op(node.op, [tf.reshape(x, [-1, dims(x)[-1]])], node.attrs)[0], dims(x))
 
-    return trace(flat, *node.inputs) if is_too_high(node) else None
+    return trace(flat, *node.inputs) if exceeds_max_rank(node) else None
 
 
 @RANKS.on("Mean", "Sum", "Prod", "Max", "Min", "Any", "All")
 def reduce_axis_by_axis(node: OpNode) -> Replacement:
-    if not is_too_high(node) or not node.inputs[1].is_constant:
+    """Computes a reduction of too high a rank as one rank-3 reduction for each of its axes.
+
+    Example:
+        Sum(x, [1, 5])  ->  Sum(Reshape(Sum(Reshape(x, rank 3), [1]), rank 3), [1]), reshaped
+    """
+    if not exceeds_max_rank(node) or not node.inputs[1].is_constant:
         return None
     axes = np.ravel(node.inputs[1].array % node.inputs[0].rank).tolist()
 
     def stepwise(x: tf.Tensor) -> tf.Tensor:
         for axis in axes:
-            x = along(x, axis, lambda x: call_op(node.op, [x, tf.constant([1])], {"keep_dims": True})[0])
+            x = apply_along_axis(x, axis, lambda x: call_op(node.op, [x, tf.constant([1])], {"keep_dims": True})[0])
         return x if node.attrs["keep_dims"] else tf.squeeze(x, axes)
 
     return trace(stepwise, node.inputs[0])
 
 
 @RANKS.on("ConcatV2")
-def join_in_rank_3(node: OpNode) -> Replacement:
+def concat_in_rank_3(node: OpNode) -> Replacement:
+    """Concatenates tensors of too high a rank with the axes before and after the joined axis merged.
+
+    Example:
+        Concat(x, y, axis)  ->  Reshape(Concat(x[before, n, after], y[before, m, after], axis=1))
+    """
+
     def joined(first: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
         axis = int(node.inputs[-1].array) % first.shape.rank
-        return along(first, axis, lambda x: tf.concat([x, *(_around(other, axis) for other in others)], 1))
+        return apply_along_axis(
+            first, axis, lambda x: tf.concat([x, *(_merge_around_axis(other, axis) for other in others)], 1)
+        )
 
-    return trace(joined, *node.inputs[:-1]) if is_too_high(node) else None
+    return trace(joined, *node.inputs[:-1]) if exceeds_max_rank(node) else None
 
 
 @RANKS.on("Pack", "Unpack")
-def stack_by_joining(node: OpNode) -> Replacement:
+def decompose_pack_or_unpack(node: OpNode) -> Replacement:
+    """Replaces a Pack or Unpack of too high a rank by operators that take more axes, or that other rules can lower.
+
+    Example:
+        Pack(x, y)  ->  Concat(ExpandDims(x), ExpandDims(y))
+        Unpack(x)   ->  GatherV2(x, 0), GatherV2(x, 1), ...
+    """
     axis = node.attrs["axis"]
-    if not is_too_high(node):
+    if not exceeds_max_rank(node):
         return None
     if node.op == "Pack":
         return trace(lambda *parts: tf.concat([tf.expand_dims(part, axis) for part in parts], axis), *node.inputs)
@@ -172,23 +252,38 @@ def stack_by_joining(node: OpNode) -> Replacement:
 
 @RANKS.on("Pad", "PadV2")
 def pad_axis_by_axis(node: OpNode) -> Replacement:
-    known = node.inputs[1].array
+    """Pads a tensor of too high a rank one axis at a time, in rank 3. An axis known to get no padding is skipped.
+
+    Example:
+        Pad(x, amounts)  ->  for each axis: Reshape(Pad(x[before, n, after], [[0, 0], amounts[axis], [0, 0]]))
+    """
+    constant_amounts = node.inputs[1].array
 
     def stepwise(x: tf.Tensor, amounts: tf.Tensor, fill: tf.Tensor = 0) -> tf.Tensor:
         for axis in range(x.shape.rank):
-            if known is None or known[axis].any():
-                pair = amounts[axis] if known is None else known[axis].tolist()
-                x = along(x, axis, functools.partial(tf.pad, paddings=[[0, 0], pair, [0, 0]], constant_values=fill))
+            if constant_amounts is None or constant_amounts[axis].any():
+                pair = amounts[axis] if constant_amounts is None else constant_amounts[axis].tolist()
+                x = apply_along_axis(
+                    x, axis, functools.partial(tf.pad, paddings=[[0, 0], pair, [0, 0]], constant_values=fill)
+                )
         return x
 
-    return trace(stepwise, *node.inputs) if is_too_high(node) else None
+    return trace(stepwise, *node.inputs) if exceeds_max_rank(node) else None
 
 
 @RANKS.on("Slice")
 def slice_axis_by_axis(node: OpNode) -> Replacement:
+    """Slices a tensor of too high a rank one axis at a time, in rank 3.
+
+    Example:
+        Slice(x, begin, size)  ->  for each axis: Reshape(Slice(x[before, n, after], the bounds of that axis))
+    """
+
     def stepwise(x: tf.Tensor, begin: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         for axis in range(x.shape.rank):
-            x = along(x, axis, functools.partial(tf.slice, begin=[0, begin[axis], 0], size=[-1, size[axis], -1]))
+            x = apply_along_axis(
+                x, axis, functools.partial(tf.slice, begin=[0, begin[axis], 0], size=[-1, size[axis], -1])
+            )
         return x
 
-    return trace(stepwise, *node.inputs) if is_too_high(node) else None
+    return trace(stepwise, *node.inputs) if exceeds_max_rank(node) else None

@@ -1,111 +1,156 @@
-"""Strided slices in the one form that every kernel takes."""
+"""Brings slices into the one form that both TFLite's kernel and XNNPACK compute correctly.
+
+A StridedSlice holds a Python index expression as vectors `begin`, `end` and `strides`, with one entry for each item of
+the expression. Bit i of each mask says that entry i is an ellipsis, a new axis or a single index ("shrink"), or that it
+has no begin or no end.
+"""
 
 import functools
 import operator
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
-from transplant.export.lite.legalize.ranks import along, is_too_high, most_axes
-from transplant.layers.kernels.table import dims
+from transplant.export.lite.legalize.ranks import apply_along_axis, exceeds_max_rank, max_rank_of
+from transplant.layers.kernels.table import Length, dims
 
 SLICES = Pass("slices", "x[..., None, 2] -> ExpandDims(Squeeze(x[:, :, 2:3]))")
 
 
+class _DecodedSlice(NamedTuple):
+    """A StridedSlice as three steps: slice each axis, drop axes, and add axes."""
+
+    slices: list[slice]  # one for each axis of the input
+    dropped_axes: list[int]  # numbered as in the input
+    added_axes: list[int]  # numbered as in the result
+
+
 @SLICES.on("StridedSlice")
-def plain_strided_slice(node: OpNode) -> Replacement:
-    """One entry an axis, with no ellipsis and no new axis; XNNPACK also takes no slice that drops an axis."""
-    x, attrs = node.inputs[0], node.attrs
-    if x.shape is None or not node.inputs[1].is_static:
+def canonicalize_strided_slice(node: OpNode) -> Replacement:
+    """Rewrites a slice so that it has one entry for each axis, no ellipsis and no new axis.
+
+    XNNPACK also takes no slice that drops an axis, so a Squeeze does that for a constant index into a float32 tensor.
+    A tensor of too high a rank is sliced one axis at a time.
+
+    Example:
+        x[..., None, 2]  ->  ExpandDims(Squeeze(x[:, :, 2:3], [2]), 2)
+    """
+    x, begin = node.inputs[:2]
+    if x.shape is None or not begin.is_static:
         return None
-    count = node.inputs[1].shape[0]
-    drops = attrs["shrink_axis_mask"] and x.dtype == "float32" and node.inputs[1].is_constant
-    if not (attrs["ellipsis_mask"] or attrs["new_axis_mask"] or count != x.rank or drops or is_too_high(node)):
+    has_entry_per_axis = begin.shape[0] == x.rank and not (node.attrs["ellipsis_mask"] or node.attrs["new_axis_mask"])
+    drops_axis = node.attrs["shrink_axis_mask"] and x.dtype == "float32" and begin.is_constant
+    if has_entry_per_axis and not drops_axis and not exceeds_max_rank(node):
         return None
 
-    def flagged(mask: str, entry: int) -> bool:
-        return bool(attrs[f"{mask}_mask"] >> entry & 1)
-
-    def sliced(x: tf.Tensor, *bounds: tf.Tensor) -> tf.Tensor:
+    def slice_in_steps(x: tf.Tensor, *bounds: tf.Tensor) -> tf.Tensor:
         begin, end, step = (
-            tf.unstack(tensor) if value.array is None else value.array.tolist()
+            value.array.tolist() if value.is_constant else tf.unstack(tensor)
             for tensor, value in zip(bounds, node.inputs[1:], strict=True)
         )
-        cuts: list[slice] = []
-        dropped: list[int] = []
-        added: list[int] = []
-        named = sum(not flagged("ellipsis", i) and not flagged("new_axis", i) for i in range(count))
-        for i in range(count):
-            if flagged("ellipsis", i):
-                cuts += [slice(None)] * (x.shape.rank - named)
-            elif flagged("new_axis", i):
-                added.append(len(cuts) - len(dropped) + len(added))
-            elif flagged("shrink_axis", i):
-                dropped.append(len(cuts))
-                start = (
-                    begin[i] if isinstance(begin[i], int) else begin[i] % tf.cast(dims(x)[len(cuts)], begin[i].dtype)
-                )
-                cuts.append(slice(start, (start + 1 or None) if isinstance(start, int) else start + 1))
-            else:
-                cuts.append(
-                    slice(None if flagged("begin", i) else begin[i], None if flagged("end", i) else end[i], step[i])
-                )
-        cuts += [slice(None)] * (x.shape.rank - len(cuts))
-        whole = [cut.start is None and cut.stop is None and (cut.step is None or _is_one(cut.step)) for cut in cuts]
-        if x.shape.rank > most_axes(node):
-            for axis, cut in enumerate(cuts):
-                x = x if whole[axis] else along(x, axis, operator.itemgetter((slice(None), cut, slice(None))))
-        elif not all(whole):
-            x = x[tuple(cuts)]
-        x = tf.squeeze(x, dropped) if dropped else x
-        return functools.reduce(tf.expand_dims, added, x)
+        slices, dropped_axes, added_axes = _decode(node, x, begin, end, step)
+        if x.shape.rank > max_rank_of(node):
+            for axis, part in enumerate(slices):
+                if not _takes_everything(part):
+                    x = apply_along_axis(x, axis, operator.itemgetter((slice(None), part, slice(None))))
+        elif not all(map(_takes_everything, slices)):
+            x = x[tuple(slices)]
+        if dropped_axes:
+            x = tf.squeeze(x, dropped_axes)
+        return functools.reduce(tf.expand_dims, added_axes, x)
 
-    return trace(sliced, *node.inputs)
+    return trace(slice_in_steps, *node.inputs)
 
 
-def _is_one(step: object) -> bool:
-    return isinstance(step, int) and step == 1
+def _has_bit(node: OpNode, mask: str, entry: int) -> bool:
+    """Returns whether a StridedSlice's mask of this name, such as "begin", is set for this entry."""
+    return bool(node.attrs[f"{mask}_mask"] >> entry & 1)
+
+
+def _decode(node: OpNode, x: tf.Tensor, begin: list[Length], end: list[Length], step: list[Length]) -> _DecodedSlice:
+    """Interprets the entries of a StridedSlice of `x`, according to the node's masks."""
+    slices: list[slice] = []
+    dropped_axes: list[int] = []
+    added_axes: list[int] = []
+    entries = range(len(begin))
+    indexed_axes = sum(not _has_bit(node, "ellipsis", i) and not _has_bit(node, "new_axis", i) for i in entries)
+    for i in entries:
+        axis = len(slices)
+        if _has_bit(node, "ellipsis", i):
+            slices += [slice(None)] * (x.shape.rank - indexed_axes)
+        elif _has_bit(node, "new_axis", i):
+            added_axes.append(axis - len(dropped_axes) + len(added_axes))
+        elif _has_bit(node, "shrink_axis", i):
+            dropped_axes.append(axis)
+            slices.append(_slice_of_one(x, axis, begin[i]))
+        else:
+            start = None if _has_bit(node, "begin", i) else begin[i]
+            stop = None if _has_bit(node, "end", i) else end[i]
+            slices.append(slice(start, stop, step[i]))
+    slices += [slice(None)] * (x.shape.rank - len(slices))
+    return _DecodedSlice(slices, dropped_axes, added_axes)
+
+
+def _slice_of_one(x: tf.Tensor, axis: int, index: Length) -> slice:
+    """Returns the slice that takes only this index of the axis. For -1, it must not end at 0."""
+    if isinstance(index, int):
+        return slice(index, index + 1 or None)
+    start = index % tf.cast(dims(x)[axis], index.dtype)
+    return slice(start, start + 1)
+
+
+def _takes_everything(part: slice) -> bool:
+    """Returns whether the slice is `:`, as far as is known now. Its step may be a tensor."""
+    has_unit_step = part.step is None or (isinstance(part.step, int) and part.step == 1)
+    return part.start is None and part.stop is None and has_unit_step
 
 
 @SLICES.on("StridedSlice", "Slice")
-def bounds_that_xnnpack_misreads(node: OpNode) -> Replacement:
-    """It reads an end or size of 0 as "all", and does not clip bounds to the axis as Python does.
+def fix_bounds_for_xnnpack(node: OpNode) -> Replacement:
+    """Keeps XNNPACK from misreading the constant bounds of a float32 slice.
 
-    On a static axis, they are clipped here. Otherwise they are hidden from it: it takes only constant bounds.
+    It reads an end or a size of 0 as "all", and does not clip bounds to the axis as Python does. On a static axis, the
+    bounds are clipped here. If the result is empty, or a dynamic axis may need clipping, the slice is hidden from
+    XNNPACK and runs in the plain kernel.
+
+    Example:
+        x[:, 1:100], with x[2, 5]  ->  x[:, 1:5]
+        x[:, 1:100], with x[2, ?]  ->  the same slice, with `begin` computed at run time
     """
     x, *bounds = node.inputs
-    if (
-        x.dtype != "float32"
-        or not x.rank
-        or not all(bound.is_constant and bound.shape == (x.rank,) for bound in bounds)
-    ):
+    if x.dtype != "float32" or not x.rank:
+        return None
+    if not all(bound.is_constant and bound.shape == (x.rank,) for bound in bounds):
         return None
     if node.op == "Slice":
-        return _hidden(node) if 0 in bounds[1].array else None
+        return _hide_from_xnnpack(node) if 0 in bounds[1].array else None
     begin, end, step = (bound.array.tolist() for bound in bounds)
     if set(step) != {1}:
         return None
     for axis, size in enumerate(x.shape):
-        start, stop = (
-            None if node.attrs[mask] >> axis & 1 else bound[axis]
-            for mask, bound in (("begin_mask", begin), ("end_mask", end))
-        )
+        start = None if _has_bit(node, "begin", axis) else begin[axis]
+        stop = None if _has_bit(node, "end", axis) else end[axis]
         if size is None:
-            if (start or 0) < 0 or (stop is not None and stop >= 0):
-                return _hidden(node)
+            if (start is not None and start < 0) or (stop is not None and stop >= 0):
+                return _hide_from_xnnpack(node)
             continue
-        first, last, _ = slice(start, stop).indices(size)
-        if first >= last:
-            return _hidden(node)
-        begin[axis], end[axis] = begin[axis] if start is None else first, end[axis] if stop is None else last
-    if [begin, end] == [bound.array.tolist() for bound in bounds[:2]]:
+        clipped_start, clipped_stop, _ = slice(start, stop).indices(size)
+        if clipped_start >= clipped_stop:
+            return _hide_from_xnnpack(node)
+        if start is not None:
+            begin[axis] = clipped_start
+        if stop is not None:
+            end[axis] = clipped_stop
+    if begin == bounds[0].array.tolist() and end == bounds[1].array.tolist():
         return None
     return node.but([x, constant(begin, "int32"), constant(end, "int32"), bounds[2]])
 
 
-def _hidden(node: OpNode) -> Replacement:
+def _hide_from_xnnpack(node: OpNode) -> OpValue:
+    """Rebuilds the slice with `begin` computed as Maximum(begin, begin). XNNPACK takes only constant bounds."""
     x, begin, *others = node.inputs
     begin = constant(begin.array, "int32")
     computed = OpNode("Maximum", [begin, begin], {}, [OpValue("int32", begin.shape)], node.layer).output

@@ -1,6 +1,10 @@
-"""Spellings that XNNPACK, the CPU delegate, takes. Each operator that it leaves splits the graph in two."""
+"""Replaces operators that XNNPACK, TFLite's CPU delegate, does not take by equivalent ones that it does.
+
+Each operator that it leaves to the plain kernels splits the delegated graph in two, which costs time.
+"""
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -9,14 +13,14 @@ import tensorflow as tf
 from transplant.export.ir.graph import OpNode, constant, fixed_shape, is_open
 from transplant.export.ir.passes import Pass, Replacement, RewriteRule
 from transplant.export.ir.tracing import trace
-from transplant.export.lite.legalize.ranks import is_too_high
+from transplant.export.lite.legalize.ranks import exceeds_max_rank
 
 FOR_XNNPACK = Pass("for-xnnpack", "Pow(x, 3) -> x * x * x")
-MAX_JOINED = 5  # inputs of one concatenation
-MAX_PIECES = 16  # beyond this many slices or copies, one plain kernel is cheaper than the split that it causes
+MAX_CONCAT_INPUTS = 5  # XNNPACK takes a concatenation of at most this many inputs.
+MAX_PIECES = 16  # Beyond this many slices or copies, one plain kernel is cheaper, even though it splits the graph.
 
 
-def on_floats(*ops: str) -> Callable[[RewriteRule], RewriteRule]:
+def _on_floats(*ops: str) -> Callable[[RewriteRule], RewriteRule]:
     """Registers a rule for operators of a float32 tensor of known rank, whose other inputs are constants."""
 
     def register(rule: RewriteRule) -> RewriteRule:
@@ -30,52 +34,85 @@ def on_floats(*ops: str) -> Callable[[RewriteRule], RewriteRule]:
     return register
 
 
-def _cut(x: tf.Tensor, axis: int, start: int, stop: int) -> tf.Tensor:
+def _slice_axis(x: tf.Tensor, axis: int, start: int, stop: int) -> tf.Tensor:
+    """Emits the slice `start:stop` along one axis."""
     return x[(*[slice(None)] * (axis % x.shape.rank), slice(start, stop))]
 
 
-@on_floats("Relu", "Relu6")
-def activation_after_arithmetic(node: OpNode) -> Replacement:
+@_on_floats("Relu", "Relu6")
+def fuse_relu_into_arithmetic(node: OpNode) -> Replacement:
+    """Fuses a ReLU into the addition or multiplication before it, whose builtin has an option for that.
+
+    An operator of too high a rank is left alone, because it has yet to be rebuilt.
+
+    Example:
+        Relu(AddV2(x, y))  ->  AddV2(x, y, activation=Relu)
+    """
     x = node.inputs[0]
-    if is_open(x, "AddV2", "Mul") and not is_too_high(x.node):
+    if is_open(x, "AddV2", "Mul") and not exceeds_max_rank(x.node):
         return x.node.but(activation=node.op)
     return None
 
 
-@on_floats("Squeeze", "ExpandDims")
-def as_reshape(node: OpNode) -> Replacement:
+@_on_floats("Squeeze", "ExpandDims")
+def squeeze_or_expand_as_reshape(node: OpNode) -> Replacement:
+    """Replaces a Squeeze or ExpandDims by a Reshape, if a constant can express the result's shape.
+
+    Example:
+        Squeeze(x[?, 1, 8], [1])  ->  Reshape(x, [-1, 8])
+    """
     shape = fixed_shape(node.output)
-    return shape and node.becomes("Reshape", [node.inputs[0], shape])
+    return None if shape is None else node.becomes("Reshape", [node.inputs[0], shape])
 
 
-@on_floats("Pow")
-def small_power(node: OpNode) -> Replacement:
+@_on_floats("Pow")
+def small_power_as_product(node: OpNode) -> Replacement:
+    """Replaces a power with the scalar exponent 2, 3 or 4 by multiplications.
+
+    Example:
+        Pow(x, 3)  ->  x * x * x
+    """
     x, exponent = node.inputs
     if exponent.rank or exponent.array not in (2, 3, 4):
         return None
     return trace(lambda x: functools.reduce(tf.multiply, [x] * int(exponent.array)), x)
 
 
-@on_floats("SplitV")
-def uneven_split(node: OpNode) -> Replacement:
+@_on_floats("SplitV")
+def uneven_split_as_slices(node: OpNode) -> Replacement:
+    """Replaces a split into parts of given sizes by slices, if the parts are few, static and not empty.
+
+    Example:
+        SplitV(x, [2, 3])  ->  x[:2], x[2:5]
+    """
     axis = int(node.inputs[2].array)
     sizes = [value.shape[axis] for value in node.outputs]
     if not all(sizes) or len(sizes) > MAX_PIECES:
         return None
-    stops = np.cumsum(sizes).tolist()
-    return trace(lambda x: [_cut(x, axis, b - n, b) for n, b in zip(sizes, stops, strict=True)], node.inputs[0])
+    ranges = list(itertools.pairwise(np.cumsum([0, *sizes]).tolist()))
+    return trace(lambda x: [_slice_axis(x, axis, start, stop) for start, stop in ranges], node.inputs[0])
 
 
-@on_floats("Unpack")
-def unstack(node: OpNode) -> Replacement:
+@_on_floats("Unpack")
+def unpack_as_slices(node: OpNode) -> Replacement:
+    """Replaces an Unpack into few items by one slice for each.
+
+    Example:
+        Unpack(x[2, 8])  ->  Squeeze(x[0:1]), Squeeze(x[1:2])
+    """
     axis, count = node.attrs["axis"], node.attrs["num"]
     if count > MAX_PIECES:
         return None
-    return trace(lambda x: [tf.squeeze(_cut(x, axis, i, i + 1), [axis]) for i in range(count)], *node.inputs)
+    return trace(lambda x: [tf.squeeze(_slice_axis(x, axis, i, i + 1), [axis]) for i in range(count)], *node.inputs)
 
 
 @FOR_XNNPACK.on("Pack")
-def stack(node: OpNode) -> Replacement:
+def pack_as_concat(node: OpNode) -> Replacement:
+    """Replaces a Pack of float32 tensors, other than scalars, by a concatenation.
+
+    Example:
+        Pack(x, y)  ->  Concat(ExpandDims(x), ExpandDims(y))
+    """
     if node.output.dtype != "float32" or node.output.rank < 2:
         return None
     axis = node.attrs["axis"]
@@ -83,25 +120,41 @@ def stack(node: OpNode) -> Replacement:
 
 
 @FOR_XNNPACK.on("ConcatV2")
-def join_few_at_a_time(node: OpNode) -> Replacement:
+def concat_in_groups(node: OpNode) -> Replacement:
+    """Splits a concatenation that has too many inputs for XNNPACK into two levels, if two are enough.
+
+    Example:
+        Concat(a, b, c, d, e, f, g)  ->  Concat(Concat(a, b, c, d, e), Concat(f, g))
+    """
     *parts, axis = node.inputs
-    if node.output.dtype != "float32" or not MAX_JOINED < len(parts) <= MAX_JOINED**2:
+    if node.output.dtype != "float32" or not MAX_CONCAT_INPUTS < len(parts) <= MAX_CONCAT_INPUTS**2:
         return None
-    groups = [parts[start : start + MAX_JOINED] for start in range(0, len(parts), MAX_JOINED)]
+    groups = [parts[start : start + MAX_CONCAT_INPUTS] for start in range(0, len(parts), MAX_CONCAT_INPUTS)]
     return trace(lambda groups, axis: tf.concat([tf.concat(group, axis) for group in groups], axis), groups, axis)
 
 
-@on_floats("GatherV2")
-def one_index(node: OpNode) -> Replacement:
-    x, index, axis = node.inputs
+@_on_floats("GatherV2")
+def scalar_gather_as_slice(node: OpNode) -> Replacement:
+    """Replaces a gather of one constant index by a slice.
+
+    Example:
+        GatherV2(x, 2, axis=1)  ->  Squeeze(x[:, 2:3], [1])
+    """
+    x, index, axis_input = node.inputs
     if index.rank or node.attrs["batch_dims"] or x.rank < 2:
         return None
-    place, along = int(index.array), int(axis.array)
-    return trace(lambda x: tf.squeeze(_cut(x, along, place, place + 1), [along]), x)
+    start = int(index.array)
+    axis = int(axis_input.array)
+    return trace(lambda x: tf.squeeze(_slice_axis(x, axis, start, start + 1), [axis]), x)
 
 
-@on_floats("Tile")
-def tile_by_joining(node: OpNode) -> Replacement:
+@_on_floats("Tile")
+def tile_as_concat(node: OpNode) -> Replacement:
+    """Replaces a Tile with few repeats by concatenations of the tensor with itself.
+
+    Example:
+        Tile(x, [1, 3])  ->  Concat(x, x, x, axis=1)
+    """
     counts = node.inputs[1].array.tolist()
     if not all(1 <= count <= MAX_PIECES for count in counts):
         return None
@@ -112,26 +165,39 @@ def tile_by_joining(node: OpNode) -> Replacement:
     return trace(tiled, node.inputs[0])
 
 
-@on_floats("MirrorPad")
-def mirror_by_joining(node: OpNode) -> Replacement:
+@_on_floats("MirrorPad")
+def mirror_pad_as_concat(node: OpNode) -> Replacement:
+    """Replaces a narrow mirror padding of static axes by a concatenation with slices of one element each.
+
+    Example:
+        MirrorPad(x, [[2, 0]], REFLECT)  ->  Concat(x[2:3], x[1:2], x)
+    """
     x, amounts = node.inputs
     padded = [(axis, *pair) for axis, pair in enumerate(amounts.array.tolist()) if any(pair)]
     if any(x.shape[axis] is None or before + after > MAX_PIECES for axis, before, after in padded):
         return None
-    skip = int(node.attrs["mode"] == b"REFLECT")
+    skip = 1 if node.attrs["mode"] == b"REFLECT" else 0  # REFLECT does not repeat the edge, and SYMMETRIC does.
 
     def mirrored(x: tf.Tensor) -> tf.Tensor:
         for axis, before, after in padded:
-            sources = [*range(skip, skip + before)][::-1] + [x.shape[axis] - 1 - skip - i for i in range(after)]
-            rows = [_cut(x, axis, source, source + 1) for source in sources]
+            sources = list(reversed(range(skip, skip + before)))
+            sources += [x.shape[axis] - 1 - skip - i for i in range(after)]
+            rows = [_slice_axis(x, axis, source, source + 1) for source in sources]
             x = tf.concat([*rows[:before], x, *rows[before:]], axis)
         return x
 
     return trace(mirrored, x)
 
 
-@on_floats("PadV2")
-def fill_by_adding(node: OpNode) -> Replacement:
+@_on_floats("PadV2")
+def pad_value_by_adding(node: OpNode) -> Replacement:
+    """Replaces a padding with a constant value by a zero padding, plus a constant that holds the value on the border.
+
+    The padded axes must be static. A padding that int8 quantization has marked with `saturates` is left alone.
+
+    Example:
+        PadV2(x[3], [[1, 1]], 7)  ->  Pad(x, [[1, 1]]) + [7, 0, 0, 0, 7]
+    """
     x, amounts, fill = node.inputs
     inside = [size if pair.any() else 1 for size, pair in zip(x.shape, amounts.array, strict=True)]
     if None in inside or node.attrs.get("saturates"):
@@ -140,8 +206,15 @@ def fill_by_adding(node: OpNode) -> Replacement:
     return trace(lambda x, border: tf.pad(x, amounts.array) + border, x, border)
 
 
-@on_floats("ResizeNearestNeighbor")
-def repeat_pixels(node: OpNode) -> Replacement:
+@_on_floats("ResizeNearestNeighbor")
+def upsample_by_depth_to_space(node: OpNode) -> Replacement:
+    """Replaces a nearest-neighbour upsampling of a fixed-size image, by a factor of 2 or 4, by a pixel shuffle.
+
+    Each pixel's channels are repeated once for each pixel of its block, and the shuffle spreads them over the block.
+
+    Example:
+        ResizeNearestNeighbor(x, twice the size)  ->  DepthToSpace(Concat(x, x, x, x, axis=3), 2)
+    """
     x, size = node.inputs
     if None in x.shape[1:] or node.attrs["align_corners"]:
         return None

@@ -1,1 +1,5 @@
-"""What the GPU accelerator and TFLite Micro take: the passes that lead there, and their own runtimes."""
+"""Passes and checks for `target="gpu"` and `target="micro"`. The code that runs a file there is in `lite/runtime/`.
+
+TFLite has two GPU runtimes: LiteRT's GPU *accelerator*, and the older *classic delegate*. A file must suit both.
+`export/passes/__init__.py` explains the notation of the examples.
+"""

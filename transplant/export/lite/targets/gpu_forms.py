@@ -1,4 +1,8 @@
-"""Forms for what the GPU accelerator rejects, or gets wrong."""
+"""Rewrites the operators that a GPU runtime rejects, or computes wrongly, into equivalent ones that it gets right.
+
+Each rule names the runtime where only one is affected: the accelerator or the classic delegate. Most need static
+shapes. `four_axes.py` runs in the same step, and `gpu_rules.py` reports what is left.
+"""
 
 import functools
 import math
@@ -12,36 +16,48 @@ from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.replay import EXPANSIONS
 from transplant.export.ir.tracing import activated, trace
 from transplant.export.lite.builtin_ops import ELEMENTWISE
-from transplant.export.lite.targets.four_axes import MAX_AXES, repeated, reshaped, with_shape
+from transplant.export.lite.targets.four_axes import MAX_AXES, broadcast_by_tiling, rebuild_in_shape, reshape_to
 
 FOR_GPU = Pass("for-gpu", "Ceil(x) -> -Floor(-x)")
 SCALAR_OUTPUTS = Pass("scalar-outputs", "Reshape(x[1, 1], []) -> Sum(x)")
 
 
-def _in_four_axes(x: OpValue) -> OpValue:
-    return reshaped(x, (1,) * (MAX_AXES - x.rank) + x.shape) if x.rank else x
+def _expand_to_four_axes(x: OpValue) -> OpValue:
+    """Adds leading axes of length 1 up to rank 4. A scalar is returned as it is."""
+    return reshape_to(x, (1,) * (MAX_AXES - x.rank) + x.shape) if x.rank else x
 
 
 @FOR_GPU.on("ArgMax", "ArgMin")
-def first_best(node: OpNode) -> Replacement:
-    """Its own ARG_MAX gets some labels wrong."""
-    x, axis = node.inputs
-    if not x.is_static or not axis.is_constant:
+def decompose_arg_extreme(node: OpNode) -> Replacement:
+    """Computes ArgMax or ArgMin with float reductions, because the GPU's own ARG_MAX gets some labels wrong.
+
+    The positions get the scores n, n - 1, ..., 1. The highest score among the extreme elements is the first one's.
+
+    Example:
+        ArgMax(x)  ->  Cast(n - Max(Cast(x == Max(x)) * [n, ..., 1]))
+    """
+    x, axis_input = node.inputs
+    if not x.is_static or not axis_input.is_constant:
         return None
-    along = int(axis.array) % x.rank
-    count, best = x.shape[along], tf.reduce_max if node.op == "ArgMax" else tf.reduce_min
-    ranks = constant(np.arange(count, 0, -1).reshape(-1, *[1] * (x.rank - 1 - along)), "float32")
+    axis = int(axis_input.array) % x.rank
+    count = x.shape[axis]
+    reduce = tf.reduce_max if node.op == "ArgMax" else tf.reduce_min
+    scores = constant(np.arange(count, 0, -1).reshape(-1, *[1] * (x.rank - 1 - axis)), "float32")
 
-    def place(x: tf.Tensor, ranks: tf.Tensor) -> tf.Tensor:
-        is_best = tf.cast(tf.equal(x, best(x, along, keepdims=True)), tf.float32)
-        return tf.cast(count - tf.reduce_max(is_best * ranks, along, keepdims=True), node.output.dtype)
+    def first_position(x: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+        is_extreme = tf.cast(tf.equal(x, reduce(x, axis, keepdims=True)), tf.float32)
+        return tf.cast(count - tf.reduce_max(is_extreme * scores, axis, keepdims=True), node.output.dtype)
 
-    return reshaped(trace(place, x, ranks), node.output.shape)
+    return reshape_to(trace(first_position, x, scores), node.output.shape)
 
 
 @FOR_GPU.on("NotEqual", "Equal")
-def comparison_with_itself(node: OpNode) -> Replacement:
-    """The test for NaN. No comparison takes one tensor twice."""
+def rewrite_nan_test(node: OpNode) -> Replacement:
+    """Rewrites the test for NaN, because no GPU comparison takes the same tensor twice. Only NaN fails |x| >= 0.
+
+    Example:
+        NotEqual(x, x)  ->  LogicalNot(Abs(x) >= 0)
+    """
     x, other = node.inputs
     if x is not other or x.dtype != "float32":
         return None
@@ -57,45 +73,78 @@ _LOGIC: dict[str, Callable[..., tf.Tensor]] = {
 
 
 @FOR_GPU.on(*_LOGIC)
-def logic_in_floats(node: OpNode) -> Replacement:
-    def computed(*inputs: tf.Tensor) -> tf.Tensor:
-        numbers = (tf.cast(x, tf.float32) if x.dtype == tf.bool else x for x in inputs)
-        return _LOGIC[node.op](*numbers, *[node.attrs.get("keep_dims")] * ("keep_dims" in node.attrs))
+def compute_logic_in_floats(node: OpNode) -> Replacement:
+    """Computes the logical operators that the GPU lacks on the floats 0 and 1.
 
-    return trace(computed, *node.inputs)
+    Example:
+        LogicalOr(x, y)  ->  Cast(x) + Cast(y) > 0.5
+        Any(x)           ->  Max(Cast(x)) > 0.5
+    """
+    options = {"keep_dims": node.attrs["keep_dims"]} if "keep_dims" in node.attrs else {}
+
+    def compute(*inputs: tf.Tensor) -> tf.Tensor:
+        numbers = [tf.cast(x, tf.float32) if x.dtype == tf.bool else x for x in inputs]
+        return _LOGIC[node.op](*numbers, **options)
+
+    return trace(compute, *node.inputs)
 
 
 @FOR_GPU.on("SelectV2")
-def choice_of_one_shape(node: OpNode) -> Replacement:
+def broadcast_select_operands(node: OpNode) -> Replacement:
+    """Broadcasts the two alternatives of a selection explicitly, because the GPU does not. A constant scalar may stay.
+
+    Example:
+        SelectV2(c[2, 3, 4], x[4], 0.0)  ->  SelectV2(c, x tiled to [2, 3, 4], 0.0)
+    """
     if not all(x.is_static for x in node.inputs):
         return None
-    whole, (condition, *sides) = node.output.shape, node.inputs
-    inputs = [x if x.shape == whole or (x.is_constant and not x.rank) else repeated(x, whole) for x in sides]
-    return None if inputs == sides else node.but([condition, *inputs])
+    shape = node.output.shape
+    condition, *alternatives = node.inputs
+
+    def broadcast(x: OpValue) -> OpValue:
+        is_constant_scalar = x.is_constant and not x.rank
+        return x if x.shape == shape or is_constant_scalar else broadcast_by_tiling(x, shape)
+
+    inputs = list(map(broadcast, alternatives))
+    return None if inputs == alternatives else node.but([condition, *inputs])
 
 
 @FOR_GPU.on(*ELEMENTWISE, "Cast")
-def scalars_with_an_axis(node: OpNode) -> Replacement:
-    """The accelerator rejects a computed operand without axes, such as the result of `x.mean()`."""
+def add_axes_to_computed_scalars(node: OpNode) -> Replacement:
+    """Gives axes of length 1 to a computed scalar operand, such as the result of `x.mean()`.
+
+    The accelerator rejects a computed operand that has no axes.
+
+    Example:
+        Sub(x[2, 3], m[])  ->  Sub(x, Reshape(m, [1, 1]))
+    """
     if not node.output.is_static or all(x.is_constant or x.shape != () for x in node.inputs):
         return None
     ones = (1,) * max(node.output.rank, 1)
-    inputs = [x if x.is_constant or x.rank else reshaped(x, ones) for x in node.inputs]
-    return with_shape(node, inputs, node.output.shape or ones)
+    inputs = [x if x.is_constant or x.rank else reshape_to(x, ones) for x in node.inputs]
+    return rebuild_in_shape(node, inputs, node.output.shape or ones)
 
 
 @FOR_GPU.on("Mean", "Sum", "Prod", "Max", "Min")
-def reduction_to_a_scalar(node: OpNode) -> Replacement:
-    """Keeping the axes lets the reshapes around the scalar cancel."""
+def keep_dims_of_full_reduction(node: OpNode) -> Replacement:
+    """Makes a reduction to a scalar keep its axes. The reshape after it then cancels against that of the next operator.
+
+    Example:
+        Mean(x[2, 3], [0, 1])  ->  Reshape(Mean(x, [0, 1], keep_dims=True), [])
+    """
     x = node.inputs[0]
     if node.output.shape != () or not x.rank:
         return None
-    return with_shape(node, node.inputs, (1,) * x.rank, keep_dims=True)
+    return rebuild_in_shape(node, node.inputs, (1,) * x.rank, keep_dims=True)
 
 
 @FOR_GPU.on("GatherV2")
-def gather_of_floats(node: OpNode) -> Replacement:
-    """The classic delegate does not gather bools."""
+def gather_bools_as_floats(node: OpNode) -> Replacement:
+    """Gathers bools as floats, because the classic delegate does not gather bools.
+
+    Example:
+        GatherV2(mask, i)  ->  GatherV2(Cast(mask, float32), i) > 0.5
+    """
     x, *others = node.inputs
     if x.dtype != "bool":
         return None
@@ -105,60 +154,91 @@ def gather_of_floats(node: OpNode) -> Replacement:
 
 
 @FOR_GPU.on(*ELEMENTWISE)
-def plain_broadcasts(node: OpNode) -> Replacement:
-    """It misreads a computed operand of fewer axes, and an integer constant that has to be broadcast."""
+def align_broadcast_operands(node: OpNode) -> Replacement:
+    """Rewrites the two kinds of broadcast operand that the GPU misreads.
+
+    A computed operand with fewer axes than the result gets leading axes of length 1. An int32 constant is stored in
+    full.
+
+    Example:
+        AddV2(x[2, 3, 4], y[4])  ->  AddV2(x, Reshape(y, [1, 1, 4]))
+    """
     if not all(x.is_static for x in (*node.inputs, node.output)):
         return None
-    whole = node.output.shape
+    shape = node.output.shape
 
-    def aligned(x: OpValue) -> OpValue:
-        if not x.rank or x.shape == whole:
+    def align(x: OpValue) -> OpValue:
+        if not x.rank or x.shape == shape:
             return x
         if x.is_constant:
-            return repeated(x, whole) if x.dtype == "int32" else x
-        return x if x.rank == len(whole) else reshaped(x, (1,) * (len(whole) - x.rank) + x.shape)
+            return broadcast_by_tiling(x, shape) if x.dtype == "int32" else x
+        return x if x.rank == len(shape) else reshape_to(x, (1,) * (len(shape) - x.rank) + x.shape)
 
-    inputs = list(map(aligned, node.inputs))
+    inputs = list(map(align, node.inputs))
     return None if inputs == node.inputs else node.but(inputs)
 
 
 @FOR_GPU.on(*ELEMENTWISE)
-def tables_in_four_axes(node: OpNode) -> Replacement:
-    """It takes the first of fewer axes for the batch, and a constant's first for something else."""
-    whole = node.output.shape
-    if not node.output.is_static or len(whole) not in (2, 3) or whole[0] == 1:
+def expand_around_constant_table(node: OpNode) -> Replacement:
+    """Runs an element-wise operator of rank 2 or 3 in rank 4, if a constant operand has more than one row.
+
+    The GPU reads axis 0 of a computed rank-2 or rank-3 tensor as the batch, but not that of a constant. In rank 4, both
+    agree. Nothing is needed if axis 0 has length 1.
+
+    Example:
+        AddV2(x[2, 3, 4], constant[3, 4])  ->  Reshape(AddV2(x[1, 2, 3, 4], constant[1, 1, 3, 4]))
+    """
+    shape = node.output.shape
+    if not node.output.is_static or len(shape) not in (2, 3) or shape[0] == 1:
         return None
     if not any(x.is_constant and math.prod(x.shape[:-1]) > 1 for x in node.inputs):
         return None
-    return with_shape(node, list(map(_in_four_axes, node.inputs)), (1,) * (MAX_AXES - len(whole)) + whole)
+    return rebuild_in_shape(node, list(map(_expand_to_four_axes, node.inputs)), (1,) * (MAX_AXES - len(shape)) + shape)
 
 
 @FOR_GPU.on("Pad", "PadV2")
-def padding_of_four_axes(node: OpNode) -> Replacement:
-    """It rejects fewer than three, and pads the wrong ones of three."""
-    x, margins, *filler = node.inputs
-    if x.rank >= MAX_AXES or not x.is_static or not margins.is_constant:
+def pad_in_four_axes(node: OpNode) -> Replacement:
+    """Pads in rank 4. The GPU rejects a padding of fewer than three axes, and pads the wrong ones of three.
+
+    Example:
+        Pad(x[2, 3], amounts)  ->  Reshape(Pad(x[1, 1, 2, 3], amounts with two more rows))
+    """
+    x, amounts, *fill = node.inputs
+    if x.rank >= MAX_AXES or not x.is_static or not amounts.is_constant:
         return None
     ones = (1,) * (MAX_AXES - x.rank)
-    longer = constant(np.pad(margins.array, [(len(ones), 0), (0, 0)]))
-    return with_shape(node, [reshaped(x, ones + x.shape), longer, *filler], ones + node.output.shape)
+    all_amounts = constant(np.pad(amounts.array, [(len(ones), 0), (0, 0)]))
+    return rebuild_in_shape(node, [reshape_to(x, ones + x.shape), all_amounts, *fill], ones + node.output.shape)
 
 
 @FOR_GPU.on("Depthwise")
-def window_of_more_than_one_tap(node: OpNode) -> Replacement:
-    """It takes one of a single tap for a product by channel, even where that multiplies the channels."""
+def widen_1x1_depthwise(node: OpNode) -> Replacement:
+    """Adds a tap of zeros to a 1x1 depthwise convolution that has several outputs for each channel.
+
+    The GPU takes any 1x1 depthwise convolution for a per-channel product, which is wrong if it multiplies the channels.
+    The input gets one more column, so that the result keeps its width.
+
+    Example:
+        Depthwise(x, w[1, 1, 8, 2])  ->  Depthwise(Pad(x, one column), w padded to [1, 2, 8, 2], VALID)
+    """
     x, kernel, bias = node.inputs
     if kernel.shape[:2] != (1, 1) or kernel.shape[3] == 1:
         return None
-    wider, taps = (
-        trace(tf.pad, one, np.outer(np.eye(4, dtype="int32")[axis], [0, 1])) for one, axis in ((x, 2), (kernel, 1))
-    )
-    return node.but([wider, taps, bias], padding="VALID", dilations=(1, 1))
+    wider_input = trace(tf.pad, x, np.array([[0, 0], [0, 0], [0, 1], [0, 0]], "int64"))
+    wider_kernel = trace(tf.pad, kernel, np.array([[0, 0], [0, 1], [0, 0], [0, 0]], "int64"))
+    return node.but([wider_input, wider_kernel, bias], padding="VALID", dilations=(1, 1))
 
 
 @FOR_GPU.on("AvgPool", "MaxPool")
-def pooling_that_sees_its_zeros(node: OpNode) -> Replacement:
-    """It takes a padding before a pooling for the pooling's own, which counts for nothing."""
+def separate_padding_from_pooling(node: OpNode) -> Replacement:
+    """Puts an operator that changes no finite number between a zero padding and the pooling that reads it.
+
+    The GPU would merge the two, and a pooling ignores its own padding, whereas these zeros must count. They do not
+    matter to a max pooling of a ReLU's result, which is left alone.
+
+    Example:
+        AvgPool(Pad(x))  ->  AvgPool(Maximum(Pad(x), the lowest float32))
+    """
     x = node.inputs[0]
     if x.op != "Pad":
         return None
@@ -169,21 +249,37 @@ def pooling_that_sees_its_zeros(node: OpNode) -> Replacement:
 
 
 @FOR_GPU.on("Ceil")
-def ceiling(node: OpNode) -> Replacement:
+def ceil_as_floor(node: OpNode) -> Replacement:
+    """Computes Ceil, which the GPU lacks, from Floor.
+
+    Example:
+        Ceil(x)  ->  -Floor(-x)
+    """
     return trace(lambda x: -tf.floor(-x), *node.inputs)
 
 
 @FOR_GPU.on("LogSoftmax")
-def log_softmax(node: OpNode) -> Replacement:
-    def spelled(x: tf.Tensor) -> tf.Tensor:
+def decompose_log_softmax(node: OpNode) -> Replacement:
+    """Decomposes LogSoftmax, which the GPU lacks. Subtracting the maximum keeps the exponentials in range.
+
+    Example:
+        LogSoftmax(x)  ->  s - Log(Sum(Exp(s))), with s = x - Max(x)
+    """
+
+    def log_softmax(x: tf.Tensor) -> tf.Tensor:
         shifted = x - tf.reduce_max(x, -1, keepdims=True)
         return shifted - tf.math.log(tf.reduce_sum(tf.exp(shifted), -1, keepdims=True))
 
-    return trace(spelled, *node.inputs)
+    return trace(log_softmax, *node.inputs)
 
 
 @FOR_GPU.on("ReverseV2")
-def reversed_by_a_gather(node: OpNode) -> Replacement:
+def reverse_as_gather(node: OpNode) -> Replacement:
+    """Reverses one axis of a static tensor with a gather, because the GPU lacks REVERSE_V2.
+
+    Example:
+        ReverseV2(x[2, 3], [1])  ->  GatherV2(x, [2, 1, 0], axis=1)
+    """
     x, axes = node.inputs
     if not x.is_static or not axes.is_constant or axes.array.size != 1:
         return None
@@ -192,9 +288,16 @@ def reversed_by_a_gather(node: OpNode) -> Replacement:
 
 
 @FOR_GPU.on("ConvTranspose")
-def activation_apart(node: OpNode) -> Replacement:
-    """The classic delegate takes no version that has a fused one."""
-    if not (activation := node.attrs.get("activation")):
+def unfuse_transposed_convolution_activation(node: OpNode) -> Replacement:
+    """Takes the fused activation out of a transposed convolution.
+
+    With it, the builtin would need a newer operator version than the classic delegate takes.
+
+    Example:
+        ConvTranspose(x, activation=Relu)  ->  Relu(ConvTranspose(x))
+    """
+    activation = node.attrs.get("activation")
+    if not activation:
         return None
     plain = node.copy()
     del plain.attrs["activation"]
@@ -202,23 +305,38 @@ def activation_apart(node: OpNode) -> Replacement:
 
 
 @FOR_GPU.on("Squeeze", "ExpandDims")
-def as_reshape(node: OpNode) -> Replacement:
-    return reshaped(node.inputs[0], node.output.shape) if node.output.is_static else None
+def squeeze_or_expand_as_reshape(node: OpNode) -> Replacement:
+    """Replaces a static Squeeze or ExpandDims of any dtype, which the GPU lacks, by a Reshape.
+
+    Example:
+        ExpandDims(x[2, 3], 1)  ->  Reshape(x, [2, 1, 3])
+    """
+    return reshape_to(node.inputs[0], node.output.shape) if node.output.is_static else None
 
 
 @FOR_GPU.on("LeakyRelu")
-def slope_outside_zero_to_one(node: OpNode) -> Replacement:
-    """The GPU computes `max(x, min(slope * x, 0))`, which is a leaky ReLU only for slopes from 0 to 1.
+def leaky_relu_as_prelu(node: OpNode) -> Replacement:
+    """Replaces a leaky ReLU whose slope is below 0 or above 1 by a PReLU, which the GPU gets right for every slope.
 
-    A trained PReLU often has another slope. The GPU's PRELU is right for all of them.
+    For a leaky ReLU, the GPU computes `max(x, min(slope * x, 0))`, which is right only for slopes from 0 to 1. A
+    trained PReLU with a single slope is read as a leaky ReLU, and often has another.
+
+    Example:
+        LeakyRelu(x, alpha=1.5)  ->  Prelu(x, [1.5])
     """
     slope = node.attrs["alpha"]
     return None if 0 <= slope <= 1 else node.becomes("Prelu", [node.inputs[0], constant([slope], "float32")])
 
 
 @FOR_GPU.on("Prelu")
-def slopes_along_another_axis(node: OpNode) -> Replacement:
-    """The GPU's PRELU takes constant slopes along the last axis, and it reads a vector as a batch."""
+def decompose_prelu(node: OpNode) -> Replacement:
+    """Decomposes a PReLU that the GPU's kernel does not take.
+
+    That kernel takes only constant slopes along the last axis, and it reads an input of rank 1 as a batch.
+
+    Example:
+        Prelu(x, slopes[4, 1])  ->  Relu(x) + Minimum(x, 0) * slopes
+    """
     x, slopes = node.inputs
     if x.rank > 1 and slopes.is_constant and slopes.array.size in (1, *slopes.shape[-1:]):
         return None
@@ -226,8 +344,12 @@ def slopes_along_another_axis(node: OpNode) -> Replacement:
 
 
 @FOR_GPU.on("StridedSlice", "Slice")
-def slice_of_four_axes(node: OpNode) -> Replacement:
-    """The classic delegate slices only tensors of three or four axes. Leading axes of length 1 are added."""
+def slice_in_four_axes(node: OpNode) -> Replacement:
+    """Slices a static vector or matrix in rank 4, because the classic delegate slices only three or four axes.
+
+    Example:
+        x[1:3], with x[5, 4]  ->  Reshape(Reshape(x, [1, 1, 5, 4])[:, :, 1:3], [2, 4])
+    """
     x, *bounds = node.inputs
     if x.rank not in (1, 2) or not x.is_static or not node.output.is_static:
         return None
@@ -236,32 +358,40 @@ def slice_of_four_axes(node: OpNode) -> Replacement:
     if any(node.attrs.get(f"{mask}_mask") for mask in ("ellipsis", "new_axis")):
         return None
     arrays = [bound.array.tolist() for bound in bounds]
-    cuts = [slice(None)] * (MAX_AXES - x.rank)
+    slices = [slice(None)] * (MAX_AXES - x.rank)
     for axis, begin in enumerate(arrays[0]):
         if node.op == "Slice":
-            cuts.append(slice(begin, begin + node.output.shape[axis]))
+            slices.append(slice(begin, begin + node.output.shape[axis]))
         elif node.attrs["shrink_axis_mask"] >> axis & 1:
-            cuts.append(slice(begin, begin + 1 or None))
+            slices.append(slice(begin, begin + 1 or None))
         else:
             start = None if node.attrs["begin_mask"] >> axis & 1 else begin
             stop = None if node.attrs["end_mask"] >> axis & 1 else arrays[1][axis]
-            cuts.append(slice(start, stop, arrays[2][axis]))
-    return reshaped(trace(lambda x: x[tuple(cuts)], _in_four_axes(x)), node.output.shape)
+            slices.append(slice(start, stop, arrays[2][axis]))
+    return reshape_to(trace(lambda x: x[tuple(slices)], _expand_to_four_axes(x)), node.output.shape)
 
 
 @FOR_GPU.on("SelectV2")
-def choice_between_matrices(node: OpNode) -> Replacement:
-    """The classic delegate takes a computed operand of any rank but 2."""
+def select_matrices_in_four_axes(node: OpNode) -> Replacement:
+    """Selects between computed matrices in rank 4. The classic delegate takes a computed operand of any rank but 2.
+
+    Example:
+        SelectV2(c, x[2, 3], y[2, 3])  ->  Reshape(SelectV2(c, x[1, 1, 2, 3], y[1, 1, 2, 3]), [2, 3])
+    """
     if not all(x.is_static for x in node.inputs) or all(x.is_constant or x.rank != 2 for x in node.inputs[1:]):
         return None
     if node.output.rank != 2:
         return None
-    return with_shape(node, list(map(_in_four_axes, node.inputs)), (1, 1, *node.output.shape))
+    return rebuild_in_shape(node, list(map(_expand_to_four_axes, node.inputs)), (1, 1, *node.output.shape))
 
 
 @FOR_GPU.on("Cast")
-def cast_by_way_of_float(node: OpNode) -> Replacement:
-    """The classic delegate casts a bool only to a float, and back."""
+def cast_through_float(node: OpNode) -> Replacement:
+    """Casts between bool and int32 by way of float32. The classic delegate casts a bool only to a float, and back.
+
+    Example:
+        Cast(mask, int32)  ->  Cast(Cast(mask, float32), int32)
+    """
     x = node.inputs[0]
     if {x.dtype, node.output.dtype} != {"bool", "int32"}:
         return None
@@ -269,36 +399,51 @@ def cast_by_way_of_float(node: OpNode) -> Replacement:
 
 
 @FOR_GPU.on("MatMul", "BatchMatMulV2")
-def product_without_broadcasting(node: OpNode) -> Replacement:
-    """The GPU multiplies stacks of matrices only if they are equally many, and only the second may be a constant.
+def legalize_matmul(node: OpNode) -> Replacement:
+    """Brings a static matrix product into the only form that the GPU takes, one step in each round.
 
-    The classic delegate also ignores the flags that transpose an operand.
+    The classic delegate ignores the flags that transpose an operand. Only the second operand may be a constant. And the
+    two stacks must hold equally many matrices. A product with one constant matrix is left to become a dense layer.
+
+    Example:
+        MatMul(x, y, transpose_b=True)  ->  MatMul(x, Transpose(y))
+        MatMul(constant, y)             ->  Transpose(MatMul(Transpose(y), transposed constant))
+        MatMul(x[5, 2, 3], y[3, 4])     ->  Reshape(MatMul(x[1, 10, 3], y[1, 3, 4]))
+        MatMul(x[1, 2, 3], y[5, 3, 4])  ->  MatMul(x tiled to [5, 2, 3], y)
     """
     x, y = node.inputs
-    if not (x.is_static and y.is_static) or (y.is_constant and y.rank == 2):  # which becomes a dense layer
+    if not (x.is_static and y.is_static) or (y.is_constant and y.rank == 2):
         return None
-    flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
-    turned = tf.linalg.matrix_transpose
-    if any(node.attrs[flag] for flag in flags):
-        operands = [trace(turned, one) if node.attrs[flag] else one for one, flag in zip((x, y), flags, strict=True)]
-        return node.but(operands, **dict.fromkeys(flags, False))
+
+    def transpose(operand: OpValue) -> OpValue:
+        return trace(tf.linalg.matrix_transpose, operand)
+
+    x_flag, y_flag = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+    if node.attrs[x_flag] or node.attrs[y_flag]:
+        operands = [transpose(x) if node.attrs[x_flag] else x, transpose(y) if node.attrs[y_flag] else y]
+        return node.but(operands, **{x_flag: False, y_flag: False})
     if x.is_constant and not y.is_constant:
-        return trace(turned, trace(tf.matmul, trace(turned, y), trace(turned, x)))
+        return transpose(trace(tf.matmul, transpose(y), transpose(x)))
     if x.shape[:-2] == y.shape[:-2]:
         return None
     if math.prod(y.shape[:-2]) == 1:
-        rows = reshaped(x, (1, math.prod(x.shape[:-1]), x.shape[-1]))
-        matrix = reshaped(y, y.shape[-2:] if y.is_constant else (1, *y.shape[-2:]))
-        return reshaped(trace(tf.matmul, rows, matrix), node.output.shape)
-    return node.but([repeated(one, node.output.shape[:-2] + one.shape[-2:]) for one in (x, y)])
+        rows = reshape_to(x, (1, math.prod(x.shape[:-1]), x.shape[-1]))
+        matrix = reshape_to(y, y.shape[-2:] if y.is_constant else (1, *y.shape[-2:]))
+        return reshape_to(trace(tf.matmul, rows, matrix), node.output.shape)
+    batch_shape = node.output.shape[:-2]
+    return node.but([broadcast_by_tiling(operand, batch_shape + operand.shape[-2:]) for operand in (x, y)])
 
 
 @SCALAR_OUTPUTS.on("Reshape")
-def scalar_by_a_sum(node: OpNode) -> Replacement:
-    """The accelerator rejects a reshape to no axes, but it takes a reduction that leaves none."""
+def reshape_to_scalar_as_sum(node: OpNode) -> Replacement:
+    """Replaces a reshape to a scalar, which the accelerator rejects, by the sum of the one element, which it takes.
+
+    This pass runs after the others, when the reshapes that can cancel have done so.
+
+    Example:
+        Reshape(x[1, 1], [])  ->  Sum(x, [0, 1])
+    """
     x = node.inputs[0]
-    return (
-        trace(tf.reduce_sum, x, list(range(x.rank)))
-        if node.output.shape == () and x.rank and x.dtype != "bool"
-        else None
-    )
+    if node.output.shape != () or not x.rank or x.dtype == "bool":
+        return None
+    return trace(tf.reduce_sum, x, list(range(x.rank)))

@@ -1,6 +1,5 @@
-"""TFLite Micro's kernels, and forms for what it lacks."""
+"""Lists TFLite Micro's kernels, checks a graph against them, and decomposes the common operators that it lacks."""
 
-import functools
 import math
 from collections.abc import Iterable
 
@@ -11,6 +10,7 @@ from transplant.export.ir.graph import InferenceGraph, OpNode
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 
+# The kernels, named as in the methods of MicroMutableOpResolver.
 _NAMES = (
     "Abs Add ArgMax ArgMin AssignVariable AveragePool2D BatchMatMul BatchToSpaceNd BroadcastTo CallOnce Cast Ceil "
     "Concatenation Conv2D Cos CumSum DepthToSpace DepthwiseConv2D Dequantize Div DynamicUpdateSlice Elu Equal Exp "
@@ -21,16 +21,18 @@ _NAMES = (
     "SpaceToBatchNd SpaceToDepth Split SplitV Sqrt Square SquaredDifference Squeeze StridedSlice Sub Sum Tanh "
     "Transpose TransposeConv Unpack VarHandle While ZerosLike"
 )
-_BY_BUILTIN = {name.upper(): name for name in _NAMES.split()}
+_BY_BUILTIN = {name.upper(): name for name in _NAMES.split()}  # The key is a builtin's name without underscores.
 FOR_MICRO = Pass("for-micro", "Gelu(x) -> x * (1 + Erf(x / sqrt(2))) / 2")
 
 
 def resolver_lines(builtins: Iterable[str]) -> list[str]:
+    """Returns the C++ lines that register the kernels of these builtins, such as "CONV_2D", with TFLite Micro."""
     names = sorted({_BY_BUILTIN[name.replace("_", "")] for name in builtins})
     return [f"tflite::MicroMutableOpResolver<{len(names)}> resolver;", *(f"resolver.Add{name}();" for name in names)]
 
 
 def check_kernels(graph: InferenceGraph) -> None:
+    """Raises UnsupportedError if a graph of builtins needs a kernel that TFLite Micro lacks, or has a dynamic size."""
     for node in graph.all_nodes():
         if node.op.replace("_", "") not in _BY_BUILTIN:
             cause = f"TFLite Micro has no kernel for {node.op}"
@@ -44,35 +46,58 @@ def check_kernels(graph: InferenceGraph) -> None:
 
 
 @FOR_MICRO.on("Gelu")
-def gelu(node: OpNode) -> Replacement:
-    def spelled(x: tf.Tensor) -> tf.Tensor:
+def decompose_gelu(node: OpNode) -> Replacement:
+    """Writes out Gelu's formula, or its tanh approximation. `legalize/arithmetic.py` then decomposes the Erf.
+
+    Example:
+        Gelu(x)  ->  x * 0.5 * (Erf(x * sqrt(0.5)) + 1)
+    """
+
+    def gelu(x: tf.Tensor) -> tf.Tensor:
         if node.attrs["approximate"]:
             return x * 0.5 * (tf.tanh(x * (x * x * 0.044715 + 1) * math.sqrt(2 / math.pi)) + 1)
         return x * 0.5 * (tf.math.erf(x * math.sqrt(0.5)) + 1)
 
-    return trace(spelled, *node.inputs)
+    return trace(gelu, *node.inputs)
 
 
 @FOR_MICRO.on("Sign")
-def sign(node: OpNode) -> Replacement:
+def decompose_sign(node: OpNode) -> Replacement:
+    """Computes the sign from two comparisons, since TFLite Micro has no SIGN.
+
+    Example:
+        Sign(x)  ->  Cast(x > 0) - Cast(x < 0)
+    """
     return trace(lambda x: tf.cast(x > 0, x.dtype) - tf.cast(x < 0, x.dtype), *node.inputs)
 
 
 @FOR_MICRO.on("Any")
 def any_as_not_all(node: OpNode) -> Replacement:
+    """Computes Any by De Morgan's law, since TFLite Micro has REDUCE_ALL but no REDUCE_ANY.
+
+    Example:
+        Any(x)  ->  LogicalNot(All(LogicalNot(x)))
+    """
     return trace(lambda x, axes: ~tf.reduce_all(~x, axes, node.attrs["keep_dims"]), *node.inputs)
 
 
 @FOR_MICRO.on("Tile")
 def tile_as_broadcast(node: OpNode) -> Replacement:
+    """Tiles a static tensor one axis at a time, by broadcasting along a new axis. TFLite Micro has no TILE.
+
+    Example:
+        Tile(x[2, 3], [1, 4])  ->  Reshape(BroadcastTo(Reshape(x, [2, 1, 3]), [2, 4, 3]), [2, 12])
+    """
     x, counts = node.inputs
     if not x.is_static or not counts.is_constant:
         return None
 
-    def tiled(x: tf.Tensor, step: tuple[int, int]) -> tf.Tensor:
-        (axis, count), sizes = step, x.shape.as_list()
-        before, after = math.prod(sizes[:axis]), math.prod(sizes[axis:])
-        sizes[axis] *= count
-        return tf.reshape(tf.broadcast_to(tf.reshape(x, [before, 1, after]), [before, count, after]), sizes)
+    def tile(x: tf.Tensor) -> tf.Tensor:
+        for axis, count in enumerate(counts.array.tolist()):
+            sizes = x.shape.as_list()
+            before, after = math.prod(sizes[:axis]), math.prod(sizes[axis:])
+            sizes[axis] *= count
+            x = tf.reshape(tf.broadcast_to(tf.reshape(x, [before, 1, after]), [before, count, after]), sizes)
+        return x
 
-    return trace(lambda x: functools.reduce(tiled, enumerate(counts.array.tolist()), x), x)
+    return trace(tile, x)

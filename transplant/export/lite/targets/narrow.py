@@ -1,34 +1,57 @@
-"""Neither target computes in int64."""
+"""Demotes int64 to int32, for the GPU and TFLite Micro, neither of which computes in int64."""
 
 import numpy as np
 import tensorflow as tf
 
 from transplant.errors import UnsupportedError
-from transplant.export.ir.graph import InferenceGraph, constant
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass
 from transplant.export.lite.builtin_ops import BUILTINS
 
 _LIMITS = np.iinfo("int32")
 
 
-def _narrow(graph: InferenceGraph) -> None:
+def _demote_int64(graph: InferenceGraph) -> None:
+    """Changes every int64 value, constant and dtype attribute in the graph and its bodies to int32, in place.
+
+    Example:
+        AddV2(x in int64, 1)  ->  AddV2(x in int32, 1)
+
+    Raises:
+        UnsupportedError: A constant does not fit int32, and clipping it would change the result.
+    """
     for node in graph.nodes():
-        bounds = {index % len(node.inputs) for index in BUILTINS[node.op].indices} if node.op in BUILTINS else set()
-        for place, x in enumerate(node.inputs):
-            if x.is_constant and x.dtype == "int64":
-                clipped = x.array.clip(_LIMITS.min, _LIMITS.max)
-                if place not in bounds and node.op not in ("Maximum", "Minimum") and (clipped != x.array).any():
-                    raise UnsupportedError(
-                        f"'{node.layer}' computes with integers beyond 32 bits, and this target has none."
-                    )
-                node.inputs[place] = constant(clipped, "int32")
+        _demote_constants(node)
         node.attrs = {name: tf.int32 if attr is tf.int64 else attr for name, attr in node.attrs.items()}
-        for y in (y for y in node.outputs if y.dtype == "int64"):
-            y.dtype, y.stand_in = "int32", None
+        _demote_values(node.outputs)
         for body in node.bodies:
-            _narrow(body)
-    for x in (x for x in graph.inputs if x.dtype == "int64"):
-        x.dtype, x.stand_in = "int32", None
+            _demote_int64(body)
+    _demote_values(graph.inputs)
 
 
-NARROW = Pass("narrow", "AddV2(x in int64, 1) -> AddV2(x in int32, 1)", _narrow)
+def _demote_constants(node: OpNode) -> None:
+    """Replaces the node's int64 constants by int32 ones.
+
+    A number beyond int32 is clipped where it only means "no limit": in an index input, such as the end of a slice, and
+    in a maximum or minimum. Anywhere else it raises UnsupportedError.
+    """
+    index_inputs = BUILTINS[node.op].indices if node.op in BUILTINS else ()
+    index_positions = {index % len(node.inputs) for index in index_inputs}
+    for position, x in enumerate(node.inputs):
+        if not x.is_constant or x.dtype != "int64":
+            continue
+        clipped = x.array.clip(_LIMITS.min, _LIMITS.max)
+        may_clip = position in index_positions or node.op in ("Maximum", "Minimum")
+        if not may_clip and (clipped != x.array).any():
+            raise UnsupportedError(f"'{node.layer}' computes with integers beyond 32 bits, and this target has none.")
+        node.inputs[position] = constant(clipped, "int32")
+
+
+def _demote_values(values: list[OpValue]) -> None:
+    for value in values:
+        if value.dtype == "int64":
+            value.dtype = "int32"
+            value.stand_in = None  # The tracer's tensor for this value still has the old dtype.
+
+
+NARROW = Pass("demote-int64", "AddV2(x in int64, 1) -> AddV2(x in int32, 1)", _demote_int64)

@@ -1,1 +1,5 @@
-"""Convolutions with fewer multiplications: each axis's `tiles`, their `costs`, the `forms`, and the `rules`."""
+"""Winograd convolutions, which need fewer multiplications than direct ones. They are used for `target="cpu"`.
+
+`tiles.py` computes the transform matrices for one axis. `costs.py` chooses the tile sizes, or keeps the direct
+convolution. `lowering.py` emits the operators, and `rules.py` holds the passes.
+"""

@@ -1,101 +1,141 @@
-"""Chooses the tiles by arithmetic and memory traffic, never by a timing: one model always gives one file.
+"""The cost model that chooses a convolution's tiles, or keeps it direct.
 
-Costs are in multiply-adds. The constants lie between XNNPACK's on server cores with AVX2 and with AVX-512.
+It counts arithmetic and memory traffic and never measures a time, so one model always gives the same file. Costs are in
+multiply-adds. The constants lie between XNNPACK's on server cores with AVX2 and with AVX-512.
+
+`rows` is the axis of the height and `columns` that of the width. `inputs` and `outputs` are numbers of channels.
 """
 
 import itertools
 from typing import NamedTuple
 
-from transplant.export.passes.winograd.tiles import Axis, Tiling, tiling
+from transplant.export.passes.winograd.tiles import ConvolutionAxis, Tiling, make_tiling
 
-MAX_GAIN = 12  # times the direct sum's rounding error
-WORTH_IT = 0.9  # of the direct convolution's cost
-_SIZES, _MAX_TAPS = range(2, 8), 11
-_PACKING = 25  # a weight
-_WEIGHT = 20  # fetching a weight, which no cache holds from one call to the next
-_MOVE, _FAR_MOVE, _CACHED = 12, 24, 2**18  # moving an activation within a core's cache, or beyond; what that holds
-_ROWS = 7  # that a kernel computes at once
-_OPERATOR = 130_000  # starting one
-_GATHERED_MOVE, _GATHERED_START = 27, 6_000_000  # in TensorFlow, for an activation and for all operators
+MAX_ERROR_GAIN = 12  # A tiling may have this many times the direct sum's rounding error.
+MAX_RELATIVE_COST = 0.9  # It must cost less than this share of the direct convolution.
+_TILE_SIZES = range(2, 8)
+_MAX_TAPS = 11
+
+# XNNPACK
+_WEIGHT_FETCH_COST = 20  # for one weight, which no cache holds from one call to the next
+_CACHED_MOVE_COST = 12  # for moving one activation within a core's cache
+_UNCACHED_MOVE_COST = 24
+_CACHE_ELEMENTS = 2**18  # the activations that a core's cache holds
+_KERNEL_ROWS = 7  # the rows that a matrix kernel computes at once
+_OPERATOR_START_COST = 130_000
+
+# TensorFlow
+_PACKING_COST = 25  # for one weight
+_GATHERED_MOVE_COST = 27  # for one activation
+_GATHERED_START_COST = 6_000_000  # for all operators of one convolution
 
 
-class Choice(NamedTuple):
-    """Without `rows`, that axis keeps its direct sum."""
+class TilingChoice(NamedTuple):
+    """The tilings of a convolution's two axes. If `rows` is None, the height keeps its direct sum."""
 
     rows: Tiling | None
     columns: Tiling
 
 
-def cheapest_gathered(rows: Axis, columns: Axis, inputs: int, outputs: int) -> Choice | None:
-    """In TensorFlow, where oneDNN packs the weights anew on every call."""
+def choose_for_tensorflow(
+    rows: ConvolutionAxis, columns: ConvolutionAxis, inputs: int, outputs: int
+) -> TilingChoice | None:
+    """Returns the cheapest tilings for `lowering.convolve_gathered`, or None if the direct sum is about as fast.
+
+    The cost includes packing the weights, which oneDNN does again on every call of a matrix product.
+    """
 
     def cost(down: Tiling, across: Tiling) -> int:
-        tiles, products = down.tiles * across.tiles, down.products * across.products
-        seen, size = down.reading.shape[1] * across.reading.shape[1], down.size * across.size
-        moved = (seen + products) * inputs + (products + 3 * size) * outputs
-        transforms = products * (seen * inputs + size * outputs)
-        by_tile = transforms + _GATHERED_MOVE * moved
-        return int(products * inputs * outputs * (tiles + _PACKING) + tiles * by_tile + _GATHERED_START)
+        tiles = down.tiles * across.tiles
+        products = down.products * across.products
+        span = down.span * across.span
+        size = down.size * across.size
+        moved = (span + products) * inputs + (products + 3 * size) * outputs
+        transforms = products * (span * inputs + size * outputs)
+        per_tile = transforms + _GATHERED_MOVE_COST * moved
+        return products * inputs * outputs * (tiles + _PACKING_COST) + tiles * per_tile + _GATHERED_START_COST
 
-    best = min(_pairs(rows, columns), key=lambda pair: cost(*pair), default=None)
+    best = min(_tiling_pairs(rows, columns), key=lambda pair: cost(*pair), default=None)
     direct = rows.outputs * columns.outputs * rows.taps * columns.taps * inputs * outputs
-    return Choice(*best) if best and cost(*best) < WORTH_IT * direct else None
+    return TilingChoice(*best) if best and cost(*best) < MAX_RELATIVE_COST * direct else None
 
 
-def _tilings(axis: Axis) -> list[Tiling]:
-    tilings = [tiling(axis, size) for size in _SIZES if axis.stride < axis.taps <= _MAX_TAPS]
-    return [one for one in tilings if one.gain <= MAX_GAIN]
+def choose_for_xnnpack(
+    rows: ConvolutionAxis, columns: ConvolutionAxis, inputs: int, outputs: int
+) -> TilingChoice | None:
+    """Returns the cheapest tiling of the width or of both axes, or None if the direct sum is about as fast."""
+    candidates = []
+    for across in _tilings(columns):
+        candidates.append((_cost_tiling_width(rows, across, inputs, outputs), TilingChoice(None, across)))
+    for down, across in _tiling_pairs(rows, columns):
+        candidates.append((_cost_tiling_both(down, across, inputs, outputs), TilingChoice(down, across)))
+    if not candidates:
+        return None
+    cost, choice = min(candidates, key=lambda candidate: candidate[0])
+    direct = _product_cost(rows.outputs * columns.outputs, rows.taps * columns.taps * inputs * outputs)
+    return choice if cost < MAX_RELATIVE_COST * direct else None
 
 
-def _pairs(rows: Axis, columns: Axis) -> list[tuple[Tiling, Tiling]]:
-    return [(a, b) for a, b in itertools.product(_tilings(rows), _tilings(columns)) if a.gain * b.gain <= MAX_GAIN]
+def _tilings(axis: ConvolutionAxis) -> list[Tiling]:
+    """Returns the tilings of one axis that are accurate enough. Windows that do not overlap share no work."""
+    if not axis.stride < axis.taps <= _MAX_TAPS:
+        return []
+    tilings = [make_tiling(axis, size) for size in _TILE_SIZES]
+    return [tiling for tiling in tilings if tiling.error_gain <= MAX_ERROR_GAIN]
 
 
-def cheapest(rows: Axis, columns: Axis, inputs: int, outputs: int) -> Choice | None:
-    """For a convolution of these channels; None where the direct one is about as quick."""
-    costs = [(_along_rows(rows, one, inputs, outputs), Choice(None, one)) for one in _tilings(columns)]
-    costs += [(_in_both(*pair, inputs, outputs), Choice(*pair)) for pair in _pairs(rows, columns)]
-    cost, choice = min(costs, key=lambda pair: pair[0], default=(0, None))
-    direct = _product(rows.outputs * columns.outputs, rows.taps * columns.taps * inputs * outputs)
-    return choice if cost < WORTH_IT * direct else None
+def _tiling_pairs(rows: ConvolutionAxis, columns: ConvolutionAxis) -> list[tuple[Tiling, Tiling]]:
+    """Returns the tilings of both axes that are accurate enough together. Their error gains multiply."""
+    pairs = itertools.product(_tilings(rows), _tilings(columns))
+    return [(down, across) for down, across in pairs if down.error_gain * across.error_gain <= MAX_ERROR_GAIN]
 
 
-def _product(pixels: int, weights: int) -> int:
-    return weights * (_filled(pixels) + _WEIGHT)
+def _product_cost(pixels: int, weights: int) -> int:
+    """Estimates fetching that many weights and applying each to that many pixels."""
+    return weights * (_round_up_to_kernel_rows(pixels) + _WEIGHT_FETCH_COST)
 
 
-def _filled(rows: int) -> int:
-    return rows + -rows % _ROWS
+def _round_up_to_kernel_rows(rows: int) -> int:
+    return rows + -rows % _KERNEL_ROWS
 
 
-def _moves(*sizes: int) -> int:
-    return sum(_OPERATOR + size * (_MOVE if size <= _CACHED else _FAR_MOVE) for size in sizes)
+def _move_cost(elements: int) -> int:
+    """Estimates one operator that moves a tensor of this size."""
+    per_element = _CACHED_MOVE_COST if elements <= _CACHE_ELEMENTS else _UNCACHED_MOVE_COST
+    return _OPERATOR_START_COST + elements * per_element
 
 
-def _transform(rows: int, depth: int, vectors: int) -> int:
-    """A small matrix times activations, which are packed first."""
-    return _filled(rows) * depth * vectors + _moves(depth * vectors, rows * vectors)
+def _transform_cost(rows: int, depth: int, vectors: int) -> int:
+    """Estimates a small (rows, depth) matrix times (depth, vectors) activations, which are packed first."""
+    return _round_up_to_kernel_rows(rows) * depth * vectors + _move_cost(depth * vectors) + _move_cost(rows * vectors)
 
 
-def _along_rows(rows: Axis, columns: Tiling, inputs: int, outputs: int) -> int:
+def _cost_tiling_width(rows: ConvolutionAxis, columns: Tiling, inputs: int, outputs: int) -> int:
+    """Estimates `lowering.convolve_tiling_width`: input transform, products, output transform and copies."""
     tiles = rows.outputs * columns.tiles
     is_cropped = columns.axis.outputs % columns.size > 0
+    copies = 3 if is_cropped else 2
     return (
-        _transform(columns.tiles * columns.products, columns.axis.length, rows.length * inputs)
-        + _product(tiles, columns.products * rows.taps * inputs * outputs)
-        + _transform(columns.size, columns.products, tiles * outputs)
-        + _moves(*[tiles * columns.size * outputs] * (2 + is_cropped))
+        _transform_cost(columns.tiles * columns.products, columns.axis.length, rows.length * inputs)
+        + _product_cost(tiles, columns.products * rows.taps * inputs * outputs)
+        + _transform_cost(columns.size, columns.products, tiles * outputs)
+        + copies * _move_cost(tiles * columns.size * outputs)
     )
 
 
-def _in_both(rows: Tiling, columns: Tiling, inputs: int, outputs: int) -> int:
-    tiles, products, size = rows.tiles * columns.tiles, rows.products * columns.products, rows.size * columns.size
-    is_cropped = any(one.axis.outputs % one.size for one in (rows, columns))
-    lines, width = rows.tiles * rows.products, columns.axis.length
+def _cost_tiling_both(rows: Tiling, columns: Tiling, inputs: int, outputs: int) -> int:
+    """Estimates `lowering.convolve_tiling_both`: two input transforms, products, output transform and copies."""
+    tiles = rows.tiles * columns.tiles
+    products = rows.products * columns.products
+    size = rows.size * columns.size
+    is_cropped = any(tiling.axis.outputs % tiling.size for tiling in (rows, columns))
+    copies = 4 if is_cropped else 3
+    transformed_rows = rows.tiles * rows.products
+    width = columns.axis.length
     return (
-        _transform(lines, rows.axis.length, width * inputs)
-        + _transform(columns.products * _filled(columns.tiles), width, lines * inputs)
-        + _product(tiles, products * inputs * outputs)
-        + _transform(size, products, tiles * outputs)
-        + _moves(*[tiles * size * outputs] * (3 + is_cropped))
+        _transform_cost(transformed_rows, rows.axis.length, width * inputs)
+        + _transform_cost(columns.products * _round_up_to_kernel_rows(columns.tiles), width, transformed_rows * inputs)
+        + _product_cost(tiles, products * inputs * outputs)
+        + _transform_cost(size, products, tiles * outputs)
+        + copies * _move_cost(tiles * size * outputs)
     )

@@ -1,83 +1,130 @@
-"""Which convolutions become fast ones, and what the report says of it."""
+"""The two Winograd passes, for TFLite and for a SavedModel, and their notes for the report."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import activated, trace
-from transplant.export.passes.winograd import costs, forms
-from transplant.export.passes.winograd.tiles import Axis, Tiling
+from transplant.export.passes.winograd import costs, lowering
+from transplant.export.passes.winograd.tiles import ConvolutionAxis, Tiling
 
-Chooser: TypeAlias = Callable[[Axis, Axis, int, int], costs.Choice | None]
-Form: TypeAlias = Callable[[OpValue, np.ndarray, OpValue, Tiling, Tiling], OpValue]
+TilingChooser: TypeAlias = Callable[[ConvolutionAxis, ConvolutionAxis, int, int], costs.TilingChoice | None]
+TiledLowering: TypeAlias = Callable[[OpValue, np.ndarray, OpValue, Tiling, Tiling], OpValue]
 
 
-def _winograd(name: str, example: str, cheapest: Chooser, in_both: Form, advice: str = "") -> Pass:
-    def chosen(node: OpNode) -> costs.Choice | None:
-        if not _is_plain(node) or None in node.inputs[0].shape[1:] or not np.isfinite(node.inputs[1].array).all():
+class _ConvolutionGeometry(NamedTuple):
+    """A convolution's input before any zero padding, and its two axes, which account for that padding."""
+
+    source: OpValue
+    rows: ConvolutionAxis
+    columns: ConvolutionAxis
+
+
+def _make_pass(name: str, example: str, choose: TilingChooser, lower_both: TiledLowering, advice: str = "") -> Pass:
+    """Makes the Winograd pass for one runtime.
+
+    Args:
+        name: The name of the pass.
+        example: A graph before and after.
+        choose: The runtime's cost model.
+        lower_both: Emits a convolution that is tiled along both axes.
+        advice: Text that is appended to the report's note.
+    """
+
+    def choose_tiling(node: OpNode) -> costs.TilingChoice | None:
+        """Returns the tilings for a convolution, or None if it stays direct."""
+        if not _is_candidate(node):
             return None
-        return cheapest(*_axes(node)[1:], *node.inputs[1].shape[2:])
+        x, kernel, _ = node.inputs
+        if None in x.shape[1:] or not np.isfinite(kernel.array).all():
+            return None
+        geometry = _geometry(node)
+        return choose(geometry.rows, geometry.columns, *kernel.shape[2:])
 
-    def note(graph: InferenceGraph) -> None:
-        plain = list(filter(_is_plain, graph.all_nodes()))
-        if fast := sum(chosen(node) is not None for node in plain):
+    def add_notes(graph: InferenceGraph) -> None:
+        """Reports how many convolutions the rule is about to rewrite, and how many a dynamic size keeps direct."""
+        candidates = list(filter(_is_candidate, graph.all_nodes()))
+        fast = sum(choose_tiling(node) is not None for node in candidates)
+        if fast:
             graph.notes.append(
-                f"Fast convolutions: {fast} of {len(plain)}. An infinity or NaN in one spreads beyond its window."
+                f"Fast convolutions: {fast} of {len(candidates)}. An infinity or NaN in one spreads beyond its window."
                 + advice
             )
-        if free := sum(None in node.inputs[0].shape[1:] for node in plain):
+        dynamic = sum(None in node.inputs[0].shape[1:] for node in candidates)
+        if dynamic:
             graph.notes.append(
-                f"Convolutions that stay direct, as their height or width is free: {free}. Try --static."
+                f"Convolutions that stay direct, as their height or width is free: {dynamic}. Try --static."
             )
 
-    winograd = Pass(name, example, note)
+    winograd = Pass(name, example, add_notes)
 
     @winograd.on("Conv")
-    def fast_convolution(node: OpNode) -> Replacement:
-        if not (choice := chosen(node)):
+    def convolve_by_winograd(node: OpNode) -> Replacement:
+        """Replaces a convolution of a fixed-size image by Winograd's method, if the cost model expects a gain.
+
+        The result is the same up to rounding, which `costs.MAX_ERROR_GAIN` limits. But the transforms mix all inputs
+        of a tile, so an infinity or a NaN reaches outputs whose window does not hold it.
+
+        Example:
+            Conv(x, w)  ->  (output_transform @ ((input_transform @ x) @ transformed w))[crop]
+        """
+        choice = choose_tiling(node)
+        if not choice:
             return None
-        (x, rows, columns), (_, kernel, bias) = _axes(node), node.inputs
+        x, rows, columns = _geometry(node)
+        _, kernel, bias = node.inputs
         if choice.rows:
-            y = in_both(x, kernel.array, bias, choice.rows, choice.columns)
+            y = lower_both(x, kernel.array, bias, choice.rows, choice.columns)
         else:
-            y = forms.along_rows(x, kernel.array, bias.array, rows, choice.columns)
-        return activated(trace(lambda y: y[:, : rows.outputs, : columns.outputs], y), node.attrs.get("activation"))
+            y = lowering.convolve_tiling_width(x, kernel.array, bias.array, rows, choice.columns)
+        cropped = trace(lambda y: y[:, : rows.outputs, : columns.outputs], y)
+        return activated(cropped, node.attrs.get("activation"))
 
     return winograd
 
 
-def _is_plain(node: OpNode) -> bool:
-    """Without groups or dilation, and more than a pixel wide."""
+def _is_candidate(node: OpNode) -> bool:
+    """Returns whether the node is a 2-D float32 convolution without groups or dilation.
+
+    Its weights must also be constants, and its kernel more than one pixel wide.
+    """
     if node.op != "Conv" or node.output.rank != 4 or node.output.dtype != "float32":
         return False
     x, kernel, bias = node.inputs
-    is_dense = kernel.shape[2] == x.shape[3] and max(node.attrs["dilations"]) == 1
-    return kernel.is_constant and bias.is_constant and is_dense and kernel.shape[1] > 1
+    is_plain = kernel.shape[2] == x.shape[3] and max(node.attrs["dilations"]) == 1
+    return kernel.is_constant and bias.is_constant and is_plain and kernel.shape[1] > 1
 
 
-def _axes(node: OpNode) -> tuple[OpValue, Axis, Axis]:
-    """With the input as it was before any padding with zeros."""
-    (x, kernel, _), axes = node.inputs, []
+def _geometry(node: OpNode) -> _ConvolutionGeometry:
+    """Describes a convolution's axes. A spatial Pad in front of it is counted as part of its own padding."""
+    x, kernel, _ = node.inputs
+    source = x
+    explicit_before = [0, 0, 0, 0]
     amounts = x.node.inputs[1].array if x.op == "Pad" else None
-    source = x.node.inputs[0] if amounts is not None and not amounts[[0, 3]].any() else x
+    if amounts is not None and not amounts[[0, 3]].any():
+        source = x.node.inputs[0]
+        explicit_before = amounts[:, 0].tolist()
+    axes = []
     for axis, (taps, stride) in enumerate(zip(kernel.shape, node.attrs["strides"], strict=False), 1):
         outputs = node.output.shape[axis]
-        before = max((outputs - 1) * stride + taps - x.shape[axis], 0) // 2  # none where the padding is VALID
-        before += 0 if source is x or amounts is None else int(amounts[axis, 0])
-        axes.append(Axis(source.shape[axis], outputs, taps, stride, before))
-    return source, axes[0], axes[1]
+        same_before = max((outputs - 1) * stride + taps - x.shape[axis], 0) // 2  # This is 0 for "VALID".
+        axes.append(ConvolutionAxis(source.shape[axis], outputs, taps, stride, same_before + explicit_before[axis]))
+    return _ConvolutionGeometry(source, axes[0], axes[1])
 
 
-WINOGRAD = _winograd(
-    "winograd", "Conv(x, 3x3) -> writing @ Conv(reading @ x, 3x1, grouped)", costs.cheapest, forms.in_both
+WINOGRAD = _make_pass(
+    "winograd",
+    "Conv(x, 3x3) -> output_transform @ Conv(input_transform @ x, 3x1, grouped)",
+    costs.choose_for_xnnpack,
+    lowering.convolve_tiling_both,
 )
-GATHERED_WINOGRAD = _winograd(
+GATHERED_WINOGRAD = _make_pass(
     "gathered-winograd",
-    "Conv(x, 3x3) -> writing @ (reading @ Gather(x) @ w)",
-    costs.cheapest_gathered,
-    forms.gathered,
+    "Conv(x, 3x3) -> output_transform @ (input_transform @ Gather(x) @ w)",
+    costs.choose_for_tensorflow,
+    lowering.convolve_gathered,
     " They are slower without oneDNN: set TF_ENABLE_ONEDNN_OPTS=1.",
 )

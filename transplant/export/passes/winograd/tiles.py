@@ -1,7 +1,9 @@
 """Winograd's minimal filtering along one axis, as three matrices.
 
-A tile of `m` outputs of a filter of `r` taps takes `m + r - 1` products:
-`outputs = writing @ ((weighing @ taps) * (reading @ inputs))`.
+The outputs are cut into tiles. A tile of `m` outputs of a filter with `r` taps takes `m + r - 1` products, where the
+direct sum takes `m * r`:
+
+    outputs = output_transform @ ((filter_transform @ taps) * (input_transform @ inputs))
 """
 
 import functools
@@ -10,77 +12,106 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Axis(NamedTuple):
-    """A convolution along one axis. `before` counts the zeros in front of the input."""
+class ConvolutionAxis(NamedTuple):
+    """The geometry of a convolution along one spatial axis."""
 
-    length: int
+    length: int  # of the input, without padding
     outputs: int
     taps: int
     stride: int
-    before: int
+    padding_before: int  # the number of zeros in front of the input
 
 
 class Tiling(NamedTuple):
-    axis: Axis
-    reading: np.ndarray  # (products, the inputs that one tile sees)
-    weighing: np.ndarray  # (products, taps)
-    writing: np.ndarray  # (outputs of a tile, products)
+    """The three transforms for one axis and one tile size."""
+
+    axis: ConvolutionAxis
+    input_transform: np.ndarray  # (products, inputs of a tile)
+    filter_transform: np.ndarray  # (products, taps)
+    output_transform: np.ndarray  # (outputs of a tile, products)
 
     @property
     def size(self) -> int:
-        return len(self.writing)
+        """The number of outputs in one tile."""
+        return len(self.output_transform)
+
+    @property
+    def span(self) -> int:
+        """The number of inputs that one tile reads."""
+        return int(self.input_transform.shape[1])
 
     @property
     def products(self) -> int:
-        return len(self.reading)
+        """The number of multiplications for one tile."""
+        return len(self.input_transform)
 
     @property
     def tiles(self) -> int:
+        """The number of tiles that cover the axis. The last one may reach beyond its end."""
         return -(-self.axis.outputs // self.size)
 
     @property
-    def gain(self) -> float:
-        """How many times the rounding error of the direct sum it has."""
-        spread = np.square(self.reading).sum(1) * np.square(self.weighing).sum(1)
-        return float(np.sqrt((np.square(self.writing) @ spread).max() / self.axis.taps))
+    def error_gain(self) -> float:
+        """The rounding error of a tile's worst output, as a multiple of the direct sum's error.
 
-    def places(self) -> np.ndarray:
-        """Where in the padded input each tile reads, as (inputs that one tile sees, tiles)."""
-        return np.add.outer(np.arange(self.reading.shape[1]), np.arange(self.tiles) * self.size * self.axis.stride)
+        The estimate takes the inputs, the taps and the products' rounding errors to be independent.
+        """
+        product_variances = np.square(self.input_transform).sum(1) * np.square(self.filter_transform).sum(1)
+        return float(np.sqrt((np.square(self.output_transform) @ product_variances).max() / self.axis.taps))
 
-    def band(self) -> np.ndarray:
-        """`reading` for every tile, as (tiles, products, length). It takes in the overlap and the padding."""
-        step, (length, _, _, _, before) = self.size * self.axis.stride, self.axis
-        seen = self.reading.shape[1]
-        band = np.zeros((self.tiles, self.products, max(self.tiles * step + seen, before + length)))
+    def input_positions(self) -> np.ndarray:
+        """Returns the positions in the padded input that each tile reads, with the shape (span, tiles)."""
+        return np.add.outer(np.arange(self.span), np.arange(self.tiles) * self.size * self.axis.stride)
+
+    def banded_input_transform(self) -> np.ndarray:
+        """Returns the input transform of every tile as a matrix over the whole axis: (tiles, products, length).
+
+        One product with it cuts the overlapping tiles and transforms them. The columns that would multiply the padding
+        are left out, so the input needs no padded copy.
+        """
+        step = self.size * self.axis.stride
+        start = self.axis.padding_before
+        stop = start + self.axis.length
+        band = np.zeros((self.tiles, self.products, max(self.tiles * step + self.span, stop)))
         for tile in range(self.tiles):
-            band[tile, :, tile * step : tile * step + seen] = self.reading
-        return band[:, :, before : before + length]
+            band[tile, :, tile * step : tile * step + self.span] = self.input_transform
+        return band[:, :, start:stop]
 
 
 @functools.cache
-def tiling(axis: Axis, size: int) -> Tiling:
-    """A strided filter is the sum of plain ones, one on each phase of the input."""
-    readings, weighings, writings = [], [], []
+def make_tiling(axis: ConvolutionAxis, size: int) -> Tiling:
+    """Computes the transforms for tiles of `size` outputs.
+
+    A filter with stride s is the sum of s filters with stride 1. Each of these phases takes every s-th tap and every
+    s-th input. The phases' products are stacked, and the output transform adds them up.
+    """
+    input_transforms, filter_transforms, output_transforms = [], [], []
+    span = (size - 1) * axis.stride + axis.taps
     for phase in range(min(axis.stride, axis.taps)):
-        own = slice(phase, None, axis.stride)
-        reading, weighing, writing = _toom_cook(size, len(range(axis.taps)[own]))
-        readings.append(reading @ np.eye((size - 1) * axis.stride + axis.taps)[own])
-        weighings.append(weighing @ np.eye(axis.taps)[own])
-        writings.append(writing)
-    return Tiling(axis, np.vstack(readings), np.vstack(weighings), np.hstack(writings))
+        in_phase = slice(phase, None, axis.stride)
+        input_transform, filter_transform, output_transform = _toom_cook(size, len(range(axis.taps)[in_phase]))
+        input_transforms.append(input_transform @ np.eye(span)[in_phase])
+        filter_transforms.append(filter_transform @ np.eye(axis.taps)[in_phase])
+        output_transforms.append(output_transform)
+    return Tiling(axis, np.vstack(input_transforms), np.vstack(filter_transforms), np.hstack(output_transforms))
 
 
 def _toom_cook(size: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The points are directions, nearly evenly spread. They round less than the usual 0, 1, -1, 2 and so on."""
+    """Returns the input, filter and output transforms for `size` outputs of a filter with stride 1.
+
+    The Toom-Cook method evaluates polynomials at `size + taps - 1` points and interpolates their product. Here the
+    points are directions (cos a, sin a), spread nearly evenly over half a circle. They amplify rounding errors less
+    than the usual points 0, 1, -1, 2 and so on.
+    """
     if taps == 1:
         return np.eye(size), np.ones((size, 1)), np.eye(size)
-    even = np.linspace(0, np.pi, size + taps - 1, endpoint=False)[:, None]
-    angles = even + np.sin(4 * even) / 10
+    even_angles = np.linspace(0, np.pi, size + taps - 1, endpoint=False)[:, None]
+    angles = even_angles + np.sin(4 * even_angles) / 10
 
-    def powers(count: int) -> np.ndarray:
+    def vandermonde(count: int) -> np.ndarray:
+        """Returns the matrix that evaluates a homogeneous polynomial with `count` coefficients at every point."""
         return np.asarray(np.cos(angles) ** np.arange(count)[::-1] * np.sin(angles) ** np.arange(count))
 
-    reading = np.linalg.inv(powers(len(angles))).T
-    norms = np.linalg.norm(reading, axis=1, keepdims=True)
-    return reading / norms, powers(taps) * norms, powers(size).T
+    input_transform = np.linalg.inv(vandermonde(len(angles))).T
+    norms = np.linalg.norm(input_transform, axis=1, keepdims=True)
+    return input_transform / norms, vandermonde(taps) * norms, vandermonde(size).T
