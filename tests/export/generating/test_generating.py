@@ -1,6 +1,7 @@
 """The scores of the next token are treated as transformers treats them."""
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from hypothesis import given
@@ -9,15 +10,17 @@ from hypothesis import strategies as st
 from transplant.export.generating.sampling import Sampling
 from transplant.export.generating.settings import Settings
 
+pytestmark = pytest.mark.unit
+
 SCORES = np.random.default_rng(0).normal(size=23).astype("float32") * 2
 
 
 @given(st.floats(0.1, 3), st.integers(1, 30), st.floats(0.01, 0.99))
-def test_chances(temperature, top_k, top_p):
+def test_probabilities(temperature, top_k, top_p):
     steps = [transformers.TemperatureLogitsWarper(temperature), transformers.TopKLogitsWarper(top_k)]
     steps = transformers.LogitsProcessorList([*steps, transformers.TopPLogitsWarper(top_p)])
     expected = steps(torch.zeros(1, 1), torch.tensor(SCORES[None])).softmax(1)[0]
-    np.testing.assert_allclose(Sampling(temperature, top_k, top_p).chances(SCORES), expected, atol=1e-6)
+    np.testing.assert_allclose(Sampling(temperature, top_k, top_p).probabilities(SCORES), expected, atol=1e-6)
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=9), st.integers(1, 3), st.floats(0.5, 2))
@@ -39,7 +42,7 @@ def test_penalties_and_bans(text, size, penalty):
         no_repeat_ngram_size=size,
         min_length=4,
     )
-    np.testing.assert_allclose(settings.applied(SCORES, text, 0, 0, False), expected, rtol=1e-6)
+    np.testing.assert_allclose(settings.adjust_scores(SCORES, text, 0, 0, False), expected, rtol=1e-6)
 
 
 @given(st.lists(st.integers(0, 3), min_size=3, max_size=9), st.lists(st.integers(0, 5), min_size=1), st.integers(1, 3))
@@ -59,4 +62,6 @@ def test_biases_and_the_encoders_tokens(text, encoded, size):
         encoder_no_repeat_ngram_size=size,
         exponential_decay_length_penalty=(2, 1.4),
     )
-    np.testing.assert_allclose(settings.applied(SCORES, text, 0, len(text) - 3, False, encoded), expected, rtol=1e-5)
+    np.testing.assert_allclose(
+        settings.adjust_scores(SCORES, text, 0, len(text) - 3, False, encoded), expected, rtol=1e-5
+    )

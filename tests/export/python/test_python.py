@@ -128,9 +128,9 @@ def test_dropping_follows_the_training_flag():
     x = keras.Input((50,), name="x")
     y = layers.Formula("drop_unscaled(x, 0.5, 1, training)", name="a")(keras.layers.Dropout(0.5, name="b")(x))
     export.write(model := keras.Model(x, y), "model.py")
-    twin, ones = loaded(model), np.ones((40, 50), "float32")
-    assert (np.asarray(twin(ones)) == 1).all()
-    dropped = np.asarray(twin(ones, training=True))
+    rebuilt, ones = loaded(model), np.ones((40, 50), "float32")
+    assert (np.asarray(rebuilt(ones)) == 1).all()
+    dropped = np.asarray(rebuilt(ones, training=True))
     assert set(np.unique(dropped)) == {0, 2}
     assert (dropped == 0).all(axis=0).any()
 
@@ -166,9 +166,9 @@ def test_layer_names_stay_text():
             y = keras.layers.Dense(3, name=f"{owner}.{name}")(y)
     export.write(model := keras.Model(x, y, name=AWKWARD[1]), "model.py")
     assert_lint_free()
-    twin = loaded(model)
-    assert [it.name for it in (twin, *twin.layers)] == [it.name for it in (model, *model.layers)]
-    assert_same([np.asarray(twin(np.ones((1, 3))))], [np.asarray(model(np.ones((1, 3))))])
+    rebuilt = loaded(model)
+    assert [it.name for it in (rebuilt, *rebuilt.layers)] == [it.name for it in (model, *model.layers)]
+    assert_same([np.asarray(rebuilt(np.ones((1, 3))))], [np.asarray(model(np.ones((1, 3))))])
 
 
 def test_every_layer_and_kernel_can_be_copied():

@@ -1,19 +1,23 @@
-"""What a file keeps of a model's generation config, and what that does to the scores of the next token."""
+"""The part of a model's generation config that a file stores, and its effect on the scores of the next token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-SETTINGS, TOKENIZER = "generation.json", "tokenizer.json"  # in the file's metadata
+# These are the names of two entries in the file's metadata.
+SETTINGS = "generation.json"
+TOKENIZER = "tokenizer.json"
 
 
 @dataclass(frozen=True)
 class Settings:
-    """All but two are under transformers' names.
+    """The generation config of a file. The names of the fields are stored in the file.
+
+    All fields but two have the names and meanings that they have in transformers' `GenerationConfig`.
 
     Attributes:
-        prompt: The candidates for each of the first tokens of an encoder-decoder's text.
+        prompt: For each of the first tokens of an encoder-decoder's text, the candidates for that token.
         short_context: When a text grows past this length, the cache is stale and is computed again.
     """
 
@@ -35,41 +39,66 @@ class Settings:
     encoder_no_repeat_ngram_size: int = 0
     exponential_decay_length_penalty: tuple[int, float] | None = None
 
-    def applied(
-        self, scores: np.ndarray, text: list[int], padding: int, new: int, is_last: bool, given: Sequence[int] = ()
+    def adjust_scores(
+        self,
+        scores: np.ndarray,
+        text: list[int],
+        padding: int,
+        generated: int,
+        is_last: bool,
+        input_ids: Sequence[int] = (),
     ) -> np.ndarray:
-        """For one row, whose `text` has `padding` tokens before its prompt and `new` ones after it.
+        """Returns a copy of one row's scores with the biases, penalties, bans and forced tokens applied.
 
-        `given` holds the row's `input_ids`, which for an encoder-decoder are the encoder's.
+        A token that is banned gets the score -inf.
+
+        Args:
+            scores: The model's score for each token of the vocabulary.
+            text: The row's tokens so far: padding, the prompt, and the generated ones.
+            padding: The number of padding tokens in front of the prompt.
+            generated: The number of tokens that have been generated.
+            is_last: Whether the next token is the last one that may be generated.
+            input_ids: The row's `input_ids`, which for an encoder-decoder are the encoder's.
         """
         scores = scores.copy()
         for (*lead, last), bias in self.sequence_bias:
             if _ends_with(text, lead):
                 scores[last] += bias
-        _penalize(scores, given, 1 / self.encoder_repetition_penalty)
+        _penalize(scores, input_ids, 1 / self.encoder_repetition_penalty)
         _penalize(scores, text[padding:], self.repetition_penalty)
-        phrases = _ngrams(text, self.no_repeat_ngram_size) + _ngrams(given, self.encoder_no_repeat_ngram_size)
-        phrases += [words for words in self.bad_words_ids if words[1:] or words[0] not in self.eos_token_id]
-        _ban(scores, [last for *lead, last in phrases if _ends_with(text, lead)])
-        is_short = len(text) < self.min_length if self.min_new_tokens is None else new < self.min_new_tokens
-        if is_short:
+        _ban(scores, [last for *lead, last in self._banned_phrases(text, input_ids) if _ends_with(text, lead)])
+
+        is_too_short = len(text) < self.min_length if self.min_new_tokens is None else generated < self.min_new_tokens
+        if is_too_short:
             _ban(scores, self.eos_token_id)
-        if forced := self._forced(text, is_last):
-            scores[:], scores[forced] = -np.inf, 0
+        forced = self._forced_tokens(text, is_last)
+        if forced:
+            scores[:] = -np.inf
+            scores[forced] = 0
         if self.exponential_decay_length_penalty:
             start, factor = self.exponential_decay_length_penalty
             ends = [token for token in self.eos_token_id if np.isfinite(scores[token])]
-            scores[ends] += np.abs(scores[ends]) * (factor ** max(new - start, 0) - 1)
+            scores[ends] += np.abs(scores[ends]) * (factor ** max(generated - start, 0) - 1)
+
         _ban(scores, self.suppress_tokens)
-        follows_forced_token = self.forced_bos_token_id is not None and len(text) - new == 1
-        if new == int(follows_forced_token):
+        # `begin_suppress_tokens` applies to the first token that the model is free to choose.
+        first_is_forced = self.forced_bos_token_id is not None and len(text) - generated == 1
+        if generated == (1 if first_is_forced else 0):
             _ban(scores, self.begin_suppress_tokens)
         return scores
 
-    def _forced(self, text: list[int], is_last: bool) -> list[int]:
+    def _banned_phrases(self, text: list[int], input_ids: Sequence[int]) -> list[list[int]]:
+        """Returns the token sequences that the next token must not complete. An end token alone is never a bad word."""
+        repeats = _ngrams(text, self.no_repeat_ngram_size) + _ngrams(input_ids, self.encoder_no_repeat_ngram_size)
+        return repeats + [words for words in self.bad_words_ids if len(words) > 1 or words[0] not in self.eos_token_id]
+
+    def _forced_tokens(self, text: list[int], is_last: bool) -> list[int]:
+        """Returns the only tokens that may come next, or an empty list if none is forced."""
         if is_last and self.forced_eos_token_id:
             return self.forced_eos_token_id
-        return [self.forced_bos_token_id] if len(text) == 1 and self.forced_bos_token_id is not None else []
+        if len(text) == 1 and self.forced_bos_token_id is not None:
+            return [self.forced_bos_token_id]
+        return []
 
 
 def _ends_with(text: list[int], ending: list[int]) -> bool:
@@ -77,14 +106,18 @@ def _ends_with(text: list[int], ending: list[int]) -> bool:
 
 
 def _ngrams(tokens: Sequence[int], size: int) -> list[list[int]]:
+    """Returns every run of `size` consecutive tokens. A size of 0 turns the option off, and gives none."""
     return [list(tokens[start : start + size]) for start in range(len(tokens) - size + 1)] if size else []
 
 
 def _penalize(scores: np.ndarray, tokens: Sequence[int], penalty: float) -> None:
+    """Lowers these tokens' scores in place: a positive one is divided by the penalty, and a negative one multiplied."""
     if penalty != 1:
-        seen, factor = [token for token in set(tokens) if token < len(scores)], np.float32(penalty)
+        seen = [token for token in set(tokens) if token < len(scores)]
+        factor = np.float32(penalty)
         scores[seen] = np.where(scores[seen] < 0, scores[seen] * factor, scores[seen] / factor)
 
 
 def _ban(scores: np.ndarray, tokens: list[int]) -> None:
+    """Sets these tokens' scores to -inf, in place. Ids beyond the vocabulary are ignored."""
     scores[[token for token in tokens if token < len(scores)]] = -np.inf

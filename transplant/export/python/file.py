@@ -1,4 +1,7 @@
-""".py: the module and the weights beside it."""
+"""Writes and loads the `.py` format: a generated module, and a weights file beside it.
+
+`export/formats/table.py` names this module as the format's implementation.
+"""
 
 import types
 from pathlib import Path
@@ -15,39 +18,42 @@ from transplant.export.runner import Runner, keras_runner
 
 
 def write(path: Path, signature: Signature) -> list[list[str]]:
+    """Writes the module and its weights. Returns the report's lines about the one signature that the file has."""
     model = signature.model
     path.write_text(stamped(module_text(model)), encoding="utf-8")
-    # Keras files weights under the layers' classes and order, so the module's own model must save them.
-    twin = _executed(path).build_model()
-    _copy_weights(model, twin)
-    twin.save_weights(weights_beside(path))
+    # Keras stores weights under the layers' classes and order, so the model that the module builds must save them.
+    rebuilt = _execute_module(path).build_model()
+    _copy_weights(model, rebuilt)
+    rebuilt.save_weights(weights_beside(path))
     stamp_binary(weights_beside(path))
     return [[f"Its weights are in {weights_beside(path).name}."]]
 
 
 def load(path: Path, names: Names, key: str) -> Runner:
+    """Runs a generated module, and returns a runner for its model. Any other Python file is refused, and not run."""
     if not is_generated(path):
         raise TransplantError(f"{path} does not begin as the source that transplant writes does, so it is not run.")
     if not weights_beside(path).is_file():
         raise TransplantError(f"{path} needs its weights, {weights_beside(path).name}, beside it.")
-    return keras_runner(_executed(path).load_model(), *names)
+    return keras_runner(_execute_module(path).load_model(), *names)
 
 
-def _executed(path: Path) -> ModuleType:
-    """An import would leave a __pycache__ folder behind."""
+def _execute_module(path: Path) -> ModuleType:
+    """Runs the file as a module. An import would leave a __pycache__ folder behind."""
     module = types.ModuleType("generated_model")
     module.__file__ = str(path)
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 
 
-def _copy_weights(model: keras.Model, twin: keras.Model) -> None:
-    twins = {layer.name: layer for layer in twin.layers}
+def _copy_weights(model: keras.Model, target: keras.Model) -> None:
+    """Copies the weights to the layers with the same names in `target`, also in inner models, loops and branches."""
+    target_layers = {layer.name: layer for layer in target.layers}
     for layer in model.layers:
         if isinstance(layer, keras.Model):
-            _copy_weights(layer, twins[layer.name])
+            _copy_weights(layer, target_layers[layer.name])
         elif hasattr(layer, "bodies"):
             for key, body in layer.bodies.items():
-                _copy_weights(body, twins[layer.name].bodies[key])
+                _copy_weights(body, target_layers[layer.name].bodies[key])
         elif layer.weights:
-            twins[layer.name].set_weights(layer.get_weights())
+            target_layers[layer.name].set_weights(layer.get_weights())

@@ -1,4 +1,4 @@
-"""Python's spelling: literals, names and long lines."""
+"""Formats Python source for the rest of this package: literals, unique names, and lines that fit the width."""
 
 import builtins
 import keyword
@@ -12,15 +12,19 @@ from transplant.errors import UnsupportedError
 
 WIDTH = 120
 INDENT = "    "
+# A run of characters without spaces, in which a string literal counts as one character.
 _WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\S)+""")
 
 
 class Code(str):
-    """Text that is already Python."""
+    """Text that is already Python source. `literal` passes it on without quotes."""
 
 
 def literal(value: object) -> str:
-    """Source for a plain value. Strings come out in ASCII on one line, whatever they hold."""
+    """Returns the source of a plain value: a number, string, None, NumPy array, or a list, tuple or dict of those.
+
+    A string comes out in ASCII on one line, whatever it holds. Any other type raises UnsupportedError.
+    """
     match value:
         case Code():
             return value
@@ -35,22 +39,29 @@ def literal(value: object) -> str:
             return repr(value)
         case list():
             return f"[{', '.join(map(literal, value))}]"
+        case tuple() if len(value) == 1:
+            return f"({literal(value[0])},)"
         case tuple():
-            return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
+            return f"({', '.join(map(literal, value))})"
         case dict():
             return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + "}"
     raise UnsupportedError(f"A {type(value).__name__} among a layer's arguments cannot be written as source.")
 
 
-class Namespace:
-    """Hands out identifiers that shadow nothing."""
+class NameAllocator:
+    """Hands out identifiers that shadow no keyword, no builtin and no name that is already `taken`.
+
+    It also avoids `l`, `O` and `I`, which linters reject.
+    """
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self.taken = {*taken, *keyword.kwlist, *dir(builtins), "l", "O", "I"}
 
     def take(self, hint: str, separator: str = "_") -> str:
+        """Returns a new identifier that resembles `hint`. If that name is taken, `separator` and a number follow."""
         stem = re.sub(r"[^A-Za-z0-9]+", "_", hint)[:40].lstrip("_0123456789").rstrip("_") or "part"
-        name, count = stem, 1
+        name = stem
+        count = 1
         while name in self.taken:
             count += 1
             name = f"{stem}{separator}{count}"
@@ -59,28 +70,36 @@ class Namespace:
 
 
 def snake_case(name: str) -> str:
+    """Converts a class name: `BatchNormalization` gives `batch_normalization`, and `Conv2D` gives `conv2d`."""
     return re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name).lower()
 
 
-def bracketed(head: str, items: Sequence[str], tail: str, depth: int) -> list[str]:
-    """`head(items)tail` at this depth of indentation, on as few lines as fit."""
-    outer, inner, joined = INDENT * depth, INDENT * (depth + 1), ", ".join(items)
-    if len(line := f"{outer}{head}({joined}){tail}") <= WIDTH:
-        return [line]
-    fits = len(inner + joined) <= WIDTH
-    body = [inner + joined] if fits else [line for item in items for line in filled(f"{item},", depth + 1)]
-    return [*filled(f"{head}(", depth), *body, *filled(f"){tail}", depth)]
+def call_lines(head: str, items: Sequence[str], tail: str, depth: int) -> list[str]:
+    """Formats `head(items)tail`, a call or a function's header, at this depth of indentation.
+
+    It takes one line if that fits. Otherwise the items share a line of their own, or each gets one.
+    """
+    joined = ", ".join(items)
+    one_line = f"{INDENT * depth}{head}({joined}){tail}"
+    if len(one_line) <= WIDTH:
+        return [one_line]
+    item_lines = [INDENT * (depth + 1) + joined]
+    if len(item_lines[0]) > WIDTH:
+        item_lines = [line for item in items for line in wrap_words(f"{item},", depth + 1)]
+    return [*wrap_words(f"{head}(", depth), *item_lines, *wrap_words(f"){tail}", depth)]
 
 
-def assigned(head: str, expression: str, depth: int) -> list[str]:
-    """`head expression`, in brackets of its own where it is too long."""
-    if len(line := f"{INDENT * depth}{head} {expression}") <= WIDTH:
-        return [line]
-    return [f"{INDENT * depth}{head} (", *filled(expression, depth + 1), f"{INDENT * depth})"]
+def statement_lines(head: str, expression: str, depth: int) -> list[str]:
+    """Formats `head expression`, where `head` is `return` or `name =`. A long expression is wrapped in brackets."""
+    indent = INDENT * depth
+    one_line = f"{indent}{head} {expression}"
+    if len(one_line) <= WIDTH:
+        return [one_line]
+    return [f"{indent}{head} (", *wrap_words(expression, depth + 1), f"{indent})"]
 
 
-def filled(text: str, depth: int) -> list[str]:
-    """Breaks at spaces outside strings, so what passes the width must stand in brackets."""
+def wrap_words(text: str, depth: int) -> list[str]:
+    """Breaks the text into lines at spaces outside strings. The caller must ensure that each break lies in brackets."""
     first, *words = _WORD.findall(text)
     lines = [INDENT * depth + first]
     for word in words:
