@@ -14,7 +14,7 @@ from transplant.export.ir.tracing import fused, trace
 from transplant.layers.kernels.accumulation import MAX_PLAIN_SUM
 
 FOR_TENSORFLOW = Pass("for-tensorflow", "Mean(x, [1, 2]) -> AvgPool(x)")
-PRODUCTS_BY_CONVOLUTION = Pass("products-by-convolution", "Dense(x[batch, length]) -> Conv(x, 1x1)")
+PRODUCTS_BY_CONVOLUTION = Pass("dense-as-convolution", "Dense(x[batch, length]) -> Conv(x, 1x1)")
 # The numbers of elements at which a kernel is worth packing. A smaller one gains nothing, and the packed copy of a
 # larger one takes too much memory.
 _PACKED_SIZES = range(2**14, 2**22)

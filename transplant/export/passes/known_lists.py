@@ -10,7 +10,7 @@ from transplant.export.ir.graph import OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 
-KNOWN_LISTS = Pass("known-lists", "TensorListGetItem(TensorListFromTensor(x), 2) -> x[2]")
+KNOWN_LISTS = Pass("unrolled-lists", "TensorListGetItem(TensorListFromTensor(x), 2) -> x[2]")
 
 
 @KNOWN_LISTS.on("TensorListGetItem")

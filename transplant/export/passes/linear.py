@@ -11,7 +11,7 @@ from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import fused, tensor_of, trace, value_of
 
-LINEAR_FORMS = Pass("linear-forms", "MatMul(x, weights) -> Dense(x, weights, zeros)")
+LINEAR_FORMS = Pass("canonical-linear", "MatMul(x, weights) -> Dense(x, weights, zeros)")
 
 
 def _zero_bias(node: OpNode) -> OpValue:

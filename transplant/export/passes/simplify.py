@@ -250,6 +250,7 @@ def _is_result_of(value: OpValue, op: str, x: OpValue, number: int) -> bool:
 
 
 def _skip_cast(value: OpValue) -> OpValue:
+    """Returns the operand of a cast. Any other value is returned as it is."""
     return value.node.inputs[0] if value.op == "Cast" else value
 
 

@@ -102,6 +102,7 @@ def _acosh(x: tf.Tensor) -> tf.Tensor:
 
 
 def _cosh(x: tf.Tensor) -> tf.Tensor:
+    """Emits (exp(x) + exp(-x)) / 2, from the square root of exp(|x|)."""
     root = tf.exp(tf.abs(x) * 0.5)  # exp(x) overflows a little before cosh(x) does
     return root * 0.5 * root + 0.5 / root / root
 

@@ -130,6 +130,7 @@ def _select(condition: Tensor, x: SoftFloat, y: SoftFloat) -> SoftFloat:
 
 
 def _is_less(x: SoftFloat, y: SoftFloat) -> Tensor:
+    """Emits x < y as the sign of x - y, which rounding never changes."""
     return _add(x, _negate(y)).mantissa < 0
 
 
