@@ -126,10 +126,8 @@ def test_a_write_on_every_tenth_call_that_the_call_after_reads(tmp_path):
             m.anchor = x[0].clone()
         return y
 
-    assert list(assert_follows(with_attributes(run, calls=0, anchor=torch.zeros(5)), tmp_path).state) == [
-        "calls",
-        "anchor",
-    ]
+    model = with_attributes(run, calls=0, anchor=torch.zeros(5))
+    assert list(assert_follows(model, tmp_path).state) == ["calls", "anchor"]
 
 
 def test_a_new_batch_size_that_resets_the_state(tmp_path):
