@@ -250,6 +250,9 @@ def literal(value: object) -> Term:
 
     So -2 is a negation of 2, and infinity is the variable `inf`, which every formula knows.
     """
+    is_positive_number = (type(value) is int or type(value) is float) and 0 < value < math.inf
+    if is_positive_number or value is None or type(value) in (bool, str):
+        return Const(value)
     return parse(repr(value)).result
 
 
