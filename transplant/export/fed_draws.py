@@ -1,7 +1,7 @@
-"""Makes TensorFlow take the fixed numbers that PyTorch is fed, in what is run or traced meanwhile.
+"""Injects fixed noise in place of TensorFlow's random numbers, so that a random model can be compared with PyTorch.
 
-The replacements take all arguments of `tf.random.normal` and `tf.random.uniform`, because `export_model` also meets
-layers that users have written.
+The validation gives PyTorch the same numbers, from `_support/fed_numbers.py`. The replacements take all arguments of
+`tf.random.normal` and `tf.random.uniform`, because `export_model` also meets layers that users have written.
 """
 
 import contextlib
@@ -18,14 +18,15 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def fed_draws() -> Iterator[None]:
+    """Replace `tf.random.normal` and `tf.random.uniform` in all that is run or traced inside this context."""
     load_keras()
     import tensorflow as tf
 
-    with patched(tf.random, "normal", _normal), patched(tf.random, "uniform", _uniform):
+    with patched(tf.random, "normal", _injected_normal), patched(tf.random, "uniform", _injected_uniform):
         yield
 
 
-def _normal(
+def _injected_normal(
     shape: "Tensor",
     mean: "Tensor | float" = 0.0,
     stddev: "Tensor | float" = 1.0,
@@ -33,12 +34,13 @@ def _normal(
     seed: int | None = None,
     name: str | None = None,
 ) -> "Tensor":
+    """Replace `tf.random.normal`: scale and shift the fixed standard normal noise. The seed has no effect."""
     import tensorflow as tf
 
-    return tf.cast(_fed(shape, is_normal=True), dtype) * stddev + mean
+    return tf.cast(_fixed_noise(shape, is_normal=True), dtype) * stddev + mean
 
 
-def _uniform(
+def _injected_uniform(
     shape: "Tensor",
     minval: "Tensor | float" = 0,
     maxval: "Tensor | float | None" = None,
@@ -46,13 +48,16 @@ def _uniform(
     seed: int | None = None,
     name: str | None = None,
 ) -> "Tensor":
+    """Replace `tf.random.uniform`: map the fixed noise from [0, 1) to [minval, maxval). The seed has no effect."""
     import tensorflow as tf
 
-    low, high = tf.cast(minval, dtype), tf.cast(1 if maxval is None else maxval, dtype)
-    return low + tf.cast(_fed(shape, is_normal=False) * tf.cast(high - low, "float32"), dtype)
+    low = tf.cast(minval, dtype)
+    high = tf.cast(1 if maxval is None else maxval, dtype)
+    return low + tf.cast(_fixed_noise(shape, is_normal=False) * tf.cast(high - low, "float32"), dtype)
 
 
-def _fed(shape: "Tensor", is_normal: bool) -> "Tensor":
+def _fixed_noise(shape: "Tensor", is_normal: bool) -> "Tensor":
+    """Fill a tensor of this shape with the fixed normal or uniform numbers, from their start, repeated as needed."""
     import tensorflow as tf
 
     shape = tf.cast(shape, "int32")

@@ -1,4 +1,8 @@
-"""Calls a function in a second process, so that a crash in a native runtime is an error and not our end."""
+"""Calls functions in a worker process, so that a crash in a native runtime raises an error instead of ending Python.
+
+Every use of a TFLite runtime goes through `isolated`. The worker stays alive between calls, so a file that one call
+opens is still open for the next. Requests and answers are pickled through the worker's standard input and output.
+"""
 
 import atexit
 import contextlib
@@ -14,63 +18,92 @@ from typing import ParamSpec, TypeVar, cast
 
 from transplant.errors import TransplantError
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-_START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as this; this.serve()"
+P = ParamSpec("P")
+R = TypeVar("R")
+# The worker first reads the parent's `sys.path`, so that it imports the same modules.
+_WORKER_PROGRAM = (
+    f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as this; this.serve()"
+)
+_PRELOADED_MODULE = "transplant.export.lite.runtime.signatures"
 
 
 class NativeCrash(RuntimeError):
-    """The second process died."""
+    """The worker process died during a call."""
 
 
-def isolated(function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-    """The function is imported there by its name, so its module should be a light one."""
-    worker = _worker(os.getpid())
+def isolated(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    """Call a function in the worker process, and return its result.
+
+    The worker imports the function by its name, so the function's module should be quick to import.
+
+    Raises:
+        NativeCrash: If the worker dies. The next call starts a new one.
+        TransplantError, MemoryError: If the function raises one of these.
+        RuntimeError: If the function raises anything else. It has the same message.
+    """
+    worker = _worker_of(os.getpid())
     assert worker.stdin and worker.stdout
     try:
         pickle.dump((function, args, kwargs), worker.stdin, pickle.HIGHEST_PROTOCOL)
         worker.stdin.flush()
         result, problem = pickle.load(worker.stdout)
-    except BaseException as interruption:  # also after Ctrl-C, its next answer would be to an earlier question
-        _worker.cache_clear()
-        status = _stop(worker)
+    except BaseException as interruption:
+        # The worker is stopped after Ctrl-C too, because its next answer would belong to this unfinished request.
+        _worker_of.cache_clear()
+        status = _stop_worker(worker)
         if not isinstance(interruption, EOFError | OSError | pickle.UnpicklingError):
             raise
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         raise NativeCrash(f"LiteRT crashed ({how}), in a process of its own") from interruption
     if problem:
         raise problem
-    return cast(Result, result)
+    return cast(R, result)
 
 
 def start_early() -> None:
-    _worker(os.getpid())
+    """Start the worker now, so that it imports LiteRT while this process is still writing the file."""
+    _worker_of(os.getpid())
 
 
 @functools.cache
-def _worker(owner: int) -> "subprocess.Popen[bytes]":
-    """One for each process, so that a fork does not share its parent's."""
-    pipe = subprocess.PIPE
-    worker = subprocess.Popen([sys.executable, "-P", "-c", _START], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+def _worker_of(owner_pid: int) -> "subprocess.Popen[bytes]":
+    """Return the worker of the process with this id, and start it if needed. So a fork never shares its parent's."""
+    worker = subprocess.Popen(
+        [sys.executable, "-P", "-c", _WORKER_PROGRAM],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
     assert worker.stdin
     pickle.dump([os.path.abspath(entry) for entry in sys.path], worker.stdin)
     worker.stdin.flush()
-    atexit.register(lambda: os.getpid() == owner and _stop(worker))
+
+    @atexit.register
+    def stop_with_owner() -> None:
+        if os.getpid() == owner_pid:  # a fork inherits this handler
+            _stop_worker(worker)
+
     return worker
 
 
-def _stop(worker: "subprocess.Popen[bytes]") -> int:
-    worker.kill()  # one that is already dying keeps its own status
-    with contextlib.suppress(OSError), worker:
+def _stop_worker(worker: "subprocess.Popen[bytes]") -> int:
+    """Kill the worker, close its pipes, and return its exit status. One that is already dying keeps its own status."""
+    worker.kill()
+    with contextlib.suppress(OSError), worker:  # leaving a Popen's context closes its pipes
         pass
     return worker.wait()
 
 
 def serve() -> None:
+    """Run the worker's main loop: read a request, call the function, and write the pair (result, exception).
+
+    The loop ends when the parent closes the pipe, which makes the read fail.
+    """
+    # Native code prints to standard output, which would corrupt the answers. So they get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # native code prints
-    importlib.import_module("transplant.export.lite.runtime.interpreter")  # while the parent is still writing its file
-    while True:  # until the end of the input ends the process
+    os.dup2(2, 1)
+    importlib.import_module(_PRELOADED_MODULE)
+    while True:
         function, args, kwargs = pickle.load(sys.stdin.buffer)
         answer: tuple[object, Exception | None]
         try:
@@ -78,7 +111,7 @@ def serve() -> None:
         except (TransplantError, MemoryError) as problem:
             answer = None, problem
         except Exception as problem:
-            answer = None, RuntimeError(str(problem))
+            answer = None, RuntimeError(str(problem))  # a library's own exception may not survive pickling
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
-        del answer, args, kwargs
+        del answer, args, kwargs  # they can hold a whole model, and the next request may be far off

@@ -1,23 +1,25 @@
-"""The passes of each format, in order. Those in one inner list take turns until none changes anything."""
+"""Lists the passes of each format and target, in the order in which they run.
 
-import bisect
-import itertools
+Each function that returns a `Pipeline` is one list to read from top to bottom. Each inner list is a step, whose passes
+take turns until none of them changes anything. `_only_if` marks a pass that depends on an option.
+
+`inference_graph` reads a Keras model and runs a pipeline on it. `blame` finds the rewrite that makes a file wrong.
+"""
+
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import keras
-import numpy as np
-import tensorflow as tf
 
 from transplant._support.stages import dump
+from transplant.export import bisection
 from transplant.export.ir.from_keras import read_model
 from transplant.export.ir.graph import InferenceGraph
 from transplant.export.ir.inspection import to_text
-from transplant.export.ir.passes import Pipeline, Rewriting
-from transplant.export.ir.replay import replay
+from transplant.export.ir.passes import Pass, Pipeline, Rewriting
 from transplant.export.ir.tracing import OperatorTracer
-from transplant.export.lite import builtin_ops
+from transplant.export.ir.weights import DistinctArrays
 from transplant.export.lite.legalize import (
     accumulation,
     arithmetic,
@@ -37,10 +39,13 @@ from transplant.export.lite.legalize import (
     tensor_lists,
 )
 from transplant.export.lite.optimize import batch_loop, convolutions, merge_matmuls, xnnpack
-from transplant.export.lite.quantization import integers, trained
-from transplant.export.lite.targets import four_axes, gpu_forms, half_precision, micro_kernels, narrow
-from transplant.export.lite.versions import WIDE_BROADCASTS_SINCE, release_of
-from transplant.export.options import CALIBRATED, DEVICES, Options, Quantization, Target
+from transplant.export.lite.optimize.tied_weights import tied_weights
+from transplant.export.lite.quantization import fake_quant, preparation
+from transplant.export.lite.quantization.quantize import quantization
+from transplant.export.lite.selection import SELECTION
+from transplant.export.lite.targets import final_passes, four_axes, gpu_forms, half_precision, micro_kernels, narrow
+from transplant.export.lite.versions import WIDE_BROADCASTS_SINCE, must_support_older_than
+from transplant.export.options import CALIBRATED, Options, Quantization, Target
 from transplant.export.passes import (
     activations,
     division,
@@ -57,7 +62,9 @@ from transplant.export.passes import (
 from transplant.export.passes.winograd.rules import GATHERED_WINOGRAD, WINOGRAD
 from transplant.export.runner import RunFunction
 
-MAX_UNROLLED = 512  # steps of one loop
+_MAX_UNROLLED_STEPS = 512  # of one loop
+
+# These steps save work in every format.
 LEAN: Pipeline = [
     [simplify.SIMPLIFY, long_sums.NARROW_SUMS, division.PLAIN_DIVISION, linear.LINEAR_FORMS],
     [activations.ACTIVATIONS],  # before folding, which would take their constants away
@@ -65,11 +72,12 @@ LEAN: Pipeline = [
     [simplify.SIMPLIFY, less_work.LESS_WORK],
     [duplicates.DUPLICATES],  # last, because the others hold back from a value with several readers
 ]
-# TensorFlow's sums over the last axes are accurate at any length.
-ACCURATE_IN_TENSORFLOW: Pipeline = [
+# These steps keep long sums accurate in TensorFlow. Its sums over the last axes are accurate at any length.
+_ACCURATE_IN_TENSORFLOW: Pipeline = [
     [long_sums.centring(math.inf)],
     [long_sums.LONG_PRODUCTS, long_sums.long_sums(math.inf)],
 ]
+# These passes run together in every TFLite pipeline. They leave only operators that have a builtin.
 TO_BUILTIN_FORMS = [
     simplify.SIMPLIFY,
     linear.LINEAR_FORMS,
@@ -89,92 +97,241 @@ TO_BUILTIN_FORMS = [
 ]
 
 
+def _only_if(condition: bool, graph_pass: Pass) -> Pass | None:
+    """Return the pass if the condition holds. Otherwise return None, which `_pipeline` leaves out."""
+    return graph_pass if condition else None
+
+
+def _pipeline(*steps: Collection[Pass | None]) -> Pipeline:
+    """Return these steps as a pipeline, without the passes that are None and without the steps that are then empty."""
+    present = [[graph_pass for graph_pass in step if graph_pass is not None] for step in steps]
+    return [step for step in present if step]
+
+
 def frozen_graph(options: Options) -> Pipeline:
-    return [*LEAN, *ACCURATE_IN_TENSORFLOW, [division.EXACT_DIVISION]]
+    """Return the pipeline of a .pb file. No option changes it."""
+    return [*LEAN, *_ACCURATE_IN_TENSORFLOW, [division.EXACT_DIVISION]]
 
 
 def saved_model(options: Options, may_pack: bool = False) -> Pipeline:
-    """`may_pack`: more kernels may become constants of the graph."""
-    for_its_kernels = [simplify.SIMPLIFY, subpixel.SUBPIXEL, for_tensorflow.FOR_TENSORFLOW, folding.FOLDING]
-    fast = [[GATHERED_WINOGRAD], [simplify.SIMPLIFY]] * (options.target == Target.CPU)
-    return [
+    """Return the pipeline of a SavedModel.
+
+    With `may_pack`, more kernels may become constants of the graph, so dense layers may run as convolutions.
+    """
+    uses_winograd = options.target == Target.CPU
+    return _pipeline(
         *LEAN,
-        *ACCURATE_IN_TENSORFLOW,
-        for_its_kernels,
-        *fast,
-        *[[for_tensorflow.PRODUCTS_BY_CONVOLUTION]] * may_pack,
+        *_ACCURATE_IN_TENSORFLOW,
+        [simplify.SIMPLIFY, subpixel.SUBPIXEL, for_tensorflow.FOR_TENSORFLOW, folding.FOLDING],
+        [_only_if(uses_winograd, GATHERED_WINOGRAD)],
+        [_only_if(uses_winograd, simplify.SIMPLIFY)],
+        [_only_if(may_pack, for_tensorflow.PRODUCTS_BY_CONVOLUTION)],
         [division.EXACT_DIVISION],
-    ]
+    )
 
 
-def _lowering(options: Options, loud_layers: Collection[str]) -> Pipeline:
-    """The steps that leave only operators with a builtin form on the target."""
-    is_integer = options.quantize in CALIBRATED  # such a file adds exactly, and holds no infinity or NaN to keep
-    demotion = demote_float64.singles(checks_range=options.target not in DEVICES and not is_integer)
-    plain = [] if options.allow_flex else [carried_float64.CARRIED_DOUBLES, demotion]
-    if not options.quantize and options.target not in DEVICES:  # quantized, each product needs scales of its own
-        plain.append(merge_matmuls.MERGED_PRODUCTS)
-    steps = [[accumulation.NARROW_SCANS], [*plain, tensor_lists.TENSOR_LISTS]]
+def tflite(
+    options: Options, overflowing_layers: Collection[str] = (), stored_weights: DistinctArrays | None = None
+) -> Pipeline:
+    """Return the pipeline of one signature of a .tflite file.
+
+    Args:
+        options: The target and the mode of quantization choose the pipeline.
+        overflowing_layers: The layers whose numbers are known to overflow float16. Only the GPU's pipeline reads this.
+        stored_weights: The weights of the file's earlier signatures. The pipeline adds this signature's.
+    """
+    stored_weights = stored_weights or DistinctArrays()
     if options.target == Target.GPU:
-        steps += [[half_precision.rescaled_norms(loud_layers)], [half_precision.LOST_EPSILONS]]
-    forms = TO_BUILTIN_FORMS
-    if options.min_runtime and release_of(options.min_runtime) < release_of(WIDE_BROADCASTS_SINCE):
-        forms = [*forms, ranks.FOR_OLD_RUNTIMES]
-    if not is_integer:
-        steps.append([long_sums.centring()])
-        scans = accumulation.SCANS_IN_BLOCKS if options.target in DEVICES else accumulation.EXACT_SCANS
-        forms = [long_sums.long_sums(), scans, long_sums.LONG_PRODUCTS, *forms]
-    if options.target == Target.GPU:
-        steps += [[narrow.NARROW], [four_axes.FOUR_AXES, gpu_forms.FOR_GPU, *forms]]
-        return [*steps, [narrow.NARROW], [simplify.SIMPLIFY], [gpu_forms.SCALAR_OUTPUTS]]
+        return _tflite_for_gpu(options, overflowing_layers, stored_weights)
     if options.target == Target.MICRO:
-        return [*steps, [narrow.NARROW], [*forms, micro_kernels.FOR_MICRO]]
-    if is_integer:
-        return [*steps, forms]
-    forms = [*forms, non_finite.EXTREMES]
-    if options.target == Target.CPU and not options.quantize:  # which would round what the transforms then amplify
-        steps += [forms, [batch_loop.ONE_BY_ONE], [WINOGRAD]]
-    return [*steps, forms, [pooling.KEEPING_NAN]]
+        return _tflite_for_micro(options, stored_weights)
+    if options.quantize in CALIBRATED:
+        return _tflite_in_integers(options, stored_weights)
+    return _tflite_in_float(options, stored_weights)
 
 
-def tflite(options: Options, loud_layers: Collection[str] = ()) -> Pipeline:
-    """`loud_layers` hold numbers beyond float16."""
-    is_integer = options.quantize in CALIBRATED
-    keeps_grids = options.quantize == Quantization.INT8 and options.has_trained_scales
-    without_nan = [[pooling.DROPPING_NAN]] if is_integer or options.target in DEVICES else []
-    return [
-        *without_nan,
-        *[[known_lists.KNOWN_LISTS]] * options.unrolls,
-        *[[trained.TRAINED_GRIDS]] * keeps_grids,
-        *[[trained.ROUNDED_BY_THE_KERNEL]] * (options.quantize == Quantization.DYNAMIC and options.has_trained_scales),
-        *LEAN,
-        *[[integers.BEFORE_INT8]] * is_integer,
-        *_lowering(options, loud_layers),
-        [control_flow.LATE_SHAPES, structure.OWN_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
-        [*[trained.GRIDS_AS_COPIES] * keeps_grids, builtin_ops.SELECTION],
+def _tflite_in_float(options: Options, stored_weights: DistinctArrays) -> Pipeline:
+    """Return the pipeline for the CPU, of a file that computes in float. Its weights may be quantized."""
+    needs_builtins = not options.allow_flex
+    # Winograd's transforms would amplify the rounding errors of quantized weights.
+    uses_winograd = options.target == Target.CPU and not options.quantize
+    legalization = [
+        long_sums.long_sums(),
+        accumulation.EXACT_SCANS,
+        long_sums.LONG_PRODUCTS,
+        *TO_BUILTIN_FORMS,
+        _only_if(_must_avoid_wide_broadcasts(options), ranks.FOR_OLD_RUNTIMES),
+        non_finite.EXTREMES,
     ]
+    return _pipeline(
+        [_only_if(_was_trained_for(Quantization.DYNAMIC, options), fake_quant.DROP_DYNAMIC_FAKE_QUANT)],
+        *LEAN,
+        [accumulation.NARROW_SCANS],
+        [
+            _only_if(needs_builtins, carried_float64.CARRIED_DOUBLES),
+            _only_if(needs_builtins, demote_float64.singles(checks_range=True)),
+            _only_if(not options.quantize, merge_matmuls.MERGED_PRODUCTS),  # quantized, each needs its own scales
+            tensor_lists.TENSOR_LISTS,
+        ],
+        [long_sums.centring()],
+        legalization,
+        [_only_if(uses_winograd, batch_loop.ONE_BY_ONE)],
+        [_only_if(uses_winograd, WINOGRAD)],
+        legalization if uses_winograd else [],  # for the operators that those two have added
+        [pooling.KEEPING_NAN],
+        [control_flow.LATE_SHAPES, structure.OWN_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
+        [SELECTION],
+        [_only_if(needs_builtins, final_passes.builtins_only(options))],
+        [_only_if(options.quantize is not None, quantization(options))],
+        [tied_weights(stored_weights)],
+    )
+
+
+def _tflite_in_integers(options: Options, stored_weights: DistinctArrays) -> Pipeline:
+    """Return the pipeline for the CPU, of an int8 or int16x8 file.
+
+    Such a file adds exactly, and holds no infinity or NaN. So it needs no passes for long sums or non-finite numbers.
+    """
+    keeps_trained_params = _was_trained_for(Quantization.INT8, options)
+    return _pipeline(
+        [pooling.DROPPING_NAN],
+        [_only_if(options.unrolls, known_lists.KNOWN_LISTS)],
+        [_only_if(keeps_trained_params, fake_quant.FUSE_FAKE_QUANT)],
+        *LEAN,
+        [preparation.PREPARE_FOR_INTEGERS],
+        [accumulation.NARROW_SCANS],
+        [
+            _only_if(not options.allow_flex, carried_float64.CARRIED_DOUBLES),
+            _only_if(not options.allow_flex, demote_float64.singles(checks_range=False)),
+            tensor_lists.TENSOR_LISTS,
+        ],
+        [*TO_BUILTIN_FORMS, _only_if(_must_avoid_wide_broadcasts(options), ranks.FOR_OLD_RUNTIMES)],
+        [control_flow.LATE_SHAPES, structure.OWN_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
+        [_only_if(keeps_trained_params, fake_quant.FAKE_QUANT_AS_COPY), SELECTION],
+        [final_passes.builtins_only(options)],  # even with --allow-flex, because calibration cannot run Flex operators
+        [quantization(options)],
+        [tied_weights(stored_weights)],
+    )
+
+
+def _tflite_for_gpu(options: Options, overflowing_layers: Collection[str], stored_weights: DistinctArrays) -> Pipeline:
+    """Return the pipeline for the GPU accelerator, which computes in float16 and takes at most four axes."""
+    is_float = options.quantize not in CALIBRATED  # an integer file adds exactly, so its long sums need no care
+    keeps_trained_params = _was_trained_for(Quantization.INT8, options)
+    return _pipeline(
+        [pooling.DROPPING_NAN],
+        [known_lists.KNOWN_LISTS],
+        [_only_if(keeps_trained_params, fake_quant.FUSE_FAKE_QUANT)],
+        [_only_if(_was_trained_for(Quantization.DYNAMIC, options), fake_quant.DROP_DYNAMIC_FAKE_QUANT)],
+        *LEAN,
+        [_only_if(not is_float, preparation.PREPARE_FOR_INTEGERS)],
+        [accumulation.NARROW_SCANS],
+        [carried_float64.CARRIED_DOUBLES, demote_float64.singles(checks_range=False), tensor_lists.TENSOR_LISTS],
+        [half_precision.rescaled_norms(overflowing_layers)],
+        [half_precision.LOST_EPSILONS],
+        [_only_if(is_float, long_sums.centring())],
+        [narrow.NARROW],
+        [
+            four_axes.FOUR_AXES,
+            gpu_forms.FOR_GPU,
+            _only_if(is_float, long_sums.long_sums()),
+            _only_if(is_float, accumulation.SCANS_IN_BLOCKS),
+            _only_if(is_float, long_sums.LONG_PRODUCTS),
+            *TO_BUILTIN_FORMS,
+            _only_if(_must_avoid_wide_broadcasts(options), ranks.FOR_OLD_RUNTIMES),
+        ],
+        [narrow.NARROW],
+        [simplify.SIMPLIFY],
+        [gpu_forms.SCALAR_OUTPUTS],
+        [control_flow.LATE_SHAPES, structure.OWN_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
+        [_only_if(keeps_trained_params, fake_quant.FAKE_QUANT_AS_COPY), SELECTION],
+        [final_passes.builtins_only(options)],
+        [_only_if(options.quantize is not None, quantization(options))],
+        [_only_if(not options.state, final_passes.MERGE_PORTS)],
+        [tied_weights(stored_weights)],
+    )
+
+
+def _tflite_for_micro(options: Options, stored_weights: DistinctArrays) -> Pipeline:
+    """Return the pipeline for TFLite Micro, which has fewer kernels and no int64."""
+    is_float = options.quantize not in CALIBRATED  # an integer file adds exactly, so its long sums need no care
+    keeps_trained_params = _was_trained_for(Quantization.INT8, options)
+    return _pipeline(
+        [pooling.DROPPING_NAN],
+        [known_lists.KNOWN_LISTS],
+        [_only_if(keeps_trained_params, fake_quant.FUSE_FAKE_QUANT)],
+        *LEAN,
+        [_only_if(not is_float, preparation.PREPARE_FOR_INTEGERS)],
+        [accumulation.NARROW_SCANS],
+        [carried_float64.CARRIED_DOUBLES, demote_float64.singles(checks_range=False), tensor_lists.TENSOR_LISTS],
+        [_only_if(is_float, long_sums.centring())],
+        [narrow.NARROW],
+        [
+            _only_if(is_float, long_sums.long_sums()),
+            _only_if(is_float, accumulation.SCANS_IN_BLOCKS),
+            _only_if(is_float, long_sums.LONG_PRODUCTS),
+            *TO_BUILTIN_FORMS,
+            _only_if(_must_avoid_wide_broadcasts(options), ranks.FOR_OLD_RUNTIMES),
+            micro_kernels.FOR_MICRO,
+        ],
+        [control_flow.LATE_SHAPES, structure.OWN_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
+        [_only_if(keeps_trained_params, fake_quant.FAKE_QUANT_AS_COPY), SELECTION],
+        [final_passes.builtins_only(options)],
+        [_only_if(options.quantize is not None, quantization(options))],
+        [tied_weights(stored_weights)],
+        [final_passes.MICRO_KERNELS_ONLY],
+    )
+
+
+def _was_trained_for(mode: Quantization, options: Options) -> bool:
+    """Return whether the file is quantized in this mode, and the model holds fake quantization from its training."""
+    return options.quantize == mode and options.has_trained_scales
+
+
+def _must_avoid_wide_broadcasts(options: Options) -> bool:
+    """Return whether `--min-runtime` names a runtime that cannot broadcast tensors of five or more axes."""
+    return must_support_older_than(WIDE_BROADCASTS_SINCE, options.min_runtime)
+
+
+def split_after_selection(pipeline: Pipeline) -> tuple[Pipeline, Pipeline]:
+    """Split a TFLite pipeline into the steps that lead to a float graph of builtins, and those that work on that."""
+    end = next(index for index, step in enumerate(pipeline) if SELECTION in step) + 1
+    return pipeline[:end], pipeline[end:]
 
 
 def inference_graph(
     model: keras.Model, options: Options, pipeline: Pipeline, rewriting: Rewriting | None = None
 ) -> InferenceGraph:
-    with OperatorTracer(MAX_UNROLLED * options.unrolls, 4 if options.target == Target.GPU else 8).as_default():
+    """Read a Keras model into an inference graph, run the pipeline on that, and return it.
+
+    A `rewriting` can be given to limit the number of rewrites, or to read their log afterwards.
+    """
+    with _tracer_for(options).as_default():
         graph = read_model(model, options)
         dump("keras", lambda: to_text(graph))
         (rewriting or Rewriting()).run(graph, pipeline)
     return graph
 
 
+def run_passes(graph: InferenceGraph, options: Options, pipeline: Pipeline) -> None:
+    """Run further steps, in place, on a graph that `inference_graph` has returned."""
+    with _tracer_for(options).as_default():
+        Rewriting().run(graph, pipeline)
+
+
+def _tracer_for(options: Options) -> OperatorTracer:
+    max_unrolled_steps = _MAX_UNROLLED_STEPS if options.unrolls else 0
+    return OperatorTracer(max_unrolled_steps, 4 if options.target == Target.GPU else 8)
+
+
 def blame(model: keras.Model, options: Options, pipeline: Pipeline, is_right: Callable[[RunFunction], bool]) -> str:
-    """Finds the first rewrite after which the graph is wrong, by running it in TensorFlow after ever fewer."""
-    options = replace(options, int32=False, state=None)
-    before_builtins = list(itertools.takewhile(lambda step: builtin_ops.SELECTION not in step, pipeline))
+    """Name the first rewrite of the pipeline after which the graph is wrong, in words that follow "It begins in".
 
-    def is_wrong_after(count: int) -> bool:
-        graph = inference_graph(model, options, before_builtins, Rewriting(count))
-        run = tf.function(lambda inputs: replay(graph, inputs, lambda value: tf.constant(value.array)), autograph=False)
-        return not is_right(lambda arrays: [np.asarray(y) for y in run(list(map(tf.constant, arrays)))])
+    `is_right` takes a function that runs the graph, on the Keras model's inputs, and says whether its results are good.
+    """
+    like_the_model = replace(options, int32=False, state=None)
 
-    inference_graph(model, options, before_builtins, every := Rewriting())
-    steps = ["the reading of the Keras model", *every.log, "the writing of the file, or in its runtime"]
-    return steps[bisect.bisect(range(len(steps) - 1), False, key=is_wrong_after)]
+    def build_graph(rewriting: Rewriting) -> InferenceGraph:
+        return inference_graph(model, like_the_model, pipeline, rewriting)
+
+    return bisection.first_wrong_rewrite(build_graph, pipeline, [y.dtype for y in model.outputs], is_right)

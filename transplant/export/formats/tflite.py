@@ -1,7 +1,9 @@
-"""Writes and loads a .tflite file."""
+"""Writes and loads a .tflite file. `formats/table.py` calls `write`, `load` and `pipeline`.
 
-import functools
-from collections import defaultdict
+Each signature's Keras model goes through its pipeline (`export/pipelines.py`), which leaves a graph of builtins. The
+graphs are then serialized together (`lite/serialize/`). A loaded file runs in LiteRT, in a worker process.
+"""
+
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,136 +13,168 @@ from transplant._support.stamps import stamp_binary
 from transplant.errors import UnsupportedError
 from transplant.export import pipelines
 from transplant.export.ir.graph import InferenceGraph
+from transplant.export.ir.weights import DistinctArrays
 from transplant.export.isolation import isolated, start_early
-from transplant.export.lite.builtin_ops import is_builtin
-from transplant.export.lite.optimize.tied_weights import store_ties_once
-from transplant.export.lite.quantization.calibration import largest_numbers
-from transplant.export.lite.quantization.choosing import quantized
-from transplant.export.lite.runtime import interpreter
-from transplant.export.lite.serialize.flatbuffer import Entry, content_of, may_store_weights_after, save, tensor_indices
+from transplant.export.lite.builtin_node import BuiltinNode
+from transplant.export.lite.quantization.calibration import largest_magnitudes
+from transplant.export.lite.runtime.signatures import close_file, open_file, run_file
+from transplant.export.lite.serialize import flatbuffer
+from transplant.export.lite.serialize.flatbuffer import SignatureGraph
 from transplant.export.lite.serialize.metadata import append_labels, task_metadata
-from transplant.export.lite.serialize.summary import describe
-from transplant.export.lite.serialize.variables import KeptState
-from transplant.export.lite.targets import four_axes, gpu_rules, micro_kernels
-from transplant.export.lite.versions import OLDEST_RELEASE, WEIGHTS_AFTER_SINCE, first_release, release_of
-from transplant.export.options import CALIBRATED, DEVICES, RESET, Names, Options, Signature, Target
+from transplant.export.lite.serialize.summary import describe_file
+from transplant.export.lite.serialize.variables import StateVariables
+from transplant.export.lite.targets import final_passes, gpu_rules, micro_kernels
+from transplant.export.lite.versions import EXTERNAL_WEIGHTS_SINCE, OLDEST_RELEASE, oldest_release_for, parse_release
+from transplant.export.options import RESET, Names, Options, Signature, Target
 from transplant.export.runner import Runner, require_names
 
 pipeline = pipelines.tflite
-_LARGEST_HALF = float(np.finfo("float16").max)
+_MAX_FLOAT16 = float(np.finfo("float16").max)
 
 
 def write(path: Path, *signatures: Signature) -> list[list[str]]:
+    """Write one file with all these signatures, and return the report's lines for each.
+
+    The first signature's options decide what concerns the whole file: its target, metadata, labels and oldest runtime.
+    """
     start_early()
-    graphs, remarks = zip(*map(_of_builtins, signatures), strict=True)
-    store_ties_once(graphs)
-    inside, options = KeptState(), signatures[0].options
-    entries = [
-        Entry(one.key, inside.added_to(graph, one), *one.outer_names)
-        for one, graph in zip(signatures, graphs, strict=True)
-    ]
-    release, (standard, about_it) = _release(graphs, options), task_metadata(graphs[0], signatures[0])
-    metadata = {**options.metadata, **standard, "min_runtime_version": release.encode().ljust(16, b"\0")}
-    entries += [Entry(RESET, inside.reset, [], [])] * bool(inside.starts)
-    save(path, entries, metadata)
-    if options.target == Target.MICRO:
-        ops = (node.op for entry in entries for node in entry.graph.all_nodes())
-        about_it = [" ".join(micro_kernels.resolver_lines(ops)), *about_it]
+    options = signatures[0].options
+    stored_weights = DistinctArrays()
+    graphs = [_builtin_graph(signature, stored_weights) for signature in signatures]
+    release = _oldest_release(graphs, options)
+    gpu_predictions = [_predict_gpu_support(graph) for graph in graphs]
+    standard_metadata, metadata_lines = task_metadata(graphs[0], signatures[0])
+    metadata = {**options.metadata, **standard_metadata, "min_runtime_version": release.encode().ljust(16, b"\0")}
+
+    in_file = _with_state_inside(signatures, graphs)
+    flatbuffer.save(path, in_file, metadata)
     if options.labels is not None:
         append_labels(path, options.labels)
     stamp_binary(path)
-    size = path.stat().st_size
+
+    file_size = path.stat().st_size
     return [
-        [*describe(size, graph), f"needs a runtime of version {release} or later", *lines, *about_it, *graph.notes]
-        for graph, lines in zip(graphs, remarks, strict=True)
-    ]
-
-
-def _of_builtins(signature: Signature) -> tuple[InferenceGraph, list[str]]:
-    options, lines = signature.options, list[str]()
-    graph = pipelines.inference_graph(signature.model, options, pipeline(options))
-    if not options.allow_flex or options.quantize in CALIBRATED:
-        _refuse_flex(graph, options)
-    if options.target == Target.GPU and (loud := _overflowing(graph, options)):
-        graph = pipelines.inference_graph(signature.model, options, pipeline(options, loud))
-        left = _overflowing(graph, options)
-        found = {
-            "rescaled, as they would overflow float16": [layer for layer in loud if layer not in left],
-            "overflow float16": left,
-        }
-        lines += [
-            f"layers that {'are ' * (layers is not left)}{what}: {', '.join(layers)}"
-            for what, layers in found.items()
-            if layers
+        [
+            describe_file(file_size, written.graph),
+            f"needs a runtime of version {release} or later",
+            _micro_resolver_code(in_file) if options.target == Target.MICRO else gpu_prediction,
+            *written.graph.notes,
+            *metadata_lines,
         ]
-    if options.quantize:
-        graph, losses = quantized(graph, signature)
-        lines += losses + ["--target cpu leaves quantized convolutions direct."] * (options.target == Target.CPU)
-    if options.target == Target.MICRO:
-        micro_kernels.check_kernels(graph)
-        return graph, lines
-    lines += four_axes.merge_ports(graph) if options.target == Target.GPU and not options.state else []
-    hindrance = "; ".join(gpu_rules.obstacles(graph))
-    return graph, [
-        f"GPU delegate, by its published rules: {hindrance and 'hindered by '}{hindrance or 'nothing hinders it'}",
-        *lines,
+        for written, gpu_prediction in zip(in_file[: len(signatures)], gpu_predictions, strict=True)
     ]
 
 
-def _overflowing(graph: InferenceGraph, options: Options) -> list[str]:
-    indices = tensor_indices(graph)
+def _builtin_graph(signature: Signature, stored_weights: DistinctArrays) -> InferenceGraph:
+    """Run a signature's model through its pipeline, and return the graph that the file will hold.
+
+    The pipeline pauses after selection. There the float graph can first be run, which a file for the GPU needs.
+    """
+    options = signature.options
+    to_builtins, on_builtins = pipelines.split_after_selection(pipeline(options, stored_weights=stored_weights))
+    graph = pipelines.inference_graph(signature.model, options, to_builtins)
+    if options.target == Target.GPU:
+        graph = _avoid_float16_overflow(graph, signature)
+    pipelines.run_passes(graph, options, on_builtins)
+    return graph
+
+
+def _avoid_float16_overflow(graph: InferenceGraph, signature: Signature) -> InferenceGraph:
+    """Return the graph itself if its numbers fit float16, in which the GPU computes. Otherwise build it again.
+
+    The second time, the pipeline knows the overflowing layers, and rescales the norms among them. The new graph's notes
+    say which layers that has cured, and which still overflow.
+    """
+    options = signature.options
+    overflowing = _overflowing_layers(graph, options)
+    if not overflowing:
+        return graph
+    to_builtins, _ = pipelines.split_after_selection(pipeline(options, overflowing))
+    graph = pipelines.inference_graph(signature.model, options, to_builtins)
+    remaining = _overflowing_layers(graph, options)
+    cured = [layer for layer in overflowing if layer not in remaining]
+    if cured:
+        graph.notes.append(f"layers that are rescaled, as they would overflow float16: {', '.join(cured)}")
+    if remaining:
+        graph.notes.append(f"layers that overflow float16: {', '.join(remaining)}")
+    return graph
+
+
+def _overflowing_layers(graph: InferenceGraph, options: Options) -> list[str]:
+    """Run a float graph of builtins on the trial inputs, and return the layers that compute a number beyond float16."""
+    final_passes.refuse_flex_operators(graph, options)  # the interpreter could not run them
+    indices = flatbuffer.tensor_indices(graph)
     layers = {indices[y]: node.layer for node in graph.nodes() for y in node.outputs if y.dtype == "float32"}
-    largest = isolated(largest_numbers, content_of(graph), options.trials, list(layers))
-    return list(dict.fromkeys(layer for index, layer in layers.items() if largest[index] > _LARGEST_HALF))
+    largest = isolated(largest_magnitudes, flatbuffer.content_of(graph), options.trials, list(layers))
+    return list(dict.fromkeys(layer for index, layer in layers.items() if largest[index] > _MAX_FLOAT16))
 
 
-def _release(graphs: Sequence[InferenceGraph], options: Options) -> str:
-    needs = {first_release(node): node for graph in graphs for node in graph.all_nodes() if is_builtin(node)}
-    causes = {release: f"{node.op} in '{node.layer}'" for release, node in needs.items()}
-    causes[OLDEST_RELEASE] = "Every file"
-    if may_store_weights_after(graphs):
-        causes[WEIGHTS_AFTER_SINCE] = "A file of more than 2 GB"
-    release = max(causes, key=release_of)
-    if options.min_runtime and release_of(release) > release_of(options.min_runtime):
+def _oldest_release(graphs: Sequence[InferenceGraph], options: Options) -> str:
+    """Return the oldest release of TensorFlow Lite that can run a file of these graphs.
+
+    Raises:
+        UnsupportedError: If that release is newer than `--min-runtime`.
+    """
+    cause_by_release = {}
+    for graph in graphs:
+        for node in graph.all_nodes():
+            if isinstance(node, BuiltinNode):
+                cause_by_release[oldest_release_for(node)] = f"{node.op} in '{node.layer}'"
+    cause_by_release[OLDEST_RELEASE] = "Every file"
+    if flatbuffer.may_need_external_weights(graphs):
+        cause_by_release[EXTERNAL_WEIGHTS_SINCE] = "A file of more than 2 GB"
+    release = max(cause_by_release, key=parse_release)
+    if options.min_runtime and parse_release(release) > parse_release(options.min_runtime):
         raise UnsupportedError(
-            f"{causes[release]} needs a runtime of version {release}, and has no older form. Raise --min-runtime."
+            f"{cause_by_release[release]} needs a runtime of version {release}, and has no older form. "
+            "Raise --min-runtime."
         )
     return release
 
 
-def _refuse_flex(graph: InferenceGraph, options: Options) -> None:
-    layers: dict[str, dict[str, None]] = defaultdict(dict)
-    for node in graph.all_nodes():
-        if not is_builtin(node):
-            dtype = next((x.dtype for x in (*node.inputs, *node.outputs) if x.dtype not in ("int32", "bool")), "int32")
-            layers[node.layer][f"{node.op} ({dtype})"] = None
-    if layers:
-        found = [f"  {layer}: {', '.join(ops)}" for layer, ops in layers.items()]
-        way_out = (
-            "Cut the model before them with --outputs."
-            if options.target in DEVICES
-            else "--quantize cannot calibrate Flex operators, even with --allow-flex. Use float16 or dynamic."
-            if options.allow_flex
-            else "Pass --allow-flex to keep them as TensorFlow operators (the app then needs the Flex delegate), or "
-            "save in another format."
-        )
-        raise UnsupportedError(
-            "\n".join(["These layers need operators that are not TFLite builtins:", *found, way_out])
-        )
+def _with_state_inside(signatures: Sequence[Signature], graphs: Sequence[InferenceGraph]) -> list[SignatureGraph]:
+    """Name each graph's inputs and outputs, and move its state into variables. If any has state, add `reset` last."""
+    variables = StateVariables()
+    in_file = []
+    for signature, graph in zip(signatures, graphs, strict=True):
+        stateful = variables.keep_state_inside(graph, signature.names.inputs, signature.options.state)
+        in_file.append(SignatureGraph(signature.key, stateful, *signature.outer_names))
+    if variables.names:
+        in_file.append(SignatureGraph(RESET, variables.reset_graph, [], []))
+    return in_file
+
+
+def _predict_gpu_support(graph: InferenceGraph) -> str:
+    """Return the report's line on what, if anything, keeps a GPU delegate from taking the whole graph."""
+    obstacles = gpu_rules.find_obstacles(graph)
+    prediction = f"hindered by {'; '.join(obstacles)}" if obstacles else "nothing hinders it"
+    return f"GPU delegate, by its published rules: {prediction}"
+
+
+def _micro_resolver_code(in_file: Sequence[SignatureGraph]) -> str:
+    """Return one line of C++ that registers the kernels which TFLite Micro needs for all these signatures."""
+    builtins = (node.op for signature in in_file for node in signature.graph.all_nodes())
+    return " ".join(micro_kernels.resolver_lines(builtins))
 
 
 def load(path: Path, names: Names, key: str) -> Runner:
-    path = path.absolute()
-    signatures = isolated(interpreter.open_file, path)
-    require_names("signature", [key], list(signatures))
-    ports, outputs = signatures[key]
-    require_names("input", names.inputs, list(ports))
-    require_names("output", names.outputs, outputs)
+    """Open a file in LiteRT, and return a runner of the signature `key`. `names` orders its inputs and outputs."""
+    path = path.absolute()  # the worker process may have another working directory
+    ports_by_key = isolated(open_file, path)
+    require_names("signature", [key], list(ports_by_key))
+    ports = ports_by_key[key]
+    require_names("input", names.inputs, list(ports.inputs))
+    require_names("output", names.outputs, ports.output_names)
 
     def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-        results = isolated(interpreter.run_file, path, key, dict(zip(names.inputs, arrays, strict=True)))
+        results = isolated(run_file, path, key, dict(zip(names.inputs, arrays, strict=True)))
         return [results[name] for name in names.outputs]
 
-    shapes, dtypes = zip(*(ports[name] for name in names.inputs), strict=True)
-    reset = functools.partial(isolated, interpreter.run_file, path, RESET, {})
-    return Runner(run, list(shapes), None, lambda: isolated(interpreter.close_file), dtypes, reset)
+    shapes, dtypes = zip(*(ports.inputs[name] for name in names.inputs), strict=True)
+    return Runner(
+        run,
+        list(shapes),
+        close=lambda: isolated(close_file),
+        input_dtypes=dtypes,
+        reset=lambda: isolated(run_file, path, RESET, {}),
+    )

@@ -1,1 +1,6 @@
-"""The inference graph: how a Keras model becomes one, and how it is printed, verified and run."""
+"""The inference graph: the intermediate representation from which all deployment formats are written.
+
+`from_keras.py` reads a Keras model into the graph that `graph.py` defines, with the help of `tracing.py` and
+`bodies.py`. `passes.py` rewrites the graph, `inspection.py` prints and verifies it, and `replay.py` builds it out of
+TensorFlow operators again.
+"""

@@ -1,7 +1,14 @@
-"""Reads a Keras model into the inference graph, one layer at a time."""
+"""Reads a Keras model into the inference graph, one layer at a time. This is the first step of every deployment format.
 
+Most layers are simply called on symbolic tensors, and `tracing.py` turns the TensorFlow operators that they use into
+nodes. A few layers trace to needlessly complicated operators. For those, `_DIRECT_LOWERINGS` holds a function that
+builds the nodes from the layer's settings and weights. Such a function returns None for a case that it does not
+handle, and the layer is then traced like any other.
+"""
+
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
@@ -12,7 +19,7 @@ from transplant._support.tensorflow_private import inner_operators
 from transplant._support.trees import as_list
 from transplant.export.ir import bodies, unpooling
 from transplant.export.ir.graph import InferenceGraph, OpValue, constant
-from transplant.export.ir.tracing import fused, stored, tensor_of, trace, tracer, value_of
+from transplant.export.ir.tracing import eager_constant, fused, tensor_of, trace, tracer, value_of
 from transplant.export.options import Options
 from transplant.layers import Formula, If, MaxPool, MaxUnpool, While
 from transplant.layers.kernels.accumulation import in_double
@@ -24,82 +31,129 @@ DROPPED_ASSERTIONS = "a layer's run-time assertions (tf.Assert) are left out: th
 
 
 def read_model(model: keras.Model, options: Options) -> InferenceGraph:
-    def at_the_edge(dtype: str) -> str:
+    """Return the inference graph of a Keras model, with its current weights as constants.
+
+    This must be called inside an `OperatorTracer`. Three options apply already here: `static_shapes` fixes the inputs'
+    shapes, `int32` narrows int64 inputs and outputs, and `state` fixes the shapes of the last inputs and outputs, which
+    the file will keep in variables.
+    """
+    state_shapes = [initial.shape for initial in options.state or ()]
+
+    def dtype_in_file(dtype: str) -> str:
         return "int32" if options.int32 and dtype == "int64" else dtype
 
-    def call(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        results = _call(model, [tf.cast(x, port.dtype) for x, port in zip(inputs, model.inputs, strict=True)])
-        outputs = [tf.cast(y, at_the_edge(y.dtype.name)) for y in keras.tree.flatten(results)]
-        own = len(outputs) - len(kept)  # a variable cannot change its shape, so the run fails where it would
-        return [
-            *outputs[:own],
-            *(tf.reshape(y, tf.constant(shape, "int32")) for y, shape in zip(outputs[own:], kept, strict=True)),
-        ]
+    def call_model(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        results = _call_layer(model, [tf.cast(x, port.dtype) for x, port in zip(inputs, model.inputs, strict=True)])
+        outputs = [tf.cast(y, dtype_in_file(y.dtype.name)) for y in keras.tree.flatten(results)]
+        # A variable cannot change its shape. The reshape makes a run fail in which the next state has another size.
+        for index, shape in enumerate(state_shapes, start=len(outputs) - len(state_shapes)):
+            outputs[index] = tf.reshape(outputs[index], tf.constant(shape, "int32"))
+        return outputs
 
-    kept = [start.shape for start in options.state or ()]
-    shapes = [*(options.static_shapes or [x.shape for x in model.inputs])[: len(model.inputs) - len(kept)], *kept]
-    inputs = [OpValue(at_the_edge(x.dtype), tuple(shape)) for x, shape in zip(model.inputs, shapes, strict=True)]
-    outputs = list(tf.nest.flatten(trace(call, inputs)))
-    return InferenceGraph(inputs, outputs, [DROPPED_ASSERTIONS] if _has_assertions() else [])
-
-
-def _has_assertions() -> bool:
-    """The graph loses those that no result waits for. No built-in mapping has one; a user's own layer may."""
-    outer = {op.type for op in tracer().get_operations() if op not in tracer().kept_assertions}
-    return "Assert" in outer | inner_operators(tracer())
+    input_shapes = options.static_shapes or [x.shape for x in model.inputs]
+    shapes = [*input_shapes[: len(model.inputs) - len(state_shapes)], *state_shapes]
+    inputs = [OpValue(dtype_in_file(x.dtype), tuple(shape)) for x, shape in zip(model.inputs, shapes, strict=True)]
+    outputs = list(tf.nest.flatten(trace(call_model, inputs)))
+    notes = [DROPPED_ASSERTIONS] if _has_dropped_assertions() else []
+    return InferenceGraph(inputs, outputs, notes, frozenset(layer.name for layer in inner_layers(model)))
 
 
-def _call(layer: keras.Layer, *args: tf.Tensor, **kwargs: object) -> tf.Tensor:
+def _has_dropped_assertions() -> bool:
+    """Return whether the trace holds a `tf.Assert` that the inference graph may have lost.
+
+    The graph keeps only the assertions that a result waits for, as `Require` nodes. No built-in mapping makes any
+    other kind, but a user's own layer may.
+    """
+    outer_operators = {op.type for op in tracer().get_operations() if op not in tracer().kept_assertions}
+    return "Assert" in outer_operators | inner_operators(tracer())
+
+
+def _call_layer(layer: keras.Layer, *args: tf.Tensor, **kwargs: object) -> tf.Tensor:
+    """Call a layer or a nested model on the tracer's tensors, through its direct lowering if one applies."""
     if isinstance(layer, keras.Model) and isinstance(functional_of(layer), keras.Function):
-        return run_layers(layer, args[0], lambda inner: functools.partial(_call, inner))
+        return run_layers(layer, args[0], lambda inner: functools.partial(_call_layer, inner))
     tracer().layer = layer.name
-    lean = LEAN_FORMS.get(type(layer))
-    is_plain = not is_masked(args[0]) and all(given is None or given is False for given in keras.tree.flatten(kwargs))
-    is_known = lean and layer.weights and tf.is_tensor(args[0]) and value_of(args[0]).is_constant  # so it is folded
-    if lean and is_plain and not is_known and (result := lean(layer, *args)):
-        return tf.nest.map_structure(tensor_of, result if isinstance(result, OpValue) or result[1:] else result[0])
-    starts = [x for x in keras.tree.flatten(kwargs.get("initial_state")) if x is not None]
-    if starts and starts[0].shape[0] is not None and args[0].shape[0] is None:  # a state inside the file is fixed
-        args = (reshaped(args[0], [starts[0].shape[0], *dims(args[0])[1:]]), *args[1:])
-    # On a machine with a GPU, recurrent layers would choose a kernel that runs nowhere else.
-    recurrent = [x for x in inner_layers(layer) if hasattr(x, "use_cudnn")]
-    choices = [x.use_cudnn for x in recurrent]
-    try:
-        for x in recurrent:
-            x.use_cudnn = False
+
+    lowering = _DIRECT_LOWERINGS.get(type(layer))
+    if lowering and _may_lower_directly(layer, args[0], kwargs):
+        lowered = lowering(layer, *args)
+        if lowered:
+            outputs = [tensor_of(value) for value in tf.nest.flatten(lowered)]
+            return outputs[0] if len(outputs) == 1 else outputs
+
+    # A state that the file keeps inside has a fixed batch size, so the input of a recurrent layer gets that size too.
+    initial_state = [x for x in keras.tree.flatten(kwargs.get("initial_state")) if x is not None]
+    if initial_state and initial_state[0].shape[0] is not None and args[0].shape[0] is None:
+        args = (reshaped(args[0], [initial_state[0].shape[0], *dims(args[0])[1:]]), *args[1:])
+    with _without_cudnn(layer):
         outputs = layer(*args, **kwargs)
+    return keras.tree.map_structure(_fold_constants, outputs)
+
+
+def _may_lower_directly(layer: keras.Layer, inputs: tf.Tensor, kwargs: dict[str, object]) -> bool:
+    """Return whether this call of a layer may use the layer's direct lowering.
+
+    The lowerings know nothing of masks or keyword arguments. And a layer with weights whose input is a constant is
+    better traced, because tracing folds it to a constant.
+    """
+    is_folded = bool(layer.weights) and tf.is_tensor(inputs) and value_of(inputs).is_constant
+    has_keywords = any(argument is not None and argument is not False for argument in keras.tree.flatten(kwargs))
+    return not (is_folded or has_keywords or is_masked(inputs))
+
+
+@contextlib.contextmanager
+def _without_cudnn(layer: keras.Layer) -> Iterator[None]:
+    """Turn cuDNN off in all recurrent layers inside `layer`. On a GPU, they would trace a kernel that only it runs."""
+    choices = [(inner, inner.use_cudnn) for inner in inner_layers(layer) if hasattr(inner, "use_cudnn")]
+    try:
+        for inner, _ in choices:
+            inner.use_cudnn = False
+        yield
     finally:
-        for x, choice in zip(recurrent, choices, strict=True):
-            x.use_cudnn = choice
-    return keras.tree.map_structure(_folded, outputs)
+        for inner, choice in choices:
+            inner.use_cudnn = choice
 
 
 def _read_body(model: keras.Model, inputs: list[OpValue]) -> list[OpValue]:
-    return list(tf.nest.flatten(trace(functools.partial(_call, model), inputs)))
+    """Read the inner model of an `If` or `While` layer on these inputs, and return its outputs."""
+    return list(tf.nest.flatten(trace(functools.partial(_call_layer, model), inputs)))
 
 
-def _folded(tensor: tf.Tensor) -> tf.Tensor:
-    """The tensor after constant folding, so that the next layer sees all that is known of it."""
+def _fold_constants(tensor: tf.Tensor) -> tf.Tensor:
+    """Read a layer's output into the graph, and return it after constant folding.
+
+    The next layer then sees all that is known of the tensor's numbers and shape. A tensor with a Keras mask is returned
+    as it is, because another tensor would not carry the mask.
+    """
     if not tf.is_tensor(tensor):
         return tensor
     value = value_of(tensor)
     return tensor if is_masked(tensor) else tensor_of(value)
 
 
-def _weight(weight: keras.Variable | tf.Tensor) -> OpValue:
-    """Without tracing its read. A kernel with a low-rank adapter is a tensor."""
-    return stored(weight.handle) if isinstance(weight, keras.Variable) else value_of(weight)
+def _weight_constant(weight: keras.Variable | tf.Tensor) -> OpValue:
+    """Return a weight as a constant, without tracing a read of it. A kernel with a low-rank adapter is a tensor."""
+    return eager_constant(weight.handle) if isinstance(weight, keras.Variable) else value_of(weight)
 
 
-def _convolution(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
-    """Keras wraps a dilated convolution in SpaceToBatch, and compiles a grouped one with XLA."""
+def _lower_convolution(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
+    """Lower a convolution layer to one `Conv` or `Depthwise` node, followed by its activation.
+
+    Tracing would give more: Keras wraps a dilated convolution in SpaceToBatch, and compiles a grouped one with XLA.
+    A 1D convolution becomes a 2D one of height 1: `Conv1D(x)` -> `Squeeze(Conv(ExpandDims(x, 1)), 1)`.
+    """
     if layer.data_format != "channels_last" or layer.padding == "causal":
         return None
-    kernel, strides, dilations = _weight(layer.kernel).array, tuple(layer.strides), tuple(layer.dilation_rate)
+    kernel = _weight_constant(layer.kernel).array
+    strides = tuple(layer.strides)
+    dilations = tuple(layer.dilation_rate)
     shape = tuple(layer.compute_output_shape(tuple(x.shape)))
-    bias = _weight(layer.bias) if layer.use_bias else constant(np.zeros(shape[-1], kernel.dtype))
+    bias = _weight_constant(layer.bias) if layer.use_bias else constant(np.zeros(shape[-1], kernel.dtype))
     if layer.rank == 1:
-        x, kernel, strides, dilations = tf.expand_dims(x, 1), kernel[None], (1, *strides), (1, *dilations)
+        x = tf.expand_dims(x, 1)
+        kernel = kernel[None]
+        strides = (1, *strides)
+        dilations = (1, *dilations)
         shape = (shape[0], 1, *shape[1:])
     op = "Depthwise" if hasattr(layer, "depth_multiplier") else "Conv"
     attrs = {"strides": strides, "dilations": dilations, "padding": layer.padding.upper()}
@@ -107,83 +161,102 @@ def _convolution(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
     return trace(lambda y: layer.activation(tf.squeeze(y, [1]) if layer.rank == 1 else y), y)
 
 
-def _dense(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
-    """Keras flattens the leading axes first, which takes shape arithmetic."""
+def _lower_dense(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
+    """Lower a float32 dense layer to one `Dense` node, followed by its activation.
+
+    Keras would flatten the leading axes first and restore them afterwards, which takes shape arithmetic.
+    """
     if layer.quantization_mode or x.dtype != tf.float32:
         return None
-    bias = _weight(layer.bias) if layer.use_bias else constant(np.zeros(layer.units, "float32"))
-    y = fused("Dense", [value_of(x), _weight(layer.kernel), bias], (*x.shape[:-1], layer.units))
+    bias = _weight_constant(layer.bias) if layer.use_bias else constant(np.zeros(layer.units, "float32"))
+    y = fused("Dense", [value_of(x), _weight_constant(layer.kernel), bias], (*x.shape[:-1], layer.units))
     return trace(layer.activation, y)
 
 
-def _batch_norm(layer: keras.Layer, x: tf.Tensor) -> OpValue:
-    def read(weight: tf.Tensor) -> np.ndarray:
-        return np.asarray(_weight(weight).array.astype("float64").reshape(-1, *[1] * (x.shape.rank - 1 - axis)))
+def _lower_batch_norm(layer: keras.Layer, x: tf.Tensor) -> OpValue:
+    """Lower a batch norm to `x * scale + shift`. Both constants are computed in float64, from the moving statistics."""
+    trailing_axes = x.shape.rank - 1 - layer.axis % x.shape.rank
 
-    axis = layer.axis % x.shape.rank
-    scale = (read(layer.gamma) if layer.scale else 1) / np.sqrt(read(layer.moving_variance) + layer.epsilon)
-    shift = (read(layer.beta) if layer.center else 0) - read(layer.moving_mean) * scale
+    def per_channel(weight: tf.Tensor) -> np.ndarray:
+        return np.asarray(_weight_constant(weight).array.astype("float64").reshape(-1, *[1] * trailing_axes))
+
+    gamma = per_channel(layer.gamma) if layer.scale else 1
+    beta = per_channel(layer.beta) if layer.center else 0
+    scale = gamma / np.sqrt(per_channel(layer.moving_variance) + layer.epsilon)
+    shift = beta - per_channel(layer.moving_mean) * scale
     return trace(lambda x, a, b: x * a + b, x, constant(scale, x.dtype.name), constant(shift, x.dtype.name))
 
 
-def _layer_norm(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
+def _lower_layer_norm(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
+    """Lower a layer norm to `Normalize(x) * gamma + beta`."""
     if layer.rms_scaling:
         return None
     axes = sorted(axis % x.shape.rank for axis in layer.axis)
-    shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)][axes[0] :]
+    weight_shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)][axes[0] :]
     y = fused("Normalize", [value_of(x)], tuple(x.shape), axes=axes, epsilon=layer.epsilon)
     for weight, combine in ((layer.gamma, tf.multiply), (layer.beta, tf.add)):
         if weight is not None:
-            y = trace(combine, y, constant(_weight(weight).array.reshape(shape)))
+            y = trace(combine, y, constant(_weight_constant(weight).array.reshape(weight_shape)))
     return y
 
 
-def _prelu(layer: keras.Layer, x: tf.Tensor) -> OpValue:
-    slopes = _weight(layer.alpha)
-    if x.dtype == tf.float32 and np.ptp(slopes.array) == 0:  # TensorFlow fuses this one into a convolution
+def _lower_prelu(layer: keras.Layer, x: tf.Tensor) -> OpValue:
+    """Lower a PReLU to `Prelu`, or to `LeakyRelu` if all slopes are equal. TensorFlow fuses that into a convolution."""
+    slopes = _weight_constant(layer.alpha)
+    if x.dtype == tf.float32 and np.ptp(slopes.array) == 0:
         return trace(tf.nn.leaky_relu, x, float(slopes.array.flat[0]))
     return fused("Prelu", [value_of(x), slopes], tuple(x.shape))
 
 
-def _upsampling(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
-    """Keras repeats the rows and then the columns, in six operators."""
-    form = (layer.interpolation, tuple(layer.size), layer.data_format, x.dtype)
-    if form != ("nearest", (2, 2), "channels_last", tf.float32) or not x.shape[1:].is_fully_defined():
+def _lower_upsampling(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
+    """Lower a nearest-neighbour doubling of an image of fixed size to one `ResizeNearestNeighbor`.
+
+    Keras repeats the rows and then the columns, in six operators.
+    """
+    settings = (layer.interpolation, tuple(layer.size), layer.data_format, x.dtype)
+    if settings != ("nearest", (2, 2), "channels_last", tf.float32) or not x.shape[1:].is_fully_defined():
         return None
     return value_of(tf.raw_ops.ResizeNearestNeighbor(images=x, size=[2 * size for size in x.shape[1:3]]))
 
 
-def _softmax(layer: keras.Layer, x: tf.Tensor, mask: tf.Tensor | None = None) -> OpValue | None:
-    """Along another axis than the last, TensorFlow's would transpose."""
-    axis, *others = as_list(layer.axis)
-    return None if others or mask is not None or axis is None else value_of(softmax(x, axis % x.shape.rank))
+def _lower_softmax(layer: keras.Layer, x: tf.Tensor, mask: tf.Tensor | None = None) -> OpValue | None:
+    """Lower a softmax over one axis through our own kernel. TensorFlow's would transpose, unless the axis is last."""
+    axis, *other_axes = as_list(layer.axis)
+    if other_axes or mask is not None or axis is None:
+        return None
+    return value_of(softmax(x, axis % x.shape.rank))
 
 
-def _global_average(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
-    """A layer that averages float32 in float64 does so only for accuracy, which the passes keep in their own way."""
+def _lower_global_average(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
+    """Lower a global average pooling that computes float32 inputs in float64 to a mean in float32.
+
+    The layer uses float64 only for accuracy, which the passes keep in their own way. The mean is then cast to
+    float64, which is the dtype of the layer's output.
+    """
     if x.dtype != tf.float32 or layer.compute_dtype != "float64" or layer.data_format != "channels_last":
         return None
     return value_of(in_double(tf.reduce_mean(x, list(range(1, x.shape.rank - 1)), layer.keepdims)))
 
 
-LEAN_FORMS: dict[type, Callable[..., OpValue | list[OpValue] | None]] = {
-    If: functools.partial(bodies.branch, _read_body),
-    While: functools.partial(bodies.loop, _read_body),
+# The key is the exact class, because a subclass may compute something else.
+_DIRECT_LOWERINGS: dict[type, Callable[..., OpValue | list[OpValue] | None]] = {
+    If: functools.partial(bodies.read_if_layer, _read_body),
+    While: functools.partial(bodies.read_while_layer, _read_body),
     MaxPool: unpooling.noting_windows,
     MaxUnpool: unpooling.by_gathers,
     Formula: unpooling.by_gathers,
-    keras.layers.Conv1D: _convolution,
-    keras.layers.Conv2D: _convolution,
-    keras.layers.Conv3D: _convolution,
-    keras.layers.DepthwiseConv1D: _convolution,
-    keras.layers.DepthwiseConv2D: _convolution,
-    keras.layers.Dense: _dense,
-    keras.layers.BatchNormalization: _batch_norm,
-    keras.layers.LayerNormalization: _layer_norm,
-    keras.layers.GlobalAveragePooling1D: _global_average,
-    keras.layers.GlobalAveragePooling2D: _global_average,
-    keras.layers.GlobalAveragePooling3D: _global_average,
-    keras.layers.PReLU: _prelu,
-    keras.layers.Softmax: _softmax,
-    keras.layers.UpSampling2D: _upsampling,
+    keras.layers.Conv1D: _lower_convolution,
+    keras.layers.Conv2D: _lower_convolution,
+    keras.layers.Conv3D: _lower_convolution,
+    keras.layers.DepthwiseConv1D: _lower_convolution,
+    keras.layers.DepthwiseConv2D: _lower_convolution,
+    keras.layers.Dense: _lower_dense,
+    keras.layers.BatchNormalization: _lower_batch_norm,
+    keras.layers.LayerNormalization: _lower_layer_norm,
+    keras.layers.GlobalAveragePooling1D: _lower_global_average,
+    keras.layers.GlobalAveragePooling2D: _lower_global_average,
+    keras.layers.GlobalAveragePooling3D: _lower_global_average,
+    keras.layers.PReLU: _lower_prelu,
+    keras.layers.Softmax: _lower_softmax,
+    keras.layers.UpSampling2D: _lower_upsampling,
 }

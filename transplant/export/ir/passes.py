@@ -1,4 +1,9 @@
-"""Named passes, and the running of a list of them."""
+"""Defines a pass over the inference graph, and runs a pipeline of passes.
+
+`export/pipelines.py` lists the passes of each format, and `docs/passes.md` explains how to write one. Every pass that
+runs through this module gets a dump after its step, verification under `--debug`, its name in an internal error, and
+an entry in the log through which `pipelines.blame` searches.
+"""
 
 import functools
 import itertools
@@ -12,19 +17,23 @@ from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.inspection import to_text, verify, verify_replacement
 from transplant.export.ir.tracing import refine, tracer
 
-Replacement: TypeAlias = OpValue | Sequence[OpValue] | None
+Replacement: TypeAlias = OpValue | Sequence[OpValue] | None  # for a node's outputs; None leaves the node as it is
 RewriteRule: TypeAlias = Callable[[OpNode], Replacement]
-_SPARE_ROUNDS = 50  # beyond one for each node, which a rule needs that moves something through the whole graph
+# A rule that moves something through the whole graph needs one round for each node. A step gets this many more.
+_SPARE_ROUNDS = 50
 
 
 @dataclass(eq=False)
 class Pass:
-    """A set of rules. A rule returns what replaces a node's outputs, or None, and changes no existing node.
+    """A named set of rewrite rules, or one function of the whole graph.
 
-    Args:
-        name: For dumps and errors.
-        example: A graph before and after.
-        on_graph: For a pass that needs the whole graph: it edits that, in place of rules.
+    A rule takes a node, and returns the values that replace the node's outputs, or None. It changes no existing node.
+
+    Attributes:
+        name: The name that dumps and errors show.
+        example: A small graph before and after the pass, for the reader.
+        on_graph: For a pass that needs the whole graph. It edits the graph in place, once, before its step's rules.
+        rules: Each rule, after the operators that it applies to. `on` adds to this list.
     """
 
     name: str
@@ -33,7 +42,7 @@ class Pass:
     rules: list[tuple[tuple[str, ...], RewriteRule]] = field(default_factory=list)
 
     def on(self, *ops: str) -> Callable[[RewriteRule], RewriteRule]:
-        """Registers a rule for these operators, or with none named for all."""
+        """Return a decorator that registers a rule for these operators, or for all operators if none is named."""
 
         def register(rule: RewriteRule) -> RewriteRule:
             self.rules.append((ops, rule))
@@ -42,34 +51,59 @@ class Pass:
         return register
 
 
-Pipeline: TypeAlias = list[list[Pass]]  # the passes of one step take turns, until none changes anything
+# A pipeline is a list of steps. The passes of one step take turns until none of them changes anything.
+Pipeline: TypeAlias = list[list[Pass]]
 
 
 class Rewriting:
-    """Rewrites a graph in place, at most `limit` times. `log` describes each rewrite."""
+    """Runs passes on a graph in place, and logs each rewrite. It must be used inside an `OperatorTracer`.
+
+    One rewrite is one rule that fires on one node, or one call of a pass's `on_graph`.
+
+    Attributes:
+        limit: After this many rewrites, no further one is made. `pipelines.blame` bisects over it.
+        log: A description of each rewrite so far, which fits into a sentence.
+        step_starts: For each step that `run` has begun, the number of rewrites that were made before it.
+    """
 
     def __init__(self, limit: float = math.inf) -> None:
-        self.limit, self.log = limit, list[str]()
+        self.limit = limit
+        self.log: list[str] = []
+        self.step_starts: list[int] = []
+
+    def _may_rewrite(self) -> bool:
+        return len(self.log) < self.limit
 
     def run(self, graph: InferenceGraph, pipeline: Pipeline) -> None:
+        """Run each step of the pipeline. Then verify the graph under `--debug`, and dump it under `--dump`."""
         for step in pipeline:
-            names = ", ".join(each.name for each in step)
-            with stage(f"running the passes {names}"):
-                for each in step:
-                    if each.on_graph and len(self.log) < self.limit:
-                        self.log.append(f"the pass '{each.name}'")
-                        each.on_graph(graph)
+            self.step_starts.append(len(self.log))
+            names = [graph_pass.name for graph_pass in step]
+            with stage(f"running the passes {', '.join(names)}"):
+                for graph_pass in step:
+                    if graph_pass.on_graph and self._may_rewrite():
+                        self.log.append(f"the pass '{graph_pass.name}'")
+                        graph_pass.on_graph(graph)
                 self.settle(graph, step)
                 if is_debugging():
                     verify(graph)
-            dump(step[-1].name if len(step) == 1 else f"{step[0].name}..{step[-1].name}", lambda: to_text(graph))
+            dump(names[0] if len(step) == 1 else f"{names[0]}..{names[-1]}", lambda: to_text(graph))
 
     def settle(self, graph: InferenceGraph, step: list[Pass]) -> None:
+        """Apply the rules of these passes to the graph and its bodies, until none of them fires any more.
+
+        Each round visits the nodes in topological order, so a rule sees inputs that are already rewritten. The nodes
+        that a rule makes are visited in the next round.
+
+        Raises:
+            RuntimeError: If the rules do not reach a fixed point, as when a rule matches its own result.
+        """
+
         @functools.cache
         def rules_for(op: str) -> list[tuple[Pass, RewriteRule]]:
-            return [(each, rule) for each in step for ops, rule in each.rules if not ops or op in ops]
+            return [(owner, rule) for owner in step for ops, rule in owner.rules if not ops or op in ops]
 
-        most_rounds = len(graph.nodes()) + _SPARE_ROUNDS
+        max_rounds = len(graph.nodes()) + _SPARE_ROUNDS
         for rounds in itertools.count():
             graph.count_uses()
             replaced: dict[OpValue, OpValue] = {}
@@ -77,26 +111,29 @@ class Rewriting:
                 node.inputs = [replaced.get(value, value) for value in node.inputs]
                 for body in node.bodies:
                     self.settle(body, step)
-                replaced |= self.rewritten(node, rules_for(node.op) if len(self.log) < self.limit else [])
+                replaced |= self._apply_first_rule(node, rules_for(node.op) if self._may_rewrite() else [])
             graph.outputs = [replaced.get(value, value) for value in graph.outputs]
             if not replaced:
                 return
-            if rounds == most_rounds:
+            if rounds == max_rounds:
                 raise RuntimeError(f"They still change the graph after {rounds} rounds, last by {self.log[-1]}.")
 
-    def rewritten(self, node: OpNode, rules: list[tuple[Pass, RewriteRule]]) -> dict[OpValue, OpValue]:
-        tracer().layer = node.layer
+    def _apply_first_rule(self, node: OpNode, rules: list[tuple[Pass, RewriteRule]]) -> dict[OpValue, OpValue]:
+        """Try the rules on a node until one fires. Return the replacement of each output, or nothing if none fires."""
+        tracer().layer = node.layer  # the nodes that a rule makes belong to the same layer
         for owner, rule in rules:
             try:
-                if (result := rule(node)) is None:
+                result = rule(node)
+                if result is None:
                     continue
                 replaced = dict(zip(node.outputs, [result] if isinstance(result, OpValue) else result, strict=True))
                 if is_debugging():
                     verify_replacement(replaced)
             except Exception:
-                with stage(f"applying {_described(owner, rule, node)}"):
+                # The stage names the rule in the error. Entering one for every attempt would be slow.
+                with stage(f"applying {_describe_rewrite(owner, rule, node)}"):
                     raise
-            self.log.append(_described(owner, rule, node))
+            self.log.append(_describe_rewrite(owner, rule, node))
             for old, new in replaced.items():
                 refine(new, old.shape)
                 new.uses += old.uses
@@ -104,5 +141,5 @@ class Rewriting:
         return {}
 
 
-def _described(owner: Pass, rule: RewriteRule, node: OpNode) -> str:
+def _describe_rewrite(owner: Pass, rule: RewriteRule, node: OpNode) -> str:
     return f"the pass '{owner.name}' (its rule {rule.__name__}, on {node.op} in '{node.layer}')"

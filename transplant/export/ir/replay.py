@@ -1,9 +1,12 @@
-"""Builds the inference graph out of TensorFlow operators, in the forms that its CPU runtime fuses."""
+"""Builds an inference graph out of TensorFlow operators again, in the forms that TensorFlow's CPU runtime fuses.
+
+The frozen graph and the SavedModel are written from the result, and `pipelines.blame` runs it. Plain operators are
+added as they are. The fused operators of `graph.py`, which TensorFlow does not have, are expanded here.
+"""
 
 import math
 import re
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -13,82 +16,137 @@ from transplant.layers.control import repeat_while, shielded
 from transplant.layers.kernels.elementwise import gelu_tanh, require
 from transplant.layers.kernels.table import dims
 
+ConstantReader = Callable[[OpValue], tf.Tensor]  # makes the tensor of a constant
 
-def replay(graph: InferenceGraph, inputs: Sequence[tf.Tensor], read: Callable[[OpValue], tf.Tensor]) -> list[tf.Tensor]:
-    """The graph's outputs for these input tensors. `read` makes the tensor of a constant."""
+
+def replay(graph: InferenceGraph, inputs: Sequence[tf.Tensor], read: ConstantReader) -> list[tf.Tensor]:
+    """Add the graph's operators to the default TensorFlow graph, and return the tensors of its outputs.
+
+    Args:
+        graph: A graph without TFLite builtins.
+        inputs: One tensor for each input of the graph.
+        read: Makes the tensor of a constant, for instance by reading a variable. Within one graph, it is called once
+            for constants that share their memory and shape.
+    """
     tensors = dict(zip(graph.inputs, inputs, strict=True))
-    weights: dict[Hashable, tf.Tensor] = {}
+    constants: dict[Hashable, tf.Tensor] = {}
 
-    def tensor(value: OpValue) -> tf.Tensor:
-        if value not in tensors:
+    def tensor_for(value: OpValue) -> tf.Tensor:
+        if value not in tensors:  # so it is a constant
             key = memory_of(value.array), value.shape
-            tensors[value] = weights[key] = weights[key] if key in weights else read(value)
+            if key not in constants:
+                constants[key] = read(value)
+            tensors[value] = constants[key]
         return tensors[value]
 
-    tables = {
-        memory_of(x.array) for node in graph.nodes() if node.op == "GatherV2" and (x := node.inputs[0]).is_constant
-    }
-    for node in graph.nodes():
-        outputs = node.outputs
-        with tf.name_scope(re.sub(r"[^A-Za-z0-9_.]", "_", node.layer).lstrip("_") or "layer"):
-            if node.op == "Dense" and (kernel := node.inputs[1]).is_constant and memory_of(kernel.array.T) in tables:
-                node = node.copy([node.inputs[0], constant(kernel.array.T), node.inputs[2]], transpose_b=True)
-            results = _build(node, [tensor(value) for value in node.inputs], read)
-        for value, result in zip(outputs, results, strict=True):
+    nodes = graph.nodes()
+    tables = {memory_of(node.inputs[0].array) for node in nodes if node.op == "GatherV2" and node.inputs[0].is_constant}
+    for node in nodes:
+        with tf.name_scope(_scope_name(node.layer)):
+            built = _share_table(node, tables)
+            results = _build_node(built, [tensor_for(value) for value in built.inputs], read)
+        for value, result in zip(node.outputs, results, strict=True):
             result.set_shape(value.shape)
             tensors[value] = result
-    return [tensor(value) for value in graph.outputs]
+    return [tensor_for(value) for value in graph.outputs]
 
 
-def _build(node: OpNode, inputs: list[tf.Tensor], read: Callable[[OpValue], tf.Tensor]) -> list[tf.Tensor]:
+def _scope_name(layer: str) -> str:
+    """Return a layer's name with only those characters that TensorFlow allows in a name scope."""
+    return re.sub(r"[^A-Za-z0-9_.]", "_", layer).lstrip("_") or "layer"
+
+
+def _share_table(node: OpNode, tables: set[Hashable]) -> OpNode:
+    """Make a dense layer whose kernel is the transpose of an embedding table read that table, so it is stored once.
+
+    `Dense(x, table.T, bias)` -> `Dense(x, table, bias, transpose_b=True)`. Any other node is returned as it is.
+    `tables` holds the `memory_of` of each table.
+    """
+    if node.op != "Dense":
+        return node
+    x, kernel, bias = node.inputs
+    if kernel.is_constant and memory_of(kernel.array.T) in tables:
+        return node.copy([x, constant(kernel.array.T), bias], transpose_b=True)
+    return node
+
+
+def _build_node(node: OpNode, inputs: list[tf.Tensor], read: ConstantReader) -> list[tf.Tensor]:
+    """Add the TensorFlow operators of one node, and return the tensors of its outputs."""
     if node.op == "If":
         then, otherwise = (lambda body=body: replay(body, shielded(inputs[1:]), read) for body in node.bodies)
         return list(tf.nest.flatten(tf.cond(inputs[0], then, otherwise)))
     if node.op == "While":
-        return _loop(node.bodies[0], node.bodies[1], inputs, read)
+        return _build_loop(node.bodies[0], node.bodies[1], inputs, read)
     if node.op in LINEAR:
-        return [_linear(node, *inputs)]
+        return [_build_linear(node, *inputs)]
     if node.op in EXPANSIONS:
         return [EXPANSIONS[node.op](*inputs, **node.attrs)]
     results = call_op(node.op, inputs, node.attrs)
     return call_op(node.attrs["activation"], results, {}) if "activation" in node.attrs else results
 
 
-def _loop(
-    test: InferenceGraph, step: InferenceGraph, inputs: list[tf.Tensor], read: Callable[[OpValue], tf.Tensor]
+def _build_loop(
+    condition: InferenceGraph, step: InferenceGraph, inputs: list[tf.Tensor], read: ConstantReader
 ) -> list[tf.Tensor]:
-    step.count_uses()
-    tested = {*test.outputs, *(x for node in test.nodes() for x in node.inputs)}
-    rows = {
-        place: y.node.inputs[1]
-        for place, (x, y) in enumerate(zip(step.inputs, step.outputs, strict=True))
-        if y.op == "ConcatV2" and len(y.node.inputs) == 3 and y.node.inputs[0] is x and y.node.inputs[2].array == 0
-        and x.uses == y.uses == 1 and test.inputs[place] not in tested
-    }  # fmt: skip
-    lean = InferenceGraph(step.inputs, [rows.get(place, y) for place, y in enumerate(step.outputs)])
-    shapes = [x.shape for x in step.inputs]
+    """Build a `While` node from its two bodies, and return the final state.
+
+    A tensor that the loop only appends to would be copied in every step. For such a tensor, the step is changed to
+    give only the new rows, and `repeat_while` collects them.
+    """
+    new_rows = _appended_rows(condition, step)
+    step_without_concat = InferenceGraph(step.inputs, [new_rows.get(index, y) for index, y in enumerate(step.outputs)])
     return repeat_while(
-        lambda xs: replay(test, xs, read)[0], lambda xs: replay(lean, shielded(xs), read), inputs, shapes, rows
+        lambda state: replay(condition, state, read)[0],
+        lambda state: replay(step_without_concat, shielded(state), read),
+        inputs,
+        [x.shape for x in step.inputs],
+        new_rows,
     )
 
 
-def _linear(node: OpNode, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, *shape: tf.Tensor) -> tf.Tensor:
+def _appended_rows(condition: InferenceGraph, step: InferenceGraph) -> dict[int, OpValue]:
+    """Find the carried tensors that a loop only appends to. Return the new rows of each, by its index in the state.
+
+    The step must compute such a tensor as `ConcatV2(x, rows, axis=0)`, where x is its own previous value. Nothing else
+    in either body may read the previous value or the new one.
+    """
+    step.count_uses()
+    read_by_condition = {*condition.outputs, *(x for node in condition.nodes() for x in node.inputs)}
+    new_rows = {}
+    for index, (before, after) in enumerate(zip(step.inputs, step.outputs, strict=True)):
+        if after.op != "ConcatV2" or len(after.node.inputs) != 3:
+            continue
+        first, rows, axis = after.node.inputs
+        has_other_readers = before.uses != 1 or after.uses != 1 or condition.inputs[index] in read_by_condition
+        if first is before and axis.array == 0 and not has_other_readers:
+            new_rows[index] = rows
+    return new_rows
+
+
+def _build_linear(node: OpNode, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, *shape: tf.Tensor) -> tf.Tensor:
+    """Build a convolution or a dense layer as a product, a `BiasAdd` and an activation, which TensorFlow then fuses.
+
+    Only `ConvTranspose` has the operand `shape`, which is the shape of its result.
+    """
     attrs = dict(node.attrs)
     activation = attrs.pop("activation", None)
-    # Only a product of two matrices is fused with its bias and activation.
+    # Only a product of two matrices is fused with its bias and activation, so other ranks are flattened around it.
     leading = dims(x)[:-1] if node.op == "Dense" and x.shape.rank != 2 else None
     if leading is not None:
-        x = tf.reshape(x, [-1, kernel.shape[attrs.get("transpose_b", 0)]])
-    y = PRODUCTS[node.op](x, kernel, *shape, **attrs)
-    if y.op.type == "Conv2D" and y.op.inputs[1].shape[2] != x.shape[3]:
+        input_axis = 1 if attrs.get("transpose_b") else 0
+        x = tf.reshape(x, [-1, kernel.shape[input_axis]])
+    y = _PRODUCTS[node.op](x, kernel, *shape, **attrs)
+    is_grouped = y.op.type == "Conv2D" and y.op.inputs[1].shape[2] != x.shape[3]
+    if is_grouped:
         y += bias[None, None, None]  # TensorFlow would fuse a BiasAdd into a kernel that has no groups
     elif activation or node.inputs[2].array.any():
         y = tf.nn.bias_add(y, bias)
     if activation:
         y = call_op(activation, [y], {})[0]
     if leading is not None:
-        free = [axis for axis, size in enumerate(leading) if not isinstance(size, int)]
-        y = tf.reshape(y, [*(-1 if free == [axis] else size for axis, size in enumerate(leading)), y.shape[1]])
+        dynamic_axes = [axis for axis, size in enumerate(leading) if not isinstance(size, int)]
+        sizes = [-1 if dynamic_axes == [axis] else size for axis, size in enumerate(leading)]
+        y = tf.reshape(y, [*sizes, y.shape[1]])
     return y
 
 
@@ -99,28 +157,35 @@ def _convolve(
     return op(input=x, filter=kernel, strides=[1, *strides, 1], dilations=[1, *dilations, 1], padding=padding)
 
 
-def _depthwise(
+def _convolve_depthwise(
     x: tf.Tensor, kernel: tf.Tensor, strides: Sequence[int], dilations: Sequence[int], padding: str
 ) -> tf.Tensor:
-    if max(dilations) == 1 and strides[0] == strides[1]:
+    """Build a depthwise convolution. TensorFlow's kernel has neither dilation nor unequal strides."""
+    is_dilated = max(dilations) > 1
+    if not is_dilated and strides[0] == strides[1]:
         return tf.nn.depthwise_conv2d(x, kernel, [1, *strides, 1], padding)
-    # The depthwise kernel has neither dilation nor unequal strides; the grouped one has both.
-    if x.shape[1] == 1 and kernel.shape[0] == 1 and max(dilations) == 1:
+    if not is_dilated and x.shape[1] == 1 and kernel.shape[0] == 1:
+        # With a single row, the vertical stride has no effect, so it can equal the horizontal one.
         return tf.nn.depthwise_conv2d(x, kernel, [1, strides[1], strides[1], 1], padding)
     if max(strides) == 1 or padding == "VALID":
-        return tf.nn.depthwise_conv2d(x, kernel, [1] * 4, padding, dilations=dilations)[:, :: strides[0], :: strides[1]]
+        # Without padding, a stride just selects some of the results.
+        unstrided = tf.nn.depthwise_conv2d(x, kernel, [1, 1, 1, 1], padding, dilations=dilations)
+        return unstrided[:, :: strides[0], :: strides[1]]
+    # The grouped convolution has both features.
     return _convolve(x, tf.reshape(kernel, [*kernel.shape[:2], 1, -1]), strides, dilations, padding)
 
 
 def _convolve_transposed(
     x: tf.Tensor, kernel: tf.Tensor, shape: tf.Tensor, strides: Sequence[int], dilations: Sequence[int], padding: str
 ) -> tf.Tensor:
+    """Build a transposed convolution, which TensorFlow has as the gradient of a convolution."""
     op = tf.raw_ops.Conv2DBackpropInput if len(strides) == 2 else tf.raw_ops.Conv3DBackpropInputV2
     window = {"strides": [1, *strides, 1], "dilations": [1, *dilations, 1], "padding": padding}
     return op(input_sizes=shape, filter=kernel, out_backprop=x, **window)
 
 
 def normalize(x: tf.Tensor, axes: Sequence[int], epsilon: float) -> tf.Tensor:
+    """Expand the fused operator `Normalize`: `(x - mean) / sqrt(variance + epsilon)`, over these axes."""
     centred = x - tf.reduce_mean(x, axes, keepdims=True)
     return centred * tf.math.rsqrt(tf.reduce_mean(tf.square(centred), axes, keepdims=True) + epsilon)
 
@@ -129,13 +194,15 @@ def _gelu(x: tf.Tensor, approximate: bool) -> tf.Tensor:
     return gelu_tanh(x) if approximate else x * (tf.math.erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
 
 
-PRODUCTS: dict[str, Callable[..., Any]] = {
+# The product of each operator in `LINEAR`, without its bias and activation.
+_PRODUCTS: dict[str, Callable[..., tf.Tensor]] = {
     "Conv": _convolve,
-    "Depthwise": _depthwise,
+    "Depthwise": _convolve_depthwise,
     "ConvTranspose": _convolve_transposed,
     "Dense": tf.matmul,
 }
-EXPANSIONS: dict[str, Callable[..., Any]] = {
+# The other fused operators. Each function takes the node's inputs, and its attributes as keywords.
+EXPANSIONS: dict[str, Callable[..., tf.Tensor]] = {
     "Normalize": normalize,
     "Gelu": _gelu,
     "Require": require,

@@ -1,131 +1,222 @@
 """Turns calls of TensorFlow functions into nodes of the inference graph, and folds constants on the way.
 
-Weights never enter a TensorFlow graph: copying them into protocol buffers is what makes converters slow.
+Both the reader of Keras models and the passes make nodes with `trace`. It works in three steps:
+
+1. `tensor_of` gives each value a tensor in a scratch TensorFlow graph, the `OperatorTracer`.
+2. The function runs on those tensors. TensorFlow adds its operators to the scratch graph, and infers their shapes.
+3. `value_of` reads the operators behind each result into nodes. An operator whose result is already known becomes a
+   constant instead.
+
+A weight enters the scratch graph only as a placeholder: copying weights into protocol buffers is what makes converters
+slow.
 """
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from transplant._support import tensorflow_private as private
-from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, Shape, constant
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpShape, OpValue, constant
 from transplant.layers.kernels.accumulation import ACCUMULATOR
 from transplant.layers.kernels.reduction import SHIFT
 from transplant.registry.values import Arguments
 
-SMALL = 64  # constants up to this many elements are visible to shape inference
-PASS_THROUGH = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "EnsureShape")
+SMALL = 64  # Shape inference sees the numbers of a constant that has at most this many elements.
+# These operators give their inputs unchanged. A variable's handle is read as a constant, so its read is one of them.
+_PASS_THROUGH = (
+    "Identity",
+    "IdentityN",
+    "StopGradient",
+    "PreventGradient",
+    "Snapshot",
+    "EnsureShape",
+    "ReadVariableOp",
+)
 # A kernel tells the passes why it uses an operator by giving it one of these names. The node then has that `role`.
-_ROLES = re.compile(rf"(?:^|/)({ACCUMULATOR}|{SHIFT})(?:_\d+)?$")
+_ROLE_IN_NAME = re.compile(rf"(?:^|/)({ACCUMULATOR}|{SHIFT})(?:_\d+)?$")
+
+_op_definition = functools.cache(private.definition_of)
 
 
 class OperatorTracer(private.FuncGraph):
-    """A scratch graph, which infers shapes. `trace` and the passes work inside `with Tracer().as_default()`."""
+    """The scratch TensorFlow graph in which functions are traced and shapes are inferred. It is never run.
 
-    def __init__(self, most_unrolled: int = 0, most_axes: int = 8) -> None:
+    `trace` and the passes work only inside `with OperatorTracer().as_default():`, where `tracer()` returns it.
+
+    Attributes:
+        max_unrolled_steps: A loop of known length is unrolled if it has fewer steps than this.
+        most_axes: The highest rank that the target accepts. The passes that lower ranks read it.
+        layer: The name of the Keras layer to which new nodes are attributed.
+        kept_assertions: The `Assert` operators that have become `Require` nodes.
+        values: The value of each tensor that has been read, by the tensor's `ref()`.
+        windows: For the indices that a max pooling gives, the input positions that each of its windows covers.
+            `unpooling.py` writes and reads this.
+        eager_constants: The constant for each variable or eager tensor, by the identity of the handle or the tensor.
+            So a tied weight stays one value.
+    """
+
+    def __init__(self, max_unrolled_steps: int = 0, most_axes: int = 8) -> None:
         super().__init__("tracer")
-        self.most_unrolled, self.most_axes = most_unrolled, most_axes  # steps of a loop; axes of a tensor
+        self.max_unrolled_steps = max_unrolled_steps
+        self.most_axes = most_axes
         self.layer = ""
         self.kept_assertions: set[tf.Operation] = set()
-        self.known: dict[Any, OpValue] = {}
-        self.windows: dict[OpValue, np.ndarray] = {}  # the places that a pooling's indices can name
-        self.arrays: dict[int, OpValue] = {}  # by the identity of a variable's handle, so that tied weights stay one
+        self.values: dict[Hashable, OpValue] = {}
+        self.windows: dict[OpValue, np.ndarray] = {}
+        self.eager_constants: dict[int, OpValue] = {}
 
 
 def tracer() -> OperatorTracer:
+    """Return the active tracer, which is TensorFlow's default graph."""
     graph = tf.compat.v1.get_default_graph()
     assert isinstance(graph, OperatorTracer)
     return graph
 
 
 def trace(function: Callable[..., object], *arguments: object) -> OpValue | Any:
-    """Calls a function of tensors on values, and returns its result as values."""
+    """Call a function of TensorFlow tensors on values of the inference graph, and return its results as values.
+
+    For example, `trace(lambda x: x * 2, value)` gives the output of a new `Mul` node, or a constant if `value` is one.
+    Arguments and results may be nested in lists. An argument that is not a value is passed on as it is.
+    """
     tensors = tf.nest.map_structure(lambda x: tensor_of(x) if isinstance(x, OpValue) else x, arguments)
     return tf.nest.map_structure(value_of, function(*tensors))
 
 
 def tensor_of(value: OpValue) -> tf.Tensor:
+    """Return the tensor that represents a value in the active tracer: a small constant as it is, else a placeholder."""
     if value.stand_in is None or value.stand_in.graph is not tracer():
         if value.is_constant and value.array.size <= SMALL:
             value.stand_in = tf.constant(value.array, value.dtype)
         else:
             value.stand_in = tf.compat.v1.placeholder(value.dtype, value.shape)
-        tracer().known[value.stand_in.ref()] = value
+        tracer().values[value.stand_in.ref()] = value
     return value.stand_in
 
 
 def value_of(tensor: tf.Tensor) -> OpValue:
-    return _read([tf.convert_to_tensor(tensor)], tracer().known)[0]
+    """Return the value for a tensor of the active tracer, and make the nodes that compute it."""
+    return _read_tensors([tf.convert_to_tensor(tensor)], tracer().values)[0]
 
 
-def fused(op: str, inputs: Sequence[OpValue], shape: Shape | None, **attrs: object) -> OpValue:
+def fused(op: str, inputs: Sequence[OpValue], shape: OpShape | None, **attrs: object) -> OpValue:
+    """Make a node without tracing it, as a fused operator needs. Return its output, in the first input's dtype."""
     return OpNode(op, list(inputs), attrs, [OpValue(inputs[0].dtype, shape)], tracer().layer).output
 
 
 def activated(x: OpValue, activation: str | None) -> OpValue:
-    """Applies what was a node's fused activation, where it had one."""
+    """Apply a node's fused `activation`, such as "Relu", as a node of its own. With None, return `x`."""
     return trace(lambda y: call_op(activation, [y], {})[0], x) if activation else x
 
 
 def call_op(op: str, tensors: Sequence[tf.Tensor], attrs: Arguments) -> list[tf.Tensor]:
-    """Adds a TensorFlow operator, given a flat list of inputs, to the default graph."""
-    remaining, arguments, inferred = list(tensors), {}, set()
-    for argument in _definition(op).input_arg:
+    """Add the TensorFlow operator of this name to the default graph, and return its outputs.
+
+    Args:
+        op: A name in `tf.raw_ops`.
+        tensors: The operands as one flat list, as a node holds them. They are grouped here for an operator that takes
+            a list, such as `ConcatV2`.
+        attrs: A node's attributes. Those that the operator does not have are ignored, and so are the types and counts
+            that TensorFlow infers from the operands.
+    """
+    definition = _op_definition(op)
+    remaining = list(tensors)
+    operands = {}
+    inferred: set[str] = set()
+    for argument in definition.input_arg:
         inferred |= {argument.type_attr, argument.number_attr, argument.type_list_attr}
         if argument.number_attr or argument.type_list_attr:
             count = attrs[argument.number_attr] if argument.number_attr else len(attrs[argument.type_list_attr])
-            arguments[argument.name], remaining = remaining[:count], remaining[count:]
+            operands[argument.name], remaining = remaining[:count], remaining[count:]
         else:
-            arguments[argument.name] = remaining.pop(0)
-    given = {attr.name: attrs[attr.name] for attr in _definition(op).attr if attr.name in attrs.keys() - inferred}
-    return list(tf.nest.flatten(private.apply_op(op, **arguments, **given)))
+            operands[argument.name] = remaining.pop(0)
+    explicit = {attr.name: attrs[attr.name] for attr in definition.attr if attr.name in attrs.keys() - inferred}
+    return list(tf.nest.flatten(private.apply_op(op, **operands, **explicit)))
 
 
-_definition = functools.cache(private.definition_of)
+def refine(value: OpValue, shape: OpShape | None) -> None:
+    """Fill in the unknown parts of a value's shape from `shape`, which describes the same tensor.
+
+    For example, a value of shape (None, 3) and the shape (2, None) give (2, 3). A shape of another rank is ignored.
+    """
+    if shape is None or value.is_static or value.shape == shape:
+        return
+    if value.shape is not None:
+        if len(value.shape) != len(shape):
+            return
+        shape = tuple(other if size is None else size for size, other in zip(value.shape, shape, strict=True))
+    value.shape = shape
+    if value.stand_in is not None:
+        value.stand_in.set_shape(shape)
 
 
-def _shape(tensor: tf.Tensor) -> Shape | None:
+def eager_constant(tensor: tf.Tensor) -> OpValue:
+    """Return the constant for an eager tensor, or for the variable of a handle. Each tensor always gets the same."""
+    constants = tracer().eager_constants
+    if id(tensor) not in constants:
+        constants[id(tensor)] = constant(private.numbers_of(tensor))
+    return constants[id(tensor)]
+
+
+def try_to_unroll(
+    state: list[OpValue], condition: Callable[[list[OpValue]], OpValue], step: Callable[[list[OpValue]], list[OpValue]]
+) -> list[OpValue] | None:
+    """Unroll a loop by tracing one step after the other, and return its final state.
+
+    Return None if a condition does not fold to a constant, or if the loop has more steps than the tracer allows. The
+    nodes that were made until then have no reader, so they do not end up in the graph.
+    """
+    for _ in range(tracer().max_unrolled_steps):
+        goes_on = condition(state)
+        if not goes_on.is_constant:
+            break
+        if not goes_on.array:
+            return state
+        state = step(state)
+    return None
+
+
+def _shape_of(tensor: tf.Tensor) -> OpShape | None:
     return None if tensor.shape.rank is None else tuple(tensor.shape)
 
 
-def refine(value: OpValue, shape: Shape | None) -> None:
-    if shape is None or value.is_static or value.shape == shape:
-        return
-    if value.shape is not None and len(value.shape) == len(shape):
-        shape = tuple(other if size is None else size for size, other in zip(value.shape, shape, strict=True))
-    if value.shape is None or len(value.shape) == len(shape):
-        value.shape = shape
-        if value.stand_in is not None:
-            value.stand_in.set_shape(shape)
+def _read_tensors(tensors: Sequence[tf.Tensor], values: dict[Hashable, OpValue]) -> list[OpValue]:
+    """Read the operators that compute these tensors into nodes, inputs first, and return the tensors' values.
 
-
-def _read(tensors: Sequence[tf.Tensor], known: dict[object, OpValue]) -> list[OpValue]:
+    `values` holds the tensors that are already read, by their `ref()`, and gets the new ones. An `Identity` that waits
+    for an `Assert` becomes a `Require` node. All other control dependencies are dropped.
+    """
     stack = list(tensors)
     while stack:
-        if stack[-1].ref() in known:
+        if stack[-1].ref() in values:
             stack.pop()
             continue
         op = stack[-1].op
         assertions = [other for other in op.control_inputs if other.type == "Assert" and op.type == "Identity"]
         needed = [*op.inputs, *(tensor for assertion in assertions for tensor in assertion.inputs)]
-        if waiting := [tensor for tensor in needed if tensor.ref() not in known]:
+        waiting = [tensor for tensor in needed if tensor.ref() not in values]
+        if waiting:
             stack.extend(waiting)
             continue
-        results = _read_op(op, [known[x.ref()] for x in op.inputs])
+        results = _read_op(op, [values[x.ref()] for x in op.inputs])
         for assertion in assertions:
             tracer().kept_assertions.add(assertion)
-            results = [_required(*results, *(known[x.ref()] for x in assertion.inputs))]
+            results = [_guard_with_assertion(*results, *(values[x.ref()] for x in assertion.inputs))]
         for tensor, value in zip(op.outputs, results, strict=True):
-            refine(value, _shape(tensor))
-            known[tensor.ref()] = value
-    return [known[tensor.ref()] for tensor in tensors]
+            refine(value, _shape_of(tensor))
+            values[tensor.ref()] = value
+    return [values[tensor.ref()] for tensor in tensors]
 
 
-def _required(x: OpValue, condition: OpValue, *data: OpValue) -> OpValue:
+def _guard_with_assertion(x: OpValue, condition: OpValue, *data: OpValue) -> OpValue:
+    """Return `Require(x, condition)`, or `x` itself if the condition is known to hold.
+
+    `data` is what the `Assert` prints when it fails. Its constant strings become the node's message.
+    """
     if condition.is_constant and condition.array:
         return x
     texts = [value.array.item() for value in data if value.is_constant and value.dtype == "object" and not value.rank]
@@ -133,48 +224,53 @@ def _required(x: OpValue, condition: OpValue, *data: OpValue) -> OpValue:
 
 
 def _read_op(op: tf.Operation, inputs: list[OpValue]) -> list[OpValue]:
-    if op.type in PASS_THROUGH:
+    """Return the values of one TensorFlow operator's outputs, given the values of its inputs.
+
+    Variables become constants, function calls are inlined, and an operator with a known result is folded. Any other
+    operator becomes a node.
+    """
+    if op.type in _PASS_THROUGH:
         return inputs
     if op.type == "Const":
         return [constant(tf.make_ndarray(op.get_attr("value")))]
     if op.type == "Placeholder":
-        return [_captured(op.outputs[0])]
-    if op.type == "ReadVariableOp":
-        return inputs
+        return [_read_capture(op.outputs[0])]
     if op.type == "ResourceGather":
         return [trace(functools.partial(tf.gather, batch_dims=op.get_attr("batch_dims")), *inputs)]
     if op.type in ("PartitionedCall", "StatefulPartitionedCall"):
         return _inline(private.function_of(op, "f", op.inputs), inputs)
     if op.type in ("If", "StatelessIf"):
-        return _read_branches(op, inputs)
+        return _read_if(op, inputs)
     if op.type in ("While", "StatelessWhile"):
-        return _read_loop(op, inputs)
-    attrs = {attr.name: op.get_attr(attr.name) for attr in _definition(op.type).attr}
-    if (arrays := _evaluate(op, inputs, attrs)) is not None:
+        return _read_while(op, inputs)
+
+    attrs = {attr.name: op.get_attr(attr.name) for attr in _op_definition(op.type).attr}
+    arrays = _fold(op, inputs, attrs)
+    if arrays is not None:
         return [constant(array) for array in arrays]
-    if named := _ROLES.search(op.name):
-        attrs["role"] = named[1]
+    role = _ROLE_IN_NAME.search(op.name)
+    if role:
+        attrs["role"] = role[1]
     outputs = op.outputs
+    # The operator is added again if it lies in an inner function, or if its folded inputs may reveal more of a shape.
     if op.graph is not tracer() or not all(x.shape.is_fully_defined() for x in outputs):
-        outputs = call_op(op.type, [tensor_of(x) for x in inputs], attrs)  # folded inputs can reveal more of a shape
-    values = [OpValue(x.dtype.name, _shape(x), stand_in=x) for x in outputs]
-    tracer().known.update((value.stand_in.ref(), value) for value in values)
+        outputs = call_op(op.type, [tensor_of(x) for x in inputs], attrs)
+    values = [OpValue(x.dtype.name, _shape_of(x), stand_in=x) for x in outputs]
+    tracer().values.update((value.stand_in.ref(), value) for value in values)
     return OpNode(op.type, inputs, attrs, values, tracer().layer).outputs
 
 
-def _captured(placeholder: tf.Tensor) -> OpValue:
-    return stored(next(outer for outer, inner in tracer().captures if inner is placeholder))
+def _read_capture(placeholder: tf.Tensor) -> OpValue:
+    """Return the constant for the placeholder through which the tracer has captured a variable or an eager tensor."""
+    return eager_constant(next(outer for outer, inner in tracer().captures if inner is placeholder))
 
 
-def stored(outside: tf.Tensor) -> OpValue:
-    """The constant for an eager tensor, or for a variable's handle."""
-    if id(outside) not in tracer().arrays:
-        tracer().arrays[id(outside)] = constant(private.numbers_of(outside))
-    return tracer().arrays[id(outside)]
+def _fold(op: tf.Operation, inputs: list[OpValue], attrs: dict[str, object]) -> list[np.ndarray] | None:
+    """Return an operator's outputs if they are known before the model runs, and otherwise None.
 
-
-def _evaluate(op: tf.Operation, inputs: list[OpValue], attrs: dict[str, object]) -> list[np.ndarray] | None:
-    """The outputs, where they are known before the model runs."""
+    They are known if they depend only on a static shape, if all inputs are constants, or if the operator selects only
+    static lengths from a shape that is partly dynamic, as `Shape(x)[1]` does for an x of shape (None, 3).
+    """
     if op.type in ("Shape", "Size", "ZerosLike", "OnesLike") and inputs[0].is_static:
         shape, dtype = inputs[0].shape, op.outputs[0].dtype.name
         if op.type in ("Shape", "Size"):
@@ -182,73 +278,86 @@ def _evaluate(op: tf.Operation, inputs: list[OpValue], attrs: dict[str, object])
         return [np.full(shape, op.type == "OnesLike", dtype)]
     if op.type == "Rank" and inputs[0].shape is not None:
         return [np.array(inputs[0].rank, "int32")]
-    if _definition(op.type).is_stateful or any(x.dtype == tf.variant for x in op.outputs):
+    if _op_definition(op.type).is_stateful or any(x.dtype == tf.variant for x in op.outputs):
         return None
+    if op.type == "GatherV2" and _gathers_every_row(*inputs):
+        return [inputs[0].array]  # this is not copied, so a tied table stays one weight
+
     arrays = [value.array for value in inputs]
-    if (
-        op.type == "GatherV2"
-        and inputs[0].is_constant
-        and arrays[2] == 0
-        and np.array_equal(arrays[1], np.arange(len(arrays[0])))
-    ):
-        return arrays[:1]  # every row of a tied table, which stays one weight
-    measured = inputs[0].node.inputs[0] if op.type in ("StridedSlice", "GatherV2") and inputs[0].op == "Shape" else None
-    if measured is not None and measured.shape is not None:
-        arrays[0] = np.array([-1 if size is None else size for size in measured.shape], inputs[0].dtype)
+    selects_lengths = op.type in ("StridedSlice", "GatherV2") and inputs[0].op == "Shape"
+    if selects_lengths:
+        shape = inputs[0].node.inputs[0].shape
+        if shape is not None:
+            arrays[0] = np.array([-1 if size is None else size for size in shape], inputs[0].dtype)
     if any(array is None for array in arrays):
         return None
     results = private.run_now(op.type, len(op.outputs), arrays, attrs)
-    return None if measured is not None and np.any(results[0] < 0) else results
+    if selects_lengths and np.any(results[0] < 0):
+        return None  # it has selected a dynamic length
+    return results
+
+
+def _gathers_every_row(table: OpValue, indices: OpValue, axis: OpValue) -> bool:
+    """Return whether a `GatherV2` with these operands gives the whole of a constant table, in order."""
+    return bool(table.is_constant and axis.array == 0 and np.array_equal(indices.array, np.arange(len(table.array))))
 
 
 def _inline(function: private.FuncGraph, arguments: Sequence[OpValue]) -> list[OpValue]:
-    return _read(function.outputs, {x.ref(): value for x, value in zip(function.inputs, arguments, strict=True)})
+    """Read the operators of a traced TensorFlow function on these arguments, and return its results."""
+    values = {x.ref(): value for x, value in zip(function.inputs, arguments, strict=True)}
+    return _read_tensors(function.outputs, values)
 
 
-def _body(function: private.FuncGraph, outer: Sequence[OpValue], shapes: dict[int, Shape | None]) -> InferenceGraph:
-    """The function as a graph of the arguments that `shapes` lists; the others are constants."""
-    inner = [OpValue(value.dtype, shapes[i]) if i in shapes else value for i, value in enumerate(outer)]
-    return InferenceGraph([inner[i] for i in shapes], _inline(function, inner))
+def _read_function_as_body(
+    function: private.FuncGraph, arguments: Sequence[OpValue], input_shapes: dict[int, OpShape | None]
+) -> InferenceGraph:
+    """Read a traced TensorFlow function as the body of an `If` or `While` node.
+
+    The arguments whose indices are in `input_shapes` become the body's inputs, with those shapes. The others must be
+    constants, which the body reads directly.
+    """
+    inner = list(arguments)
+    for index, shape in input_shapes.items():
+        inner[index] = OpValue(arguments[index].dtype, shape)
+    return InferenceGraph([inner[index] for index in input_shapes], _inline(function, inner))
 
 
-def _read_branches(op: tf.Operation, inputs: list[OpValue]) -> list[OpValue]:
+def _read_if(op: tf.Operation, inputs: list[OpValue]) -> list[OpValue]:
+    """Read a `tf.cond` into an `If` node. If the condition is a constant, inline the chosen branch instead."""
     condition, *arguments = inputs
     branches = [private.function_of(op, name, op.inputs[1:]) for name in ("then_branch", "else_branch")]
     if condition.is_constant:
         return _inline(branches[0 if condition.array else 1], arguments)
-    shapes = {i: value.shape for i, value in enumerate(arguments) if not value.is_constant}
-    bodies = [_body(branch, arguments, shapes) for branch in branches]
-    outputs = [OpValue(x.dtype.name, _shape(x)) for x in op.outputs]
-    return OpNode("If", [condition, *(arguments[i] for i in shapes)], {}, outputs, tracer().layer, bodies).outputs
+    shapes = {index: value.shape for index, value in enumerate(arguments) if not value.is_constant}
+    bodies = [_read_function_as_body(branch, arguments, shapes) for branch in branches]
+    outputs = [OpValue(x.dtype.name, _shape_of(x)) for x in op.outputs]
+    operands = [condition, *(arguments[index] for index in shapes)]
+    return OpNode("If", operands, {}, outputs, tracer().layer, bodies).outputs
 
 
-def unrolled(
-    state: list[OpValue], goes_on: Callable[[list[OpValue]], OpValue], step: Callable[[list[OpValue]], list[OpValue]]
-) -> list[OpValue] | None:
-    """A loop's last state, where its steps are few and their number is known."""
-    for _ in range(tracer().most_unrolled):
-        if not (answer := goes_on(state)).is_constant:
-            break
-        if not answer.array:
-            return state
-        state = step(state)
-    return None
+def _read_while(op: tf.Operation, inputs: list[OpValue]) -> list[OpValue]:
+    """Read a `tf.while_loop` into a `While` node, unless it can be unrolled.
 
+    TensorFlow carries everything that a loop reads, weights included. Here a constant that no step changes is not
+    carried: the bodies read it directly, so that the passes see it as a constant.
+    """
+    condition, step = (private.function_of(op, name, op.outputs) for name in ("cond", "body"))
+    final = try_to_unroll(inputs, lambda state: _inline(condition, state)[0], functools.partial(_inline, step))
+    if final:
+        return final
 
-def _read_loop(op: tf.Operation, inputs: list[OpValue]) -> list[OpValue]:
-    test, step = (private.function_of(op, name, op.outputs) for name in ("cond", "body"))
-    if ends := unrolled(inputs, lambda state: _inline(test, state)[0], functools.partial(_inline, step)):
-        return ends
-    shapes = {}
-    for i, (before, after) in enumerate(zip(step.inputs, step.outputs, strict=True)):
+    carried_shapes = {}
+    for index, (before, after) in enumerate(zip(step.inputs, step.outputs, strict=True)):
         while after.op.type == "Identity":
             after = after.op.inputs[0]
         if after is not before:
-            shapes[i] = _shape(before)
-        elif not inputs[i].is_constant:
-            shapes[i] = inputs[i].shape
-    bodies = [_body(test, inputs, shapes), _body(step, inputs, shapes)]
-    bodies[1].outputs = [bodies[1].outputs[i] for i in shapes]
-    outputs = {i: OpValue(inputs[i].dtype, shape) for i, shape in shapes.items()}
-    OpNode("While", [inputs[i] for i in shapes], {}, list(outputs.values()), tracer().layer, bodies)
-    return [outputs.get(i, value) for i, value in enumerate(inputs)]
+            carried_shapes[index] = _shape_of(before)
+        elif not inputs[index].is_constant:
+            carried_shapes[index] = inputs[index].shape
+    condition_body = _read_function_as_body(condition, inputs, carried_shapes)
+    step_body = _read_function_as_body(step, inputs, carried_shapes)
+    step_body.outputs = [step_body.outputs[index] for index in carried_shapes]
+    outputs = {index: OpValue(inputs[index].dtype, shape) for index, shape in carried_shapes.items()}
+    operands = [inputs[index] for index in carried_shapes]
+    OpNode("While", operands, {}, list(outputs.values()), tracer().layer, [condition_body, step_body])
+    return [outputs.get(index, value) for index, value in enumerate(inputs)]

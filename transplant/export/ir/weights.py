@@ -1,4 +1,4 @@
-"""Finds the arrays that hold the same numbers, so that a file stores them once."""
+"""Finds arrays that hold the same numbers, so that the writers of the formats store each weight once."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -7,37 +7,46 @@ import numpy as np
 
 from transplant.export.ir.graph import memory_of
 
-_SAMPLED = 64
+_FINGERPRINT_SIZE = 64  # elements
 
 
 class DistinctArrays:
-    """Arrays are equal if their numbers are, in order. Axes of length 1 do not count."""
+    """A set of arrays, in which each has an index.
+
+    Two arrays count as equal if they have the same dtype, the same shape apart from axes of length 1, and the same
+    bits in each element. Hashing a whole weight would be slow, so arrays are grouped by a few sampled elements, and
+    are compared in full only within a group.
+    """
 
     def __init__(self) -> None:
         self.arrays: list[np.ndarray] = []
-        self._alike: dict[Hashable, list[int]] = defaultdict(list)
+        self._indices_by_fingerprint: dict[Hashable, list[int]] = defaultdict(list)
 
     def find(self, array: np.ndarray) -> int | None:
-        for number in self._alike[_sample_of(array)]:
-            known = self.arrays[number]
+        """Return the index of the equal array in `arrays`, or None if there is none."""
+        for index in self._indices_by_fingerprint[_fingerprint(array)]:
+            known = self.arrays[index]
             if memory_of(known) == memory_of(array) or _have_equal_bits(known.squeeze(), array.squeeze()):
-                return number
+                return index
         return None
 
     def add(self, array: np.ndarray) -> int:
-        """The number of the first array like it."""
-        if (number := self.find(array)) is None:
-            self._alike[_sample_of(array)].append(number := len(self.arrays))
+        """Add the array unless an equal one is there already, and return its index in `arrays`."""
+        index = self.find(array)
+        if index is None:
+            index = len(self.arrays)
             self.arrays.append(array)
-        return number
+            self._indices_by_fingerprint[_fingerprint(array)].append(index)
+        return index
 
 
-def _sample_of(array: np.ndarray) -> Hashable:
-    places = np.linspace(0, array.size - 1, min(array.size, _SAMPLED), dtype="int64")
-    return array.dtype.name, array.squeeze().shape, array.flat[places].tobytes()
+def _fingerprint(array: np.ndarray) -> Hashable:
+    """Return a cheap key that equal arrays share: the dtype, the shape, and some evenly spaced elements."""
+    positions = np.linspace(0, array.size - 1, min(array.size, _FINGERPRINT_SIZE), dtype="int64")
+    return array.dtype.name, array.squeeze().shape, array.flat[positions].tobytes()
 
 
 def _have_equal_bits(one: np.ndarray, other: np.ndarray) -> bool:
-    """Which tell 0.0 from -0.0."""
+    """Compare two arrays of one dtype bit by bit, so that 0.0 differs from -0.0, and a NaN equals itself."""
     bits = f"u{one.itemsize}" if one.dtype.kind == "f" else one.dtype
     return bool(np.array_equal(one.view(bits), other.view(bits)))

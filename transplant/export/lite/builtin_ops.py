@@ -1,108 +1,144 @@
-"""The builtin operator for each operator of the inference graph, and what its kernel accepts."""
+"""Lists the TFLite builtin for each operator of the inference graph, and what that builtin's kernel accepts.
+
+The legalization passes read this table to find the nodes that they must rewrite, such as those of too high a rank.
+`selection.py` then reads it to replace each node by its builtin.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
 from transplant.export.ir.graph import OpNode, OpValue, constant
-from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
+from transplant.export.lite.builtin_node import BuiltinOptions, tensor_type
 
-Settings = tuple[str, dict[str, Any]]  # the name of an options table in the schema, and its fields
-FLOAT = ("float32",)
-NARROW = (*FLOAT, "int32")
-NUMBERS = (*NARROW, "int64")
-ANY = (*NUMBERS, "bool")
-BOOL = ("bool",)
+_FLOAT = ("float32",)
+_FLOAT_OR_INT32 = (*_FLOAT, "int32")
+_NUMBERS = (*_FLOAT_OR_INT32, "int64")
+_NUMBERS_OR_BOOL = (*_NUMBERS, "bool")
+_BOOL = ("bool",)
 
 
 @dataclass(frozen=True)
 class Builtin:
+    """One row of the table: a builtin, the limits of its kernel, and how a node is translated to it.
+
+    Attributes:
+        name: The builtin's name in TFLite's schema.
+        dtypes: The dtypes that the kernel accepts for the inputs that carry data.
+        max_rank: The highest rank of those inputs and of the outputs. The default is XNNPACK's limit: it fails on more
+            axes, instead of leaving the operator to the plain kernel.
+        indices: The indices of the inputs that are axes, sizes or amounts, which every kernel takes as int32.
+        positions: The indices of the other inputs that carry no data, such as a gather's ids or a select's condition.
+        options: Makes the builtin's options from the node. It is None for a builtin without options.
+        inputs: Makes the builtin's inputs from the node, where their order or layout differs.
+    """
+
     name: str
-    dtypes: tuple[str, ...] = FLOAT  # of the inputs that carry data
-    max_rank: int = 6  # XNNPACK fails on more, where it should leave the operator to the plain kernel
-    indices: tuple[int, ...] = ()  # inputs that are axes, sizes or amounts, which every kernel takes as int32
-    positions: tuple[int, ...] = ()  # other inputs that are not data
-    settings: Callable[[OpNode], Settings] | None = None
+    dtypes: tuple[str, ...] = _FLOAT
+    max_rank: int = 6
+    indices: tuple[int, ...] = ()
+    positions: tuple[int, ...] = ()
+    options: Callable[[OpNode], BuiltinOptions] | None = None
     inputs: Callable[[OpNode], list[OpValue]] = lambda node: node.inputs
 
     def data(self, node: OpNode) -> list[int]:
+        """Return the indices of the node's inputs that carry data: all that are not in `indices` or `positions`."""
         others = {index % len(node.inputs) for index in (*self.indices, *self.positions)}
         return [index for index in range(len(node.inputs)) if index not in others]
 
 
-def tensor_type(dtype: str) -> int:
-    return int(getattr(schema.TensorType, dtype.upper()))
+def _options_from_attrs(table: str, **attr_by_field: str) -> Callable[[OpNode], BuiltinOptions]:
+    """Return a function that makes the options `table`, with each field copied from the named attribute."""
+    return lambda node: BuiltinOptions(table, {field: node.attrs[attr] for field, attr in attr_by_field.items()})
 
 
-def _from(table: str, **fields: str) -> Callable[[OpNode], Settings]:
-    """Settings whose fields are copies of these attributes."""
-    return lambda node: (table, {field: node.attrs[attribute] for field, attribute in fields.items()})
-
-
-def _activation(node: OpNode) -> dict[str, int]:
+def _fused_activation(node: OpNode) -> dict[str, int]:
+    """Return the field of the options that holds the node's fused activation, or says that it has none."""
     name = node.attrs.get("activation", "None").upper()
     return {"fusedActivationFunction": getattr(schema.ActivationFunctionType, name)}
 
 
-def _window(node: OpNode) -> Settings:
+def _convolution_options(node: OpNode) -> BuiltinOptions:
+    """Return the options for a `Conv`, `Depthwise` or `ConvTranspose` over two or three spatial axes."""
     axes = "DHW"[-len(node.attrs["strides"]) :]
-    fields = {"padding": getattr(schema.Padding, node.attrs["padding"]), **_activation(node)}
+    fields = {"padding": getattr(schema.Padding, node.attrs["padding"]), **_fused_activation(node)}
     fields |= {f"stride{axis}": step for axis, step in zip(axes, node.attrs["strides"], strict=True)}
     if node.op == "ConvTranspose" and len(axes) == 2:
-        return "TransposeConv", fields
+        return BuiltinOptions("TransposeConv", fields)  # this table has no dilation
     fields |= {f"dilation{axis}Factor": step for axis, step in zip(axes, node.attrs["dilations"], strict=True)}
     if node.op == "Depthwise":
-        return "DepthwiseConv2D", fields | {"depthMultiplier": node.inputs[1].shape[-1]}
-    return f"Conv{len(axes)}D", fields
+        return BuiltinOptions("DepthwiseConv2D", fields | {"depthMultiplier": node.inputs[1].shape[-1]})
+    return BuiltinOptions(f"Conv{len(axes)}D", fields)
 
 
-def _pool(node: OpNode) -> Settings:
-    values = (*node.attrs["ksize"][1:3], *node.attrs["strides"][1:3])
-    fields = dict(zip(("filterHeight", "filterWidth", "strideH", "strideW"), values, strict=True))
-    return "Pool2D", fields | {"padding": getattr(schema.Padding, node.attrs["padding"].decode())}
+def _pooling_options(node: OpNode) -> BuiltinOptions:
+    """Return the options for a `MaxPool` or `AvgPool`, whose attributes also cover the batch and channel axes."""
+    _, height, width, _ = node.attrs["ksize"]
+    _, stride_h, stride_w, _ = node.attrs["strides"]
+    window = {"filterHeight": height, "filterWidth": width, "strideH": stride_h, "strideW": stride_w}
+    return BuiltinOptions("Pool2D", window | {"padding": getattr(schema.Padding, node.attrs["padding"].decode())})
 
 
 def _linear_inputs(node: OpNode) -> list[OpValue]:
-    x, kernel, bias, *shape = node.inputs
+    """Return the inputs of a convolution or dense layer in TFLite's order, with the kernel in TFLite's layout.
+
+        Conv            [h, w, in, out]         -> [out, h, w, in]
+        ConvTranspose   [h, w, out, in]         -> [out, h, w, in]
+        Depthwise       [h, w, in, multiplier]  -> [1, h, w, in * multiplier]
+        Dense           [in, out]               -> [out, in]
+
+    The kernel of a 3D convolution keeps its layout. A transposed convolution takes (output shape, kernel, x, bias).
+    """
+    x, kernel, bias, *output_shape = node.inputs
     if node.op == "Depthwise":
         kernel = trace(tf.reshape, kernel, [1, *kernel.shape[:2], -1])
     elif kernel.rank < 5:
         order = {"Conv": (3, 0, 1, 2), "ConvTranspose": (2, 0, 1, 3), "Dense": (1, 0)}[node.op]
         kernel = constant(kernel.array.transpose(order)) if kernel.is_constant else trace(tf.transpose, kernel, order)
-    return [*shape, kernel, x, bias] if shape else [x, kernel, bias]
+    return [*output_shape, kernel, x, bias] if output_shape else [x, kernel, bias]
 
 
 def _prelu_inputs(node: OpNode) -> list[OpValue]:
+    """Return PRELU's inputs. A constant slope that varies at most by channel becomes a vector over the channels."""
     x, slope = node.inputs
     if slope.is_constant and x.shape[-1] is not None and slope.array.size in (1, slope.shape[-1]):
         slope = constant(np.broadcast_to(slope.array.reshape(-1), x.shape[-1:]))
     return [x, slope]
 
 
-def _reducer(name: str, dtypes: tuple[str, ...]) -> Builtin:
-    return Builtin(name, dtypes, indices=(1,), settings=_from("Reducer", keepDims="keep_dims"))
+def _reduction(name: str, dtypes: tuple[str, ...]) -> Builtin:
+    """Return the row for a reduction, whose second input lists the axes."""
+    return Builtin(name, dtypes, indices=(1,), options=_options_from_attrs("Reducer", keepDims="keep_dims"))
 
 
-def _arg(name: str, table: str) -> Builtin:
-    return Builtin(name, NARROW, indices=(1,), settings=lambda n: (table, {"outputType": tensor_type(n.output.dtype)}))
+def _arg_extremum(name: str, table: str) -> Builtin:
+    """Return the row for ARG_MAX or ARG_MIN, whose options hold the dtype of the result."""
+
+    def options(node: OpNode) -> BuiltinOptions:
+        return BuiltinOptions(table, {"outputType": tensor_type(node.output.dtype)})
+
+    return Builtin(name, _FLOAT_OR_INT32, indices=(1,), options=options)
 
 
 def _arithmetic(name: str, dtypes: tuple[str, ...], max_rank: int) -> Builtin:
-    return Builtin(name, dtypes, max_rank, settings=lambda node: (name.title(), _activation(node)))
+    """Return the row for ADD, SUB, MUL or DIV, each of which can have a fused activation."""
+    return Builtin(name, dtypes, max_rank, options=lambda node: BuiltinOptions(name.title(), _fused_activation(node)))
 
 
 def _resize(name: str, table: str) -> Builtin:
-    settings = _from(table, alignCorners="align_corners", halfPixelCenters="half_pixel_centers")
-    return Builtin(name, indices=(1,), settings=settings)
+    """Return the row for a resizing, whose second input is the new size."""
+    options = _options_from_attrs(table, alignCorners="align_corners", halfPixelCenters="half_pixel_centers")
+    return Builtin(name, indices=(1,), options=options)
 
 
-_MASKS = _from("StridedSlice", beginMask="begin_mask", endMask="end_mask", shrinkAxisMask="shrink_axis_mask")
-_UNARY = (
+_SLICE_OPTIONS = _options_from_attrs(
+    "StridedSlice", beginMask="begin_mask", endMask="end_mask", shrinkAxisMask="shrink_axis_mask"
+)
+_FLOAT_UNARY = (
     "Ceil",
     "Cos",
     "Elu",
@@ -119,176 +155,171 @@ _UNARY = (
     "Tanh",
 )
 
+# The operators that compute each element on its own, from operands that broadcast.
 ELEMENTWISE: dict[str, Builtin] = {
-    **{op: Builtin(op.upper()) for op in _UNARY},
-    "Abs": Builtin("ABS", NARROW),
-    "Neg": Builtin("NEG", NUMBERS),
-    "Sign": Builtin("SIGN", NARROW),
+    **{op: Builtin(op.upper()) for op in _FLOAT_UNARY},
+    "Abs": Builtin("ABS", _FLOAT_OR_INT32),
+    "Neg": Builtin("NEG", _NUMBERS),
+    "Sign": Builtin("SIGN", _FLOAT_OR_INT32),
     "Rint": Builtin("ROUND"),
     "Sigmoid": Builtin("LOGISTIC"),
     "HardSwish": Builtin("HARD_SWISH"),
-    "Gelu": Builtin("GELU", settings=_from("Gelu", approximate="approximate")),
-    "LeakyRelu": Builtin("LEAKY_RELU", settings=_from("LeakyRelu", alpha="alpha")),
+    "Gelu": Builtin("GELU", options=_options_from_attrs("Gelu", approximate="approximate")),
+    "LeakyRelu": Builtin("LEAKY_RELU", options=_options_from_attrs("LeakyRelu", alpha="alpha")),
     "Prelu": Builtin("PRELU", max_rank=4, inputs=_prelu_inputs),
-    "AddV2": _arithmetic("ADD", NUMBERS, 6),
-    "Sub": _arithmetic("SUB", NUMBERS, 6),
-    "Mul": _arithmetic("MUL", NUMBERS, 6),
-    "RealDiv": _arithmetic("DIV", FLOAT, 5),
-    "FloorDiv": Builtin("FLOOR_DIV", NARROW, 4),
-    "FloorMod": Builtin("FLOOR_MOD", NUMBERS, 4),
-    "Pow": Builtin("POW", NARROW, 4),
+    "AddV2": _arithmetic("ADD", _NUMBERS, 6),
+    "Sub": _arithmetic("SUB", _NUMBERS, 6),
+    "Mul": _arithmetic("MUL", _NUMBERS, 6),
+    "RealDiv": _arithmetic("DIV", _FLOAT, 5),
+    "FloorDiv": Builtin("FLOOR_DIV", _FLOAT_OR_INT32, 4),
+    "FloorMod": Builtin("FLOOR_MOD", _NUMBERS, 4),
+    "Pow": Builtin("POW", _FLOAT_OR_INT32, 4),
     "Atan2": Builtin("ATAN2", max_rank=8),
-    "SquaredDifference": Builtin("SQUARED_DIFFERENCE", NARROW, 4),
-    "Maximum": Builtin("MAXIMUM", NUMBERS, 5),
-    "Minimum": Builtin("MINIMUM", NUMBERS, 5),
-    "Equal": Builtin("EQUAL", ANY, 4),
-    "NotEqual": Builtin("NOT_EQUAL", ANY, 4),
-    "Less": Builtin("LESS", NUMBERS, 4),
-    "LessEqual": Builtin("LESS_EQUAL", NUMBERS, 4),
-    "Greater": Builtin("GREATER", NUMBERS, 4),
-    "GreaterEqual": Builtin("GREATER_EQUAL", NUMBERS, 4),
-    "LogicalAnd": Builtin("LOGICAL_AND", BOOL, 4),
-    "LogicalOr": Builtin("LOGICAL_OR", BOOL, 4),
-    "LogicalNot": Builtin("LOGICAL_NOT", BOOL),
+    "SquaredDifference": Builtin("SQUARED_DIFFERENCE", _FLOAT_OR_INT32, 4),
+    "Maximum": Builtin("MAXIMUM", _NUMBERS, 5),
+    "Minimum": Builtin("MINIMUM", _NUMBERS, 5),
+    "Equal": Builtin("EQUAL", _NUMBERS_OR_BOOL, 4),
+    "NotEqual": Builtin("NOT_EQUAL", _NUMBERS_OR_BOOL, 4),
+    "Less": Builtin("LESS", _NUMBERS, 4),
+    "LessEqual": Builtin("LESS_EQUAL", _NUMBERS, 4),
+    "Greater": Builtin("GREATER", _NUMBERS, 4),
+    "GreaterEqual": Builtin("GREATER_EQUAL", _NUMBERS, 4),
+    "LogicalAnd": Builtin("LOGICAL_AND", _BOOL, 4),
+    "LogicalOr": Builtin("LOGICAL_OR", _BOOL, 4),
+    "LogicalNot": Builtin("LOGICAL_NOT", _BOOL),
     "BitwiseXor": Builtin("BITWISE_XOR", ("int32",), 4),
-    "SelectV2": Builtin("SELECT_V2", ANY, 5, positions=(0,)),
+    "SelectV2": Builtin("SELECT_V2", _NUMBERS_OR_BOOL, 5, positions=(0,)),
 }
+# All operators that have a builtin, by their names in the inference graph.
 BUILTINS: dict[str, Builtin] = {
     **ELEMENTWISE,
-    "Conv": Builtin("CONV_2D", settings=_window, inputs=_linear_inputs),
-    "Depthwise": Builtin("DEPTHWISE_CONV_2D", settings=_window, inputs=_linear_inputs),
-    "ConvTranspose": Builtin("TRANSPOSE_CONV", indices=(3,), settings=_window, inputs=_linear_inputs),
+    "Conv": Builtin("CONV_2D", options=_convolution_options, inputs=_linear_inputs),
+    "Depthwise": Builtin("DEPTHWISE_CONV_2D", options=_convolution_options, inputs=_linear_inputs),
+    "ConvTranspose": Builtin("TRANSPOSE_CONV", indices=(3,), options=_convolution_options, inputs=_linear_inputs),
     "Dense": Builtin(
         "FULLY_CONNECTED",
-        settings=lambda node: ("FullyConnected", {"keepNumDims": node.output.rank != 2, **_activation(node)}),
+        options=lambda node: BuiltinOptions(
+            "FullyConnected", {"keepNumDims": node.output.rank != 2, **_fused_activation(node)}
+        ),
         inputs=_linear_inputs,
     ),
-    "BatchMatMulV2": Builtin("BATCH_MATMUL", max_rank=5, settings=_from("BatchMatMul", adjX="adj_x", adjY="adj_y")),
-    "MatMul": Builtin("BATCH_MATMUL", settings=_from("BatchMatMul", adjX="transpose_a", adjY="transpose_b")),
-    "MaxPool": Builtin("MAX_POOL_2D", settings=_pool),
-    "AvgPool": Builtin("AVERAGE_POOL_2D", settings=_pool),
+    "BatchMatMulV2": Builtin(
+        "BATCH_MATMUL", max_rank=5, options=_options_from_attrs("BatchMatMul", adjX="adj_x", adjY="adj_y")
+    ),
+    "MatMul": Builtin(
+        "BATCH_MATMUL", options=_options_from_attrs("BatchMatMul", adjX="transpose_a", adjY="transpose_b")
+    ),
+    "MaxPool": Builtin("MAX_POOL_2D", options=_pooling_options),
+    "AvgPool": Builtin("AVERAGE_POOL_2D", options=_pooling_options),
     "ResizeBilinear": _resize("RESIZE_BILINEAR", "ResizeBilinear"),
     "ResizeNearestNeighbor": _resize("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor"),
-    "Softmax": Builtin("SOFTMAX", settings=lambda node: ("Softmax", {"beta": 1.0})),
+    "Softmax": Builtin("SOFTMAX", options=lambda node: BuiltinOptions("Softmax", {"beta": 1.0})),
     "LogSoftmax": Builtin("LOG_SOFTMAX"),
     "LRN": Builtin(
         "LOCAL_RESPONSE_NORMALIZATION",
-        settings=_from("LocalResponseNormalization", radius="depth_radius", bias="bias", alpha="alpha", beta="beta"),
+        options=_options_from_attrs(
+            "LocalResponseNormalization", radius="depth_radius", bias="bias", alpha="alpha", beta="beta"
+        ),
     ),
-    "Mean": _reducer("MEAN", NUMBERS),
-    "Sum": _reducer("SUM", NUMBERS),
-    "Prod": _reducer("REDUCE_PROD", NUMBERS),
-    "Max": _reducer("REDUCE_MAX", NUMBERS),
-    "Min": _reducer("REDUCE_MIN", NUMBERS),
-    "Any": _reducer("REDUCE_ANY", BOOL),
-    "All": _reducer("REDUCE_ALL", BOOL),
-    "ArgMax": _arg("ARG_MAX", "ArgMax"),
-    "ArgMin": _arg("ARG_MIN", "ArgMin"),
+    "Mean": _reduction("MEAN", _NUMBERS),
+    "Sum": _reduction("SUM", _NUMBERS),
+    "Prod": _reduction("REDUCE_PROD", _NUMBERS),
+    "Max": _reduction("REDUCE_MAX", _NUMBERS),
+    "Min": _reduction("REDUCE_MIN", _NUMBERS),
+    "Any": _reduction("REDUCE_ANY", _BOOL),
+    "All": _reduction("REDUCE_ALL", _BOOL),
+    "ArgMax": _arg_extremum("ARG_MAX", "ArgMax"),
+    "ArgMin": _arg_extremum("ARG_MIN", "ArgMin"),
     "Cumsum": Builtin(
-        "CUMSUM", NUMBERS, indices=(1,), settings=_from("Cumsum", exclusive="exclusive", reverse="reverse")
+        "CUMSUM",
+        _NUMBERS,
+        indices=(1,),
+        options=_options_from_attrs("Cumsum", exclusive="exclusive", reverse="reverse"),
     ),
-    "TopKV2": Builtin("TOPK_V2", NUMBERS, indices=(1,)),
+    "TopKV2": Builtin("TOPK_V2", _NUMBERS, indices=(1,)),
     "Unique": Builtin(
-        "UNIQUE", NUMBERS, settings=lambda n: ("Unique", {"idxOutType": tensor_type(n.outputs[1].dtype)})
+        "UNIQUE",
+        _NUMBERS,
+        options=lambda node: BuiltinOptions("Unique", {"idxOutType": tensor_type(node.outputs[1].dtype)}),
     ),
-    "Cast": Builtin("CAST", (*ANY, "uint8", "int8", "int16", "float16", "float64", "complex64"), 8),
-    "Bitcast": Builtin("BITCAST", (*NUMBERS, "float64")),
+    "Cast": Builtin("CAST", (*_NUMBERS_OR_BOOL, "uint8", "int8", "int16", "float16", "float64", "complex64"), 8),
+    "Bitcast": Builtin("BITCAST", (*_NUMBERS, "float64")),
     "Shape": Builtin(
         "SHAPE",
-        (*ANY, "uint8", "int8", "int16"),
+        (*_NUMBERS_OR_BOOL, "uint8", "int8", "int16"),
         8,
-        settings=lambda node: ("Shape", {"outType": tensor_type(node.output.dtype)}),
+        options=lambda node: BuiltinOptions("Shape", {"outType": tensor_type(node.output.dtype)}),
     ),
-    "Rank": Builtin("RANK", ANY, 8),
-    "Reshape": Builtin("RESHAPE", (*ANY, "uint8", "int8", "int16"), 8, indices=(1,)),
-    "ExpandDims": Builtin("EXPAND_DIMS", ANY, indices=(1,)),
-    "Squeeze": Builtin("SQUEEZE", ANY, settings=_from("Squeeze", squeezeDims="squeeze_dims")),
-    "Transpose": Builtin("TRANSPOSE", ANY, 6, indices=(1,)),
+    "Rank": Builtin("RANK", _NUMBERS_OR_BOOL, 8),
+    "Reshape": Builtin("RESHAPE", (*_NUMBERS_OR_BOOL, "uint8", "int8", "int16"), 8, indices=(1,)),
+    "ExpandDims": Builtin("EXPAND_DIMS", _NUMBERS_OR_BOOL, indices=(1,)),
+    "Squeeze": Builtin("SQUEEZE", _NUMBERS_OR_BOOL, options=_options_from_attrs("Squeeze", squeezeDims="squeeze_dims")),
+    "Transpose": Builtin("TRANSPOSE", _NUMBERS_OR_BOOL, 6, indices=(1,)),
     "ConcatV2": Builtin(
         "CONCATENATION",
-        ANY,
+        _NUMBERS_OR_BOOL,
         indices=(-1,),
-        settings=lambda node: ("Concatenation", {"axis": int(node.inputs[-1].array)}),
+        options=lambda node: BuiltinOptions("Concatenation", {"axis": int(node.inputs[-1].array)}),
         inputs=lambda node: node.inputs[:-1],
     ),
-    "Pack": Builtin("PACK", NUMBERS, settings=_from("Pack", valuesCount="N", axis="axis")),
-    "Unpack": Builtin("UNPACK", (*NARROW, "bool"), settings=_from("Unpack", num="num", axis="axis")),
-    "Split": Builtin("SPLIT", NUMBERS, indices=(0,), settings=_from("Split", numSplits="num_split")),
-    "SplitV": Builtin("SPLIT_V", NUMBERS, indices=(1, 2), settings=_from("SplitV", numSplits="num_split")),
-    "Slice": Builtin("SLICE", ANY, 5, indices=(1, 2)),
-    "StridedSlice": Builtin("STRIDED_SLICE", ANY, 5, indices=(1, 2, 3), settings=_MASKS),
-    "Pad": Builtin("PAD", NUMBERS, 5, indices=(1,)),
-    "PadV2": Builtin("PADV2", NUMBERS, 5, indices=(1,)),
+    "Pack": Builtin("PACK", _NUMBERS, options=_options_from_attrs("Pack", valuesCount="N", axis="axis")),
+    "Unpack": Builtin(
+        "UNPACK", (*_FLOAT_OR_INT32, "bool"), options=_options_from_attrs("Unpack", num="num", axis="axis")
+    ),
+    "Split": Builtin("SPLIT", _NUMBERS, indices=(0,), options=_options_from_attrs("Split", numSplits="num_split")),
+    "SplitV": Builtin(
+        "SPLIT_V", _NUMBERS, indices=(1, 2), options=_options_from_attrs("SplitV", numSplits="num_split")
+    ),
+    "Slice": Builtin("SLICE", _NUMBERS_OR_BOOL, 5, indices=(1, 2)),
+    "StridedSlice": Builtin("STRIDED_SLICE", _NUMBERS_OR_BOOL, 5, indices=(1, 2, 3), options=_SLICE_OPTIONS),
+    "Pad": Builtin("PAD", _NUMBERS, 5, indices=(1,)),
+    "PadV2": Builtin("PADV2", _NUMBERS, 5, indices=(1,)),
     "MirrorPad": Builtin(
         "MIRROR_PAD",
-        NUMBERS,
+        _NUMBERS,
         indices=(1,),
-        settings=lambda node: ("MirrorPad", {"mode": getattr(schema.MirrorPadMode, node.attrs["mode"].decode())}),
+        options=lambda node: BuiltinOptions(
+            "MirrorPad", {"mode": getattr(schema.MirrorPadMode, node.attrs["mode"].decode())}
+        ),
     ),
-    "ReverseV2": Builtin("REVERSE_V2", ANY, 8, indices=(1,)),
-    "Tile": Builtin("TILE", ANY, 8, indices=(1,)),
-    "BroadcastTo": Builtin("BROADCAST_TO", ANY, 8, indices=(1,)),
+    "ReverseV2": Builtin("REVERSE_V2", _NUMBERS_OR_BOOL, 8, indices=(1,)),
+    "Tile": Builtin("TILE", _NUMBERS_OR_BOOL, 8, indices=(1,)),
+    "BroadcastTo": Builtin("BROADCAST_TO", _NUMBERS_OR_BOOL, 8, indices=(1,)),
     "BroadcastArgs": Builtin("BROADCAST_ARGS", ("int32", "int64")),
-    "Fill": Builtin("FILL", ANY, 8, indices=(0,)),
-    "ZerosLike": Builtin("ZEROS_LIKE", NUMBERS),
-    "Range": Builtin("RANGE", NUMBERS),
-    "OneHot": Builtin("ONE_HOT", ANY, indices=(1,), positions=(0,), settings=_from("OneHot", axis="axis")),
-    "Where": Builtin("WHERE", ANY),
+    "Fill": Builtin("FILL", _NUMBERS_OR_BOOL, 8, indices=(0,)),
+    "ZerosLike": Builtin("ZEROS_LIKE", _NUMBERS),
+    "Range": Builtin("RANGE", _NUMBERS),
+    "OneHot": Builtin(
+        "ONE_HOT", _NUMBERS_OR_BOOL, indices=(1,), positions=(0,), options=_options_from_attrs("OneHot", axis="axis")
+    ),
+    "Where": Builtin("WHERE", _NUMBERS_OR_BOOL),
     "GatherV2": Builtin(
         "GATHER",
-        ANY,
+        _NUMBERS_OR_BOOL,
         8,
         indices=(2,),
         positions=(1,),
-        settings=lambda node: ("Gather", {"axis": int(node.inputs[2].array), "batchDims": node.attrs["batch_dims"]}),
+        options=lambda node: BuiltinOptions(
+            "Gather", {"axis": int(node.inputs[2].array), "batchDims": node.attrs["batch_dims"]}
+        ),
         inputs=lambda node: node.inputs[:2],
     ),
-    "GatherNd": Builtin("GATHER_ND", ANY, 8, positions=(1,)),
-    "ScatterNd": Builtin("SCATTER_ND", NUMBERS, indices=(0, 2)),
+    "GatherNd": Builtin("GATHER_ND", _NUMBERS_OR_BOOL, 8, positions=(1,)),
+    "ScatterNd": Builtin("SCATTER_ND", _NUMBERS, indices=(0, 2)),
     **{
-        f"UnsortedSegment{kind}": Builtin(f"UNSORTED_SEGMENT_{kind.upper()}", NARROW, indices=(1, 2))
+        f"UnsortedSegment{kind}": Builtin(f"UNSORTED_SEGMENT_{kind.upper()}", _FLOAT_OR_INT32, indices=(1, 2))
         for kind in ("Sum", "Prod", "Max", "Min")
     },
-    "DynamicUpdateSlice": Builtin("DYNAMIC_UPDATE_SLICE", ANY, indices=(2,)),
-    "DepthToSpace": Builtin("DEPTH_TO_SPACE", NUMBERS, settings=_from("DepthToSpace", blockSize="block_size")),
-    "SpaceToDepth": Builtin("SPACE_TO_DEPTH", NUMBERS, settings=_from("SpaceToDepth", blockSize="block_size")),
-    "SpaceToBatchND": Builtin("SPACE_TO_BATCH_ND", NUMBERS, 4, indices=(1, 2)),
-    "BatchToSpaceND": Builtin("BATCH_TO_SPACE_ND", NUMBERS, 4, indices=(1, 2)),
+    "DynamicUpdateSlice": Builtin("DYNAMIC_UPDATE_SLICE", _NUMBERS_OR_BOOL, indices=(2,)),
+    "DepthToSpace": Builtin(
+        "DEPTH_TO_SPACE", _NUMBERS, options=_options_from_attrs("DepthToSpace", blockSize="block_size")
+    ),
+    "SpaceToDepth": Builtin(
+        "SPACE_TO_DEPTH", _NUMBERS, options=_options_from_attrs("SpaceToDepth", blockSize="block_size")
+    ),
+    "SpaceToBatchND": Builtin("SPACE_TO_BATCH_ND", _NUMBERS, 4, indices=(1, 2)),
+    "BatchToSpaceND": Builtin("BATCH_TO_SPACE_ND", _NUMBERS, 4, indices=(1, 2)),
     "NonMaxSuppressionV4": Builtin("NON_MAX_SUPPRESSION_V4", indices=(2,)),
     "RandomUniform": Builtin("RANDOM_UNIFORM", indices=(0,)),
     "RandomStandardNormal": Builtin("RANDOM_STANDARD_NORMAL", indices=(0,)),
 }
-IN_3D = {"Conv": "CONV_3D", "ConvTranspose": "CONV_3D_TRANSPOSE"}
-
-SELECTION = Pass("selection", "Conv(x, kernel, bias) -> CONV_2D(x, transposed kernel, bias)")
-
-
-def is_builtin(node: OpNode) -> bool:
-    """Selection renames a node after its builtin; TensorFlow has upper-case names of its own, such as FFT."""
-    return "settings" in node.attrs
-
-
-def builtin_node(name: str, inputs: list[OpValue], like: OpNode, settings: Settings | None = None) -> OpNode:
-    outputs = [OpValue(value.dtype, value.shape) for value in like.outputs]
-    return OpNode(name, inputs, {"settings": settings}, outputs, like.layer, like.bodies)
-
-
-@SELECTION.on(*BUILTINS)
-def select(node: OpNode) -> Replacement:
-    builtin = BUILTINS[node.op]
-    data = [node.inputs[index] for index in builtin.data(node)]
-    if is_builtin(node) or any(value.dtype not in builtin.dtypes for value in data):
-        return None
-    if any(value.rank > builtin.max_rank for value in (*data, *node.outputs)):
-        return None
-    if node.attrs.get("data_format", b"NHWC") != b"NHWC" or node.attrs.get("padding") == b"EXPLICIT":
-        return None
-    name = IN_3D[node.op] if node.op in IN_3D and node.output.rank == 5 else builtin.name
-    selected = builtin_node(name, builtin.inputs(node), node, builtin.settings and builtin.settings(node))
-    selected.attrs["saturates"] = node.attrs.get("saturates")
-    return selected.outputs
-
-
-@SELECTION.on("If", "While")
-def select_control_flow(node: OpNode) -> Replacement:
-    return builtin_node(node.op.upper(), node.inputs, node).outputs

@@ -1,4 +1,8 @@
-"""Which builtins have an integer kernel, and which operators of a graph should use it."""
+"""Lists the builtins that have an integer kernel, and chooses the nodes of a graph that should use theirs.
+
+`integer_graph.py` calls `choose_integer_nodes` with the results of calibration. A node stays float if it has no
+integer kernel, if rounding would ruin one of its tensors, or if it would gain nothing between float neighbours.
+"""
 
 import enum
 from collections import defaultdict
@@ -7,121 +11,175 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
-from transplant.export.lite.quantization.calibration import Grid, Measured, survives
+from transplant.export.lite.quantization.calibration import TensorCalibration, survives_rounding
+from transplant.export.lite.quantization.params import QuantParams
+from transplant.export.lite.quantization.weight_rounding import WEIGHTED_BUILTINS
+
+Calibrations = Mapping[OpValue, TensorCalibration]  # of all computed float32 values, for one integer dtype
 
 
-class Kernel(enum.Enum):
-    LINEAR = "has weights, with a scale for each channel"
-    COMPUTES = "takes any grids"
-    MOVES = "gives its result the grid of its input"
-    JOINS = "takes its inputs on the grid of its result"
+class KernelKind(enum.Enum):
+    """How an integer kernel ties the quantization parameters of its inputs to those of its result."""
+
+    LINEAR = "has int8 weights, with a scale for each channel; its input and its result take any parameters"
+    COMPUTES = "takes any parameters, and rescales"
+    MOVES = "gives its result the parameters of its input"
+    JOINS = "takes all its inputs with the parameters of its result"
 
 
-_NAMES = {
-    Kernel.LINEAR: "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV",
-    Kernel.COMPUTES: "ABS ADD BATCH_MATMUL ELU GELU HARD_SWISH LEAKY_RELU LOGISTIC MEAN MUL PRELU RELU RELU6 SOFTMAX "
-    "SUB SUM TANH",
-    Kernel.MOVES: "AVERAGE_POOL_2D BROADCAST_TO DEPTH_TO_SPACE EXPAND_DIMS GATHER MAX_POOL_2D MIRROR_PAD PAD "
+_BUILTINS_BY_KIND = {
+    KernelKind.LINEAR: " ".join(WEIGHTED_BUILTINS),
+    KernelKind.COMPUTES: "ABS ADD BATCH_MATMUL ELU GELU HARD_SWISH LEAKY_RELU LOGISTIC MEAN MUL PRELU RELU RELU6 "
+    "SOFTMAX SUB SUM TANH",
+    KernelKind.MOVES: "AVERAGE_POOL_2D BROADCAST_TO DEPTH_TO_SPACE EXPAND_DIMS GATHER MAX_POOL_2D MIRROR_PAD PAD "
     "REDUCE_MAX REDUCE_MIN RESHAPE RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SLICE SPACE_TO_DEPTH SPLIT "
     "SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE",
-    Kernel.JOINS: "CONCATENATION MAXIMUM MINIMUM PADV2",
+    KernelKind.JOINS: "CONCATENATION MAXIMUM MINIMUM PADV2",
 }
-KERNELS = {name: kernel for kernel, names in _NAMES.items() for name in names.split()}
-FIXED_GRIDS = {
-    op: {"int8": grid, "int16": Grid(1 / 32768, 0, "int16")}
-    for op, grid in (("LOGISTIC", Grid(1 / 256, -128)), ("SOFTMAX", Grid(1 / 256, -128)), ("TANH", Grid(1 / 128, 0)))
+_KIND_BY_BUILTIN = {name: kind for kind, names in _BUILTINS_BY_KIND.items() for name in names.split()}
+_WITHOUT_INT16_KERNEL = "DEPTH_TO_SPACE ELU GELU HARD_SWISH PRELU REVERSE_V2 SPACE_TO_DEPTH SUM TILE RESIZE_BILINEAR"
+
+_INT16_UNIT_RANGE = QuantParams(1 / 32768, 0, "int16")
+# These kernels dictate the parameters of their result, by dtype.
+FIXED_OUTPUT_PARAMS = {
+    "LOGISTIC": {"int8": QuantParams(1 / 256, -128), "int16": _INT16_UNIT_RANGE},
+    "SOFTMAX": {"int8": QuantParams(1 / 256, -128), "int16": _INT16_UNIT_RANGE},
+    "TANH": {"int8": QuantParams(1 / 128, 0), "int16": _INT16_UNIT_RANGE},
 }
-_ONLY_INT8 = "DEPTH_TO_SPACE ELU GELU HARD_SWISH PRELU REVERSE_V2 SPACE_TO_DEPTH SUM TILE RESIZE_BILINEAR"
-_MAX_RESCALING = 2**7  # beyond it, some kernels abort the process and XNNPACK refuses the file
+# The largest ratio of an input's scale to the result's. Beyond it, some kernels abort and XNNPACK refuses the file.
+_MAX_RESCALING = 2**7
+_MAX_AVERAGE_COARSENING = 6  # how many times coarser than its own scale an average's inherited scale may be
+_MAX_FACTOR_ERROR = 0.03  # relative, for each number of a constant factor
 
 
-def kernel_of(node: OpNode) -> Kernel | None:
-    return Kernel.MOVES if node.attrs.get("saturates") else KERNELS.get(node.op)
+def kernel_kind(node: OpNode) -> KernelKind | None:
+    """Return the kind of the node's integer kernel, or None if it has none."""
+    if _is_saturating_pad(node):
+        return KernelKind.MOVES
+    return _KIND_BY_BUILTIN.get(node.op)
 
 
-def operands(node: OpNode) -> list[OpValue]:
-    """The inputs that go onto a grid of their own."""
-    if kernel_of(node) is Kernel.LINEAR:
+def _is_saturating_pad(node: OpNode | None) -> bool:
+    """Return whether this is a padding whose minus infinity may become the lowest integer; see `preparation.py`."""
+    return node is not None and bool(node.attrs.get("saturates"))
+
+
+def data_inputs(node: OpNode) -> list[OpValue]:
+    """Return the float inputs that have a range of their own: all but a kernel, a bias or a saturating fill value."""
+    kind = kernel_kind(node)
+    if kind is KernelKind.LINEAR:
         return [node.inputs[2 if node.op == "TRANSPOSE_CONV" else 0]]
     floats = [value for value in node.inputs if value.dtype == "float32"]
-    return floats[:1] if kernel_of(node) is Kernel.MOVES else floats
+    return floats[:1] if kind is KernelKind.MOVES else floats
 
 
-def constant_grid(value: OpValue, dtype: str) -> Grid:
-    return Grid.spanning(float(value.array.min(initial=0)), float(value.array.max(initial=0)), dtype)
+def params_for_constant(value: OpValue, dtype: str) -> QuantParams:
+    """Return the parameters that cover all numbers of a constant."""
+    return QuantParams.for_range(float(value.array.min(initial=0)), float(value.array.max(initial=0)), dtype)
 
 
 def mixed_tensors(graph: InferenceGraph) -> set[OpValue]:
-    """Where unlike quantities meet: in a concatenation, and before the first weights or after the last."""
-    nodes = [node for node in graph.nodes() if kernel_of(node) is not Kernel.LINEAR]
-    early, late = set(graph.inputs), set(graph.outputs)
-    for node in nodes:
-        early.update(node.outputs if all(x in early or x.is_constant for x in operands(node)) else ())
-    for node in reversed(nodes):
-        late.update(node.inputs if late.intersection(node.outputs) else ())
-    return early | late | {node.output for node in nodes if node.op == "CONCATENATION"}
+    """Return the values whose slices may hold unlike quantities, such as box coordinates beside scores.
 
-
-def integer_nodes(
-    graph: InferenceGraph, measured: Mapping[str, Mapping[OpValue, Measured]], dtype_of: Callable[[OpNode], str | None]
-) -> set[OpNode]:
-    """`dtype_of` gives None for those that must stay float.
-
-    All that can be, but for cheap operators beside float ones: rounding their numbers would gain nothing.
+    These are the results of concatenations, the values before the first layer with weights (the user's raw features),
+    and the values after the last one (the user's results).
     """
+    nodes = [node for node in graph.nodes() if kernel_kind(node) is not KernelKind.LINEAR]
+    before_weights = set(graph.inputs)
+    for node in nodes:
+        if all(x in before_weights or x.is_constant for x in data_inputs(node)):
+            before_weights.update(node.outputs)
+    after_weights = set(graph.outputs)
+    for node in reversed(nodes):
+        if after_weights.intersection(node.outputs):
+            after_weights.update(node.inputs)
+    return before_weights | after_weights | {node.output for node in nodes if node.op == "CONCATENATION"}
+
+
+def choose_integer_nodes(
+    graph: InferenceGraph, calibrations: Mapping[str, Calibrations], dtype_of: Callable[[OpNode], str | None]
+) -> set[OpNode]:
+    """Return the nodes that should compute in integers.
+
+    A convolution or dense layer does so whenever it can. Any other operator is cheap, and rounding for its sake alone
+    would gain nothing. So a forward sweep leaves it float after a float node, and a backward sweep leaves it float if
+    only float nodes read it. The exception is a lookup in a constant table, which saves space.
+
+    Args:
+        graph: A graph of float builtins. The nodes inside its bodies are never chosen.
+        calibrations: The calibrations by integer dtype.
+        dtype_of: Gives the dtype that a node would compute in, or None if the node must stay float.
+    """
+    nodes = graph.nodes()
     chosen: set[OpNode] = set()
     readers: dict[OpValue, list[OpNode]] = defaultdict(list)
-    nodes = graph.nodes()
     for node in nodes:
-        for value in operands(node) if node.op != "SHAPE" else ():
+        for value in data_inputs(node):
             readers[value].append(node)
-        follows_float = any(x.node and x.node not in chosen for x in operands(node))
-        is_able = (dtype := dtype_of(node)) and _can_be_integer(node, measured[dtype], dtype)
-        if is_able and (kernel_of(node) is Kernel.LINEAR or not follows_float):
+        dtype = dtype_of(node)
+        if dtype is None or not _can_compute_in(dtype, node, calibrations[dtype]):
+            continue
+        follows_float = any(x.node and x.node not in chosen for x in data_inputs(node))
+        if kernel_kind(node) is KernelKind.LINEAR or not follows_float:
             chosen.add(node)
+
     for node in reversed(nodes):
         feeds_integer = any(y in graph.outputs or chosen.intersection(readers[y]) for y in node.outputs)
-        reads_table = any(x.is_constant for x in operands(node)) and kernel_of(node) is Kernel.MOVES
-        if kernel_of(node) is not Kernel.LINEAR and not feeds_integer and not reads_table:
+        reads_table = kernel_kind(node) is KernelKind.MOVES and any(x.is_constant for x in data_inputs(node))
+        if kernel_kind(node) is not KernelKind.LINEAR and not feeds_integer and not reads_table:
             chosen.discard(node)
     return chosen
 
 
-def _can_be_integer(node: OpNode, measured: Mapping[OpValue, Measured], dtype: str) -> bool:
-    kernel, inputs = kernel_of(node), operands(node)
-    if kernel is None or not inputs or node.output.dtype != "float32":
+def _can_compute_in(dtype: str, node: OpNode, calibrations: Calibrations) -> bool:
+    """Return whether the node has a kernel for this integer dtype, and whether its numbers suit that kernel."""
+    kind = kernel_kind(node)
+    inputs = data_inputs(node)
+    if kind is None or not inputs or node.output.dtype != "float32":
         return False
-    if dtype == "int16" and node.op in _ONLY_INT8.split():
+    if dtype == "int16" and node.op in _WITHOUT_INT16_KERNEL.split():
         return False
-    floats = [x for x in node.inputs if x.dtype == "float32" and x not in inputs]
-    if kernel is Kernel.LINEAR and not all(x.is_constant and np.isfinite(x.array).all() for x in floats):
+    if kind is KernelKind.LINEAR:
+        weights = [x for x in node.inputs if x.dtype == "float32" and x not in inputs]
+        if not all(x.is_constant and np.isfinite(x.array).all() for x in weights):
+            return False
+    # The result of a padding with minus infinity has no finite range to measure, so it is exempt.
+    measured = [x for x in (*inputs, *node.outputs) if not x.is_constant and not _is_saturating_pad(x.node)]
+    if not all(calibrations[value].is_quantizable for value in measured):
         return False
-    # Padding with minus infinity leaves no finite range to measure.
-    computed = [x for x in inputs if not x.is_constant and not (x.node and x.node.attrs.get("saturates"))]
-    results = [] if node.attrs.get("saturates") else node.outputs
-    if not all(measured[value].fits for value in (*computed, *results)):
+    if not all(_is_constant_quantizable(x, node, dtype) for x in inputs if x.is_constant):
         return False
-    if not all(_constant_fits(x, node, dtype) for x in inputs if x.is_constant):
-        return False
-    if node.op == "AVERAGE_POOL_2D":  # its result stays on the input's grid, which may be coarse for an average
-        return measured[_grid_owner(inputs[0])].grid.scale < 6 * measured[node.output].grid.scale
-    if kernel in (Kernel.LINEAR, Kernel.MOVES) or node.op in FIXED_GRIDS:
+    return _are_scales_compatible(dtype, node, calibrations)
+
+
+def _are_scales_compatible(dtype: str, node: OpNode, calibrations: Calibrations) -> bool:
+    """Return whether the scales of the node's inputs are fine enough, in comparison with the scale of its result."""
+    inputs = data_inputs(node)
+    output_scale = calibrations[node.output].params.scale
+    if node.op == "AVERAGE_POOL_2D":  # its result keeps the input's scale, which may be coarse for an average
+        return calibrations[_source_of_params(inputs[0])].params.scale < _MAX_AVERAGE_COARSENING * output_scale
+    if kernel_kind(node) in (KernelKind.LINEAR, KernelKind.MOVES) or node.op in FIXED_OUTPUT_PARAMS:
         return True
-    scales = [(constant_grid(x, dtype) if x.is_constant else measured[x].grid).scale for x in inputs]
-    step = float(np.prod(scales)) if node.op in ("MUL", "BATCH_MATMUL") else max(scales)
-    return step < _MAX_RESCALING * measured[node.output].grid.scale
+    scales = [(params_for_constant(x, dtype) if x.is_constant else calibrations[x].params).scale for x in inputs]
+    input_scale = float(np.prod(scales)) if node.op in ("MUL", "BATCH_MATMUL") else max(scales)
+    return input_scale < _MAX_RESCALING * output_scale
 
 
-def _grid_owner(value: OpValue) -> OpValue:
-    while value.node and kernel_of(value.node) is Kernel.MOVES and not (source := operands(value.node)[0]).is_constant:
+def _source_of_params(value: OpValue) -> OpValue:
+    """Return the computed value whose parameters this one inherits, through operators that only move numbers."""
+    while value.node and kernel_kind(value.node) is KernelKind.MOVES:
+        source = data_inputs(value.node)[0]
+        if source.is_constant:
+            break
         value = source
     return value
 
 
-def _constant_fits(value: OpValue, reader: OpNode, dtype: str) -> bool:
+def _is_constant_quantizable(value: OpValue, reader: OpNode, dtype: str) -> bool:
+    """Return whether a constant operand keeps enough of its accuracy in this dtype, with a single scale."""
     if not value.array.size or not np.isfinite(value.array).all():
         return False
-    grid = constant_grid(value, dtype)
-    if reader.op == "MUL":  # a factor's error is its product's
-        return bool(np.allclose(grid.restored(grid.rounded(value.array)), value.array, rtol=0.03, atol=0))
-    return survives(value.array, grid, by_slices=False)
+    params = params_for_constant(value, dtype)
+    if reader.op == "MUL":  # A product inherits its factor's relative error, so the small numbers count fully.
+        return bool(np.allclose(params.round_trip(value.array), value.array, rtol=_MAX_FACTOR_ERROR, atol=0))
+    return survives_rounding(value.array, params, by_slices=False)

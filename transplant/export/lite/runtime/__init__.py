@@ -1,1 +1,5 @@
-"""Runs .tflite files in the real runtimes."""
+"""Runs .tflite files in the real runtimes: LiteRT on the CPU, its GPU accelerator, and TFLite Micro.
+
+A runtime can abort its process, so the converter calls these modules in a worker process, through
+`export/isolation.py`. Apart from `flex.py`, they import without TensorFlow, so that the worker starts quickly.
+"""

@@ -1,1 +1,1 @@
-"""Writes a graph of builtins as a .tflite file."""
+"""Writes graphs of builtins as a .tflite file: the flatbuffer, its variables and its metadata."""

@@ -1,9 +1,14 @@
-"""Serializes a graph of builtin operators as a .tflite file."""
+"""Serializes graphs of builtin operators as a .tflite file.
 
-import functools
+A file is a flatbuffer with one subgraph for each signature and for each body of a loop or branch. The subgraphs refer
+by index to shared lists of operator codes and of buffers, which hold the weights. This module fills the object classes
+that LiteRT generates from the schema (`schema.ModelT` and so on), and lets them pack themselves.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flatbuffers
 import numpy as np
@@ -14,210 +19,269 @@ from flatbuffers import flexbuffers
 from transplant._support.tensorflow_private import definition_of, value_to_attr_value
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, memory_of
 from transplant.export.ir.weights import DistinctArrays
-from transplant.export.lite.builtin_ops import is_builtin, tensor_type
-from transplant.export.lite.versions import version
+from transplant.export.lite.builtin_node import BuiltinNode, BuiltinOptions, tensor_type
+from transplant.export.lite.versions import operator_version
 from transplant.export.options import SERVING
 
-ALIGNMENT = 16  # kernels read weights in place, with vector instructions
-MAX_INSIDE = 2**31 - 2**27  # bytes of weights; a flatbuffer counts in a signed 32-bit integer
-_SMALL = 2**10
-BODY_FIELDS = {
+MAX_INSIDE = 2**31 - 2**27  # bytes of weights inside the flatbuffer, which counts in a signed 32-bit integer
+_ALIGNMENT = 16  # bytes; kernels read the weights in place, with vector instructions
+_MAX_ALWAYS_INSIDE = 2**10  # bytes; an array up to this size stays inside the flatbuffer of even the largest file
+_BYTES_PER_TENSOR = 512  # a generous estimate of what the tables take
+# For each builtin that has bodies: the table of its options, and then the field that holds each body's subgraph.
+_BODY_FIELDS = {
     "CALL_ONCE": ("CallOnce", "initSubgraphIndex"),
     "IF": ("If", "thenSubgraphIndex", "elseSubgraphIndex"),
     "WHILE": ("While", "condSubgraphIndex", "bodySubgraphIndex"),
 }
 
 
-class Buffer:
-    """Stands in for the schema's own class, which copies the data twice and does not align it."""
+class SignatureGraph(NamedTuple):
+    """One signature of a file: its key, its graph, and the names of that graph's inputs and outputs."""
 
-    def __init__(self, array: np.ndarray | None = None) -> None:
+    key: str
+    graph: InferenceGraph
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+
+
+def save(path: Path, signatures: Sequence[SignatureGraph], metadata: Mapping[str, bytes]) -> None:
+    """Write a .tflite file with these signatures, and with `metadata` as named buffers.
+
+    If the weights do not fit into a flatbuffer, the large ones are written after it, and their buffers hold only an
+    offset into the file. Only newer runtimes read such a file.
+    """
+    model = _ModelBuilder(signatures, metadata)
+    external = []
+    if sum(buffer.array.nbytes for buffer in model.buffers) > MAX_INSIDE:
+        external = [x for x in model.buffers if x.array.nbytes > _MAX_ALWAYS_INSIDE and x.array.ndim > 1]
+    if external:
+        # The offsets depend on the flatbuffer's length. Every offset takes the same room, so a trial pack gives it.
+        for buffer in external:
+            buffer.offset = _ALIGNMENT
+        end = len(model.pack())
+        for buffer in external:
+            buffer.offset = _aligned(end)
+            end = buffer.offset + buffer.array.nbytes
+    with path.open("wb") as file:
+        file.write(model.pack())
+        for buffer in external:
+            file.seek(buffer.offset)
+            file.write(np.ascontiguousarray(buffer.array).data)
+
+
+def content_of(graph: InferenceGraph) -> bytes:
+    """Return the bytes of a file with just this graph, for a trial run. Inputs and outputs are named "0", "1", ..."""
+    input_names = [str(index) for index in range(len(graph.inputs))]
+    output_names = [str(index) for index in range(len(graph.outputs))]
+    return bytes(_ModelBuilder([SignatureGraph(SERVING, graph, input_names, output_names)], {}).pack())
+
+
+def may_need_external_weights(graphs: Sequence[InferenceGraph]) -> bool:
+    """Return whether the weights may be too large for a flatbuffer. `save` merges equal ones, so they may still fit."""
+    operands = (x for graph in graphs for node in graph.all_nodes() for x in node.inputs)
+    sizes = {memory_of(x.array): x.array.nbytes for x in operands if x.is_constant}
+    return bool(sum(sizes.values()) > MAX_INSIDE)
+
+
+def tensor_indices(graph: InferenceGraph) -> dict[OpValue, int]:
+    """Return each value's index in the graph's subgraph: the inputs first, and the scales of int4 blocks last."""
+    of_nodes = (value for node in graph.nodes() for value in (*node.inputs, *node.outputs))
+    values = list(dict.fromkeys([*graph.inputs, *of_nodes, *graph.outputs]))
+    values += [value.block_scales for value in values if value.block_scales]
+    return {value: index for index, value in enumerate(values)}
+
+
+def _aligned(size: int) -> int:
+    """Round a number of bytes up to a multiple of the alignment."""
+    return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
+
+
+class _AlignedBuffer:
+    """Takes the place of `schema.BufferT`, which copies its data twice and does not align it.
+
+    Attributes:
+        array: The data.
+        offset: Where the data lies in the file, if it is written after the flatbuffer. Otherwise this is 0.
+    """
+
+    def __init__(self, array: np.ndarray) -> None:
         self.array = array
-        self.offset = 0  # in the file, for one that lies after the flatbuffer
+        self.offset = 0
 
     def Pack(self, builder: flatbuffers.Builder) -> int:
+        """Write the Buffer table, and return its offset in the builder. The schema's classes call this by its name."""
         data = None
-        if self.array is not None and self.array.size and not self.offset:
-            builder.StartVector(1, self.array.nbytes, ALIGNMENT)
+        if self.array.size and not self.offset:
+            # A builder grows towards its start. The array is copied straight into the space that is reserved there.
+            builder.StartVector(1, self.array.nbytes, _ALIGNMENT)
             builder.head -= self.array.nbytes
-            place = np.frombuffer(builder.Bytes, self.array.dtype, self.array.size, builder.head)
-            place.reshape(self.array.shape)[...] = self.array
+            destination = np.frombuffer(builder.Bytes, self.array.dtype, self.array.size, builder.head)
+            destination.reshape(self.array.shape)[...] = self.array
             data = builder.EndVector()
         schema.BufferStart(builder)
         if data is not None:
             schema.BufferAddData(builder, data)
-        if self.array is not None and self.offset:
+        if self.offset:
             schema.BufferAddOffset(builder, self.offset)
             schema.BufferAddSize(builder, self.array.nbytes)
         return int(schema.BufferEnd(builder))
 
 
-class Entry(NamedTuple):
-    key: str
-    graph: InferenceGraph
-    inputs: Sequence[str]
-    outputs: Sequence[str]
+class _OperatorCode(NamedTuple):
+    """One entry in a file's list of the operators that it uses."""
+
+    name: str
+    is_builtin: bool
+    version: int
+
+    def table(self) -> schema.OperatorCodeT:
+        """Return the schema's table. A TensorFlow operator is a custom one, whose name starts with "Flex"."""
+        code = getattr(schema.BuiltinOperator, self.name if self.is_builtin else "CUSTOM")
+        return schema.OperatorCodeT(
+            builtinCode=code,
+            deprecatedBuiltinCode=min(code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES),
+            customCode=None if self.is_builtin else f"Flex{self.name}",
+            version=self.version,
+        )
 
 
-def content_of(graph: InferenceGraph) -> bytes:
-    """For a trial run, which takes the inputs and outputs by their places."""
-    names = ([str(place) for place in range(len(side))] for side in (graph.inputs, graph.outputs))
-    return bytes(_Writer([Entry(SERVING, graph, *names)], {}).packed())
+class _ModelBuilder:
+    """Translates graphs into the schema's tables when it is made. `pack` then gives the flatbuffer."""
 
-
-def may_store_weights_after(graphs: Sequence[InferenceGraph]) -> bool:
-    """Whether the weights may pass a flatbuffer's limit. `save` merges equal ones, so it may find that they fit."""
-    arrays = {
-        memory_of(x.array): x.array
-        for graph in graphs
-        for node in graph.all_nodes()
-        for x in node.inputs
-        if x.is_constant
-    }
-    return sum(array.nbytes for array in arrays.values()) > MAX_INSIDE
-
-
-def save(path: Path, entries: Sequence[Entry], metadata: Mapping[str, bytes]) -> None:
-    """The weights of a file that would pass a flatbuffer's limit lie after it, where only newer runtimes look."""
-    writer = _Writer(entries, metadata)
-    arrays = [(buffer, buffer.array) for buffer in writer.buffers if buffer.array is not None]
-    is_large = sum(array.nbytes for _, array in arrays) > MAX_INSIDE
-    after = [(buffer, array) for buffer, array in arrays if is_large and array.nbytes > _SMALL and array.ndim > 1]
-    for buffer, _ in after:
-        buffer.offset = ALIGNMENT  # any offset takes the same room
-    end = len(writer.packed()) if after else 0
-    for buffer, array in after:
-        buffer.offset = end + -end % ALIGNMENT
-        end = buffer.offset + array.nbytes
-    with path.open("wb") as file:
-        file.write(writer.packed())
-        for buffer, array in after:
-            file.seek(buffer.offset)
-            file.write(np.ascontiguousarray(array).data)
-
-
-def tensor_indices(graph: InferenceGraph) -> dict[OpValue, int]:
-    inner = (value for node in graph.nodes() for value in (*node.inputs, *node.outputs))
-    values = dict.fromkeys([*graph.inputs, *inner, *graph.outputs])
-    return {value: index for index, value in enumerate([*values, *(x.block_scales for x in values if x.block_scales)])}
-
-
-class _Writer:
-    def __init__(self, entries: Sequence[Entry], metadata: Mapping[str, bytes]) -> None:
-        self.subgraphs: list[Any] = []
-        self.buffers, self.distinct = [Buffer()], DistinctArrays()
-        self.codes: dict[tuple[str, bool, int], int] = {}
-        self.body_index = functools.cache(lambda body: self.add_subgraph(body, {}))
-        self.signatures = list(map(self._signature, entries))
-        self.metadata = [
-            _table("Metadata", name=name, buffer=self._store(np.frombuffer(content, "uint8")))
+    def __init__(self, signatures: Sequence[SignatureGraph], metadata: Mapping[str, bytes]) -> None:
+        self.buffers = [_AlignedBuffer(np.zeros(0))]  # Buffer 0 is empty. Every tensor without data refers to it.
+        self._arrays = DistinctArrays()
+        self._subgraphs: list[schema.SubGraphT] = []
+        self._body_indices: dict[InferenceGraph, int] = {}
+        self._code_indices: dict[_OperatorCode, int] = {}
+        self._signatures = [self._add_signature(signature) for signature in signatures]
+        self._metadata = [
+            schema.MetadataT(name=name, buffer=self._add_buffer(np.frombuffer(content, "uint8")))
             for name, content in metadata.items()
         ]
 
-    def packed(self) -> memoryview:
-        model = _table(
-            "Model",
+    def pack(self) -> memoryview:
+        """Return the flatbuffer. It leaves out the data of each buffer that has an offset."""
+        model = schema.ModelT(
             version=3,
             description="transplant",
-            operatorCodes=[_operator_code(*code) for code in self.codes],
-            subgraphs=self.subgraphs,
+            operatorCodes=[code.table() for code in self._code_indices],
+            subgraphs=self._subgraphs,
             buffers=self.buffers,
-            signatureDefs=self.signatures,
-            metadata=self.metadata or None,
+            signatureDefs=self._signatures,
+            metadata=self._metadata or None,
         )
-        weights = sum(buffer.array.nbytes for buffer in self.buffers if buffer.array is not None and not buffer.offset)
-        tables = 512 * sum(len(subgraph.tensors) + 2 for subgraph in self.subgraphs)
-        builder = flatbuffers.Builder(-(-(weights + tables) // ALIGNMENT) * ALIGNMENT)  # growing would copy it all
+        weight_bytes = sum(buffer.array.nbytes for buffer in self.buffers if not buffer.offset)
+        table_bytes = _BYTES_PER_TENSOR * sum(len(subgraph.tensors) + 2 for subgraph in self._subgraphs)
+        builder = flatbuffers.Builder(_aligned(weight_bytes + table_bytes))  # to grow later, it would copy everything
         builder.Finish(model.Pack(builder), b"TFL3")
         return memoryview(builder.Bytes)[builder.Head() :]
 
-    def _signature(self, entry: Entry) -> schema.SignatureDefT:
-        key, graph, inputs, outputs = entry
-        index = self.add_subgraph(graph, dict(zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True)))
-        taken, given = (
-            [_table("TensorMap", name=name, tensorIndex=place) for name, place in zip(names, places, strict=True)]
-            for names, places in ((inputs, self.subgraphs[index].inputs), (outputs, self.subgraphs[index].outputs))
+    def _add_signature(self, signature: SignatureGraph) -> schema.SignatureDefT:
+        """Add the signature's graph as a subgraph, and return the table that maps its names to tensors."""
+        key, graph, input_names, output_names = signature
+        names = dict(zip((*graph.inputs, *graph.outputs), (*input_names, *output_names), strict=True))
+        index = self._add_subgraph(graph, names)
+        return schema.SignatureDefT(
+            signatureKey=key,
+            inputs=_tensor_maps(input_names, self._subgraphs[index].inputs),
+            outputs=_tensor_maps(output_names, self._subgraphs[index].outputs),
+            subgraphIndex=index,
         )
-        return _table("SignatureDef", signatureKey=key, inputs=taken, outputs=given, subgraphIndex=index)
 
-    def add_subgraph(self, graph: InferenceGraph, names: dict[OpValue, str]) -> int:
-        position = len(self.subgraphs)
-        subgraph = _table("SubGraph", name=f"body_{position}" if position else "main", tensors=[], operators=[])
-        self.subgraphs.append(subgraph)
+    def _add_body(self, body: InferenceGraph) -> int:
+        """Return the index of a body's subgraph. A body that several nodes share is added only once."""
+        if body not in self._body_indices:
+            self._body_indices[body] = self._add_subgraph(body, {})
+        return self._body_indices[body]
+
+    def _add_subgraph(self, graph: InferenceGraph, names: dict[OpValue, str]) -> int:
+        """Add a graph, and after it its bodies. Return the index of its subgraph.
+
+        A tensor that is not in `names` is named after the first layer that computes or reads it, as in "conv;7".
+        """
+        subgraph_index = len(self._subgraphs)
+        subgraph = schema.SubGraphT(name=f"body_{subgraph_index}" if subgraph_index else "main")
+        self._subgraphs.append(subgraph)
+        nodes = graph.nodes()
         indices = tensor_indices(graph)
-        layers = {value: node.layer for node in reversed(graph.nodes()) for value in (*node.inputs, *node.outputs)}
-        for value, index in indices.items():
-            subgraph.tensors.append(self._tensor(value, names.get(value, f"{layers.get(value, 'edge')};{index}")))
-            if value.block_scales:
-                size = value.shape[1] // value.block_scales.shape[1]
-                blocks = _table(
-                    "BlockwiseQuantization", scales=indices[value.block_scales], zeroPoints=-1, blockSize=size
-                )
-                kind = schema.QuantizationDetails.BlockwiseQuantization
-                subgraph.tensors[-1].quantization = _table("QuantizationParameters", detailsType=kind, details=blocks)
-        subgraph.inputs, subgraph.outputs = [indices[x] for x in graph.inputs], [indices[y] for y in graph.outputs]
-        for node in graph.nodes():
-            operator = self._operator(node)
-            operator.inputs, operator.outputs = [indices[x] for x in node.inputs], [indices[y] for y in node.outputs]
-            subgraph.operators.append(operator)
-        return position
+        layers = {value: node.layer for node in reversed(nodes) for value in (*node.inputs, *node.outputs)}
+        subgraph.tensors = [
+            self._tensor_table(value, names.get(value, f"{layers.get(value, 'edge')};{index}"), indices)
+            for value, index in indices.items()
+        ]
+        subgraph.inputs = [indices[x] for x in graph.inputs]
+        subgraph.outputs = [indices[y] for y in graph.outputs]
+        subgraph.operators = [self._operator_table(node, indices) for node in nodes]
+        return subgraph_index
 
-    def _tensor(self, value: OpValue, name: str) -> schema.TensorT:
+    def _tensor_table(self, value: OpValue, name: str, indices: dict[OpValue, int]) -> schema.TensorT:
+        """Return a value's table, and store its data. A dynamic length is 1 in `shape` and -1 in `shapeSignature`."""
         shape = value.shape or ()
-        tensor = _table("Tensor", name=name, type=tensor_type(value.dtype), hasRank=value.shape is not None)
+        tensor = schema.TensorT(name=name, type=tensor_type(value.dtype), hasRank=value.shape is not None)
         tensor.shape = [1 if size is None else size for size in shape]
         if None in shape:
             tensor.shapeSignature = [-1 if size is None else size for size in shape]
         if value.is_constant:
-            tensor.buffer = self._store(value.array)
-        if value.scales is not None:
-            axis = int(np.argmax(value.scales.shape))
-            scales = value.scales.ravel().tolist()
-            tensor.quantization = _table(
-                "QuantizationParameters",
-                scale=scales,
-                zeroPoint=[value.zero_point] * len(scales),
-                quantizedDimension=axis,
-            )
+            tensor.buffer = self._add_buffer(value.array)
+        tensor.quantization = _quantization_table(value, indices)
         return tensor
 
-    def _store(self, array: np.ndarray) -> int:
-        if (number := self.distinct.add(array) + 1) == len(self.buffers):
-            self.buffers.append(Buffer(array))
-        return number
+    def _add_buffer(self, array: np.ndarray) -> int:
+        """Return the index of the buffer that holds this array. Equal arrays share one."""
+        index = self._arrays.add(array) + 1
+        if index == len(self.buffers):
+            self.buffers.append(_AlignedBuffer(array))
+        return index
 
-    def _operator(self, node: OpNode) -> schema.OperatorT:
-        code = (node.op, True, version(node)) if is_builtin(node) else (node.op, False, 1)
-        operator = _table("Operator", opcodeIndex=self.codes.setdefault(code, len(self.codes)))
-        settings = node.attrs.get("settings")
-        if node.bodies:
-            table, *fields = BODY_FIELDS[node.op]
-            settings = table, {f: self.body_index(body) for f, body in zip(fields, node.bodies, strict=True)}
-        if settings:
-            operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{settings[0]}Options")
-            operator.builtinOptions = _table(f"{settings[0]}Options", **settings[1])
-        if not is_builtin(node):
+    def _operator_table(self, node: OpNode, indices: dict[OpValue, int]) -> schema.OperatorT:
+        """Return a node's table, and add its operator code and its bodies. A plain `OpNode` becomes a Flex operator."""
+        operator = schema.OperatorT(
+            inputs=[indices[x] for x in node.inputs], outputs=[indices[y] for y in node.outputs]
+        )
+        if not isinstance(node, BuiltinNode):
+            operator.opcodeIndex = self._add_code(_OperatorCode(node.op, is_builtin=False, version=1))
             operator.customOptions = _flex_options(node)
+            return operator
+        operator.opcodeIndex = self._add_code(_OperatorCode(node.op, is_builtin=True, version=operator_version(node)))
+        options = node.options
+        if node.bodies:
+            table, *fields = _BODY_FIELDS[node.op]
+            options = BuiltinOptions(table, dict(zip(fields, map(self._add_body, node.bodies), strict=True)))
+        if options:
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options.table}Options")
+            operator.builtinOptions = getattr(schema, f"{options.table}OptionsT")(**options.fields)
         return operator
 
+    def _add_code(self, code: _OperatorCode) -> int:
+        return self._code_indices.setdefault(code, len(self._code_indices))
 
-def _table(kind: str, /, **fields: object) -> Any:
-    return getattr(schema, f"{kind}T")(**fields)
+
+def _tensor_maps(names: Sequence[str], indices: Sequence[int]) -> list[schema.TensorMapT]:
+    return [schema.TensorMapT(name=name, tensorIndex=index) for name, index in zip(names, indices, strict=True)]
 
 
-def _operator_code(op: str, builtin: bool, needed: int) -> schema.OperatorCodeT:
-    code = getattr(schema.BuiltinOperator, op if builtin else "CUSTOM")
-    return _table(
-        "OperatorCode",
-        builtinCode=code,
-        deprecatedBuiltinCode=min(code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES),
-        customCode=None if builtin else f"Flex{op}",
-        version=needed,
+def _quantization_table(value: OpValue, indices: dict[OpValue, int]) -> schema.QuantizationParametersT | None:
+    """Return the table of a value's scales, or None if the value is not quantized.
+
+    The scales of int4 blocks are a tensor of their own. Channel scales run along the longest axis of `value.scales`.
+    """
+    if value.block_scales:
+        block_size = value.shape[1] // value.block_scales.shape[1]
+        blocks = schema.BlockwiseQuantizationT(scales=indices[value.block_scales], zeroPoints=-1, blockSize=block_size)
+        kind = schema.QuantizationDetails.BlockwiseQuantization
+        return schema.QuantizationParametersT(detailsType=kind, details=blocks)
+    if value.scales is None:
+        return None
+    return schema.QuantizationParametersT(
+        scale=value.scales.ravel().tolist(),
+        zeroPoint=[value.zero_point] * value.scales.size,
+        quantizedDimension=int(np.argmax(value.scales.shape)),
     )
 
 
 def _flex_options(node: OpNode) -> list[int]:
-    """A Flex operator carries its TensorFlow name and NodeDef, as two strings."""
+    """Return the custom options of a Flex operator: a flexbuffer with its TensorFlow name and its NodeDef."""
     definition = tf.compat.v1.NodeDef(name=node.op, op=node.op, input=[""] * len(node.inputs))
     for attr in definition_of(node.op).attr:
         if attr.name in node.attrs:
@@ -226,12 +290,12 @@ def _flex_options(node: OpNode) -> list[int]:
     builder = flexbuffers.Builder()
     with builder.Vector():
         builder.String(node.op)
-        builder.String(_Binary(definition.SerializeToString()))
+        builder.String(_BytesAsString(definition.SerializeToString()))
     return list(builder.Finish())
 
 
-class _Binary(bytes):
-    """Bytes that pass for a string: the builder takes only text, and encodes it."""
+class _BytesAsString(bytes):
+    """Bytes that pass for a string. The flexbuffer builder takes only text there, and calls its `encode`."""
 
     def encode(self, encoding: str) -> bytes:
         return bytes(self)

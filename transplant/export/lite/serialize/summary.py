@@ -1,4 +1,4 @@
-"""What the report says about a .tflite file."""
+"""Lists and counts the operators of a .tflite file, for the report and for the code that runs a file."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -7,25 +7,30 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from transplant.export.ir.graph import InferenceGraph
+from transplant.export.lite.builtin_node import BuiltinNode
 
-OPERATOR_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+_BUILTIN_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 
 def operators(content: bytes | memoryview | np.ndarray) -> Iterator[tuple[str, schema.Operator, schema.SubGraph]]:
-    """The name, the table and the subgraph of every operator in a file."""
+    """Yield the name, the table and the subgraph of every operator in a file. Flex names start with "Flex"."""
     model = schema.Model.GetRootAs(content)
     for subgraph in map(model.Subgraphs, range(model.SubgraphsLength())):
         for operator in map(subgraph.Operators, range(subgraph.OperatorsLength())):
             code = model.OperatorCodes(operator.OpcodeIndex())
-            number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-            yield (code.CustomCode() or b"").decode() or OPERATOR_NAMES[number], operator, subgraph
+            custom_name = (code.CustomCode() or b"").decode()
+            # The schema has two fields for the code. The deprecated one ends at 127, and old files fill only that one.
+            builtin_code = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+            yield custom_name or _BUILTIN_NAMES[builtin_code], operator, subgraph
 
 
-def counted(names: Iterable[str]) -> str:
+def count_names(names: Iterable[str]) -> str:
+    """Return how often each name occurs, the most frequent first: "CONV_2D x2, ADD x1"."""
     return ", ".join(f"{name} x{count}" for name, count in Counter(names).most_common())
 
 
-def describe(file_size: int, graph: InferenceGraph) -> list[str]:
-    names = [node.op if "settings" in node.attrs else f"Flex{node.op}" for node in graph.all_nodes()]
+def describe_file(file_size: int, graph: InferenceGraph) -> str:
+    """Return the report's first line about a signature: the file's size, and the graph's operators."""
+    names = [node.op if isinstance(node, BuiltinNode) else f"Flex{node.op}" for node in graph.all_nodes()]
     size = f"{file_size / 1e6:.1f} MB" if file_size >= 1e5 else f"{file_size / 1e3:.1f} kB"
-    return [f"{size}, {len(names)} operators: {counted(names)}"]
+    return f"{size}, {len(names)} operators: {count_names(names)}"
