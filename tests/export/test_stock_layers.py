@@ -1,4 +1,4 @@
-"""Each kind of stock layer, in each format that is written from the lean graph, at two sizes."""
+"""Each kind of stock layer, in each format that is written from the inference graph, at two sizes."""
 
 import keras
 import pytest

@@ -24,7 +24,7 @@ class Function(keras.layers.Layer):
 
 
 def randomized(model):
-    """Fresh batch norms and biases are neutral, and would hide a wrong fold."""
+    """Randomize each weight whose numbers are all equal. Fresh norms and biases are neutral, and hide a wrong fold."""
     rng = np.random.default_rng(0)
     for weight in model.weights:
         if "float" in weight.dtype and np.ptp(weight.numpy()) == 0:
@@ -34,6 +34,7 @@ def randomized(model):
 
 
 def chain(shape, *layers, dtype="float32"):
+    """Return a model that applies these layers in turn to one input, named "x", with randomized weights."""
     x = y = keras.Input(batch_shape=shape, dtype=dtype, name="x")
     for layer in layers:
         y = layer(y)
@@ -41,13 +42,13 @@ def chain(shape, *layers, dtype="float32"):
 
 
 def of_functions(functions, *inputs):
-    """A model with an output for each function of the inputs, which are (shape, dtype)."""
+    """Return a model with one output for each named function. Each takes all inputs, which are (shape, dtype)."""
     xs = [keras.Input(batch_shape=shape, dtype=dtype, name=f"x{i}") for i, (shape, dtype) in enumerate(inputs)]
     return keras.Model(xs if len(xs) > 1 else xs[0], [Function(f, name=name)(xs) for name, f in functions.items()])
 
 
 def draw(model, free):
-    """Signed inputs. Free axes take the sizes `free`, `free + 1` and so on."""
+    """Return random inputs for the model. A dynamic axis gets the length `free` plus its own index."""
     rng = np.random.default_rng(free)
     arrays = []
     for x in model.inputs:
@@ -58,11 +59,13 @@ def draw(model, free):
 
 
 def written(model, path, **options):
+    """Write the model and load the file. Return its runner, and the report's lines about it."""
     lines = export.write(model, path, export.Options(**options))
     return export.load(path, [x.name for x in model.inputs], model.output_names), lines
 
 
 def assert_agrees(model, runner, arrays, tolerance=2e-5):
+    """Assert that the runner gives the model's outputs. The tolerance is relative to each output's largest number."""
     wanted = [np.asarray(y) for y in keras.tree.flatten(model(arrays if len(arrays) > 1 else arrays[0]))]
     for name, want, got in zip(model.output_names, wanted, runner(arrays), strict=True):
         assert (name, got.dtype, got.shape) == (name, want.dtype, want.shape)
@@ -74,6 +77,7 @@ def assert_agrees(model, runner, arrays, tolerance=2e-5):
 
 
 def check(model, path, sizes=(5, 8), **options):
+    """Write the model, compare the file with it at each size of the dynamic axes, and return the report's lines."""
     runner, lines = written(model, path, **options)
     for free in sizes:
         assert_agrees(model, runner, draw(model, free))
@@ -81,16 +85,18 @@ def check(model, path, sizes=(5, 8), **options):
 
 
 def lean_nodes(model, op):
+    """Return the nodes of one operator that are left after the passes which all formats share."""
     graph = pipelines.inference_graph(model, export.Options(), pipelines.LEAN)
     return [node for node in graph.nodes() if node.op == op]
 
 
 def lite_operators(path):
+    """Return the names of a .tflite file's operators, in order."""
     return [name for name, _, _ in operators(path.read_bytes())]
 
 
 def declared_versions(content):
-    """The highest version of each builtin in a file."""
+    """Return the highest version of each builtin in a file."""
     model, versions = schema.Model.GetRootAs(content), {}
     for name, operator, _ in operators(content):
         versions[name] = max(versions.get(name, 1), model.OperatorCodes(operator.OpcodeIndex()).Version())
@@ -98,14 +104,15 @@ def declared_versions(content):
 
 
 def execution_plan(path, arrays):
-    """What really runs: DELEGATE for each part that XNNPACK takes, and the operators that it leaves."""
+    """Return what really runs: DELEGATE for each part that XNNPACK takes, and the operators that it leaves."""
     interpreter = Interpreter(str(path))
     names = [detail["name"] for detail in interpreter.get_input_details()]
     interpreter.get_signature_runner()(**dict(zip(names, arrays, strict=True)))
     producers = {index: op for op in interpreter._get_ops_details() for index in op["outputs"]}  # delegates come last
     plan, wanted = {}, [detail["index"] for detail in interpreter.get_output_details()]
     while wanted:
-        if (op := producers.get(wanted.pop())) and op["index"] not in plan:
+        op = producers.get(wanted.pop())
+        if op and op["index"] not in plan:
             plan[op["index"]] = op["op_name"]
             wanted += list(op["inputs"])
     return list(plan.values())[::-1]

@@ -19,7 +19,7 @@ from helpers.export_checks import chain, draw, of_functions, written
 from keras import layers as L
 
 from transplant.export.lite.serialize import flatbuffer
-from transplant.export.lite.versions import release_of
+from transplant.export.lite.versions import parse_release
 
 pytestmark = pytest.mark.slow
 # Each wheel, with the newest claim that it must honour. PyPI has no small wheel of 2.15 or 2.16.
@@ -153,7 +153,7 @@ def python():
 @pytest.mark.parametrize("wheel", RUNTIMES)
 def test_files_run_from_the_version_that_they_state(wheel, python, claims, tmp_path):
     subprocess.run([python, "-m", "pip", "install", "-q", "--target", tmp_path, wheel, "numpy<2"], check=True)
-    files = [path for path, claim in claims.items() if release_of(claim) <= release_of(RUNTIMES[wheel])]
+    files = [path for path, claim in claims.items() if parse_release(claim) <= parse_release(RUNTIMES[wheel])]
     assert len(files) > len(claims) // 2
     script, package = (
         Path(__file__).parents[2] / "helpers" / "run_on_old_runtime.py",

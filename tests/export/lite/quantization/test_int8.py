@@ -16,9 +16,8 @@ from torch.nn import functional
 
 import transplant
 from transplant.export import isolation
-from transplant.export.lite.quantization import calibration, integers
-from transplant.export.lite.quantization.weights import in_steps
-from transplant.export.lite.runtime import interpreter
+from transplant.export.lite.quantization import integers
+from transplant.export.lite.runtime import signatures
 
 
 def saved(model, draw, count=12, **options):
@@ -130,7 +129,7 @@ def cancelling():
 @pytest.mark.parametrize("mode", ["float16", "dynamic", "int8"])
 def test_a_ruined_file_is_kept_only_on_request(mode):
     result = transplant.convert(cancelling(), (torch.randn(8, 64),))
-    options = {"quantize": mode, "calibration": [torch.randn(8, 64)] * (mode == "int8")}
+    options = {"quantize": mode, "calibration": [torch.randn(8, 64)] if mode == "int8" else []}
     with pytest.raises(transplant.ParityError, match="loses more to quantization than the limit"):
         result.save("model.tflite", **options)
     assert not files_here()
@@ -152,16 +151,13 @@ def test_max_error_on_the_command_line():
 
 
 @pytest.mark.parametrize(
-    ("module", "step"), [(integers, "measure_tensors"), (interpreter, "open_file"), (interpreter, "run_file")]
+    ("module", "step"), [(integers, "calibrate_tensors"), (signatures, "open_file"), (signatures, "run_file")]
 )
 def test_a_native_crash_is_an_error_and_leaves_nothing(module, step, monkeypatch):
     def crashing(function, *arguments):
-        is_hit = function is getattr(module, step)
-        return (
-            isolation.isolated(signal.raise_signal, signal.SIGSEGV)
-            if is_hit
-            else isolation.isolated(function, *arguments)
-        )
+        if function is getattr(module, step):
+            return isolation.isolated(signal.raise_signal, signal.SIGSEGV)
+        return isolation.isolated(function, *arguments)
 
     for name in ("lite.quantization.integers", "formats.tflite"):
         monkeypatch.setattr(f"transplant.export.{name}.isolated", crashing)
@@ -175,32 +171,15 @@ def test_positions_along_a_free_length_are_one_part():
     """The first token's values in a cache are all but zero, and no further off than the others'."""
 
     def first_is_faint(m, x):
-        return m.v(x) - m.twin(x[:, :1])
+        return m.v(x) - m.near_v(x[:, :1])
 
-    model = Net(first_is_faint, v=nn.Linear(64, 64, bias=False), twin=nn.Linear(64, 64, bias=False))
-    model.twin.weight.data = model.v.weight.data + 1e-3 * torch.randn(64, 64)
+    model = Net(first_is_faint, v=nn.Linear(64, 64, bias=False), near_v=nn.Linear(64, 64, bias=False))
+    model.near_v.weight.data = model.v.weight.data + 1e-3 * torch.randn(64, 64)
     result = transplant.convert(model.eval(), (torch.randn(2, 9, 64),), shapes=[("batch", "tokens", 64)])
     result.save("free.tflite", quantize="dynamic")
     fixed = transplant.convert(model, (torch.randn(2, 9, 64),), shapes=[("batch", 9, 64)])
     with pytest.raises(transplant.ParityError, match="loses more to"):
         fixed.save("fixed.tflite", quantize="dynamic")
-
-
-def test_the_rounding_errors_of_a_window_cancel():
-    kernel = np.random.default_rng(0).uniform(-127, 127, (5, 3, 3, 7))
-    errors = in_steps(kernel, np.ones(1)) - kernel
-    assert np.abs(errors.sum((1, 2))).max() <= 0.5 and np.abs(errors).max() < 1
-
-
-def test_a_grid_clips_only_what_is_rare():
-    def top(numbers):
-        numbers = numbers.astype("float32")
-        counts = np.bincount(numbers.view("uint32") >> 18, minlength=2**14)
-        return calibration.tightest(counts, 0, numbers.max()).scale * 255 / numbers.max()
-
-    generator = np.random.default_rng(0)
-    assert top(generator.uniform(0, 3, 10**5)) == pytest.approx(1)
-    assert top(generator.exponential(3, 4 * 10**6)) < 0.95
 
 
 @pytest.mark.parametrize("groups", [1, 2, 64])

@@ -19,11 +19,14 @@ R = torch.randn
 HAS_DRIVER = "VK_ICD_FILENAMES" in os.environ
 
 
-def assert_taken(lines, most_in_half=0.02):
+def assert_taken(lines, max_float16_error=0.02):
+    """The accelerator has run the whole file. Without a driver the test is skipped here, so call this last."""
     assert "nothing hinders it" in lines, lines
-    if HAS_DRIVER:
-        assert (found := re.search(r"all taken; rms error (\S+) in float32, and (\S+) in its", lines)), lines
-        assert float(found[1]) < 1e-4 and float(found[2]) < most_in_half
+    if not HAS_DRIVER:
+        pytest.skip("no Vulkan driver: the file follows the published rules, but was not run on the accelerator")
+    errors = re.search(r"all taken; rms error (\S+) in float32, and (\S+) in its", lines)
+    assert errors, lines
+    assert float(errors[1]) < 1e-4 and float(errors[2]) < max_float16_error
 
 
 def windows(m, x):
@@ -101,12 +104,16 @@ def test_six_axes_become_four(order, is_full, axis):
     result._verifier.check_runner(result._verifier.load(Path("m.tflite")), "m.tflite")
 
 
-def test_a_norm_that_would_overflow_is_rescaled_and_other_layers_are_named(saved):
+def test_a_norm_that_would_overflow_is_rescaled(saved):
     model = Net(lambda m, x: m.norm(m.fc(x) * 900), fc=nn.Linear(7, 33), norm=nn.LayerNorm(33))
-    assert_taken(lines := saved(model, R(1, 5, 7), target="gpu"))
+    lines = saved(model, R(1, 5, 7), target="gpu")
     assert "rescaled, as they would overflow float16: norm" in lines
-    loud = Net(lambda m, x: m.fc(x * 1e6).tanh(), fc=nn.Linear(7, 3))
-    assert re.search("layers that overflow float16: .*fc", saved(loud, R(1, 7), target="gpu", gpu_precision="float32"))
+    assert_taken(lines)
+
+
+def test_other_layers_that_overflow_are_named(saved):
+    model = Net(lambda m, x: m.fc(x * 1e6).tanh(), fc=nn.Linear(7, 3))
+    assert re.search("layers that overflow float16: .*fc", saved(model, R(1, 7), target="gpu", gpu_precision="float32"))
 
 
 def test_what_is_not_taken_is_named(saved):
