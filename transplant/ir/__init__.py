@@ -1,4 +1,8 @@
-"""The typed graph that capture and the spec write, and that the PyTorch side and the builder read."""
+"""The intermediate representation: a typed graph in PyTorch's terms.
+
+Capture and the expansion of a spec produce this graph. `reference` runs it in PyTorch, and `build` turns it into a
+Keras model.
+"""
 
 from transplant.ir.graph import Expression, Graph, GraphValue, Node, Scope, body_of, with_inner
 

@@ -1,7 +1,11 @@
-"""Sizes as sympy expressions: how they are made, computed and written.
+"""Builds, evaluates and prints size expressions such as `x.size(1) // 2`.
 
-Sums and products of whole numbers are sympy's own. Every other operation is a named function that sympy leaves alone,
-because Python rounds each step of a float expression, and another order would give another size.
+Capture and the spec's parser build a formula with `symbol_of` and `apply`, and wrap it with `expression`. The reference
+run and the builder evaluate it, and `text_of` prints it for a spec.
+
+A formula is a sympy expression. Sums, differences and products of integers use sympy's own arithmetic, which may
+reorder them. Every other operation is an undefined sympy function, such as `Function("//")(a, b)`, which sympy leaves
+alone. That matters for floats: Python rounds after each step, so another order of steps could give another size.
 """
 
 import ast
@@ -9,7 +13,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 
@@ -18,10 +22,28 @@ from transplant.ir.graph import Expression, GraphValue
 from transplant.registry import values
 from transplant.registry.sizes import SIZE_FUNCTIONS, Number, compared, largest, smallest
 
-NOTHING = sympy.Symbol("None")  # a slice's open end
+NOTHING = sympy.Symbol("None")  # the open end of a slice, as in `x.shape[2:]`
+
+# These three tables give the class of Python's syntax tree for each operator.
 SIGNS = {"+": ast.Add, "-": ast.Sub, "*": ast.Mult, "/": ast.Div, "//": ast.FloorDiv, "%": ast.Mod, "**": ast.Pow}
 COMPARISONS = {"<": ast.Lt, "<=": ast.LtE, ">": ast.Gt, ">=": ast.GtE, "==": ast.Eq, "!=": ast.NotEq}
-JOINS = {"and": ast.And, "or": ast.Or}  # of comparisons
+JOINS = {"and": ast.And, "or": ast.Or}  # Their operands are comparisons.
+
+_ALWAYS_INTEGER = ("size", "numel", "int", "floor", "ceil", "round", *COMPARISONS, *JOINS)
+_INTEGER_FOR_INTEGERS = ("//", "%", "min", "max", "abs")
+_MAX_INTEGER_EXPONENT = 64
+_MAX_INTEGER = 2**63
+
+
+def _power(base: Number, exponent: Number) -> Number:
+    """Returns `base ** exponent`. A huge integer power uses floats, so that a config cannot exhaust the memory."""
+    if type(base) is int and type(exponent) is int and exponent > _MAX_INTEGER_EXPONENT:
+        return float(base) ** exponent
+    result: Number = base**exponent
+    return result
+
+
+# The operations on numbers. A comparison counts as 0 or 1, so "and" is a minimum and "or" is a maximum.
 _ARITHMETIC: dict[str, Callable[..., Number]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -29,13 +51,14 @@ _ARITHMETIC: dict[str, Callable[..., Number]] = {
     "/": operator.truediv,
     "//": operator.floordiv,
     "%": operator.mod,
-    "**": lambda base, power: float(base) ** power if type(base) is type(power) is int and power > 64 else base**power,
+    "**": _power,
     **SIZE_FUNCTIONS,
     **{sign: functools.partial(compared, sign) for sign in COMPARISONS},
     "and": smallest,
     "or": largest,
 }
-_READINGS: dict[str, Callable[..., object]] = {
+# The operations that read a tensor, or a part of its shape.
+_ACCESSORS: dict[str, Callable[..., object]] = {
     "shape": lambda tensor: list(tensor.shape),
     "size": lambda tensor, axis: tensor.shape[axis],
     "numel": lambda tensor: math.prod(tensor.shape),
@@ -46,92 +69,151 @@ _READINGS: dict[str, Callable[..., object]] = {
 
 
 class TensorSymbol(sympy.Dummy):
-    """Stands for a value of the graph; with `axis`, for the length of a named axis of an input."""
+    """A symbol that refers to a tensor of the graph.
+
+    Attributes:
+        value: The tensor.
+        axis: None if the symbol stands for the tensor itself, as `x` does in `x.size(1)`. Otherwise the tensor is an
+            input of the model, and the symbol stands for the length of this named axis, such as `batch`.
+    """
 
     value: GraphValue
     axis: int | None
 
 
 def symbol_of(value: GraphValue, name: str = "", axis: int | None = None) -> sympy.Expr:
+    """Creates a new symbol for a tensor or, with `name` and `axis`, for the length of a named axis of an input."""
     symbol = TensorSymbol(name, integer=axis is not None)
-    symbol.value, symbol.axis = value, axis
+    symbol.value = value
+    symbol.axis = axis
     return symbol
 
 
 def apply(name: str, *operands: sympy.Expr | float) -> sympy.Expr:
-    """`name` is a sign, one of `SIZE_FUNCTIONS`, or a reading of a tensor such as "size"."""
-    parts = [sympy.Integer(part) if isinstance(part, int) else sympy.sympify(part) for part in operands]
-    are_whole = all(part.is_integer for part in parts)
-    if are_whole and name in ("+", "-", "*"):
-        return _ARITHMETIC[name](*parts)
-    is_whole = name in ("size", "numel", "int", "floor", "ceil", "round", *COMPARISONS, *JOINS)
-    return sympy.Function(name, integer=is_whole or (are_whole and name in ("//", "%", "min", "max", "abs")) or None)(
-        *parts
-    )
+    """Builds the formula that applies an operation to the operands.
+
+    Args:
+        name: An operator such as "//" or "<", one of `SIZE_FUNCTIONS` such as "ceil", or an accessor such as "size".
+        operands: Formulas or Python numbers.
+    """
+    formulas = [sympy.Integer(operand) if isinstance(operand, int) else sympy.sympify(operand) for operand in operands]
+    are_integers = all(formula.is_integer for formula in formulas)
+    if are_integers and name in ("+", "-", "*"):
+        return _ARITHMETIC[name](*formulas)
+    is_integer = name in _ALWAYS_INTEGER or (are_integers and name in _INTEGER_FOR_INTEGERS)
+    # For sympy, `integer=False` would claim that the result is never an integer. None means that it is not known.
+    return sympy.Function(name, integer=True if is_integer else None)(*formulas)
+
+
+def operation_name(formula: sympy.Expr) -> str:
+    """Returns the name that `apply` was given for the formula's outermost function, such as "min" or "size"."""
+    return type(formula).__name__
 
 
 def expression(formula: sympy.Expr) -> Expression:
-    symbols = sorted(formula.atoms(TensorSymbol), key=operator.attrgetter("dummy_index"))
-    named = tuple(symbol.value for symbol in symbols if symbol.axis is None)
-    return Expression(formula, named, functools.partial(_computed, formula))
+    """Wraps a formula so that it can be an argument of a node."""
+    symbols = sorted(formula.atoms(TensorSymbol), key=operator.attrgetter("dummy_index"))  # in order of creation
+    tensors = tuple(symbol.value for symbol in symbols if symbol.axis is None)
+    return Expression(formula, tensors, functools.partial(_evaluate, formula))
 
 
-def _computed(formula: sympy.Expr, look_up: Callable[[GraphValue], Any]) -> Any:
+def _evaluate(formula: sympy.Expr, look_up: Callable[[GraphValue], Any]) -> object:
+    """Computes a formula. `look_up` returns the tensor for a graph value: PyTorch's, or the builder's.
+
+    Raises:
+        SpecError: The formula does arithmetic on a whole shape, or an integer in it exceeds 64 bits.
+    """
     if isinstance(formula, TensorSymbol):
-        return look_up(formula.value) if formula.axis is None else look_up(formula.value).shape[formula.axis]
+        tensor = look_up(formula.value)
+        return tensor if formula.axis is None else tensor.shape[formula.axis]
     if formula.is_Atom:
-        return None if formula == NOTHING else int(formula) if formula.is_Integer else float(formula)
-    name, *operands = _outermost(formula)
-    parts = [_computed(operand, look_up) for operand in operands]
-    if name in _READINGS:
-        return _READINGS[name](*parts)
-    if any(isinstance(part, list) for part in parts):
+        return _constant_value(formula)
+    name, operands = _outermost_operation(formula)
+    results = [_evaluate(operand, look_up) for operand in operands]
+    if name in _ACCESSORS:
+        return _ACCESSORS[name](*results)
+    if any(isinstance(result, list) for result in results):
         raise SpecError("Arithmetic needs single sizes, such as x.size(2), not a whole shape.")
-    if any(type(part) is int and abs(part) > 2**63 for part in parts):
+    if any(type(result) is int and abs(result) > _MAX_INTEGER for result in results):
         raise SpecError("This size is too large.")
-    return _ARITHMETIC[name](*parts)
+    return _ARITHMETIC[name](*results)
 
 
-def _outermost(formula: sympy.Expr, key: Callable[[sympy.Expr], str] = lambda part: "") -> tuple[Any, ...]:
-    """The last operation and its operands. Of a sum or product, numbers and what is subtracted come last."""
+def _constant_value(constant: sympy.Expr) -> int | float | None:
+    """Converts a sympy number to a Python number, and the open end of a slice to None."""
+    if constant == NOTHING:
+        return None
+    return int(constant) if constant.is_Integer else float(constant)
+
+
+class _Operation(NamedTuple):
+    name: str
+    operands: tuple[sympy.Expr, ...]
+
+
+def _outermost_operation(formula: sympy.Expr, sort_key: Callable[[sympy.Expr], str] = lambda term: "") -> _Operation:
+    """Splits a formula into the operation that is applied last, and its operands.
+
+    sympy stores a sum or product as an unordered list of terms, and `a - b` as `a + (-1 * b)`. This function turns them
+    back into binary operations, in the order that a person would write: numbers and subtracted terms come last, and
+    `sort_key` orders the rest. A power such as `n**3` can only come from a product, so it becomes `n**2 * n`.
+    """
     if formula.is_Pow:
-        return "*", formula / formula.base, formula.base
+        return _Operation("*", (formula / formula.base, formula.base))
     if not (formula.is_Add or formula.is_Mul):
-        return type(formula).__name__, *formula.args
-    *rest, last = sorted(formula.args, key=lambda part: (part.could_extract_minus_sign(), part.is_Number, key(part)))
+        return _Operation(operation_name(formula), formula.args)
+    terms = sorted(formula.args, key=lambda term: (term.could_extract_minus_sign(), term.is_Number, sort_key(term)))
+    *others, last = terms
     if formula.is_Mul:
-        return ("-", sympy.Integer(0), -formula) if last == -1 else ("*", sympy.Mul(*rest, evaluate=False), last)
-    return ("-", sympy.Add(*rest), -last) if last.could_extract_minus_sign() else ("+", sympy.Add(*rest), last)
+        if last == -1:
+            return _Operation("-", (sympy.Integer(0), -formula))
+        return _Operation("*", (sympy.Mul(*others, evaluate=False), last))
+    if last.could_extract_minus_sign():
+        return _Operation("-", (sympy.Add(*others), -last))
+    return _Operation("+", (sympy.Add(*others), last))
 
 
 def text_of(size: Expression, name_of: Callable[[GraphValue], str], own: GraphValue | None = None) -> str:
-    """As a spec writes it. The layer's `own` input needs no name, as in `size(0)`."""
+    """Prints a size expression as a spec writes it.
 
-    def tree(formula: sympy.Expr) -> ast.expr:
+    Args:
+        size: The expression.
+        name_of: Returns the name of a tensor in the spec.
+        own: The first input of the layer that has this argument. Its sizes are written without a name: `size(0)`.
+    """
+
+    def syntax_tree(formula: sympy.Expr) -> ast.expr:
         if isinstance(formula, TensorSymbol):
             return ast.Name(name_of(formula.value) if formula.axis is None else formula.name)
         if formula.is_Atom:
-            number = _computed(formula, name_of)
-            return ast.UnaryOp(ast.USub(), ast.Constant(-number)) if number and number < 0 else ast.Constant(number)
-        name, *operands = _outermost(formula, lambda part: ast.unparse(tree(part)))
+            number = _constant_value(formula)
+            if number is not None and number < 0:  # As an operation, it gets parentheses where it needs them.
+                return ast.UnaryOp(ast.USub(), ast.Constant(-number))
+            return ast.Constant(number)
+        name, operands = _outermost_operation(formula, lambda term: ast.unparse(syntax_tree(term)))
         if name == "size" and operands[0].value is own:
-            return ast.Call(ast.Name(name), [tree(operands[1])], [])
-        first, *others = map(tree, operands)
-        if name in SIGNS:
-            return (
-                ast.UnaryOp(ast.USub(), *others)
-                if name == "-" and operands[0] == 0
-                else ast.BinOp(first, SIGNS[name](), *others)
-            )
-        if name in COMPARISONS:
-            return ast.Compare(first, [COMPARISONS[name]()], others)
-        if name in JOINS:
-            return ast.BoolOp(JOINS[name](), [first, *others])
-        if name in ("shape", "size", "numel", "item"):
-            method = ast.Name(f"{ast.unparse(first)}.{name}")
-            return method if name == "shape" else ast.Call(method, others, [])
+            return ast.Call(ast.Name(name), [syntax_tree(operands[1])], [])
         if name == "slice":
-            return ast.Slice(*(None if operand == NOTHING else tree(operand) for operand in operands))
-        return ast.Subscript(first, others[0]) if name == "index" else ast.Call(ast.Name(name), [first, *others], [])
+            return ast.Slice(*(None if operand == NOTHING else syntax_tree(operand) for operand in operands))
+        if name == "-" and operands[0] == 0:
+            return ast.UnaryOp(ast.USub(), syntax_tree(operands[1]))
+        return _operation_syntax(name, [syntax_tree(operand) for operand in operands])
 
-    return ast.unparse(tree(size.formula))
+    return ast.unparse(syntax_tree(size.formula))
+
+
+def _operation_syntax(name: str, operands: list[ast.expr]) -> ast.expr:
+    """Returns the Python syntax for an operation: an infix operator, a tensor's method, a subscript or a call."""
+    first, *others = operands
+    if name in SIGNS:
+        return ast.BinOp(first, SIGNS[name](), *others)
+    if name in COMPARISONS:
+        return ast.Compare(first, [COMPARISONS[name]()], others)
+    if name in JOINS:
+        return ast.BoolOp(JOINS[name](), operands)
+    if name in ("shape", "size", "numel", "item"):
+        attribute = ast.Name(f"{ast.unparse(first)}.{name}")
+        return attribute if name == "shape" else ast.Call(attribute, others, [])
+    if name == "index":
+        return ast.Subscript(first, others[0])
+    return ast.Call(ast.Name(name), operands, [])

@@ -1,12 +1,17 @@
-"""Pairs the modules of a graph with the tensors of a checkpoint."""
+"""Binds the module nodes of a graph to the tensors of a checkpoint.
+
+For each node such as `Conv2d`, `bind` constructs PyTorch's own class. The new module's `state_dict` then says which
+tensors, of which shapes, the checkpoint must hold. This runs while a conversion is planned, before the graph first
+runs.
+"""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from transplant._support.patches import warnings_ignored
 from transplant._support.trees import leaves
 from transplant.checkpoints import Expected, Weights
 from transplant.checkpoints.accounting import fits
@@ -17,104 +22,159 @@ from transplant.reference import torch_forms
 from transplant.registry import Shapes
 from transplant.spec.model import Spec
 
-BARE_TENSORS = ("Parameter", "Buffer")  # layers that are one tensor of the checkpoint
+BARE_TENSORS = ("Parameter", "Buffer")  # the layer types that stand for one tensor of the checkpoint
+_CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d")
+_TRANSPOSED_CONVOLUTIONS = ("ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d")
 
 
 @dataclass
 class BoundModule:
-    arguments: dict[str, Any] = field(default_factory=dict)  # for the constructor, with what the checkpoint told
-    keys: dict[str, str] = field(default_factory=dict)  # each tensor's key in the checkpoint, by its local name
-    parameters: set[str] = field(default_factory=set)  # the local names that are not buffers
-    module: Any = None  # None for a bare tensor, and where an argument is known only at run time
+    """A node's PyTorch module, and where its tensors are in the checkpoint.
+
+    Attributes:
+        arguments: The constructor's arguments, including those inferred from the shapes of the weights.
+        keys: Maps the name of each tensor in the module, such as "weight", to its key in the checkpoint.
+        parameters: The names in `keys` that are parameters. The others are buffers.
+        module: The module, with placeholders for weights. It is None for a bare tensor, and if an argument of the
+            constructor is known only at run time.
+    """
+
+    arguments: dict[str, Any] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)
+    parameters: set[str] = field(default_factory=set)
+    module: Any = None
 
 
-def key_of(node: Node, local: str) -> str:
-    return f"{node.name}.{local}" if node.name else local
+def _checkpoint_key(node: Node, tensor_name: str) -> str:
+    """Returns the key of one of the node's tensors: "conv1.weight" for the "weight" of the node named "conv1"."""
+    return f"{node.name}.{tensor_name}" if node.name else tensor_name
 
 
 def needed_keys(graph: Graph) -> list[str]:
-    """The keys that the graph surely reads. They tell which set of a checkpoint is meant."""
-    return [key for node in with_inner(graph.nodes) for key in _needed_by(node)]
+    """Returns the keys of the tensors that the graph cannot run without.
+
+    If a checkpoint holds several sets of weights, these keys identify the one that is meant.
+    """
+    keys = []
+    for node in with_inner(graph.nodes):
+        if node.type in BARE_TENSORS:
+            keys.append(node.name or "")
+        elif node.form.is_module:
+            # A mapping marks an optional tensor with a question mark, as in "bias?".
+            keys += [_checkpoint_key(node, name) for name in node.form.mapping.weights if not name.endswith("?")]
+    return keys
 
 
 def transposed_keys(graph: Graph) -> list[str]:
-    return [key_of(node, "weight") for node in with_inner(graph.nodes) if node.form.name.startswith("ConvTranspose")]
-
-
-def _needed_by(node: Node) -> list[str]:
-    if node.form.name in BARE_TENSORS:
-        return [node.name or ""]
-    names = node.form.mapping.weights if node.form.is_module else ()
-    return [key_of(node, name) for name in names if not name.endswith("?")]
+    """Returns the keys of the weights of transposed convolutions, whose output channels are on axis 1, not 0."""
+    nodes = with_inner(graph.nodes)
+    return [_checkpoint_key(node, "weight") for node in nodes if node.type in _TRANSPOSED_CONVOLUTIONS]
 
 
 def frozen_keys(weights: Weights, patterns: Iterable[str]) -> set[str]:
+    """Returns the canonical keys of the tensors that match one of the glob patterns of a spec's `frozen`."""
     return {weights.canonical(key) for pattern in patterns for key in weights if fits(pattern, key)}
 
 
 def check_patterns(spec: Spec, weights: Weights) -> None:
+    """Raises `SpecError` if a pattern of the spec's `frozen` matches no tensor."""
     for pattern in spec.frozen:
         if not fits(pattern, *weights):
             raise SpecError(f"{spec.path}: 'frozen: {pattern}' matches no tensor.{did_you_mean(pattern, weights)}")
 
 
 def bind(graph: Graph, weights: Weights) -> tuple[dict[Node, BoundModule], dict[str, Expected]]:
-    """Each module, built by PyTorch's own class, and the tensors that those classes ask for."""
-    under: dict[str, Shapes] = defaultdict(dict)
-    for key, shape in weights.shapes.items():
-        under[""][key] = shape
-        for dot in re.finditer(r"\.", key):
-            under[key[: dot.start()]][key[dot.end() :]] = shape
-    bound, expected = {}, dict[str, Expected]()
+    """Constructs the PyTorch module of each module node.
+
+    Returns:
+        The bound module of each such node and of each bare tensor, and the tensors that they need, by key. The caller
+        compares those with the checkpoint.
+    """
+    shapes_by_prefix = _shapes_by_prefix(weights)
+    bound: dict[Node, BoundModule] = {}
+    expected: dict[str, Expected] = {}
     for node in with_inner(graph.nodes):
-        if node.form.name in BARE_TENSORS:
-            is_parameter, key = node.form.name == "Parameter", node.name or ""
-            bound[node] = BoundModule(keys={"data": key}, parameters={"data"} if is_parameter else set())
-            expected.setdefault(key, Expected(None, node.title, may_be_infinite=not is_parameter))
+        name = node.name or ""
+        if node.type in BARE_TENSORS:
+            is_parameter = node.type == "Parameter"
+            bound[node] = BoundModule(keys={"data": name}, parameters={"data"} if is_parameter else set())
+            expected.setdefault(name, Expected(None, node.title, may_be_infinite=not is_parameter))
         elif node.form.is_module:
-            bound[node] = _bind_module(node, under.get(node.name or "", {}), expected)
+            bound[node] = _bind_module(node, shapes_by_prefix.get(name, {}), expected)
     return bound, expected
 
 
-def with_groups(node: Node, bound: BoundModule, input_shape: Sequence[int]) -> BoundModule | None:
-    """A convolution with the `groups` that its weight and its input leave, where the spec gives none."""
-    if not re.fullmatch(r"Conv\dd", node.type) or {"groups", "in_channels"} & {*node.arguments, *node.module_arguments}:
+def _shapes_by_prefix(weights: Weights) -> dict[str, Shapes]:
+    """Lists each tensor's shape under every prefix of its key: "a.b.c" under "", as "b.c" under "a", and so on."""
+    by_prefix: dict[str, Shapes] = defaultdict(dict)
+    for key, shape in weights.shapes.items():
+        by_prefix[""][key] = shape
+        for dot in re.finditer(r"\.", key):
+            by_prefix[key[: dot.start()]][key[dot.end() :]] = shape
+    return by_prefix
+
+
+def infer_groups(node: Node, bound: BoundModule, input_shape: Sequence[int]) -> BoundModule | None:
+    """Infers the `groups` of a convolution whose spec gives neither `groups` nor `in_channels`.
+
+    The weight has the shape `[filters, channels / groups, *kernel]`, so the number of groups follows once the input's
+    channels are known.
+
+    Returns:
+        The module, constructed again with those groups. None if the node is no such convolution, or if the shapes do
+        not imply two or more groups.
+    """
+    given = {*node.arguments, *node.module_arguments}
+    if node.type not in _CONVOLUTIONS or given & {"groups", "in_channels"}:
         return None
-    filters, each, *window = bound.module.weight.shape
-    channels = input_shape[-len(window) - 1] if len(input_shape) > len(window) else 0
-    groups = channels // max(each, 1)
-    if groups < 2 or channels % each or filters % groups:
+    filters, channels_per_group, *kernel = bound.module.weight.shape
+    channels = input_shape[-len(kernel) - 1] if len(input_shape) > len(kernel) else 0
+    groups = channels // max(channels_per_group, 1)
+    if groups < 2 or channels % channels_per_group or filters % groups:
         return None
     arguments = {**bound.arguments, "groups": groups, "in_channels": channels}
     return replace(bound, arguments=arguments, module=torch_forms.construct(node.form, arguments))
 
 
 def _bind_module(node: Node, shapes: Shapes, expected: dict[str, Expected]) -> BoundModule:
-    called_with = torch_forms.forward_parameters(node.form)
-    given = {
-        name: argument
-        for name, argument in {**node.arguments, **node.module_arguments}.items()
-        if name not in called_with
-    }
+    """Constructs the module of one node, and adds the tensors that it needs to `expected`.
+
+    Args:
+        node: A node whose type is a module class.
+        shapes: The shapes of the checkpoint's tensors under the node's name.
+        expected: The tensors that the graph needs, by key. It is updated in place.
+
+    Raises:
+        SpecError: PyTorch rejects the arguments, or a layer with weights has a size expression among them.
+    """
+    forward_parameters = torch_forms.forward_parameters(node.form)
+    all_arguments = {**node.arguments, **node.module_arguments}
+    given = {name: argument for name, argument in all_arguments.items() if name not in forward_parameters}
+    weight_names = [name.rstrip("?") for name in node.form.mapping.weights]
     if any(leaves(given, Expression)):
-        if node.form.mapping.weights:
+        if weight_names:
             raise SpecError(f"{node.title}: A layer with weights takes fixed arguments, not size expressions.")
-        return BoundModule(given)
+        return BoundModule(given)  # Each run constructs the module, once the sizes are known.
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings_ignored():
             arguments = torch_forms.told_arguments(node.form, shapes, given)
             module = torch_forms.construct(node.form, arguments)
     except TransplantError:
         raise
     except Exception as problem:
-        own = {name.rstrip("?") for name in node.form.mapping.weights}
-        if own and (first := node.form.mapping.weights[0].rstrip("?")) not in shapes:
-            expected[key_of(node, first)] = Expected(None, node.title)  # reported with all else that is missing
+        if weight_names and weight_names[0] not in shapes:
+            # The real cause is a missing weight. The caller reports it together with all others that are missing.
+            expected[_checkpoint_key(node, weight_names[0])] = Expected(None, node.title)
             return BoundModule()
-        found = "".join(f" {key_of(node, name)} is {list(shape)}." for name, shape in shapes.items() if name in own)
+        found = "".join(
+            f" {_checkpoint_key(node, name)} is {list(shape)}."
+            for name, shape in shapes.items()
+            if name in weight_names
+        )
         raise SpecError(f"{node.title}: PyTorch rejects this layer: {first_line(problem)}.{found}") from problem
     state = {name: tensor for name, tensor in module.state_dict().items() if not is_counter(name)}
+    keys = {name: _checkpoint_key(node, name) for name in state}
     for name, tensor in state.items():
-        expected[key_of(node, name)] = Expected(tuple(tensor.shape), node.title)
+        expected[keys[name]] = Expected(tuple(tensor.shape), node.title)
     parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-    return BoundModule(arguments, {name: key_of(node, name) for name in state}, parameters, module)
+    return BoundModule(arguments, keys, parameters, module)

@@ -1,4 +1,8 @@
-"""The PyTorch side of the spec's functions that PyTorch has no one operator for, as models write them."""
+"""Reference implementations of the spec's functions for which PyTorch has no single operator.
+
+Capture creates these nodes when it fuses a pattern or merges the training mode. Each function here is written the way
+that models write it. The mappings in `layer_maps` name these functions by their dotted paths.
+"""
 
 import math
 
@@ -19,6 +23,20 @@ def attention(
     mask_value: float | None = None,
     safe: bool = True,
 ) -> Tensor:
+    """Computes `softmax(query @ key.mT * scale + mask) @ value`.
+
+    Args:
+        query: A tensor of shape `[..., queries, width]`.
+        key: A tensor of shape `[..., keys, width]`.
+        value: A tensor of shape `[..., keys, value_width]`.
+        mask: Booleans that are true where a query may see a key, or floats that are added to the scores.
+        causal: Whether query `i` sees only the keys up to `i`.
+        scale: The factor of the scores. The default is `width ** -0.5`.
+        grouped: Whether `key` and `value` have fewer heads than `query`, and each is shared by a group of its heads.
+        dropout: The dropout rate in training. It is ignored here, because the reference runs in eval mode.
+        mask_value: The score of a key that a boolean mask hides. The default is minus infinity.
+        safe: Whether a query that sees no key gives zeros, as in PyTorch's own attention. A plain softmax gives NaN.
+    """
     if safe and mask_value is None:
         return functional.scaled_dot_product_attention(
             query, key, value, mask, 0, causal, scale=scale, enable_gqa=grouped
@@ -36,13 +54,21 @@ def attention(
 
 
 def rotary_embedding(input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    pairs, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
-    first, second = input.unflatten(-1, pairs).unbind(axis)
+    """Rotates pairs of features by the angles whose cosines and sines are given.
+
+    A pair is two neighbouring features if `interleaved`, and otherwise feature `i` of each half of the last axis. The
+    tables hold one number for each feature, or one for each pair.
+    """
+    if interleaved:
+        pairs_shape, axis = (-1, 2), -1
+    else:
+        pairs_shape, axis = (2, -1), -2
+    first, second = input.unflatten(-1, pairs_shape).unbind(axis)
     if cos.shape[-1] != input.shape[-1]:
         cos, sin = (torch.stack([table, table], axis).flatten(-2) for table in (cos, sin))
     return input * cos + torch.stack([-second, first], axis).flatten(-2) * sin
 
 
 def in_training(input: Tensor, otherwise: Tensor) -> Tensor:
-    """The graph runs in eval mode."""
+    """Selects `input` in training mode, and `otherwise` in eval mode. The reference runs in eval mode."""
     return otherwise

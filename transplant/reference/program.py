@@ -1,19 +1,22 @@
-"""Runs a graph in PyTorch, with PyTorch's own classes and functions. It shares no arithmetic with the builder."""
+"""Runs a graph in PyTorch, node by node, with PyTorch's own classes and functions.
+
+The first run finds the faults of a spec, and gives each value its dtype and example shape. Later runs give the expected
+outputs, and let the parity checks observe or replace each intermediate result.
+"""
 
 import contextlib
-import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 
 import torch
 
+from transplant._support.patches import warnings_ignored
 from transplant._support.trees import leaves, map_leaves
 from transplant.errors import SpecError, TransplantError, first_line
 from transplant.ir import Graph, GraphValue, Node, with_inner
 from transplant.reference import torch_forms
-from transplant.reference.binding import BARE_TENSORS, BoundModule, with_groups
+from transplant.reference.binding import BARE_TENSORS, BoundModule, infer_groups
 from transplant.reference.draws import FedDraws
 from transplant.registry.control import IF
 from transplant.registry.entries import has_precondition
@@ -21,190 +24,233 @@ from transplant.registry.values import Arguments
 from transplant.spec import limits
 
 Values = dict[GraphValue, torch.Tensor]
-LookUp = Callable[[GraphValue], torch.Tensor]
-Observer = Callable[[Node, Values], None]  # sees, and may replace, the results after each node
+TensorLookUp = Callable[[GraphValue], torch.Tensor]
+Observer = Callable[[Node, Values], None]  # It is called after each node, and may replace that node's results.
 
 
 class EndlessLoop(SpecError):
-    """A loop has passed `most_iterations`."""
+    """A loop has run for more iterations than the program allows."""
 
 
-class _Within(Values):
-    """The tensors of a body, which also sees those around it."""
+class _BodyTensors(Values):
+    """The tensors of one run of a body. A value that the body does not define is looked up in the enclosing graph."""
 
-    def __init__(self, outer: LookUp) -> None:
-        self.outer = outer
+    def __init__(self, look_up_outside: TensorLookUp) -> None:
+        self._look_up_outside = look_up_outside
 
     def __missing__(self, value: GraphValue) -> torch.Tensor:
-        return self.outer(value)
+        return self._look_up_outside(value)
 
 
 class Mode(Enum):
-    PLAIN = "as the model runs"
-    DOUBLE = "in float64, to measure rounding"
-    GUARDED = "refuses a result past the size limit before it takes the memory"
-    TRAINING = "with the model's own noise; stock layers still run as in eval mode"
-    META = "for the shapes alone"
+    """How a program runs its nodes."""
+
+    PLAIN = "as the model runs in eval mode"
+    DOUBLE = "in float64, to measure rounding errors"
+    GUARDED = "for a spec's first run: infers groups, and refuses a result over the size limit before it is allocated"
+    TRAINING = "with the noise that the model's own code adds in training; stock layers still run in eval mode"
+    META = "on the meta device, for the shapes alone"
 
 
 class Program:
+    """An interpreter for one graph and its weights.
+
+    Attributes:
+        graph: The graph.
+        modules: The PyTorch module of each module node and bare tensor.
+        weights: The checkpoint's tensors, by key.
+        nodes: The live nodes of the top-level graph, in execution order.
+        all_nodes: The same, together with the nodes inside their bodies.
+        most_iterations: The number of iterations after which a loop raises `EndlessLoop`.
+        reached: Each branch or loop, paired with each truth value that its condition has had in the runs so far.
+    """
+
     def __init__(self, graph: Graph, modules: dict[Node, BoundModule], weights: Mapping[str, torch.Tensor]) -> None:
-        self.graph, self.modules, self.weights = graph, modules, weights
+        self.graph = graph
+        self.modules = modules
+        self.weights = weights
         self.nodes = graph.live_nodes()
         self.all_nodes = list(with_inner(self.nodes))
         self.most_iterations = limits.ITERATIONS
-        self.reached: set[tuple[Node, bool]] = set()  # each condition, with what it has been in the runs so far
-        self._observe_bodies: Observer | None = None
-        self._body_nodes = {node: [body.live_nodes() for body in node.bodies] for node in self.all_nodes}
-        self._last_reader = {ref: node for node in self.nodes for ref in (*node.outputs, *node.reads())}
-        for ref in (*graph.inputs.values(), *graph.outputs.values()):  # any size expression may name an input's axis
-            self._last_reader.pop(ref, None)
+        self.reached: set[tuple[Node, bool]] = set()
+        self._body_observer: Observer | None = None
+        self._live_body_nodes = {node: [body.live_nodes() for body in node.bodies] for node in self.all_nodes}
+        self._last_use = {value: node for node in self.nodes for value in (*node.outputs, *node.reads())}
+        # The outputs are never freed. Nor are the inputs, because any size expression may name an input's axis.
+        for value in (*graph.inputs.values(), *graph.outputs.values()):
+            self._last_use.pop(value, None)
 
     @property
     def has_choices(self) -> bool:
-        """Whether near-ties can occur."""
+        """Whether the graph has a discrete node, at which a near-tie could change the result."""
         return any(node.is_discrete for node in self.nodes)
 
     @property
     def draws(self) -> bool:
-        """Whether it draws random numbers in eval mode. Here it takes fixed ones in their place."""
-        needed, nodes = set(self.graph.outputs.values()), []
+        """Whether an output depends on a random operator in eval mode. The program injects fixed noise into those."""
+        needed = set(self.graph.outputs.values())
+        live_in_eval_mode = []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 needed.update([node.arguments["otherwise"]] if node.type == "in_training" else node.reads())
-                nodes.append(node)
-        return any(node.form.mapping.random for node in with_inner(nodes))
+                live_in_eval_mode.append(node)
+        return any(node.form.mapping.random for node in with_inner(live_in_eval_mode))
 
     @torch_forms.one_thread()
     def run(
         self, inputs: Sequence[torch.Tensor], observe: Observer | None = None, mode: Mode = Mode.PLAIN
     ) -> list[torch.Tensor]:
-        """The outputs."""
-        given = torch_forms.doubled(list(inputs)) if mode is Mode.DOUBLE else inputs
-        values = dict(zip(self.graph.inputs.values(), given, strict=True))
+        """Runs the graph and returns its outputs. `observe` is called after each top-level node."""
+        if mode is Mode.DOUBLE:
+            inputs = torch_forms.doubled(list(inputs))
+        tensors = dict(zip(self.graph.inputs.values(), inputs, strict=True))
         for node in self.nodes:
-            results = self.call(node, values.__getitem__, mode)
-            values.update(zip(node.outputs, results, strict=False))
+            results = self.call(node, tensors.__getitem__, mode)
+            tensors.update(zip(node.outputs, results, strict=False))
             if observe:
-                observe(node, values)
-            for ref in self.finished_at(node):
-                values.pop(ref, None)
-        return [values[ref] for ref in self.graph.outputs.values()]
+                observe(node, tensors)
+            for value in self._values_last_used_by(node):
+                tensors.pop(value, None)
+        return [tensors[value] for value in self.graph.outputs.values()]
 
     def run_observed(
         self, inputs: Sequence[torch.Tensor], observe: Observer, mode: Mode = Mode.PLAIN
     ) -> list[torch.Tensor]:
-        """`observe` also sees the nodes inside branches and loops."""
-        self._observe_bodies = observe
+        """Works like `run`, but also calls `observe` after each node inside a branch or loop."""
+        self._body_observer = observe
         try:
             return self.run(inputs, observe, mode)
         finally:
-            self._observe_bodies = None
+            self._body_observer = None
 
     def has_weights(self, node: Node) -> bool:
-        return any(inner in self.modules and self.modules[inner].keys for inner in with_inner([node]))
+        """Whether the node, or a node inside its bodies, reads a tensor of the checkpoint."""
+        return any(member in self.modules and self.modules[member].keys for member in with_inner([node]))
 
     def checking(self, *nodes: Node) -> contextlib.AbstractContextManager[object]:
-        """Checks the preconditions of operators, where one of these nodes has any."""
+        """Returns a context that checks operators' preconditions, or an empty one if none of these nodes has any."""
         is_needed = any(has_precondition(mapping) for mapping in {node.form.mapping for node in nodes})
         return torch_forms.Preconditions() if is_needed else contextlib.nullcontext()
 
-    def finished_at(self, node: Node) -> Iterator[GraphValue]:
-        return (ref for ref in (*node.reads(), *node.outputs) if self._last_reader.get(ref) is node)
+    def _values_last_used_by(self, node: Node) -> Iterator[GraphValue]:
+        """Yields the values whose memory can be freed once this top-level node has run."""
+        return (value for value in (*node.reads(), *node.outputs) if self._last_use.get(value) is node)
 
     @torch.no_grad()
     def trace(self, inputs: Sequence[torch.Tensor], mode: Mode) -> None:
-        """Gives each value of the graph its dtype, and its shape for these inputs."""
+        """Runs the graph, and stores the dtype and the example shape in each value that the run computes."""
 
-        def record(pairs: Iterable[tuple[GraphValue, torch.Tensor]]) -> None:
-            for value, tensor in pairs:
-                value.dtype, value.example = torch_forms.dtype_name(tensor.dtype), tuple(tensor.shape)
+        def record(values: Iterable[GraphValue], tensors: Iterable[torch.Tensor]) -> None:
+            for value, tensor in zip(values, tensors, strict=True):
+                value.dtype = torch_forms.dtype_name(tensor.dtype)
+                value.example = tuple(tensor.shape)
 
-        record(zip(self.graph.inputs.values(), inputs, strict=True))
-        self.run_observed(inputs, lambda node, tensors: record((value, tensors[value]) for value in node.outputs), mode)
+        def record_outputs(node: Node, tensors: Values) -> None:
+            record(node.outputs, [tensors[value] for value in node.outputs])
 
-    def _control(self, node: Node, look_up: LookUp, mode: Mode) -> list[torch.Tensor]:
-        def holds(condition: torch.Tensor) -> bool:
-            if condition.numel() != 1:
-                raise SpecError(f"{node.title}: Its condition must be one value, not {list(condition.shape)}.")
-            self.reached.add((node, bool(condition)))
-            return bool(condition)
+        record(self.graph.inputs.values(), inputs)
+        self.run_observed(inputs, record_outputs, mode)
 
+    def _run_control_flow(self, node: Node, look_up: TensorLookUp, mode: Mode) -> list[torch.Tensor]:
+        """Runs a branch or a loop, and returns its results."""
         condition, *carried = map(look_up, leaves(node.arguments, GraphValue))
         if node.form is IF:
-            return self._run_body(node, 0 if holds(condition) else 1, [], look_up, mode)
-        for count in itertools.count():
-            if not holds(condition):
-                break
-            if count == self.most_iterations:
-                raise EndlessLoop(f"{node.title}: It has not ended after {count:,} iterations.")
+            arm = 0 if self._test_condition(node, condition) else 1
+            return self._run_body(node, arm, [], look_up, mode)
+        iterations = 0
+        while self._test_condition(node, condition):
+            if iterations == self.most_iterations:
+                raise EndlessLoop(f"{node.title}: It has not ended after {iterations:,} iterations.")
             condition, *carried = self._run_body(node, 0, carried, look_up, mode)
+            iterations += 1
         return carried
 
-    def _run_body(
-        self, node: Node, side: int, inputs: list[torch.Tensor], outer: LookUp, mode: Mode
-    ) -> list[torch.Tensor]:
-        body = node.bodies[side]
-        values = _Within(outer)
-        values.update(zip(body.inputs.values(), inputs, strict=True))
-        look_up = values.__getitem__
-        for inner in self._body_nodes[node][side]:
-            values.update(zip(inner.outputs, self.call(inner, look_up, mode), strict=False))
-            if self._observe_bodies:
-                self._observe_bodies(inner, values)
-        return list(map(look_up, body.outputs.values()))
+    def _test_condition(self, node: Node, condition: torch.Tensor) -> bool:
+        """Returns the truth value of a branch's or loop's condition, and records it in `reached`."""
+        if condition.numel() != 1:
+            raise SpecError(f"{node.title}: Its condition must be one value, not {list(condition.shape)}.")
+        self.reached.add((node, bool(condition)))
+        return bool(condition)
 
-    def call(self, node: Node, look_up: LookUp, mode: Mode = Mode.PLAIN) -> list[torch.Tensor]:
+    def _run_body(
+        self, node: Node, index: int, inputs: list[torch.Tensor], look_up_outside: TensorLookUp, mode: Mode
+    ) -> list[torch.Tensor]:
+        """Runs `node.bodies[index]` once, and returns its outputs."""
+        body = node.bodies[index]
+        tensors = _BodyTensors(look_up_outside)
+        tensors.update(zip(body.inputs.values(), inputs, strict=True))
+        for member in self._live_body_nodes[node][index]:
+            results = self.call(member, tensors.__getitem__, mode)
+            tensors.update(zip(member.outputs, results, strict=False))
+            if self._body_observer:
+                self._body_observer(member, tensors)
+        return [tensors[value] for value in body.outputs.values()]
+
+    def call(self, node: Node, look_up: TensorLookUp, mode: Mode = Mode.PLAIN) -> list[torch.Tensor]:
+        """Runs one node on the tensors that `look_up` returns. The results may be more than the node has outputs.
+
+        Raises:
+            SpecError: PyTorch cannot run the node. The message names the node and the shapes of its inputs.
+        """
         if node.bodies:
-            return self._control(node, look_up, mode)
+            return self._run_control_flow(node, look_up, mode)
         try:
             arguments = node.resolve(look_up)
             if mode is Mode.GUARDED:
                 if self.has_weights(node) and "input" in arguments:
                     bound = self.modules[node]
-                    self.modules[node] = with_groups(node, bound, arguments["input"].shape) or bound
-                self._check_size(node, arguments)
-            with self.checking(node), FedDraws() if node.form.mapping.random else contextlib.nullcontext():
+                    self.modules[node] = infer_groups(node, bound, arguments["input"].shape) or bound
+                self._check_result_size(node, arguments)
+            noise = FedDraws() if node.form.mapping.random else contextlib.nullcontext()
+            with self.checking(node), noise:
                 results = self.invoke(node, arguments, mode)
         except TransplantError as problem:
             raise type(problem)(f"{node.title}: {problem}") from problem
         except Exception as problem:
-            shapes = ", ".join(str(list(look_up(ref).shape)) for ref in leaves(node.arguments, GraphValue))
-            on = f" on inputs of shape {shapes}" if shapes else ""
-            raise SpecError(f"{node.title}: PyTorch cannot run this layer{on}: {first_line(problem)}") from problem
+            shapes = ", ".join(str(list(look_up(value).shape)) for value in leaves(node.arguments, GraphValue))
+            on_inputs = f" on inputs of shape {shapes}" if shapes else ""
+            message = f"{node.title}: PyTorch cannot run this layer{on_inputs}: {first_line(problem)}"
+            raise SpecError(message) from problem
         if len(results) < len(node.outputs):
             raise SpecError(f"{node.title}: 'outputs' has {len(node.outputs)} names for {len(results)} result(s).")
         return results
 
     def invoke(self, node: Node, arguments: Arguments, mode: Mode = Mode.PLAIN) -> list[torch.Tensor]:
-        """All results of one node, on resolved arguments."""
+        """Calls the node's PyTorch function or module on resolved arguments, and returns all tensors of the result.
+
+        Unlike `call`, it checks nothing, injects no noise and lets PyTorch's exceptions through.
+        """
         bound = self.modules.get(node)
-        tensors = {name: self.weights[key] for name, key in bound.keys.items()} if bound else {}
+        weights = {name: self.weights[key] for name, key in bound.keys.items()} if bound else {}
         if mode is Mode.DOUBLE:
-            tensors = torch_forms.doubled(tensors)
-            arguments = {**arguments, "dtype": "float64"} if arguments.get("dtype") == "float32" else arguments
+            weights = torch_forms.doubled(weights)
+            if arguments.get("dtype") == "float32":
+                arguments = {**arguments, "dtype": "float64"}
         if mode is Mode.META:
-            tensors, arguments = map_leaves([tensors, arguments], torch.Tensor, lambda tensor: tensor.to("meta"))
-        with warnings.catch_warnings(action="ignore"):
+            weights, arguments = map_leaves([weights, arguments], torch.Tensor, lambda tensor: tensor.to("meta"))
+        with warnings_ignored():
             if mode is Mode.TRAINING and node.type == "in_training":
                 result = arguments["input"]
             elif bound is None:
                 result = torch_forms.call_function(node.form, arguments)
-            elif node.form.name in BARE_TENSORS:
-                result = tensors["data"]
+            elif node.type in BARE_TENSORS:
+                result = weights["data"]
             else:
-                given = {name: arguments.get(name, argument) for name, argument in bound.arguments.items()}
-                module = torch_forms.construct(node.form, given) if bound.module is None else bound.module
-                result = torch_forms.call_module(node.form, module, tensors, arguments)
+                module = bound.module
+                if module is None:  # An argument of its constructor is a size expression, which is evaluated by now.
+                    resolved = {name: arguments.get(name, argument) for name, argument in bound.arguments.items()}
+                    module = torch_forms.construct(node.form, resolved)
+                result = torch_forms.call_module(node.form, module, weights, arguments)
         results = list(leaves(result, torch.Tensor))
         return torch_forms.doubled(results) if mode is Mode.DOUBLE else results
 
-    def _check_size(self, node: Node, arguments: Arguments) -> None:
+    def _check_result_size(self, node: Node, arguments: Arguments) -> None:
+        """Raises `SpecError` if a result would exceed the memory limit. A run on the meta device finds the shapes."""
         try:
             with torch.device("meta"):
                 results = self.invoke(node, arguments, Mode.META)
         except Exception:
-            return  # the real run reports the fault, or the size depends on the data
+            return  # Either the real run will report the fault, or the size depends on the data.
         for result in results:
             if math.prod(result.shape) * result.element_size() > limits.TENSOR_BYTES:
                 raise SpecError(

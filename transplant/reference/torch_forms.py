@@ -1,11 +1,15 @@
-"""The PyTorch side of a mapping: the real class or function, reached by its registered name."""
+"""Finds, constructs and calls the real PyTorch class or function behind a mapping.
+
+A graph holds its arguments as a spec writes them, with lists and the names of dtypes. This module converts them to what
+PyTorch takes. It also converts between tensors and NumPy arrays.
+"""
 
 import contextlib
 import functools
 import inspect
 import pkgutil
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -18,9 +22,20 @@ from transplant.reference import packing
 from transplant.registry.entries import Form, Shapes, check_operator
 from transplant.registry.values import Arguments
 
+TensorTree = TypeVar("TensorTree")
+
 
 @functools.cache
 def target_of(form: Form) -> Any:
+    """Returns the PyTorch class or function that a form stands for.
+
+    A mapping may have registered the object itself, a dotted path, or a bare name. The bare name of a module is looked
+    up in `torch.nn`. That of a function is looked up in `torch.nn.functional`, `torch`, `torch.Tensor` and ATen, in
+    this order.
+
+    Raises:
+        UnsupportedError: The path leads into a package that is not installed.
+    """
     path = form.target
     if not isinstance(path, str):
         return path
@@ -31,102 +46,136 @@ def target_of(form: Form) -> Any:
             return pkgutil.resolve_name(path)
         except (ImportError, AttributeError) as problem:
             raise UnsupportedError(f"{form.name} needs {path}. Install {path.split('.')[0]}.") from problem
-    homes = [torch.nn] if form.is_module else [torch.nn.functional, torch, torch.Tensor, torch.ops.aten]
-    return next(getattr(home, path) for home in homes if callable(getattr(home, path, None)))
+    namespaces = [torch.nn] if form.is_module else [torch.nn.functional, torch, torch.Tensor, torch.ops.aten]
+    return next(getattr(namespace, path) for namespace in namespaces if callable(getattr(namespace, path, None)))
 
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
-    """Where indices repeat, as in ENet's unpooling, PyTorch's threads race to write. On one, the last write wins."""
-    before = torch.get_num_threads()
+    """Runs PyTorch on one thread, which makes its results reproducible.
+
+    Where indices repeat, as in ENet's unpooling, several threads would race to write. On one thread, the last write
+    wins.
+    """
+    thread_count = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(thread_count)
 
 
 class Preconditions(OperatorWatch):
+    """A dispatch mode that checks each operator's registered precondition before it runs the operator.
+
+    On some invalid inputs, PyTorch reads stray memory and raises nothing. The check raises `InvalidInputs` instead.
+    """
+
     def on_call(self, func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
         check_operator(torch_private.name_of(func), args)
         return func(*args, **kwargs)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Returns the name by which graphs and specs refer to a dtype, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """Converts any tensor to an array, which may share its memory. NumPy lacks bfloat16, so that becomes float32."""
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    return np.asarray((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy())
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.float()
+    return np.asarray(tensor.numpy())
 
 
 def from_numpy(array: object) -> torch.Tensor:
+    """Copies anything that NumPy can read into a contiguous tensor. TensorFlow's bfloat16 becomes float32."""
     array = np.asarray(array)
-    return torch.from_numpy(np.array(array, "float32" if array.dtype.name == "bfloat16" else None, order="C"))
+    dtype = "float32" if array.dtype.name == "bfloat16" else None
+    return torch.from_numpy(np.array(array, dtype, order="C"))
 
 
-def _for_torch(name: str, argument: object) -> object:
+def _to_torch_argument(name: str, argument: object) -> object:
+    """Converts an argument from a spec's notation to PyTorch's: a dtype's name to the dtype, and a list to a tuple."""
     if name == "dtype" and isinstance(argument, str):
         return getattr(torch, argument)
     return tuple(argument) if isinstance(argument, list) else argument
 
 
 def call_function(form: Form, arguments: Arguments) -> object:
-    args, kwargs = [], {}
+    """Calls a form's PyTorch function. Required arguments are passed by position, and all others by keyword."""
+    args = []
+    kwargs = {}
     for name, parameter in form.mapping.signature.parameters.items():
         if parameter.default is parameter.empty and parameter.kind is not parameter.KEYWORD_ONLY:
-            args.append(_for_torch(name, arguments[name]))
+            args.append(_to_torch_argument(name, arguments[name]))
         elif name in arguments:
-            kwargs[name] = _for_torch(name, arguments[name])
+            kwargs[name] = _to_torch_argument(name, arguments[name])
     return target_of(form)(*args, **kwargs)
 
 
 @functools.cache
 def forward_parameters(form: Form) -> dict[str, str]:
-    """The build function's parameters that go to a module's `forward`, each with its name there."""
-    own = {name.rstrip("?") for name in form.mapping.weights}
-    theirs = list(inspect.signature(target_of(form).forward).parameters)[1:]
-    theirs += ["lengths"] * issubclass(target_of(form), torch.nn.RNNBase)  # for `packing.run_packed`
-    tensors = [name for name in form.mapping.tensor_parameters if name not in own]
-    by_name = {name: name for name in form.mapping.signature.parameters if name in theirs}
-    unmatched = [name for name in theirs if name not in by_name]
-    return {**dict(zip([name for name in tensors if name not in by_name], unmatched, strict=False)), **by_name}
+    """Maps each parameter of a module's mapping that belongs to `forward` to its name in `forward`.
+
+    Equal names match first. The mapping's remaining tensor parameters, apart from the weights, then match the remaining
+    parameters of `forward` in order. All other parameters belong to the constructor.
+    """
+    module_class = target_of(form)
+    forward_names = list(inspect.signature(module_class.forward).parameters)[1:]
+    if issubclass(module_class, torch.nn.RNNBase):
+        forward_names.append("lengths")  # `packing.run_packed` takes it.
+    same_names = {name: name for name in form.mapping.signature.parameters if name in forward_names}
+    weight_names = {name.rstrip("?") for name in form.mapping.weights}
+    other_tensors = [name for name in form.mapping.tensor_parameters if name not in weight_names | same_names.keys()]
+    other_forward_names = [name for name in forward_names if name not in same_names]
+    return dict(zip(other_tensors, other_forward_names, strict=False)) | same_names
 
 
 def told_arguments(form: Form, shapes: Shapes, given: Arguments) -> Arguments:
-    """The constructor's arguments: the given ones, and those that the tensors' shapes tell."""
-    told = {name: tell(shapes, given) for name, tell in form.mapping.told.items() if name not in given}
-    return {
-        **{
-            name: list(answer) if isinstance(answer, tuple) else answer
-            for name, answer in told.items()
-            if answer is not None
-        },
-        **given,
-    }
+    """Returns a module's constructor arguments: the given ones, and those inferred from the shapes of its weights."""
+    inferred = {}
+    for name, infer in form.mapping.told.items():
+        if name in given:
+            continue
+        argument = infer(shapes, given)
+        if argument is not None:  # None leaves PyTorch's default.
+            inferred[name] = list(argument) if isinstance(argument, tuple) else argument
+    return {**inferred, **given}
 
 
 def construct(form: Form, arguments: Arguments) -> torch.nn.Module:
-    """A module whose weights are placeholders. Other people's classes may hold more, so they get real memory."""
-    kind = target_of(form)
-    place = torch.device("meta") if kind.__module__.startswith("torch.") else contextlib.nullcontext()
-    with place, torch.random.fork_rng([]):
-        return kind(**{name: _for_torch(name, argument) for name, argument in arguments.items()}).eval()
+    """Constructs a form's module in eval mode, without advancing the global random generator.
+
+    Its weights are only placeholders, so PyTorch's own classes are constructed on the meta device. Other classes get
+    real memory, because they may hold more tensors than the checkpoint provides.
+    """
+    module_class = target_of(form)
+    device = torch.device("meta") if module_class.__module__.startswith("torch.") else contextlib.nullcontext()
+    with device, torch.random.fork_rng([]):
+        return module_class(**{name: _to_torch_argument(name, argument) for name, argument in arguments.items()}).eval()
 
 
 def call_module(form: Form, module: torch.nn.Module, tensors: dict[str, torch.Tensor], arguments: Arguments) -> object:
-    passed = {theirs: arguments[ours] for ours, theirs in forward_parameters(form).items() if ours in arguments}
-    kwargs = {name: _for_torch(name, argument) for name, argument in passed.items()}
-    if isinstance(module, torch.nn.RNNBase) and (lengths := kwargs.pop("lengths", None)) is not None:
+    """Calls a module from `construct`, with `tensors` in place of its weights and with a node's resolved arguments."""
+    kwargs = {
+        forward_name: _to_torch_argument(forward_name, arguments[name])
+        for name, forward_name in forward_parameters(form).items()
+        if name in arguments
+    }
+    lengths = kwargs.pop("lengths", None) if isinstance(module, torch.nn.RNNBase) else None
+    if lengths is not None:
         layer = functools.partial(torch.func.functional_call, module, tensors, tie_weights=False)
         return packing.run_packed(lambda *args: layer(args), module.batch_first, **kwargs, lengths=lengths)
-    first = next(iter(inspect.signature(module.forward).parameters))
-    args = (kwargs.pop(first),) if first in kwargs else ()
+    first_parameter = next(iter(inspect.signature(module.forward).parameters))
+    args = (kwargs.pop(first_parameter),) if first_parameter in kwargs else ()
     return torch.func.functional_call(module, tensors, args, kwargs, tie_weights=False)
 
 
-def doubled(tree: Any) -> Any:
-    """Tensors in double precision, for measuring PyTorch's own rounding error."""
+def doubled(tree: TensorTree) -> TensorTree:
+    """Converts the single-precision tensors in a list or dict to double precision, to measure rounding errors."""
     wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
-    return map_leaves(tree, torch.Tensor, lambda tensor: tensor.to(wider.get(tensor.dtype, tensor.dtype)))
+    return cast(
+        TensorTree, map_leaves(tree, torch.Tensor, lambda tensor: tensor.to(wider.get(tensor.dtype, tensor.dtype)))
+    )

@@ -1,10 +1,13 @@
-"""Rids an exported graph of in-place writes and unmapped operators, by PyTorch's own decompositions."""
+"""Prepares an exported program for translation, mostly with PyTorch's own decompositions.
+
+`decompose` makes the graph functional, and takes apart the operators that have no mapping. It traces the whole graph
+again, which costs more than the export did. So capture calls it only where the cheaper steps do not suffice.
+"""
 
 import functools
 import operator
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import fx
@@ -15,96 +18,177 @@ from transplant._support import torch_private
 from transplant._support.torch_private import OpOverload, schema_of
 from transplant._support.trees import as_list
 from transplant.capture import locations
-from transplant.capture.lower.functionalize import replace_graph
+from transplant.capture.lower.fx_nodes import (
+    first_argument,
+    is_size_query,
+    operator_name,
+    promotes_first_tensor,
+    replace_graph,
+    tensor_inputs,
+)
 from transplant.capture.trace.export import export_adjusted
 from transplant.errors import UnsupportedError, first_line
 from transplant.reference import draws
 
-_GRAD_BLOCK = "python::wrap_with_set_grad_enabled"
-DROPOUTS = ("aten::dropout", "aten::feature_dropout", "aten::alpha_dropout")
-
-
-def name_of(node: fx.Node) -> str:
-    """The operator's name, as its out-of-place twin has it."""
-    name = schema_of(node.target).name if schema_of(node.target) else f"python::{node.target.__name__}"
-    return name.removesuffix("_") if not name.endswith("__") else name
+_DROPOUTS = ("aten::dropout", "aten::feature_dropout", "aten::alpha_dropout")
+_NEVER_DECOMPOSED = (
+    "aten::sym_numel",
+    "aten::sym_size",
+    "aten::_local_scalar_dense",
+    "aten::_scaled_dot_product_flash_attention_for_cpu",  # Its decomposition gives a different second result.
+)
 
 
 def tangled_writes(graph: fx.Graph) -> set[fx.Node]:
-    """The tensors whose memory is written in a way that reading `relu_` as `relu` would get wrong.
+    """Finds the in-place writes that cannot simply be read as their out-of-place variants, `relu_` as `relu`.
 
-    Export already makes later readers of a written tensor read the write's result, but not those of its views.
+    Export already makes the later readers of a written tensor read the result of the write. It does not do so for the
+    tensor's views, or for the tensor that it is a view of:
+
+        row = x[0]
+        row.relu_()
+        return x + 1    # This must see the write, but the graph has no edge from `relu_` to `add`.
+
+    A write also counts if it has no equivalent out-of-place variant.
+
+    Returns:
+        Every node whose result shares the memory that such a write changes. If the set is empty, the graph needs no
+        functionalization.
     """
     position = {node: index for index, node in enumerate(graph.nodes)}
-    sharing: dict[Any, list[Any]] = defaultdict(list)
-    root, tangled = dict[Any, Any](), set()
+    base_of: dict[fx.Node, fx.Node] = {}  # the node that has allocated each node's memory
+    aliases: dict[fx.Node, list[fx.Node]] = defaultdict(list)  # by base: the nodes so far that share its memory
+    mutated_bases = set()
     for node in graph.nodes:
+        base = base_of[node.args[0]] if _may_alias_first_argument(node) else node
+        base_of[node] = base
         schema = schema_of(node.target)
-        first = node.args[0] if node.args and isinstance(node.args[0], torch.fx.Node) else None
-        aliases = schema and schema.arguments and (schema.arguments[0].alias_info or name_of(node) in DROPOUTS)
-        root[node] = root[first] if first and (aliases or node.target is operator.getitem) else node
-        if schema and schema.is_mutable and name_of(node) not in (*DROPOUTS, "aten::detach"):
-            readers = (user for earlier in sharing[root[node]] for user in earlier.users)
-            stale = any(position[user] > position[node] and "sym_size" not in str(user.target) for user in readers)
-            if stale or not _has_plain_twin(node):
-                tangled.add(root[node])
-        sharing[root[node]].append(node)
-    return {node for base in tangled for node in sharing[base]}
+        if schema and schema.is_mutable and operator_name(node) not in (*_DROPOUTS, "aten::detach"):
+            readers = (reader for alias in aliases[base] for reader in alias.users)
+            has_later_reader = any(
+                position[reader] > position[node] and not is_size_query(reader) for reader in readers
+            )
+            if has_later_reader or not _equals_out_of_place_variant(node):
+                mutated_bases.add(base)
+        aliases[base].append(node)
+    return {node for base in mutated_bases for node in aliases[base]}
 
 
-def _has_plain_twin(node: fx.Node) -> bool:
-    written = [
-        argument.alias_info is not None and argument.alias_info.is_write
-        for argument in schema_of(node.target).arguments
-    ]
-    tensors = [source.meta["val"] for source in node.all_input_nodes if torch.is_tensor(source.meta.get("val"))]
-    if any(written[1:]) or not tensors or not torch.is_tensor(node.meta.get("val")):
+def _may_alias_first_argument(node: fx.Node) -> bool:
+    """Whether the node's result may share the memory of its first argument. In eval mode, dropout returns its input."""
+    if first_argument(node) is None:
         return False
-    widens = any(torch.promote_types(tensor.dtype, tensors[0].dtype) != tensors[0].dtype for tensor in tensors)
-    return not widens and name_of(node) != schema_of(node.target).name
+    if node.target is operator.getitem:
+        return True
+    schema = schema_of(node.target)
+    return bool(schema and schema.arguments and (schema.arguments[0].alias_info or operator_name(node) in _DROPOUTS))
+
+
+def _equals_out_of_place_variant(node: fx.Node) -> bool:
+    """Whether an in-place call such as `add_` has the same result as the operator without the underscore.
+
+    It must write only to its first argument, and its other tensors must not promote the dtype: adding a float64 tensor
+    to a float32 one gives float32 in place, but float64 out of place.
+    """
+    schema = schema_of(node.target)
+    writes_other_arguments = any(
+        argument.alias_info is not None and argument.alias_info.is_write for argument in schema.arguments[1:]
+    )
+    if writes_other_arguments or not tensor_inputs(node) or not torch.is_tensor(node.meta.get("val")):
+        return False
+    return not promotes_first_tensor(node) and operator_name(node) != schema.name
 
 
 def refuse_own_control_flow(program: ExportedProgram) -> None:
-    """`torch.cond` and its kin are captured like Python's own branches and loops. So is an uncertain `squeeze`."""
+    """Raises `UnsupportedError` if the graph holds control flow that only the path explorer can capture.
+
+    That is a higher-order operator such as `torch.cond`, or a `squeeze` whose result's rank depends on the data. The
+    error makes the next attempt trace them like Python's own branches and loops.
+    """
     for node in program.graph.nodes:
         if node.op != "call_function":
             continue
-        if _is_uncertain_squeeze(node) or node.target in torch_private.control_flow():
+        if _is_data_dependent_squeeze(node) or node.target in torch_private.control_flow():
             raise UnsupportedError(f"The model branches on a tensor's values, at {locations.of_node(node)}.")
 
 
-def _is_uncertain_squeeze(node: fx.Node) -> bool:
-    shape = node.args[0].meta["val"].shape if name_of(node) == "aten::squeeze" else ()
-    named = [shape[axis] for axis in as_list(node.args[1])] if shape and node.args[1:] else shape
-    return any(isinstance(n, torch.SymInt) and torch_private.is_from_values(n.node.expr) for n in named)
+def _is_data_dependent_squeeze(node: fx.Node) -> bool:
+    """Whether the node squeezes an axis whose length depends on the data, so that it may or may not be 1."""
+    if operator_name(node) != "aten::squeeze":
+        return False
+    lengths = node.args[0].meta["val"].shape
+    if lengths and len(node.args) > 1:
+        lengths = [lengths[axis] for axis in as_list(node.args[1])]
+    return any(
+        isinstance(length, torch.SymInt) and torch_private.is_from_values(length.node.expr) for length in lengths
+    )
 
 
 def inline_no_grad(program: ExportedProgram) -> None:
-    """Export puts what runs under `no_grad` into a graph of its own. It comes back in, with its results detached."""
+    """Inlines the subgraphs that export creates for `torch.no_grad()` and `torch.enable_grad()` blocks.
+
+    The results of a `no_grad` block are detached, so that gradients stop where they do in PyTorch:
+
+        (y,) = wrap_with_set_grad_enabled(False, block, x)    ->    y = detach(sin(x))
+    """
     graph = program.graph
-    while blocks := [node for node in graph.nodes if node.op == "call_function" and name_of(node) == _GRAD_BLOCK]:
+    while True:  # Inlining a block may bring the blocks nested in it to the top level.
+        blocks = [node for node in graph.nodes if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled]
+        if not blocks:
+            return
         for block in blocks:
-            is_enabled, body, *operands = block.args
-            inner = operator.attrgetter(body.target)(program.graph_module).graph
-            entries = dict(zip((node for node in inner.nodes if node.op == "placeholder"), operands, strict=True))
-            with graph.inserting_before(block):
-                results = as_list(graph.graph_copy(inner, entries))
-                for copied in (copied for node, copied in entries.items() if node.op == "get_attr"):
-                    copied.target = f"{body.target}.{copied.target}"
-                for reader in list(block.users):
-                    result = results[reader.args[1]]
-                    reader.replace_all_uses_with(result if is_enabled else _detached(graph, result))
-                    graph.erase_node(reader)
-            graph.erase_node(block)
-            graph.erase_node(body)
+            _inline_grad_block(program, block)
         replace_graph(program, graph)
 
 
+def _inline_grad_block(program: ExportedProgram, block: fx.Node) -> None:
+    """Replaces one call of `wrap_with_set_grad_enabled` by a copy of its subgraph."""
+    graph = program.graph
+    is_grad_enabled, submodule, *operands = block.args
+    subgraph = operator.attrgetter(submodule.target)(program.graph_module).graph
+    placeholders = [node for node in subgraph.nodes if node.op == "placeholder"]
+    copies = dict(zip(placeholders, operands, strict=True))  # `graph_copy` adds each node that it copies.
+    with graph.inserting_before(block):
+        results = as_list(graph.graph_copy(subgraph, copies))
+        for original, copied in copies.items():
+            if original.op == "get_attr":  # The attribute stays in the submodule.
+                copied.target = f"{submodule.target}.{copied.target}"
+        for getitem in list(block.users):
+            result = results[getitem.args[1]]
+            getitem.replace_all_uses_with(result if is_grad_enabled else _add_detach(graph, result))
+            graph.erase_node(getitem)
+    graph.erase_node(block)
+    graph.erase_node(submodule)
+
+
+def _add_detach(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    """Adds a node that detaches this one's result, and returns it. A result that is no tensor needs none."""
+    if not torch.is_tensor(node.meta.get("val")):
+        return node
+    detached = graph.call_function(torch.ops.aten.detach.default, (node,))
+    detached.meta = dict(node.meta)
+    return detached
+
+
 def decompose(program: ExportedProgram, rejected: Collection[OpOverload] | None) -> ExportedProgram:
-    """The functional graph. With `rejected`, those overloads and every unmapped operator are decomposed too."""
-    _protect(program)
-    program.example_inputs = None  # with them, every condition on the sizes would be traced too
-    tables = [{}] if rejected is None else [_table(rejected, every=True), _table(rejected, every=False)]
+    """Traces the program again, and returns one without in-place writes.
+
+    Args:
+        program: The exported program. Its dropouts and example inputs are changed, so do not translate it afterwards.
+        rejected: None to decompose nothing. Otherwise, the overloads whose arguments their mappings cannot take. They
+            are decomposed, and so is every operator without a mapping. All of PyTorch's decompositions are tried
+            first, and export's default ones if that fails.
+
+    Raises:
+        UnsupportedError: PyTorch cannot trace the graph again.
+    """
+    _protect_dropouts(program)
+    program.example_inputs = None  # With them, every guard on the sizes would be traced too.
+    tables: list[dict[OpOverload, object]]
+    if rejected is None:
+        tables = [{}]
+    else:
+        tables = [_decomposition_table(rejected, use_all=True), _decomposition_table(rejected, use_all=False)]
     for table in tables:
         try:
             with export_adjusted():
@@ -114,48 +198,44 @@ def decompose(program: ExportedProgram, rejected: Collection[OpOverload] | None)
     raise UnsupportedError(f"PyTorch cannot make the captured graph functional: {first_line(failure)}")
 
 
-def _protect(program: ExportedProgram) -> None:
-    """Retracing would erase dropout, which fine-tuning needs."""
-    graph, tangled = program.graph, tangled_writes(program.graph)
-    for node in list(graph.nodes):
-        if node.op != "call_function":
+def _protect_dropouts(program: ExportedProgram) -> None:
+    """Replaces each eval-mode dropout by the opaque operator `transplant::dropout`.
+
+    A new trace would erase a dropout that does nothing, but fine-tuning needs it. A dropout that shares mutated memory
+    is left alone, because the opaque operator returns a copy and would hide the aliasing.
+    """
+    mutated = tangled_writes(program.graph)
+    for node in program.graph.nodes:
+        if node.op != "call_function" or operator_name(node) not in _DROPOUTS or node in mutated:
             continue
-        if name_of(node) in DROPOUTS and node not in tangled and node.args[1] and not node.args[2]:
-            node.args, node.target = (*node.args[:2], name_of(node)), torch.ops.transplant.dropout.default
+        input, rate, is_training = node.args
+        if rate and not is_training:
+            node.args = (input, rate, operator_name(node))
+            node.target = torch.ops.transplant.dropout.default
     program.graph_module.recompile()
 
 
-def _detached(graph: fx.Graph, node: fx.Node) -> fx.Node:
-    if not torch.is_tensor(node.meta.get("val")):
-        return node
-    detached = graph.call_function(torch.ops.aten.detach.default, (node,))
-    detached.meta = dict(node.meta)
-    return detached
-
-
 @functools.cache
-def _default_table() -> dict[OpOverload, object]:
+def _default_decompositions() -> dict[OpOverload, object]:
     with export_adjusted():
         return dict(torch.export.default_decompositions().materialize())
 
 
-def _table(rejected: Collection[OpOverload], every: bool) -> dict[OpOverload, object]:
-    known = {**(torch_private.decomposition_table if every else {}), **_default_table()}
-    known |= {op: functools.partial(draws.composed, op) for op in draws.operators()}
+def _decomposition_table(rejected: Collection[OpOverload], use_all: bool) -> dict[OpOverload, object]:
+    """Returns the decompositions of the `rejected` overloads, and of the out-of-place operators without a mapping.
+
+    With `use_all`, they come from all that PyTorch has registered, and otherwise from export's default table only.
+    Random operators get transplant's own decompositions, into which noise can be injected.
+    """
+    candidates = dict(torch_private.decomposition_table) if use_all else {}
+    candidates |= _default_decompositions()
+    candidates |= {op: functools.partial(draws.decompose_random_op, op) for op in draws.decomposed_operators()}
     mapped = registry.operators()
-    return {
-        op: rule
-        for op, rule in known.items()
-        if schema_of(op)
-        and not schema_of(op).is_mutable
-        and (op in rejected or schema_of(op).name not in mapped)
-        and schema_of(op).name not in _NEVER_DECOMPOSED
-    }
-
-
-_NEVER_DECOMPOSED = (
-    "aten::sym_numel",
-    "aten::sym_size",
-    "aten::_local_scalar_dense",
-    "aten::_scaled_dot_product_flash_attention_for_cpu",  # its decomposition gives another second result
-)
+    table = {}
+    for op, rule in candidates.items():
+        schema = schema_of(op)
+        if not schema or schema.is_mutable or schema.name in _NEVER_DECOMPOSED:
+            continue
+        if op in rejected or schema.name not in mapped:
+            table[op] = rule
+    return table

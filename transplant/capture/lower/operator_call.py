@@ -1,7 +1,11 @@
-"""Matches the arguments of one ATen call with those of its mapping."""
+"""Matches one call of an ATen operator with a mapping, and converts its arguments to the ones that a spec would give.
+
+The translation calls `match_mapping` for each operator. An argument that the mapping cannot reproduce raises
+`UnsupportedError`, and is never dropped. The translation then tries the operator's decomposition.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -17,8 +21,8 @@ from transplant.registry.sizes import Size
 from transplant.registry.values import Arguments, Value
 from transplant.spec.arguments import choices
 
-# These say where and how a result is stored or computed, never what its numbers are.
-_PLACEMENT = {
+# These arguments say where and how a result is stored or computed. They never change its values.
+_IGNORED_ARGUMENTS = {
     "device",
     "layout",
     "pin_memory",
@@ -29,102 +33,156 @@ _PLACEMENT = {
     "cudnn_enable",
     "implicit",
 }
+_UNPOOLINGS = ("max_unpool1d", "max_unpool2d", "max_unpool3d", "unpool2d", "unpool3d")
 
 
 class OperatorCall:
-    """What an `aten_form` gets as `op`."""
+    """One call of an operator, with its defaults filled in. An `aten_form` function receives it as `op`.
+
+    Tensors are graph values here, dynamic sizes are sympy expressions, and dtypes are names such as "float32".
+
+    Attributes:
+        qualified_name: The operator's name with its namespace, such as "aten::add".
+        name: The same without the namespace.
+        result: The first result.
+        positional: The arguments that are not keyword-only, in order.
+        arguments: The arguments that can affect the result, by name. ATen's `self` is called `input`.
+        at_default: The names of the arguments that are None or equal to their default.
+    """
 
     def __init__(
         self,
-        name: str,
+        qualified_name: str,
         schema: FunctionSchema,
         args: Sequence[object],
         kwargs: Mapping[str, object],
         result: ir.GraphValue,
-        used: set[int],
+        used_results: set[int],
     ) -> None:
-        self.qualified, self.name, self.result, self._used = name, name.split("::")[1], result, used
+        self.qualified_name = qualified_name
+        self.name = qualified_name.split("::")[1]
+        self.result = result
         self.positional: list[Any] = []
         self.arguments: dict[str, Any] = {}
         self.at_default: set[str] = set()
-        for index, argument in enumerate(schema.arguments):
-            given = args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
-            given = map_leaves(given, torch.dtype, torch_forms.dtype_name)
-            key = "input" if argument.name == "self" else argument.name
-            if not argument.kwarg_only:
-                self.positional.append(given)
-            if key not in _PLACEMENT:
-                self.arguments[key] = given
-            if given is None or (argument.has_default_value() and given == argument.default_value):
-                self.at_default.add(key)
+        self._used_results = used_results
+        for index, parameter in enumerate(schema.arguments):
+            argument = args[index] if index < len(args) else kwargs.get(parameter.name, parameter.default_value)
+            argument = map_leaves(argument, torch.dtype, torch_forms.dtype_name)
+            name = "input" if parameter.name == "self" else parameter.name
+            if not parameter.kwarg_only:
+                self.positional.append(argument)
+            if name not in _IGNORED_ARGUMENTS:
+                self.arguments[name] = argument
+            if argument is None or (parameter.has_default_value() and argument == parameter.default_value):
+                self.at_default.add(name)
 
     def uses(self, index: int) -> bool:
-        """Whether anything reads that result of the operator."""
-        return index in self._used
+        """Whether the graph reads this result of an operator that has several."""
+        return index in self._used_results
 
 
-def spec_call(op: OperatorCall) -> tuple[str, Arguments] | ir.GraphValue | None:
-    """The spec's type and arguments, with defaults left out; or the tensor that the call merely returns."""
-    entry = registry.operators().get(op.qualified)
+class MappingCall(NamedTuple):
+    """A layer type with its arguments, from which a node of the graph can be made."""
+
+    type: str
+    arguments: Arguments
+
+
+def match_mapping(op: OperatorCall) -> MappingCall | ir.GraphValue | None:
+    """Finds the mapping for an operator call.
+
+    Returns:
+        The call of the mapping, without the arguments that equal its defaults. If the operator only returns one of its
+        tensors unchanged, that tensor. None if there is no mapping, or if the operator's `aten_form` declines.
+
+    Raises:
+        UnsupportedError: The mapping cannot take these arguments. The message continues a sentence about the operator.
+    """
+    entry = registry.operators().get(op.qualified_name)
     if entry is None:
         return None
-    rewritten = (entry.name, _by_name(entry, op)) if isinstance(entry, Form) else entry(op, *op.positional)
-    if isinstance(rewritten, ir.GraphValue) or not rewritten:
-        return rewritten or None
-    form = registry.find(rewritten[0])
-    parameters, arguments = form.mapping.signature.parameters, {}
-    for name, given in rewritten[1].items():
+    if isinstance(entry, Form):
+        return _checked_call(entry, _rename_arguments(entry, op), op.at_default)
+    rewritten = entry(op, *op.positional)
+    if isinstance(rewritten, ir.GraphValue):
+        return rewritten
+    if not rewritten:
+        return None
+    layer_type, arguments = rewritten
+    return _checked_call(registry.find(layer_type), arguments, op.at_default)
+
+
+def _checked_call(form: Form, given: Arguments, at_default: set[str]) -> MappingCall:
+    """Checks the arguments against the mapping's signature, and leaves out those that equal its defaults.
+
+    An argument that the mapping does not know is allowed only if it is among `at_default`.
+    """
+    parameters = form.mapping.signature.parameters
+    arguments = {}
+    for name, argument in given.items():
         if name not in parameters:
-            if name in op.at_default:
+            if name in at_default:
                 continue
             raise UnsupportedError(f"its argument '{name}' is not reproduced")
-        given = _simplified(form, name, given)
-        default = parameters[name].default
-        if default is parameters[name].empty or not (given is None or (given == default and _alike(given, default))):
-            _check_kinds(name, given, parameters[name].annotation)
-            arguments[name] = given
-    if missing := [
-        name for name, parameter in parameters.items() if parameter.default is parameter.empty and name not in arguments
-    ]:
-        raise UnsupportedError(f"this overload lacks '{missing[0]}'")
-    return form.name, arguments
+        parameter = parameters[name]
+        argument = _shorten_list(form, name, argument)
+        if parameter.default is parameter.empty or not _means_default(argument, parameter.default):
+            _check_type(name, argument, parameter.annotation)
+            arguments[name] = argument
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise UnsupportedError(f"this overload lacks '{name}'")
+    return MappingCall(form.name, arguments)
 
 
-def _alike(given: object, default: object) -> bool:
-    return isinstance(given, bool) == isinstance(default, bool)
+def _means_default(argument: object, default: object) -> bool:
+    """Whether an optional argument is None or equals its default. Here, unlike in Python, `True` does not equal 1."""
+    return argument is None or (argument == default and isinstance(argument, bool) == isinstance(default, bool))
 
 
-def _by_name(form: Form, op: OperatorCall) -> Arguments:
-    """Where ATen has another name for a required argument, the position decides."""
-    names = list(form.mapping.signature.parameters)
+def _rename_arguments(form: Form, op: OperatorCall) -> Arguments:
+    """Returns the call's arguments under the mapping's names.
+
+    ATen sometimes has another name for a required argument, such as `mat2` for `other`. An argument that the mapping
+    does not know takes the name of the mapping's parameter at the same position, if that is required and still free.
+    """
+    parameters = list(form.mapping.signature.parameters.values())
     renamed = {}
-    for index, (name, given) in enumerate(op.arguments.items()):
-        stands_in = name not in names and index < len(names) and names[index] not in op.arguments
-        required = stands_in and form.mapping.signature.parameters[names[index]].default is form.mapping.signature.empty
-        renamed[names[index] if required else name] = given
+    for index, (name, argument) in enumerate(op.arguments.items()):
+        if name not in form.mapping.signature.parameters and index < len(parameters):
+            parameter = parameters[index]
+            if parameter.default is parameter.empty and parameter.name not in op.arguments:
+                name = parameter.name
+        renamed[name] = argument
     return renamed
 
 
-def _simplified(form: Form, name: str, given: object) -> object:
+def _shorten_list(form: Form, name: str, argument: object) -> object:
+    """Writes a list argument as a person would in a spec: `stride=[2, 2]` as 2, `dim=[1]` as 1, `stride=[]` as None."""
+    if not isinstance(argument, list):
+        return argument
     parameter = form.mapping.signature.parameters[name]
-    if not isinstance(given, list):
-        return given
-    if not given and parameter.default is None and name == "stride":
+    if not argument and parameter.default is None and name == "stride":
         return None
-    takes_one = {int, float} & set(choices(parameter.annotation))
-    per_axis = form.mapping.layout.needs == Layout.CHANNELS_LAST or (name == "dim" and len(given) == 1)
-    same = len(set(given)) == 1 and type(given[0]) in (int, float)
-    return given[0] if takes_one and per_axis and same and "unpool" not in form.name else given
+    takes_a_number = bool({int, float} & set(choices(parameter.annotation)))
+    is_per_spatial_axis = form.mapping.layout.needs == Layout.CHANNELS_LAST
+    is_one_axis = name == "dim" and len(argument) == 1
+    is_uniform = len(set(argument)) == 1 and type(argument[0]) in (int, float)
+    if takes_a_number and is_uniform and (is_per_spatial_axis or is_one_axis) and form.name not in _UNPOOLINGS:
+        return argument[0]
+    return argument
 
 
-def _check_kinds(name: str, given: object, annotation: object) -> None:
+def _check_type(name: str, argument: object, annotation: object) -> None:
+    """Raises `UnsupportedError` if the annotation of a mapping's parameter does not allow this argument."""
     if annotation is Any:
         return
-    if any(leaves(given, ir.GraphValue)) and not admits(annotation, Value):
+    if any(leaves(argument, ir.GraphValue)) and not admits(annotation, Value):
         raise UnsupportedError(f"its argument '{name}' is a tensor, where only a number is reproduced")
-    if any(True for _ in leaves(given, sympy.Basic)) and not admits(annotation, Size):
+    if list(leaves(argument, sympy.Basic)) and not admits(annotation, Size):
         raise UnsupportedError(f"its argument '{name}' depends on a dynamic size; give that axis a number")
-    if any(True for _ in leaves(given, complex)) or (isinstance(given, list) and not takes_list(annotation)):
+    if list(leaves(argument, complex)) or (isinstance(argument, list) and not takes_list(annotation)):
         raise UnsupportedError(f"its argument '{name}' is of a kind that is not reproduced")
-    if choices(annotation) == [Value] and not isinstance(given, ir.GraphValue):
+    if choices(annotation) == [Value] and not isinstance(argument, ir.GraphValue):
         raise UnsupportedError(f"its argument '{name}' is a number, where only a tensor is reproduced")

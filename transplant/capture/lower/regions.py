@@ -1,9 +1,18 @@
-"""Finds, from the markers in a flat graph, the branch or loop that each operator belongs to."""
+"""Recovers the nesting of branches and loops from the marker operators in a flat FX graph.
 
-import itertools
+The path explorer traces all arms and loop bodies into one flat graph, between markers (see `control/markers.py`):
+
+    mark  <then arm>  mark  <else arm>  merge          enter  <loop body>  leave
+
+`assign_regions` sorts each operator into a *region*: the top level, or one body of a branch or loop. The translation
+then builds an `If` or `While` node from each `merge` or `leave`. The last argument of each marker holds the ids that
+connect a `merge` to its `mark`s, and a `leave` to its `enter`.
+"""
+
 import operator
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -15,78 +24,153 @@ from transplant.capture import locations
 from transplant.capture.control.symbolic.numbers import SYMBOLIC
 from transplant.errors import UnsupportedError
 
-Region = tuple[tuple[fx.Node, int], ...]  # from the outside in: each `merge` or `leave`, and which of its bodies
-MERGE, ENTER, LEAVE = (f"transplant::{name}" for name in ("merge", "enter", "leave"))
+MARK = "transplant::mark"
+MERGE = "transplant::merge"
+ENTER = "transplant::enter"
+LEAVE = "transplant::leave"
 
 
-def by_region(graph: fx.Graph, outputs: list[fx.Node]) -> dict[Region, list[fx.Node]]:
-    """The nodes that the outputs need, in order.
+class BodyId(NamedTuple):
+    """Identifies one body of a branch or loop."""
 
-    Each stays where it was traced, unless its readers lie elsewhere: a table that one side has cached moves out.
+    closer: fx.Node  # the `merge` or `leave` that ends the branch or loop
+    number: int  # 0 for the "then" arm or the loop's body, 1 for the "else" arm
+
+
+RegionPath = tuple[BodyId, ...]  # the bodies around a node, outermost first; empty at the top level
+
+
+class _TracedSpan(NamedTuple):
+    """The part of the flat graph that was traced inside one body. It begins at the position `start`."""
+
+    start: int
+    region: RegionPath
+
+
+class _Dependency(NamedTuple):
+    """A node that another one reads."""
+
+    source: fx.Node
+    body: int | None = None  # for a `merge` or `leave`: the number of the body in which it is read
+
+
+def assign_regions(graph: fx.Graph, outputs: list[fx.Node]) -> dict[RegionPath, list[fx.Node]]:
+    """Returns the operator calls that the outputs depend on, by region and in graph order.
+
+    A node stays in the region in which it was traced, as long as all of its readers are in there too. Otherwise it
+    moves to the innermost region that contains all of them. For example, a table that one arm has computed and cached,
+    and that is read again after the branch, moves out of the branch.
+
+    The walk goes backwards, so that a node's readers have their regions before the node does.
+
+    Raises:
+        UnsupportedError: A value of one iteration is read after the loop, but is not one of the loop's results.
     """
     nodes = list(graph.nodes)
-    openers = {node.args[-1]: place for place, node in enumerate(nodes) if _name(node) in ("transplant::mark", ENTER)}
-    makers: dict[sympy.Symbol, fx.Node] = {}
-    for node in nodes:
-        for symbol in _symbols(node.meta.get("val")):
-            makers.setdefault(symbol, node)
-    readers: dict[fx.Node, list[Region]] = defaultdict(list, {node: [()] for node in outputs})
-    found: dict[Region, list[fx.Node]] = defaultdict(list)
-    spans: list[tuple[int, Region]] = [(-1, ())]
-    for place, node in reversed(list(enumerate(nodes))):
-        while place < spans[-1][0]:
-            spans.pop()
-        if node not in readers or node.op != "call_function":
+    marker_positions = {node.args[-1]: index for index, node in enumerate(nodes) if _name(node) in (MARK, ENTER)}
+    defining_nodes = _defining_nodes(nodes)
+    reader_regions: dict[fx.Node, list[RegionPath]] = defaultdict(list, {node: [()] for node in outputs})
+    members: dict[RegionPath, list[fx.Node]] = defaultdict(list)
+    open_spans = [_TracedSpan(-1, ())]
+    for position, node in reversed(list(enumerate(nodes))):
+        while position < open_spans[-1].start:
+            open_spans.pop()
+        if node not in reader_regions or node.op != "call_function":
             continue
-        common, traced_in = _common(readers[node]), spans[-1][1]
-        region = traced_in if common[: len(traced_in)] == traced_in else common
-        if _name(node) == ENTER and not (region and region[-1][0].args[-1][0] == node.args[-1]):
-            raise UnsupportedError(
-                f"Something that the loop at {locations.of_node(node)} computes is kept where it cannot be followed, "
-                "and read after the loop. Keep it in a variable, a list or an attribute."
-            )
-        found[region].append(node)
+        traced_region = open_spans[-1].region
+        common_region = _common_prefix(reader_regions[node])
+        are_readers_inside = common_region[: len(traced_region)] == traced_region
+        region = traced_region if are_readers_inside else common_region
+        if _name(node) == ENTER:
+            _check_enter_is_in_its_loop(node, region)
+        members[region].append(node)
         if _name(node) in (MERGE, LEAVE):
-            spans += [(openers[marker], (*region, (node, side))) for side, marker in enumerate(node.args[-1][:-1])]
-        for source, side in _sources(node):
-            reader = region if side is None else (*region, (node, side))
-            is_number = isinstance(source.meta.get("val"), SYMBOLIC) and node.target is not operator.getitem
-            for needed in map(makers.__getitem__, _symbols(source.meta["val"])) if is_number else [source]:
-                readers[needed].append(reader)
-    return defaultdict(list, {region: members[::-1] for region, members in found.items()})
+            *opening_markers, _ = node.args[-1]
+            for number, marker in enumerate(opening_markers):
+                open_spans.append(_TracedSpan(marker_positions[marker], (*region, BodyId(node, number))))
+        for source, body in _dependencies(node):
+            reader_region = region if body is None else (*region, BodyId(node, body))
+            needed = [source]
+            if isinstance(source.meta.get("val"), SYMBOLIC) and node.target is not operator.getitem:
+                # A number is translated from its expression. That needs its symbols, not the nodes that computed it.
+                needed = [defining_nodes[symbol] for symbol in _free_symbols(source.meta["val"])]
+            for needed_node in needed:
+                reader_regions[needed_node].append(reader_region)
+    return defaultdict(list, {region: backwards[::-1] for region, backwards in members.items()})
 
 
 def _name(node: fx.Node) -> str:
+    """Returns the qualified name of the node's operator, or "" if it calls none."""
     return torch_private.name_of(node.target)
 
 
-def _symbols(example: object) -> Iterator[sympy.Symbol]:
+def _check_enter_is_in_its_loop(enter: fx.Node, region: RegionPath) -> None:
+    """Refuses an `enter` that has moved out of its loop's body, because something outside the loop depends on it."""
+    if not region or region[-1].closer.args[-1][0] != enter.args[-1]:
+        raise UnsupportedError(
+            f"Something that the loop at {locations.of_node(enter)} computes is kept where it cannot be followed, "
+            "and read after the loop. Keep it in a variable, a list or an attribute."
+        )
+
+
+def _defining_nodes(nodes: list[fx.Node]) -> dict[sympy.Symbol, fx.Node]:
+    """Maps each size symbol to the first node in whose result it appears."""
+    defining: dict[sympy.Symbol, fx.Node] = {}
+    for node in nodes:
+        for symbol in _free_symbols(node.meta.get("val")):
+            defining.setdefault(symbol, node)
+    return defining
+
+
+def _free_symbols(example: object) -> Iterator[sympy.Symbol]:
+    """Yields the symbols in a node's example result: those of its symbolic numbers and of its tensors' shapes."""
     shapes = [list(tensor.shape) for tensor in leaves(example, torch.Tensor)]
     for number in leaves([example, shapes], SYMBOLIC):
         yield from number.node.expr.free_symbols
 
 
-def _sources(node: fx.Node) -> list[tuple[fx.Node, int | None]]:
-    """What it reads, each with the body that must give it."""
+def _dependencies(node: fx.Node) -> list[_Dependency]:
+    """Returns the nodes that this one needs once it is translated. Those can be fewer than its FX inputs."""
     if _name(node) == MERGE:
-        condition, _, then, other, *_ = node.args
-        return [(condition, None), *((source, side) for side, given in enumerate((then, other)) for source in given)]
+        condition, _, then_results, else_results, *_ = node.args
+        return [
+            _Dependency(condition),
+            *(_Dependency(result, body=0) for result in then_results),
+            *(_Dependency(result, body=1) for result in else_results),
+        ]
     if _name(node) == LEAVE:
-        condition, starts, entered, ends, *_ = node.args
-        return [*((source, None) for source in (condition, *starts)), *((source, 0) for source in (*entered, *ends))]
+        condition, initial_values, body_inputs, body_outputs, *_ = node.args
+        return [
+            *(_Dependency(source) for source in (condition, *initial_values)),
+            *(_Dependency(source, body=0) for source in (*body_inputs, *body_outputs)),
+        ]
+    if _name(node) == ENTER:  # Its results are the inputs of the body. The `leave` reads the initial values.
+        return []
     if is_whole_copy(node):
-        return [(node.args[1], None)]
-    return [] if _name(node) == ENTER else [(source, None) for source in node.all_input_nodes]
+        return [_Dependency(node.args[1])]
+    return [_Dependency(source) for source in node.all_input_nodes]
 
 
 def is_whole_copy(node: fx.Node) -> bool:
-    """Whether it overwrites all of a tensor with one of the same shape and dtype, so that only that one counts."""
+    """Whether the node is a `copy` from a tensor of the destination's shape and dtype, so that it gives its source."""
     if _name(node) not in ("aten::copy", "aten::copy_") or not isinstance(node.args[1], fx.Node):
         return False
-    pair = [source.meta.get("val") for source in node.args[:2]]
-    return all(map(torch.is_tensor, pair)) and len({(x.dtype, str(x.shape)) for x in pair}) == 1
+    destination, source = (argument.meta.get("val") for argument in node.args[:2])
+    if not (torch.is_tensor(destination) and torch.is_tensor(source)):
+        return False
+    return destination.dtype == source.dtype and _symbolic_shape(destination) == _symbolic_shape(source)
 
 
-def _common(regions: list[Region]) -> Region:
-    shared = itertools.takewhile(lambda levels: len(set(levels)) == 1, zip(*regions, strict=False))
-    return tuple(levels[0] for levels in shared)
+def _symbolic_shape(tensor: torch.Tensor) -> list[int | sympy.Expr]:
+    """Returns a shape with sympy expressions for its dynamic sizes. Comparing those adds no guard to the trace."""
+    return [length.node.expr if isinstance(length, torch.SymInt) else length for length in tensor.shape]
+
+
+def _common_prefix(paths: list[RegionPath]) -> RegionPath:
+    """Returns the innermost region that contains all of these."""
+    prefix = []
+    for bodies in zip(*paths, strict=False):
+        if len(set(bodies)) > 1:
+            break
+        prefix.append(bodies[0])
+    return tuple(prefix)

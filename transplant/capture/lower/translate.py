@@ -1,6 +1,12 @@
-"""Turns the operators of an exported graph into calls of mappings, and collects those that have none."""
+"""Translates the FX graph of an exported program into nodes of transplant's graph.
+
+Each operator becomes a call of its mapping, and the markers of branches and loops become `If` and `While` nodes. The
+program must already be functional, apart from writes that can be read as their out-of-place variants. Operators without
+a usable mapping are collected, so that capture can decompose them, or list them all in one error.
+"""
 
 import operator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +14,7 @@ import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
 
 from transplant import registry
 from transplant._support.torch_private import schema_of
@@ -15,9 +22,9 @@ from transplant._support.trees import as_list, leaves, map_leaves
 from transplant.capture import locations
 from transplant.capture.control.symbolic.numbers import SYMBOLIC
 from transplant.capture.lower import regions
-from transplant.capture.lower.decomposition import name_of
-from transplant.capture.lower.operator_call import OperatorCall, spec_call
-from transplant.capture.lower.symbols import SizeNames
+from transplant.capture.lower.fx_nodes import operator_name
+from transplant.capture.lower.operator_call import OperatorCall, match_mapping
+from transplant.capture.lower.symbols import SizeTranslator
 from transplant.capture.trace import leaf_modules
 from transplant.errors import UnsupportedError
 from transplant.ir import Graph, GraphValue, Node, Scope, body_of
@@ -25,9 +32,21 @@ from transplant.reference import torch_forms
 from transplant.registry.control import IF, WHILE
 from transplant.registry.values import Arguments
 
+_MODEL_PREFIX = "model."  # Export traces a wrapper that holds the user's model under this attribute.
+
 
 @dataclass(frozen=True)
 class Unmapped:
+    """One call of an operator that has no mapping, or whose arguments its mapping cannot take.
+
+    Attributes:
+        name: The operator's name, such as "aten.special_zeta".
+        target: The overload that the FX node calls.
+        module: The path of the innermost module that contains the call.
+        place: The source location in the model.
+        reason: Why the mapping has refused the call. It is empty if no mapping has given a reason.
+    """
+
     name: str
     target: Any
     module: str
@@ -36,199 +55,290 @@ class Unmapped:
 
 
 class StoredKeys(NamedTuple):
-    """A parameter or a buffer."""
+    """Identifies a parameter or a buffer of the model."""
 
-    keys: tuple[str, ...]  # its names in the state_dict
+    keys: tuple[str, ...]  # its keys in the state_dict; a tied tensor has several
     is_parameter: bool
 
 
 class Translation:
-    """`nodes` lead from `inputs` to `outputs`, unless `unmapped` lists something."""
+    """The result of translating one exported program. The constructor does all the work.
+
+    Args:
+        program: The exported program.
+        axes: The name of each dynamic input axis that a size expression may use, by export's symbol.
+        aliases: Maps each key of the model's state_dict to all keys of the same tensor.
+
+    Attributes:
+        inputs: The model's inputs.
+        nodes: The top-level nodes in execution order. They are incomplete if `unmapped` is not empty.
+        outputs: The model's outputs.
+        stored: The values that stand for parameters and buffers. No node defines them yet.
+        unmapped: The calls that could not be translated.
+    """
 
     def __init__(
         self, program: ExportedProgram, axes: dict[sympy.Expr, str], aliases: dict[str, tuple[str, ...]]
     ) -> None:
-        self.nodes: list[Node] = []
-        self.unmapped: list[Unmapped] = []
         self.inputs: list[GraphValue] = []
+        self.nodes: list[Node] = []
         self.stored: dict[GraphValue, StoredKeys] = {}
-        self.sizes = SizeNames()
-        self.values: dict[Any, Any] = {}
-        self.constants: dict[Any, Any] = {}  # None for one that is not computed yet
-        signature = program.graph_signature
+        self.unmapped: list[Unmapped] = []
+        self._sizes = SizeTranslator()
+        # The translated result of each FX node: a graph value, a number, a sympy expression, or a list of those.
+        self._results: dict[fx.Node, Any] = {}
+        # The FX nodes that depend only on constants, with their real results. None means "not computed yet".
+        self._constants: dict[fx.Node, Any] = {}
+        self._translate_placeholders(program, axes, aliases)
+        returned = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
+        output_nodes = [node for output_spec, node in returned if output_spec.kind is OutputKind.USER_OUTPUT]
+        self._regions = regions.assign_regions(program.graph, output_nodes)
+        self._live = {node for members in self._regions.values() for node in members}
+        self._region: regions.RegionPath = ()
+        self._translate_region()
+        self.outputs = [self._results[node] for node in output_nodes]
+
+    def _translate_placeholders(
+        self, program: ExportedProgram, axes: dict[sympy.Expr, str], aliases: dict[str, tuple[str, ...]]
+    ) -> None:
+        """Sorts the graph's placeholders into inputs, stored tensors and constants. Tied tensors share one value."""
         placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
-        stored: dict[tuple[str, ...], GraphValue] = {}
-        for given, node in zip(signature.input_specs, placeholders, strict=True):
-            value, key = _described(node.meta.get("val")), str(given.target).removeprefix("model.")
-            if given.kind.name == "USER_INPUT":
+        value_by_keys: dict[tuple[str, ...], GraphValue] = {}
+        for input_spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
+            value = _translate_example(node.meta.get("val"))
+            key = str(input_spec.target).removeprefix(_MODEL_PREFIX)
+            if input_spec.kind is InputKind.USER_INPUT:
                 self.inputs.append(value)
-                self.sizes.see(value)
+                self._sizes.record_tensor(value)
                 for axis, length in enumerate(value.shape):
                     if length in axes:
-                        self.sizes.named.setdefault(length, self.sizes.symbol_of(value, axes[length], axis))
+                        self._sizes.record_named_axis(value, axis, axes[length])
             elif key in aliases:
-                value = stored.setdefault(aliases[key], value)
-                self.stored.setdefault(value, StoredKeys(aliases[key], given.kind.name == "PARAMETER"))
-            elif node.users and given.kind.name not in ("TOKEN", "CUSTOM_OBJ"):  # neither holds numbers
-                self.constants[node] = {**program.state_dict, **program.constants}[given.target]
-                self.add_constant(node, value, self.constants[node])
-            self.values[node] = value
-        pairs = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
-        outputs = [node for given, node in pairs if given.kind.name == "USER_OUTPUT"]
-        self.regions = regions.by_region(program.graph, outputs)
-        self.live = {node for members in self.regions.values() for node in members}
-        self.region: regions.Region = ()
-        self.add_region()
-        self.outputs = [self.values[node] for node in outputs]
+                value = value_by_keys.setdefault(aliases[key], value)
+                self.stored.setdefault(value, StoredKeys(aliases[key], input_spec.kind is InputKind.PARAMETER))
+            elif node.users and input_spec.kind not in (InputKind.TOKEN, InputKind.CUSTOM_OBJ):  # Those are no tensors.
+                self._constants[node] = {**program.state_dict, **program.constants}[input_spec.target]
+                self._add_constant(node, value, self._constants[node])
+            self._results[node] = value
 
-    def add_region(self) -> None:
-        for node in self.regions[self.region]:
-            self.values[node] = result = self.add_node(node)
-            is_cut = isinstance(result, list) and name_of(node) != regions.ENTER  # to the results that are read
-            for value in leaves(self.nodes[-1].outputs if is_cut and self.nodes else result, GraphValue):
-                self.sizes.see(value)
+    def _translate_region(self) -> None:
+        """Translates the FX nodes of the current region, and records the sizes that their results make readable."""
+        for node in self._regions[self._region]:
+            result = self._translate_node(node)
+            self._results[node] = result
+            defined = result
+            if isinstance(result, list) and operator_name(node) != regions.ENTER and self.nodes:
+                defined = self.nodes[-1].outputs  # A node does not define the results after the last one that is read.
+            for value in leaves(defined, GraphValue):
+                self._sizes.record_tensor(value)
 
-    def argument(self, node: fx.Node) -> object:
-        """A number counts by its expression, whichever nodes computed it."""
-        return self.values[node] if node in self.values else _described(node.meta.get("val"))
+    def _translate_argument(self, node: fx.Node) -> object:
+        """Returns what stands for an FX node in an argument. For a number, that is its symbolic expression."""
+        return self._results[node] if node in self._results else _translate_example(node.meta.get("val"))
 
-    def add_node(self, node: fx.Node) -> object:
-        result = _described(node.meta.get("val"))
-        if all(source in self.constants for source in node.all_input_nodes) and _is_pure(node):
-            self.constants[node] = None
+    def _translate_node(self, node: fx.Node) -> object:
+        """Adds the nodes that one FX node needs, if any, and returns what stands for its result."""
+        name = operator_name(node)
+        result = _translate_example(node.meta.get("val"))
+        if all(source in self._constants for source in node.all_input_nodes) and _can_be_precomputed(node):
+            self._constants[node] = None
         if node.target is operator.getitem:
-            return self.values[node.args[0]][node.args[1]]
-        if name_of(node) in (regions.MERGE, regions.LEAVE):
-            self.add_control(node, result)
-        if name_of(node) in (regions.MERGE, regions.ENTER, regions.LEAVE):
+            return self._results[node.args[0]][node.args[1]]
+        if name == regions.ENTER:  # Its results are the inputs of a loop's body.
             return result
-        if name_of(node) == "transplant::renamed":
-            return self.values[node.args[0]]
+        if name in (regions.MERGE, regions.LEAVE):
+            self._add_control_flow(node, result)
+            return result
+        if name == "transplant::renamed":  # It gives the same tensor, with shorter expressions for its sizes.
+            return self._results[node.args[0]]
         if regions.is_whole_copy(node):
-            return self.values[node.args[1]]
-        if name_of(node) == "aten::scalar_tensor" and (
-            same := self.sizes.scalar_of(fx.map_arg(node.args[0], self.argument), result)
-        ):
-            return same
-        if not any(leaves(result, GraphValue)):
-            if name_of(node) in ("aten::item", "aten::_local_scalar_dense") and isinstance(result, sympy.Basic):
-                self.sizes.see_item(result, self.values[node.args[0]])
+            return self._results[node.args[1]]
+        if name == "aten::scalar_tensor":
+            source = self._sizes.find_item_source(fx.map_arg(node.args[0], self._translate_argument), result)
+            if source is not None:
+                return source
+        if not any(leaves(result, GraphValue)):  # A number needs no node, because its readers compute it.
+            if name in ("aten::item", "aten::_local_scalar_dense") and isinstance(result, sympy.Basic):
+                self._sizes.record_item(result, self._results[node.args[0]])
             return result
-        used = {user.args[1] for user in node.users if user.target is operator.getitem and user in self.live}
+        return self._translate_operator(node, result)
+
+    def _translate_operator(self, node: fx.Node, result: GraphValue | list[GraphValue]) -> object:
+        """Translates an operator that gives tensors, and returns what stands for its result.
+
+        If no mapping takes the call, an operator on constants is computed now, and any other is added to `unmapped`.
+        """
         reason = ""
         try:
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.argument)
-            if (done := self.add_call(node, args, kwargs, result, used)) is not None:
-                return done
+            translated = self._add_mapping_call(node, result)
+            if translated is not None:
+                return translated
         except UnsupportedError as problem:
             reason = str(problem)
-        if node in self.constants:
-            for value, tensor in zip(as_list(result), as_list(self.computed(node)), strict=True):
-                self.add_constant(node, value, tensor)
+        if node in self._constants:
+            for value, tensor in zip(as_list(result), as_list(self._compute_constant(node)), strict=True):
+                self._add_constant(node, value, tensor)
         else:
-            path = next((scope.path for scope in reversed(_scopes(node))), "")
-            name = name_of(node).replace("::", ".")
-            self.unmapped.append(Unmapped(name, node.target, path, locations.of_node(node), reason))
+            scopes = _scopes_of(node)
+            module = scopes[-1].path if scopes else ""
+            name = operator_name(node).replace("::", ".")
+            self.unmapped.append(Unmapped(name, node.target, module, locations.of_node(node), reason))
         return result
 
-    def add_call(self, node: fx.Node, args: Any, kwargs: Any, result: Any, used: set[int]) -> Any:
-        outputs = result[: max(used) + 1] if used else [result]
-        if name_of(node) == "transplant::whole":
-            call = leaf_modules.CALLS[args[1]]
-            record = self.add(node, call.form.name, leaf_modules.layer_arguments(call, args[0]), outputs)
-            record.keys = [f"{call.path}.{key}".lstrip(".") for key in call.twin.state_dict()]
-            record.name = call.path
+    def _add_mapping_call(
+        self, node: fx.Node, result: GraphValue | list[GraphValue]
+    ) -> GraphValue | list[GraphValue] | None:
+        """Adds the node that calls the mapping of an operator or of a leaf module.
+
+        Returns:
+            `result`, or an existing value if the operator computes nothing. None if no mapping applies.
+
+        Raises:
+            UnsupportedError: The mapping cannot take the call's arguments.
+        """
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._translate_argument)
+        used = {user.args[1] for user in node.users if user.target is operator.getitem and user in self._live}
+        # If no result is read, the operator is needed for a data-dependent size, which its first result gives.
+        outputs = as_list(result)[: max(used, default=0) + 1]
+        name = operator_name(node)
+        if name == "transplant::whole":
+            self._add_leaf_module(node, args, outputs)
             return result
-        if not schema_of(node.target):
+        schema = schema_of(node.target)
+        if not schema:
             return None
-        name, schema = name_of(node), schema_of(node.target)
-        if name == "transplant::dropout":
-            name, schema, args = args[2], schema_of(torch.ops.aten.dropout.default), (*args[:2], False)
-        call_or_tensor = spec_call(OperatorCall(name, schema, args, kwargs, as_list(result)[0], used))
-        if isinstance(call_or_tensor, GraphValue):
-            return [call_or_tensor] if used else call_or_tensor
-        if call_or_tensor:
-            self.add(node, *call_or_tensor, outputs)
-        return result if call_or_tensor else None
+        if name == "transplant::dropout":  # It has protected an eval-mode dropout, and holds that one's name.
+            input, rate, name = args
+            schema = schema_of(torch.ops.aten.dropout.default)
+            args = (input, rate, False)
+        matched = match_mapping(OperatorCall(name, schema, args, kwargs, as_list(result)[0], used))
+        if matched is None:
+            return None
+        if isinstance(matched, GraphValue):
+            return [matched] if isinstance(result, list) else matched
+        self._add_node(node, matched.type, matched.arguments, outputs)
+        return result
 
-    def add(self, node: fx.Node, type: str, arguments: Arguments, outputs: list[GraphValue]) -> Node:
-        slots = registry.find(type).mapping.tensor_parameters
-        own = next(leaves(arguments.get(slots[0]), GraphValue), None) if slots else None
-        if (
-            type == "reshape"
-            and sum(isinstance(length, sympy.Basic) for length in arguments["shape"]) == 1
-            and 0 not in arguments["shape"]
-        ):
-            arguments = {
-                **arguments,
-                "shape": [-1 if isinstance(length, sympy.Basic) else length for length in arguments["shape"]],
-            }
-        arguments = map_leaves(arguments, sympy.Basic, lambda size: self.sizes.expression(size, own))
-        self.nodes.append(
-            Node(registry.find(type), arguments, outputs, _scopes(node), locations.of_node(node, with_code=False))
-        )
-        return self.nodes[-1]
+    def _add_leaf_module(self, node: fx.Node, args: Sequence[Any], outputs: list[GraphValue]) -> None:
+        """Adds the node for a module that was traced as one opaque operator, and names it after the module."""
+        tensors, call_id = args
+        call = leaf_modules.CALLS[call_id]
+        added = self._add_node(node, call.form.name, leaf_modules.layer_arguments(call, tensors), outputs)
+        added.keys = [f"{call.path}.{key}".lstrip(".") for key in call.twin.state_dict()]
+        added.name = call.path
 
-    def add_constant(self, node: fx.Node, value: GraphValue, tensor: torch.Tensor) -> None:
-        reader = next(iter(node.users)) if node.op == "placeholder" else node
+    def _add_node(self, origin: fx.Node, layer_type: str, arguments: Arguments, outputs: list[GraphValue]) -> Node:
+        """Appends a node with the module scopes and source line of `origin`. Symbolic sizes become size expressions."""
+        form = registry.find(layer_type)
+        own_input = None
+        if form.mapping.tensor_parameters:
+            own_input = next(leaves(arguments.get(form.mapping.tensor_parameters[0]), GraphValue), None)
+        if layer_type == "reshape":
+            arguments = {**arguments, "shape": _with_inferred_length(arguments["shape"])}
+        arguments = map_leaves(arguments, sympy.Basic, lambda size: self._sizes.translate(size, own_input))
+        node = Node(form, arguments, outputs, _scopes_of(origin), locations.of_node(origin, with_code=False))
+        self.nodes.append(node)
+        return node
+
+    def _add_constant(self, node: fx.Node, value: GraphValue, tensor: torch.Tensor) -> None:
+        """Adds the nodes that define `value` as this tensor. A `tensor` node cannot be empty or complex."""
+        origin = next(iter(node.users)) if node.op == "placeholder" else node  # A placeholder has no source line.
         if not tensor.numel():
-            self.add(reader, "zeros", {"size": value.shape, "dtype": value.dtype}, [value])
+            self._add_node(origin, "zeros", {"size": value.shape, "dtype": value.dtype}, [value])
         elif tensor.is_complex():
-            parts = [GraphValue(torch_forms.dtype_name(tensor.real.dtype), value.shape) for _ in range(2)]
-            for part, numbers in zip(parts, (tensor.real, tensor.imag), strict=True):
-                self.add_constant(node, part, numbers)
-            self.add(reader, "complex", {"real": parts[0], "imag": parts[1]}, [value])
+            real, imag = (GraphValue(torch_forms.dtype_name(tensor.real.dtype), value.shape) for _ in range(2))
+            self._add_constant(node, real, tensor.real)
+            self._add_constant(node, imag, tensor.imag)
+            self._add_node(origin, "complex", {"real": real, "imag": imag}, [value])
         else:
-            self.add(reader, "tensor", {"data": torch_forms.to_numpy(tensor), "dtype": value.dtype}, [value])
+            self._add_node(origin, "tensor", {"data": torch_forms.to_numpy(tensor), "dtype": value.dtype}, [value])
 
-    def add_control(self, node: fx.Node, results: list[GraphValue]) -> None:
-        condition, starts, first, second, *_ = node.args
-        arguments: Arguments = {"condition": self.values[condition]}
-        if name_of(node) == regions.MERGE:
-            form, bodies = IF, [self.body(node, 0, [], first, "then"), self.body(node, 1, [], second, "else")]
+    def _add_control_flow(self, closer: fx.Node, outputs: list[GraphValue]) -> None:
+        """Adds the `If` node for a `merge` marker, or the `While` node for a `leave` marker, with its bodies."""
+        condition = closer.args[0]
+        arguments: Arguments = {"condition": self._results[condition]}
+        if operator_name(closer) == regions.MERGE:
+            _, _, then_results, else_results, *_ = closer.args
+            form = IF
+            bodies = [
+                self._translate_body(regions.BodyId(closer, 0), [], then_results, "then"),
+                self._translate_body(regions.BodyId(closer, 1), [], else_results, "else"),
+            ]
         else:
-            arguments["carried"] = [self.values[start] for start in starts]
-            form, bodies = WHILE, [self.body(node, 0, first, second, "body")]
-        where = condition.meta["val"].fake_mode.shape_env.judge.stretches[node.args[-1][0]].where
-        self.nodes.append(Node(form, arguments, results, _scopes(node), where, bodies=bodies))
+            _, initial_values, body_inputs, body_outputs, *_ = closer.args
+            arguments["carried"] = [self._results[value] for value in initial_values]
+            form = WHILE
+            bodies = [self._translate_body(regions.BodyId(closer, 0), body_inputs, body_outputs, "body")]
+        # The guard evaluator has noted the line of the `if` or `while` statement under the first marker's id.
+        first_marker = closer.args[-1][0]
+        where = condition.meta["val"].fake_mode.shape_env.judge.stretches[first_marker].where
+        self.nodes.append(Node(form, arguments, outputs, _scopes_of(closer), where, bodies=bodies))
 
-    def body(self, closer: fx.Node, side: int, inputs: list[fx.Node], outputs: list[fx.Node], name: str) -> Graph:
-        outer, self.nodes, self.region = (self.nodes, self.region), [], (*self.region, (closer, side))
-        with self.sizes.within():
-            self.add_region()
-        inner, (self.nodes, self.region) = self.nodes, outer
-        return body_of(map(self.values.__getitem__, inputs), inner, map(self.values.__getitem__, outputs), name)
+    def _translate_body(self, body: regions.BodyId, inputs: list[fx.Node], outputs: list[fx.Node], name: str) -> Graph:
+        """Translates one body, which lies directly inside the current region, into a graph of its own."""
+        outer_nodes, outer_region = self.nodes, self._region
+        body_nodes: list[Node] = []
+        self.nodes, self._region = body_nodes, (*outer_region, body)
+        with self._sizes.nested_scope():
+            self._translate_region()
+        self.nodes, self._region = outer_nodes, outer_region
+        return body_of(
+            map(self._results.__getitem__, inputs), body_nodes, map(self._results.__getitem__, outputs), name
+        )
 
-    def computed(self, node: fx.Node) -> torch.Tensor:
-        if self.constants[node] is None:
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.computed)
-            args = map_leaves(args, torch.Tensor, torch.clone)  # the operator may write in place
+    def _compute_constant(self, node: fx.Node) -> torch.Tensor:
+        """Computes, in PyTorch, the result of a node that depends only on constants. Each node is computed once."""
+        if self._constants[node] is None:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), self._compute_constant)
+            args = map_leaves(args, torch.Tensor, torch.clone)  # The operator may write in place.
             with torch.no_grad():
-                self.constants[node] = node.target(*args, **kwargs)
-        return self.constants[node]
+                self._constants[node] = node.target(*args, **kwargs)
+        return self._constants[node]
 
 
-def _is_pure(node: fx.Node) -> bool:
-    random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return not random and not name_of(node).startswith("transplant::")
+def _with_inferred_length(shape: list[int | sympy.Expr]) -> list[int | sympy.Expr]:
+    """Replaces the only dynamic length of a reshape's shape by -1, so that it needs no size expression.
+
+    A shape with a 0 stays as it is, because the length cannot be inferred for an empty tensor.
+    """
+    if sum(isinstance(length, sympy.Basic) for length in shape) != 1 or 0 in shape:
+        return shape
+    return [-1 if isinstance(length, sympy.Basic) else length for length in shape]
 
 
-def _described(example: object) -> Any:
-    """Values for the tensors in an exported node's result, and sympy expressions for its dynamic sizes."""
-
-    def plain(number: torch.SymInt) -> float | sympy.Expr:
-        expr = number.node.expr
-        if expr in (sympy.true, sympy.false):
-            return bool(expr)
-        return int(expr) if expr.is_Integer else float(expr) if expr.is_number and not expr.is_Boolean else expr
-
-    def value(tensor: torch.Tensor) -> GraphValue:
-        return GraphValue(torch_forms.dtype_name(tensor.dtype), map_leaves(list(tensor.shape), SYMBOLIC, plain))
-
-    return map_leaves(map_leaves(example, SYMBOLIC, plain), torch.Tensor, value)
+def _can_be_precomputed(node: fx.Node) -> bool:
+    """Whether the node may run ahead of time on constant inputs: it is neither random nor one of our own."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return not is_random and getattr(node.target, "namespace", None) != "transplant"
 
 
-def _scopes(node: fx.Node) -> tuple[Scope, ...]:
-    stack = (node.meta.get("nn_module_stack") or {}).items()
-    inner = [(call, path, kind) for call, (path, kind) in stack if path.startswith("model.")]
-    return tuple(Scope(path.removeprefix("model."), str(kind).rsplit(".", 1)[-1], call) for call, path, kind in inner)
+def _translate_example(example: object) -> Any:
+    """Converts export's example of a result: each tensor to a new graph value, and each symbolic number to sympy."""
+
+    def new_value(tensor: torch.Tensor) -> GraphValue:
+        shape = map_leaves(list(tensor.shape), SYMBOLIC, _translate_number)
+        return GraphValue(torch_forms.dtype_name(tensor.dtype), shape)
+
+    return map_leaves(map_leaves(example, SYMBOLIC, _translate_number), torch.Tensor, new_value)
+
+
+def _translate_number(number: torch.SymInt) -> float | sympy.Expr:
+    """Returns the sympy expression of a symbolic int, float or bool, or a Python number if it is constant."""
+    expression = number.node.expr
+    if expression in (sympy.true, sympy.false):
+        return bool(expression)
+    if expression.is_Integer:
+        return int(expression)
+    if expression.is_number and not expression.is_Boolean:
+        return float(expression)
+    return expression
+
+
+def _scopes_of(node: fx.Node) -> tuple[Scope, ...]:
+    """Returns the calls of the model's submodules that contain an FX node, outermost first."""
+    module_stack: Mapping[str, tuple[str, object]] = node.meta.get("nn_module_stack") or {}
+    return tuple(
+        Scope(path.removeprefix(_MODEL_PREFIX), str(module_class).rsplit(".", 1)[-1], call)
+        for call, (path, module_class) in module_stack.items()
+        if path.startswith(_MODEL_PREFIX)
+    )

@@ -1,104 +1,161 @@
-"""Merges the graph of another mode into the usual one: training, or a first call. What they share is computed once."""
+"""Merges a second trace of the model into the main one, so that a single graph serves both modes.
+
+The second trace, the *variant*, shows the model in training mode, or in a warm-up step of a model with state. The two
+lists of nodes are aligned as in a text diff. A node that both have is computed once. Where the two traces pass
+different tensors to such a node, or return different tensors, a *switch* node chooses between them at run time:
+
+    main:     h = linear(x)                              y = relu(h)
+    variant:  h = linear(x);  n = h + noise              y = relu(n)
+    merged:   h = linear(x);  n = h + noise;  s = in_training(n, otherwise=h);  y = relu(s)
+
+In either mode, each shared node therefore receives the tensors that it received in the trace of that mode.
+"""
 
 import difflib
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from transplant import registry
 from transplant._support.trees import leaves, map_leaves
+from transplant.capture.lower.operator_call import MappingCall
 from transplant.capture.lower.translate import Translation
 from transplant.errors import UnsupportedError
 from transplant.ir import Expression, GraphValue, Node, sizes
-from transplant.registry.values import Arguments
 
-Switch = Callable[[GraphValue, GraphValue], tuple[str, Arguments]]  # picks the other mode's value or the usual one
-
-
-def merge_training(plain: Translation, noisy: Translation) -> None:
-    _merge(plain, noisy, [], lambda other, usual: ("in_training", {"input": other, "otherwise": usual}))
+# Takes the variant's value and the main trace's value, and returns the call that chooses between them.
+SwitchFactory = Callable[[GraphValue, GraphValue], MappingCall]
+_DROPOUT_LAYERS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout")
 
 
-def merge_phase(plain: Translation, first: Translation, number: int) -> None:
-    """The last input says which phase it is."""
-    test = Node(registry.find("eq"), {"input": plain.inputs[-1], "other": number}, [GraphValue("bool")])
-    _merge(
-        plain,
-        first,
-        [test],
-        lambda other, usual: ("where", {"condition": test.outputs[0], "input": other, "other": usual}),
-    )
+def merge_training(main: Translation, training: Translation) -> None:
+    """Merges the trace of training mode into `main`, the trace of eval mode. Keras' `training` flag chooses."""
+
+    def make_switch(training_value: GraphValue, eval_value: GraphValue) -> MappingCall:
+        return MappingCall("in_training", {"input": training_value, "otherwise": eval_value})
+
+    _merge(main, training, [], make_switch)
 
 
-def _merge(plain: Translation, noisy: Translation, first: list[Node], switch: Switch) -> None:
-    """Changes `plain`, unless it raises."""
-    if len(plain.outputs) != len(noisy.outputs):
+def merge_phase(main: Translation, warm_up: Translation, number: int) -> None:
+    """Merges the trace of a warm-up step into `main`. It is chosen when the last input, the phase, equals `number`."""
+    is_this_step = GraphValue("bool")
+    test = Node(registry.find("eq"), {"input": main.inputs[-1], "other": number}, [is_this_step])
+
+    def make_switch(warm_up_value: GraphValue, main_value: GraphValue) -> MappingCall:
+        return MappingCall("where", {"condition": is_this_step, "input": warm_up_value, "other": main_value})
+
+    _merge(main, warm_up, [test], make_switch)
+
+
+def _merge(main: Translation, variant: Translation, first_nodes: list[Node], make_switch: SwitchFactory) -> None:
+    """Replaces the nodes and outputs of `main` by those of the merged graph, which starts with `first_nodes`.
+
+    Raises:
+        UnsupportedError: A trace has control flow, or the two differ in their number of outputs, or in the shape or
+            dtype of a tensor that needs a switch. `main` is then unchanged.
+    """
+    if len(main.outputs) != len(variant.outputs):
         raise UnsupportedError("it then has other outputs")
-    if any(node.bodies for node in (*plain.nodes, *noisy.nodes)):
+    if any(node.bodies for node in (*main.nodes, *variant.nodes)):
         raise UnsupportedError("it has branches or loops")
-    by_keys = {stored.keys: value for value, stored in plain.stored.items()}
-    merge = _Merge(dict(zip(noisy.inputs, plain.inputs, strict=True)), first, switch)
-    merge.twins |= {value: by_keys[stored.keys] for value, stored in noisy.stored.items()}
-    steps = difflib.SequenceMatcher(None, list(map(_step, plain.nodes)), list(map(_step, noisy.nodes)), autojunk=False)
-    for kind, start, stop, noisy_start, noisy_stop in steps.get_opcodes():
-        usual, others = plain.nodes[start:stop], noisy.nodes[noisy_start:noisy_stop]
-        if kind == "equal":
-            for pair in zip(usual, others, strict=True):
-                merge.add_common(*pair)
+    stored_by_keys = {stored.keys: value for value, stored in main.stored.items()}
+    shared_values = dict(zip(variant.inputs, main.inputs, strict=True))
+    shared_values |= {value: stored_by_keys[stored.keys] for value, stored in variant.stored.items()}
+    merger = _ModeMerger(shared_values, first_nodes, make_switch)
+    main_keys = [_alignment_key(node) for node in main.nodes]
+    variant_keys = [_alignment_key(node) for node in variant.nodes]
+    alignment = difflib.SequenceMatcher(None, main_keys, variant_keys, autojunk=False)
+    for tag, main_start, main_stop, variant_start, variant_stop in alignment.get_opcodes():
+        main_nodes = main.nodes[main_start:main_stop]
+        variant_nodes = variant.nodes[variant_start:variant_stop]
+        if tag == "equal":
+            for main_node, variant_node in zip(main_nodes, variant_nodes, strict=True):
+                merger.add_shared_node(main_node, variant_node)
         else:
-            merge.nodes += usual
-            merge.add_noisy(others)
-    plain.outputs, plain.nodes = list(map(merge.chosen, plain.outputs, noisy.outputs)), merge.nodes
+            merger.nodes += main_nodes
+            for variant_node in variant_nodes:
+                merger.add_variant_node(variant_node)
+    main.outputs = list(map(merger.value_for_both_modes, main.outputs, variant.outputs))
+    main.nodes = merger.nodes
 
 
-def _step(node: Node) -> str:
-    """Equal for the same operation in the same place, on any tensors."""
+def _alignment_key(node: Node) -> str:
+    """Returns a key that two nodes share if they are the same operation in the same module.
 
-    def shown(thing: GraphValue | Expression | np.ndarray) -> object:
-        if isinstance(thing, Expression):
-            return sizes.text_of(thing, lambda value: "x")
-        return thing.tobytes() if isinstance(thing, np.ndarray) else [thing.dtype, thing.shape]
+    The key holds the constant arguments, but only the dtypes and shapes of the tensors, which may differ in value.
+    """
 
-    given = map_leaves([node.arguments, node.outputs], (GraphValue, Expression, np.ndarray), shown)
-    return repr([node.type, [scope.path for scope in node.scopes], node.name, given])
+    def describe(leaf: GraphValue | Expression | np.ndarray) -> object:
+        if isinstance(leaf, Expression):
+            return sizes.text_of(leaf, lambda value: "x")
+        return leaf.tobytes() if isinstance(leaf, np.ndarray) else [leaf.dtype, leaf.shape]
+
+    signature = map_leaves([node.arguments, node.outputs], (GraphValue, Expression, np.ndarray), describe)
+    return repr([node.type, [scope.path for scope in node.scopes], node.name, signature])
 
 
-class _Merge:
-    def __init__(self, twins: dict[GraphValue, GraphValue], nodes: list[Node], switch: Switch) -> None:
-        self.twins = twins  # what stands in the merged graph for each value of the other mode
-        self.nodes, self.switch = nodes, switch
-        self.makers: dict[GraphValue, Node] = {}  # of what only the other mode computes
-        self.switches: dict[tuple[GraphValue, GraphValue], GraphValue] = {}
+class _ModeMerger:
+    """Collects the nodes of the merged graph.
 
-    def add_common(self, usual: Node, noisy: Node) -> None:
-        others = leaves(noisy.arguments, GraphValue)
-        arguments = map_leaves(usual.arguments, GraphValue, lambda value: self.chosen(value, next(others)))
-        self.nodes.append(Node(**{**vars(usual), "arguments": arguments}))
-        self.twins.update(zip(noisy.outputs, usual.outputs, strict=True))
+    Attributes:
+        nodes: The merged nodes so far, in execution order.
+    """
 
-    def add_noisy(self, nodes: list[Node]) -> None:
-        def rebound(size: Expression) -> Expression:
-            for symbol in size.formula.atoms(sizes.TensorSymbol):
-                symbol.value = self.twins.get(symbol.value, symbol.value)
-            return sizes.expression(size.formula)
+    def __init__(
+        self, shared_values: dict[GraphValue, GraphValue], nodes: list[Node], make_switch: SwitchFactory
+    ) -> None:
+        self.nodes = nodes
+        self._make_switch = make_switch
+        self._merged_value = shared_values  # Maps each value of the variant to its value in the merged graph.
+        self._variant_producers: dict[GraphValue, Node] = {}  # for the values that only the variant computes
+        self._switches: dict[tuple[GraphValue, GraphValue], GraphValue] = {}
 
-        for node in nodes:
-            node.arguments = map_leaves(
-                map_leaves(node.arguments, Expression, rebound), GraphValue, self.twins.__getitem__
-            )
-            self.twins.update({value: value for value in node.outputs})
-            self.makers.update(dict.fromkeys(node.outputs, node))
-            self.nodes.append(node)
+    def add_shared_node(self, main_node: Node, variant_node: Node) -> None:
+        """Adds one node for a pair that both traces have, with a switch before each operand in which they differ."""
+        variant_operands = leaves(variant_node.arguments, GraphValue)
+        arguments = map_leaves(
+            main_node.arguments, GraphValue, lambda value: self.value_for_both_modes(value, next(variant_operands))
+        )
+        self.nodes.append(replace(main_node, arguments=arguments))
+        self._merged_value.update(zip(variant_node.outputs, main_node.outputs, strict=True))
 
-    def chosen(self, usual: GraphValue, other: GraphValue) -> GraphValue:
-        noisy = self.twins[other]
-        maker = self.makers.get(noisy)
-        if noisy is usual or (maker and "Dropout" in maker.type and maker.arguments["input"] is usual):
-            return noisy
-        if (noisy.dtype, noisy.shape) != (usual.dtype, usual.shape):
+    def add_variant_node(self, node: Node) -> None:
+        """Adds a node that only the variant has, after it has made its arguments refer to the merged graph's values."""
+        arguments = map_leaves(node.arguments, Expression, self._rebind_expression)
+        node.arguments = map_leaves(arguments, GraphValue, self._merged_value.__getitem__)
+        for value in node.outputs:
+            self._merged_value[value] = value
+            self._variant_producers[value] = node
+        self.nodes.append(node)
+
+    def _rebind_expression(self, size: Expression) -> Expression:
+        """Makes a size expression of the variant read the merged graph's tensors. Its symbols are changed in place."""
+        for symbol in size.formula.atoms(sizes.TensorSymbol):
+            symbol.value = self._merged_value.get(symbol.value, symbol.value)
+        return sizes.expression(size.formula)
+
+    def value_for_both_modes(self, main_value: GraphValue, variant_value: GraphValue) -> GraphValue:
+        """Returns a value that is `main_value` in the main mode, and `variant_value` in the other.
+
+        It adds a switch node, unless the two are the same value, or the variant's is a dropout of the main one. A
+        dropout layer already does nothing outside training.
+        """
+        variant_value = self._merged_value[variant_value]
+        producer = self._variant_producers.get(variant_value)
+        if variant_value is main_value:
+            return main_value
+        if producer and producer.type in _DROPOUT_LAYERS and producer.arguments["input"] is main_value:
+            return variant_value
+        if (variant_value.dtype, variant_value.shape) != (main_value.dtype, main_value.shape):
             raise UnsupportedError("its tensors then have other shapes")
-        if (usual, noisy) not in self.switches:
-            self.switches[usual, noisy] = result = GraphValue(usual.dtype, usual.shape)
-            beside, (type, arguments) = maker or self.nodes[-1], self.switch(noisy, usual)
-            self.nodes.append(Node(registry.find(type), arguments, [result], beside.scopes, beside.where))
-        return self.switches[usual, noisy]
+        if (main_value, variant_value) not in self._switches:
+            result = GraphValue(main_value.dtype, main_value.shape)
+            switch = self._make_switch(variant_value, main_value)
+            neighbour = producer or self.nodes[-1]  # It gives the switch its module and its source line.
+            self.nodes.append(
+                Node(registry.find(switch.type), switch.arguments, [result], neighbour.scopes, neighbour.where)
+            )
+            self._switches[main_value, variant_value] = result
+        return self._switches[main_value, variant_value]

@@ -1,8 +1,19 @@
-"""Gives captured calls their modules back: `conv2d(x, conv.weight)` becomes the `Conv2d` named `conv`."""
+"""Turns function calls back into the modules that made them, so that the spec reads like the model's source.
+
+Export inlines every module, and passes its parameters to a function. This pass reverses that:
+
+    conv2d(x, conv.weight, conv.bias, stride=2)    ->    Conv2d named "conv" (x, stride=2)
+    relu(x), called inside the module "act"        ->    ReLU named "act" (x)
+
+A call with weights is replaced only if PyTorch's own class, constructed with the call's arguments, holds exactly those
+tensors under the same names and with the same shapes. The module then computes the same function of the same
+checkpoint. Any other call stays a function, and `with_declarations` adds a node for each tensor that it reads.
+"""
 
 import inspect
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
@@ -19,138 +30,208 @@ from transplant.spec.wiring import relative
 
 
 def lift(nodes: list[Node], stored: dict[GraphValue, StoredKeys], model: nn.Module) -> None:
-    under: dict[str, Shapes] = defaultdict(dict)
+    """Gives the nodes the types and names of the model's modules, in place.
+
+    Args:
+        nodes: All nodes in execution order, including those inside branches and loops.
+        stored: The values that are parameters or buffers.
+        model: The captured model.
+    """
     state = model.state_dict()
+    shapes_by_module: dict[str, Shapes] = defaultdict(dict)
     for key, tensor in state.items():
-        prefix, _, local = key.rpartition(".")
-        under[prefix][local] = tuple(getattr(tensor, "shape", ()))
+        path, _, name = key.rpartition(".")
+        shapes_by_module[path][name] = tuple(getattr(tensor, "shape", ()))  # Extra state need not be a tensor.
     for node in nodes:
-        form = node.form
-        if not form.is_module and form.mapping.weights:
-            _lift_weighted(node, stored, under)
-        elif node.name is not None:
+        if not node.form.is_module and node.form.mapping.weights:
+            _recover_weighted_module(node, stored, shapes_by_module)
+        elif node.name is not None:  # It was traced as a leaf module, so it already has its type and name.
             shapes = {key[len(node.name) :].lstrip("."): tuple(state[key].shape) for key in node.keys}
-            node.arguments = _untold(form, shapes, node.arguments)
-    leaf_paths = {path for path, module in model.named_modules(remove_duplicate=False) if not any(module.children())}
+            node.arguments = _without_inferable_arguments(node.form, shapes, node.arguments)
+    childless = {path for path, module in model.named_modules(remove_duplicate=False) if not any(module.children())}
     calls = [node for node in nodes if node.type != "tensor"]
-    for scopes, group in itertools.groupby(calls, lambda node: node.scopes[-1:]):
-        if scopes and scopes[0].path in leaf_paths:
-            _name_call(list(group), scopes[0], stored)
+    for scope, members in itertools.groupby(calls, _innermost_scope):
+        if scope is not None and scope.path in childless:
+            _name_module_call(list(members), scope, stored)
 
 
-def _module_form(form: Form, rank: int) -> Form | None:
-    modules = [other for other in form.mapping.forms if other.is_module]
-    spatial = form.spatial_rank or max(rank - 2, 1)
-    return next((other for other in modules if other.spatial_rank in (None, spatial)), None)
+def _innermost_scope(node: Node) -> Scope | None:
+    return node.scopes[-1] if node.scopes else None
 
 
-def _accepts(form: Form, arguments: Arguments) -> bool:
-    known = {*inspect.signature(torch_forms.target_of(form)).parameters, *torch_forms.forward_parameters(form)}
-    return known.issuperset(arguments)
+def _module_form(function: Form, input_rank: int) -> Form | None:
+    """Returns the module class of a function's mapping: `Conv2d` for `conv2d`.
+
+    If the function's name holds no number of spatial axes, the input's rank decides: `batch_norm` of a rank-4 tensor
+    gives `BatchNorm2d`.
+    """
+    spatial_rank = function.spatial_rank or max(input_rank - 2, 1)
+    modules = (form for form in function.mapping.forms if form.is_module)
+    return next((module for module in modules if module.spatial_rank in (None, spatial_rank)), None)
 
 
-def _lift_weighted(node: Node, stored: dict[GraphValue, StoredKeys], under: dict[str, Shapes]) -> None:
-    function = node.form
-    names = [name.rstrip("?") for name in function.mapping.weights]
-    weights = {name: node.arguments[name] for name in names if node.arguments.get(name) is not None}
-    rest = {name: argument for name, argument in node.arguments.items() if name not in names}
-    form = _module_form(function, len(next(leaves(rest, GraphValue)).shape))
-    if (
-        not form
-        or not weights
-        or not stored.keys() >= set(weights.values())
-        or any(leaves(rest, Expression))
-        or not _accepts(form, rest)
-    ):
+def _takes_arguments(module: Form, arguments: Arguments) -> bool:
+    """Whether the module's constructor or its `forward` has a parameter for each of these arguments."""
+    constructor = inspect.signature(torch_forms.target_of(module))
+    return {*constructor.parameters, *torch_forms.forward_parameters(module)}.issuperset(arguments)
+
+
+def _recover_weighted_module(
+    node: Node, stored: dict[GraphValue, StoredKeys], shapes_by_module: dict[str, Shapes]
+) -> None:
+    """Turns a call such as `conv2d` or `linear` into a named module, if one module owns all of its weights.
+
+    The node stays as it is if a weight is computed, or is stored under another name than the class uses, or if an
+    argument depends on a dynamic size.
+    """
+    weight_names = [name.rstrip("?") for name in node.form.mapping.weights]
+    weights = {name: node.arguments[name] for name in weight_names if node.arguments.get(name) is not None}
+    other_arguments = {name: argument for name, argument in node.arguments.items() if name not in weight_names}
+    first_input = next(leaves(other_arguments, GraphValue))
+    module = _module_form(node.form, len(first_input.shape))
+    if module is None or not weights or not all(weight in stored for weight in weights.values()):
         return
-    homes = [
-        {key.rpartition(".")[0] for key in stored[weight].keys if key.rpartition(".")[2] == name}
-        for name, weight in weights.items()
-    ]
-    learned = [name for name, weight in weights.items() if stored[weight].is_parameter]
-    inside = [scope.path for scope in node.scopes[-1:]]
-    for prefix in sorted(set.intersection(*homes), key=lambda home: (home not in inside, home)):
-        given = {name: argument for name, argument in rest.items() if not isinstance(argument, GraphValue)}
-        if (switches := _switches(form, under[prefix], given, weights, learned)) is not None:
-            node.form, node.name = form, prefix
-            node.arguments = _untold(form, under[prefix], {**rest, **switches})
-            node.keys = [f"{prefix}.{name}".lstrip(".") for name in weights]
+    if any(leaves(other_arguments, Expression)) or not _takes_arguments(module, other_arguments):
+        return
+    constants = {name: argument for name, argument in other_arguments.items() if not isinstance(argument, GraphValue)}
+    parameter_names = [name for name, weight in weights.items() if stored[weight].is_parameter]
+    for path in _owning_modules(node, weights, stored):
+        flags = _constructor_flags(module, shapes_by_module[path], constants, weights, parameter_names)
+        if flags is not None:
+            node.form = module
+            node.name = path
+            node.arguments = _without_inferable_arguments(module, shapes_by_module[path], {**other_arguments, **flags})
+            node.keys = [f"{path}.{name}".lstrip(".") for name in weights]
             return
 
 
-def _switches(
-    form: Form, shapes: Shapes, given: Arguments, weights: dict[str, GraphValue], learned: list[str]
-) -> dict[str, bool] | None:
-    """The flags with which PyTorch's class holds exactly these tensors, or None where it cannot."""
+def _owning_modules(node: Node, weights: dict[str, GraphValue], stored: dict[GraphValue, StoredKeys]) -> list[str]:
+    """Returns the paths of the modules that hold each of the weights under the name that the function has for it.
 
-    def held(flags: dict[str, bool]) -> dict[str, Tensor]:
+    Tied weights have several owners. The module in which the call was made comes first.
+    """
+    owners_per_weight = []
+    for name, weight in weights.items():
+        split_keys = (key.rpartition(".") for key in stored[weight].keys)
+        owners_per_weight.append({path for path, _, attribute in split_keys if attribute == name})
+    calling_module = node.scopes[-1].path if node.scopes else None
+    return sorted(set.intersection(*owners_per_weight), key=lambda path: (path != calling_module, path))
+
+
+def _constructor_flags(
+    module: Form, shapes: Shapes, arguments: Arguments, weights: dict[str, GraphValue], parameter_names: list[str]
+) -> dict[str, bool] | None:
+    """Finds the constructor flags, such as `affine=False`, with which the module class holds exactly these weights.
+
+    Args:
+        module: The module class.
+        shapes: The shapes of the tensors in the model's own module, from which other arguments are inferred.
+        arguments: The constant arguments of the call.
+        weights: The tensors that the call reads, by name.
+        parameter_names: The weights that are parameters in the model. They must be parameters in the class too.
+
+    Returns:
+        The flags that must differ from their defaults. None if the class cannot hold these weights.
+    """
+
+    def tensors_with(flags: dict[str, bool]) -> dict[str, Tensor]:
         with warnings_ignored():
-            module = torch_forms.construct(form, torch_forms.told_arguments(form, shapes, {**given, **flags}))
-        state = module.state_dict(keep_vars=True).items()
-        return {name: tensor for name, tensor in state if not is_counter(name)}
+            instance = torch_forms.construct(module, torch_forms.told_arguments(module, shapes, {**arguments, **flags}))
+        return {name: tensor for name, tensor in instance.state_dict(keep_vars=True).items() if not is_counter(name)}
 
     flags: dict[str, bool] = {}
     try:
-        state = held(flags)
-        for flag, name in form.mapping.switches.items():
-            if (name in state) != (name in weights):
-                flags[flag] = name in weights
-                state = held(flags)
-    except Exception:
+        tensors = tensors_with(flags)
+        for flag, tensor_name in module.mapping.switches.items():
+            if (tensor_name in tensors) != (tensor_name in weights):
+                flags[flag] = tensor_name in weights
+                tensors = tensors_with(flags)
+    except Exception:  # The constructor rejects the arguments, with whatever exception it likes.
         return None
-    fits = {name: list(tensor.shape) for name, tensor in state.items()} == {
-        name: x.shape for name, x in weights.items()
-    }
-    return flags if fits and all(isinstance(state[name], nn.Parameter) for name in learned) else None
+    class_shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    if class_shapes != {name: weight.shape for name, weight in weights.items()}:
+        return None
+    return flags if all(isinstance(tensors[name], nn.Parameter) for name in parameter_names) else None
 
 
-def _untold(form: Form, shapes: Shapes, arguments: Arguments) -> Arguments:
-    """The arguments without those that the checkpoint tells or that are the defaults."""
-    kept, parameters = dict(arguments), form.mapping.signature.parameters
-    for name, given in arguments.items():
-        rest = {other: argument for other, argument in kept.items() if other != name}
-        told = torch_forms.told_arguments(form, shapes, rest).get(name, ...)
-        default = parameters[name].default if name in parameters else ...
-        if given == (default if told is ... else told):
-            kept = rest
+def _without_inferable_arguments(module: Form, shapes: Shapes, arguments: Arguments) -> Arguments:
+    """Drops each argument that would get the same value if it were omitted, from the weights' shapes or by default."""
+    parameters = module.mapping.signature.parameters
+    kept = dict(arguments)
+    for name, argument in arguments.items():
+        others = {other: given for other, given in kept.items() if other != name}
+        implied = torch_forms.told_arguments(module, shapes, others)
+        if name in implied:
+            is_redundant = argument == implied[name]
+        else:
+            is_redundant = name in parameters and argument == parameters[name].default
+        if is_redundant:
+            kept = others
     return kept
 
 
-def _name_call(nodes: list[Node], scope: Scope, stored: dict[GraphValue, StoredKeys]) -> None:
-    """One call of a module without submodules: its main operation carries its name."""
+def _name_module_call(nodes: list[Node], scope: Scope, stored: dict[GraphValue, StoredKeys]) -> None:
+    """Gives a module's name to the main node of one of its calls. The module has no submodules.
+
+    The main node is the last one that reads a weight or a view of a weight, or else simply the last one. If it has no
+    weights and its mapping has a class with the module's own class name, the node also takes that type.
+    """
     if any(node.name is not None for node in nodes):
         return
-    weights, weighted = set(stored), []
+    weights_and_views = set(stored)
+    main = nodes[-1]
     for node in nodes:
-        if weights.intersection(node.reads()):
-            weights.update(node.outputs if node.form.mapping.view else ())
-            weighted.append(node)
-    main = (weighted or nodes)[-1]
-    main.name, function = scope.path, main.form
-    module = next((other for other in function.mapping.forms if other.is_module and other.name == scope.kind), None)
-    same_rank = module and function.spatial_rank in (None, module.spatial_rank)
-    if module and same_rank and not function.mapping.weights and _accepts(module, main.arguments):
+        if weights_and_views.intersection(node.reads()):
+            main = node
+            if node.form.mapping.view:
+                weights_and_views.update(node.outputs)
+    main.name = scope.path
+    function = main.form
+    module = next((form for form in function.mapping.forms if form.is_module and form.name == scope.kind), None)
+    if module is None or function.mapping.weights:
+        return
+    if function.spatial_rank in (None, module.spatial_rank) and _takes_arguments(module, main.arguments):
         main.form = module
 
 
 def with_declarations(nodes: list[Node], outputs: list[GraphValue], stored: dict[GraphValue, StoredKeys]) -> list[Node]:
-    """Adds a node for each bare parameter and buffer: before its first use, in the module that owns it."""
+    """Returns the nodes with a `Parameter` or `Buffer` node added for each stored tensor that is still read directly.
+
+        y = mul(x, scale.gamma)    ->    gamma = Parameter named "scale.gamma";  y = mul(x, gamma)
+
+    Each declaration comes before the tensor's first use. Weights that only recovered modules read need none.
+    """
     ordered: list[Node] = []
-    waiting = dict(stored)
-    for node in [*nodes, None]:
-        scopes = node.scopes if node else ()
-        for value in node.reads() if node else outputs:
-            if tensor := waiting.pop(value, None):
-                paths = list(enumerate(["", *(scope.path for scope in scopes)]))
-                depth, key = next(
-                    (depth, key) for depth, path in paths[::-1] for key in tensor.keys if relative(key, path)
-                )
-                place = len(ordered)
-                while depth < len(scopes) and place and ordered[place - 1].scopes[: depth + 1] == scopes[: depth + 1]:
-                    place -= 1
-                form = registry.find("Parameter" if tensor.is_parameter else "Buffer")
-                ordered.insert(
-                    place, Node(form, {}, [value], scopes[:depth], node.where if node else "", key, keys=[key])
-                )
-        ordered += [node] if node else []
+    undeclared = dict(stored)
+
+    def declare(values: Iterable[GraphValue], reader_scopes: tuple[Scope, ...], where: str) -> None:
+        for value in values:
+            if value in undeclared:
+                _insert_declaration(ordered, value, undeclared.pop(value), reader_scopes, where)
+
+    for node in nodes:
+        declare(node.reads(), node.scopes, node.where)
+        ordered.append(node)
+    declare(outputs, (), "")
     return ordered
+
+
+def _insert_declaration(
+    ordered: list[Node], value: GraphValue, tensor: StoredKeys, reader_scopes: tuple[Scope, ...], where: str
+) -> None:
+    """Inserts the node that defines a stored tensor into `ordered`, the nodes before the tensor's first reader.
+
+    The node belongs to the innermost module around the reader that contains the tensor. If the reader lies in a deeper
+    module call, the node goes before that whole call, so that the call's nodes stay together and can form a block.
+    """
+    paths = ["", *(scope.path for scope in reader_scopes)]
+    depth, key = next(
+        (depth, key) for depth in reversed(range(len(paths))) for key in tensor.keys if relative(key, paths[depth])
+    )
+    position = len(ordered)
+    if depth < len(reader_scopes):
+        deeper_call = reader_scopes[: depth + 1]
+        while position > 0 and ordered[position - 1].scopes[: depth + 1] == deeper_call:
+            position -= 1
+    form = registry.find("Parameter" if tensor.is_parameter else "Buffer")
+    ordered.insert(position, Node(form, {}, [value], reader_scopes[:depth], where, name=key, keys=[key]))
