@@ -1,4 +1,8 @@
-"""NumPy on dynamic sizes, where the result can be a size too. It may then give a shape, and is exact in TFLite."""
+"""Computes NumPy's functions of dynamic sizes as symbolic numbers, where that is possible.
+
+`np.ceil(x.size(1) / 8)` could become a tensor, but then the model could not use it as a length. As a symbolic number it
+can, and it is also exact in TFLite, which has no float64 arithmetic.
+"""
 
 import functools
 import math
@@ -9,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from transplant.capture.numpy.functions import SIZES, mapped
+from transplant.capture.numpy.conversion import SYMBOLIC_SIZES, map_arguments
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {  # by the name of the ufunc
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -28,24 +32,26 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _rounding(to_whole: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda size: size if isinstance(size, torch.SymInt) else torch.sym_float(to_whole(size))
+def _round_like_numpy(to_integer: Callable[..., object], number: object) -> object:
+    """Rounds a number with one of Python's functions, but gives a float as NumPy does. A symbolic integer stays one."""
+    return number if isinstance(number, torch.SymInt) else torch.sym_float(to_integer(number))
 
 
-_OF_NUMBERS: dict[str, Callable[..., Any]] = {
-    **OPERATORS,
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **PYTHON_OPERATORS,
     "absolute": abs,
     "negative": operator.neg,
     "square": lambda size: size * size,
     "sqrt": torch.sym_sqrt,
     "maximum": torch.sym_max,
     "minimum": torch.sym_min,
-    "ceil": _rounding(math.ceil),
-    "floor": _rounding(math.floor),
-    "trunc": _rounding(math.trunc),
-    **dict.fromkeys(["rint", "round", "around"], _rounding(round)),
+    "ceil": functools.partial(_round_like_numpy, math.ceil),
+    "floor": functools.partial(_round_like_numpy, math.floor),
+    "trunc": functools.partial(_round_like_numpy, math.trunc),
+    **dict.fromkeys(["rint", "round", "around"], functools.partial(_round_like_numpy, round)),
 }
-_OF_LISTS: dict[str, Callable[..., Any]] = {
+# Each of these reduces a list, such as a shape, by applying a binary function to its items.
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
     "prod": operator.mul,
     "sum": operator.add,
     **dict.fromkeys(["max", "amax"], torch.sym_max),
@@ -53,14 +59,22 @@ _OF_LISTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def size_result(name: str, args: Sequence[object]) -> Any:
-    """None where the result must be an array."""
-    first, *others = numbers = mapped(tuple(args), np.generic, lambda number: number.item()) or [None]
-    if name in _OF_LISTS and not others and type(first) in (list, tuple) and _are_numbers(first):
-        return functools.reduce(_OF_LISTS[name], first)
-    has_decimals = name in ("round", "around") and others
-    return _OF_NUMBERS[name](*numbers) if name in _OF_NUMBERS and _are_numbers(numbers) and not has_decimals else None
+def compute_on_sizes(name: str, args: Sequence[object]) -> object:
+    """Computes NumPy's function `name` on Python numbers and dynamic sizes, or on one flat list of them.
+
+    Returns None for any other function or arguments. The caller then computes the result as a tensor.
+    """
+    if not args:
+        return None
+    numbers = map_arguments(tuple(args), np.generic, lambda number: number.item())
+    first, *others = numbers
+    if name in _REDUCTIONS and not others and type(first) in (list, tuple) and _are_numbers(first):
+        return functools.reduce(_REDUCTIONS[name], first)
+    has_decimals = name in ("round", "around") and bool(others)
+    if name in _ELEMENTWISE and _are_numbers(numbers) and not has_decimals:
+        return _ELEMENTWISE[name](*numbers)
+    return None
 
 
-def _are_numbers(things: Sequence[object]) -> bool:
-    return all(isinstance(thing, (int, float, *SIZES)) for thing in things)
+def _are_numbers(items: Sequence[object]) -> bool:
+    return all(isinstance(item, (int, float, *SYMBOLIC_SIZES)) for item in items)

@@ -1,1 +1,6 @@
-"""Replacements for PyTorch functions that torch.export cannot trace at dynamic sizes."""
+"""Overrides of functions that `torch.export` cannot trace, or would trace only at the example's sizes.
+
+While the model is traced, an override runs in place of the real function, and computes the same result in a way that
+export can follow. `functions` dispatches to the overrides of PyTorch's functions, including those in `sizes` and
+`strides`. `slices`, `packed_sequences` and `random_numbers` each install their own.
+"""

@@ -1,7 +1,15 @@
-"""What stands in, during export, for the functions that would pin a dynamic size or stop it without need."""
+"""Dispatches PyTorch's functions to their overrides during export, and defines the general ones.
+
+An override has one of three reasons. Export would specialize a dynamic size in the real function, or cannot trace that
+function at all, or would record an operator that only a slow second trace could decompose.
+
+To add an override, write a function with the real one's parameters, and enter it in `_OVERRIDES`. It must accept every
+call that the real function accepts. It can pass a call on by calling the real function, because the overrides are off
+while one of them runs. If the result needs an operator of its own, `define` creates one, and a mapping of the same name
+converts it.
+"""
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,44 +19,68 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from transplant._support.torch_private import base_of, is_left_aligned, statically_known_true
-from transplant._support.trees import leaves, per_axis
+from transplant._support.trees import as_list, leaves, per_axis
 from transplant.capture import locations
 from transplant.capture.module.quantized import pt2e_override
-from transplant.capture.overrides.sizes import SIZE_STAND_INS
-from transplant.capture.overrides.strides import STRIDE_STAND_INS
+from transplant.capture.overrides.sizes import SIZE_OVERRIDES
+from transplant.capture.overrides.strides import STRIDE_OVERRIDES
 from transplant.capture.trace.constant_folding import fixed_value
 from transplant.capture.trace.custom_ops import SymbolicLength, define
 from transplant.errors import UnsupportedError
 from transplant.registry.values import Arguments
 
+# PyTorch's built-in functions also accept NumPy's names for these parameters.
+_NUMPY_ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+# The pooling override handles only calls in which these options have these values.
 _PLAIN_POOLING = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False, "divisor_override": None}
 
 
 class FunctionOverrides(TorchFunctionMode):
+    """A function mode that calls the override of each PyTorch function that has one."""
+
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
     ) -> object:
-        is_pooling = getattr(func, "__name__", "")[:-2] in ("avg_pool", "max_pool")
-        stand_in = functools.partial(_pool, func) if is_pooling else _STAND_INS.get(func, func)
-        if str(getattr(func, "__module__", "")).endswith("quantized_decomposed"):
-            stand_in = pt2e_override(func, _STAND_INS[torch.fake_quantize_per_tensor_affine]) or func
-        keywords = dict(kwargs or {})
-        if stand_in is not func and "axis" in keywords and _takes_dim(stand_in):
-            keywords["dim"] = keywords.pop("axis")  # PyTorch's own functions accept NumPy's name for it.
-        return stand_in(*args, **keywords)
+        kwargs = kwargs or {}
+        if func in _OVERRIDES:
+            return _OVERRIDES[func](*args, **_canonical_keywords(func, kwargs))
+        if _is_pt2e_operator(func):
+            func = pt2e_override(func, _FAKE_QUANTIZE_PER_TENSOR) or func
+        return func(*args, **kwargs)
 
 
-def _takes_dim(override: Callable[..., object]) -> bool:
-    return inspect.isfunction(override) and "dim" in inspect.signature(override).parameters
+def _canonical_keywords(func: Callable[..., object], kwargs: Arguments) -> Arguments:
+    """Replaces NumPy's aliases by PyTorch's own names, and drops `out=None`, so that no override has to handle them."""
+    keywords = {}
+    for name, argument in kwargs.items():
+        if name == "out" and argument is None:
+            continue
+        is_own_name = name == "axis" and func is torch.fake_quantize_per_channel_affine
+        keywords[name if is_own_name else _NUMPY_ALIASES.get(name, name)] = argument
+    return keywords
 
 
-def _pooled(input: Tensor, type: str, kernel_size: list[SymbolicLength], stride: list[SymbolicLength]) -> Tensor:
-    axes = zip(input.shape[-len(stride) :], kernel_size, stride, strict=True)
+def _is_pt2e_operator(func: object) -> bool:
+    """Whether it is one of the operators that `convert_pt2e` puts into a model, or an overload of one."""
+    overload = getattr(func, "default", func)
+    return getattr(overload, "namespace", None) == "quantized_decomposed"
+
+
+# The next functions are shape rules. Each returns an empty tensor with the shape and dtype of its operator's result.
+
+
+def _pool_shape_rule(
+    input: Tensor, type: str, kernel_size: list[SymbolicLength], stride: list[SymbolicLength]
+) -> Tensor:
+    """Gives the shape of a pooling without padding or dilation."""
+    rank = len(stride)
+    axes = zip(input.shape[-rank:], kernel_size, stride, strict=True)
     lengths = [(length - size) // step + 1 for length, size, step in axes]
-    return input.new_empty([*input.shape[: -len(stride)], *lengths])
+    return input.new_empty([*input.shape[:-rank], *lengths])
 
 
-def _taken(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+def _take_along_dim_shape_rule(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """Gives the length of `indices` along `dim`, and broadcasts the other axes. Without `dim`, the result is flat."""
     if dim is None:
         return input.new_empty(indices.numel())
     shape = list(input.shape)
@@ -56,11 +88,11 @@ def _taken(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     return input.new_empty(torch.broadcast_shapes(shape, indices.shape))
 
 
-def _like_input(input: Tensor, *_: object) -> Tensor:
+def _elementwise_shape_rule(input: Tensor, *_: object) -> Tensor:
     return input.new_empty(input.shape)
 
 
-def _signal(
+def _istft_shape_rule(
     input: Tensor,
     n_fft: int,
     hop_length: int | None = None,
@@ -72,106 +104,203 @@ def _signal(
     length: SymbolicLength | None = None,
     return_complex: bool = False,
 ) -> Tensor:
+    """Gives the shape of the signal that `torch.istft` rebuilds from a spectrogram of shape `[..., bins, frames]`."""
     if length is None:
+        # `center` trims `n_fft // 2` samples from each end.
         length = (input.shape[-1] - 1) * (hop_length or n_fft // 4) + (n_fft % 2 if center else n_fft)
     return input.new_empty(*input.shape[:-2], length, dtype=input.dtype if return_complex else input.dtype.to_real())
 
 
 _POOL = define(
     "pool",
-    lambda input, type, *window: getattr(functional, type)(input, *window),
-    _pooled,
+    lambda input, type, kernel_size, stride: getattr(functional, type)(input, kernel_size, stride),
+    _pool_shape_rule,
     default="Tensor input, str type, SymInt[] kernel_size, SymInt[] stride",
 )
-_LINSPACE = define(
+_LINSPACE = define(  # The empty tensor `like` only carries the dtype.
     "linspace",
-    lambda like, *numbers: torch.linspace(*numbers, dtype=like.dtype),
+    lambda like, start, end, steps: torch.linspace(start, end, steps, dtype=like.dtype),
     lambda like, start, end, steps: like.new_empty(steps),
     default="Tensor like, Scalar start, Scalar end, SymInt steps",
 )
-_TAKE = define("take_along_dim", torch.take_along_dim, _taken, default="Tensor input, Tensor indices, int? dim=None")
+_TAKE_ALONG_DIM = define(
+    "take_along_dim",
+    torch.take_along_dim,
+    _take_along_dim_shape_rule,
+    default="Tensor input, Tensor indices, int? dim=None",
+)
+# The next four operators have the parameters of their functions, so each is its function's override.
+_AFFINE_GRID = define(
+    "affine_grid",
+    functional.affine_grid,
+    lambda theta, size, *_: theta.new_empty(theta.shape[0], *size[2:], len(size) - 2),
+    default="Tensor theta, SymInt[] size, bool? align_corners=None",
+)
+_ISTFT = define(
+    "istft",
+    torch.istft,
+    _istft_shape_rule,
+    default="Tensor input, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, "
+    "bool center=True, bool normalized=False, bool? onesided=None, SymInt? length=None, bool return_complex=False",
+)
+_FAKE_QUANTIZE_PER_TENSOR = define(
+    "fake_quantize_per_tensor_affine",
+    torch.fake_quantize_per_tensor_affine,
+    _elementwise_shape_rule,
+    tensors="Tensor input, Tensor scale, Tensor zero_point, int quant_min, int quant_max",
+    default="Tensor input, float scale, int zero_point, int quant_min, int quant_max",
+)
+_FAKE_QUANTIZE_PER_CHANNEL = define(
+    "fake_quantize_per_channel_affine",
+    torch.fake_quantize_per_channel_affine,
+    _elementwise_shape_rule,
+    default="Tensor input, Tensor scale, Tensor zero_point, int axis, int quant_min, int quant_max",
+)
 
 
-def _pool(function: Callable[..., Tensor], *args: object, **kwargs: Any) -> Tensor:
-    given = dict(zip(("input", "kernel_size", "stride", "padding"), args, strict=False)) | kwargs
-    window, stride = (
-        per_axis(argument, int(function.__name__[-2]))
-        for argument in (given["kernel_size"], given["kernel_size"] if given.get("stride") is None else given["stride"])
-    )
-    is_plain = len(args) <= 4 and all(given.get(option, plain) == plain for option, plain in _PLAIN_POOLING.items())
-    if is_plain and any(isinstance(length, torch.SymInt) for length in window + stride):
-        return _POOL(given["input"], function.__name__, window, stride)
+def _pool(function: Callable[..., Tensor], rank: int, *args: object, **kwargs: object) -> Tensor:
+    """Overrides average or max pooling over `rank` axes, so that its window may depend on a dynamic size.
+
+    `F.avg_pool2d(x, x.shape[2:])` would otherwise specialize the image's size. A call with a fixed window, or with
+    padding or another option, goes to the real `function`.
+    """
+    arguments = dict(zip(("input", "kernel_size", "stride", "padding"), args, strict=False)) | kwargs
+    kernel_size = per_axis(arguments["kernel_size"], rank)
+    stride = arguments.get("stride")
+    stride = kernel_size if stride is None or not as_list(stride) else per_axis(stride, rank)
+    is_plain = len(args) <= 4 and all(arguments.get(name, plain) == plain for name, plain in _PLAIN_POOLING.items())
+    if is_plain and any(isinstance(length, torch.SymInt) for length in kernel_size + stride):
+        return _POOL(arguments["input"], function.__name__, kernel_size, stride)
     return function(*args, **kwargs)
+
+
+def _pooling_overrides() -> dict[object, Callable[..., object]]:
+    """Returns the override of each average and max pooling function, in every namespace that has it."""
+    overrides: dict[object, Callable[..., object]] = {}
+    for rank in (1, 2, 3):
+        for name in (f"avg_pool{rank}d", f"max_pool{rank}d"):
+            for namespace in (functional, torch, torch.ops.aten):
+                if hasattr(namespace, name):
+                    function = getattr(namespace, name)
+                    overrides[function] = functools.partial(_pool, function, rank)
+    return overrides
 
 
 def _linspace(
     start: SymbolicLength | float, end: SymbolicLength | float, steps: SymbolicLength, **options: object
 ) -> Tensor:
+    """Overrides `torch.linspace`, so that its ends and its number of steps may depend on dynamic sizes."""
     numbers = (start, end, steps)
-    if any(map(torch.is_tensor, numbers)) or not any(
-        isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers
-    ):
+    is_dynamic = any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers)
+    if not is_dynamic or any(map(torch.is_tensor, numbers)) or "out" in options:
         return torch.linspace(*numbers, **options)
     return _LINSPACE(torch.empty(0, **options), *numbers)
 
 
-def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
-    return (_TAKE if input.ndim else torch.take_along_dim)(input, indices, dim)
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, *, out: Tensor | None = None) -> Tensor:
+    """Overrides `take_along_dim` with an operator whose shape rule keeps dynamic sizes dynamic."""
+    if input.ndim == 0 or out is not None:
+        return torch.take_along_dim(input, indices, dim, out=out)
+    return _TAKE_ALONG_DIM(input, indices, dim)
 
 
-def _one_hot(tensor: Tensor, num_classes: SymbolicLength = -1) -> Tensor:
+def _one_hot(input: Tensor, num_classes: SymbolicLength = -1) -> Tensor:
+    """Overrides `one_hot`, so that the number of classes may be a dynamic size. It compares with each class."""
     if not isinstance(num_classes, torch.SymInt):
-        return functional.one_hot(tensor, num_classes)
+        return functional.one_hot(input, num_classes)
     classes = torch.arange(num_classes)
-    known = classes.index_select(0, tensor.flatten()).view_as(tensor)  # fails on a class out of range, as PyTorch does
-    return (known.unsqueeze(-1) == classes).long()
+    # The lookup changes no value, but it fails on a class that is out of range, as PyTorch does.
+    checked = classes.index_select(0, input.flatten()).view_as(input)
+    return (checked.unsqueeze(-1) == classes).long()
 
 
-def _where(condition: Tensor, *choices: object, **more: object) -> object:
-    """Like `_meshgrid`, it spares a second trace, in which PyTorch would take the operator apart."""
-    return (
-        torch.where(condition, *choices, **more)
-        if choices or more
-        else condition.nonzero(as_tuple=True)
-        if not condition.ndim
-        else condition.nonzero().unbind(1)
-    )
+def _where(condition: Tensor, *choices: object, **keywords: object) -> object:
+    """Overrides `torch.where(condition)`, without choices, by `nonzero`. Decomposing it would need a second trace."""
+    if choices or keywords:
+        return torch.where(condition, *choices, **keywords)
+    if condition.ndim == 0:
+        return condition.nonzero(as_tuple=True)
+    return condition.nonzero().unbind(1)
 
 
-def _meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
-    axes = list(leaves(tensors, Tensor))
-    if indexing == "xy" and len(axes) > 1:
-        rows, columns, *others = _meshgrid(axes[1], axes[0], *axes[2:])
-        return columns, rows, *others
-    shape = [axis.numel() for axis in axes]
-    return tuple(
-        x.reshape([-1 if own == place else 1 for own in range(len(axes))]).expand(shape) for place, x in enumerate(axes)
-    )
+def _meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str | None = None) -> tuple[Tensor, ...]:
+    """Overrides `torch.meshgrid` by reshaping and expanding each vector. Decomposing it would need a second trace."""
+    vectors = list(leaves(tensors, Tensor))
+    if indexing == "xy" and len(vectors) > 1:  # It is the usual order, with the first two axes swapped.
+        second, first, *others = _meshgrid(vectors[1], vectors[0], *vectors[2:])
+        return first, second, *others
+    shape = [vector.numel() for vector in vectors]
+    grids = []
+    for axis, vector in enumerate(vectors):
+        along_axis = [-1 if other == axis else 1 for other in range(len(vectors))]
+        grids.append(vector.reshape(along_axis).expand(shape))
+    return tuple(grids)
 
 
 def _diff(
-    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None, **out: Tensor
+    input: Tensor,
+    n: int = 1,
+    dim: int = -1,
+    prepend: Tensor | None = None,
+    append: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Like `_meshgrid`, it spares a second trace. Every causal language model of transformers calls it."""
-    if out or n != 1 or not input.ndim:
-        return torch.diff(input, n, dim, prepend, append, **out)
+    """Overrides a first-order `torch.diff` by the difference of two slices.
+
+    Decomposing it would need a second trace, and every causal language model of `transformers` calls it.
+    """
+    if out is not None or n != 1 or input.ndim == 0:
+        return torch.diff(input, n, dim, prepend, append, out=out)
     parts = [part for part in (prepend, input, append) if part is not None]
     joined = torch.cat(parts, dim) if len(parts) > 1 else input
-    later, earlier = torch.ops.aten.slice(joined, dim, 1), torch.ops.aten.slice(joined, dim, 0, -1)
+    later = torch.ops.aten.slice(joined, dim, 1)
+    earlier = torch.ops.aten.slice(joined, dim, 0, -1)
     return torch.logical_xor(later, earlier) if joined.dtype == torch.bool else later - earlier
 
 
-def _sparse(indices: Tensor, values: Tensor, size: Sequence[SymbolicLength] | None = None, **options: Any) -> Tensor:
-    """As a dense tensor, with which products and sums are the same."""
-    indices, values = torch.as_tensor(indices), torch.as_tensor(values, dtype=options.get("dtype"))
-    size = size or [*(row.max().item() + 1 for row in indices), *values.shape[1:]]
-    return values.new_zeros(size).index_put(tuple(indices), values, accumulate=True)
+def _sparse_coo_tensor(
+    indices: object = None,
+    values: object = None,
+    size: Sequence[SymbolicLength] | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    **_: object,
+) -> Tensor:
+    """Overrides `torch.sparse_coo_tensor` by a dense tensor, which gives the same products and sums.
+
+    Values at the same index add up, as in a sparse tensor. The ignored options concern only its storage.
+    """
+    if values is None:  # This is `torch.sparse_coo_tensor(size)`, a tensor without entries.
+        return torch.zeros(indices if size is None else size, dtype=dtype)
+    index_rows = torch.as_tensor(indices)
+    entries = torch.as_tensor(values, dtype=dtype)
+    size = size or [*(row.max().item() + 1 for row in index_rows), *entries.shape[1:]]
+    return entries.new_zeros(size).index_put(tuple(index_rows), entries, accumulate=True)
 
 
-def _assign_data(tensor: Tensor, value: Tensor) -> None:
-    """Export does not see `tensor.data = value`. It sees the same numbers being written into the tensor."""
-    is_alike = (tensor.ndim, tensor.dtype) == (value.ndim, value.dtype) and base_of(tensor) is None
-    if not is_alike or not all(statically_known_true(a == b) for a, b in zip(tensor.shape, value.shape, strict=True)):
+def _sparse_mm(sparse: Tensor, dense: Tensor, reduce: str = "sum") -> Tensor:
+    """Overrides `torch.sparse.mm` by a dense product, which is equivalent only if the reduction is a sum."""
+    return torch.mm(sparse, dense) if reduce == "sum" else torch.sparse.mm(sparse, dense, reduce)
+
+
+def _to_dense(tensor: Tensor, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None) -> Tensor:
+    """Overrides `Tensor.to_dense`. In a trace, every tensor is already dense."""
+    return tensor if dtype is None else tensor.to(dtype)
+
+
+def _set_data(tensor: Tensor, value: Tensor) -> None:
+    """Overrides `tensor.data = value`, which export would not see, by copying the values into the tensor.
+
+    Raises:
+        UnsupportedError: A copy is not equivalent, because the tensor is a view, or its shape or dtype would change.
+    """
+    can_copy = (
+        (tensor.ndim, tensor.dtype) == (value.ndim, value.dtype)
+        and base_of(tensor) is None
+        and all(statically_known_true(old == new) for old, new in zip(tensor.shape, value.shape, strict=True))
+    )
+    if not can_copy:
         raise UnsupportedError(
             f"The model gives the `data` of a view, or `data` of another shape or dtype, at {locations.here()}. "
             "Assign the tensor itself."
@@ -179,65 +308,50 @@ def _assign_data(tensor: Tensor, value: Tensor) -> None:
     tensor.detach().copy_(value)
 
 
-def _requires_grad(tensor: Tensor) -> bool:
-    """The real runs are under `no_grad`, and the trace is not."""
-    is_hidden = not isinstance(tensor, torch.nn.Parameter) and locations.calling_user_frame() is not None
-    return not is_hidden and tensor.requires_grad
+def _get_requires_grad(tensor: Tensor) -> bool:
+    """Overrides reading `tensor.requires_grad`, so that the model's code gets the same answer as in a real run.
+
+    Real runs are under `no_grad`, but the trace is not. So the model sees False for everything but a parameter.
+    PyTorch's own code gets the true answer.
+    """
+    if not isinstance(tensor, torch.nn.Parameter) and locations.calling_user_frame() is not None:
+        return False
+    return bool(tensor.requires_grad)
 
 
-def _truth(tensor: Tensor) -> bool:
-    fixed = fixed_value(tensor) if tensor.numel() == 1 else None
-    return bool(tensor) if fixed is None else bool(next(leaves(fixed.numbers, (int, float, complex))))
+def _tensor_to_bool(tensor: Tensor) -> bool:
+    """Overrides `bool(tensor)`. A tensor that is computed from constants alone is evaluated, and needs no branch."""
+    constant = fixed_value(tensor) if tensor.numel() == 1 else None
+    if constant is None:
+        return bool(tensor)
+    return bool(next(leaves(constant.numbers, (int, float, complex))))
 
 
-def _twin(
-    function: Callable[..., Tensor], shape_rule: Callable[..., Tensor], **overloads: str
-) -> dict[object, Callable[..., object]]:
-    """An operator with the function's own name and arguments."""
-    return {function: define(function.__name__, function, shape_rule, **overloads)}
-
-
-_STAND_INS: dict[Any, Any] = {
-    is_left_aligned: lambda *_: False,  # newer PyTorch itself skips this test in export
-    **SIZE_STAND_INS,
-    **STRIDE_STAND_INS,
-    torch.Tensor.__bool__: _truth,
-    torch.Tensor.data.__get__: torch.Tensor.detach,  # export would lose track of it
-    torch.Tensor.data.__set__: _assign_data,
-    torch.Tensor.requires_grad.__get__: _requires_grad,
-    torch.sparse_coo_tensor: _sparse,
+_OVERRIDES: dict[Any, Callable[..., Any]] = {
+    **SIZE_OVERRIDES,
+    **STRIDE_OVERRIDES,
+    **_pooling_overrides(),
+    # `nn.TransformerEncoder` asks this before it takes its fast path. Newer PyTorch itself skips the test in export.
+    is_left_aligned: lambda *_, **__: False,
+    Tensor.__bool__: _tensor_to_bool,
+    Tensor.data.__get__: Tensor.detach,  # Export would lose track of `tensor.data`.
+    Tensor.data.__set__: _set_data,
+    Tensor.requires_grad.__get__: _get_requires_grad,
+    torch.sparse_coo_tensor: _sparse_coo_tensor,
     torch.spmm: torch.mm,
-    torch.sparse.mm: torch.mm,
-    torch.Tensor.coalesce: lambda tensor: tensor,
-    torch.Tensor.to_dense: lambda tensor, *_: tensor,
+    torch.sparse.mm: _sparse_mm,
+    Tensor.coalesce: lambda tensor: tensor,
+    Tensor.to_dense: _to_dense,
     torch.where: _where,
     torch.meshgrid: _meshgrid,
     torch.diff: _diff,
-    torch.Tensor.diff: _diff,
+    Tensor.diff: _diff,
     torch.linspace: _linspace,
     functional.one_hot: _one_hot,
     torch.take_along_dim: _take_along_dim,
-    torch.Tensor.take_along_dim: _take_along_dim,
-    **_twin(
-        functional.affine_grid,
-        lambda theta, size, *_: theta.new_empty(theta.shape[0], *size[2:], len(size) - 2),
-        default="Tensor theta, SymInt[] size, bool? align_corners=None",
-    ),
-    **_twin(
-        torch.istft,
-        _signal,
-        default="Tensor input, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, "
-        "bool center=True, bool normalized=False, bool? onesided=None, SymInt? length=None, bool return_complex=False",
-    ),
-    **_twin(
-        torch.fake_quantize_per_tensor_affine,
-        _like_input,
-        tensors="Tensor input, Tensor scale, Tensor zero_point, int quant_min, int quant_max",
-        default="Tensor input, float scale, int zero_point, int quant_min, int quant_max",
-    ),
-    **_twin(
-        torch.fake_quantize_per_channel_affine,
-        _like_input,
-        default="Tensor input, Tensor scale, Tensor zero_point, int axis, int quant_min, int quant_max",
-    ),
+    Tensor.take_along_dim: _take_along_dim,
+    functional.affine_grid: _AFFINE_GRID,
+    torch.istft: _ISTFT,
+    torch.fake_quantize_per_tensor_affine: _FAKE_QUANTIZE_PER_TENSOR,
+    torch.fake_quantize_per_channel_affine: _FAKE_QUANTIZE_PER_CHANNEL,
 }

@@ -1,24 +1,47 @@
-"""Says a TorchScript graph as a Python function, which is then traced like any other."""
+"""Decompiles a TorchScript graph into a Python function, which is then traced like any other.
+
+Export cannot trace the TorchScript interpreter at dynamic sizes, and would not see its branches and loops. The function
+has one statement for each node, and calls the variable for the value `%7` `v7`:
+
+    %3 : int = aten::size(%x, %0)          v3 = list(v1.shape) if 2 == 1 else v1.shape[v0]
+    %4 : bool = aten::gt(%3, %2)           v4 = v3 > v2
+    %5 : Tensor = prim::If(%4)             if v4:
+      block0(): ...                            ...
+
+No text from the graph goes into the source, so a crafted file cannot inject code into it. Constants, attribute names
+and operators are kept in a tuple, and the source refers to them as `table[index]`.
+
+To support another TorchScript operation on Python values, add a line to `_TEMPLATES` or `_NUMBER_TEMPLATES`.
+"""
 
 import itertools
 import linecache
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from transplant._support.torch_private import is_fake, outside_export, parse_schema
+from transplant._support.torch_private import FunctionSchema, is_fake, outside_export, parse_schema
 from transplant._support.trees import map_leaves
 from transplant.errors import UnsupportedError
 
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "remainder": "%", "pow": "**", "eq": "==",
-          "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "__and__": "&", "__or__": "|"}  # fmt: skip
-# For numbers, lists and dicts. The numbers in braces are the node's inputs.
-_PLAIN = {
-    **{name: f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()},
+_INDENT = "    "
+_WHILE_LOOP_TRIP_COUNT = 2**63 - 1  # TorchScript compiles `while` to a counted loop with this limit.
+_UNPACKING = ("prim::ListUnpack", "prim::TupleUnpack")
+_INFIX_OPERATORS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "remainder": "%", "pow": "**",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "__and__": "&", "__or__": "|",
+}  # fmt: skip
+
+# The next two tables give the Python code for an operation, by its name without the namespace. In a template, {0} and
+# {1} are the node's inputs, {all} lists them all, {last} is the last one, and {count} is their number.
+
+# These apply only if no input is a tensor.
+_NUMBER_TEMPLATES = {
+    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX_OPERATORS.items()},
     **{name: f"math.{name}({{all}})" for name in ("floor", "ceil", "sqrt", "log", "exp")},
     "neg": "-{0}",
     "abs": "abs({0})",
@@ -26,7 +49,8 @@ _PLAIN = {
     "min": "min({all})",
     "max": "max({all})",
 }
-_ALWAYS = {
+# These apply to inputs of any type.
+_TEMPLATES = {
     "size": "list({0}.shape) if {count} == 1 else {0}.shape[{last}]",
     "dim": "{0}.dim()",
     "numel": "{0}.numel()",
@@ -86,8 +110,32 @@ _ALWAYS = {
     "cat": "torch.cat({0}, {1})",
     "stack": "torch.stack({0}, {1})",
 }
-_DTYPES = "uint8 int8 int16 int32 int64 half float double chalf cfloat cdouble bool qint8 quint8 qint32 bfloat16"
-_ON_SIZES: dict[str, Callable[..., object]] = {
+# TorchScript represents a dtype by its index in this list.
+_DTYPE_NAMES = (
+    "uint8", "int8", "int16", "int32", "int64", "half", "float", "double",
+    "chalf", "cfloat", "cdouble", "bool", "qint8", "quint8", "qint32", "bfloat16",
+)  # fmt: skip
+_PYTHON_TYPES: dict[str, type] = {
+    "TensorType": Tensor,
+    "IntType": int,
+    "FloatType": float,
+    "BoolType": bool,
+    "StringType": str,
+    "ListType": list,
+    "TupleType": tuple,
+    "DictType": dict,
+}
+
+
+def _divide_integers(dividend: int, divisor: int, rounding_mode: str | None = None) -> object:
+    """Computes `aten::div` on integers. Returns NotImplemented for a true division, whose result is no integer."""
+    if rounding_mode is None:
+        return NotImplemented
+    return dividend // divisor if rounding_mode == "floor" else math.trunc(dividend / divisor)
+
+
+# Python's equivalents of the tensor operators that `torch.jit.trace` records for arithmetic on sizes.
+_INTEGER_ARITHMETIC: dict[str, Callable[..., object]] = {
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
@@ -95,157 +143,220 @@ _ON_SIZES: dict[str, Callable[..., object]] = {
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
     "neg": operator.neg,
-    "div": lambda a, b, mode=None: NotImplemented if mode is None else a // b if mode == "floor" else math.trunc(a / b),
+    "div": _divide_integers,
 }
-_files = itertools.count()
+_file_numbers = itertools.count()
 
 
-def python_function(graph: Any, schema: Any) -> Callable[..., object]:
-    """Of an inlined graph. No text of the graph's goes into the source: names and constants lie in a table."""
-    writer = _Writer()
-    parameters = [writer.name(value) for value in graph.inputs()]
-    lines = [f"def scripted({', '.join(parameters)}):", *writer.block(graph, "    ")]
-    lines.append(f"    return {', '.join(map(writer.name, graph.outputs()))}")
-    file, text = f"TorchScript code {next(_files)}", "\n".join(lines) + "\n"
-    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    names: dict[str, Any] = {"torch": torch, "math": math, "table": tuple(writer.table), "as_dtype": _as_dtype}
-    exec(compile(text, file, "exec"), names)
-    function, arguments = names["scripted"], list(schema.arguments)
-    function.__defaults__ = tuple(argument.default_value for argument in arguments if argument.has_default_value())
-    function.parameter_names = [argument.name for argument in arguments]
-    return function  # type: ignore[no-any-return]
+def python_function(graph: torch.Graph, schema: FunctionSchema) -> Callable[..., object]:
+    """Decompiles a TorchScript graph into a Python function that takes the graph's inputs by position.
+
+    Args:
+        graph: A graph in which all calls of functions and methods are inlined.
+        schema: The graph's signature, which gives the default values of the parameters.
+
+    Raises:
+        UnsupportedError: The graph has an operation that cannot be written in Python.
+    """
+    decompiler = _Decompiler()
+    lines = [
+        f"def scripted({_variable_list(graph.inputs())}):",
+        *decompiler.block_lines(graph, _INDENT),
+        f"{_INDENT}return {_variable_list(graph.outputs())}",
+    ]
+    source = "\n".join(lines) + "\n"
+    filename = f"TorchScript code {next(_file_numbers)}"
+    # The path explorer and the error messages read a function's source through `linecache`.
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    namespace: dict[str, Any] = {"torch": torch, "math": math, "table": tuple(decompiler.table), "as_dtype": _as_dtype}
+    exec(compile(source, filename, "exec"), namespace)
+    function: Callable[..., object] = namespace["scripted"]
+    function.__defaults__ = tuple(
+        argument.default_value for argument in schema.arguments if argument.has_default_value()
+    )
+    return function
 
 
-def _as_dtype(code: object) -> object:
-    return getattr(torch, _DTYPES.split()[code]) if isinstance(code, int) else code
+def _as_dtype(dtype: object) -> object:
+    """Converts TorchScript's number for a dtype to that dtype. None and real dtypes pass through."""
+    return getattr(torch, _DTYPE_NAMES[dtype]) if isinstance(dtype, int) else dtype
 
 
-class _Writer:
+def _variable(value: torch.Value) -> str:
+    """Returns the name of the Python variable that holds a TorchScript value."""
+    return f"v{value.unique()}"
+
+
+def _variable_list(values: Iterable[torch.Value]) -> str:
+    return ", ".join(map(_variable, values))
+
+
+def _assignment(targets: Iterable[torch.Value], sources: Iterable[torch.Value]) -> str:
+    """Returns one statement that assigns all sources to their targets at once, or `pass` if there are none."""
+    left = _variable_list(targets)
+    return f"{left} = {_variable_list(sources)}" if left else "pass"
+
+
+class _Decompiler:
+    """Writes the statements for one graph.
+
+    Attributes:
+        table: The objects that the statements refer to as `table[index]`.
+    """
+
     def __init__(self) -> None:
         self.table: list[object] = []
 
-    def name(self, value: Any) -> str:
-        return f"v{value.unique()}"
-
-    def held(self, thing: object) -> str:
-        self.table.append(thing)
+    def _reference(self, constant: object) -> str:
+        """Stores an object in the table, and returns the code that reads it."""
+        self.table.append(constant)
         return f"table[{len(self.table) - 1}]"
 
-    def assign(self, targets: Any, values: Any, indent: str) -> Iterator[str]:
-        names = [self.name(target) for target in targets]
-        pairs = [(name, self.name(value)) for name, value in zip(names, values, strict=True)]
-        yield (
-            f"{indent}{', '.join(a for a, _ in pairs)} = {', '.join(b for _, b in pairs)}" if pairs else f"{indent}pass"
-        )
-
-    def block(self, block: Any, indent: str) -> Iterator[str]:
+    def block_lines(self, block: torch.Graph | torch.Block, indent: str) -> Iterator[str]:
+        """Yields the statements for the nodes of a graph, or of a block inside a branch or loop."""
         for node in block.nodes():
-            kind, inner = node.kind(), indent + "    "
-            given, outputs = list(node.inputs()), list(node.outputs())
+            kind = node.kind()
+            targets = _variable_list(node.outputs())
             if kind == "prim::If":
-                for heading, side in zip((f"if {self.name(given[0])}:", "else:"), node.blocks(), strict=True):
-                    yield from (
-                        indent + heading,
-                        *self.block(side, inner),
-                        *self.assign(outputs, side.outputs(), inner),
-                    )
+                yield from self._branch_lines(node, indent)
             elif kind == "prim::Loop":
-                yield from self.loop(node, given, indent)
+                yield from self._loop_lines(node, indent)
             elif kind == "prim::RaiseException":
-                yield f"{indent}raise RuntimeError({self.name(given[0])})"
-            elif not outputs:
-                yield indent + self.expression(node, given)
+                yield f"{indent}raise RuntimeError({_variable(next(node.inputs()))})"
+            elif not targets:
+                yield indent + self._expression(node)
+            elif kind in _UNPACKING:  # With the comma, even a single target unpacks.
+                yield f"{indent}{targets}, = {self._expression(node)}"
             else:
-                comma = "," * kind.endswith("Unpack")
-                yield f"{indent}{', '.join(map(self.name, outputs))}{comma} = {self.expression(node, given)}"
+                yield f"{indent}{targets} = {self._expression(node)}"
 
-    def loop(self, node: Any, given: list[Any], indent: str) -> Iterator[str]:
-        (body,), (most, first_test, *starts), inner = node.blocks(), given, indent + "    "
-        (counter, *carried), (test, *ends) = body.inputs(), body.outputs()
-        yield from self.assign(carried, starts, indent)
-        if most.toIValue() == 2**63 - 1:
-            yield from (
-                f"{indent}{self.name(counter)} = {self.name(first_test)}",
-                f"{indent}while {self.name(counter)}:",
-            )
-            last = [f"{inner}{self.name(counter)} = {self.name(test)}"]
+    def _branch_lines(self, node: torch.Node, indent: str) -> Iterator[str]:
+        """Yields an `if` statement for a `prim::If`. Each arm ends by assigning its results to the node's outputs."""
+        headers = (f"if {_variable(next(node.inputs()))}:", "else:")
+        for header, arm in zip(headers, node.blocks(), strict=True):
+            yield indent + header
+            yield from self.block_lines(arm, indent + _INDENT)
+            yield indent + _INDENT + _assignment(node.outputs(), arm.outputs())
+
+    def _loop_lines(self, node: torch.Node, indent: str) -> Iterator[str]:
+        """Yields a `while` or `for` statement for a `prim::Loop`.
+
+        The node takes a maximum number of iterations, the first condition and the initial carried values. Its body
+        takes a counter and the carried values, and gives the next condition and the next carried values.
+        """
+        (body,) = node.blocks()
+        trip_count, first_condition, *initial_values = node.inputs()
+        counter, *carried = body.inputs()
+        next_condition, *next_values = body.outputs()
+        body_indent = indent + _INDENT
+        yield indent + _assignment(carried, initial_values)
+        if trip_count.toIValue() == _WHILE_LOOP_TRIP_COUNT:
+            # A `while` loop never reads its counter, so that variable holds the condition.
+            yield indent + _assignment([counter], [first_condition])
+            yield f"{indent}while {_variable(counter)}:"
+            closing_lines = [_assignment([counter], [next_condition])]
         else:
-            yield f"{indent}for {self.name(counter)} in range({self.name(most)} if {self.name(first_test)} else 0):"
-            last = [f"{inner}if not {self.name(test)}:", f"{inner}    break"]
-        yield from (*self.block(body, inner), *self.assign(carried, ends, inner), *last)
-        yield from self.assign(node.outputs(), carried, indent)
+            count = f"{_variable(trip_count)} if {_variable(first_condition)} else 0"
+            yield f"{indent}for {_variable(counter)} in range({count}):"
+            closing_lines = [f"if not {_variable(next_condition)}:", f"{_INDENT}break"]
+        yield from self.block_lines(body, body_indent)
+        for line in (_assignment(carried, next_values), *closing_lines):
+            yield body_indent + line
+        yield indent + _assignment(node.outputs(), carried)
 
-    def expression(self, node: Any, given: list[Any]) -> str:
-        (space, name), names = node.kind().split("::"), list(map(self.name, given))
-        has_tensors = any(str(value.type()) == "Tensor" for value in given)
+    def _expression(self, node: torch.Node) -> str:
+        """Returns the Python expression for a node without blocks: a special form, a template or an operator call."""
+        namespace, name = node.kind().split("::")
+        inputs = [_variable(value) for value in node.inputs()]
+        has_tensor_input = any(_is_tensor_type(value.type()) for value in node.inputs())
         if name == "Constant":
-            constant = node.output().toIValue() if "Function" not in node.output().type().kind() else None
-            return f"list({self.held(constant)})" if isinstance(constant, list) else self.held(constant)
+            # After inlining, a constant that names a function is never used.
+            constant = None if node.output().type().kind() == "FunctionType" else node.output().toIValue()
+            reference = self._reference(constant)
+            return f"list({reference})" if isinstance(constant, list) else reference  # The code may change its list.
         if name in ("GetAttr", "SetAttr"):
-            return f"{name.lower()}({', '.join([names[0], self.held(node.s('name')), *names[1:]])})"
+            owner, *new_value = inputs
+            return f"{name.lower()}({', '.join([owner, self._reference(node.s('name')), *new_value])})"
         if name == "isinstance":
-            return f"isinstance({names[0]}, {self.held(tuple(_python_type(kind) for kind in node.tys_('types')))})"
-        if name == "slice" and not has_tensors:
-            return "{}[{}:{}:{}]".format(*names)
-        template = _ALWAYS.get(name) or (
-            None if has_tensors else _PLAIN.get(name.removesuffix("_") if name[-2:] != "__" else name)
-        )
-        if template and space in ("aten", "prim"):
-            return template.format(*names, all=", ".join(names), count=len(names), last=names[-1] if names else "")
-        if space == "prim" or node.schema() == "(no schema)":
+            classes = tuple(_PYTHON_TYPES.get(script_type.kind(), type(None)) for script_type in node.tys_("types"))
+            return f"isinstance({inputs[0]}, {self._reference(classes)})"
+        if name == "slice" and not has_tensor_input:
+            return "{}[{}:{}:{}]".format(*inputs)
+        template = _find_template(name, has_tensor_input)
+        if template and namespace in ("aten", "prim"):
+            return template.format(*inputs, all=", ".join(inputs), count=len(inputs), last=inputs[-1] if inputs else "")
+        if namespace == "prim" or node.schema() == "(no schema)":
             raise UnsupportedError(
                 f"The TorchScript code uses {node.kind()}, which is not reproduced. Convert the Python class."
             )
         schema = parse_schema(node.schema())
-        overload = getattr(getattr(getattr(torch.ops, space), name), schema.overload_name or "default")
-        return f"{self.held(_caller(overload, schema))}({', '.join(names)})"
+        overload = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")
+        return f"{self._reference(_wrap_operator(overload, schema))}({', '.join(inputs)})"
 
 
-def _python_type(kind: Any) -> type:
-    known: dict[str, type] = {
-        "TensorType": Tensor,
-        "IntType": int,
-        "FloatType": float,
-        "BoolType": bool,
-        "StringType": str,
-    }
-    return {**known, "ListType": list, "TupleType": tuple, "DictType": dict}.get(kind.kind(), type(None))
+def _find_template(name: str, has_tensor_input: bool) -> str | None:
+    """Returns the Python code for an operation, or None if it must call the operator. `add_` counts as `add`."""
+    if name in _TEMPLATES:
+        return _TEMPLATES[name]
+    if has_tensor_input:
+        return None
+    return _NUMBER_TEMPLATES.get(name if name.endswith("__") else name.removesuffix("_"))
 
 
-def _caller(overload: Callable[..., object], schema: Any) -> Callable[..., object]:
-    on_sizes = _ON_SIZES.get(schema.name.split("::")[1].removesuffix("_"))
+def _is_tensor_type(script_type: torch.Type) -> bool:
+    return isinstance(script_type, torch.TensorType)
 
-    def call(*given: Any) -> object:
-        # A trace computes with sizes as tensors. They stay numbers here, or export would take them for data.
-        if on_sizes and any(
-            not isinstance(x, Tensor) and str(a.type) == "Tensor" for a, x in zip(schema.arguments, given, strict=False)
-        ):
-            numbers = map_leaves(given, Tensor, _plain_integer)
-            if (
-                not any(isinstance(x, Tensor | float) for x in numbers)
-                and (size := on_sizes(*numbers)) is not NotImplemented
-            ):
-                return size
-        args, kwargs = [], {}
-        for argument, thing in zip(schema.arguments, given, strict=True):
-            if "Tensor" in str(argument.type):
-                thing = map_leaves(thing, (int, float, torch.SymInt, torch.SymFloat), _as_tensor)
-            thing = _as_dtype(thing) if argument.name == "dtype" else thing
-            if argument.kwarg_only:
-                kwargs[argument.name] = thing
+
+def _contains_tensor_type(script_type: torch.Type) -> bool:
+    """Whether a TorchScript type is `Tensor`, or is made of it as `Optional[Tensor]` and `List[Tensor]` are."""
+    return _is_tensor_type(script_type) or any(map(_contains_tensor_type, script_type.containedTypes()))
+
+
+def _wrap_operator(overload: Callable[..., object], schema: FunctionSchema) -> Callable[..., object]:
+    """Returns a function that calls an operator with the inputs of a TorchScript node, which are all positional.
+
+    `torch.jit.trace` turns sizes into scalar tensors and computes with those. Export would take such tensors for data,
+    so the decompiled code keeps sizes as numbers. The wrapper therefore does integer arithmetic in Python, and converts
+    a number to a tensor only where an operator really needs one.
+    """
+    integer_arithmetic = _INTEGER_ARITHMETIC.get(schema.name.split("::")[1].removesuffix("_"))
+
+    def call(*inputs: object) -> object:
+        if integer_arithmetic and _has_number_for_tensor(schema, inputs):
+            numbers = map_leaves(inputs, Tensor, _constant_as_integer)
+            if not any(isinstance(number, Tensor | float) for number in numbers):
+                result = integer_arithmetic(*numbers)
+                if result is not NotImplemented:
+                    return result
+        args = []
+        kwargs = {}
+        for parameter, argument in zip(schema.arguments, inputs, strict=True):
+            if _contains_tensor_type(parameter.type):
+                argument = map_leaves(argument, (int, float, torch.SymInt, torch.SymFloat), _number_as_tensor)
+            if parameter.name == "dtype":
+                argument = _as_dtype(argument)
+            if parameter.kwarg_only:
+                kwargs[parameter.name] = argument
             else:
-                args.append(thing)
+                args.append(argument)
         return overload(*args, **kwargs)
 
     return call
 
 
-def _plain_integer(tensor: Tensor) -> object:
+def _has_number_for_tensor(schema: FunctionSchema, inputs: Sequence[object]) -> bool:
+    """Whether the call passes something other than a tensor, which can only be a size, for a tensor parameter."""
+    pairs = zip(schema.arguments, inputs, strict=False)
+    return any(_is_tensor_type(parameter.type) and not isinstance(argument, Tensor) for parameter, argument in pairs)
+
+
+def _constant_as_integer(tensor: Tensor) -> object:
+    """Returns the Python integer in a real int64 scalar. Any other tensor, or a traced one, passes through."""
     if is_fake(tensor) or tensor.ndim or tensor.dtype != torch.int64:
         return tensor
     with outside_export():
         return tensor.item()
 
 
-def _as_tensor(number: object) -> Tensor:
+def _number_as_tensor(number: object) -> Tensor:
     return torch.scalar_tensor(number, dtype=torch.int64 if isinstance(number, int | torch.SymInt) else torch.float32)
