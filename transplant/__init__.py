@@ -33,7 +33,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Imports late, so that `transplant.layers` works where only TensorFlow is installed."""
+    """Imports `api` on first use, so that `transplant.layers` works where only TensorFlow is installed."""
     if name not in __all__:
         raise AttributeError(f"module 'transplant' has no attribute '{name}'")
     from transplant import api

@@ -1,4 +1,8 @@
-"""The entry points. They import PyTorch and TensorFlow only when they reach the step that needs them."""
+"""The public functions, which the package `transplant` exports. docs/python.md describes them for users.
+
+Each one checks its arguments, and hands the work to `pipeline/`. PyTorch and TensorFlow take about ten seconds to
+import, so each is imported only at the step that needs it.
+"""
 
 import collections
 import os
@@ -11,7 +15,7 @@ from transplant._support.stages import entry_point
 from transplant._support.trees import as_list
 from transplant._support.types import Model, PathLike
 from transplant.errors import CheckpointError, SpecError, TransplantError, did_you_mean
-from transplant.pipeline.attempts import built, built_methods
+from transplant.pipeline.attempts import Attempts, built, built_methods
 from transplant.pipeline.job import Job
 from transplant.registry.layout import Layout
 from transplant.spec.model import Cut
@@ -21,9 +25,9 @@ if TYPE_CHECKING:
     from torch import nn
 
     from transplant.pipeline.result import Bundle, Result
-    from transplant.pipeline.validation.torch_validator import Verifier
     from transplant.report.report import Report
-_POLICIES = ("mixed_bfloat16", "mixed_float16", "float32")
+
+_DTYPE_POLICIES = ("mixed_bfloat16", "mixed_float16", "float32")
 
 
 @entry_point("converting the model")
@@ -51,10 +55,11 @@ def convert(
         layout: "channels_last" for image-like inputs and outputs, or "torch" to keep PyTorch's axes on all.
         example_kwargs: Keywords for `forward`, beside a tuple of positional arguments.
         axes: Bounds on dynamic axes, such as `{"height": {"min": 32, "multiple_of": 8}}`.
-        seed: For the fresh inputs of the check.
+        seed: The seed of the fresh inputs that the check draws.
         nested: Makes a sub-model of each submodule that has several layers.
         outputs: Names of the model's outputs, or paths of modules, in the order wanted. The rest is left out.
         tolerance: The largest relative error that passes, in place of 1e-4. It also holds for the files that are saved.
+
     Raises:
         UnsupportedError: The model does something that cannot be reproduced exactly.
         ParityError: The Keras model gives other numbers.
@@ -62,17 +67,11 @@ def convert(
     from transplant.parity.plan import ValidationInputs
     from transplant.pipeline.sources.module import attempts
 
-    args, kwargs = _call_of(example_inputs)
-    ways = attempts(
-        module,
-        args,
-        {**kwargs, **(example_kwargs or {})},
-        shapes,
-        axes or {},
-        ValidationInputs(seed=seed, tolerance=tolerance),
-        _cut(outputs, nested),
-    )
-    return _checked(built(ways, _layout(layout), nested))
+    args, kwargs = _split_example(example_inputs)
+    all_kwargs = {**kwargs, **(example_kwargs or {})}
+    validation = ValidationInputs(seed=seed, tolerance=tolerance)
+    ways = attempts(module, args, all_kwargs, shapes, axes or {}, validation, _parse_cut(outputs, nested))
+    return _build_and_validate(ways, _parse_layout(layout), nested)
 
 
 @entry_point("converting the checkpoint")
@@ -97,20 +96,27 @@ def convert_checkpoint(
         checkpoint: A file or a folder of weights. No code in it runs, unless `trust_pickle` is set.
         config: A YAML spec, or the name of a shipped one. An exported program (.pt2) needs none.
         layout: As in `convert`.
-        key: Which set of weights, where several fit.
+        key: Picks the set of weights, where several fit.
         trust_pickle: Lets the checkpoint run code while it loads.
         inputs: .npz files of your own inputs to check on, in PyTorch's axes.
         references: .npz files of inputs and the outputs that the original model gave for them.
         sizes: Other example sizes for dynamic axes, such as `{"height": 360}`.
-        seed: For the inputs that the check draws.
+        seed: The seed of the inputs that the check draws.
         nested, outputs, tolerance: As in `convert`.
     """
-    path = None if config is None else Path(config)
-    job = Job(Path(checkpoint), path, key, trust_pickle, _paths(inputs), _paths(references), dict(sizes or {}), seed)
-    job.cut, job.tolerance, wanted = _cut(outputs, nested), tolerance, _layout(layout)
-    result = _checked(built(job.attempts(), wanted, nested))
-    job.check_unchanged()
-    return result
+    job = Job(
+        checkpoint=Path(checkpoint),
+        config=None if config is None else Path(config),
+        key=key,
+        trust_pickle=trust_pickle,
+        inputs=_to_paths(inputs),
+        references=_to_paths(references),
+        sizes=dict(sizes or {}),
+        seed=seed,
+        cut=_parse_cut(outputs, nested),
+        tolerance=tolerance,
+    )
+    return _run_job(job, _parse_layout(layout))
 
 
 @entry_point("converting the methods")
@@ -136,30 +142,30 @@ def convert_methods(
     from transplant.pipeline.result import Bundle
     from transplant.pipeline.sources.module import attempts
 
-    prepared, shapes, methods = PreparedModule(module), shapes or {}, {}
+    prepared = PreparedModule(module)
+    shapes = shapes or {}
+    axes = axes or {}
     if not isinstance(examples, Mapping) or not examples or not isinstance(shapes, Mapping):
         raise SpecError("Give the examples, and any shapes, by method, as in {'encode': (x,), 'decode': (code,)}.")
-    for name in (
-        name for name in (*examples, *shapes) if name not in examples or not callable(getattr(prepared.model, name, 0))
-    ):
-        raise SpecError(
-            f"'{name}' needs to be a method of the module, with an example.{did_you_mean(name, dir(prepared.model))}"
-        )
-    named = {name: {axis for shape in shapes.get(name, [["batch"]]) for axis in shape or ()} for name in examples}
-    for axis in (axis for axis in axes or () if not any(axis in own for own in named.values())):
-        raise SpecError(f"'axes' bounds '{axis}', which 'shapes' does not name.")
+    for name in (*examples, *shapes):
+        if name not in examples or not callable(getattr(prepared.model, name, None)):
+            suggestion = did_you_mean(name, dir(prepared.model))
+            raise SpecError(f"'{name}' needs to be a method of the module, with an example.{suggestion}")
+    axes_by_method = {name: _axis_names(shapes.get(name, [["batch"]])) for name in examples}
+    for axis in axes:
+        if not any(axis in names for names in axes_by_method.values()):
+            raise SpecError(f"'axes' bounds '{axis}', which 'shapes' does not name.")
+
+    validation = ValidationInputs(seed=seed, tolerance=tolerance)
+    attempts_by_method = {}
     for name, example in examples.items():
-        bounds = {axis: limits for axis, limits in (axes or {}).items() if axis in named[name]}
-        methods[name] = attempts(
-            prepared,
-            *_call_of(example),
-            shapes.get(name),
-            bounds,
-            ValidationInputs(seed=seed, tolerance=tolerance),
-            Cut(),
-            name,
-        )
-    return _checked_together(Bundle(built_methods(methods, _layout(layout))))
+        args, kwargs = _split_example(example)
+        bounds = {axis: limits for axis, limits in axes.items() if axis in axes_by_method[name]}
+        attempts_by_method[name] = attempts(prepared, args, kwargs, shapes.get(name), bounds, validation, Cut(), name)
+    validators = built_methods(attempts_by_method, _parse_layout(layout))
+    for validator in validators.values():
+        validator.check_model()
+    return Bundle(validators)
 
 
 @entry_point("converting the pretrained model")
@@ -175,22 +181,22 @@ def convert_pretrained(
     tolerance: float | None = None,
     text_only: bool = False,
 ) -> "Result | Bundle":
-    """Converts a Hugging Face or timm model, whose own files tell its class and its inputs.
+    """Converts a Hugging Face or timm model, whose own files name its class and describe its inputs.
 
     Args:
         name: "hf:NAME", "timm:NAME", or a downloaded folder.
         generate: Gives a bundle of `prefill` and `decode`, and `encode` for an encoder-decoder, for `generate`.
             Its inputs keep PyTorch's axes.
         trust_remote_code: Lets the model's own repository run code.
-        text_only: Converts a multimodal model without its pictures or sound. Without it, such a model gets them as
+        text_only: Converts a multimodal model without its images or sound. Without it, such a model gets them as
             inputs, or is refused.
         layout: As in `convert`, and so are the others.
     """
     job = Job(
-        Path(name),
-        None,
+        checkpoint=Path(name),
+        config=None,
         seed=seed,
-        cut=_cut(outputs, nested),
+        cut=_parse_cut(outputs, nested),
         trust_remote_code=trust_remote_code,
         tolerance=tolerance,
         text_only=text_only,
@@ -198,10 +204,8 @@ def convert_pretrained(
     if not job.is_pretrained:
         raise CheckpointError(f"'{name}' is neither hf:NAME, timm:NAME nor a folder with a config.json.")
     if generate:
-        return _checked_together(job.generator())
-    result = _checked(built(job.attempts(), _layout(layout), nested))
-    job.check_unchanged()
-    return result
+        return job.build_generation_bundle(validates=True)
+    return _run_job(job, _parse_layout(layout))
 
 
 @entry_point("generating")
@@ -219,11 +223,12 @@ def generate(
 
     Args:
         path: The .tflite file or SavedModel folder.
-        max_new_tokens: It stops sooner once every row has ended.
-        temperature, top_k, top_p: With any of them the tokens are drawn; otherwise the best is taken.
-        seed: For those draws.
+        max_new_tokens: The most tokens to add. Generation stops sooner once every row has ended.
+        temperature, top_k, top_p: With any of them the tokens are drawn; otherwise the likeliest is taken.
+        seed: The seed of those draws.
         inputs: `input_ids` and `attention_mask`, padded on the left for a decoder-only model; or `input_features`.
             `decoder_input_ids` replace the prompt of an encoder-decoder's decoder.
+
     Returns:
         The ids of each row, its prompt or the decoder's first tokens included.
     """
@@ -231,7 +236,7 @@ def generate(
     from transplant.export.generating.sampling import Sampling
 
     texts = Generator(Path(path)).texts(inputs, max_new_tokens, Sampling(temperature, top_k, top_p), seed)
-    return collections.deque(texts, maxlen=1)[0]
+    return collections.deque(texts, maxlen=1)[0]  # The last step holds the whole text.
 
 
 @entry_point("exporting the model")
@@ -263,76 +268,86 @@ def export_model(
     Args:
         model: A Functional or Sequential model of stock layers and ours, such as one that you have fine-tuned.
         example_inputs: An array, or a list or dict of them, to check on. Without it, inputs are drawn.
-        seed: For those.
+        seed: The seed of the inputs that are drawn.
         tolerance: As in `convert`.
     """
+    from transplant.export.save_options import SaveOptions
+
+    options = SaveOptions.from_arguments(locals())
     load_keras()
-    from transplant.export.options import Wishes
     from transplant.pipeline.sources.keras_model import export_keras
 
-    examples = [] if example_inputs is None else [("the example", example_inputs)]
-    wishes = Wishes(
-        static,
-        allow_flex,
-        quantize,
-        max_error,
-        force,
-        int32,
-        stateful,
-        target,
-        io_dtype,
-        keep_float,
-        min_runtime,
-        labels,
-        gpu_precision,
+    return export_keras(
+        model,
+        [Path(path) for path in paths],
+        options,
+        examples=[] if example_inputs is None else [("the example", example_inputs)],
+        calibration=calibration,
+        seed=seed,
+        tolerance=tolerance,
     )
-    return export_keras(model, list(map(Path, paths)), wishes, examples, calibration, seed=seed, tolerance=tolerance)
 
 
 def set_precision(model: Model, policy: str) -> None:
-    """Gives a model's layers a dtype policy, such as "mixed_bfloat16", or "float32" to undo that. Then compile it.
+    """Gives a model's layers a dtype policy, such as "mixed_bfloat16", or "float32" to undo that.
 
-    Positions, rotary angles, masks, every `Formula` and the outputs stay in float32.
+    Positions, rotary angles, masks, every `Formula` and the outputs stay in float32. Compile the model afterwards.
     """
     load_keras()
     from transplant.layers.precision import apply_policy
 
-    if policy not in _POLICIES:
-        raise TransplantError(f"The policy is one of {', '.join(_POLICIES)}, not {policy!r}.")
+    if policy not in _DTYPE_POLICIES:
+        raise TransplantError(f"The policy is one of {', '.join(_DTYPE_POLICIES)}, not {policy!r}.")
     apply_policy(model, policy)
 
 
-def _checked(verifier: "Verifier") -> "Result":
+def _build_and_validate(attempts: Attempts, layout: Layout, nested: bool) -> "Result":
+    """Builds the Keras model of the first attempt that is not refused, and compares it with PyTorch."""
+    validator = built(attempts, layout, nested)
     from transplant.pipeline.result import Result
 
-    verifier.check_model()
-    return Result(verifier)
+    validator.check_model()
+    return Result(validator)
 
 
-def _checked_together(bundle: "Bundle") -> "Bundle":
-    for result in bundle.values():
-        result._verifier.check_model()
-    return bundle
+def _run_job(job: Job, layout: Layout) -> "Result":
+    """Converts from files, and fails if the checkpoint was rewritten in the meantime."""
+    result = _build_and_validate(job.attempts(), layout, job.cut.nested)
+    job.check_unchanged()
+    return result
 
 
-def _call_of(example: object) -> tuple[Sequence[object], Mapping[str, object]]:
+def _split_example(example: object) -> tuple[Sequence[object], Mapping[str, object]]:
+    """Returns the positional arguments and the keywords in an example: a dict, a tuple or list, or one argument."""
     if isinstance(example, Mapping):
         return (), example
-    return example if isinstance(example, list | tuple) else (example,), {}
+    if isinstance(example, list | tuple):
+        return example, {}
+    return (example,), {}
 
 
-def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
-    return [Path(given)] if isinstance(given, str | os.PathLike) else [Path(path) for path in given]
+def _axis_names(shapes: Sequence[Sequence[int | str] | None] | None) -> set[str]:
+    """Returns the names of the dynamic axes in these shapes."""
+    return {axis for shape in shapes or () for axis in shape or () if isinstance(axis, str)}
 
 
-def _cut(outputs: Sequence[str] | None, nested: bool) -> Cut:
-    names = () if outputs is None else tuple(as_list(outputs))
-    if outputs is not None and not (names and all(isinstance(name, str) and name for name in names)):
+def _to_paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:
+    if isinstance(paths, str | os.PathLike):
+        return [Path(paths)]
+    return [Path(path) for path in paths]
+
+
+def _parse_cut(outputs: Sequence[str] | None, nested: bool) -> Cut:
+    """Checks the `outputs` argument, which may also be a single name, and drops repeated names."""
+    if outputs is None:
+        return Cut((), nested)
+    names = as_list(outputs)
+    if not names or not all(isinstance(name, str) and name for name in names):
         raise SpecError(f"'outputs' is a list of names, as in ['layer3', 'output_0'], not {outputs!r}.")
     return Cut(tuple(dict.fromkeys(names)), nested)
 
 
-def _layout(name: str) -> Layout:
+def _parse_layout(name: str) -> Layout:
     if name not in list(Layout):
         raise SpecError(f"layout must be 'channels_last' or 'torch', not {name!r}.")
     return Layout(name)

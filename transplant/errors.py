@@ -1,16 +1,23 @@
-"""The errors that users see. Each carries the exit status of the command line."""
+"""The exceptions that users see, and two helpers for writing their messages.
+
+Each exception class carries the exit status that the command line returns for it, and the heading in docs/errors.md
+that explains it. This module imports nothing from transplant, so that every other module can import it.
+"""
 
 import difflib
 import re
 from collections.abc import Iterable
 from typing import Any
 
+_MAX_QUOTED_CHARACTERS = 400
+_COLOUR_CODES_AND_NODE_TAGS = re.compile(r"\x1b\[\d+m|\{\{.*?\}\}")
+
 
 class TransplantError(Exception):
-    """Bad input of any kind, and the base of every error that transplant raises on purpose."""
+    """The input is bad in some way. This is also the base of every error that transplant raises on purpose."""
 
     exit_status = 2
-    topic = "bad-input"  # its heading in docs/errors.md
+    topic = "bad-input"  # The anchor of the heading in docs/errors.md.
 
 
 class SpecError(TransplantError):
@@ -37,14 +44,18 @@ class UnsupportedError(TransplantError):
 
 
 class InternalError(UnsupportedError):
-    """A fault of transplant's own. The message names the stage, the versions and how to report it."""
+    """transplant itself has a bug. The message names the stage and the versions, and says how to report it."""
 
     exit_status = 4
     topic = "a-fault-in-transplant"
 
 
 class ParityError(TransplantError):
-    """The converted model gives other numbers than PyTorch. `report` holds the comparison."""
+    """The converted model gives other numbers than PyTorch.
+
+    Attributes:
+        report: The `Report` of the failed comparison. Its type is not declared, because `report/` imports this module.
+    """
 
     exit_status = 1
     topic = "parity-failed"
@@ -55,16 +66,24 @@ class ParityError(TransplantError):
 
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing where no known word is close."""
+    """Returns " Did you mean 'x'?" to append to a message, or "" if no known name is close to `word`.
+
+    Case is ignored in the search. It only decides between known names that differ in nothing else.
+    """
     names = list(known)
-    close = difflib.get_close_matches(str(word).lower(), {name.lower() for name in names}, n=1)
-    spellings = [name for name in names if name.lower() in close]
-    return f" Did you mean '{difflib.get_close_matches(str(word), spellings, n=1, cutoff=0)[0]}'?" if close else ""
+    closest = difflib.get_close_matches(str(word).lower(), {name.lower() for name in names}, n=1)
+    if not closest:
+        return ""
+    case_variants = [name for name in names if name.lower() == closest[0]]
+    suggestion = difflib.get_close_matches(str(word), case_variants, n=1, cutoff=0)[0]
+    return f" Did you mean '{suggestion}'?"
 
 
 def first_line(problem: BaseException) -> str:
-    """What another library's exception says, short enough to quote."""
-    # Keras and TensorFlow put their own frames and advice before the cause.
-    text = re.sub(r"\x1b\[\d+m|\{\{.*?\}\}", "", str(problem)).rsplit("Error encountered:", 1)[-1]
-    lines = [line.strip() for line in text.splitlines() if line.strip() and "Exception encountered when" not in line]
-    return lines[0][:400] if lines else type(problem).__name__
+    """Returns the first informative line of another library's exception, or its class name if it has no message."""
+    # Keras and TensorFlow put their own stack frames and advice before the cause.
+    text = _COLOUR_CODES_AND_NODE_TAGS.sub("", str(problem)).rsplit("Error encountered:", 1)[-1]
+    for line in text.splitlines():
+        if line.strip() and "Exception encountered when" not in line:
+            return line.strip()[:_MAX_QUOTED_CHARACTERS]
+    return type(problem).__name__

@@ -9,6 +9,7 @@ from torch import nn
 
 import transplant
 from transplant import export
+from transplant._support.notes import NoteKind
 
 X, FREE = torch.randn(2, 20, 24), [("batch", "h", "w")]
 
@@ -69,3 +70,14 @@ def test_the_spec_keeps_an_enforced_bound(bounded, tmp_path):
 def test_a_bound_that_changes_nothing_adds_no_layer():
     result = converted(nn.Conv1d(20, 3, 3), X, shapes=[("batch", 20, "w")], axes={"w": {"min": 3, "max": 64}})
     assert all(type(layer).__module__.startswith("keras.") for layer in result.model.layers)
+
+
+def test_the_report_names_inputs_for_which_the_model_raises():
+    def checked(x):
+        if x.abs().max() > 1e6:
+            raise ValueError("too large")
+        return x.sin()
+
+    (note,) = transplant.convert(function(checked), (X,)).report.model_notes
+    assert note.kind is NoteKind.RUNTIME_FAILURE
+    assert note.text.startswith("Every file fails where PyTorch raises ValueError")

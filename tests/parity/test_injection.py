@@ -10,8 +10,8 @@ from helpers.conversion_checks import Net, randomized
 from torch import nn
 
 import transplant
-from transplant.parity.check import Check
-from transplant.parity.torch_judge import TorchJudge
+from transplant.parity.comparison.exact import ExactComparator
+from transplant.parity.references.torch_reference import TorchReference
 from transplant.reference.torch_forms import from_numpy
 
 SHOWS = 1e-3  # of a part's own largest magnitude
@@ -106,17 +106,18 @@ def spoilings(model):
 
 
 @torch.no_grad()
-def passes(verifier, model, join):
+def passes(validator, model, join):
     """Whether the check takes this model for the converted one."""
-    build = verifier.build
+    build = validator.build
 
     def runner(arrays):
         y = join(*model(from_numpy(arrays[0].transpose(np.argsort(build.input_axes[0])))))
         return [y.numpy().transpose(build.output_axes[0])]
 
-    check = Check("spoiled", runner, TorchJudge(verifier.plan.oracle, build))
-    check.exact(verifier.plan.oracle.samples)
-    return not check.failed
+    reference = TorchReference(validator.plan.ground_truth, build)
+    comparator = ExactComparator("spoiled", runner, reference)
+    comparator.compare(reference.samples)
+    return not comparator.result.failed_sample
 
 
 @torch.no_grad()
@@ -126,13 +127,13 @@ def test_no_spoiled_model_passes(capsys):
     for make in (detector, one_box, interleaved, masked_logits, masked_attention):
         model, shape, join = make()
         model, x = randomized(model), torch.randn(shape)
-        verifier = transplant.convert(Net(lambda m, x, join=join: join(*m.model(x)), model=model), (x,))._verifier
-        assert passes(verifier, model, join)
+        validator = transplant.convert(Net(lambda m, x, join=join: join(*m.model(x)), model=model), (x,))._verifier
+        assert passes(validator, model, join)
         for label, spoil in spoilings(model):
             spoil(twin := copy.deepcopy(model))
             if any((a - b).abs().max() > SHOWS * a.abs().max() for a, b in zip(model(x), twin(x), strict=True)):
                 tried += 1
-                passed += [f"{make.__name__}: {label}"] * passes(verifier, twin, join)
+                passed += [f"{make.__name__}: {label}"] * passes(validator, twin, join)
     with capsys.disabled():
         print(f"\nFault injection: {len(passed)} of {tried} spoiled models passed.")
     assert not passed

@@ -9,8 +9,7 @@ from torch.nn import functional
 import transplant
 from transplant import registry
 from transplant.parity import measure
-from transplant.parity.check import Check
-from transplant.parity.torch_judge import TorchJudge
+from transplant.parity.comparison.exact import ExactComparator
 
 
 def almost_flat(x):
@@ -67,7 +66,7 @@ def test_a_wrong_choice_is_no_near_tie(prepare, monkeypatch):
     ],
 )
 def test_the_measure(expected, got, error):
-    assert measure.error(np.array(expected), np.array(got)) == error
+    assert measure.relative_error(np.array(expected), np.array(got)) == error
 
 
 def test_a_check_that_proves_nothing_says_so():
@@ -85,8 +84,8 @@ def test_a_file_that_hides_its_choices_is_checked_away_from_near_ties(fault):
     def file(arrays):
         return [arrays[0] * arrays[0].round(5).argmax(1, keepdims=True).astype("float32") + np.float32(fault)]
 
-    oracle = result._verifier.plan.oracle
-    check = Check("file", file, TorchJudge(oracle, result._verifier.build))
-    check.exact(oracle.samples, lambda tied: oracle.stand_ins(tied, may_shrink=True))
-    assert "Not checked on the example" in check.details[0]
-    assert bool(check.failed) == bool(fault)
+    reference = result._verifier.reference
+    comparator = ExactComparator("file", file, reference)
+    comparator.compare(reference.samples, lambda tied: reference.resample(tied, may_shrink=True))
+    assert "Not checked on the example" in comparator.result.notes[0].text
+    assert bool(comparator.result.failed_sample) == bool(fault)

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from torch import nn
 
 import transplant
-from transplant.parity.noise import SHAKE, shaken
+from transplant.parity.metrics.noise import PERTURBATION, perturb
 
 R = torch.randn
 
@@ -116,9 +116,9 @@ def test_a_senseless_tolerance_is_refused(tolerance):
 
 @given(arrays("float32", array_shapes(min_dims=0), elements=st.floats(-4, 4, width=32)), st.integers(0, 99))
 def test_shaking_is_small_and_keeps_ties_and_domains(array, seed):
-    moved = shaken(array, seed, floor=1.0)
+    moved = perturb(array, seed, floor=1.0)
     assert moved.shape == array.shape and moved.dtype == array.dtype
-    assert (np.abs(moved - array) <= 2 * SHAKE * (np.abs(array) + 1)).all()
+    assert (np.abs(moved - array) <= 2 * PERTURBATION * (np.abs(array) + 1)).all()
     assert all(len(np.unique(moved[(array == value) & (array != 0)])) <= 1 for value in np.unique(array))
     assert moved.min() >= 0 or array.min() < 0
     assert np.abs(moved).max() <= 1 or np.abs(array).max() > 1

@@ -18,9 +18,11 @@ from helpers.conversion_checks import Net
 from torch import nn
 
 import transplant
-from transplant.parity.findings import Comparison, GradientError, LayerError
-from transplant.report.pictures import picture_of
-from transplant.report.report import Culprit, Port, Report
+from transplant._support.notes import Note, NoteKind
+from transplant.parity.findings import GradientError, LayerError, OutputComparison
+from transplant.report.data import Culprit, Port
+from transplant.report.images import draw_output
+from transplant.report.report import Report
 
 AWKWARD = '<script>document.title = "taken"</script>\'"\n<img src=x>'
 CONFIG = """version: 1
@@ -157,14 +159,19 @@ def test_users_text_stays_text():
     report = Report(
         text,
         [Port("output", text, text, (text, 1), (0, 1))],
-        lambda: [LayerError(text, text, text, (text,), (1, 2), (1, 0), (text,), it) for it in (0, math.inf, 1e30)],
-        [Comparison(text, text, text, math.inf, 1e-4, problem=text), Comparison("small", text, text, 0.1, None)],
-        {text: [text]},
-        [text],
+        lambda: [
+            LayerError(text, text, text, (text,), (1, 2), (1, 0), (text,), it, (text,)) for it in (0, math.inf, 1e30)
+        ],
+        [
+            OutputComparison(text, text, text, math.inf, 1e-4, problem=text),
+            OutputComparison("small", text, text, 0.1, None),
+        ],
+        {text: [Note(NoteKind.FILE, text)]},
+        [Note(NoteKind.TRAINING, text)],
         culprit=Culprit(text, text, text, text),
-        diagnosis=text,
+        failure_cause=text,
         gradients=[GradientError(text, text, math.inf, 1e-3, text)],
-        draw_pictures=lambda: [picture_of(text, text, np.ones((1, 1, 2, 2)), np.ones((1, 1, 2, 2)))],
+        draw_images=lambda: [draw_output(text, text, np.ones((1, 1, 2, 2)), np.ones((1, 1, 2, 2)))],
     )
     assert strict(report.to_json())["layers"][1]["name"] == text
     action = "[page.title, page.scripts.length, page.images.length, page.querySelector('#culprit b').textContent]"
@@ -181,7 +188,7 @@ def test_one_wrong_pixel_shows_in_a_shrunk_picture():
     expected = np.random.default_rng(0).normal(size=(2, 5, 1000, 30))
     got = expected.copy()
     got[1, 3, 601, 16] += 2
-    picture = picture_of("y", "caption", expected, got)
+    picture = draw_output("y", "caption", expected, got)
     brightness = pixels(picture.difference).sum(axis=-1)
     assert np.argwhere(brightness > brightness.min()).tolist() == [[200, 5]]
     assert "item 1 of the batch, channel 3 of 5" in picture.caption
@@ -200,6 +207,7 @@ def test_the_manual_names_every_key_of_the_json(project):
     keys = [
         *facts,
         *facts["first_differing"],
+        *facts["verdict"],
         *(key for it in ("ports", "comparisons", "layers") for key in facts[it][0]),
     ]
     assert [key for key in keys if f"`{key}`" not in text] == []

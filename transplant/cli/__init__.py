@@ -1,4 +1,7 @@
-"""The command line. It imports nothing heavy before a command needs it."""
+"""The command line. `main` parses the arguments, runs one function of `commands.py`, and turns errors into a status.
+
+PyTorch and TensorFlow are imported only when a command needs them, so `--help` and bad input are answered quickly.
+"""
 
 import os
 import sys
@@ -6,25 +9,31 @@ import traceback
 from collections.abc import Sequence
 
 from transplant._support.signals import interruptible
-from transplant.cli.arguments import make_parser
 from transplant.errors import ParityError, TransplantError
 
-_INTERRUPTED = 130
+_INTERRUPTED_STATUS = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status. Without `arguments`, it takes those of the process."""
+    from transplant.cli.arguments import make_parser
+
     options = make_parser().parse_args(arguments)
     from unittest import mock
 
     from transplant._support.stages import DEBUG_VARIABLE, DUMP_VARIABLE, is_debugging, stage
     from transplant.cli import commands, terminal
 
-    asked = {DEBUG_VARIABLE: "1" * options.debug, DUMP_VARIABLE: getattr(options, "dump", "")}
-    switches = {name: setting for name, setting in asked.items() if setting}
+    # The stages read these two flags from the environment, where a user of the Python API can set them too.
+    environment = {}
+    if options.debug:
+        environment[DEBUG_VARIABLE] = "1"
+    if getattr(options, "dump", None):
+        environment[DUMP_VARIABLE] = options.dump
     try:
         with (
-            terminal.session(has_spinner=options.command != "generate"),
-            mock.patch.dict(os.environ, switches),
+            terminal.showing_progress(has_spinner=options.command != "generate"),  # It would garble the streamed text.
+            mock.patch.dict(os.environ, environment),
             stage(f"running `transplant {options.command}`"),
         ):
             text = getattr(commands, options.command)(options)
@@ -40,13 +49,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return TransplantError.exit_status
     except KeyboardInterrupt:
         terminal.show("Interrupted. Earlier outputs are as they were.", sys.stderr)
-        return _INTERRUPTED
+        return _INTERRUPTED_STATUS
     return 0
 
 
 def run() -> None:
-    """The installed command."""
-    os.environ["KERAS_BACKEND"] = "tensorflow"  # also for a `source` or plug-in that imports Keras first
+    """Sets up the process, runs `main` and exits. This is the entry point of the installed command."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"  # This also covers a `source` or a plug-in that imports Keras first.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with interruptible():
         status = main()

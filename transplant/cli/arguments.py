@@ -1,179 +1,235 @@
-"""The commands and their options."""
+"""Defines the commands and their flags. `commands.py` has a function for each command, which gets the parsed result.
+
+The flags for saving are not listed here. They are made from the fields of `SaveOptions`, which also validates them.
+"""
 
 import argparse
-import contextlib
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from transplant.cli import values
+from transplant.export.save_options import SaveOptions, flag_name
+
+STANDARD_OUTPUT = Path("-")  # This is the value of a `--json` without a file.
 _EXIT_STATUS = "exit status: 0 done, 1 parity failed, 2 bad input, 3 unsupported operator, 4 a fault in transplant"
-_DEBUG = "show the traceback of an error, and verify the graph after each pass"
+_DEBUG_HELP = "show the traceback of an error, and verify the graph after each pass"
+# These are keywords for `add_argument`: for a flag that takes a file each time, and one that takes a list of names.
 _ARRAY_FILES: dict[str, Any] = {"type": Path, "action": "append", "default": [], "metavar": "NPZ"}
-_NAMES: dict[str, Any] = {
-    "type": lambda text: [name.strip() for name in text.split(",")],
-    "action": "extend",
-    "default": [],
-    "metavar": "NAME,...",
-}
-STANDARD_OUTPUT = Path("-")
+_NAMES: dict[str, Any] = {"type": values.parse_names, "action": "extend", "default": [], "metavar": "NAME,..."}
 
 
-class _Command(argparse.ArgumentParser):
-    """Lets an optional positional argument follow an option, which argparse alone does not."""
+class _CommandParser(argparse.ArgumentParser):
+    """The parser of one command.
+
+    Attributes:
+        intermixed: Lets an optional positional argument follow a flag, as in `convert a.pth -o b.keras config.yaml`.
+            argparse supports that only through `parse_known_intermixed_args`, which it never calls for a command.
+    """
 
     intermixed = False
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         if not self.intermixed:
             return super().parse_known_args(args, namespace)
-        self.intermixed = False  # the intermixed parse calls this method
+        self.intermixed = False  # The intermixed parse calls this method again.
         try:
             return self.parse_known_intermixed_args(args, namespace)
         finally:
             self.intermixed = True
 
 
-def _file(*suffixes: str) -> Callable[[str], Path]:
-    """The suffix keeps `--json model.keras` from taking, and overwriting, the next argument."""
-
-    def checked(text: str) -> Path:
-        if text not in suffixes and Path(text).suffix.lower() not in suffixes:
-            raise argparse.ArgumentTypeError(f"expected a file name that ends in {suffixes[0]}, not '{text}'")
-        return Path(text)
-
-    return checked
-
-
-def _pair(text: str) -> tuple[str, str]:
-    name, sign, value = text.partition("=")
-    if not sign or not name:
-        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not '{text}'")
-    return name.strip(), value
-
-
-def _numbers(text: str) -> dict[str, int]:
-    pairs = [_pair(part) for part in text.split(",")]
-    if not all(re.fullmatch(r"[0-9]{1,18}", value.strip()) for _, value in pairs):
-        raise argparse.ArgumentTypeError(f"expected whole numbers, as in height=360,width=480, not '{text}'")
-    return {name: int(value) for name, value in pairs}
-
-
-def _bounds(text: str) -> tuple[str, dict[str, int]]:
-    axis, colon, limits = text.partition(":")
-    if not colon:
-        raise argparse.ArgumentTypeError(f"expected AXIS:LIMITS, as in height:min=32,multiple_of=8, not '{text}'")
-    return axis, _numbers(limits)
-
-
-def _input(text: str) -> dict[str, Any]:
-    found = re.fullmatch(
-        r"(?:([^=:,]+)=)?([\w, ]*)(?::([\w.]+))?(?::(-?\d+(?:\.\d+)?)\.\.(-?\d+(?:\.\d+)?))?", text, re.ASCII
+def make_parser() -> argparse.ArgumentParser:
+    """Returns the parser of the whole command line. The name of the chosen command is stored as `command`."""
+    parser = argparse.ArgumentParser(
+        prog="transplant", description="Move a trained PyTorch model into TensorFlow/Keras 3.", epilog=_EXIT_STATUS
     )
-    if not found:
-        raise argparse.ArgumentTypeError(
-            f"expected [NAME=]SHAPE[:DTYPE][:LOW..HIGH], as in ids=batch,16:int64, not '{text}'"
-        )
-    name, shape, dtype, *span = found.groups()
-    axes = [part.strip() for part in shape.split(",") if part.strip()]
-    return {
-        "name": name,
-        "shape": [int(axis) if axis.isdigit() else axis for axis in axes],
-        "dtype": dtype or "float32",
-        "range": [float(bound) if "." in bound else int(bound) for bound in span] if span[0] else None,
-    }
+    parser.add_argument("--debug", action="store_true", help=_DEBUG_HELP)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", parser_class=_CommandParser)
 
+    def add(name: str, define: Callable[[_CommandParser], None], summary: str) -> None:
+        command = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_STATUS, allow_abbrev=False)
+        # With no default of its own, this flag leaves a `--debug` before the command's name in effect.
+        command.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG_HELP)
+        define(command)
 
-def _seed(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,18}", text):
-        raise argparse.ArgumentTypeError(f"expected a whole number, not '{text}'")
-    return int(text)
-
-
-def _tolerance(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < 1:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"expected a number above 0 and below 1, such as 1e-3, not '{text}'")
-
-
-def _add_tolerance(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--tolerance", type=_tolerance, metavar="SHARE", help="the largest relative error that passes (default: 1e-4)"
+    add("convert", _define_convert, "convert a checkpoint, and keep the files that match PyTorch")
+    add("export", _define_export, "write a Keras model in other formats, checked against it; needs no PyTorch")
+    add(
+        "generate", _define_generate, "continue a text with a file that was converted with --generate; needs no PyTorch"
     )
+    add("check", _define_check, "compare a file that was saved earlier with PyTorch")
+    add("restore", _define_restore, "write the weights of a fine-tuned Keras model as a PyTorch checkpoint")
+    add("init", _define_init, "write the spec of a model class")
+    add("inspect", _add_checkpoint, "show what a checkpoint holds")
+    add("layers", _define_layers, "list the layer types, or show one type's arguments")
+    add("demo", _define_demo, "train a small segmenter and convert it, with nothing to download")
+    return parser
 
 
-def _add_inputs(parser: argparse.ArgumentParser, required: bool) -> None:
+def _define_convert(parser: _CommandParser) -> None:
+    parser.intermixed = True
     parser.add_argument(
-        "--input",
-        type=_input,
+        "checkpoint",
+        type=Path,
+        help="a file or folder of weights; or hf:NAME, timm:NAME or a downloaded model's folder",
+    )
+    _add_trust_pickle(parser)
+    parser.add_argument(
+        "config",
+        type=Path,
+        nargs="?",
+        help="a YAML spec, or a shipped one's name; none for a .pt2 file or a named model",
+    )
+    _add_model_outputs(parser, default="model.keras, or with --generate model.tflite")
+    parser.add_argument("--generate", action="store_true", help="signatures over a key-value cache, for `generate`")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let a model's own repository run code")
+    parser.add_argument(
+        "--text-only", action="store_true", help="convert a multimodal model without its images or sound"
+    )
+    _add_job_options(parser)
+    _add_layout_and_references(parser)
+    _add_report_files(parser)
+    _add_input_descriptions(parser, required=False)
+    _add_save_options(parser)
+
+
+def _define_export(parser: _CommandParser) -> None:
+    parser.add_argument("model", type=Path, help="a .keras, .h5 or .py file, such as one that you have fine-tuned")
+    _add_model_outputs(parser, default="model.tflite")
+    parser.add_argument("--inputs", **_ARRAY_FILES, help="check on your own inputs: input_0, ... in Keras' axes")
+    _add_seed_and_tolerance(parser)
+    _add_save_options(parser)
+    _add_report_files(parser)
+
+
+def _define_generate(parser: _CommandParser) -> None:
+    parser.intermixed = True
+    parser.add_argument("model", type=Path, help="the .tflite file or SavedModel folder")
+    parser.add_argument("prompt", nargs="?", help="the text to continue, or to encode")
+    parser.add_argument("--inputs", type=Path, metavar="NPZ", help="inputs by name, such as input_features")
+    parser.add_argument("--tokenizer", type=Path, metavar="JSON", help="in place of the one in the file")
+    parser.add_argument("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
+    parser.add_argument("--temperature", type=float, help="draw the tokens; without it or the next two, greedy")
+    parser.add_argument("--top-k", type=int, metavar="N", help="draw among this many of the best")
+    parser.add_argument("--top-p", type=float, metavar="SHARE", help="draw among the best that make up this share")
+    parser.add_argument("--seed", type=values.parse_seed, help="for the same draws each time")
+
+
+def _define_check(parser: _CommandParser) -> None:
+    parser.intermixed = True
+    _add_checkpoint(parser)
+    parser.add_argument("config", type=Path, help="the YAML spec")
+    parser.add_argument("model", type=Path, nargs="?", help="the converted file; with --gradients it may be left out")
+    parser.add_argument("--gradients", action="store_true", help="also compare the gradient of every trainable weight")
+    _add_job_options(parser)
+    _add_layout_and_references(parser)
+    _add_report_files(parser)
+
+
+def _define_restore(parser: _CommandParser) -> None:
+    parser.add_argument("model", type=Path, help="the tuned .keras, .h5 or .py file")
+    parser.add_argument("config", type=Path, help="the YAML spec that it was converted with")
+    parser.add_argument(
+        "--like", dest="checkpoint", type=Path, required=True, help="the checkpoint that it was converted from"
+    )
+    parser.add_argument("-o", "--output", type=Path, help="a .pth or .safetensors file (default: tuned.pth)")
+    _add_force(parser)
+    _add_trust_pickle(parser)
+    _add_job_options(parser)
+
+
+def _define_init(parser: _CommandParser) -> None:
+    parser.add_argument("source", metavar="FILE.py:CLASS", help="or package.module:name; it is imported and called")
+    parser.add_argument(
+        "--arg",
+        type=values.parse_assignment,
         action="append",
         default=[],
-        required=required,
-        metavar="[NAME=]SHAPE[:DTYPE][:LOW..HIGH]",
-        help="one input of the model; a word in the shape names a dynamic axis: batch,3,height,width",
+        metavar="NAME=VALUE",
+        help="for the constructor",
     )
+    parser.add_argument("-o", "--output", type=Path, default=Path("config.yaml"), help="default: config.yaml")
+    _add_force(parser)
+    _add_input_descriptions(parser, required=True)
+    _add_size(parser)
+    _add_plugins(parser)
+
+
+def _define_layers(parser: _CommandParser) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("name", nargs="?", help="a type, such as Conv2d")
+    either.add_argument("--schema", action="store_true", help="print the JSON Schema of a spec, for editors")
+    _add_plugins(parser)
+
+
+def _define_demo(parser: _CommandParser) -> None:
     parser.add_argument(
-        "--axis", type=_bounds, action="append", default=[], metavar="AXIS:LIMITS", help="height:min=32,multiple_of=8"
+        "folder", type=Path, nargs="?", default=Path("demo"), help="for the example's files (default: demo)"
     )
+    _add_force(parser)
 
 
-def _add_size(parser: argparse.ArgumentParser) -> None:
+def _add_save_options(parser: _CommandParser) -> None:
+    """Adds a flag for each field of `SaveOptions`, and the two other flags that every saving command has.
+
+    argparse shows the choices but does not enforce them, so that `SaveOptions` gives the same error as in Python.
+    """
+    defaults = SaveOptions()
+    for name, flag in SaveOptions.flags().items():
+        default = getattr(defaults, name)
+        if default is False:
+            parser.add_argument(flag_name(name), action="store_true", help=flag.help)
+        elif default == ():
+            parser.add_argument(flag_name(name), **_NAMES, help=flag.help)
+        else:
+            metavar = flag.metavar or f"{{{','.join(flag.choices)}}}"
+            parser.add_argument(flag_name(name), type=flag.parse, metavar=metavar, help=flag.help)
     parser.add_argument(
-        "--size", type=_numbers, action="append", default=[], metavar="AXIS=N,...", help="example sizes of dynamic axes"
+        "--calibration", type=Path, metavar="PATH", help="for int8 and int16x8: a stack in an .npz file, or images"
     )
+    parser.add_argument("--dump", metavar="FOLDER", help="write the graph there, as text, after each stage and pass")
 
 
-def _add_plugins(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--plugin", action="append", default=[], metavar="FILE", help="import this file or module, for its mappings"
-    )
-
-
-def _add_force(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--force", action="store_true", help="replace a file that transplant did not write, or that was changed since"
-    )
-
-
-def _add_reading(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, help="a file or folder of weights")
-    _add_trust(parser)
-
-
-def _add_trust(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--trust-pickle", action="store_true", help="let the checkpoint run code while it loads")
-
-
-def _add_checking(parser: argparse.ArgumentParser) -> None:
+def _add_job_options(parser: _CommandParser) -> None:
+    """Adds the flags of every command that converts a checkpoint: `convert`, `check` and `restore`."""
     parser.add_argument("--key", help="the set of weights to take, where several fit")
     parser.add_argument(
         "--inputs", **_ARRAY_FILES, help="also check on your own inputs: input_0, ... in PyTorch's axes"
     )
-    parser.add_argument("--seed", type=_seed, default=0, help="for the inputs that the check draws")
-    _add_tolerance(parser)
+    _add_seed_and_tolerance(parser)
     parser.add_argument("--nested", action="store_true", help="a sub-model for each module that has several layers")
     parser.add_argument("--outputs", **_NAMES, help="keep only these outputs, or those of the modules at these paths")
     _add_size(parser)
     _add_plugins(parser)
 
 
-def _add_reporting(parser: argparse.ArgumentParser) -> None:
-    _add_checking(parser)
+def _add_seed_and_tolerance(parser: _CommandParser) -> None:
+    parser.add_argument("--seed", type=values.parse_seed, default=0, help="for the inputs that the check draws")
+    parser.add_argument(
+        "--tolerance",
+        type=values.parse_tolerance,
+        metavar="SHARE",
+        help="the largest relative error that passes (default: 1e-4)",
+    )
+
+
+def _add_layout_and_references(parser: _CommandParser) -> None:
     parser.add_argument(
         "--layout", choices=["channels_last", "torch"], default="channels_last", help="of image inputs and outputs"
     )
     parser.add_argument(
         "--reference", **_ARRAY_FILES, help="also check on input_0, ... and output_0, ... of the original"
     )
-    _add_reports(parser)
 
 
-def _add_reports(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--report", type=_file(".html", ".htm"), metavar="FILE.html", help="write the report as a page")
+def _add_report_files(parser: _CommandParser) -> None:
+    parser.add_argument(
+        "--report", type=values.file_ending_in(".html", ".htm"), metavar="FILE.html", help="write the report as a page"
+    )
     parser.add_argument(
         "--json",
-        type=_file(".json", str(STANDARD_OUTPUT)),
+        type=values.file_ending_in(".json", str(STANDARD_OUTPUT)),
         nargs="?",
         const=STANDARD_OUTPUT,
         metavar="FILE.json",
@@ -181,135 +237,57 @@ def _add_reports(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_outputs(parser: argparse.ArgumentParser, default: str) -> None:
+def _add_model_outputs(parser: _CommandParser, default: str) -> None:
     formats = f".keras, .h5, .tflite, .cc, .pb, .py or a SavedModel folder; may be repeated (default: {default})"
     parser.add_argument("-o", "--output", type=Path, action="append", metavar="OUT", help=formats)
 
 
-def _add_saving(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--static", action="store_true", help="fix every axis at the example's size")
+def _add_input_descriptions(parser: _CommandParser, required: bool) -> None:
     parser.add_argument(
-        "--int32", action="store_true", help="give a deployment file int32 inputs and outputs, for int64"
+        "--input",
+        type=values.parse_input,
+        action="append",
+        default=[],
+        required=required,
+        metavar="[NAME=]SHAPE[:DTYPE][:LOW..HIGH]",
+        help="one input of the model; a word in the shape names a dynamic axis: batch,3,height,width",
     )
-    parser.add_argument("--stateful", action="store_true", help="keep the model's state inside a .tflite or SavedModel")
-    parser.add_argument("--allow-flex", action="store_true", help="let a .tflite file hold TensorFlow operators")
-    parser.add_argument("--quantize", choices=["float16", "dynamic", "int4", "int8", "int16x8"], help="for .tflite")
     parser.add_argument(
-        "--calibration", type=Path, metavar="PATH", help="for int8 and int16x8: a stack in an .npz file, or pictures"
+        "--axis",
+        type=values.parse_axis_bounds,
+        action="append",
+        default=[],
+        metavar="AXIS:LIMITS",
+        help="height:min=32,multiple_of=8",
     )
-    parser.add_argument("--io-dtype", choices=["int8", "uint8"], help="for an int8 file's inputs and outputs")
-    parser.add_argument("--keep-float", **_NAMES, help="layers or modules that are not quantized")
-    parser.add_argument("--target", choices=["cpu", "gpu", "micro"], help="write the file for that hardware")
+
+
+def _add_size(parser: _CommandParser) -> None:
     parser.add_argument(
-        "--gpu-precision",
-        choices=["float16", "float32"],
-        help="what the app will run a --target gpu file in (default: float16, which also checks float32)",
+        "--size",
+        type=values.parse_named_integers,
+        action="append",
+        default=[],
+        metavar="AXIS=N,...",
+        help="example sizes of dynamic axes",
     )
-    parser.add_argument("--min-runtime", metavar="VERSION", help="the oldest TensorFlow Lite to open it, such as 2.14")
-    parser.add_argument("--labels", type=Path, metavar="FILE", help="the classes' names, one a line, for the metadata")
+
+
+def _add_plugins(parser: _CommandParser) -> None:
     parser.add_argument(
-        "--max-error", type=float, metavar="SHARE", help="the most rms error of a quantized file, such as 0.05, or inf"
+        "--plugin", action="append", default=[], metavar="FILE", help="import this file or module, for its mappings"
     )
-    _add_force(parser)
-    parser.add_argument("--dump", metavar="FOLDER", help="write the graph there, as text, after each stage and pass")
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="transplant", description="Move a trained PyTorch model into TensorFlow/Keras 3.", epilog=_EXIT_STATUS
-    )
-    parser.add_argument("--debug", action="store_true", help=_DEBUG)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", parser_class=_Command)
+def _add_force(parser: _CommandParser) -> None:
+    """Adds `--force` to a command that writes files, but takes no other save option."""
+    parser.add_argument("--force", action="store_true", help=SaveOptions.flags()["force"].help)
 
-    def command(name: str, summary: str) -> _Command:
-        added = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_STATUS, allow_abbrev=False)
-        added.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help=_DEBUG)
-        return added
 
-    convert = command("convert", "convert a checkpoint, and keep the files that match PyTorch")
-    convert.add_argument(
-        "checkpoint",
-        type=Path,
-        help="a file or folder of weights; or hf:NAME, timm:NAME or a downloaded model's folder",
-    )
-    _add_trust(convert)
-    convert.add_argument(
-        "config",
-        type=Path,
-        nargs="?",
-        help="a YAML spec, or a shipped one's name; none for a .pt2 file or a named model",
-    )
-    _add_outputs(convert, "model.keras, or with --generate model.tflite")
-    convert.add_argument("--generate", action="store_true", help="signatures over a key-value cache, for `generate`")
-    convert.add_argument("--trust-remote-code", action="store_true", help="let a model's own repository run code")
-    convert.add_argument(
-        "--text-only", action="store_true", help="convert a multimodal model without its pictures or sound"
-    )
-    _add_reporting(convert)
-    _add_inputs(convert, required=False)
-    _add_saving(convert)
+def _add_checkpoint(parser: _CommandParser) -> None:
+    parser.add_argument("checkpoint", type=Path, help="a file or folder of weights")
+    _add_trust_pickle(parser)
 
-    export = command("export", "write a Keras model in other formats, checked against it; needs no PyTorch")
-    export.add_argument("model", type=Path, help="a .keras, .h5 or .py file, such as one that you have fine-tuned")
-    _add_outputs(export, "model.tflite")
-    export.add_argument("--inputs", **_ARRAY_FILES, help="check on your own inputs: input_0, ... in Keras' axes")
-    export.add_argument("--seed", type=_seed, default=0, help="for the inputs that the check draws")
-    _add_tolerance(export)
-    _add_saving(export)
-    _add_reports(export)
 
-    generate = command("generate", "continue a text with a file that was converted with --generate; needs no PyTorch")
-    generate.add_argument("model", type=Path, help="the .tflite file or SavedModel folder")
-    generate.add_argument("prompt", nargs="?", help="the text to continue, or to encode")
-    generate.add_argument("--inputs", type=Path, metavar="NPZ", help="inputs by name, such as input_features")
-    generate.add_argument("--tokenizer", type=Path, metavar="JSON", help="in place of the one in the file")
-    generate.add_argument("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
-    generate.add_argument("--temperature", type=float, help="draw the tokens; without it or the next two, greedy")
-    generate.add_argument("--top-k", type=int, metavar="N", help="draw among this many of the best")
-    generate.add_argument("--top-p", type=float, metavar="SHARE", help="draw among the best that make up this share")
-    generate.add_argument("--seed", type=_seed, help="for the same draws each time")
-
-    check = command("check", "compare a file that was saved earlier with PyTorch")
-    _add_reading(check)
-    check.add_argument("config", type=Path, help="the YAML spec")
-    check.add_argument("model", type=Path, nargs="?", help="the converted file; with --gradients it may be left out")
-    check.add_argument("--gradients", action="store_true", help="also compare the gradient of every trainable weight")
-    _add_reporting(check)
-    convert.intermixed = generate.intermixed = check.intermixed = True
-
-    restore = command("restore", "write the weights of a fine-tuned Keras model as a PyTorch checkpoint")
-    restore.add_argument("model", type=Path, help="the tuned .keras, .h5 or .py file")
-    restore.add_argument("config", type=Path, help="the YAML spec that it was converted with")
-    restore.add_argument(
-        "--like", dest="checkpoint", type=Path, required=True, help="the checkpoint that it was converted from"
-    )
-    restore.add_argument("-o", "--output", type=Path, help="a .pth or .safetensors file (default: tuned.pth)")
-    _add_force(restore)
-    _add_trust(restore)
-    _add_checking(restore)
-
-    init = command("init", "write the spec of a model class")
-    init.add_argument("source", metavar="FILE.py:CLASS", help="or package.module:name; it is imported and called")
-    init.add_argument(
-        "--arg", type=_pair, action="append", default=[], metavar="NAME=VALUE", help="for the constructor"
-    )
-    init.add_argument("-o", "--output", type=Path, default=Path("config.yaml"), help="default: config.yaml")
-    _add_force(init)
-    _add_inputs(init, required=True)
-    _add_size(init)
-    _add_plugins(init)
-
-    _add_reading(command("inspect", "show what a checkpoint holds"))
-
-    layers = command("layers", "list the layer types, or show one type's arguments")
-    shown = layers.add_mutually_exclusive_group()
-    shown.add_argument("name", nargs="?", help="a type, such as Conv2d")
-    shown.add_argument("--schema", action="store_true", help="print the JSON Schema of a spec, for editors")
-    _add_plugins(layers)
-
-    demo = command("demo", "train a small segmenter and convert it, with nothing to download")
-    demo.add_argument(
-        "folder", type=Path, nargs="?", default=Path("demo"), help="for the example's files (default: demo)"
-    )
-    _add_force(demo)
-    return parser
+def _add_trust_pickle(parser: _CommandParser) -> None:
+    parser.add_argument("--trust-pickle", action="store_true", help="let the checkpoint run code while it loads")

@@ -1,4 +1,4 @@
-"""What is mapped, read from the registry: for `transplant layers` and the docs."""
+"""Describes the registered layer types, for `transplant layers` and for the table in docs/coverage.md."""
 
 import inspect
 import textwrap
@@ -6,52 +6,66 @@ from collections import defaultdict
 
 from transplant import registry
 from transplant.registry import Form
-from transplant.spec.arguments import describe as describe_type
+from transplant.spec.arguments import describe as describe_annotation
 from transplant.spec.calls import spec_arguments
 
-
-def families() -> dict[str, list[Form]]:
-    """The forms by the module that defines their mappings."""
-    found = defaultdict(list)
-    for form in registry.forms().values():
-        found[form.mapping.build.__module__.removeprefix("layer_maps.")].append(form)
-    return {
-        family: sorted(forms, key=lambda form: (not form.is_module, form.name))
-        for family, forms in sorted(found.items())
-    }
+_LINE_WIDTH = 100
 
 
-def overview() -> str:
+def list_types() -> str:
+    """Returns the names of all layer types, grouped by family, as text for the terminal."""
     lines = []
-    for family, forms in families().items():
-        lines += [f"{family}:", textwrap.indent(textwrap.fill(", ".join(form.name for form in forms), 100), "  ")]
-    return "\n".join(
-        [*lines, "Capture also takes what PyTorch can decompose into these. `transplant layers NAME` shows one."]
-    )
+    for family, forms in _group_by_family().items():
+        names = textwrap.fill(", ".join(form.name for form in forms), _LINE_WIDTH)
+        lines += [f"{family}:", textwrap.indent(names, "  ")]
+    lines.append("Capture also takes what PyTorch can decompose into these. `transplant layers NAME` shows one.")
+    return "\n".join(lines)
 
 
 def markdown_table() -> str:
-    rows = [f"| {family} | {' '.join(f'`{form.name}`' for form in forms)} |" for family, forms in families().items()]
-    return "\n".join(["| Family | Types |", "|---|---|", *rows])
+    """Returns the same list as a Markdown table."""
+    lines = ["| Family | Types |", "|---|---|"]
+    for family, forms in _group_by_family().items():
+        names = " ".join(f"`{form.name}`" for form in forms)
+        lines.append(f"| {family} | {names} |")
+    return "\n".join(lines)
 
 
-def describe(name: str) -> str:
+def describe_type(name: str) -> str:
+    """Returns the help for one layer type: its other names, its layout, its weights and its arguments."""
     form = registry.find(name)
-    mapping, parameters = form.mapping, form.mapping.signature.parameters
-    others = ", ".join(other.name for other in mapping.forms if other != form)
-    lines = [f"{form.name}: a {'module' if form.is_module else 'function'}" + (f" (also {others})" if others else "")]
-    lines += filter(None, [inspect.getdoc(mapping.build)])
+    mapping = form.mapping
+    heading = f"{form.name}: a {'module' if form.is_module else 'function'}"
+    other_names = [other.name for other in mapping.forms if other != form]
+    if other_names:
+        heading += f" (also {', '.join(other_names)})"
+    lines = [heading]
+    docstring = inspect.getdoc(mapping.build)
+    if docstring:
+        lines.append(docstring)
     lines.append(f"Layout: {mapping.layout.description}")
     if form.is_module and mapping.weights:
-        lines.append(
-            "Reads from the checkpoint: " + ", ".join(weight.replace("?", " (if there)") for weight in mapping.weights)
-        )
+        # A question mark ends the name of an optional weight, such as "bias?".
+        weights = [weight.replace("?", " (if there)") for weight in mapping.weights]
+        lines.append(f"Reads from the checkpoint: {', '.join(weights)}")
     for argument, annotation in spec_arguments(form).items():
+        parameter = mapping.signature.parameters.get(argument)
         if form.is_module and argument in mapping.told:
             detail = "read from the checkpoint; checked if given"
-        elif argument in parameters and parameters[argument].default is not inspect.Parameter.empty:
-            detail = f"{describe_type(annotation)}; default {parameters[argument].default!r}"
+        elif parameter is not None and parameter.default is not inspect.Parameter.empty:
+            detail = f"{describe_annotation(annotation)}; default {parameter.default!r}"
         else:
-            detail = describe_type(annotation)
+            detail = describe_annotation(annotation)
         lines.append(f"  {argument:24}{detail}")
     return "\n".join(lines)
+
+
+def _group_by_family() -> dict[str, list[Form]]:
+    """Groups the types by the Python module that defines their mappings. In each group, modules precede functions."""
+    families = defaultdict(list)
+    for form in registry.forms().values():
+        families[form.mapping.build.__module__.removeprefix("layer_maps.")].append(form)
+    return {
+        family: sorted(families[family], key=lambda form: (not form.is_module, form.name))
+        for family in sorted(families)
+    }

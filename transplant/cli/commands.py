@@ -1,11 +1,16 @@
-"""What each command does. Each returns the text to print."""
+"""Implements the commands. `main` calls the function that has the command's name, and prints the text that it returns.
+
+Each function first checks its flags and its output paths, and only then starts the slow work. That is why the modules
+which import PyTorch or TensorFlow are imported inside the functions.
+"""
 
 import importlib
 import json
 import os
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from transplant import export as formats
@@ -14,12 +19,13 @@ from transplant._support.backend import load_keras
 from transplant._support.files import check_destinations
 from transplant._support.trees import as_list
 from transplant.cli import catalogue
-from transplant.cli.reporting import report_paths, reported
+from transplant.cli.reporting import report_paths, run_and_report
 from transplant.errors import TransplantError
-from transplant.export.options import CALIBRATED, DEVICES, Wishes
-from transplant.pipeline import job as jobs
+from transplant.export.options import CALIBRATED, SERVING
+from transplant.export.save_options import SaveOptions
 from transplant.pipeline.attempts import built
-from transplant.pipeline.saving.destinations import check_outputs, files_of
+from transplant.pipeline.job import Job
+from transplant.pipeline.saving.destinations import check_outputs, files_written_for
 from transplant.pipeline.sources import user_code
 from transplant.registry.layout import Layout
 from transplant.registry.values import Arguments
@@ -28,230 +34,296 @@ from transplant.spec import document
 from transplant.spec.model import Cut, Source
 
 
-def _sizes(options: Namespace) -> dict[str, int]:
-    return {axis: size for given in options.size for axis, size in given.items()}
-
-
-def _described_inputs(options: Namespace) -> list[Arguments]:
-    inputs, bounds = getattr(options, "input", []), dict[str, dict[str, int]]()
-    for axis, limits in getattr(options, "axis", []):
-        bounds[axis] = bounds.get(axis, {}) | limits
-    if unknown := [axis for axis in bounds if not any(axis in described["shape"] for described in inputs)]:
-        raise TransplantError(f"--axis: No --input has an axis '{unknown[0]}'. A config bounds its own under 'axes'.")
-    return [
-        {**described, "axes": {axis: bounds[axis] for axis in described["shape"] if axis in bounds}}
-        for described in inputs
-    ]
-
-
-def _job(options: Namespace) -> jobs.Job:
-    return jobs.Job(
-        options.checkpoint,
-        options.config,
-        options.key,
-        options.trust_pickle,
-        options.inputs,
-        getattr(options, "reference", []),
-        _sizes(options),
-        options.seed,
-        _described_inputs(options),
-        Cut(tuple(dict.fromkeys(options.outputs)), options.nested),
-        getattr(options, "trust_remote_code", False),
-        options.plugin,
-        options.tolerance,
-        getattr(options, "text_only", False),
-    )
-
-
-def _wishes(options: Namespace) -> Arguments:
-    return {field.name: getattr(options, field.name) for field in fields(Wishes)}
-
-
-def _early_options(options: Namespace) -> formats.Options:
-    """With stand-ins for the shapes and samples, which are not known yet: enough to check what a format can honour."""
-    has_samples = options.calibration or (
-        options.quantize in CALIBRATED and (options.inputs or getattr(options, "reference", []))
-    )
-    early = Wishes(**_wishes(options)).options(shapes=[], calibration=[[]] * bool(has_samples))
-    return replace(early, has_trained_scales=True)
-
-
-def _outputs(options: Namespace, default: str) -> list[Path]:
-    """The files that -o names, or else the default one, which must not replace a person's file."""
-    if options.output:
-        return as_list(options.output)
-    stamps.check_unnamed(Path(default), options.force, "Name the output with -o")
-    return [Path(default)]
-
-
 def convert(options: Namespace) -> str:
+    """Converts a checkpoint or a pretrained model, and saves the files that pass validation."""
     if options.generate:
         return _convert_for_generation(options)
-    outputs, job, early = _outputs(options, "model.keras"), _job(options), _early_options(options)
-    check_outputs(outputs, job.files, early, 0, options.force, report_paths(options))
+    outputs = _choose_outputs(options, default="model.keras")
+    save_options = SaveOptions.from_arguments(vars(options))
+    job = _make_job(options)
+    _check_outputs_early(options, save_options, outputs, job.input_files)
+
+    def before_keeping() -> None:
+        job.check_unchanged()
+        _choose_outputs(options, default="model.keras")  # Someone may have saved a file there in the meantime.
 
     def work() -> Report:
-        verifier = built(
+        # The outputs are checked again before the build, when the size of the weights is known.
+        validator = built(
             job.attempts(),
             Layout(options.layout),
             options.nested,
-            lambda plan: check_outputs(outputs, job.files, early, plan.weight_bytes, options.force),
+            lambda plan: _check_outputs_early(options, save_options, outputs, job.input_files, plan.weight_bytes),
         )
-        from transplant.pipeline.result import Result
-        from transplant.reference.sample import Origin
+        from transplant.parity.inputs.selection import is_users_sample
+        from transplant.pipeline.result import save_converted
 
-        own = [
-            sample.inputs
-            for sample in verifier.plan.oracle.samples[1:]
-            if sample.origin in (Origin.GIVEN, Origin.RECORDED)
-        ]
-        calibration = options.calibration or (own if options.quantize in CALIBRATED else ())
+        calibration = options.calibration or []
+        if not calibration and save_options.quantize in CALIBRATED:  # The files of --inputs and --reference serve.
+            calibration = [sample.inputs for sample in validator.reference.samples[1:] if is_users_sample(sample)]
+        save_converted(
+            {SERVING: validator}, outputs, save_options, {SERVING: calibration}, before_keeping=before_keeping
+        )
+        return validator.report
 
-        def before_keeping() -> None:
-            job.check_unchanged()
-            _outputs(options, "model.keras")  # Someone may have saved a file there in the meantime.
-
-        Result(verifier, before_keeping).save(*outputs, calibration=calibration, **_wishes(options))
-        return verifier.report
-
-    return reported(options, work, [file for path in outputs for file in files_of(path)])
+    return run_and_report(options, work, _all_files_written_for(outputs))
 
 
 def _convert_for_generation(options: Namespace) -> str:
-    outputs, job = _outputs(options, "model.tflite"), _job(options)
-    check_outputs(outputs, job.files, _early_options(options), 0, options.force, report_paths(options))
+    """Converts a pretrained language model into files with the signatures that `generate` runs."""
+    outputs = _choose_outputs(options, default="model.tflite")
+    save_options = SaveOptions.from_arguments(vars(options))
+    job = _make_job(options)
+    _check_outputs_early(options, save_options, outputs, job.input_files)
     for path in outputs:
-        formats.check_signatures(path)
-    if options.static or options.stateful or options.target in DEVICES:
+        formats.check_holds_several_signatures(path)
+    if save_options.has_static_shapes or save_options.stateful:
         raise TransplantError("With --generate the cache grows with the text. Drop --static, --stateful and --target.")
-    if options.quantize in CALIBRATED:
+    if save_options.quantize in CALIBRATED:
         raise TransplantError("With --generate only the weights can be quantized: use dynamic, int4 or float16.")
 
     def work() -> Report:
-        bundle = job.generator()
-        bundle.save(*outputs, **_wishes(options))
+        bundle = job.build_generation_bundle(validates=False)
+        bundle.save(*outputs, **asdict(save_options))
         return bundle.report
 
-    return reported(options, work, outputs)
-
-
-def generate(options: Namespace) -> str:
-    from transplant.cli.generate import talk
-
-    talk(options)
-    return ""
+    return run_and_report(options, work, outputs)
 
 
 def export(options: Namespace) -> str:
-    outputs, read = _outputs(options, "model.tflite"), [*_saved_files(options.model, "export"), *options.inputs]
-    check_outputs(outputs, read, _early_options(options), 0, options.force, report_paths(options))
+    """Saves a Keras model in other formats, validated against that model."""
+    outputs = _choose_outputs(options, default="model.tflite")
+    save_options = SaveOptions.from_arguments(vars(options))
+    _require_keras_format(options.model, needed_by="export")
+    input_files = [*_existing_model_files(options.model), *options.inputs]
+    _check_outputs_early(options, save_options, outputs, input_files)
 
     def work() -> Report:
         load_keras()
         from transplant.pipeline.sources.keras_model import export_keras, read_inputs
 
         model = formats.load(options.model, (), ()).model
-        own = [(path.name, read_inputs(path, model)) for path in options.inputs]
-        calibration = options.calibration or [inputs for _, inputs in own if options.quantize in CALIBRATED]
-        examples = [] if calibration and not options.calibration else own
-        wishes = Wishes(**_wishes(options))
-        return export_keras(model, outputs, wishes, examples, calibration, read, options.seed, options.tolerance)
+        examples = [(path.name, read_inputs(path, model)) for path in options.inputs]
+        calibration = options.calibration or []
+        if not calibration and save_options.quantize in CALIBRATED:  # The files of --inputs serve for that instead.
+            calibration = [inputs for _, inputs in examples]
+            examples = []
+        return export_keras(
+            model,
+            outputs,
+            save_options,
+            examples=examples,
+            calibration=calibration,
+            input_files=input_files,
+            seed=options.seed,
+            tolerance=options.tolerance,
+        )
 
-    return reported(options, work, [file for path in outputs for file in files_of(path)])
+    return run_and_report(options, work, _all_files_written_for(outputs))
 
 
-def _saved_files(path: Path, needs_keras: str | None) -> list[Path]:
-    """Those of a model that was saved earlier. `needs_keras` names what cannot do with a frozen format."""
-    if not formats.format_of(path).is_keras and needs_keras:
-        raise TransplantError(f"{needs_keras} needs a trainable model: a .keras, .h5 or .py file, not {path}.")
-    for file in files_of(path):
-        if not os.path.exists(file):
-            raise TransplantError(f"There is no file {file}.")
-    return files_of(path)
+def generate(options: Namespace) -> str:
+    """Continues a text. It is printed as it comes, so nothing is left to return."""
+    from transplant.cli.generate import stream_generated_text
+
+    stream_generated_text(options)
+    return ""
 
 
 def check(options: Namespace) -> str:
+    """Converts the checkpoint again, and compares a saved file, its gradients or both with PyTorch."""
     if not options.model and not options.gradients:
         raise TransplantError("Name the converted file, as in: transplant check model.pth config.yaml model.keras")
-    saved = _saved_files(options.model, "--gradients" if options.gradients else None) if options.model else []
-    job = _job(options)
-    check_destinations(report_paths(options), [*job.files, *saved], lambda _: False)
+    if options.model and options.gradients:
+        _require_keras_format(options.model, needed_by="--gradients")
+    model_files = _existing_model_files(options.model) if options.model else []
+    job = _make_job(options)
+    _check_plain_files(report_paths(options), input_files=[*job.input_files, *model_files])
 
     def work() -> Report:
-        verifier = built(job.attempts(), Layout(options.layout), options.nested)
-        model = verifier.build.model
+        validator = built(job.attempts(), Layout(options.layout), options.nested)
         if options.model:
-            with closing(verifier.load(options.model)) as runner:
-                verifier.check_runner(runner, str(options.model))
+            with closing(validator.load(options.model)) as runner:
+                validator.check_runner(runner, str(options.model))
             model = runner.model
         else:
-            verifier.check_model()
+            validator.check_model()
+            model = validator.build.model
         if options.gradients:
-            verifier.check_gradients(model)
+            validator.check_gradients(model)
         job.check_unchanged()
-        return verifier.report
+        return validator.report
 
-    return reported(options, work, [])
+    return run_and_report(options, work, model_files=[])
 
 
 def restore(options: Namespace) -> str:
-    saved, job = _saved_files(options.model, "restore"), _job(options)
-    (output,) = _outputs(options, "tuned.pth")
+    """Writes a fine-tuned Keras model's weights as a checkpoint like the original."""
+    _require_keras_format(options.model, needed_by="restore")
+    model_files = _existing_model_files(options.model)
+    job = _make_job(options)
+    (output,) = _choose_outputs(options, default="tuned.pth")
     if output.suffix not in stamps.CHECKPOINT_SUFFIXES:
         raise TransplantError(f"{output} must end in one of {', '.join(stamps.CHECKPOINT_SUFFIXES)}.")
-    check_destinations([output], [*job.files, *saved], lambda _: False)
-    (attempt,) = job.attempts()
+    _check_plain_files([output], input_files=[*job.input_files, *model_files])
+    (make_plan,) = job.attempts()  # A job with a config has exactly one attempt.
     from transplant.pipeline.restore.restore import restore
 
-    return restore(job, attempt(), options.model, output)
+    return restore(job, make_plan(), options.model, output)
 
 
 def init(options: Namespace) -> str:
+    """Captures an untrained instance of a class, and writes its config."""
     location, colon, _ = options.source.rpartition(":")
     if not colon:
         raise TransplantError(f"Name the model as file.py:Class or package.module:name, not '{options.source}'.")
-    check_destinations([options.output], [Path(name) for name in (location, *options.plugin)], lambda _: False)
+    _check_plain_files([options.output], input_files=[Path(name) for name in (location, *options.plugin)])
     stamps.check_replaceable(options.output, options.force)
-    arguments = {name: document.literal(document.load(f"[{text}]", f"--arg {name}")) for name, text in options.arg}
-    arguments = {name: items[0] if len(items) == 1 else items for name, items in arguments.items()}
-    inputs = _described_inputs(options)
+    source = Source(options.source, {name: _parse_constructor_argument(name, text) for name, text in options.arg})
+    inputs = _describe_inputs(options)
     user_code.load_plugins(options.plugin, Path())
-    source = Source(options.source, arguments)
-    user_code.find(source, Path())
+    user_code.find_model(source, Path())  # A wrong name is refused before the converter is imported.
     from transplant.parity.plan import ValidationInputs
     from transplant.pipeline.sources.captured_from import capture_class
     from transplant.pipeline.sources.checkpoint import plan_model
 
     spec, notes = capture_class(
-        source, lambda model: plan_model(model, inputs, _sizes(options), ValidationInputs(), Cut())
+        source, lambda model: plan_model(model, inputs, _example_sizes(options), ValidationInputs(), Cut())
     )
     replace(spec, plugins=options.plugin).save(options.output, force=options.force)
     lines = [f"Note: {note}" for note in notes]
-    return "\n".join([*lines, f"Wrote {options.output}. Next: transplant convert model.pth {options.output}"])
+    lines.append(f"Wrote {options.output}. Next: transplant convert model.pth {options.output}")
+    return "\n".join(lines)
 
 
 def inspect(options: Namespace) -> str:
+    """Describes the sets of weights in a checkpoint."""
     from transplant import checkpoints
 
     return checkpoints.describe(checkpoints.read(options.checkpoint, options.trust_pickle))
 
 
 def layers(options: Namespace) -> str:
-    importlib.import_module("layer_maps")  # without the whole converter, the list would be empty
+    """Lists the layer types, describes one, or gives the JSON Schema of a config."""
+    importlib.import_module("layer_maps")  # The serving distribution fails here, and does not show an empty list.
     user_code.load_plugins(options.plugin, Path())
     if options.schema:
         from transplant.spec.schema import json_schema
 
         return json.dumps(json_schema())
-    return catalogue.describe(options.name) if options.name else catalogue.overview()
+    return catalogue.describe_type(options.name) if options.name else catalogue.list_types()
 
 
 def demo(options: Namespace) -> str:
+    """Trains a small model, writes its files, and runs `convert` on them as a user would."""
     from transplant.cli.arguments import make_parser
     from transplant.demo import write_example
 
-    accuracy = write_example(options.folder, options.force)
-    words = ["convert", *(str(options.folder / name) for name in ("model.pth", "config.yaml"))]
-    words += ["-o", str(options.folder / "model.keras")]
-    trained = f"Trained {options.folder / 'model.py'} to {accuracy:.1%} of pixels on new shapes."
-    return "\n".join([trained, f"$ transplant {' '.join(words)}", convert(make_parser().parse_args(words))])
+    folder = options.folder
+    accuracy = write_example(folder, options.force)
+    words = ["convert", str(folder / "model.pth"), str(folder / "config.yaml"), "-o", str(folder / "model.keras")]
+    lines = [
+        f"Trained {folder / 'model.py'} to {accuracy:.1%} of pixels on new shapes.",
+        f"$ transplant {' '.join(words)}",
+        convert(make_parser().parse_args(words)),
+    ]
+    return "\n".join(lines)
+
+
+def _make_job(options: Namespace) -> Job:
+    """Makes the job of `convert`, `check` or `restore`. Some flags exist only for some of them."""
+    return Job(
+        checkpoint=options.checkpoint,
+        config=options.config,
+        key=options.key,
+        trust_pickle=options.trust_pickle,
+        inputs=options.inputs,
+        references=getattr(options, "reference", []),
+        sizes=_example_sizes(options),
+        seed=options.seed,
+        described_inputs=_describe_inputs(options),
+        cut=Cut(tuple(dict.fromkeys(options.outputs)), options.nested),
+        trust_remote_code=getattr(options, "trust_remote_code", False),
+        plugins=options.plugin,
+        tolerance=options.tolerance,
+        text_only=getattr(options, "text_only", False),
+    )
+
+
+def _example_sizes(options: Namespace) -> dict[str, int]:
+    """Merges all `--size` flags."""
+    return {axis: size for sizes in options.size for axis, size in sizes.items()}
+
+
+def _describe_inputs(options: Namespace) -> list[Arguments]:
+    """Returns each `--input` description, with the `--axis` bounds of its own dynamic axes under "axes"."""
+    inputs = getattr(options, "input", [])
+    bounds: dict[str, dict[str, int]] = {}
+    for axis, limits in getattr(options, "axis", []):
+        if not any(axis in described["shape"] for described in inputs):
+            raise TransplantError(f"--axis: No --input has an axis '{axis}'. A config bounds its own under 'axes'.")
+        bounds[axis] = bounds.get(axis, {}) | limits
+    return [
+        {**described, "axes": {axis: bounds[axis] for axis in described["shape"] if axis in bounds}}
+        for described in inputs
+    ]
+
+
+def _parse_constructor_argument(name: str, text: str) -> object:
+    """Parses the value of an `--arg` as YAML. Several values between commas, as in `widths=8,16`, give a list."""
+    items = document.literal(document.load(f"[{text}]", f"--arg {name}"))
+    return items[0] if len(items) == 1 else items
+
+
+def _choose_outputs(options: Namespace, default: str) -> list[Path]:
+    """Returns the paths that `-o` names, or else the default one, which must not replace a file of the user's own."""
+    if options.output:
+        return as_list(options.output)
+    stamps.check_unnamed(Path(default), options.force, "Name the output with -o")
+    return [Path(default)]
+
+
+def _check_outputs_early(
+    options: Namespace, save_options: SaveOptions, outputs: list[Path], input_files: list[Path], weight_bytes: int = 0
+) -> None:
+    """Refuses outputs and save options before the Keras model exists. Saving checks them again, with all the facts.
+
+    Until then it is enough to know whether there will be calibration samples, so an empty one stands for them. The
+    model may turn out to have trained scales, which need none.
+    """
+    has_input_files = bool(options.inputs or getattr(options, "reference", []))
+    has_samples = options.calibration or (save_options.quantize in CALIBRATED and has_input_files)
+    writer_options = save_options.to_writer_options(example_shapes=[], calibration=[[]] if has_samples else [])
+    check_outputs(
+        outputs,
+        replace(writer_options, has_trained_scales=True),
+        input_files=input_files,
+        force=save_options.force,
+        weight_bytes=weight_bytes,
+        report_files=report_paths(options),
+    )
+
+
+def _check_plain_files(outputs: Sequence[Path], input_files: Sequence[Path]) -> None:
+    """Refuses outputs that cannot be written or would replace an input. None of them is a folder."""
+    check_destinations(outputs, input_files, lambda _: False)
+
+
+def _all_files_written_for(outputs: Sequence[Path]) -> list[Path]:
+    return [file for path in outputs for file in files_written_for(path)]
+
+
+def _require_keras_format(path: Path, needed_by: str) -> None:
+    """Refuses a deployment file, for a command or a flag that needs a trainable model."""
+    if not formats.format_of(path).is_keras:
+        raise TransplantError(f"{needed_by} needs a trainable model: a .keras, .h5 or .py file, not {path}.")
+
+
+def _existing_model_files(path: Path) -> list[Path]:
+    """Returns the files of a model that was saved earlier. It refuses an unknown format, and a missing file."""
+    formats.format_of(path)
+    files = files_written_for(path)
+    for file in files:
+        if not os.path.exists(file):
+            raise TransplantError(f"There is no file {file}.")
+    return files

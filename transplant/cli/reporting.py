@@ -1,4 +1,4 @@
-"""`--report` and `--json`, which are written whether the check passes or fails."""
+"""Implements `--report` and `--json`, whose files are written whether the check passes or fails."""
 
 import contextlib
 import logging
@@ -17,43 +17,56 @@ _log = logging.getLogger("transplant")
 
 
 def report_paths(options: Namespace) -> list[Path]:
+    """Returns the files that `--report` and `--json` name."""
     return [path for path in (options.report, options.json) if path not in (None, STANDARD_OUTPUT)]
 
 
-def reported(options: Namespace, work: Callable[[], Report], written: list[Path]) -> str:
-    """Does the work, which writes `written`, and returns the text for standard output."""
+def run_and_report(options: Namespace, work: Callable[[], Report], model_files: list[Path]) -> str:
+    """Does a command's work, writes its report as the flags ask, and returns the text for standard output.
+
+    With a bare `--json`, standard output holds nothing but the JSON. The text report then goes to standard error, and
+    so does anything that the model's own code prints.
+
+    Args:
+        model_files: The files that `work` writes if it succeeds, for the last line of the text.
+    """
     prints_json = options.json == STANDARD_OUTPUT
     try:
-        # A model's own code may print.
         with contextlib.redirect_stdout(sys.stderr) if prints_json else contextlib.nullcontext():
             report = work()
     except ParityError as failure:
         if failure.report is None:
             raise
         try:
-            lines = _wrote(_write(options, failure.report))
-        except TransplantError as problem:  # the failed check is the greater news
-            lines = [f"error: {problem}"]
+            last_lines = _list_written(_write_reports(options, failure.report))
+        except TransplantError as problem:  # The failed check matters more, so it keeps the exit status.
+            last_lines = [f"error: {problem}"]
         if prints_json:
             terminal.show(failure.report.to_json(), sys.stdout)
-        raise ParityError("\n".join([str(failure), *lines]), failure.report) from failure
+        raise ParityError("\n".join([str(failure), *last_lines]), failure.report) from failure
+
     try:
-        text = "\n".join([str(report), *_wrote(written + _write(options, report))])
-    except TransplantError as problem:
-        raise TransplantError("\n".join([str(problem), str(report), *_wrote(written)])) from problem
+        report_files = _write_reports(options, report)
+    except TransplantError as problem:  # The model's files are in place by now, and the user should know.
+        raise TransplantError("\n".join([str(problem), str(report), *_list_written(model_files)])) from problem
+    text = "\n".join([str(report), *_list_written(model_files + report_files)])
     if prints_json:
         terminal.show(text, sys.stderr)
-    return report.to_json() if prints_json else text
+        return report.to_json()
+    return text
 
 
-def _write(options: Namespace, report: Report) -> list[Path]:
+def _write_reports(options: Namespace, report: Report) -> list[Path]:
+    """Writes both report files or neither, and returns their paths."""
+    paths = report_paths(options)
     with staging() as stage:
-        for path in report_paths(options):
+        for path in paths:
             _log.info("Writing %s", path)
             text = report.to_json() + "\n" if path == options.json else report.to_html()
             stage(path).write_text(text, encoding="utf-8")
-    return report_paths(options)
+    return paths
 
 
-def _wrote(paths: list[Path]) -> list[str]:
+def _list_written(paths: list[Path]) -> list[str]:
+    """Returns the line "Wrote a, b", or no line if there are no paths."""
     return [f"Wrote {', '.join(map(str, paths))}"] if paths else []

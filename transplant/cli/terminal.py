@@ -1,4 +1,4 @@
-"""Progress and plain output."""
+"""Writes to the terminal: the progress of long steps, and plain text that is safe to print."""
 
 import contextlib
 import errno
@@ -10,47 +10,56 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These are all but the tab and the line feed.
 
-class _Progress(logging.Handler):
+
+class _ProgressHandler(logging.Handler):
+    """Passes the message of each log record to a function that displays it."""
+
     def __init__(self, display: Callable[[str], object]) -> None:
         super().__init__()
         self.display = display
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.display(printable(record.getMessage()))
+        self.display(escape_control_characters(record.getMessage()))
 
 
-def printable(text: str) -> str:
-    """Names come from other people's files, and must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+def escape_control_characters(text: str) -> str:
+    """Writes control characters as escapes. Names come from other people's files, and must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def show(text: str, stream: TextIO, end: str = "\n") -> None:
+    """Prints the text, with escapes for what the stream cannot encode. A stream that nobody reads is no error."""
     encoding = stream.encoding or "utf-8"
+    printable = escape_control_characters(text).encode(encoding, "backslashreplace").decode(encoding)
     try:
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, file=stream, flush=True)
+        print(printable, end=end, file=stream, flush=True)
     except OSError as problem:
         # The reader is gone: after `| head`, for which Windows says EINVAL, or when the terminal has closed.
         if problem.errno not in (errno.EPIPE, errno.EINVAL, errno.EIO):
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Python's last flush would fail otherwise.
 
 
 @contextlib.contextmanager
-def session(has_spinner: bool = True) -> Iterator[None]:
-    """Shows each long step: beside a spinner on a terminal, as a line elsewhere. Libraries' warnings stay out."""
+def showing_progress(has_spinner: bool = True) -> Iterator[None]:
+    """Shows each step that the logger "transplant" announces, and hides other libraries' warnings.
+
+    On a terminal the step is shown beside a spinner. Elsewhere each step is a line on standard error.
+    """
     logger = logging.getLogger("transplant")
     with contextlib.ExitStack() as stack:
         if has_spinner and sys.stderr.isatty():
             from rich.console import Console
             from rich.text import Text
 
-            # A descriptor of its own, because TensorFlow's noise is silenced at descriptor 2.
+            # The spinner needs a descriptor of its own, because descriptor 2 is redirected to silence TensorFlow.
             screen = stack.enter_context(os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="replace"))
             status = stack.enter_context(Console(file=screen).status("Starting"))
-            handler = _Progress(lambda text: status.update(Text(text)))
+            handler = _ProgressHandler(lambda text: status.update(Text(text)))
         else:
-            handler = _Progress(lambda text: show(f"{text} ...", sys.stderr))
+            handler = _ProgressHandler(lambda text: show(f"{text} ...", sys.stderr))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.callback(logger.setLevel, logger.level)
         stack.callback(setattr, logger, "propagate", logger.propagate)

@@ -1,13 +1,17 @@
-"""Writes a Keras model in each deployment format, and loads the file again with that format's own runtime."""
+"""Writes a Keras model in each deployment format, and loads the file again with that format's own runtime.
+
+`pipeline/saving/` is the main caller. It writes each file with `write_signatures`, loads it with `load`, and validates
+the resulting `Runner`. Importing this package imports neither TensorFlow nor PyTorch.
+"""
 
 from transplant.export.formats.table import (
     Format,
     blame,
+    check_holds_several_signatures,
     check_request,
-    check_signatures,
+    describe_renamings,
     format_of,
     load,
-    renamings,
     write,
     write_signatures,
 )
@@ -20,11 +24,11 @@ __all__ = [
     "Options",
     "Runner",
     "blame",
+    "check_holds_several_signatures",
     "check_request",
-    "check_signatures",
+    "describe_renamings",
     "format_of",
     "load",
-    "renamings",
     "write",
     "write_signatures",
 ]

@@ -1,23 +1,25 @@
-"""What a user can ask of a file, beyond its format."""
+"""The settings that the format writers and the export passes read.
 
-import os
+Users do not fill `Options` themselves. They give `SaveOptions` (in `save_options.py`), which `pipeline/saving/`
+combines with facts about the model, such as its example shapes and its starting state.
+"""
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
-from transplant._support.files import text_of
-from transplant._support.trees import as_list
 from transplant._support.types import Model
-from transplant.errors import TransplantError
 
-SERVING, RESET = "serving_default", "reset"  # signatures
+SERVING = "serving_default"  # The key of the signature in a file that holds one model.
+RESET = "reset"  # The key of the signature that puts a stateful file back into its starting state.
 
 
 class Quantization(StrEnum):
+    """How a .tflite file stores its weights. INT8 and INT16X8 also quantize the activations."""
+
     FLOAT16 = "float16"
     DYNAMIC = "dynamic"
     INT8 = "int8"
@@ -26,61 +28,85 @@ class Quantization(StrEnum):
 
 
 class Target(StrEnum):
+    """The hardware that a file is written for."""
+
     CPU = "cpu"
     GPU = "gpu"
     MICRO = "micro"
 
 
 class GpuPrecision(StrEnum):
-    FLOAT16 = "float16"  # the accelerator's default
+    """The float type in which the GPU accelerator computes."""
+
+    FLOAT16 = "float16"  # This is the accelerator's default.
     FLOAT32 = "float32"
 
 
-DEVICES = (Target.GPU, Target.MICRO)  # whose runtimes take only static shapes, few operators and no int64
-CALIBRATED = (Quantization.INT8, Quantization.INT16X8)  # they round the activations too
+# The runtimes of these targets take only static shapes, few operators and no int64.
+DEVICES = (Target.GPU, Target.MICRO)
+# These modes quantize the activations too, so they measure the activations' ranges on calibration samples.
+CALIBRATED = (Quantization.INT8, Quantization.INT16X8)
 
-# For each mode, the rms error that only a ruined file exceeds.
-_DEFAULT_LIMITS = dict.fromkeys(Quantization, 0.3) | {Quantization.FLOAT16: 0.05, Quantization.INT4: 0.6}
-_GPU_FLOAT32_LIMIT = 0.01  # beyond it, the accelerator or its driver computes something else
+# The default limits are loose on purpose: only a file that quantization has ruined exceeds them.
+_DEFAULT_RMS_LIMITS = {
+    Quantization.FLOAT16: 0.05,
+    Quantization.DYNAMIC: 0.3,
+    Quantization.INT8: 0.3,
+    Quantization.INT16X8: 0.3,
+    Quantization.INT4: 0.6,
+}
+# Rounding cannot explain a larger error in float32: the accelerator or its driver computes something else.
+_GPU_FLOAT32_RMS_LIMIT = 0.01
 
 
-class Limits(NamedTuple):
-    """What a file that is not exact may lose."""
+class ErrorLimits(NamedTuple):
+    """The accuracy that a lossy file must keep. A file is lossy if it is quantized, or if it runs on a GPU.
 
-    rms: float  # the error over the rms of the original's output
-    judges_use: bool = True  # by the variation between inputs and by top classes, and state only by its effect
+    Attributes:
+        rms: The largest rms error of an output, relative to the rms of the original's output.
+        checks_usefulness: Whether the file must also follow its inputs and keep its top classes. State outputs are
+            then measured only by their effect on later calls. It is false when the user gives `max_error`.
+    """
+
+    rms: float
+    checks_usefulness: bool = True
 
 
 class Pixels(NamedTuple):
-    """An input that is a picture takes `(pixel - mean) / std`, of pixels from 0 to 255."""
+    """The normalization of an image input: the model takes `(pixel - mean) / std`, for pixels from 0 to 255."""
 
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
 
 class Names(NamedTuple):
+    """The names of a model's inputs and outputs, in the model's order."""
+
     inputs: list[str]
     outputs: list[str]
 
 
 @dataclass(frozen=True)
 class Options:
-    """
-    Args:
-        allow_flex: Let a .tflite file hold TensorFlow operators that have no builtin form.
-        static_shapes: One shape an input, in Keras layout, at which every axis is fixed.
+    """Everything that a format writer needs to know about one signature, apart from its Keras model.
+
+    Attributes:
+        allow_flex: Lets a .tflite file hold TensorFlow operators that have no builtin form.
+        static_shapes: One shape for each input, in Keras' axes. Every axis is fixed at that size.
         quantize: How a .tflite file stores its weights and, for "int8" and "int16x8", its activations.
-        calibration: Samples on which those two measure ranges. Each is a list of the model's inputs, in Keras layout.
-        max_error: What a quantized file may lose, in place of its mode's default.
-        names: For the inputs and outputs, where the format can hold them. Otherwise they have the Keras model's.
-        int32: Inputs and outputs that are int64 in the Keras model are int32 in the file.
-        state: The starting values of the last inputs, which the file then keeps inside and feeds from the last outputs.
-        metadata: What the file stores beside the model, by name.
+        calibration: The samples on which those two modes measure ranges. Each is a list of inputs in Keras' axes.
+        max_error: The largest rms error of a quantized file, in place of its mode's default limits.
+        names: The names wanted for the inputs and outputs. A format that cannot hold one uses the Keras model's.
+        int32: Makes inputs and outputs that are int64 in the Keras model int32 in the file.
+        state: The starting values of the last inputs. The file keeps those inputs in variables, and updates them from
+            the last outputs.
+        metadata: Bytes that the file stores beside the model, by name.
         target, io_dtype, keep_float, min_runtime, gpu_precision: As in `Result.save`.
         labels: The names of the classes.
-        pixels: By the place of each input that is known to be a picture.
-        trials: Inputs like the calibration's, on which a file's error and its largest numbers are measured.
-        has_trained_scales: The model holds fake quantization, so "int8" needs no samples.
+        pixels: The normalization of each input that is known to be an image, by the input's index.
+        trials: Samples, in the form of `calibration`, on which the writer measures the error that quantization adds
+            and the largest activations.
+        has_trained_scales: Whether the model holds fake quantization, so that "int8" needs no calibration samples.
     """
 
     allow_flex: bool = False
@@ -104,24 +130,38 @@ class Options:
 
     @property
     def unrolls(self) -> bool:
-        """Whether loops of a fixed length are written out: a device cannot run them, and their insides stay float."""
+        """Whether loops of a fixed length are unrolled.
+
+        The device runtimes cannot run loops, and calibrated quantization would leave a loop's body in float.
+        """
         return self.target in DEVICES or (self.quantize in CALIBRATED and self.static_shapes is not None)
 
     @property
-    def limits(self) -> Limits | None:
-        """None for a file that must be exact."""
+    def limits(self) -> ErrorLimits | None:
+        """The accuracy that the file must keep on the CPU, or None if it must be exact."""
         if self.max_error is not None:
-            return Limits(self.max_error, judges_use=False)
-        return Limits(_DEFAULT_LIMITS[self.quantize]) if self.quantize else None
+            return ErrorLimits(self.max_error, checks_usefulness=False)
+        if self.quantize:
+            return ErrorLimits(_DEFAULT_RMS_LIMITS[self.quantize])
+        return None
 
-    def limits_on_gpu(self, precision: GpuPrecision, tolerance: float) -> Limits:
+    def limits_on_gpu(self, precision: GpuPrecision, tolerance: float) -> ErrorLimits:
+        """Returns the accuracy that the file must keep on the GPU accelerator, where no file is called exact.
+
+        In float16 a file may lose as much as an int8 file may, unless the user has given `max_error`.
+        """
         if precision == GpuPrecision.FLOAT32 or self.max_error is not None:
-            return self.limits or Limits(max(_GPU_FLOAT32_LIMIT, tolerance))
-        return Limits(_DEFAULT_LIMITS[Quantization.INT8])
+            return self.limits or ErrorLimits(max(_GPU_FLOAT32_RMS_LIMIT, tolerance))
+        return ErrorLimits(_DEFAULT_RMS_LIMITS[Quantization.INT8])
 
 
 class Signature(NamedTuple):
-    """One entry point of a file. Its `names` are those of all the model's inputs and outputs, the state's included."""
+    """One entry point of a file.
+
+    Attributes:
+        key: The name under which the file offers it, such as "serving_default" or "encode".
+        names: The names of all the model's inputs and outputs in this file, including those of its state.
+    """
 
     key: str
     model: Model
@@ -130,66 +170,7 @@ class Signature(NamedTuple):
 
     @property
     def outer_names(self) -> Names:
-        """Without the state that the file keeps inside."""
-        return Names(*(side[: len(side) - len(self.options.state or ())] for side in self.names))
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """The keywords of `Result.save`, which explains them. Each has a flag of its name."""
-
-    static: bool = False
-    allow_flex: bool = False
-    quantize: str | None = None
-    max_error: float | None = None
-    force: bool = False
-    int32: bool = False
-    stateful: bool = False
-    target: str | None = None
-    io_dtype: str | None = None
-    keep_float: Sequence[str] = ()
-    min_runtime: str | None = None
-    labels: Sequence[str] | str | os.PathLike[str] | None = None
-    gpu_precision: str | None = None
-
-    @property
-    def is_static(self) -> bool:
-        return self.static or self.target in DEVICES
-
-    def options(
-        self,
-        shapes: Sequence[tuple[int, ...]],
-        calibration: Sequence[Sequence[np.ndarray]],
-        names: Names | None = None,
-        start: Sequence[np.ndarray] = (),
-    ) -> Options:
-        """`shapes` are the example's."""
-        quantize = cast(Quantization | None, self.quantize)  # `check_request` refuses any other text
-        fixed = shapes if self.is_static else None
-        return Options(
-            self.allow_flex,
-            fixed,
-            quantize,
-            calibration,
-            self.max_error,
-            names,
-            self.int32 or self.target in DEVICES,
-            start if self.stateful else None,
-            target=cast(Target | None, self.target),
-            io_dtype=self.io_dtype,
-            keep_float=as_list(self.keep_float),
-            min_runtime=self.min_runtime,
-            gpu_precision=cast(GpuPrecision | None, self.gpu_precision),
-            labels=None if self.labels is None else _labels(self.labels),
-        )
-
-
-def _labels(given: Sequence[str] | str | os.PathLike[str]) -> list[str]:
-    if isinstance(given, str | os.PathLike):
-        try:
-            given = text_of(Path(given).read_bytes()).rstrip().splitlines()
-        except (OSError, UnicodeError) as problem:
-            raise TransplantError(f"Cannot read the labels in {given}, as UTF-8 text: {problem}") from problem
-    if not all(isinstance(label, str) and label.splitlines()[1:] == [] and "\0" not in label for label in given):
-        raise TransplantError("The labels are one line of UTF-8 text for each class.")
-    return [label.strip() for label in given]
+        """The names that a caller of the file sees: `names`, without the state that the file keeps in variables."""
+        state_count = len(self.options.state or ())
+        inputs, outputs = self.names
+        return Names(inputs[: len(inputs) - state_count], outputs[: len(outputs) - state_count])

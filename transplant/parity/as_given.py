@@ -1,6 +1,12 @@
-"""Holds the float32 conversion against a module that computes in another float type."""
+"""Checks that float32 is good enough for a module that computes in another float type.
 
-import operator
+A float64, float16 or bfloat16 module, or one that uses autocast, is converted in float32, and validated against a
+float32 version of itself. That would hide a model that needs its own dtype, such as one that takes float64 timestamps.
+So this module also runs it in its original precision, and refuses a difference that rounding does not explain.
+"""
+
+import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,56 +15,71 @@ from transplant._support.parts import local_scales, loss
 from transplant._support.patches import warnings_ignored
 from transplant.capture.module.flatten import FlatModule
 from transplant.errors import UnsupportedError, first_line
+from transplant.ir import Node
 from transplant.parity import measure
+from transplant.parity.findings import RunFailure
 from transplant.parity.oracle import Oracle
-from transplant.parity.rounding import rounded_to
-from transplant.reference import samples
+from transplant.reference.program import Values
 from transplant.reference.sample import Origin, Sample
 from transplant.reference.samples import Tensors
 from transplant.reference.torch_forms import to_numpy
 
-_MAX_FLIPPED = 0.1
+_MAX_FLIPPED_SHARE = 0.1  # In a model that makes choices, this share of an output may differ by flipped ones.
+_MAX_FLOAT32_LOSS = 1e-3  # A float64 model that loses more than this in float32 needs its precision.
+
+
+class _BoundedError(NamedTuple):
+    """One output's error, and the largest error that rounding explains."""
+
+    error: float
+    limit: float
 
 
 @torch.no_grad()
-def run_as_given(flat: FlatModule, inputs: Tensors) -> list[np.ndarray] | str:
-    """The outputs, or why there are none. The inputs are tried as they are, then in the weights' type."""
-    failure = ""
+def run_as_given(flat: FlatModule, inputs: Tensors) -> list[np.ndarray] | RunFailure:
+    """Runs the module in its original precision. The inputs are tried as they are, and then in each weight dtype."""
+    reason = ""
     for dtype in (None, *flat.prepared.precision.weight_dtypes):
-        given = [x.to(dtype, copy=True) if dtype and x.is_floating_point() else x.clone() for x in inputs]
+        copies = [x.to(dtype, copy=True) if dtype and x.is_floating_point() else x.clone() for x in inputs]
         try:
             with warnings_ignored(), flat.prepared.applied(as_given=True):
-                return [to_numpy(y) for y in flat(*given)]
+                return [to_numpy(y) for y in flat(*copies)]
         except Exception as problem:
-            failure = first_line(problem)
-    return failure
+            reason = first_line(problem)
+    return RunFailure(reason)
 
 
-def check_as_given(oracle: Oracle, example: Tensors | None) -> list[str]:
-    """Returns notes. `example` is the caller's, where that is of another type than the oracle's."""
-    assert oracle.original
-    precision, worst = oracle.original.prepared.precision, 0.0
+def check_as_given(ground_truth: Oracle, example: Tensors | None) -> list[str]:
+    """Compares the float32 module with the module in its original precision, on the first two samples.
+
+    Args:
+        example: The caller's own example, if its dtypes may differ from those of the float32 example.
+
+    Returns:
+        The text of a note about the precision, or nothing for a module that computes in float32 anyway.
+
+    Raises:
+        UnsupportedError: An output differs by more than rounding explains.
+    """
+    assert ground_truth.original
+    precision = ground_truth.original.prepared.precision
     if not precision.dtypes:
         return []
-    coarsest = max(precision.dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-    for number, sample in enumerate(oracle.samples[:2]):
+    coarsest_dtype = max(precision.dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+    worst_error = 0.0
+    for sample in ground_truth.samples[:2]:
         if sample.origin is Origin.RECORDED:
             continue
-        own = (
-            example if example and not number else list(map(samples.preprocess, oracle.inputs.values(), sample.inputs))
-        )
-        if number and example:  # both sides get what both types can hold
-            own = [x.to(like.dtype) for x, like in zip(own, example, strict=True)]
-            inputs = [x.to(like.dtype) for x, like in zip(own, sample.inputs, strict=True)]
-            sample = Sample(sample.label, inputs, oracle.run(inputs))
-        if isinstance(given := run_as_given(oracle.original, own), str):
+        sample, inputs = _inputs_for_both_precisions(ground_truth, sample, example)
+        outputs = run_as_given(ground_truth.original, inputs)
+        if isinstance(outputs, RunFailure):
             return [
-                f"The model {precision}. It is converted and checked in float32 only: as given, it fails ({given})."
+                f"The model {precision}. It is converted and checked in float32 only: as given, it fails "
+                f"({outputs.reason})."
             ]
-        for name, error, limit in zip(
-            oracle.program.graph.outputs, *_errors(oracle, sample, given, coarsest), strict=True
-        ):
-            worst = max(worst, error)
+        errors = _measure_errors(ground_truth, sample, outputs, coarsest_dtype)
+        for name, (error, limit) in zip(ground_truth.program.graph.outputs, errors, strict=True):
+            worst_error = max(worst_error, error)
             if error > limit:
                 raise UnsupportedError(
                     f"The model {precision}. In float32, which is what it would be converted to, '{name}' differs on "
@@ -66,32 +87,81 @@ def check_as_given(oracle: Oracle, example: Tensors | None) -> list[str]:
                     "timestamps, near zero before the model, and let no code depend on the dtype. If float32's "
                     "results will do, convert `model.float()`, without autocast."
                 )
-    return [f"The model {precision}. It is converted in float32, which differs from the model as given by {worst:.1e}."]
+    return [
+        f"The model {precision}. It is converted in float32, which differs from the model as given by "
+        f"{worst_error:.1e}."
+    ]
+
+
+def _inputs_for_both_precisions(
+    ground_truth: Oracle, sample: Sample, example: Tensors | None
+) -> tuple[Sample, Tensors]:
+    """Returns the float32 sample to compare with, and the same inputs for the module in its original precision."""
+    if not example:
+        return sample, ground_truth.preprocess(sample.inputs)
+    if sample is ground_truth.example:
+        return sample, example
+    # Drawn inputs are rounded to the caller's dtypes and back, so that both sides get the very same numbers.
+    inputs = [x.to(like.dtype) for x, like in zip(ground_truth.preprocess(sample.inputs), example, strict=True)]
+    rounded = [x.to(like.dtype) for x, like in zip(inputs, sample.inputs, strict=True)]
+    return Sample(sample.label, rounded, ground_truth.run(rounded)), inputs
+
+
+def _measure_errors(
+    ground_truth: Oracle, sample: Sample, outputs: list[np.ndarray], dtype: torch.dtype
+) -> list[_BoundedError]:
+    """Compares the float32 sample with the `outputs` of the module in its original precision, which is `dtype`."""
+    if dtype == torch.float64:
+        errors = _errors_against_float64(ground_truth, sample, outputs)
+    else:
+        errors = _errors_against_narrow_type(ground_truth, sample, outputs, dtype)
+    if not ground_truth.program.has_choices or not any(error > limit for error, limit in errors):
+        return errors
+    # A flipped choice changes a few numbers a lot, and is forgiven. Lost precision changes most of the numbers.
+    return [
+        _BoundedError(0.0 if _share_beyond(limit, expected, actual) < _MAX_FLIPPED_SHARE else error, limit)
+        for (error, limit), expected, actual in zip(errors, sample.expected, outputs, strict=True)
+    ]
+
+
+def _errors_against_float64(ground_truth: Oracle, sample: Sample, outputs: list[np.ndarray]) -> list[_BoundedError]:
+    """The limit is the tolerance, or a multiple of what the graph loses in float32 if that is still small."""
+    errors = [measurement.error for measurement in ground_truth.measure_outputs(sample, outputs, sample.expected)]
+    if not max(errors) > measure.TOLERANCE:
+        return [_BoundedError(error, measure.TOLERANCE) for error in errors]
+    results = []
+    for error, float32_loss in zip(errors, ground_truth.float32_errors(sample), strict=True):
+        explained = measure.NOISE_FACTOR * float32_loss if float32_loss < _MAX_FLOAT32_LOSS else 0.0
+        results.append(_BoundedError(error, max(ground_truth.tolerance, explained)))
+    return results
 
 
 @torch.no_grad()
-def _errors(
-    oracle: Oracle, sample: Sample, given: list[np.ndarray], dtype: torch.dtype
-) -> tuple[list[float], list[float]]:
-    """Each output's error, and its limit."""
-    if dtype == torch.float64:
-        errors = [verdict.error for verdict in oracle.judge(sample, given, sample.expected)]
-        limits = oracle.tolerances(sample) if max(errors) > measure.TOLERANCE else [measure.TOLERANCE] * len(errors)
-    else:
-        coarse = map(to_numpy, oracle.program.run_observed(sample.inputs, rounded_to(dtype)))
-        noise = [loss(*pair) for pair in zip(sample.expected, coarse, strict=True)]
-        errors = [loss(*pair) for pair in zip(sample.expected, given, strict=True)]
-        limits = [measure.NOISE_FACTOR * max(loss, torch.finfo(dtype).eps) for loss in noise]
-    if any(map(operator.gt, errors, limits)) and oracle.program.has_choices:
-        # A flipped choice changes a few numbers much, and lost precision changes most of them.
-        pairs = zip(errors, limits, sample.expected, given, strict=True)
-        errors = [0.0 if _share_beyond(limit, *pair) < _MAX_FLIPPED else error for error, limit, *pair in pairs]
-    return errors, limits
+def _errors_against_narrow_type(
+    ground_truth: Oracle, sample: Sample, outputs: list[np.ndarray], dtype: torch.dtype
+) -> list[_BoundedError]:
+    """The errors are rms errors. The limit is a multiple of what rounding each layer's result to `dtype` causes."""
+    simulated = ground_truth.program.run_observed(sample.inputs, functools.partial(_round_results, dtype))
+    results = []
+    for expected, actual, rounded in zip(sample.expected, outputs, simulated, strict=True):
+        rounding_loss = max(loss(expected, to_numpy(rounded)), torch.finfo(dtype).eps)
+        results.append(_BoundedError(loss(expected, actual), measure.NOISE_FACTOR * rounding_loss))
+    return results
 
 
-def _share_beyond(limit: float, expected: np.ndarray, got: np.ndarray) -> float:
-    if expected.shape != got.shape or not expected.size:
-        return float(expected.shape != got.shape)
+def _round_results(dtype: torch.dtype, node: Node, tensors: Values) -> None:
+    """Rounds a node's float32 results to `dtype` and back, so that the run loses what a run in that type would."""
+    for value in node.outputs:
+        if tensors[value].dtype == torch.float32:
+            tensors[value] = tensors[value].to(dtype).float()
+
+
+def _share_beyond(limit: float, expected: np.ndarray, actual: np.ndarray) -> float:
+    """Returns the share of the numbers that differ by more than `limit` times their scale."""
+    if expected.shape != actual.shape:
+        return 1.0
+    if not expected.size:
+        return 0.0
     if expected.dtype.kind not in "fc":
-        return float(np.mean(expected != got))
-    return float(np.mean(~np.isclose(got, expected, rtol=0, atol=limit * local_scales(expected), equal_nan=True)))
+        return float(np.mean(expected != actual))
+    return float(np.mean(~np.isclose(actual, expected, rtol=0, atol=limit * local_scales(expected), equal_nan=True)))

@@ -1,6 +1,8 @@
-"""Runs the model and its graph at sizes where a condition of the trace does not hold, and refuses a difference.
+"""Compares the model with its captured graph at sizes that violate the trace's guards, and refuses a difference.
 
-This is a test of capture, and no part of its argument: nothing is left out of a graph because it has passed here.
+A guard is a condition on the dynamic sizes that held during the trace. Capture is meant to give a graph that is right
+on both sides of every guard, and this module tests that. It is no part of capture's reasoning: nothing is left out of a
+graph because it has passed here.
 """
 
 import contextlib
@@ -10,163 +12,245 @@ from dataclasses import replace
 from transplant.capture.capture import Captured
 from transplant.capture.state.infer import streaming
 from transplant.capture.state.lifted import MoreState, StateRequest
-from transplant.capture.trace.export import Exported, Guard
+from transplant.capture.trace.export import Guard
 from transplant.errors import InvalidInputs, TransplantError, UnsupportedError
-from transplant.parity.conditions import breaking, fails, is_threshold
-from transplant.parity.following import first_fork
-from transplant.parity.oracle import Oracle
+from transplant.parity.capture_checks.divergence import find_divergence
+from transplant.parity.capture_checks.guard_search import find_violations, is_threshold, is_violated
+from transplant.parity.oracle import Oracle, SpecOutcome
 from transplant.reference import samples
 from transplant.reference.sample import Sample
 from transplant.reference.samples import Sizes, Tensors
 from transplant.reference.torch_forms import to_numpy
 from transplant.spec.model import Bounds, axis_bounds, axis_sizes
 
-_TRIES_FOR_SHAPE_RULES = 6  # in all: the conditions of PyTorch's own shape rules rarely change the graph
+# The guards of PyTorch's own shape rules are many, and rarely change the graph. All together get this many tries.
+_MAX_SHAPE_RULE_TRIES = 6
 
 
 class OtherPath(UnsupportedError):
-    """At `sizes` the model is not the captured graph."""
+    """At some sizes the model takes another path than the captured graph.
+
+    Attributes:
+        sizes: The size of each dynamic axis at which the difference was seen.
+        may_be_a_slice: Capture guessed the bounds of some slice, so a capture with exact slices may succeed.
+    """
 
     def __init__(self, message: str, sizes: Sizes, may_be_a_slice: bool) -> None:
         super().__init__(message)
-        self.sizes, self.may_be_a_slice = sizes, may_be_a_slice
+        self.sizes = sizes
+        self.may_be_a_slice = may_be_a_slice
 
 
-def check_branches(captured: Captured, oracle: Oracle, offer: Callable[[Sample], None]) -> None:
-    """Refuses a difference within the bounds. Where there is one beyond them, the spec is made to enforce them."""
+def check_branches(captured: Captured, ground_truth: Oracle, offer: Callable[[Sample], None]) -> None:
+    """Tests the captured graph on the other side of each guard, both within the axes' bounds and beyond them.
+
+    A difference beyond a bound is no error. But the spec is then edited to enforce that bound, so that the converted
+    model fails there and gives no wrong result.
+
+    Args:
+        offer: Is called with each new sample within the bounds on which the graph is right.
+
+    Raises:
+        OtherPath: The graph differs from the model within the bounds.
+    """
     inputs = captured.spec.inputs
-    _Branches(captured, oracle, axis_bounds(inputs), offer).check()
+    _GuardTester(captured, ground_truth, axis_bounds(inputs), offer).test_guards()
+
+    # Bounds that only matter together, as for `h > 64 and w > 64`, show only when all are ignored at once.
     bounds = axis_bounds(inputs)
-    if not (bounded := [axis for axis, limits in bounds.items() if str(limits) and not limits.enforce]):
-        return
-    # Bounds that only matter together, as for `h > 64 and w > 64`, show when all are lifted at once.
-    lifted = set(bounded)
-    while lifted:
+    ignored_axes = {axis for axis, limits in bounds.items() if str(limits) and not limits.enforce}
+    while ignored_axes:
+        wider_bounds = bounds | dict.fromkeys(ignored_axes, Bounds())
         try:
-            _Branches(captured, oracle, bounds | dict.fromkeys(lifted, Bounds()), None).check()
+            _GuardTester(captured, ground_truth, wider_bounds, offer=None).test_guards()
             return
-        except OtherPath as path:
-            broken = {axis for axis in lifted if not bounds[axis].allow(path.sizes[axis])} or set(lifted)
-        lifted -= broken
+        except OtherPath as mismatch:
+            exceeded_axes = {axis for axis in ignored_axes if not bounds[axis].allow(mismatch.sizes[axis])}
+        axes_to_enforce = exceeded_axes or ignored_axes
         for described in inputs.values():
-            described.axes |= {axis: replace(bounds[axis], enforce=True) for axis in broken & set(described.axes)}
+            for axis in axes_to_enforce & described.axes.keys():
+                described.axes[axis] = replace(bounds[axis], enforce=True)
+        ignored_axes = ignored_axes - axes_to_enforce
 
 
-def check_samples(oracle: Oracle) -> None:
-    """A side that could not be traced has become a run-time check. It must not stop inputs that PyTorch takes."""
-    for sample in oracle.samples[1:] if any(node.type == "require" for node in oracle.program.all_nodes) else ():
+def check_samples(ground_truth: Oracle) -> None:
+    """Refuses a graph whose run-time checks stop a sample that the original model accepts.
+
+    Capture replaces an arm of a branch that it could not trace by a `require` node, which fails for inputs that would
+    take that arm. That is right only if PyTorch fails there too.
+    """
+    if not any(node.type == "require" for node in ground_truth.program.all_nodes):
+        return
+    for sample in ground_truth.samples[1:]:
         try:
-            oracle.run_spec(sample.inputs)
+            ground_truth.run_spec(sample.inputs)
         except InvalidInputs as problem:
             raise UnsupportedError(f"The model cannot be traced for {sample.label}: {problem}") from problem
 
 
-class _Branches:
+class _GuardTester:
+    """Runs the model and its graph at sizes within `bounds` that violate guards, and raises `OtherPath` if they differ.
+
+    Args:
+        offer: Is called with each new sample on which the graph is right. It is None when `bounds` are wider than the
+            declared ones, because the converted model need not take such a sample.
+    """
+
     def __init__(
-        self, captured: Captured, oracle: Oracle, bounds: Mapping[str, Bounds], offer: Callable[[Sample], None] | None
+        self,
+        captured: Captured,
+        ground_truth: Oracle,
+        bounds: Mapping[str, Bounds],
+        offer: Callable[[Sample], None] | None,
     ) -> None:
-        """`offer` gets each sample on which the graph is right. There is none for sizes beyond the bounds."""
-        self.captured, self.oracle, self.inputs = captured, oracle, captured.spec.inputs
-        self.sizes, self.bounds, self.is_beyond = axis_sizes(self.inputs), bounds, offer is None
-        self.offer = offer
-        self.tried: set[tuple[int, ...]] = set()
+        self._captured = captured
+        self._ground_truth = ground_truth
+        self._bounds = bounds
+        self._offer = offer
+        self._is_beyond_declared_bounds = offer is None
+        self._trace = captured.exported
+        self._inputs = captured.spec.inputs
+        self._example_sizes = axis_sizes(self._inputs)
+        self._shape_rule_guards = [guard for guard in self._trace.guards if not guard.is_users]
+        self._tried_sizes: set[tuple[int, ...]] = set()
 
-    def check(self) -> None:
-        self.check_pinned_ones()
-        trace = self.captured.exported
-        is_the_examples = all(trace.sizes[axis] in (size, max(size, 2)) for axis, size in self.sizes.items())
-        start = self.sizes if is_the_examples else trace.sizes
-        for guard in (guard for guard in trace.guards if guard.is_users):
-            for sizes in breaking(trace, guard, start, self.bounds):
-                if samples.is_small(self.inputs, sizes):
-                    self.compare(sizes, trace, guard)
-        # Export's shape rules assume that no dynamic size is 1, and record no condition for it.
-        for axis in self.sizes:
-            if self.bounds[axis].allow(1):
-                self.compare({**start, axis: 1}, trace, None)
-        budget = len(self.tried) + _TRIES_FOR_SHAPE_RULES
+    def test_guards(self) -> None:
+        """Tests the guards of the user's code, then a size of 1 on each axis, and then a few guards of shape rules."""
+        if not self._is_beyond_declared_bounds:
+            self._test_specialized_ones()
+        # A size of 1 in the example is traced as 2. Any other difference means that the trace was made at other sizes.
+        traced_sizes = self._trace.sizes
+        traced_example = all(traced_sizes[axis] in (size, max(size, 2)) for axis, size in self._example_sizes.items())
+        start = self._example_sizes if traced_example else traced_sizes
+
+        for guard in self._trace.guards:
+            if guard.is_users:
+                for sizes in find_violations(self._trace, guard, start, self._bounds):
+                    if samples.is_small(self._inputs, sizes):
+                        self._compare_at(sizes, guard)
+        # Export's shape rules assume that no dynamic size is 1, and record no guard for that.
+        for axis in self._example_sizes:
+            if self._bounds[axis].allow(1):
+                self._compare_at({**start, axis: 1}, guard=None)
+        self._test_shape_rules()
+
+    def _test_specialized_ones(self) -> None:
+        """Tests guards of the form `size == 1` on the samples that violate them.
+
+        Export treats an inner size of 1 as fixed, such as that of the last feature map for a small example.
+        """
+        guards = [
+            guard for guard in self._shape_rule_guards if guard.condition.is_Equality and 1 in guard.condition.args
+        ]
+        if not guards:
+            return
+        for sample in self._ground_truth.samples[1:]:
+            sizes = samples.sizes_of(self._inputs, sample.inputs)
+            violated = [guard for guard in guards if is_violated(self._trace, guard, sizes)]
+            if violated and not self._ground_truth.spec_agrees(sample):
+                raise self._make_refusal(violated[0].place, violated[0], sizes, "is not the captured graph")
+
+    def _test_shape_rules(self) -> None:
+        """Tests one violation of each guard of a shape rule, until the budget of tries is used up."""
+        budget = len(self._tried_sizes) + _MAX_SHAPE_RULE_TRIES
         # A threshold, such as the end of a table that is sliced, is likelier to change a size than an equation is.
-        rules = [guard for guard in trace.guards if not guard.is_users]
-        for guard in sorted(rules, key=lambda guard: not is_threshold(guard)):
-            sizes = next(breaking(trace, guard, self.sizes, self.bounds), {}) if len(self.tried) < budget else {}
-            if sizes and samples.is_small(self.inputs, sizes):
-                self.compare(sizes, trace, guard)
+        for guard in sorted(self._shape_rule_guards, key=lambda guard: not is_threshold(guard)):
+            if len(self._tried_sizes) >= budget:
+                return
+            sizes = next(find_violations(self._trace, guard, self._example_sizes, self._bounds), None)
+            if sizes and samples.is_small(self._inputs, sizes):
+                self._compare_at(sizes, guard)
 
-    def check_pinned_ones(self) -> None:
-        """Export also takes an inner size of 1 for a fixed one, such as that of a small example's last feature map."""
-        trace = self.captured.exported
-        rules = (guard for guard in trace.guards if not guard.is_users)
-        pins = [guard for guard in rules if guard.condition.is_Equality and 1 in guard.condition.args]
-        for sample in self.oracle.samples[1:] if pins and not self.is_beyond else ():
-            sizes = samples.sizes_of(self.inputs, sample.inputs)
-            if (broken := [pin for pin in pins if fails(trace, pin, sizes)]) and not self.oracle.spec_agrees(sample):
-                raise self.refusal(broken[0].place, trace, broken[0], sizes, "is not the captured graph")
-
-    def compare(self, sizes: Sizes, trace: Exported, guard: Guard | None) -> None:
-        """Raises where PyTorch runs at these sizes, and the spec gives something else than the model."""
-        if (key := tuple(sizes.values())) in self.tried:
+    def _compare_at(self, sizes: Sizes, guard: Guard | None) -> None:
+        """Runs the model and the graph at these sizes, which violate `guard`, and raises if they differ."""
+        key = tuple(sizes.values())
+        if key in self._tried_sizes:
             return
-        self.tried.add(key)
-        is_users = guard is not None and guard.is_users
-        sample = self.oracle.samples[0] if sizes == self.sizes else self.oracle.draw("", sizes)
+        self._tried_sizes.add(key)
+        users_guard = guard if guard is not None and guard.is_users else None
+        is_example = sizes == self._example_sizes
+        sample = self._ground_truth.example if is_example else self._ground_truth.draw_sample("", sizes)
+
         if sample is None:
-            if self.is_beyond and guard and is_users and self.only_the_spec_runs(sizes):
-                raise self.refusal(guard.place, trace, guard, sizes, "fails")
-        elif not (agrees := self.oracle.spec_agrees(sample)):
-            fork = guard.place if guard and is_users else self.fork(sample.inputs)
-            if fork or agrees is False:  # on the same path, an error is no wrong result
-                place = fork or (guard.place if guard else next(iter(self.captured.squeezes), ""))
-                raise self.refusal(place, trace, guard, sizes, "gives other results than the captured graph")
-        elif self.offer and sample is not self.oracle.samples[0]:
-            self.check_caches(sample)
-            self.offer(sample)
-
-    def check_caches(self, sample: Sample) -> None:
-        """A table that a call at other sizes leaves behind is no cache if it changes the example's result."""
-        flat, written = self.oracle.original, self.captured.exported.written
-        if not flat or flat.lifted_state or not written:
+            # The model rejects these sizes. If only a declared bound keeps the graph from running, it must be enforced.
+            if self._is_beyond_declared_bounds and users_guard and self._graph_runs_out_of_bounds(sizes):
+                raise self._make_refusal(users_guard.place, guard, sizes, "fails")
             return
-        example = self.oracle.samples[0]
-        with contextlib.suppress(RuntimeError, ValueError, LookupError, AssertionError), streaming(flat) as call:
-            for inputs in (sample.inputs, example.inputs):
-                results = call(list(map(samples.preprocess, self.inputs.values(), inputs)))
-            if not self.oracle.agrees(example, list(map(to_numpy, results))):
+
+        outcome = self._ground_truth.compare_spec(sample)
+        if outcome is SpecOutcome.AGREES:
+            if self._offer and not is_example:
+                self._check_caches(sample)
+                self._offer(sample)
+            return
+
+        location = users_guard.place if users_guard else self._find_divergence(sample.inputs)
+        if not location and outcome is SpecOutcome.FAILS:
+            return  # The model's code takes the traced path, and an error in the graph is at least no wrong result.
+        if not location:
+            location = guard.place if guard else next(iter(self._captured.squeezes), "")
+        raise self._make_refusal(location, guard, sizes, "gives other results than the captured graph")
+
+    def _check_caches(self, sample: Sample) -> None:
+        """Checks that a call at the sample's sizes leaves nothing behind that changes the example's result.
+
+        Capture has taken what the model writes for a cache, such as a table that is rebuilt for longer inputs. If it
+        changes a later result, it is state, and `MoreState` asks for a capture that carries it.
+        """
+        original = self._ground_truth.original
+        written = self._trace.written
+        if not original or original.lifted_state or not written:
+            return
+        example = self._ground_truth.example
+        with contextlib.suppress(RuntimeError, ValueError, LookupError, AssertionError), streaming(original) as call:
+            call(self._ground_truth.preprocess(sample.inputs))
+            outputs = call(self._ground_truth.preprocess(example.inputs))
+            if not self._ground_truth.outputs_match(example, list(map(to_numpy, outputs))):
                 raise MoreState(StateRequest(paths=frozenset(written)), min(written))
 
-    def only_the_spec_runs(self, sizes: Sizes) -> bool:
-        if all(limits.allow(sizes[axis]) for axis, limits in axis_bounds(self.inputs).items()):
+    def _graph_runs_out_of_bounds(self, sizes: Sizes) -> bool:
+        """Returns whether these sizes are beyond the declared bounds, and the graph gives a result there."""
+        if all(limits.allow(sizes[axis]) for axis, limits in axis_bounds(self._inputs).items()):
             return False
         with contextlib.suppress(TransplantError):
-            return bool(self.oracle.run_spec(self.example_at(sizes)))
+            return bool(self._ground_truth.run_spec(self._resize_example(sizes)))
         return False
 
-    def example_at(self, sizes: Sizes) -> Tensors:
-        return list(map(samples.tiled, self.oracle.samples[0].inputs, samples.shapes_at(self.inputs, sizes)))
+    def _resize_example(self, sizes: Sizes) -> Tensors:
+        return list(map(samples.tiled, self._ground_truth.example.inputs, samples.shapes_at(self._inputs, sizes)))
 
-    def run_as_traced(self) -> None:
-        with contextlib.suppress(TransplantError):
-            self.oracle.run(self.example_at(self.captured.exported.sizes))
+    def _find_divergence(self, inputs: Tensors) -> str:
+        """Returns the line at which the model's code leaves the traced path for these inputs, or "" if it does not."""
 
-    def fork(self, inputs: Tensors) -> str:
-        """Where the model's code takes another path for these inputs, if it does."""
-        return first_fork(self.run_as_traced, lambda: self.oracle.run(inputs))
+        def run_at_traced_sizes() -> None:
+            with contextlib.suppress(TransplantError):
+                self._ground_truth.run(self._resize_example(self._trace.sizes))
 
-    def refusal(self, place: str, trace: Exported, guard: Guard | None, sizes: Sizes, outcome: str) -> OtherPath:
-        moved = {axis: size for axis, size in sizes.items() if size != self.sizes[axis]} or sizes
-        axis = next((axis for axis in moved if sizes[axis] != trace.sizes[axis]), next(iter(moved)))
-        holds_below = guard and guard.is_users and not fails(trace, guard, {**sizes, axis: moved[axis] - 1})
-        most = moved[axis] - 1 if holds_below else self.sizes[axis]
-        limit = f"max: {most}" if moved[axis] > self.sizes[axis] else f"min: {moved[axis] + 1}"
-        where = " and ".join(f"'{name}' at {size}" for name, size in moved.items())
-        # No bound can leave out the example's own size.
-        advice = (
-            f", or bound it to the sizes that you use (min, max, multiple_of), as in axes: {{{axis}: {{{limit}}}}}"
-            if sizes != self.sizes
-            else ""
-        )
+        return find_divergence(run_at_traced_sizes, lambda: self._ground_truth.run(inputs))
+
+    def _make_refusal(self, location: str, guard: Guard | None, sizes: Sizes, outcome: str) -> OtherPath:
+        """Writes the error, with a bound that would avoid these sizes. `outcome` says what the model does there."""
+        changed = {axis: size for axis, size in sizes.items() if size != self._example_sizes[axis]} or sizes
+        axis = next((axis for axis in changed if sizes[axis] != self._trace.sizes[axis]), next(iter(changed)))
+        advice = f"Give '{axis}' a number"
+        if sizes != self._example_sizes:  # No bound can exclude the example's own size.
+            bound = self._suggest_bound(axis, guard, sizes)
+            advice += (
+                f", or bound it to the sizes that you use (min, max, multiple_of), as in axes: {{{axis}: {{{bound}}}}}"
+            )
+        at_location = f" at {location}" if location else ""
+        at_sizes = " and ".join(f"'{name}' at {size}" for name, size in changed.items())
         return OtherPath(
-            f"The model depends on a dynamic size{place and f' at {place}'}: with {where} it {outcome}. "
-            f"Give '{axis}' a number{advice}.",
+            f"The model depends on a dynamic size{at_location}: with {at_sizes} it {outcome}. {advice}.",
             sizes,
-            self.captured.exported.has_guessed_slices,
+            self._trace.has_guessed_slices,
         )
+
+    def _suggest_bound(self, axis: str, guard: Guard | None, sizes: Sizes) -> str:
+        """Returns a bound such as "max: 64" that keeps the example's size of this axis, and excludes `sizes`."""
+        size = sizes[axis]
+        if size <= self._example_sizes[axis]:
+            return f"min: {size + 1}"
+        if guard and guard.is_users and not is_violated(self._trace, guard, {**sizes, axis: size - 1}):
+            return f"max: {size - 1}"
+        return f"max: {self._example_sizes[axis]}"

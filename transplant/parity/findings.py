@@ -1,71 +1,172 @@
-"""What a check finds: the rows of a report."""
+"""The data that validation produces, and that `report/` renders.
 
-from dataclasses import dataclass
+The fields of `OutputComparison`, `LayerError` and `GradientError` are keys of the JSON report, so they must keep
+their names.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from transplant._support.notes import Note
+from transplant.reference.sample import Sample
+
+
+class RunFailure(NamedTuple):
+    """Takes the place of a model's outputs when running it raised an exception."""
+
+    reason: str
+
+
+class Outcome(Enum):
+    """What one `OutputComparison` shows."""
+
+    MATCHES = auto()
+    DIFFERS = auto()
+    LOSSY = auto()  # The file is not meant to be exact. The comparison's `passed` says whether it is within its limit.
+    DROWNED = auto()  # The original's own rounding noise is too large there to show anything.
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """One output of one model or file, on one sample."""
+class OutputComparison:
+    """One output of one model or file, compared with the reference on one sample.
+
+    Attributes:
+        subject: What was validated: a file's path, or "the Keras model".
+        sample: A description of the inputs.
+        error: The largest relative error, or for a lossy file the relative rms error.
+        tolerance: The largest error that passes. It is None for a lossy file, which is never called exact.
+        near_ties: How many choices at near-ties the reference took over from Keras.
+        problem: Why the output fails whatever its error, such as a wrong shape. It is empty otherwise.
+        agreement: For a lossy file, the share of positions that have the original's top class.
+        limit: For a lossy file, the largest error that passes.
+        variation_error: For a lossy file, its rms error over the output's variation between inputs.
+        is_drowned: The original's own rounding noise is about as large as the output, so the row proves nothing.
+    """
 
     subject: str
     sample: str
     output: str
     error: float
-    tolerance: float | None  # None for a quantized file, which is measured and never called exact
+    tolerance: float | None
     near_ties: int = 0
     problem: str = ""
-    agreement: float | None = None  # of a quantized file: the share of positions with PyTorch's top class
-    limit: float | None = None  # of a quantized file's error, which is an rms
-    variation_error: float | None = (
-        None  # of a quantized file: its rms error over the output's variation between inputs
-    )
-    is_drowned: bool = False  # PyTorch's own rounding noise is about as large as the output, so the row proves nothing
+    agreement: float | None = None
+    limit: float | None = None
+    variation_error: float | None = None
+    is_drowned: bool = False
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.tolerance is None
 
     @property
     def passed(self) -> bool:
         return not self.problem and self.error <= (self.tolerance or self.limit or 0)
 
+    @property
+    def outcome(self) -> Outcome:
+        if self.is_drowned:
+            return Outcome.DROWNED
+        if self.is_lossy:
+            return Outcome.LOSSY
+        return Outcome.MATCHES if self.passed else Outcome.DIFFERS
+
+    def describe_usefulness(self) -> str:
+        """Returns the further measures of a lossy file, each after a comma, or "" if there are none."""
+        text = ""
+        if self.variation_error is not None:
+            text += f", {self.variation_error:.2g} of the variation between inputs"
+        if self.agreement is not None:
+            text += f", top-1 agreement {self.agreement:.1%}"
+        return text
+
     def __str__(self) -> str:
-        result = self.problem or f"error {self.error:.1e}"
-        if self.tolerance is None:
-            result = self.problem or f"rms error {self.error:.2g} {'<=' if self.passed else '>'} {self.limit:.2g}"
-            if self.variation_error is not None and not self.problem:
-                result += f", {self.variation_error:.2g} of the variation between inputs"
-            if self.agreement is not None and not self.problem:
-                result += f", top-1 agreement {self.agreement:.1%}"
-        elif not self.problem:
-            result += f" {'<=' if self.passed else '>'} {self.tolerance:.1e}"
+        relation = "<=" if self.passed else ">"
         if self.is_drowned:
             result = "not compared, as the original's own rounding noise is too large there"
-        ties = f", {self.near_ties} near-tie{'s' * (self.near_ties != 1)} replayed" if self.near_ties else ""
-        return f"{self.output} on {self.sample}: {result}{ties}"
+        elif self.problem:
+            result = self.problem
+        elif self.is_lossy:
+            result = f"rms error {self.error:.2g} {relation} {self.limit:.2g}{self.describe_usefulness()}"
+        else:
+            result = f"error {self.error:.1e} {relation} {self.tolerance:.1e}"
+        if self.near_ties:
+            noun = "near-tie" if self.near_ties == 1 else "near-ties"
+            result += f", {self.near_ties} {noun} replayed"
+        return f"{self.output} on {self.sample}: {result}"
+
+
+class SampleOutputs(NamedTuple):
+    """A sample, with the outputs that the model under test gave for it, in the original's axes."""
+
+    sample: Sample
+    outputs: list[np.ndarray]
+
+
+@dataclass
+class ValidationResult:
+    """Everything that was found about one model or file. A comparator fills it, and the report takes it over.
+
+    Attributes:
+        subject: What was validated: a file's path, or "the Keras model".
+        failed_sample: The sample on which the subject differs, or None if it passed.
+        illustration: What the report draws images of: the sample that failed, or else the first.
+        missed_target: Completes a sentence about a file that could not be fully checked on its device.
+    """
+
+    subject: str
+    comparisons: list[OutputComparison] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    failed_sample: Sample | None = None
+    illustration: SampleOutputs | None = None
+    missed_target: str = ""
 
 
 @dataclass(frozen=True)
 class LayerError:
-    """One layer of the spec. Its error includes what the layers before it added."""
+    """The error after one layer of the spec, which includes what the layers before it added.
+
+    Attributes:
+        where: The file and line that define the layer.
+        keras_layers: The names and classes of the Keras layers that compute it.
+        shape: The shape of its first output, in PyTorch's axes.
+        axes: The order in which Keras stores those axes.
+        weights: For each variable, its checkpoint keys and the weight rule that fills it.
+        rearranged_weights: Those of `weights` whose rule does more than copy. The HTML page shows only these.
+    """
 
     name: str
     type: str
     where: str
     keras_layers: tuple[str, ...]
-    shape: tuple[int, ...]  # in PyTorch's order
-    axes: tuple[int, ...]  # the order in which Keras stores them
-    weights: tuple[str, ...]  # each checkpoint key with its rule
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+    weights: tuple[str, ...]
     error: float
+    rearranged_weights: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class GradientError:
-    """The gradient of one weight, by its key in the checkpoint."""
+    """The comparison of one weight's gradient.
+
+    Attributes:
+        weight: The weight's key in the checkpoint.
+        problem: Why the gradient fails whatever its error. It is empty otherwise.
+        vanishes: PyTorch's gradient is zero up to rounding, so the error is relative to nearby weights' gradients.
+        replayed: PyTorch differentiated at Keras' activations, and not at its own.
+    """
 
     weight: str
     sample: str
     error: float
     tolerance: float
     problem: str = ""
-    vanishes: bool = False  # PyTorch's is zero up to rounding, so the error is relative to its neighbours' gradients
-    replayed: bool = False  # PyTorch differentiated at Keras' activations
+    vanishes: bool = False
+    replayed: bool = False
 
     @property
     def passed(self) -> bool:
@@ -76,5 +177,8 @@ class GradientError:
         return self.error / self.tolerance
 
     def __str__(self) -> str:
-        result = f"error {self.error:.1e} {'<=' if self.passed else '>'} {self.tolerance:.1e}"
-        return f"{self.weight} on {self.sample}: {self.problem or result}{' (zero in PyTorch)' * self.vanishes}"
+        relation = "<=" if self.passed else ">"
+        result = self.problem or f"error {self.error:.1e} {relation} {self.tolerance:.1e}"
+        if self.vanishes:
+            result += " (zero in PyTorch)"
+        return f"{self.weight} on {self.sample}: {result}"

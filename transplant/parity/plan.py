@@ -1,4 +1,8 @@
-"""Everything that is settled before Keras is loaded: the graph, its weights, and what PyTorch makes of them."""
+"""Makes the plan of a conversion: everything that is settled in PyTorch, before Keras is loaded.
+
+Each module in `pipeline/sources/` ends in `make_plan`. It binds the weights to the graph, runs the graph once to learn
+each value's shape and dtype, and collects the samples for validation. The builder then makes a Keras model of the plan.
+"""
 
 import logging
 import math
@@ -8,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from transplant._support.notes import FailureCause, Note, NoteKind, notes_of_kind
 from transplant._support.stages import dump
 from transplant.build.builder import BuildInput
 from transplant.capture.module.flatten import FlatModule
@@ -15,25 +20,35 @@ from transplant.checkpoints import Weights, account
 from transplant.export.options import Pixels
 from transplant.ir import Graph
 from transplant.ir.text import to_text
+from transplant.parity.inputs.collection import collect_samples
+from transplant.parity.inputs.streams import draw_stream, read_starting_state
 from transplant.parity.measure import check_tolerance
 from transplant.parity.oracle import Oracle
 from transplant.parity.sides import Sides
-from transplant.parity.stream import drawn_stream, starting_state
 from transplant.reference import binding
 from transplant.reference.program import Mode, Program
 from transplant.spec.model import Spec
 
 _log = logging.getLogger("transplant")
+_MAX_LISTED_LAYERS = 5
+_BYTES_PER_NUMBER = 4
 
 
 @dataclass(frozen=True)
 class ValidationInputs:
-    """What the user gives to check with, beside the model."""
+    """What the user gives for validation, beside the model.
+
+    Attributes:
+        inputs: .npz files of inputs.
+        references: .npz files of inputs and of the outputs that the original gave for them.
+        seed: The seed of the inputs that are drawn.
+        tolerance: The largest relative error that passes, or None for the default.
+    """
 
     inputs: Sequence[Path] = ()
     references: Sequence[Path] = ()
     seed: int = 0
-    tolerance: float | None = None  # in place of the default
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         check_tolerance(self.tolerance)
@@ -41,39 +56,47 @@ class ValidationInputs:
 
 @dataclass
 class Plan:
+    """A model that is ready to be built in Keras and validated.
+
+    Attributes:
+        program: The spec's graph with its weights, which can be run in PyTorch.
+        ground_truth: The samples to validate on, with their right outputs.
+        notes: Remarks about the model, for the report. A plain text counts as a note about the graph.
+        sample_notes: Remarks about what the samples check only weakly.
+        is_captured: transplant wrote the spec from a module, so a wrong spec is its own fault and not the user's.
+        pixels: The normalization of each input that a pretrained model's files describe as an image, by name.
+        files: The files that were read, which no output may replace.
+    """
+
     spec: Spec
     weights: Weights
     program: Program
-    oracle: Oracle
-    notes: list[str]
-    is_captured: bool = False  # so the spec is our work, not the user's
-    pixels: dict[str, Pixels] = field(default_factory=dict)  # of the inputs that its own files call pictures
-    files: list[Path] = field(default_factory=list)  # those read, which no output may replace
+    ground_truth: Oracle
+    notes: list[Note | str]
+    sample_notes: list[Note]
+    is_captured: bool = False
+    pixels: dict[str, Pixels] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
 
     @property
     def part(self) -> BuildInput:
+        """What the builder needs of this plan."""
         return BuildInput(self.spec, self.program, self.weights)
 
     @property
     def weight_bytes(self) -> int:
-        keys = {
-            self.weights.canonical(key): key for bound in self.program.modules.values() for key in bound.keys.values()
-        }
-        return 4 * sum(math.prod(self.weights.shapes[key]) for key in keys.values())
+        """The size of the weights that the graph uses, as float32. Tied weights count once."""
+        shapes = {}
+        for module in self.program.modules.values():
+            for key in module.keys.values():
+                shapes[self.weights.canonical(key)] = self.weights.shapes[key]
+        return _BYTES_PER_NUMBER * sum(map(math.prod, shapes.values()))
 
     @property
     def activation_bytes(self) -> int:
-        """Of all layers together, for the example."""
-        return 4 * sum(math.prod(value.example) for node in self.program.all_nodes for value in node.outputs)
-
-
-def bind_program(spec: Spec, graph: Graph, weights: Weights) -> tuple[Program, Weights, list[str]]:
-    """The graph with its weights, every tensor accounted for; the weights with their ties; and notes."""
-    weights = weights.with_ties(spec.tied) if spec.tied else weights
-    modules, expected = binding.bind(graph, weights)
-    notes = account(weights, expected, spec.ignore)
-    binding.check_patterns(spec, weights)
-    return Program(graph, modules, weights), weights, notes
+        """The size of all layers' results together, as float32, for the example."""
+        numbers = sum(math.prod(value.example) for node in self.program.all_nodes for value in node.outputs)
+        return _BYTES_PER_NUMBER * numbers
 
 
 def make_plan(
@@ -82,32 +105,83 @@ def make_plan(
     weights: Weights,
     example: list[torch.Tensor],
     original: FlatModule | None,
-    evidence: ValidationInputs,
-    vet: Callable[[Oracle, Sides], None] = lambda oracle, sides: None,
+    validation: ValidationInputs,
+    check_capture: Callable[[Oracle, Sides], None] = lambda ground_truth, coverage: None,
 ) -> Plan:
-    program, weights, notes = bind_program(spec, graph, weights)
-    notes *= original is None or original.method == "forward"  # the tensors that one method leaves are another's
-    live = set(program.nodes)
-    if unread := [node.label for node in graph.nodes if node not in live]:
-        more = f" and {len(unread) - 5} more" if len(unread) > 5 else ""
-        notes.append(f"No output depends on {', '.join(unread[:5])}{more}: left out.")
+    """Binds the weights to the graph, runs it in PyTorch, and collects the samples for validation.
+
+    Args:
+        graph: The expanded spec.
+        original: The user's model, or None if the spec itself must give the right outputs.
+        check_capture: Runs once the usual samples exist, and may raise to refuse a captured graph. It may offer
+            samples for unseen branches, before the search for those begins.
+    """
+    if spec.tied:
+        weights = weights.with_ties(spec.tied)
+    modules, expected_tensors = binding.bind(graph, weights)
+    weight_notes = notes_of_kind(NoteKind.WEIGHTS, account(weights, expected_tensors, spec.ignore))
+    if original is not None and original.method != "forward":
+        weight_notes = []  # The tensors that one method leaves unused belong to the module's other methods.
+    binding.check_patterns(spec, weights)
+    program = Program(graph, modules, weights)
+
     _log.info("Running PyTorch")
+    # A config alone may describe a layer whose result would fill the memory, so its sizes are checked first.
     program.trace(example, Mode.GUARDED if original is None else Mode.PLAIN)
     dump("spec", spec.to_yaml)
     dump("graph", lambda: to_text(graph))
-    oracle = Oracle(spec.inputs, program, original, evidence.seed, evidence.tolerance)
-    start = starting_state(spec, weights)
-    oracle.collect(example, evidence.inputs, evidence.references, dict(zip(spec.state, start, strict=True)))
-    oracle.samples += drawn_stream(oracle, spec, start) if start else []
-    vet(oracle, sides := Sides(oracle))
-    notes += sides.search()
-    checks = [node.arguments["message"] for node in program.all_nodes if node.type == "require"]
-    notes += [f"Every file fails where {message}" for message in dict.fromkeys(checks) if message.startswith("PyTorch")]
-    notes += [
-        f"{node.label} has groups: {program.modules[node].arguments['groups']}, as its weight and its input tell."
-        for node in program.all_nodes
-        if node in program.modules and "groups" in program.modules[node].arguments.keys() - node.arguments.keys()
+
+    ground_truth = Oracle(spec.inputs, program, original, validation.seed, validation.tolerance)
+    starting_state = read_starting_state(spec, weights)
+    state_by_name = dict(zip(spec.state, starting_state, strict=True))
+    sample_notes = collect_samples(ground_truth, example, validation.inputs, validation.references, state_by_name)
+    if starting_state:
+        ground_truth.samples += draw_stream(ground_truth, spec, starting_state)
+    coverage = Sides(ground_truth)
+    check_capture(ground_truth, coverage)
+    coverage_notes = coverage.search()
+
+    notes: list[Note | str] = [
+        *weight_notes,
+        *_note_dead_layers(program),
+        *coverage_notes,
+        *_note_runtime_checks(program),
+        *_note_inferred_groups(program),
     ]
     if program.draws:
-        notes.append("The model draws random numbers, anew on each call. The check fed both sides the same ones.")
-    return Plan(spec, weights, program, oracle, notes)
+        text = "The model draws random numbers, anew on each call. The check fed both sides the same ones."
+        notes.append(Note(NoteKind.RANDOMNESS, text))
+    return Plan(spec, weights, program, ground_truth, notes, sample_notes)
+
+
+def _note_dead_layers(program: Program) -> list[Note]:
+    """Notes the layers of the spec on which no output depends."""
+    live = set(program.nodes)
+    dead = [node.label for node in program.graph.nodes if node not in live]
+    if not dead:
+        return []
+    names = ", ".join(dead[:_MAX_LISTED_LAYERS])
+    if len(dead) > _MAX_LISTED_LAYERS:
+        names += f" and {len(dead) - _MAX_LISTED_LAYERS} more"
+    return [Note(NoteKind.GRAPH, f"No output depends on {names}: left out.")]
+
+
+def _note_runtime_checks(program: Program) -> list[Note]:
+    """Notes each run-time check that capture put in place of a path that the converted model cannot follow."""
+    messages = dict.fromkeys(node.arguments["message"] for node in program.all_nodes if node.type == "require")
+    return [
+        Note(NoteKind.RUNTIME_FAILURE, f"Every file fails where {message}")
+        for message in messages
+        if FailureCause.of_message(message) is not None
+    ]
+
+
+def _note_inferred_groups(program: Program) -> list[Note]:
+    """Notes each layer whose `groups` the config left out, and that were inferred from its weight and its input."""
+    notes = []
+    for node in program.all_nodes:
+        module = program.modules.get(node)
+        if module is not None and "groups" in module.arguments and "groups" not in node.arguments:
+            text = f"{node.label} has groups: {module.arguments['groups']}, as its weight and its input tell."
+            notes.append(Note(NoteKind.GRAPH, text))
+    return notes

@@ -1,12 +1,19 @@
-"""Looks for inputs that take each branch both ways, so that the check sees all of the model."""
+"""Searches for inputs that take each arm of every branch, and enter every loop, so that validation covers them all.
+
+The example usually takes only one arm of an `If`. The other arm is converted too, and would otherwise go unchecked.
+`make_plan` runs the search after the usual samples have been collected.
+"""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from transplant._support.notes import Note, NoteKind
 from transplant.errors import SpecError, TransplantError
 from transplant.ir import Node
 from transplant.parity import measure
@@ -17,83 +24,114 @@ from transplant.reference.samples import Tensors
 from transplant.registry.control import IF
 from transplant.spec.model import axis_bounds, axis_sizes
 
-Side = tuple[Node, bool]
-_CHANGES: list[Callable[[torch.Tensor], torch.Tensor]] = [
-    *(lambda x, factor=factor: x * factor for factor in (0.01, 30, 0, -1, 0.3, 3, 1000, 1e-5)),  # type: ignore[misc]
+# These changes of the example's floats are tried in turn, since conditions often test a sign or a magnitude.
+_FLOAT_CHANGES: list[Callable[[torch.Tensor], torch.Tensor]] = [
+    *(functools.partial(torch.mul, other=factor) for factor in (0.01, 30, 0, -1, 0.3, 3, 1000, 1e-5)),
     torch.abs,
     lambda x: -x.abs(),
     lambda x: x + 10,
     lambda x: x - 10,
 ]
-_MAX_ITERATIONS = 2_000  # an input that we made up may keep a loop going for ever
-_MAX_NUMBERS = 2e8  # that all layers compute in all tries together; four tries are always made
+_DRAWS_AT_EXAMPLE_SIZE = 8
+_MAX_ITERATIONS = 2_000  # A made-up input may keep a loop going for ever.
+# The search may compute this many numbers, in all layers and tries together. It always gets `_MIN_TRIES`.
+_MAX_COMPUTED_NUMBERS = 2e8
+_MIN_TRIES = 4
+
+
+class _BranchArm(NamedTuple):
+    """An `If` or `While` node, with a value of its condition. A loop's only arm is its body, for True."""
+
+    node: Node
+    condition: bool
+
+    def __str__(self) -> str:
+        if self.node.form is IF:
+            return f"the {str(self.condition).lower()} side of the condition at {self.node.where}"
+        return f"the body of the loop at {self.node.where}"
 
 
 class Sides:
-    def __init__(self, oracle: Oracle) -> None:
-        self.oracle, self.program = oracle, oracle.program
-        branches = [node for node in self.program.all_nodes if node.bodies]
-        self.missing = [(node, side) for node in branches for side in (True, False)[: 1 + (node.form is IF)]]
-        for sample in oracle.samples if self.missing else ():
-            self._strike(self._taken_by(sample.inputs))
+    """Tracks which arms no sample has taken yet, and adds samples that take them to the ground truth."""
+
+    def __init__(self, ground_truth: Oracle) -> None:
+        self._ground_truth = ground_truth
+        self._program = ground_truth.program
+        self._uncovered: list[_BranchArm] = []
+        for node in self._program.all_nodes:
+            if node.bodies:
+                self._uncovered.append(_BranchArm(node, True))
+                if node.form is IF:
+                    self._uncovered.append(_BranchArm(node, False))
+        for sample in ground_truth.samples:
+            self._mark_covered(self._new_arms_taken_by(sample.inputs))
 
     def offer(self, sample: Sample) -> None:
-        """Adds it to the oracle's samples, if it takes a new side and PyTorch's own rounding is small there."""
-        taken = self._taken_by(sample.inputs) if self.missing else set()
-        new = [side for side in self.missing if side in taken]
-        is_finite = all(np.isfinite(output).all() for output in sample.expected)
-        if new and is_finite and max(self.oracle.noise(sample)) < measure.TOLERANCE:
-            sample.label = f"inputs for {_described(new[0])}"
-            self.oracle.samples.append(sample)
-            self._strike(set(new))
+        """Adds the sample if it takes a new arm, and if its outputs are finite and have little rounding noise."""
+        new_arms = self._new_arms_taken_by(sample.inputs)
+        if not new_arms or not all(np.isfinite(output).all() for output in sample.expected):
+            return
+        if max(self._ground_truth.float32_errors(sample)) < measure.TOLERANCE:
+            sample.label = f"inputs for {new_arms[0]}"
+            self._ground_truth.samples.append(sample)
+            self._mark_covered(new_arms)
 
-    def search(self) -> list[str]:
-        """Returns notes."""
-        if not self.missing:
+    def search(self) -> list[Note]:
+        """Tries variants of the example until every arm is covered. Returns a note for each arm that is not."""
+        if not self._uncovered:
             return []
-        numbers = sum(np.prod(value.example) for node in self.program.all_nodes for value in node.outputs)
-        for inputs in itertools.islice(self._candidates(), max(4, int(_MAX_NUMBERS / (numbers + 1)))):
-            if not self.missing:
+        numbers_per_try = sum(np.prod(value.example) for node in self._program.all_nodes for value in node.outputs)
+        max_tries = max(_MIN_TRIES, int(_MAX_COMPUTED_NUMBERS / (numbers_per_try + 1)))
+        for inputs in itertools.islice(self._candidate_inputs(), max_tries):
+            if not self._uncovered:
                 break
-            if self._taken_by(inputs).intersection(self.missing):
+            if self._new_arms_taken_by(inputs):
                 with contextlib.suppress(SpecError):
-                    self.offer(Sample("", inputs, self.oracle.run(inputs), Origin.DRAWN))
-        unreached = list(dict.fromkeys(map(_described, self.missing)))
+                    self.offer(Sample("", inputs, self._ground_truth.run(inputs), Origin.DRAWN))
         advice = "It is converted, but not checked: pass inputs that do with --inputs."
-        return [f"No input that was tried takes {side}. {advice}" for side in unreached]
+        descriptions = dict.fromkeys(map(str, self._uncovered))  # One line of code may give several nodes.
+        return [Note(NoteKind.WEAK_CHECK, f"No input that was tried takes {arm}. {advice}") for arm in descriptions]
 
-    def _strike(self, taken: set[Side]) -> None:
-        self.missing = [side for side in self.missing if side not in taken]
+    def _mark_covered(self, arms: list[_BranchArm]) -> None:
+        self._uncovered = [arm for arm in self._uncovered if arm not in arms]
 
-    def _taken_by(self, inputs: Tensors) -> set[Side]:
-        program, usual = self.program, self.program.most_iterations
-        program.reached, program.most_iterations = set(), _MAX_ITERATIONS
+    def _new_arms_taken_by(self, inputs: Tensors) -> list[_BranchArm]:
+        """Runs the graph, and returns the uncovered arms that it takes. Inputs on which it fails take none."""
+        if not self._uncovered:
+            return []
+        program = self._program
+        usual_limit = program.most_iterations
+        program.reached = set()
+        program.most_iterations = _MAX_ITERATIONS
         try:
-            self.oracle.run_spec(inputs)
-            return program.reached
+            self._ground_truth.run_spec(inputs)
         except TransplantError:
-            return set()
+            return []
         finally:
-            program.most_iterations = usual
+            program.most_iterations = usual_limit
+        return [arm for arm in self._uncovered if arm in program.reached]
 
-    def _candidates(self) -> Iterator[Tensors]:
-        example, inputs = self.oracle.samples[0].inputs, self.oracle.inputs
-        floats = [place for place, x in enumerate(example) if x.is_floating_point()]
-        for places in [floats] * bool(floats) + [[place] for place in floats] * (len(floats) > 1):
-            for change in _CHANGES:
-                yield [change(x) if place in places else x for place, x in enumerate(example)]
-        whole = [place for place, x in enumerate(example) if place not in floats and x.numel() and not x.is_complex()]
-        for place in whole:
-            for number in (example[place].min(), example[place].max(), 0, 1):
-                yield [torch.full_like(x, number) if own == place else x for own, x in enumerate(example)]
-        sizes, bounds = axis_sizes(inputs), axis_bounds(inputs)
-        least = [{**sizes, axis: size} for axis in sizes for size in (1, 2, 3) if bounds[axis].allow(size)]
-        for other in [*samples.other_sizes(inputs), *least, *[sizes] * 8]:
-            shapes = samples.shapes_at(inputs, other)
-            yield [samples.draw_like(x, shape, self.oracle.generator) for x, shape in zip(example, shapes, strict=True)]
+    def _candidate_inputs(self) -> Iterator[Tensors]:
+        """Yields the example with changed floats, then with constant integers, and then fresh inputs at many sizes."""
+        example = self._ground_truth.example.inputs
+        floats = [index for index, x in enumerate(example) if x.is_floating_point()]
+        groups = [floats] if floats else []  # All floats are changed together first, and then each alone.
+        if len(floats) > 1:
+            groups += [[index] for index in floats]
+        for group, change in itertools.product(groups, _FLOAT_CHANGES):
+            yield [change(x) if index in group else x for index, x in enumerate(example)]
 
+        for index, x in enumerate(example):
+            if x.is_floating_point() or x.is_complex() or not x.numel():
+                continue
+            for number in (x.min(), x.max(), 0, 1):
+                yield [*example[:index], torch.full_like(x, number), *example[index + 1 :]]
 
-def _described(side: Side) -> str:
-    node, is_true = side
-    which = "the body of the loop" if node.form is not IF else f"the {str(is_true).lower()} side of the condition"
-    return f"{which} at {node.where}"
+        described = self._ground_truth.inputs
+        generator = self._ground_truth.generator
+        sizes = axis_sizes(described)
+        bounds = axis_bounds(described)
+        tiny_sizes = [{**sizes, axis: size} for axis in sizes for size in (1, 2, 3) if bounds[axis].allow(size)]
+        for candidate in [*samples.other_sizes(described), *tiny_sizes, *[sizes] * _DRAWS_AT_EXAMPLE_SIZE]:
+            shapes = samples.shapes_at(described, candidate)
+            yield [samples.draw_like(x, shape, generator) for x, shape in zip(example, shapes, strict=True)]

@@ -1,4 +1,8 @@
-"""Holds the graph's training side against the model in training mode, with both fed the same draws."""
+"""Checks the training-mode noise of a captured graph, such as a hand-written dropout, against the original.
+
+Capture keeps such noise in `in_training` nodes. Both sides are fed the same random numbers, so their outputs must be
+equal. If they are not, the capture is repeated without the noise.
+"""
 
 import torch
 
@@ -10,18 +14,19 @@ from transplant.reference.program import Mode
 
 
 class UnlikeTraining(UnsupportedError):
-    """The captured graph is not the model in training mode."""
+    """The captured graph differs from the model in training mode."""
 
 
 @torch.no_grad()
-def trains_alike(oracle: Oracle) -> bool:
-    if not any(node.type == "in_training" for node in oracle.program.nodes):
+def trains_alike(ground_truth: Oracle) -> bool:
+    """Returns whether the graph matches the original in training mode on every sample, or has no noise to check."""
+    if not any(node.type == "in_training" for node in ground_truth.program.nodes):
         return True
-    assert oracle.original
+    assert ground_truth.original
     try:
-        with in_training(oracle.original):
-            expected = [oracle.run(sample.inputs) for sample in oracle.samples]
-        got = [oracle.run_spec(sample.inputs, Mode.TRAINING) for sample in oracle.samples]
+        with in_training(ground_truth.original):
+            expected = [ground_truth.run(sample.inputs) for sample in ground_truth.samples]
+        actual = [ground_truth.run_spec(sample.inputs, Mode.TRAINING) for sample in ground_truth.samples]
     except TransplantError:
         return False
-    return all(map(measure.agree, expected, got))
+    return all(map(measure.agree, expected, actual))

@@ -1,12 +1,22 @@
-"""A conversion from files."""
+"""A conversion from files: decides which kind of source the files are, and returns the attempts to plan it.
+
+`convert_checkpoint`, `convert_pretrained` and the command line all make a `Job`. It refuses options that do not suit
+the source, and faults in a config, before PyTorch is imported. That is why the modules in `sources/` are imported late.
+
+| The user gives | The plan is made by |
+|---|---|
+| a checkpoint and a config | `sources/config.py` |
+| an exported program, a TorchScript file or a whole pickled model | `sources/checkpoint.py` |
+| hf:NAME, timm:NAME or a downloaded model's folder | `sources/hub/` |
+"""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from transplant._support.stamps import CHECKPOINT_SUFFIXES, is_shard
 from transplant.errors import CheckpointError, TransplantError
@@ -14,6 +24,7 @@ from transplant.pipeline.attempts import Attempts, built_methods
 from transplant.pipeline.sources import user_code
 from transplant.pipeline.sources.hub.repository import Repository, is_pretrained
 from transplant.registry.layout import Layout
+from transplant.registry.values import Arguments
 from transplant.spec.digest import architecture_digest
 from transplant.spec.expand import expand
 from transplant.spec.inputs import with_sizes
@@ -21,16 +32,32 @@ from transplant.spec.model import Cut
 from transplant.spec.parse import read_spec
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from transplant.parity.plan import Plan, ValidationInputs
     from transplant.pipeline.result import Bundle
     from transplant.pipeline.sources.hub.loading import Pretrained
 
-_PRETRAINED = "hf:NAME, timm:NAME or a downloaded model's folder, without a config"
+_PRETRAINED_SOURCES = "hf:NAME, timm:NAME or a downloaded model's folder, without a config"
+
+
+class _FileVersion(NamedTuple):
+    """What shows that a file has been written again."""
+
+    size: int
+    modified_ns: int
 
 
 @dataclass
 class Job:
-    """A conversion from files."""
+    """The files and options of one conversion. Most fields are the keywords of `convert_checkpoint`.
+
+    Attributes:
+        checkpoint: A file or a folder of weights, or the name of a pretrained model.
+        described_inputs: The `--input` descriptions, for a model that has no config.
+        cut: The outputs to keep, and whether to nest sub-models.
+        plugins: Files or modules to import for their mappings. They are imported when the job is made.
+    """
 
     checkpoint: Path
     config: Path | None
@@ -40,7 +67,7 @@ class Job:
     references: list[Path] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
     seed: int = 0
-    described_inputs: list[dict[str, Any]] = field(default_factory=list)  # for a whole pickled model
+    described_inputs: list[Arguments] = field(default_factory=list)
     cut: Cut = field(default_factory=Cut)
     trust_remote_code: bool = False
     plugins: list[str] = field(default_factory=list)
@@ -48,73 +75,130 @@ class Job:
     text_only: bool = False
 
     def __post_init__(self) -> None:
-        self._versions = _checkpoint_versions(self.checkpoint)
-        self._code = [Path(name) for name in self.plugins if name.endswith(".py")]
+        self._versions = _read_checkpoint_versions(self.checkpoint)
+        self._python_files = [Path(name) for name in self.plugins if name.endswith(".py")]
         user_code.load_plugins(self.plugins, Path())
-
-    def check_unchanged(self) -> None:
-        """The weights were read at the start. After a change they may be old ones, or those of two epochs."""
-        now = _checkpoint_versions(self.checkpoint)
-        if changed := [path for path, version in self._versions.items() if now.get(path) != version]:
-            raise CheckpointError(
-                f"{changed[0]} changed during the conversion, as when training saves it again. Convert a copy of it."
-            )
 
     @property
     def is_pretrained(self) -> bool:
         return self.config is None and is_pretrained(self.checkpoint)
 
     @property
-    def files(self) -> list[Path]:
-        own = [*self._versions, *self._code, *[self.checkpoint / "config.json"] * self.is_pretrained]
-        return [self.checkpoint, *own, *([self.config] if self.config else []), *self.inputs, *self.references]
-
-    def attempts(self) -> Iterable[Callable[[], "Plan"]]:
-        """Reads and checks the config at once; the slow work waits until an attempt is called."""
+    def input_files(self) -> list[Path]:
+        """The files that the job reads, which no output may replace. `attempts` adds those that a config names."""
+        files = [self.checkpoint, *self._versions, *self._python_files]
         if self.is_pretrained:
-            return map(self._with_files, self._of_pretrained())
-        if self.trust_remote_code or self.text_only:
+            files.append(self.checkpoint / "config.json")
+        if self.config:
+            files.append(self.config)
+        return [*files, *self.inputs, *self.references]
+
+    def check_unchanged(self) -> None:
+        """Fails if the checkpoint was written during the job. The weights may then be old, or from two epochs."""
+        current_versions = _read_checkpoint_versions(self.checkpoint)
+        for path, version in self._versions.items():
+            if current_versions.get(path) != version:
+                raise CheckpointError(
+                    f"{path} changed during the conversion, as when training saves it again. Convert a copy of it."
+                )
+
+    def attempts(self) -> Attempts:
+        """Returns functions that each try to make a plan, in the order in which to call them.
+
+        A config is read and checked at once, but its slow work waits until the attempt is called.
+        """
+        if self.is_pretrained:
+            attempts = self._attempts_for_pretrained()
+        elif self.trust_remote_code or self.text_only:
             flag = "--text-only" if self.text_only else "--trust-remote-code"
-            raise TransplantError(f"{flag} is for {_PRETRAINED}. Drop it.")
-        if self.config is None:
-            return [self._with_files(attempt) for attempt in self._without_config()]
-        if self.described_inputs:
-            raise TransplantError("--input describes the inputs of a model without a config. This config has its own.")
-        shipped = shipped_config(self.config.name)
-        by_name = len(self.config.parts) == 1 and not self.config.is_file() and shipped.is_file()
-        spec = read_spec(shipped if by_name else self.config)
-        named = [*spec.plugins, *(source.location for source in (spec.source, spec.captured_from) if source)]
-        self._code += [spec.folder / name for name in named if name.endswith(".py")]
-        user_code.load_plugins(spec.plugins, spec.folder)
-        sized = replace(spec, inputs=with_sizes(spec.inputs, self.sizes))
-        graph = expand(sized) if spec.layers or not spec.source else None
-        is_as_captured = spec.captured_from is not None and spec.captured_from.digest == architecture_digest(spec)
+            raise TransplantError(f"{flag} is for {_PRETRAINED_SOURCES}. Drop it.")
+        elif self.config is None:
+            attempts = list(self._attempts_without_config())
+        else:
+            attempts = [self._attempt_for_config(self.config)]
+        return map(self._recording_input_files, attempts)
 
-        def plan() -> "Plan":
-            from transplant.pipeline.sources.config import Config, plan_config
+    def build_generation_bundle(self, validates: bool) -> "Bundle":
+        """Builds the methods that generate text with a pretrained model: `prefill`, `decode` and perhaps `encode`.
 
-            config = Config(sized, graph, is_as_captured)
-            return plan_config(self.checkpoint, config, self.key, self.trust_pickle, self._evidence(), self.cut)
+        They keep PyTorch's axes, so that they take what transformers' processors give.
 
-        return [self._with_files(plan)]
-
-    def generator(self) -> "Bundle":
-        """The steps of generation, built and not yet checked. They take what transformers' processors give."""
+        Args:
+            validates: Whether to validate the models in memory. The command line validates only the saved files.
+        """
         if not self.is_pretrained:
-            raise TransplantError(f"--generate is for {_PRETRAINED}.")
+            raise TransplantError(f"--generate is for {_PRETRAINED_SOURCES}.")
         if self.inputs or self.references or self.sizes or self.described_inputs or self.cut != Cut():
             raise TransplantError("--generate sets the inputs and outputs: drop the options that name or size them.")
-        source = self._pretrained(generates=True)
+        source = self._load_pretrained(generates=True)
         from transplant.pipeline.result import Bundle
         from transplant.pipeline.sources.hub import generation
 
-        methods, metadata = generation.methods(source, self._evidence()), generation.metadata(source)
-        attempts = {name: map(self._with_files, own) for name, own in methods.items()}
-        return Bundle(built_methods(attempts, Layout.TORCH), metadata, self.check_unchanged)
+        methods = generation.methods(source, self._validation_inputs())
+        metadata = generation.metadata(source)
+        attempts = {name: map(self._recording_input_files, ways) for name, ways in methods.items()}
+        validators = built_methods(attempts, Layout.TORCH)
+        if validates:
+            for validator in validators.values():
+                validator.check_model()
+        return Bundle(validators, metadata, self.check_unchanged)
 
-    def _pretrained(self, generates: bool = False) -> "Pretrained":
+    def _attempt_for_config(self, config_path: Path) -> Callable[[], "Plan"]:
+        """Reads and expands the config, and returns the one attempt that converts the checkpoint with it."""
+        if self.described_inputs:
+            raise TransplantError("--input describes the inputs of a model without a config. This config has its own.")
+        shipped = shipped_config(config_path.name)
+        names_shipped_config = len(config_path.parts) == 1 and not config_path.is_file() and shipped.is_file()
+        spec = read_spec(shipped if names_shipped_config else config_path)
+        class_locations = [source.location for source in (spec.source, spec.captured_from) if source]
+        self._python_files += [spec.folder / name for name in (*spec.plugins, *class_locations) if name.endswith(".py")]
+        user_code.load_plugins(spec.plugins, spec.folder)
+        resized = replace(spec, inputs=with_sizes(spec.inputs, self.sizes))
+        graph = expand(resized) if spec.layers or not spec.source else None
+        is_as_captured = spec.captured_from is not None and spec.captured_from.digest == architecture_digest(spec)
+
+        def attempt() -> "Plan":
+            from transplant.pipeline.sources.config import ExpandedConfig, plan_config
+
+            config = ExpandedConfig(resized, graph, is_as_captured)
+            validation = self._validation_inputs()
+            return plan_config(self.checkpoint, config, self.key, self.trust_pickle, validation, self.cut)
+
+        return attempt
+
+    def _attempts_without_config(self) -> Attempts:
+        """Returns the attempts for an exported program, a TorchScript file or a whole pickled model."""
+        from transplant import checkpoints
+        from transplant.pipeline.sources.checkpoint import attempts_for_exported_program, load_whole_model
+
+        if checkpoints.is_exported_program(self.checkpoint):
+            if self.sizes or self.described_inputs or self.key is not None:
+                raise TransplantError(
+                    "An exported program has its own inputs and weights: drop --size, --input and --key."
+                )
+            validation = self._validation_inputs()
+            return attempts_for_exported_program(self.checkpoint, self.trust_pickle, validation, self.cut)
+        model = load_whole_model(self.checkpoint, self.key, self.trust_pickle)
+        if not self.described_inputs:
+            raise TransplantError(
+                f"{self.checkpoint} is a whole model. Give its inputs, as in --input batch,3,224,224."
+            )
+        return [lambda: self._plan_with_described_inputs(model)]
+
+    def _attempts_for_pretrained(self) -> Attempts:
+        if self.text_only and self.described_inputs:
+            raise TransplantError("--input already says which inputs the model gets. Drop --text-only.")
+        source = self._load_pretrained()
+        from transplant.pipeline.sources.hub import example
+
+        if not self.described_inputs:
+            return example.attempts(source, self.sizes, self._validation_inputs(), self.cut)
+        model = example.prepare(source).model
+        return example.accounted(source, [lambda: self._plan_with_described_inputs(model)])
+
+    def _load_pretrained(self, generates: bool = False) -> "Pretrained":
         if self.key is not None or self.trust_pickle:
-            raise TransplantError(f"--key and --trust-pickle do not apply to {_PRETRAINED}. Drop them.")
+            raise TransplantError(f"--key and --trust-pickle do not apply to {_PRETRAINED_SOURCES}. Drop them.")
         from transplant.pipeline.sources.hub.loading import load
         from transplant.pipeline.sources.hub.modalities import leave_out_media
 
@@ -123,57 +207,38 @@ class Job:
             leave_out_media(source)
         return source
 
-    def _of_pretrained(self) -> Attempts:
-        if self.text_only and self.described_inputs:
-            raise TransplantError("--input already says which inputs the model gets. Drop --text-only.")
-        source = self._pretrained()
+    def _plan_with_described_inputs(self, model: "nn.Module") -> "Plan":
         from transplant.pipeline.sources.checkpoint import plan_model
-        from transplant.pipeline.sources.hub import example
 
-        if not self.described_inputs:
-            return example.attempts(source, self.sizes, self._evidence(), self.cut)
-        model = example.prepare(source).model
-        return example.accounted(
-            source, [lambda: plan_model(model, self.described_inputs, self.sizes, self._evidence(), self.cut)]
-        )
+        return plan_model(model, self.described_inputs, self.sizes, self._validation_inputs(), self.cut)
 
-    def _without_config(self) -> Iterable[Callable[[], "Plan"]]:
-        from transplant import checkpoints
-        from transplant.pipeline.sources import checkpoint as from_files
-
-        if checkpoints.is_exported_program(self.checkpoint):
-            if self.sizes or self.described_inputs or self.key is not None:
-                raise TransplantError(
-                    "An exported program has its own inputs and weights: drop --size, --input and --key."
-                )
-            return from_files.exported_attempts(self.checkpoint, self.trust_pickle, self._evidence(), self.cut)
-        model = from_files.pickled_model(self.checkpoint, self.key, self.trust_pickle)
-        if not self.described_inputs:
-            raise TransplantError(
-                f"{self.checkpoint} is a whole model. Give its inputs, as in --input batch,3,224,224."
-            )
-        return [lambda: from_files.plan_model(model, self.described_inputs, self.sizes, self._evidence(), self.cut)]
-
-    def _evidence(self) -> "ValidationInputs":
+    def _validation_inputs(self) -> "ValidationInputs":
         from transplant.parity.plan import ValidationInputs
 
         return ValidationInputs(self.inputs, self.references, self.seed, self.tolerance)
 
-    def _with_files(self, attempt: Callable[[], "Plan"]) -> Callable[[], "Plan"]:
-        return lambda: replace(attempt(), files=self.files)
+    def _recording_input_files(self, attempt: Callable[[], "Plan"]) -> Callable[[], "Plan"]:
+        """Wraps an attempt so that its plan lists the job's input files, which saving must not replace."""
+        return lambda: replace(attempt(), files=self.input_files)
 
 
-def _checkpoint_versions(path: Path) -> dict[Path, tuple[int, int]]:
-    """The size and time of each file that holds weights. Shards lie in the folder, or beside their index."""
-    has_shards = os.path.isdir(path) or path.suffix == ".json" or is_shard(path)
-    folder = path if os.path.isdir(path) else path.parent
+def _read_checkpoint_versions(path: Path) -> dict[Path, _FileVersion]:
+    """Returns the version of each file that holds weights. Shards lie in the given folder, or beside their index."""
+    files = [path]
+    if os.path.isdir(path) or path.suffix == ".json" or is_shard(path):
+        folder = path if os.path.isdir(path) else path.parent
+        files = [file for file in folder.glob("*") if file.suffix in CHECKPOINT_SUFFIXES]
     versions = {}
-    for file in [file for file in folder.glob("*") if file.suffix in CHECKPOINT_SUFFIXES] if has_shards else [path]:
-        with contextlib.suppress(OSError, ValueError):  # reading it says what is wrong
-            versions[file] = file.stat().st_size, file.stat().st_mtime_ns
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):  # Reading the file will report what is wrong with it.
+            status = file.stat()
+            versions[file] = _FileVersion(status.st_size, status.st_mtime_ns)
     return versions
 
 
 def shipped_config(name: str) -> Path:
-    """Looked up late: the serving distribution has none."""
+    """Returns the path that a shipped config of this name would have.
+
+    The folder is looked up on each call and not on import, because the serving distribution has no configs.
+    """
     return Path(str(resources.files("transplant.configs")), f"{name.removesuffix('.yaml')}.yaml")

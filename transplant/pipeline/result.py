@@ -1,45 +1,41 @@
-"""A finished conversion: the Keras model, its report, and checked saving."""
+"""The objects that a conversion returns: the Keras model with its report, and the methods to save it."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from transplant._support.stages import entry_point
-from transplant._support.trees import as_list
 from transplant._support.types import PathLike
 from transplant.errors import TransplantError
-from transplant.export.options import DEVICES, SERVING, Wishes
-from transplant.parity.stream import starting_state, streamed
-from transplant.pipeline.saving.calibration import read_samples
-from transplant.pipeline.saving.save import Part, Saving
+from transplant.export.options import DEVICES, SERVING
+from transplant.export.save_options import SaveOptions
+from transplant.pipeline.saving.save import Saver
+from transplant.pipeline.saving.torch_source import make_signature_source
 from transplant.pipeline.validation.torch_validator import Verifier
-from transplant.reference import samples
-from transplant.reference.torch_forms import from_numpy
-from transplant.report.report import Report, merged
+from transplant.report.report import Report, merge_reports
 from transplant.spec.model import Spec
 
 
 class Result:
-    """What `convert` and `convert_checkpoint` return.
+    """A converted model. `convert` and `convert_checkpoint` return one.
 
     Attributes:
         model: The Functional `keras.Model`.
-        report: What was compared with what; `save` adds each file's check to it.
+        report: What was compared with what. `save` adds each file's check to it.
         spec: The architecture, which `to_yaml` writes.
-        input_axes: One tuple an input: `keras_input = torch_input.transpose(axes)`.
-        output_axes: One tuple an output: `keras_output = torch_output.transpose(axes)`.
+        input_axes: One tuple for each input: `keras_input = torch_input.transpose(axes)`.
+        output_axes: One tuple for each output: `keras_output = torch_output.transpose(axes)`.
         state: The starting value of each state, in the model's axes. They are its last inputs, in this order.
     """
 
-    def __init__(self, verifier: Verifier, before_keeping: Callable[[], None] = lambda: None) -> None:
-        self._verifier, self._before_keeping = verifier, before_keeping
-        self.model: Any = verifier.build.model
-        self.report: Report = verifier.report
-        self.spec: Spec = verifier.plan.spec
-        self.input_axes, self.output_axes = verifier.build.input_axes, verifier.build.output_axes
-        self.state = dict(zip(self.spec.state, verifier.judge.start, strict=True))
+    def __init__(self, validator: Verifier) -> None:
+        self._verifier = validator
+        self.model: Any = validator.build.model
+        self.report: Report = validator.report
+        self.spec: Spec = validator.plan.spec
+        self.input_axes = validator.build.input_axes
+        self.output_axes = validator.build.output_axes
+        self.state = dict(zip(self.spec.state, validator.reference.starting_state, strict=True))
 
     @entry_point("saving the model")
     def save(
@@ -60,7 +56,7 @@ class Result:
         labels: Sequence[str] | PathLike | None = None,
         gpu_precision: str | None = None,
     ) -> None:
-        """Writes each file, loads it with its own runtime and checks it. All are kept, or none.
+        """Writes each file, loads it with its own runtime and checks it. All files are kept, or none.
 
         Args:
             paths: The suffix picks the format: .keras, .h5, .tflite, .cc, .pb or .py; none, a SavedModel folder.
@@ -68,10 +64,11 @@ class Result:
             allow_flex: Lets a .tflite file hold TensorFlow operators.
             quantize: float16, dynamic, int4, int8 or int16x8, for .tflite.
             calibration: For int8 and int16x8: samples of the inputs in PyTorch's axes, each a tensor or a tuple of
-                them; or an .npz file with a stack of them, or a folder of pictures.
+                them; or an .npz file with a stack of them, or a folder of images.
             max_error: For a quantized file: the most rms error, over the rms of PyTorch's output, in any part of an
                 output; `inf` keeps any file. It is also a budget: the layers that lose most keep more bits, until the
-                file meets it. Without it, default limits judge how outputs follow the inputs, and their top classes.
+                file meets it. Without it, default limits check that outputs follow the inputs and keep their top
+                classes.
             force: Replaces a .py, .cc or .h file, or the .weights.h5 file beside a .py file, that is not transplant's
                 unchanged output.
             int32: Makes a deployment file's int64 inputs and outputs int32.
@@ -83,55 +80,14 @@ class Result:
             min_runtime: The oldest TensorFlow Lite that must open the file, such as "2.14".
             labels: The classes' names, or a text file of them, for the file's standard metadata.
             gpu_precision: "float32" if the app will ask the GPU for that, so that float16 need not be good enough.
+
+        Raises:
+            TransplantError: An option is invalid, or does not suit a format or the model.
+            UnsupportedError: A format cannot hold the model.
+            ParityError: A file gives other numbers than the original, or loses more than its limit.
         """
-        wishes = Wishes(
-            static,
-            allow_flex,
-            quantize,
-            max_error,
-            force,
-            int32,
-            stateful,
-            target,
-            io_dtype,
-            keep_float,
-            min_runtime,
-            labels,
-            gpu_precision,
-        )
-        plan = self._verifier.plan
-        saving = Saving(
-            {SERVING: self._part(calibration)}, list(map(Path, paths)), wishes, plan.files, plan.weight_bytes
-        )
-        self._check_before(wishes)
-        saving.run(self._before_keeping)
-
-    def _part(self, calibration: Sequence[object] | PathLike) -> Part:
-        """Samples without the state are taken for a stream of calls."""
-        plan = self._verifier.plan
-        if isinstance(calibration, str | os.PathLike):
-            own = {name: tuple(one.example) for name, one in plan.spec.inputs.items() if name not in plan.spec.state}
-            calibration = read_samples(Path(calibration), own, self._verifier.pixels)
-        given = [
-            [x.detach().cpu() if hasattr(x, "detach") else from_numpy(x) for x in as_list(sample)]
-            for sample in calibration
-        ]
-        start = starting_state(plan.spec, plan.weights)
-        is_a_stream = bool(start) and all(len(sample) + len(start) == len(plan.spec.inputs) for sample in given)
-        given = [
-            samples.check_shapes("calibration", plan.spec.inputs, sample + start * is_a_stream) for sample in given
-        ]
-        given = [plan.oracle.typed("calibration", sample) for sample in given]
-        if is_a_stream:
-            given = [
-                one.inputs for one in streamed(plan.oracle, start, [sample[: -len(start)] for sample in given], "")
-            ]
-        return Part(self._verifier, given)
-
-    def _check_before(self, wishes: Wishes) -> None:
-        """Where a file's check could hide a small error of ours, or could not find its layer."""
-        if (wishes.quantize or wishes.stateful or wishes.target in DEVICES) and not self.report.comparisons:
-            self._verifier.check_model()
+        options = SaveOptions.from_arguments(locals())
+        save_converted({SERVING: self._verifier}, paths, options, {SERVING: calibration})
 
     @entry_point("comparing the gradients")
     def check_gradients(self) -> None:
@@ -146,16 +102,22 @@ class Result:
 
 
 class Bundle(Mapping[str, Result]):
-    """What `convert_methods` returns: a result for each method. Their models share their variables."""
+    """Several converted methods of one module: a `Result` for each method's name. Their models share their variables.
+
+    `convert_methods` returns one, and so does `convert_pretrained` with `generate=True`.
+    """
 
     def __init__(
         self,
-        verifiers: Mapping[str, Verifier],
+        validators: Mapping[str, Verifier],
         metadata: Mapping[str, bytes] | None = None,
         before_keeping: Callable[[], None] = lambda: None,
     ) -> None:
+        """`metadata` and `before_keeping` are passed on to `save_converted`."""
+        self._validators = validators
+        self._results = {method: Result(validator) for method, validator in validators.items()}
+        self._metadata = metadata
         self._before_keeping = before_keeping
-        self._results, self._metadata = {key: Result(verifier) for key, verifier in verifiers.items()}, metadata
 
     def __getitem__(self, method: str) -> Result:
         return self._results[method]
@@ -168,8 +130,8 @@ class Bundle(Mapping[str, Result]):
 
     @property
     def report(self) -> Report:
-        """The methods' reports as one."""
-        return merged({key: result.report for key, result in self.items()})
+        """The reports of all methods, merged into one."""
+        return merge_reports({method: result.report for method, result in self.items()})
 
     @entry_point("saving the model")
     def save(self, *paths: PathLike, calibration: Mapping[str, Sequence[object]] | None = None, **options: Any) -> None:
@@ -177,15 +139,42 @@ class Bundle(Mapping[str, Result]):
 
         The options are those of `Result.save`. `calibration` holds the samples of each method, under its name.
         """
-        if unknown := options.keys() - {field.name for field in fields(Wishes)}:
+        unknown = options.keys() - SaveOptions.flags().keys()
+        if unknown:
             raise TransplantError(f"save has no option '{min(unknown)}'.")
-        wishes, given = Wishes(**options), calibration or {}
-        if not isinstance(given, Mapping) or not given.keys() <= self.keys():
+        calibration = calibration or {}
+        if not isinstance(calibration, Mapping) or not calibration.keys() <= self.keys():
             raise TransplantError(f"'calibration' is a dict with a list of samples for each of: {', '.join(self)}.")
-        plans = [result._verifier.plan for result in self.values()]
-        parts = {key: result._part(given.get(key, ())) for key, result in self.items()}
-        files, size = [file for plan in plans for file in plan.files], max(plan.weight_bytes for plan in plans)
-        saving = Saving(parts, list(map(Path, paths)), wishes, files, size, self._metadata)
-        for result in self.values():
-            result._check_before(wishes)
-        saving.run(self._before_keeping)
+        save_converted(
+            self._validators, paths, SaveOptions(**options), calibration, self._metadata, self._before_keeping
+        )
+
+
+def save_converted(
+    validators: Mapping[str, Verifier],
+    paths: Sequence[PathLike],
+    options: SaveOptions,
+    calibration: Mapping[str, Sequence[object] | PathLike],
+    metadata: Mapping[str, bytes] | None = None,
+    before_keeping: Callable[[], None] = lambda: None,
+) -> None:
+    """Saves converted models as the signatures of each file. `Result`, `Bundle` and the command line all end here.
+
+    Args:
+        validators: The validator of each signature, by its key. A single model has the key `SERVING`.
+        calibration: The calibration samples of some or all signatures, by key.
+        metadata: Bytes that each file stores beside the model, by name.
+        before_keeping: Is called when all files have passed. It may raise, and then no file is kept.
+    """
+    sources = {key: make_signature_source(validator, calibration.get(key, ())) for key, validator in validators.items()}
+    plans = [validator.plan for validator in validators.values()]
+    input_files = [file for plan in plans for file in plan.files]
+    weight_bytes = max(plan.weight_bytes for plan in plans)
+    saver = Saver(sources, [Path(path) for path in paths], options, input_files, weight_bytes, metadata)
+    # The command line validates only the files, and not the model in memory. But a lossy file's check could hide a
+    # small error of the conversion, and a stateful file's check could not find its layer.
+    if options.quantize or options.stateful or options.target in DEVICES:
+        for validator in validators.values():
+            if not validator.report.comparisons:
+                validator.check_model()
+    saver.save(before_keeping)

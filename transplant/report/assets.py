@@ -1,11 +1,11 @@
-"""The page's style and its one script."""
+"""The style sheet of the HTML page, and its one script, which sorts a table when a heading is clicked."""
 
 STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --faint: #5d6879; --line: #dde2ea; --paper: #fff; --panel: #f5f7fa;
-  --good: #17703c; --bad: #b8232c; --wash: #fdeceb; --plot: #2a62c4; }
+  --good: #17703c; --bad: #b8232c; --wash: #fdeceb; --plot: #2a62c4; --warning: #8a5a00; }
 @media (prefers-color-scheme: dark) {
   :root { --ink: #e4e8ef; --faint: #9aa5b5; --line: #333b48; --paper: #14181f; --panel: #1d232d;
-    --good: #5fd08c; --bad: #ff8585; --wash: #3a1f23; --plot: #79a8ff; } }
+    --good: #5fd08c; --bad: #ff8585; --wash: #3a1f23; --plot: #79a8ff; --warning: #f0bf5a; } }
 body { max-width: 1180px; margin: 0 auto; padding: 28px 24px 64px; background: var(--paper); color: var(--ink);
   font: 15px/1.5 system-ui, sans-serif; }
 header { padding: 16px 20px; border-left: 6px solid var(--good); border-radius: 6px; background: var(--panel); }
@@ -16,6 +16,7 @@ h2 { margin: 34px 0 4px; font-size: 18px; }
 h3 { margin: 14px 0 0; font-size: 15px; }
 p, ul { margin: 6px 0; }
 p, li, h3 { overflow-wrap: anywhere; }
+li.warning { color: var(--warning); }
 .hint, figcaption, small { color: var(--faint); font-size: 13px; }
 pre { margin: 8px 0; padding: 10px 14px; border-radius: 6px; background: var(--panel); white-space: pre-wrap;
   overflow-wrap: anywhere; }
@@ -43,7 +44,7 @@ polyline { fill: none; stroke: var(--plot); opacity: .55; }
 circle { fill: var(--plot); }
 circle.over { fill: var(--bad); }
 circle.culprit { fill: var(--paper); stroke: var(--bad); stroke-width: 3; }
-.pictures { display: grid; grid-template-columns: repeat(3, 1fr); gap: 14px; }
+.images { display: grid; grid-template-columns: repeat(3, 1fr); gap: 14px; }
 figure { margin: 0; }
 img { width: 100%; max-height: 380px; object-fit: contain; object-position: left; image-rendering: pixelated; }
 """

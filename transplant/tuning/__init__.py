@@ -1,1 +1,1 @@
-"""What fine-tuning needs: a check of the gradients, and the way back to PyTorch."""
+"""Supports fine-tuning in Keras: compares gradients with PyTorch's, and maps tuned variables back to a checkpoint."""

@@ -1,247 +1,208 @@
-"""Compares the gradient of every trainable weight with PyTorch's, for the same random cotangents."""
+"""Compares the gradient of every trainable weight in Keras with PyTorch's, so that fine-tuning can be trusted.
+
+`Result.check_gradients` and `transplant check --gradients` end here. `differentiation.py` computes the gradients.
+A weight rule only moves numbers, so applying it to PyTorch's gradient gives the gradient that the variable must have.
+"""
 
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
-import torch
 
 from transplant._support.backend import full_precision
-from transplant._support.trees import as_list
 from transplant._support.types import Model
 from transplant.build.builder import Build
-from transplant.errors import TransplantError, UnsupportedError, first_line
+from transplant.errors import TransplantError
 from transplant.export.fed_draws import fed_draws
-from transplant.ir import Node
 from transplant.parity import measure
 from transplant.parity.findings import GradientError
+from transplant.parity.inputs.selection import is_users_sample
 from transplant.parity.plan import Plan
-from transplant.parity.torch_judge import keras_inputs
-from transplant.reference import samples
 from transplant.reference.binding import frozen_keys
-from transplant.reference.program import Mode, Observer, Program, Values
-from transplant.reference.sample import Origin, Sample
-from transplant.reference.torch_forms import doubled, from_numpy, to_numpy
-from transplant.tuning.variables import Pairs, paired
+from transplant.reference.program import Mode
+from transplant.reference.sample import Sample
+from transplant.registry.rules import Transfer
+from transplant.tuning.differentiation import DRAWS, Differentiator, GradientsByKey
+from transplant.tuning.variables import MatchedVariable, match_variables
 
-TOLERANCE = 1e-3
-# The gradient of a lone number, such as a PReLU's slope, is near zero by chance in one draw, but not in all.
-_DRAWS = 3
+_GRADIENT_TOLERANCE = 1e-3
 
-Gradients = dict[str, np.ndarray]  # by canonical key; the first axis counts the draws
+
+class _GradientPair(NamedTuple):
+    """A part of one weight's gradient on both sides, in the same shape."""
+
+    expected: np.ndarray
+    actual: np.ndarray
 
 
 @full_precision()
 @fed_draws()
 def compare_gradients(plan: Plan, build: Build, model: Model) -> list[GradientError]:
-    """The worst row of each weight, over the example and the user's own inputs."""
+    """Returns the worst comparison of each weight, over the example and the user's own inputs.
+
+    Args:
+        model: The model to differentiate: the built one, or one that was saved from it and loaded again.
+    """
+    keys = _trainable_keys(plan)
+    if not keys and not model.trainable_weights:
+        raise TransplantError("The model has no trainable weight, so there is no gradient to compare.")
+    matches = match_variables(build, model)
     worst: dict[str, GradientError] = {}
-    for sample in plan.oracle.samples:
-        for row in (
-            [] if sample.origin in (Origin.DRAWN, Origin.STREAMED) else _Comparison(plan, build, model, sample).rows()
-        ):
-            worst[row.weight] = max(worst.get(row.weight, row), row, key=lambda row: row.share_of_tolerance)
+    for sample in filter(is_users_sample, plan.ground_truth.samples):
+        for row in _GradientComparator(plan, build, sample, keys, matches).compare(model):
+            if row.weight not in worst or row.share_of_tolerance > worst[row.weight].share_of_tolerance:
+                worst[row.weight] = row
     return list(worst.values())
 
 
-class _Comparison:
-    def __init__(self, plan: Plan, build: Build, model: Model, sample: Sample) -> None:
-        self.plan, self.build, self.model, self.sample = plan, build, model, sample
-        weights = plan.weights
-        frozen = frozen_keys(weights, plan.spec.frozen)
-        bound = [plan.program.modules[node] for node in plan.program.all_nodes if node in plan.program.modules]
-        keys = [
-            weights.canonical(key) for module in bound for name, key in module.keys.items() if name in module.parameters
-        ]
-        self.keys = [key for key in dict.fromkeys(keys) if key not in frozen and weights[key].is_floating_point()]
-        generator = torch.Generator().manual_seed(plan.oracle.generator.initial_seed())
-        self.cotangents = [  # shaped by Keras' run, because a near-tie may change an output's length
-            functools.cache(lambda shape, dtype: torch.randn((_DRAWS, *shape), generator=generator, dtype=dtype))
-            for _ in sample.expected
-        ]
+def _trainable_keys(plan: Plan) -> list[str]:
+    """Returns the canonical keys of the float parameters that are not frozen, in the order of their first use."""
+    weights = plan.weights
+    frozen = frozen_keys(weights, plan.spec.frozen)
+    keys = []
+    for node in plan.program.all_nodes:
+        module = plan.program.modules.get(node)
+        if module is not None:
+            keys += [weights.canonical(key) for name, key in module.keys.items() if name in module.parameters]
+    return [key for key in dict.fromkeys(keys) if key not in frozen and weights[key].is_floating_point()]
 
-    @functools.cached_property
-    def pairs(self) -> Pairs:
-        return paired(self.build, self.model)
 
-    def rows(self) -> list[GradientError]:
-        if not self.keys and not self.model.trainable_weights:
-            raise TransplantError("The model has no trainable weight, so there is no gradient to compare.")
-        got = self.of_keras()
-        expected = self.of_spec() if self.plan.oracle.original is None else self.of_original()
-        rows = self.measured(expected, got)
-        if all(row.passed for row in rows) or not self.spec_agrees(expected):
+class _GradientComparator:
+    """Compares all gradients on one sample.
+
+    Args:
+        keys: The canonical keys of the weights that PyTorch trains.
+        matches: The Keras model's variables, each with the rule that filled it.
+    """
+
+    def __init__(
+        self, plan: Plan, build: Build, sample: Sample, keys: list[str], matches: list[MatchedVariable]
+    ) -> None:
+        self._weights = plan.weights
+        self._has_original = plan.ground_truth.original is not None
+        self._label = sample.label
+        self._keys = keys
+        self._matches = matches
+        self._differentiator = Differentiator(plan, build, sample, keys)
+
+    def compare(self, model: Model) -> list[GradientError]:
+        """Returns a row for each weight that either side trains."""
+        differentiator = self._differentiator
+        actual = differentiator.keras_gradients(model, [match.variable for match in self._matches])
+        expected = differentiator.original_gradients() if self._has_original else differentiator.spec_gradients()
+        rows = self._compare_all(expected, actual)
+        if all(row.passed for row in rows) or not self._spec_has_gradients(expected):
             return rows
         # Rounding puts some activations on the other side of a ReLU's kink or of a tie, and each changes gradients.
-        return self.measured(self.of_spec(self.follower()), got, replayed=True)
+        return self._compare_all(differentiator.spec_gradients_at_keras_activations(), actual, replayed=True)
 
-    def spec_agrees(self, expected: Gradients) -> bool:
-        """Only a spec that has the original's gradients may stand in for it."""
-        if self.plan.oracle.original is None:
+    def _spec_has_gradients(self, expected: GradientsByKey) -> bool:
+        """Returns whether the spec has the original's gradients. Only then may it take the original's place."""
+        if not self._has_original:
             return True
-        own = self.of_spec()
-        return all(self.judged(key, expected, [(expected[key], own[key])]).passed for key in self.keys)
+        of_spec = self._differentiator.spec_gradients()
+        return all(
+            self._compare_weight(key, expected, [_GradientPair(expected[key], of_spec[key])]).passed
+            for key in self._keys
+        )
 
-    def measured(self, expected: Gradients, got: list[Any], replayed: bool = False) -> list[GradientError]:
-        pieces, untrained, rows = defaultdict(list), set(), []
-        for (transfer, variable), gradient in zip(self.pairs, got, strict=True):
-            stored = [value.source for value in transfer.values]
-            keys = [source.key and self.plan.weights.canonical(source.key) for source in stored]
-            if variable.trainable and (fixed := [key for key in keys if key not in expected]):
-                problem = "Keras trains it, and PyTorch does not"
-                rows.append(GradientError(fixed[0] or variable.path, self.sample.label, np.inf, TOLERANCE, problem))
-            elif not variable.trainable:
-                untrained.update(keys)
+    def _compare_all(
+        self, expected: GradientsByKey, actual: list[np.ndarray | None], replayed: bool = False
+    ) -> list[GradientError]:
+        """Compares PyTorch's gradients, by key, with Keras', which are None for variables that it does not train."""
+        rows = []
+        pairs_by_key: dict[str, list[_GradientPair]] = defaultdict(list)
+        untrained_keys: set[str] = set()
+        for (transfer, variable), gradient in zip(self._matches, actual, strict=True):
+            # A constant has no key, and gets "" here.
+            keys = [self._weights.canonical(value.source.key) if value.source.key else "" for value in transfer.values]
+            fixed_in_torch = [key for key in keys if key not in expected]
+            if gradient is None:
+                untrained_keys.update(keys)
+            elif fixed_in_torch:
+                rows.append(
+                    self._failing_row(fixed_in_torch[0] or variable.path, "Keras trains it, and PyTorch does not")
+                )
             else:
-                for draw in range(_DRAWS):
-                    parts = transfer.parts([expected[key][draw] for key in keys])
-                    # Each term of a sum has the sum's gradient.
-                    own = np.split(gradient[draw].ravel(), len(parts)) if transfer.rule.merge == "stack" else None
-                    for index, (key, part) in enumerate(zip(keys, parts, strict=True)):
-                        pieces[key].append((part, (own[index] if own else gradient[draw]).reshape(part.shape)))
-        for key in self.keys:
-            if key in untrained:
-                rows.append(GradientError(key, self.sample.label, np.inf, TOLERANCE, "Keras does not train it"))
+                for draw in range(DRAWS):
+                    pairs = _pair_with_sources(transfer, [expected[key][draw] for key in keys], gradient[draw])
+                    for key, pair in zip(keys, pairs, strict=True):
+                        pairs_by_key[key].append(pair)
+        for key in self._keys:
+            if key in untrained_keys:
+                rows.append(self._failing_row(key, "Keras does not train it"))
             else:
-                absent = [(expected[key], np.zeros_like(expected[key]))]
-                rows.append(self.judged(key, expected, pieces.get(key, absent), replayed))
+                # A weight that no variable holds gets no gradient in Keras, so PyTorch's must be zero too.
+                pairs = pairs_by_key[key] or [_GradientPair(expected[key], np.zeros_like(expected[key]))]
+                rows.append(self._compare_weight(key, expected, pairs, replayed))
         return rows
 
-    def judged(
-        self, key: str, expected: Gradients, pieces: list[tuple[np.ndarray, np.ndarray]], replayed: bool = False
-    ) -> GradientError:
-        want, have = (np.concatenate([piece.ravel() for piece in side]) for side in zip(*pieces, strict=True))
-        error, problem = measure.difference(want, have)
-        row = functools.partial(GradientError, key, self.sample.label, problem=problem, replayed=replayed)
-        if problem or not self.vanishes(key, want, error):
-            return row(error, TOLERANCE)
-        # Zero is no scale, so Keras' gradient must be rounding beside those of the nearest weights that have one.
-        owner, scale = key, 0.0
-        while owner and not scale:
-            owner = owner.rpartition(".")[0]
-            near = [other for other in expected if other.startswith(f"{owner}." * bool(owner))]
-            scale = max(
-                (_largest(expected[other]) for other in near if not self.vanishes(other, expected[other])), default=0.0
-            )
-        return row(_largest(have) / max(scale, float(np.finfo("float32").tiny)), measure.TOLERANCE, vanishes=True)
+    def _failing_row(self, weight: str, problem: str) -> GradientError:
+        return GradientError(weight, self._label, np.inf, _GRADIENT_TOLERANCE, problem)
 
-    def vanishes(self, key: str, gradient: np.ndarray, error: float = np.inf) -> bool:
-        """Whether PyTorch's own gradient is zero, or only rounding: it then shrinks as the precision grows."""
+    def _compare_weight(
+        self, key: str, all_expected: GradientsByKey, pairs: list[_GradientPair], replayed: bool = False
+    ) -> GradientError:
+        """Compares all parts and draws of one weight's gradient together."""
+        expected = np.concatenate([pair.expected.ravel() for pair in pairs])
+        actual = np.concatenate([pair.actual.ravel() for pair in pairs])
+        error, problem = measure.measure_difference(expected, actual)
+        if problem or not self._vanishes(key, expected, error):
+            return GradientError(key, self._label, error, _GRADIENT_TOLERANCE, problem, replayed=replayed)
+        # Zero gives no scale. So Keras' gradient must be mere rounding beside those of the nearest other weights.
+        scale = max(self._scale_of_neighbours(key, all_expected), float(np.finfo("float32").tiny))
+        error = _largest_magnitude(actual) / scale
+        return GradientError(key, self._label, error, measure.TOLERANCE, vanishes=True, replayed=replayed)
+
+    def _scale_of_neighbours(self, key: str, expected: GradientsByKey) -> float:
+        """Returns the largest real gradient in the weight's module, or in the nearest enclosing one that has any."""
+        module_path = key
+        while module_path:
+            module_path = module_path.rpartition(".")[0]
+            prefix = f"{module_path}." if module_path else ""
+            neighbours = [other for other in expected if other.startswith(prefix)]
+            real = [expected[other] for other in neighbours if not self._vanishes(other, expected[other])]
+            scale = max(map(_largest_magnitude, real), default=0.0)
+            if scale:
+                return scale
+        return 0.0
+
+    def _vanishes(self, key: str, gradient: np.ndarray, error: float = np.inf) -> bool:
+        """Returns whether PyTorch's own gradient is zero, or is only rounding, which shrinks greatly in float64.
+
+        The run in float64 is skipped if the `error` of Keras' gradient is small enough anyway.
+        """
         if not gradient.any():
             return True
-        return error > TOLERANCE and key in self.precise and self.precise[key] < _largest(gradient) * measure.TOLERANCE
+        if not error > _GRADIENT_TOLERANCE or key not in self._float64_magnitudes:
+            return False
+        return self._float64_magnitudes[key] < _largest_magnitude(gradient) * measure.TOLERANCE
 
     @functools.cached_property
-    def precise(self) -> dict[str, float]:
-        """The size of each gradient in float64, for which some operators have no kernel."""
+    def _float64_magnitudes(self) -> dict[str, float]:
+        """The largest magnitude of each gradient in float64. It is empty if some operator has no float64 kernel."""
         with contextlib.suppress(TransplantError):
-            return {key: _largest(gradient) for key, gradient in self.of_spec(mode=Mode.DOUBLE).items()}
+            gradients = self._differentiator.spec_gradients(mode=Mode.DOUBLE)
+            return {key: _largest_magnitude(gradient) for key, gradient in gradients.items()}
         return {}
 
-    def of_keras(self) -> list[np.ndarray | None]:
-        """For each of the paired variables; None where it is not trainable."""
-        inputs = [tf.constant(x) for x in keras_inputs(self.build, self.sample.inputs)]
-        variables = [variable for _, variable in self.pairs]
-        trained = [variable.value for variable in variables if variable.trainable]
-        try:
-            with tf.GradientTape(persistent=True) as tape:
-                outputs = as_list(self.model(inputs if len(inputs) > 1 else inputs[0], training=False))
-            targets, cotangents = [], []
-            for y, axes, drawn in zip(outputs, self.build.output_axes, self.cotangents, strict=True):
-                if y.dtype.is_floating or y.dtype.is_complex:
-                    noise = drawn(tuple(y.shape[place] for place in np.argsort(axes).tolist()), _noise_dtype(y.dtype))
-                    targets.append(y)
-                    cotangents.append([tf.cast(draw.numpy().transpose(axes), y.dtype) for draw in noise])
-            if not targets:
-                raise TransplantError("The model has no floating-point output, so it has no gradients.")
-            draws = [tape.gradient(targets, trained, list(draw)) for draw in zip(*cotangents, strict=True)]
-        except (tf.errors.OpError, LookupError, ValueError) as problem:
-            raise UnsupportedError(f"TensorFlow cannot differentiate this model: {first_line(problem)}") from problem
-        stacked = (
-            np.stack(
-                [tf.zeros_like(variable) if gradient is None else tf.convert_to_tensor(gradient) for gradient in own]
-            )
-            for variable, own in zip(trained, zip(*draws, strict=True), strict=True)
-        )
-        return [next(stacked) if variable.trainable else None for variable in variables]
 
-    def of_spec(self, observe: Observer | None = None, mode: Mode = Mode.PLAIN) -> Gradients:
-        program, weights = self.plan.program, self.plan.weights
-        leaves = {
-            key: (doubled(weights[key]) if mode is Mode.DOUBLE else weights[key]).detach().requires_grad_()
-            for key in self.keys
-        }
-        tensors = {key: leaves.get(weights.canonical(key), weights[key]) for key in weights}
-        with _differentiating():
-            outputs = Program(program.graph, program.modules, tensors).run(self.sample.inputs, observe, mode)
-            return self.backward(outputs, leaves)
-
-    def of_original(self) -> Gradients:
-        original, weights = self.plan.oracle.original, self.plan.weights
-        assert original is not None
-        leaves = {key: weights[key].detach().requires_grad_() for key in self.keys}
-        tensors = {
-            f"model.{key}": leaves[canonical] for key in weights if (canonical := weights.canonical(key)) in leaves
-        }
-        inputs = map(samples.preprocess, self.plan.spec.inputs.values(), self.sample.inputs)
-        with original.prepared.applied(), _differentiating():
-            outputs = torch.func.functional_call(original, tensors, tuple(x.clone() for x in inputs))
-            return self.backward(list(outputs), leaves)
-
-    def backward(self, outputs: list[torch.Tensor], leaves: dict[str, torch.Tensor]) -> Gradients:
-        pairs = [(y, drawn) for y, drawn in zip(outputs, self.cotangents, strict=True) if y.requires_grad]
-        if not pairs:
-            return {key: np.zeros((_DRAWS, *leaf.shape), "float32") for key, leaf in leaves.items()}
-        targets, cotangents = (
-            [y for y, _ in pairs],
-            [drawn(tuple(y.shape), _noise_dtype(y.dtype)) for y, drawn in pairs],
-        )
-        gradient = functools.partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
-        draws = [
-            gradient(
-                targets, list(leaves.values()), [noise.to(y.dtype) for y, noise in zip(targets, draw, strict=True)]
-            )
-            for draw in zip(*cotangents, strict=True)
-        ]
-        return {key: to_numpy(torch.stack(own)) for key, own in zip(leaves, zip(*draws, strict=True), strict=True)}
-
-    def follower(self) -> Observer:
-        """Gives each of PyTorch's layers Keras' result, where that is its own within the tolerance of parity.
-
-        PyTorch then differentiates by its own rules, at the very point at which Keras does.
-        """
-        inputs = zip(self.plan.program.graph.inputs.values(), keras_inputs(self.build, self.sample.inputs), strict=True)
-        tensors = {id(self.build.values[ref].source): tf.constant(x) for ref, x in inputs}
-
-        def follow(node: Node, values: Values) -> None:
-            for step in self.build.steps[node]:
-                step.replay(tensors)
-            for ref in node.outputs:
-                if not (value := self.build.values[ref]).is_stored and values[ref].is_floating_point():
-                    theirs = value.view_of(np.asarray(tensors[id(value.source)].numpy()))
-                    if measure.agree([to_numpy(values[ref])], [theirs]):
-                        values[ref] = values[ref].clone()
-                        values[ref].detach().copy_(from_numpy(theirs))
-
-        return follow
+def _pair_with_sources(
+    transfer: Transfer, source_gradients: list[np.ndarray], variable_gradient: np.ndarray
+) -> list[_GradientPair]:
+    """Pairs the gradient of each tensor that fills a variable with its part of that variable's gradient."""
+    expected_parts = transfer.parts(source_gradients)
+    if transfer.rule.merge == "stack":
+        actual_parts = np.split(variable_gradient.ravel(), len(expected_parts))
+    else:
+        actual_parts = [variable_gradient] * len(expected_parts)  # Each term of a sum has the sum's gradient.
+    return [
+        _GradientPair(expected, actual.reshape(expected.shape))
+        for expected, actual in zip(expected_parts, actual_parts, strict=True)
+    ]
 
 
-@contextlib.contextmanager
-def _differentiating() -> Iterator[None]:
-    try:
-        with torch.enable_grad():
-            yield
-    except RuntimeError as problem:
-        raise UnsupportedError(f"PyTorch cannot differentiate this model: {first_line(problem)}") from problem
-
-
-def _noise_dtype(dtype: tf.DType | torch.dtype) -> torch.dtype:
-    return torch.complex64 if dtype.is_complex else torch.float32
-
-
-def _largest(array: np.ndarray) -> float:
+def _largest_magnitude(array: np.ndarray) -> float:
     return float(np.abs(array[np.isfinite(array)]).max(initial=0))

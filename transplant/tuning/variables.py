@@ -1,61 +1,126 @@
-"""Finds the variables of a build in a model that was saved and loaded again."""
+"""Matches the variables of a user's Keras model with those of a fresh build, to learn which tensors filled them.
+
+A model that was saved and loaded again no longer knows where its weights came from. A new build from the same config
+does. The gradient check and `restore` match the two by layer name and position.
+"""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from transplant._support.types import Layer, Model, Variable
 from transplant.build.builder import Build, squeezed
 from transplant.errors import TransplantError
 from transplant.registry.rules import Transfer
 
-Pairs = list[tuple[Transfer, Any]]  # each variable, with what filled it
+_CONSTANT_MARK = "_constant"  # The builder puts this into the name of a layer that holds a constant.
 
 
-Place = tuple[str, int]  # a layer's name, and the position among its weights
-Places = dict[Place, Variable]
+class MatchedVariable(NamedTuple):
+    """A variable of the user's model, with the weight rule and the checkpoint's tensors that filled it."""
+
+    transfer: Transfer
+    variable: Variable
 
 
-def layers_of(model: Model) -> Iterator[Layer]:
-    """Also those of sub-models, branches and loops."""
+class _WeightSlot(NamedTuple):
+    """Identifies a variable across saving and loading: by its layer's name, and its position in that layer."""
+
+    layer: str
+    position: int
+
+
+def leaf_layers(model: Model) -> Iterator[Layer]:
+    """Yields the model's layers, with each sub-model, branch and loop replaced by the layers inside it."""
     for layer in model.layers:
-        inner = [layer] if hasattr(layer, "layers") else getattr(layer, "bodies", {}).values()
-        yield from (found for part in inner for found in layers_of(part)) if inner else [layer]
+        inner_models = [layer] if hasattr(layer, "layers") else list(getattr(layer, "bodies", {}).values())
+        if not inner_models:
+            yield layer
+        for inner_model in inner_models:
+            yield from leaf_layers(inner_model)
 
 
-def merge_adapters(model: Model) -> None:
-    """Adds each LoRA product to its kernel, and zeroes it. The model computes what it did."""
-    for layer in (layer for layer in layers_of(model) if getattr(layer, "lora_enabled", False)):
-        name = "embeddings" if hasattr(layer, "embeddings") else "kernel"
-        layer.weights[0].assign(getattr(layer, name))
-        (factor := getattr(layer, f"lora_{name}_b")).assign(0 * factor)
+def merge_lora_adapters(model: Model) -> None:
+    """Adds each LoRA product to its layer's kernel, and zeroes the adapter. The model's results stay the same."""
+    for layer in leaf_layers(model):
+        if getattr(layer, "lora_enabled", False):
+            name = "embeddings" if hasattr(layer, "embeddings") else "kernel"
+            layer.weights[0].assign(getattr(layer, name))  # Keras' property gives the sum of both.
+            second_factor = getattr(layer, f"lora_{name}_b")
+            second_factor.assign(0 * second_factor)
 
 
-def paired(build: Build, model: Model) -> Pairs:
-    """Refuses a model whose variables are not exactly those of the build."""
-    ours, theirs = _variables(build.model), _variables(model)
+def match_variables(build: Build, model: Model) -> list[MatchedVariable]:
+    """Returns each variable of `model` that a weight rule filled in the build, with that rule.
+
+    Raises:
+        TransplantError: The model's variables are not exactly those of the build.
+    """
+    built = _variables_by_slot(build.model)
+    loaded = _variables_by_slot(model)
     transfers = {id(binding.variable): binding.transfer for binding in build.tape.bindings}
-    for place, variable in list(ours.items()):
-        key = transfers[id(variable)].values[0].source.key if id(variable) in transfers else None
-        if place not in theirs and not key:
-            del ours[place]  # a constant's layer has no lasting name
-        elif place not in theirs and key and (other := _earlier_place(key, variable, theirs, ours)):
-            theirs[place] = theirs.pop(other)
-    theirs = {place: x for place, x in theirs.items() if place in ours or x.trainable or "_constant" not in place[0]}
-    for place in {**ours, **theirs}:
-        shapes = [list(side[place].shape) if place in side else "no such weight" for side in (theirs, ours)]
-        if place not in ours or place not in theirs or squeezed(ours[place]) != squeezed(theirs[place]):
-            name = (ours[place] if place in ours else theirs[place]).name
-            raise TransplantError(f"For '{name}' of the layer '{place[0]}' it has {shapes[0]}, the config {shapes[1]}.")
-    return [(transfers[id(variable)], theirs[place]) for place, variable in ours.items() if id(variable) in transfers]
+    for slot, variable in list(built.items()):
+        if slot in loaded:
+            continue
+        transfer = transfers.get(id(variable))
+        key = transfer.values[0].source.key if transfer else None
+        if not key:
+            del built[slot]  # This is a constant, whose layer may have another name in each build.
+            continue
+        earlier_slot = _find_slot_of_earlier_release(key, variable, loaded, built)
+        if earlier_slot is not None:
+            loaded[slot] = loaded.pop(earlier_slot)
+    for slot, variable in list(loaded.items()):
+        if slot not in built and not variable.trainable and _CONSTANT_MARK in slot.layer:
+            del loaded[slot]
+
+    for slot in {**built, **loaded}:
+        _check_same_shape(slot, built.get(slot), loaded.get(slot))
+    return [
+        MatchedVariable(transfers[id(variable)], loaded[slot])
+        for slot, variable in built.items()
+        if id(variable) in transfers
+    ]
 
 
-def _earlier_place(key: str, variable: Variable, theirs: Places, ours: Places) -> Place | None:
-    """An earlier release may have held the weight in a layer named for its key, or for an operator in its module."""
-    spare = [place for place in theirs if place not in ours and squeezed(theirs[place]) == squeezed(variable)]
-    homes = [key, f"{key.rpartition('.')[0]}.".lstrip("."), ""]
-    return next((place for home in homes for place in spare if place[0].startswith(home)), None)
+def _check_same_shape(slot: _WeightSlot, built: Variable | None, loaded: Variable | None) -> None:
+    """Refuses a variable that only one side has, or whose shapes differ in more than axes of length 1."""
+    if built is not None and loaded is not None and squeezed(built) == squeezed(loaded):
+        return
+
+    def describe(variable: Variable | None) -> str:
+        return "no such weight" if variable is None else str(list(variable.shape))
+
+    name = next(variable.name for variable in (built, loaded) if variable is not None)
+    raise TransplantError(
+        f"For '{name}' of the layer '{slot.layer}' it has {describe(loaded)}, the config {describe(built)}."
+    )
 
 
-def _variables(model: Model) -> Places:
-    weights = {layer.name: [x for x in layer.weights if not x.name.startswith("lora_")] for layer in layers_of(model)}
-    return {(name, index): variable for name, own in weights.items() for index, variable in enumerate(own)}
+def _find_slot_of_earlier_release(
+    key: str, variable: Variable, loaded: dict[_WeightSlot, Variable], built: dict[_WeightSlot, Variable]
+) -> _WeightSlot | None:
+    """Finds a weight in a model that an earlier release converted, where its layer may have had another name.
+
+    Among the unmatched variables of the right shape, it prefers a layer that is named for the weight's key, and then
+    one that is named for an operator in the weight's module.
+    """
+    unmatched = [slot for slot in loaded if slot not in built and squeezed(loaded[slot]) == squeezed(variable)]
+    module_path = key.rpartition(".")[0]
+    for prefix in (key, f"{module_path}.".lstrip("."), ""):
+        for slot in unmatched:
+            if slot.layer.startswith(prefix):
+                return slot
+    return None
+
+
+def _variables_by_slot(model: Model) -> dict[_WeightSlot, Variable]:
+    """Returns the model's variables, apart from LoRA adapters."""
+    weights_by_layer = {
+        layer.name: [weight for weight in layer.weights if not weight.name.startswith("lora_")]
+        for layer in leaf_layers(model)
+    }
+    return {
+        _WeightSlot(name, position): variable
+        for name, weights in weights_by_layer.items()
+        for position, variable in enumerate(weights)
+    }

@@ -114,7 +114,6 @@ def test_operator_without_a_builtin_is_refused_by_layer(tmp_path):
         ("model.keras", Options(static_shapes=[(1, 3)]), 0, "--static does not apply"),
         ("model.pb", Options(quantize="float16"), 0, r"--quantize does not apply.*use \.tflite"),
         ("saved", Options(allow_flex=True), 0, "--allow-flex does not apply"),
-        ("model.tflite", Options(quantize="int3"), 0, "one of float16"),
         ("model.tflite", Options(quantize="int8"), 0, "needs calibration samples"),
         ("model.tflite", Options(calibration=[[np.ones(3)]]), 0, "only by --quantize int8"),
         ("model.pb", Options(), 2**31, "at most 2 GB"),

@@ -1,4 +1,7 @@
-"""A .tflite file as a C array, with its header, for a device that has no file system."""
+"""Writes a .tflite file as a C array with a header, for a device that has no file system.
+
+Saving `model.cc` gives `model.cc` and `model.h`, which declare `g_model` and `g_model_len`.
+"""
 
 import contextlib
 import re
@@ -15,42 +18,49 @@ from transplant.export.options import Names, Signature, Target
 from transplant.export.runner import Runner
 
 pipeline = tflite.pipeline
-_ROW = 16
+_BYTES_PER_LINE = 16
 
 
 def write(path: Path, signature: Signature) -> list[list[str]]:
+    """Writes the .cc file and its header. For TFLite Micro, a comment in the header lists the kernels to register."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        lines = tflite.write(flat := Path(folder, "model.tflite"), signature)
-        content = flat.read_bytes()
-    name = re.sub(r"\W", "_", f"g_{path.stem}", flags=re.ASCII)
-    declared = f"extern const unsigned char {name}[];\nextern const unsigned int {name}_len;\n"
-    names = [name for name, _, _ in operators(content)]
-    advice = (
-        "".join(f"// {line}\n" for line in resolver_lines(names)) if signature.options.target == Target.MICRO else ""
-    )
-    rows = (
-        "  0x" + content[start : start + _ROW].hex(",").replace(",", ", 0x") + ",\n"
-        for start in range(0, len(content), _ROW)
-    )
-    array = f"alignas(16) const unsigned char {name}[] = {{\n{''.join(rows)}}};\n"
-    texts = {
-        path: f"{declared}\n{array}const unsigned int {name}_len = {len(content)};\n",
-        path.with_suffix(".h"): f"#pragma once\n\n{advice}{declared}",
-    }
-    for file, text in texts.items():
-        file.write_text(stamped(text, "//"), encoding="utf-8")
-    return lines
+        tflite_path = Path(folder, "model.tflite")
+        report_lines = tflite.write(tflite_path, signature)
+        content = tflite_path.read_bytes()
+
+    symbol = re.sub(r"\W", "_", f"g_{path.stem}", flags=re.ASCII)
+    declarations = f"extern const unsigned char {symbol}[];\nextern const unsigned int {symbol}_len;\n"
+    array = f"alignas(16) const unsigned char {symbol}[] = {{\n{_format_bytes(content)}}};\n"
+    source = f"{declarations}\n{array}const unsigned int {symbol}_len = {len(content)};\n"
+
+    resolver_comment = ""
+    if signature.options.target == Target.MICRO:
+        operator_names = [name for name, _, _ in operators(content)]
+        resolver_comment = "".join(f"// {line}\n" for line in resolver_lines(operator_names))
+    header = f"#pragma once\n\n{resolver_comment}{declarations}"
+
+    path.write_text(stamped(source, "//"), encoding="utf-8")
+    path.with_suffix(".h").write_text(stamped(header, "//"), encoding="utf-8")
+    return report_lines
 
 
-def content_of(path: Path) -> bytes:
-    numbers = path.read_bytes().partition(b"= {")[2].partition(b"}")[0]
-    return bytes.fromhex(numbers.decode().replace("0x", "").replace(",", ""))
+def _format_bytes(content: bytes) -> str:
+    """Returns the lines of the array's initializer, such as "  0x1c, 0x00, 0x54,"."""
+    rows = (content[start : start + _BYTES_PER_LINE] for start in range(0, len(content), _BYTES_PER_LINE))
+    return "".join("  0x" + row.hex(",").replace(",", ", 0x") + ",\n" for row in rows)
+
+
+def read_flatbuffer(path: Path) -> bytes:
+    """Parses a .cc file that `write` made, and returns the bytes of the .tflite file in it."""
+    initializer = path.read_bytes().partition(b"= {")[2].partition(b"}")[0]
+    return bytes.fromhex(initializer.decode().replace("0x", "").replace(",", ""))
 
 
 def load(path: Path, names: Names, key: str) -> Runner:
-    with contextlib.ExitStack() as stack:
-        flat = stack.enter_context(temporary_folder(f"the model in {path.name}")) / "model.tflite"
-        flat.write_bytes(content_of(path))
-        runner = tflite.load(flat, names, key)
-        stack.callback(runner.close)
-        return replace(runner, close=stack.pop_all().close)
+    """Loads the array through a temporary .tflite file, which is removed when the runner is closed."""
+    with contextlib.ExitStack() as cleanup:
+        tflite_path = cleanup.enter_context(temporary_folder(f"the model in {path.name}")) / "model.tflite"
+        tflite_path.write_bytes(read_flatbuffer(path))
+        runner = tflite.load(tflite_path, names, key)
+        cleanup.callback(runner.close)
+        return replace(runner, close=cleanup.pop_all().close)

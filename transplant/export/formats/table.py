@@ -1,7 +1,10 @@
-"""The table of formats, and what is common to writing and loading all of them."""
+"""The table of file formats, and the steps of writing and loading that all formats share.
+
+A path's suffix selects a `Format`. Its module is imported only when a file is written or loaded, so a request can be
+checked before TensorFlow has been imported.
+"""
 
 import importlib
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,192 +14,270 @@ from typing import cast
 
 from transplant._support.quiet import quiet
 from transplant._support.stages import stage
-from transplant._support.types import Model
+from transplant._support.types import Model, PathLike
 from transplant.errors import TransplantError
-from transplant.export.formats.requests import OFFSET_LIMIT, check_options
-from transplant.export.options import DEVICES, SERVING, Names, Options, Signature
+from transplant.export.options import CALIBRATED, DEVICES, SERVING, Names, Options, Quantization, Signature
 from transplant.export.runner import RunFunction, Runner, cause, fits, names_of
+from transplant.export.save_options import flag_name
 
-FLAGS = {
-    "target": "--target",
-    "io_dtype": "--io-dtype",
-    "keep_float": "--keep-float",
-    "min_runtime": "--min-runtime",
-    "labels": "--labels",
-    "allow_flex": "--allow-flex",
-    "static_shapes": "--static",
-    "quantize": "--quantize",
-    "int32": "--int32",
-    "state": "--stateful",
-}
-# HDF5 and TensorFlow do not raise OSError for these.
-_DISK_TROUBLE = "No space left|quota exceeded|File too large|Permission denied|Read-only file system|Input/output error"
+_MAX_BUFFER_BYTES = 2**31 - 1  # Protocol buffers and flatbuffers count bytes in a signed 32-bit integer.
+# HDF5 and TensorFlow do not raise OSError for these problems, so only their messages show them.
+_DISK_ERRORS = "No space left|quota exceeded|File too large|Permission denied|Read-only file system|Input/output error"
+
+# These save options apply only to some formats, and TFLite takes them all. `target` comes first because a device
+# target implies `static` and `int32`, and an error should name the flag that the user gave.
+_FORMAT_SPECIFIC_OPTIONS = (
+    "target",
+    "io_dtype",
+    "keep_float",
+    "min_runtime",
+    "labels",
+    "allow_flex",
+    "static",
+    "quantize",
+    "int32",
+    "stateful",
+)
 
 
 class Naming(Enum):
-    """The pattern of the names that a format can hold, beyond those that Keras can."""
+    """The rule for the names of a format's inputs and outputs. Each value is the pattern that a name must match."""
 
-    KERAS = ""
-    NODES = r"(?!layers/)[A-Za-z0-9.][A-Za-z0-9_.\-]*(/[A-Za-z0-9_.\-]+)*"
-    SIGNATURE = r"[^\0\ud800-\udfff]+"  # in which an output may be named like an input
+    KERAS = ""  # The file holds the Keras model, so it has that model's names.
+    NODES = r"(?!layers/)[A-Za-z0-9.][A-Za-z0-9_.\-]*(/[A-Za-z0-9_.\-]+)*"  # They name graph nodes, so all differ.
+    SIGNATURE = r"[^\0\ud800-\udfff]+"  # An output may have the name of an input.
 
 
 @dataclass(frozen=True)
 class Format:
-    """`module` is imported late, for `write(path, *signatures)` and `load(path, names, key)`."""
+    """One kind of file.
+
+    Attributes:
+        suffix: The suffix that selects the format. It is empty for a SavedModel, which is a folder.
+        module: The name of the module that writes and loads the format.
+        options: Those of the format-specific save options that the format supports.
+        max_weight_bytes: The size limit of the format, if it has one.
+    """
 
     name: str
     suffix: str
     module: str
     options: tuple[str, ...] = ()
-    size_limit: int | None = None
+    max_weight_bytes: int | None = None
     naming: Naming = Naming.KERAS
+    holds_several_signatures: bool = False
 
     @property
     def is_keras(self) -> bool:
+        """Whether the file holds a trainable Keras model."""
         return self.naming is Naming.KERAS
 
     @property
     def is_folder(self) -> bool:
         return not self.suffix
 
-    def names(self, model: Model, wanted: Names | None) -> Names:
-        """Those of a file's inputs and outputs: the wanted ones where the format can hold them, else the model's."""
-        own = names_of(model)
-        if not wanted or not (pattern := self.naming.value):
-            return own
-        taken = [] if self.naming is Naming.SIGNATURE else wanted.inputs
+    def choose_names(self, model: Model, wanted: Names | None) -> Names:
+        """Returns the names of a file's inputs and outputs: each wanted name that it can hold, else the model's."""
+        keras_names = names_of(model)
+        if wanted is None or self.is_keras:
+            return keras_names
 
-        def chosen(names: list[str], fallbacks: list[str], taken: list[str]) -> list[str]:
-            pairs = zip(names, fallbacks, strict=True)
-            return [name if re.fullmatch(pattern, name) and name not in taken else other for name, other in pairs]
+        def choose(names: list[str], fallbacks: list[str], taken: list[str]) -> list[str]:
+            return [
+                name if re.fullmatch(self.naming.value, name) and name not in taken else fallback
+                for name, fallback in zip(names, fallbacks, strict=True)
+            ]
 
-        return Names(chosen(wanted.inputs, own.inputs, []), chosen(wanted.outputs, own.outputs, taken))
+        taken_by_inputs = [] if self.naming is Naming.SIGNATURE else wanted.inputs
+        return Names(
+            choose(wanted.inputs, keras_names.inputs, taken=[]),
+            choose(wanted.outputs, keras_names.outputs, taken=taken_by_inputs),
+        )
 
 
 FORMATS = (
     Format("Keras", ".keras", "transplant.export.formats.keras_file"),
     Format("HDF5", ".h5", "transplant.export.formats.keras_file"),
     Format("Python source", ".py", "transplant.export.python.file"),
-    Format("TFLite", ".tflite", "transplant.export.formats.tflite", tuple(FLAGS), naming=Naming.SIGNATURE),
-    Format("C array", ".cc", "transplant.export.formats.c_array", tuple(FLAGS), naming=Naming.SIGNATURE),
+    Format(
+        "TFLite",
+        ".tflite",
+        "transplant.export.formats.tflite",
+        options=_FORMAT_SPECIFIC_OPTIONS,
+        naming=Naming.SIGNATURE,
+        holds_several_signatures=True,
+    ),
+    Format(
+        "C array", ".cc", "transplant.export.formats.c_array", options=_FORMAT_SPECIFIC_OPTIONS, naming=Naming.SIGNATURE
+    ),
     Format(
         "frozen graph",
         ".pb",
         "transplant.export.formats.frozen_graph",
-        ("static_shapes", "int32"),
-        OFFSET_LIMIT,
+        options=("static", "int32"),
+        max_weight_bytes=_MAX_BUFFER_BYTES,
         naming=Naming.NODES,
     ),
     Format(
         "SavedModel",
         "",
         "transplant.export.formats.saved_model",
-        ("static_shapes", "int32", "state", "target"),
+        options=("static", "int32", "stateful", "target"),
         naming=Naming.SIGNATURE,
+        holds_several_signatures=True,
     ),
 )
 
 
-def format_of(path: str | os.PathLike[str]) -> Format:
+def format_of(path: PathLike) -> Format:
+    """Returns the format that the path's suffix selects."""
     suffix = Path(path).suffix
-    for known in FORMATS:
-        if known.suffix == suffix:
-            return known
-    raise TransplantError(f"Cannot tell a format from the suffix '{suffix}' of '{path}'. Use {_listed(FORMATS)}.")
+    for file_format in FORMATS:
+        if file_format.suffix == suffix:
+            return file_format
+    raise TransplantError(
+        f"Cannot tell a format from the suffix '{suffix}' of '{path}'. Use {_list_suffixes(FORMATS)}."
+    )
 
 
-def check_request(path: str | os.PathLike[str], options: Options, weight_bytes: int) -> None:
-    """Refuses, before any slow work, what the format cannot honour. `weight_bytes` counts the weights as float32."""
-    wanted = format_of(path)
-    for option, flag in FLAGS.items():
-        is_given = getattr(options, option) not in (None, False) and (option != "keep_float" or options.keep_float)
-        if is_given and option not in wanted.options:
-            able = [known for known in FORMATS if option in known.options]
-            raise TransplantError(f"{flag} does not apply to '{Path(path).name}'. Drop it, or use {_listed(able)}.")
-    if options.target in DEVICES and wanted.is_folder:
-        raise TransplantError(f"--target {options.target} does not apply to '{Path(path).name}'. Use .tflite or .cc.")
-    check_options(options, weight_bytes)
-    if wanted.size_limit is not None and weight_bytes > wanted.size_limit:
-        unlimited = [known for known in FORMATS if known.size_limit is None]
+def check_request(path: PathLike, options: Options, weight_bytes: int) -> None:
+    """Refuses options that the format or the model cannot honour. It is quick, so it runs before any slow work.
+
+    `SaveOptions` has already checked the options against each other.
+
+    Args:
+        weight_bytes: The size of the model's weights as float32, or 0 if that is not known yet.
+    """
+    file_format = format_of(path)
+    name = Path(path).name
+    for option in _FORMAT_SPECIFIC_OPTIONS:
+        if _is_requested(option, options) and option not in file_format.options:
+            suffixes = _list_suffixes([other for other in FORMATS if option in other.options])
+            raise TransplantError(f"{flag_name(option)} does not apply to '{name}'. Drop it, or use {suffixes}.")
+    if options.target in DEVICES and file_format.is_folder:
+        raise TransplantError(f"--target {options.target} does not apply to '{name}'. Use .tflite or .cc.")
+    _check_calibration(options, weight_bytes)
+    if file_format.max_weight_bytes is not None and weight_bytes > file_format.max_weight_bytes:
+        suffixes = _list_suffixes([other for other in FORMATS if other.max_weight_bytes is None])
         raise TransplantError(
-            f"A {wanted.suffix} file holds at most {wanted.size_limit / 2**30:.0f} GB, and the weights take "
-            f"{weight_bytes / 2**30:.2f} GB. Use {_listed(unlimited)}."
+            f"A {file_format.suffix} file holds at most {file_format.max_weight_bytes / 2**30:.0f} GB, and the weights "
+            f"take {weight_bytes / 2**30:.2f} GB. Use {suffixes}."
         )
 
 
-def write(model: Model, path: str | os.PathLike[str], options: Options = Options()) -> list[str]:  # noqa: B008 (frozen)
-    """Writes the model at exactly this path, and returns lines for the report."""
+def _is_requested(option: str, options: Options) -> bool:
+    """Returns whether the save option of that name is in effect in the writer's options."""
+    if option == "static":
+        return options.static_shapes is not None
+    if option == "stateful":
+        return options.state is not None
+    if option == "keep_float":
+        return bool(options.keep_float)
+    return getattr(options, option) not in (None, False)
+
+
+def _check_calibration(options: Options, weight_bytes: int) -> None:
+    """Checks that there are calibration samples exactly when the quantization mode needs them."""
+    mode = options.quantize
+    has_samples = len(options.calibration) > 0
+    if mode not in CALIBRATED:
+        if has_samples:
+            raise TransplantError(
+                "Calibration samples are used only by --quantize int8 and int16x8. Add one, or drop them."
+            )
+        return
+    uses_trained_scales = options.has_trained_scales and mode == Quantization.INT8
+    if not has_samples and not uses_trained_scales:
+        raise TransplantError(
+            f"--quantize {mode} needs calibration samples. Give real inputs (--calibration, or --inputs samples.npz), "
+            "or use --quantize dynamic."
+        )
+    if weight_bytes > _MAX_BUFFER_BYTES:
+        raise TransplantError(f"--quantize {mode} takes at most 2 GB of float weights. Use --quantize dynamic.")
+
+
+def check_holds_several_signatures(path: PathLike) -> None:
+    """Refuses a path whose format holds only one model."""
+    if not format_of(path).holds_several_signatures:
+        suffixes = _list_suffixes([other for other in FORMATS if other.holds_several_signatures])
+        raise TransplantError(
+            f"'{Path(path).name}' cannot hold several signatures. Use {suffixes}, or save each method on its own."
+        )
+
+
+def write(model: Model, path: PathLike, options: Options = Options()) -> list[str]:  # noqa: B008 (it is frozen)
+    """Writes one model at exactly this path, without validating the file. Returns lines for the report."""
     return write_signatures({SERVING: (model, options)}, path)[SERVING]
 
 
-def write_signatures(parts: Mapping[str, tuple[Model, Options]], path: str | os.PathLike[str]) -> dict[str, list[str]]:
-    kind, signatures = format_of(path), []
-    for key, (model, options) in parts.items():
+def write_signatures(models: Mapping[str, tuple[Model, Options]], path: PathLike) -> dict[str, list[str]]:
+    """Writes one file with a signature for each key of `models`. Returns each signature's lines for the report."""
+    file_format = format_of(path)
+    signatures = []
+    for key, (model, options) in models.items():
         check_request(path, options, weight_bytes=0)
         declared = [tuple(x.shape) for x in model.inputs]
         if options.static_shapes is not None and not fits(options.static_shapes, declared):
             raise TransplantError(f"The static shapes {list(options.static_shapes)} do not fit the inputs, {declared}.")
-        signatures.append(Signature(key, model, options, kind.names(model, options.names)))
+        signatures.append(Signature(key, model, options, file_format.choose_names(model, options.names)))
+
     with stage(f"writing '{Path(path).name}'"), quiet():
         try:
-            lines = importlib.import_module(kind.module).write(Path(path), *signatures)
+            lines_by_signature = importlib.import_module(file_format.module).write(Path(path), *signatures)
         except Exception as problem:
-            if isinstance(problem, OSError) or re.search(_DISK_TROUBLE, str(problem)):
+            if isinstance(problem, OSError) or re.search(_DISK_ERRORS, str(problem)):
                 raise TransplantError(f"Cannot write '{Path(path).name}': {cause(problem)}") from problem
             raise
-    return {
-        key: [*own, *renamings(options.names or names, names)]
-        for (key, _, options, names), own in zip(signatures, lines, strict=True)
-    }
+
+    report_lines = {}
+    for signature, lines in zip(signatures, lines_by_signature, strict=True):
+        wanted = signature.options.names or signature.names
+        report_lines[signature.key] = [*lines, *describe_renamings(wanted, signature.names, "here")]
+    return report_lines
 
 
-def check_signatures(path: str | os.PathLike[str]) -> None:
-    if format_of(path).naming is not Naming.SIGNATURE or format_of(path).suffix == ".cc":
-        able = [known for known in FORMATS if known.naming is Naming.SIGNATURE and known.suffix != ".cc"]
-        raise TransplantError(
-            f"'{Path(path).name}' cannot hold several signatures. Use {_listed(able)}, or save each method on its own."
-        )
+def describe_renamings(wanted: Names, actual: Names, where: str) -> list[str]:
+    """Returns a sentence for each input and output that lacks its wanted name. `where` is "here" or "in Keras"."""
+    sentences = []
+    for role, wanted_names, actual_names in zip(("input", "output"), wanted, actual, strict=True):
+        for wanted_name, actual_name in zip(wanted_names, actual_names, strict=True):
+            if wanted_name != actual_name:
+                sentences.append(
+                    f"The {role} '{wanted_name}' is named '{actual_name}' {where}, "
+                    "where its own name is not allowed or is taken."
+                )
+    return sentences
 
 
 def blame(model: Model, path: Path, options: Options, is_right: Callable[[RunFunction], bool]) -> str:
-    """Which step of writing that format makes the model wrong."""
+    """Names the step of writing this format after which the model first gives wrong results.
+
+    Args:
+        is_right: Runs a partly rewritten model, and says whether its outputs still match the reference.
+    """
     from transplant.export import pipelines
 
     with quiet():
-        return pipelines.blame(
-            model, options, importlib.import_module(format_of(path).module).pipeline(options), is_right
-        )
+        pipeline = importlib.import_module(format_of(path).module).pipeline(options)
+        return pipelines.blame(model, options, pipeline, is_right)
 
 
-def renamings(wanted: Names, given: Names) -> list[str]:
-    return [
-        f"The {role} '{name}' is named '{other}' here, where its own name is not allowed or is taken."
-        for role, names, others in zip(("input", "output"), wanted, given, strict=True)
-        for name, other in zip(names, others, strict=True)
-        if name != other
-    ]
-
-
-def load(
-    path: str | os.PathLike[str], input_names: Sequence[str], output_names: Sequence[str], key: str = SERVING
-) -> Runner:
+def load(path: PathLike, input_names: Sequence[str], output_names: Sequence[str], key: str = SERVING) -> Runner:
     """Loads a file with its own runtime. The names give the order of the runner's inputs and outputs."""
-    module = format_of(path).module
+    file_format = format_of(path)
     if not Path(path).exists():
         raise TransplantError(f"Cannot load '{path}': it does not exist.")
+    names = Names(list(input_names), list(output_names))
     try:
         with quiet():
-            return cast(
-                Runner,
-                importlib.import_module(module).load(Path(path), Names(list(input_names), list(output_names)), key),
-            )
+            return cast(Runner, importlib.import_module(file_format.module).load(Path(path), names, key))
     except TransplantError:
         raise
     except Exception as problem:
         raise TransplantError(f"Cannot load '{Path(path).name}': {cause(problem)}") from problem
 
 
-def _listed(formats: Sequence[Format]) -> str:
-    *others, last = (known.suffix or f"no suffix (a {known.name} folder)" for known in formats)
+def _list_suffixes(formats: Sequence[Format]) -> str:
+    """Returns a phrase such as ".tflite, .cc or no suffix (a SavedModel folder)"."""
+    *others, last = (file_format.suffix or f"no suffix (a {file_format.name} folder)" for file_format in formats)
     return f"{', '.join(others)} or {last}" if others else last

@@ -1,77 +1,114 @@
-"""From a tuned Keras model back to a checkpoint that the original class loads."""
+"""Implements `transplant restore`: writes a tuned Keras model's weights as a checkpoint that the original class loads.
+
+The config is built once more, which shows which weight rule filled each variable. `tuning/inverse.py` runs those rules
+in reverse. The new checkpoint is then converted like any other, and is kept only if it matches the tuned model.
+"""
 
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from transplant import export
 from transplant._support.files import staging
+from transplant._support.notes import Note, NoteKind
 from transplant.build.builder import build
 from transplant.checkpoints.messages import counted
 from transplant.errors import TransplantError
 from transplant.parity import measure
 from transplant.parity.plan import Plan
-from transplant.parity.torch_judge import keras_inputs
-from transplant.pipeline import job as jobs
+from transplant.parity.references.torch_reference import to_keras_inputs
 from transplant.pipeline.attempts import built
-from transplant.pipeline.restore.checkpoint import Original, write_state
+from transplant.pipeline.job import Job
+from transplant.pipeline.restore.checkpoint import OriginalCheckpoint, write_state_dict
 from transplant.pipeline.sources.keras_model import in_full_precision
 from transplant.registry.layout import Layout
 from transplant.tuning.inverse import changed_tensors
-from transplant.tuning.variables import Pairs, layers_of, merge_adapters, paired
+from transplant.tuning.variables import MatchedVariable, leaf_layers, match_variables, merge_lora_adapters
 
 _log = logging.getLogger("transplant")
 
 
-def restore(job: jobs.Job, plan: Plan, tuned: Path, output: Path) -> str:
-    """Writes `output` if PyTorch with those weights matches the tuned model, and returns the report."""
-    _log.info("Reading %s", tuned)
-    runner, layout, pairs, example = _matched(plan, tuned)
-    original = Original(job, plan)
-    with in_full_precision(runner.model), staging() as stage:
-        unrounded, changed = runner(example), changed_tensors(pairs, original.rounded)
-        _log.info("Writing %s", output)
-        write_state(original.state_dict(changed), stage(output))
-        verifier = built(replace(job, checkpoint=stage(output), key=original.key).attempts(), layout)
-        verifier.check_runner(runner, str(tuned))
-        moved = max(map(measure.error, unrounded, runner(example))) if original.narrow_dtypes else 0.0
-    if original.narrow_dtypes:
-        verifier.report.notes.append(
-            f"The tuned weights are rounded to {' and '.join(sorted(original.narrow_dtypes))}, as the original's are, "
-            f"and were checked so. The rounding moves the example's outputs by {moved:.1e}."
-        )
-    count = len({key for stored in changed for key in original.keys_of(stored)})
-    return f"{verifier.report}\nWrote {output}: {count} of {counted(len(original.tensors), 'tensor')} changed."
+class _TunedModel(NamedTuple):
+    """The user's tuned model, matched with a build of its config.
 
-
-def _matched(plan: Plan, tuned: Path) -> tuple[export.Runner, Layout, Pairs, list[np.ndarray]]:
-    """The tuned model, the layout that it was converted with, its variables, and the example in that layout.
-
-    Shapes cannot tell the layout of a square tensor, so the layers decide: the layouts differ in their transposes.
+    Attributes:
+        layout: The layout of that build.
+        example: The example's inputs in that layout.
+        differing_layers: How many layer names only one of the two models has.
     """
-    runner, fitting, problems = None, [], []
+
+    runner: export.Runner
+    layout: Layout
+    variables: list[MatchedVariable]
+    example: list[np.ndarray]
+    differing_layers: int
+
+
+def restore(job: Job, plan: Plan, tuned_path: Path, output: Path) -> str:
+    """Writes `output` if PyTorch with those weights matches the tuned model, and returns the report as text.
+
+    Args:
+        job: The original checkpoint and its config.
+        plan: The plan of that job.
+    """
+    _log.info("Reading %s", tuned_path)
+    tuned = _load_and_match(plan, tuned_path)
+    original = OriginalCheckpoint(job, plan)
+    with in_full_precision(tuned.runner.model), staging() as stage:
+        outputs_before_rounding = tuned.runner(tuned.example)
+        changed = changed_tensors(tuned.variables, original.round_to_stored)
+        _log.info("Writing %s", output)
+        staged = stage(output)
+        write_state_dict(original.make_state_dict(changed), staged)
+        validator = built(replace(job, checkpoint=staged, key=original.key).attempts(), tuned.layout)
+        validator.check_runner(tuned.runner, str(tuned_path))
+        if original.narrow_dtypes:
+            error = max(map(measure.relative_error, outputs_before_rounding, tuned.runner(tuned.example)))
+            text = (
+                f"The tuned weights are rounded to {' and '.join(sorted(original.narrow_dtypes))}, as the original's "
+                f"are, and were checked so. The rounding moves the example's outputs by {error:.1e}."
+            )
+            validator.report.model_notes.append(Note(NoteKind.WEIGHTS, text))
+    changed_keys = {key for tensor in changed for key in original.file_keys_of(tensor)}
+    total = counted(len(original.tensors), "tensor")
+    return f"{validator.report}\nWrote {output}: {len(changed_keys)} of {total} changed."
+
+
+def _load_and_match(plan: Plan, tuned_path: Path) -> _TunedModel:
+    """Loads the tuned model, and finds the layout that it was converted with by building the config in each.
+
+    Shapes cannot tell the layout of a square tensor. The layouts differ in their transposes, so among the builds whose
+    variables fit, the one whose layer names are most like the tuned model's wins.
+    """
+    runner = None
+    candidates = []
+    problems = []
     for layout in Layout:
-        (built,) = build([plan.part], layout)
-        runner = runner or export.load(
-            tuned, [tensor.name for tensor in built.model.inputs], list(built.model.output_names)
-        )
-        merge_adapters(runner.model)
+        (fresh,) = build([plan.part], layout)
+        if runner is None:
+            runner = export.load(tuned_path, [x.name for x in fresh.model.inputs], list(fresh.model.output_names))
+            merge_lora_adapters(runner.model)
         try:
-            pairs = paired(built, runner.model)
-            if runner.input_shapes != (shapes := [tuple(tensor.shape) for tensor in built.model.inputs]):
-                raise TransplantError(f"It takes inputs of shape {runner.input_shapes}, the config {shapes}.")
+            variables = match_variables(fresh, runner.model)
         except TransplantError as problem:
             problems.append(str(problem))
             continue
-        unlike = {layer.name for layer in layers_of(built.model)} ^ {layer.name for layer in layers_of(runner.model)}
-        fitting.append((len(unlike), (runner, layout, pairs, keras_inputs(built, plan.oracle.samples[0].inputs))))
-        if not unlike:
+        input_shapes = [tuple(x.shape) for x in fresh.model.inputs]
+        if runner.input_shapes != input_shapes:
+            problems.append(f"It takes inputs of shape {runner.input_shapes}, the config {input_shapes}.")
+            continue
+        built_names = {layer.name for layer in leaf_layers(fresh.model)}
+        tuned_names = {layer.name for layer in leaf_layers(runner.model)}
+        example = to_keras_inputs(fresh, plan.ground_truth.example.inputs)
+        candidates.append(_TunedModel(runner, layout, variables, example, len(built_names ^ tuned_names)))
+        if built_names == tuned_names:
             break
-    if not fitting:
+    if not candidates:
         raise TransplantError(
-            f"{tuned} is not this config's model. {problems[0]} Give the config and the checkpoint that it was "
+            f"{tuned_path} is not this config's model. {problems[0]} Give the config and the checkpoint that it was "
             "converted from; a layer that was added or replaced has no place in the original."
         )
-    return min(fitting, key=lambda fit: fit[0])[1]
+    return min(candidates, key=lambda candidate: candidate.differing_layers)

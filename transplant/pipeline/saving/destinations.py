@@ -1,4 +1,4 @@
-"""Checks the outputs that the user asks for, before the slow work."""
+"""Checks the output paths that the user asks for, so that a bad one is refused before the slow work."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,27 +8,45 @@ from transplant._support import stamps
 from transplant._support.files import check_destinations
 from transplant.export import python
 
+_SOURCE_SUFFIXES = (".py", ".cc", ".h")  # A user may have edited such a file by hand.
 
-def files_of(path: Path) -> list[Path]:
-    """A saved model's own path, and what lies beside it."""
-    beside = {".py": python.weights_beside, ".cc": lambda path: path.with_suffix(".h")}.get(path.suffix)
-    return [path, beside(path)] if beside else [path]
+
+def files_written_for(path: Path) -> list[Path]:
+    """Returns the path itself, and the file that its format puts beside it: a .py file's weights or a C header."""
+    if path.suffix == ".py":
+        return [path, python.weights_beside(path)]
+    if path.suffix == ".cc":
+        return [path, path.with_suffix(".h")]
+    return [path]
 
 
 def check_outputs(
     paths: Sequence[Path],
-    inputs: Sequence[Path],
     options: export.Options,
-    weight_bytes: int,
+    *,
+    input_files: Sequence[Path],
     force: bool,
-    reports: Sequence[Path] = (),
+    weight_bytes: int = 0,
+    report_files: Sequence[Path] = (),
 ) -> None:
+    """Refuses a path whose format cannot honour the options, that cannot be written, or that would destroy something.
+
+    Args:
+        input_files: The files that are read, which no output may replace.
+        force: Allows replacing a source file, or a weights file beside one, that is not transplant's unchanged output.
+        weight_bytes: The size of the model's weights as float32, once that is known.
+        report_files: Further outputs, which hold no model.
+    """
     for path in paths:
         export.check_request(path, options, weight_bytes)
-    files = [file for path in paths for file in files_of(path)]
-    check_destinations([*files, *reports], inputs, lambda path: path in paths and export.format_of(path).is_folder)
-    for path in files:
-        if path.suffix in (".py", ".cc", ".h"):
-            stamps.check_replaceable(path, force)
-        elif path not in paths:
-            stamps.check_unnamed(path, force, "It would hold the weights of the .py file: give that another name")
+
+    def is_folder(path: Path) -> bool:
+        return path in paths and export.format_of(path).is_folder
+
+    files = [file for path in paths for file in files_written_for(path)]
+    check_destinations([*files, *report_files], input_files, is_folder)
+    for file in files:
+        if file.suffix in _SOURCE_SUFFIXES:
+            stamps.check_replaceable(file, force)
+        elif file not in paths:
+            stamps.check_unnamed(file, force, "It would hold the weights of the .py file: give that another name")

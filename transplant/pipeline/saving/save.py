@@ -1,180 +1,307 @@
-"""Writes files, and keeps them only if each passes its check. It needs no PyTorch."""
+"""Writes a model in several formats, and keeps the files only if all of them pass validation. It needs no PyTorch.
 
+Each file is written to a hidden staging folder, loaded from there with its own runtime, and validated. Only when all
+have passed are they moved to their paths, so a failure leaves earlier files as they were.
+"""
+
+import contextlib
 import functools
 import itertools
 import logging
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from transplant import export
 from transplant._support.files import staging
+from transplant._support.notes import Note, NoteKind, notes_of_kind
+from transplant._support.stages import fault
 from transplant._support.types import Model
 from transplant.errors import ParityError, TransplantError, UnsupportedError
 from transplant.export.fed_draws import fed_draws
 from transplant.export.generating.served import close_served
-from transplant.export.options import CALIBRATED, DEVICES, SERVING, Signature, Target, Wishes
-from transplant.parity.chaining import Method, links
-from transplant.parity.check import Check
-from transplant.pipeline.saving.calibration import without_outliers
-from transplant.pipeline.saving.destinations import check_outputs, files_of
-from transplant.pipeline.validation.devices import OnTarget
-from transplant.pipeline.validation.validator import Checker, Inputs, Lossy
+from transplant.export.options import CALIBRATED, DEVICES, SERVING, Pixels, Signature, Target
+from transplant.export.save_options import SaveOptions
+from transplant.parity.findings import ValidationResult
+from transplant.parity.inputs.chaining import MethodReference, find_links
+from transplant.parity.inputs.selection import CalibrationSamples, LossyCriteria, SampleSelector
+from transplant.pipeline.saving.calibration import drop_outliers, split_to_example_batch
+from transplant.pipeline.saving.destinations import check_outputs, files_written_for
+from transplant.pipeline.validation.devices import DeviceValidator
+from transplant.pipeline.validation.validator import Validator
+from transplant.report.report import name_with_method
 
 _log = logging.getLogger("transplant")
 
 
-class Part(NamedTuple):
-    """What one signature is written from."""
+@dataclass(frozen=True)
+class SignatureSource:
+    """What one signature of a file is written from.
 
-    checker: Checker
-    calibration: list[Inputs]
+    Attributes:
+        validator: Holds the Keras model, with its reference and its report.
+        calibration: The user's calibration samples, as the reference takes them.
+        pixels: The normalization of each input that is known to be an image, by index.
+    """
+
+    validator: Validator
+    calibration: CalibrationSamples
+    pixels: Mapping[int, Pixels] = field(default_factory=dict)
 
 
-class Saving:
-    """Refuses at once what the formats cannot honour. `read` are files that no output may replace."""
+@dataclass(frozen=True)
+class _PreparedSignature:
+    """One signature, with its writer's options, the calibration samples that are used, and notes about those."""
+
+    validator: Validator
+    options: export.Options
+    calibration: CalibrationSamples
+    calibration_notes: list[Note]
+
+
+class Saver:
+    """One request to save. The constructor quickly refuses what cannot be honoured, and `save` does the slow work.
+
+    Args:
+        sources: The source of each signature, by its key. A single model has the key `SERVING`.
+        input_files: The files that were read, which no output may replace.
+        weight_bytes: The size of the weights as float32.
+        metadata: Bytes that each file stores beside the model, by name.
+    """
 
     def __init__(
         self,
-        parts: Mapping[str, Part],
+        sources: Mapping[str, SignatureSource],
         paths: Sequence[Path],
-        wishes: Wishes,
-        read: Sequence[Path],
+        options: SaveOptions,
+        input_files: Sequence[Path],
         weight_bytes: int,
         metadata: Mapping[str, bytes] | None = None,
     ) -> None:
-        if not paths:
-            raise TransplantError("Name at least one file to save.")
-        for path in paths if SERVING not in parts else ():
-            export.check_signatures(path)
-        if wishes.stateful and not any(checker.judge.state_count for checker, _ in parts.values()):
-            raise TransplantError("--stateful keeps a model's state inside the file, and this model has none. Drop it.")
-        self.parts, self.paths, self.options = dict[str, Part](), paths, dict[str, export.Options]()
-        self.notes: dict[str, list[str]] = {}
-        self.methods = {key: Method(checker.judge, checker.own_names) for key, (checker, _) in parts.items()}
-        if wishes.is_static and SERVING not in parts:
-            _check_that_calls_can_be_chained(self.methods)
-        if wishes.target == Target.MICRO and len(parts) > 1:
-            raise UnsupportedError("TFLite Micro runs only a file's first signature. Save each method on its own.")
-        for key, (checker, calibration) in parts.items():
-            judge, example = checker.judge, checker.judge.samples[0].inputs
-            if wishes.is_static or wishes.stateful:
-                _check_that_state_keeps_its_shape(checker)
-            if wishes.is_static:
-                calibration = [part for sample in calibration for part in _in_batches(sample, example)]
-            calibration, self.notes[key] = without_outliers(calibration)
-            shapes, arrays = [x.shape for x in judge.arrays(example)], list(map(judge.arrays, calibration))
-            options = replace(
-                wishes.options(shapes, arrays, checker.own_names, judge.start),
-                metadata=metadata or {},
-                pixels=checker.pixels,
-                has_trained_scales=_has_fake_quantization(judge.model),
+        self._paths = paths
+        self._methods = {
+            key: MethodReference(source.validator.reference, source.validator.original_names)
+            for key, source in sources.items()
+        }
+        _check_methods_suit_request(self._methods, paths, options)
+        self._signatures: dict[str, _PreparedSignature] = {}
+        for key, source in sources.items():
+            if options.has_static_shapes or options.stateful:
+                _check_state_keeps_its_shape(self._methods[key])
+            prepared = _prepare_signature(source, options, metadata or {})
+            check_outputs(
+                paths, prepared.options, input_files=input_files, force=options.force, weight_bytes=weight_bytes
             )
-            check_outputs(paths, read, options, weight_bytes, wishes.force)
-            if options.target in DEVICES or options.max_error or (options.quantize in CALIBRATED and not calibration):
-                tried = checker.measured_samples(
-                    calibration, options.static_shapes or [x.shape for x in judge.model.inputs]
-                )
-                options = replace(options, trials=[judge.arrays(sample.inputs) for sample in tried])
-            self.parts[key], self.options[key] = Part(checker, calibration), options
+            self._signatures[key] = _with_trial_samples(prepared)
 
-    def run(self, before_keeping: Callable[[], None] = lambda: None) -> None:
-        checks = []
-        with staging() as staged_for:
-            for path in self.paths:
+    def save(self, before_keeping: Callable[[], None] = lambda: None) -> None:
+        """Writes and validates every file, moves them all into place, and adds their results to the reports.
+
+        Args:
+            before_keeping: Is called when all files have passed. It may raise, and then no file is kept.
+        """
+        draws_random_numbers = any(method.reference.draws_random_numbers for method in self._methods.values())
+        save_file = self._save_random_model if draws_random_numbers else self._save_with_fallback
+        results_by_file = []
+        with staging() as stage:
+            for path in self._paths:
                 _log.info("Writing %s", path)
-                staged, *_ = map(staged_for, files_of(path))
-                if not any(checker.judge.draws for checker, _ in self.parts.values()):
-                    checks.append(self._exact_before_quick(path, staged))
-                    continue
-                # A file that draws can only be run. It is compared through a twin, which is fed the original's draws.
-                with tempfile.TemporaryDirectory(dir=staged.parent) as folder, fed_draws():
-                    checks.append(self._written_and_checked(path, Path(folder, staged.name), is_fed=True))
-                for check, real in zip(checks[-1], self._written_and_checked(path, staged), strict=True):
-                    check.details[:] = real.details
+                staged_files = [stage(file) for file in files_written_for(path)]
+                results_by_file.append(save_file(path, staged_files[0]))
             before_keeping()
             close_served()
-        for own in checks:
-            for (checker, _), check in zip(self.parts.values(), own, strict=True):
-                checker.record(check)
+        for results in results_by_file:
+            for key, result in results.items():
+                self._signatures[key].validator.record(result)
 
-    def _exact_before_quick(self, path: Path, staged: Path) -> list[Check]:
-        """Fast convolutions round more than direct ones, and a model may amplify that beyond the tolerance."""
+    def _save_with_fallback(self, path: Path, staged: Path) -> dict[str, ValidationResult]:
+        """Writes and validates one file. If it fails with `target="cpu"`, it is written again without that target.
+
+        The fast convolutions of that target round more than direct ones, and a model may amplify that too much.
+        """
         try:
-            return self._written_and_checked(path, staged)
+            return self._write_and_validate(path, staged)
         except ParityError:
-            if not all(options.target == Target.CPU and not options.quantize for options in self.options.values()):
+            all_options = [signature.options for signature in self._signatures.values()]
+            if not all(options.target == Target.CPU and not options.quantize for options in all_options):
                 raise
-        checks = self._written_and_checked(path, staged, is_direct=True)
-        for check in checks:
-            check.details.append("--target cpu is not applied: with fast convolutions, this model fails its check.")
-        return checks
+        results = self._write_and_validate(path, staged, ignores_target=True)
+        text = "--target cpu is not applied: with fast convolutions, this model fails its check."
+        for result in results.values():
+            result.notes.append(Note(NoteKind.OPTION_IGNORED, text))
+        return results
 
-    def _written_and_checked(
-        self, path: Path, staged: Path, is_fed: bool = False, is_direct: bool = False
-    ) -> list[Check]:
-        models = {
-            key: (self.parts[key].checker.judge.model, replace(options, target=None) if is_direct else options)
-            for key, options in self.options.items()
-        }
-        checks = []
-        for key, details in export.write_signatures(models, staged).items():
-            checker, (model, options) = self.parts[key].checker, models[key]
-            name = str(path) if key == SERVING else f"{path} ({key})"
-            signature = Signature(key, model, options, export.format_of(path).names(model, options.names))
-            calibration = self.parts[key].calibration
-            lossy = Lossy(options.limits, calibration, self.methods, key) if options.limits else None
-            with checker.loaded(staged, path, signature) as runner:
-                if not options.state:
-                    blame = functools.partial(export.blame, model, path, options)
-                    check = checker.passed(runner, name, details, lossy, blame, is_fed, options.int32)
-                elif is_fed or not checker.judge.draws:
-                    check = checker.passed_with_state_inside(runner, name, details, lossy, options.int32)
-                else:
-                    check = Check(name, runner, checker.judge)
-                    check.details += details
-            check.details += self.notes[key]
-            if options.target in DEVICES:
-                OnTarget(checker, signature, check, calibration, self.methods, is_fed).run(staged)
-            checks.append(check)
-        return checks
+    def _save_random_model(self, path: Path, staged: Path) -> dict[str, ValidationResult]:
+        """Writes and validates one file of a model that draws random numbers.
+
+        The real file's numbers cannot be compared. So a temporary copy is written too, with the reference's fixed
+        numbers injected in place of the draws. The result has that copy's comparisons, and the real file's notes.
+        """
+        with tempfile.TemporaryDirectory(dir=staged.parent) as folder, fed_draws():
+            results = self._write_and_validate(path, Path(folder, staged.name), has_injected_noise=True)
+        for key, real_result in self._write_and_validate(path, staged).items():
+            results[key].notes = real_result.notes
+        return results
+
+    def _write_and_validate(
+        self, path: Path, staged: Path, has_injected_noise: bool = False, ignores_target: bool = False
+    ) -> dict[str, ValidationResult]:
+        """Writes the file that is meant for `path` at `staged`, and returns the result of each signature."""
+        models = {}
+        for key, prepared in self._signatures.items():
+            options = replace(prepared.options, target=None) if ignores_target else prepared.options
+            models[key] = (prepared.validator.reference.keras_model, options)
+        results = {}
+        for key, lines in export.write_signatures(models, staged).items():
+            model, options = models[key]
+            signature = Signature(key, model, options, export.format_of(path).choose_names(model, options.names))
+            notes = notes_of_kind(NoteKind.FILE, lines)
+            results[key] = self._validate_signature(signature, path, staged, notes, has_injected_noise)
+        return results
+
+    def _validate_signature(
+        self, signature: Signature, path: Path, staged: Path, notes: list[Note], has_injected_noise: bool
+    ) -> ValidationResult:
+        """Validates one signature of the staged file on the CPU, and then on its target device if it has one."""
+        key, model, options, _ = signature
+        prepared = self._signatures[key]
+        validator = prepared.validator
+        subject = str(path) if key == SERVING else name_with_method(str(path), key)
+        lossy = LossyCriteria(options.limits, prepared.calibration, self._methods, key) if options.limits else None
+        with _load_staged_file(staged, path, signature) as runner:
+            if not options.state:
+                result = validator.validate(
+                    runner,
+                    subject,
+                    notes=notes,
+                    lossy=lossy,
+                    blame=functools.partial(export.blame, model, path, options),
+                    has_injected_noise=has_injected_noise,
+                    may_be_int32=options.int32,
+                )
+            elif has_injected_noise or not validator.reference.draws_random_numbers:
+                result = validator.validate_stateful(
+                    runner, subject, notes=notes, lossy=lossy, may_be_int32=options.int32
+                )
+            else:  # A stateful file that draws its own numbers need only load. Its copy has been compared.
+                result = ValidationResult(subject, notes=notes)
+        result.notes += prepared.calibration_notes
+        if options.target in DEVICES:
+            on_device = DeviceValidator(
+                validator, signature, result, prepared.calibration, self._methods, has_injected_noise
+            )
+            on_device.validate(staged)
+        return result
+
+
+def _prepare_signature(
+    source: SignatureSource, options: SaveOptions, metadata: Mapping[str, bytes]
+) -> _PreparedSignature:
+    """Cleans the calibration samples, and combines the user's options with the facts about one model."""
+    reference = source.validator.reference
+    example = reference.example.inputs
+    calibration = source.calibration
+    if options.has_static_shapes:
+        calibration = [batch for sample in calibration for batch in split_to_example_batch(sample, example)]
+    calibration, notes = drop_outliers(calibration)
+    writer_options = options.to_writer_options(
+        example_shapes=[x.shape for x in reference.to_keras_inputs(example)],
+        calibration=[reference.to_keras_inputs(sample) for sample in calibration],
+        names=source.validator.original_names,
+        starting_state=reference.starting_state,
+    )
+    writer_options = replace(
+        writer_options,
+        metadata=metadata,
+        pixels=source.pixels,
+        has_trained_scales=_has_fake_quantization(reference.keras_model),
+    )
+    return _PreparedSignature(source.validator, writer_options, calibration, notes)
+
+
+def _with_trial_samples(prepared: _PreparedSignature) -> _PreparedSignature:
+    """Adds realistic inputs to the options, if the writer will have to run the model.
+
+    It does so for a device target, to meet `max_error`, and to calibrate a model with trained scales and no samples.
+    """
+    options = prepared.options
+    lacks_calibration = options.quantize in CALIBRATED and not prepared.calibration
+    if not (options.target in DEVICES or options.max_error or lacks_calibration):
+        return prepared
+    reference = prepared.validator.reference
+    selector = SampleSelector(reference, options.static_shapes or [x.shape for x in reference.keras_model.inputs])
+    samples = selector.realistic_samples(prepared.calibration)
+    trials = [reference.to_keras_inputs(sample.inputs) for sample in samples]
+    return replace(prepared, options=replace(options, trials=trials))
+
+
+@contextlib.contextmanager
+def _load_staged_file(staged: Path, path: Path, signature: Signature) -> Iterator[export.Runner]:
+    """Loads a file that transplant has just written, so a failure to load is an `InternalError`."""
+    _log.info("Checking %s, loaded again", path)
+    from transplant._support.keras_private import filled_later
+
+    try:
+        # A loaded Keras model shares the memory of equal weights with the built one.
+        with filled_later(like=signature.model.variables):
+            runner = export.load(staged, *signature.outer_names, signature.key)
+    except UnsupportedError:
+        raise
+    except TransplantError as problem:
+        raise fault(f"loading '{path}' again", str(problem)) from problem
+    with contextlib.closing(runner):
+        yield runner
 
 
 def _has_fake_quantization(model: Model) -> bool:
+    """Returns whether some `Formula` layer calls `fake_quantize`, as after quantization-aware training."""
     from transplant._support.keras_private import inner_layers
+    from transplant.layers import Formula
 
-    return any("fake_quantize(" in getattr(layer, "expression", "") for layer in inner_layers(model))
+    return any(isinstance(layer, Formula) and layer.tree.calls("fake_quantize") for layer in inner_layers(model))
 
 
-def _check_that_state_keeps_its_shape(checker: Checker) -> None:
-    for place in range(-checker.judge.state_count, 0):
-        if len({tuple(sample.inputs[place].shape) for sample in checker.judge.stream}) > 1:
+def _check_methods_suit_request(
+    methods: Mapping[str, MethodReference], paths: Sequence[Path], options: SaveOptions
+) -> None:
+    """Refuses a request that does not suit the number of signatures, or their state."""
+    if not paths:
+        raise TransplantError("Name at least one file to save.")
+    is_bundle = SERVING not in methods
+    if is_bundle:
+        for path in paths:
+            export.check_holds_several_signatures(path)
+    if options.stateful and not any(method.reference.state_count for method in methods.values()):
+        raise TransplantError("--stateful keeps a model's state inside the file, and this model has none. Drop it.")
+    if is_bundle and options.has_static_shapes:
+        _check_static_calls_can_be_chained(methods)
+    if options.target == Target.MICRO and len(methods) > 1:
+        raise UnsupportedError("TFLite Micro runs only a file's first signature. Save each method on its own.")
+
+
+def _check_state_keeps_its_shape(method: MethodReference) -> None:
+    """Refuses state that grows or shrinks along the stream, which neither a variable nor a static input can hold."""
+    for index in range(-method.reference.state_count, 0):
+        shapes = {tuple(sample.inputs[index].shape) for sample in method.reference.stream}
+        if len(shapes) > 1:
             raise UnsupportedError(
-                f"The state '{checker.own_names.inputs[place]}' changes its shape from call to call, so it can only be "
+                f"The state '{method.names.inputs[index]}' changes its shape from call to call, so it can only be "
                 "a dynamic input and output. Drop --stateful and --static."
             )
 
 
-def _check_that_calls_can_be_chained(methods: Mapping[str, Method]) -> None:
-    """In a static file, an output `NAME_next` must have the very shape of the input `NAME` that takes it."""
-    for (earlier, giver), (later, taker) in itertools.product(methods.items(), repeat=2):
-        for index, place in links(methods, earlier, later).items():
-            output, name = giver.names.outputs[index], taker.names.inputs[place]
-            given, taken = giver.judge.samples[0].expected[index].shape, taker.judge.samples[0].inputs[place].shape
-            if output != name and tuple(given) != tuple(taken):
+def _check_static_calls_can_be_chained(methods: Mapping[str, MethodReference]) -> None:
+    """Checks that each output `NAME_next` has the very shape of the input `NAME` that takes it in a later call."""
+    for earlier, later in itertools.product(methods, repeat=2):
+        for output_index, input_index in find_links(methods, earlier, later).items():
+            output_name = methods[earlier].names.outputs[output_index]
+            input_name = methods[later].names.inputs[input_index]
+            output_shape = list(methods[earlier].reference.example.expected[output_index].shape)
+            input_shape = list(methods[later].reference.example.inputs[input_index].shape)
+            if output_name != input_name and output_shape != input_shape:
                 raise UnsupportedError(
-                    f"With every size fixed, the signatures could not be chained: '{earlier}' would give '{output}' as "
-                    f"{list(given)}, and '{later}' take '{name}' as {list(taken)}. A cache that grows needs dynamic "
-                    "sizes, so drop --static and --target."
+                    f"With every size fixed, the signatures could not be chained: '{earlier}' would give "
+                    f"'{output_name}' as {output_shape}, and '{later}' take '{input_name}' as {input_shape}. A cache "
+                    "that grows needs dynamic sizes, so drop --static and --target."
                 )
-
-
-def _in_batches(sample: Inputs, example: Inputs) -> list[Inputs]:
-    """A larger batch, cut into batches of the example's size: a static file takes no other."""
-    pairs = list(zip(sample, example, strict=True))
-    counts = {len(x) / len(like) if x.ndim and len(like) else 1.0 for x, like in pairs}
-    if len(counts) > 1 or (count := counts.pop()) <= 1 or count % 1:
-        return [sample]
-    return [[x[part * len(like) : (part + 1) * len(like)] for x, like in pairs] for part in range(int(count))]

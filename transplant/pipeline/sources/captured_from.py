@@ -14,59 +14,69 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from transplant._support.notes import Note, NoteKind
 from transplant._support.torch_private import OperatorWatch, OpOverload
 from transplant._support.trees import leaves
 from transplant.capture.module import normalize
 from transplant.errors import TransplantError
 from transplant.parity.plan import Plan
 from transplant.pipeline.sources import user_code
-from transplant.pipeline.sources.model_class import own_loading_code
+from transplant.pipeline.sources.model_class import find_custom_loading_code
 from transplant.spec.digest import architecture_digest
 from transplant.spec.model import CapturedFrom, Source, Spec
 
 _log = logging.getLogger("transplant")
 
 
-def capture_class(source: Source, plan_of: Callable[[nn.Module], Plan]) -> tuple[Spec, list[str]]:
-    """Returns the spec of the untrained class, with its `captured_from`, and notes for the user."""
+def capture_class(source: Source, plan_of: Callable[[nn.Module], Plan]) -> tuple[Spec, list[Note | str]]:
+    """Returns the spec of the untrained class, with its `captured_from`, and notes for the user.
+
+    Args:
+        plan_of: Captures one instance of the class.
+    """
     model = user_code.instantiate(source, Path())
     plan = plan_of(model)
     digest = architecture_digest(plan.spec)
-    reason = _why_needed(source, digest, plan_of)
+    reason = _why_class_is_needed(source, digest, plan_of)
     spec = replace(plan.spec, captured_from=CapturedFrom(source.model, source.args, digest, optional=not reason))
     if not reason:
         return spec, plan.notes
     # A tensor that no layer reads may still be the origin of a constant, so none is declared unused.
-    note = f"This config converts only where {source.model} can be imported, because {reason}."
-    return replace(spec, ignore=[]), [*plan.notes, note]
+    text = f"This config converts only where {source.model} can be imported, because {reason}."
+    return replace(spec, ignore=[]), [*plan.notes, Note(NoteKind.SOURCE, text)]
 
 
-def _why_needed(source: Source, digest: str, plan_of: Callable[[nn.Module], Plan]) -> str | None:
-    """Says why the captured layers may be wrong for other weights. None means that they hold for any."""
+def _why_class_is_needed(source: Source, digest: str, plan_of: Callable[[nn.Module], Plan]) -> str | None:
+    """Says why the captured layers may be wrong for other weights, or returns None if they hold for any.
+
+    The last test captures the class again with changed weights, and compares the architecture with `digest`.
+    """
     model = user_code.instantiate(source, Path())
-    if name := own_loading_code(model):
-        return f"it runs {name} when it loads a checkpoint"
+    loading_code = find_custom_loading_code(model)
+    if loading_code:
+        return f"it runs {loading_code} when it loads a checkpoint"
     if _eval_reads_weights(model):
         return "its `eval()` computes with the weights"
     _log.info("Trying a second set of weights")
     tensors = normalize.tensors_of(model)
     # The source may name a model that exists already, which must get its own weights back.
-    own = copy.deepcopy(tensors)
+    saved = copy.deepcopy(tensors)
     try:
         _change_weights(list(tensors.values()))
-        second = plan_of(model).spec
+        second_spec = plan_of(model).spec
     except TransplantError:
         return "it could not be captured with other weights"
     finally:
         for key, tensor in tensors.items():
-            tensor.copy_(own[key])
-    return None if architecture_digest(second) == digest else "its layers depend on the values of its weights"
+            tensor.copy_(saved[key])
+    return None if architecture_digest(second_spec) == digest else "its layers depend on the values of its weights"
 
 
 def _change_weights(tensors: Sequence[torch.Tensor]) -> None:
     """Changes every tensor in place, and keeps it valid: a variance stays positive, and an index stays in range."""
     generator = torch.Generator().manual_seed(0)
-    for tensor in {(x.data_ptr(), x.shape): x for x in tensors if x.numel()}.values():
+    distinct = {(x.data_ptr(), x.shape): x for x in tensors if x.numel()}  # A tied tensor is changed only once.
+    for tensor in distinct.values():
         if tensor.is_floating_point() or tensor.is_complex():
             noise = 0.05 + 0.1 * torch.rand(tensor.shape, generator=generator).to(tensor.device)
             tensor.copy_(torch.where(tensor == 0, noise, tensor * (1 - noise)))
@@ -77,15 +87,17 @@ def _change_weights(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def _eval_reads_weights(model: nn.Module) -> bool:
-    was_training, detector = model.training, _ReadDetector(model)
+    """Returns whether switching the model's mode runs any operator on its weights, as an overridden `train` may."""
+    was_training = model.training
+    detector = _WeightReadDetector(model)
     with contextlib.suppress(NotImplementedError), detector:  # An exported program's module has only one mode.
         model.eval()
         model.train(was_training)
     return detector.has_read
 
 
-class _ReadDetector(OperatorWatch):
-    """Notices an operator that is given a tensor of the model's state_dict."""
+class _WeightReadDetector(OperatorWatch):
+    """Sets `has_read` when an operator is given a tensor of the model's state_dict, or a view of one."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -1,7 +1,9 @@
-"""The road from any Keras model to checked files. It needs no PyTorch."""
+"""Implements `export_model`: saves any Keras model in other formats, with the model itself as the reference.
+
+Nothing is converted here, so there is no plan, and no PyTorch is needed.
+"""
 
 import contextlib
-import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,29 +14,95 @@ import numpy as np
 
 from transplant._support.array_files import ArrayFile
 from transplant._support.keras_private import calls_in, inner_layers
+from transplant._support.notes import Note, NoteKind
 from transplant._support.trees import as_list
+from transplant._support.types import PathLike
 from transplant.errors import TransplantError
-from transplant.export.options import SERVING, Names, Wishes
+from transplant.export.options import SERVING, Names
 from transplant.export.runner import fits, names_of
-from transplant.parity.keras_judge import KerasJudge
-from transplant.parity.noise import Arrays
+from transplant.export.save_options import SaveOptions
+from transplant.parity.references.keras_reference import KerasReference
 from transplant.pipeline.saving.calibration import read_samples
-from transplant.pipeline.saving.save import Part, Saving
-from transplant.pipeline.validation.validator import Checker
-from transplant.report.report import Port, Report
+from transplant.pipeline.saving.save import Saver, SignatureSource
+from transplant.pipeline.validation.validator import Validator
+from transplant.report.data import Port
+from transplant.report.report import Report
+from transplant.spec.model import next_of
 
 
 def export_keras(
     model: keras.Model,
     paths: Sequence[Path],
-    wishes: Wishes,
+    options: SaveOptions,
+    *,
     examples: Sequence[tuple[str, object]],
-    calibration: Sequence[object] | str | os.PathLike[str],
-    read: Sequence[Path] = (),
+    calibration: Sequence[object] | PathLike,
+    input_files: Sequence[Path] = (),
     seed: int = 0,
     tolerance: float | None = None,
 ) -> Report:
-    """`examples` are labelled inputs to check on."""
+    """Saves the model at each path, validates the files against it, and returns the report.
+
+    Args:
+        examples: Pairs of a label and inputs to validate on. The first gives the sizes of a static file. Without any,
+            the first calibration sample is the example, or else one is drawn.
+        calibration: Samples in the Keras model's axes, or the path of an .npz file of them.
+        input_files: The files that were read, which no output may replace.
+    """
+    _check_is_functional(model)
+    example_arrays = [(label, _to_input_arrays(model, label, example)) for label, example in examples]
+    calibration_arrays = _read_calibration(model, calibration)
+    if calibration_arrays and not example_arrays:
+        example_arrays = [("the example", _first_item_of_batch(model, calibration_arrays[0]))]
+    if options.has_static_shapes and not example_arrays and any(None in x.shape[1:] for x in model.inputs):
+        raise TransplantError(
+            "--static needs the sizes of the free axes. Give an example: `example_inputs`, or --inputs."
+        )
+
+    with in_full_precision(model) as was_mixed:
+        reference = KerasReference(model, example_arrays, seed, tolerance)
+        names = names_of(model)
+        if options.stateful:
+            state_count = _count_state(names)
+            if not state_count or not example_arrays:
+                raise TransplantError(
+                    "--stateful needs a model whose last inputs each have an output NAME_next, in the same order, and "
+                    "an example that holds their starting values: `example_inputs`, or --inputs."
+                )
+            reference.add_stream(state_count)
+        report = Report(oracle="the Keras model", ports=_describe_ports(model, names))
+        if was_mixed:
+            text = "The model is in mixed precision. It is exported, and compared, in float32."
+            report.model_notes.append(Note(NoteKind.PRECISION, text))
+        source = SignatureSource(Validator(reference, report, names), calibration_arrays)
+        weight_bytes = 4 * sum(math.prod(weight.shape) for weight in model.weights)
+        Saver({SERVING: source}, paths, options, input_files, weight_bytes).save()
+    return report
+
+
+def read_inputs(path: Path, model: keras.Model) -> list[np.ndarray]:
+    """Reads one set of the model's inputs from an .npz file, by their names or as `input_0`, `input_1` and so on."""
+    arrays = ArrayFile(path)
+    return [arrays.take(x.name, f"input_{index}") for index, x in enumerate(model.inputs)]
+
+
+@contextlib.contextmanager
+def in_full_precision(model: keras.Model) -> Iterator[bool]:
+    """Turns mixed precision off in all layers for the duration of the block. Yields whether any layer had it on."""
+    mixed_policies = {
+        layer: layer.dtype_policy for layer in inner_layers(model) if layer.dtype_policy.name.startswith("mixed_")
+    }
+    try:
+        for layer in mixed_policies:
+            layer.dtype_policy = layer.variable_dtype
+        yield bool(mixed_policies)
+    finally:
+        for layer, policy in mixed_policies.items():
+            layer.dtype_policy = policy
+
+
+def _check_is_functional(model: object) -> None:
+    """Refuses anything but a Keras model whose layers and inputs can be read, which a subclassed model's cannot."""
     if not isinstance(model, keras.Model):
         raise TransplantError(
             f"Expected a keras.Model, not {type(model).__name__}. For a PyTorch module, use `convert`."
@@ -43,71 +111,66 @@ def export_keras(
         raise TransplantError(
             "The model does not declare its inputs. Wrap it: x = keras.Input(...); keras.Model(x, model(x))."
         )
-    given = [(label, _arrays(model, label, example)) for label, example in examples]
+
+
+def _read_calibration(model: keras.Model, calibration: Sequence[object] | PathLike) -> list[list[np.ndarray]]:
     if isinstance(calibration, str | os.PathLike):
         shapes = {x.name: tuple(size or 1 for size in x.shape) for x in model.inputs}
-        calibration = read_samples(Path(calibration), shapes, {})
-    samples = [_arrays(model, "calibration", sample) for sample in calibration]
-    if samples and not given:
-        free = [x[:1] if port.shape[:1] == (None,) else x for x, port in zip(samples[0], model.inputs, strict=True)]
-        given = [("the example", free)]
-    if wishes.is_static and not given and any(None in x.shape[1:] for x in model.inputs):
+        calibration = read_samples(Path(calibration), shapes, pixels={})
+    return [_to_input_arrays(model, "calibration", sample) for sample in calibration]
+
+
+def _first_item_of_batch(model: keras.Model, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Cuts each input whose batch is dynamic down to a batch of one."""
+    return [x[:1] if declared.shape[:1] == (None,) else x for x, declared in zip(arrays, model.inputs, strict=True)]
+
+
+def _count_state(names: Names) -> int:
+    """Counts the last inputs `NAME` whose outputs `NAME_next` come last, in the same order.
+
+    The first input and the first output are never state, since a file needs at least one of each.
+    """
+    count = 0
+    for input_name, output_name in zip(reversed(names.inputs[1:]), reversed(names.outputs[1:]), strict=False):
+        if output_name != next_of(input_name):
+            break
+        count += 1
+    return count
+
+
+def _describe_ports(model: keras.Model, names: Names) -> list[Port]:
+    inputs = zip(names.inputs, model.inputs, strict=True)
+    outputs = zip(names.outputs, model.outputs, strict=True)
+    return [
+        *(Port("input", name, x.dtype, tuple(x.shape), axes=()) for name, x in inputs),
+        *(Port("output", name, y.dtype, tuple(y.shape), axes=()) for name, y in outputs),
+    ]
+
+
+def _to_input_arrays(model: keras.Model, origin: str, sample: object) -> list[np.ndarray]:
+    """Turns an array, or a list or dict of them, into the model's inputs, with their shapes checked and dtypes cast.
+
+    Args:
+        origin: Names the sample in an error.
+    """
+    names = [x.name for x in model.inputs]
+    if isinstance(sample, Mapping):
+        if set(sample) != set(names):
+            raise TransplantError(f"{origin}: The model takes {names}, not {list(sample)}.")
+        sample = [sample[name] for name in names]
+    arrays = [np.asarray(x) for x in as_list(sample)]
+    shapes = [x.shape for x in arrays]
+    declared_shapes = [x.shape for x in model.inputs]
+    if not fits(shapes, declared_shapes):
         raise TransplantError(
-            "--static needs the sizes of the free axes. Give an example: `example_inputs`, or --inputs."
+            f"{origin}: The model takes inputs of shapes {declared_shapes}, not {shapes}. Use Keras' axes."
         )
-    with in_full_precision(model) as was_mixed:
-        judge, names = KerasJudge(model, given, seed, tolerance), names_of(model)
-        if wishes.stateful and given and (count := _state_count(names)):
-            judge.follow_state(count)
-        elif wishes.stateful:
+    results = []
+    for array, declared in zip(arrays, model.inputs, strict=True):
+        cast = array.astype(declared.dtype)
+        if cast.dtype.kind in "biu" and not np.array_equal(array, cast):
             raise TransplantError(
-                "--stateful needs a model whose last inputs each have an output NAME_next, in the same order, and an "
-                "example that holds their starting values: `example_inputs`, or --inputs."
+                f"{origin}: '{declared.name}' is {array.dtype}, but the model takes {declared.dtype}."
             )
-        ports = [
-            Port(role, name, x.dtype, tuple(x.shape), ())
-            for role, tensors, own in zip(("input", "output"), (model.inputs, model.outputs), names, strict=True)
-            for x, name in zip(tensors, own, strict=True)
-        ]
-        notes = ["The model is in mixed precision. It is exported, and compared, in float32."] * was_mixed
-        checker = Checker(judge, Report("the Keras model", ports, list, notes=notes), names)
-        weight_bytes = 4 * sum(math.prod(weight.shape) for weight in model.weights)
-        Saving({SERVING: Part(checker, samples)}, paths, wishes, read, weight_bytes).run()
-    return checker.report
-
-
-def _state_count(names: Names) -> int:
-    pairs = zip(names.inputs[:0:-1], names.outputs[:0:-1], strict=False)
-    return len(list(itertools.takewhile(lambda pair: pair[1] == f"{pair[0]}_next", pairs)))
-
-
-def read_inputs(path: Path, model: keras.Model) -> Arrays:
-    arrays = ArrayFile(path)
-    return [arrays.take(x.name, f"input_{place}") for place, x in enumerate(model.inputs)]
-
-
-@contextlib.contextmanager
-def in_full_precision(model: keras.Model) -> Iterator[bool]:
-    """Says whether that changes anything."""
-    mixed = {layer: layer.dtype_policy for layer in inner_layers(model) if layer.dtype_policy.name.startswith("mixed_")}
-    try:
-        for layer in mixed:
-            layer.dtype_policy = layer.variable_dtype
-        yield bool(mixed)
-    finally:
-        for layer, policy in mixed.items():
-            layer.dtype_policy = policy
-
-
-def _arrays(model: keras.Model, origin: str, sample: object) -> Arrays:
-    ports = model.inputs
-    if isinstance(sample, Mapping) and set(sample) != {x.name for x in ports}:
-        raise TransplantError(f"{origin}: The model takes {[x.name for x in ports]}, not {list(sample)}.")
-    arrays = list(map(np.asarray, [sample[x.name] for x in ports] if isinstance(sample, Mapping) else as_list(sample)))
-    if not fits(shapes := [x.shape for x in arrays], declared := [x.shape for x in ports]):
-        raise TransplantError(f"{origin}: The model takes inputs of shapes {declared}, not {shapes}. Use Keras' axes.")
-    typed = [x.astype(port.dtype) for x, port in zip(arrays, ports, strict=True)]
-    for x, own, port in zip(arrays, typed, ports, strict=True):
-        if own.dtype.kind in "biu" and not np.array_equal(x, own):
-            raise TransplantError(f"{origin}: '{port.name}' is {x.dtype}, but the model takes {port.dtype}.")
-    return typed
+        results.append(cast)
+    return results

@@ -1,4 +1,8 @@
-"""Makes sure that the methods of one module tell each other nothing but their results."""
+"""Checks that the methods of one module pass nothing to each other but their results.
+
+`convert_methods` turns each method into a signature of its own. If `encode` stored a tensor in the module and `decode`
+read it, the converted `decode` would keep using the value from the time of its capture, and be silently wrong.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -11,24 +15,32 @@ from transplant.reference.samples import Tensors
 
 
 def check_independent(plans: Mapping[str, Plan]) -> None:
-    """What both carry as state may pass between them."""
-    for (first, writer), (second, reader) in itertools.permutations(plans.items(), 2):
-        one, other = writer.oracle.original, reader.oracle.original
-        assert one and other
-        if not (one.has_caches or one.lifted_state) or (writer.spec.state and writer.spec.state == reader.spec.state):
+    """Refuses a method whose results change when another method has run before it.
+
+    Two methods that carry the very same state are exempt, because the converted models share that state too.
+    """
+    for (writer_name, writer), (reader_name, reader) in itertools.permutations(plans.items(), 2):
+        writing_module = writer.ground_truth.original
+        reading_module = reader.ground_truth.original
+        assert writing_module and reading_module
+        writes_to_module = writing_module.has_caches or writing_module.lifted_state
+        share_their_state = writer.spec.state and writer.spec.state == reader.spec.state
+        if not writes_to_module or share_their_state:
             continue
-        with streaming(other) as call:
-            alone = call(_own_inputs(reader))
-        with streaming(other) as call, streaming(one) as call_first:
-            call_first(_own_inputs(writer))
-            after = call(_own_inputs(reader))
-        if len(alone) != len(after) or not all(map(same_numbers, alone, after)):
+        with streaming(reading_module) as call_reader:
+            alone = call_reader(_fresh_inputs(reader))
+        with streaming(reading_module) as call_reader, streaming(writing_module) as call_writer:
+            call_writer(_fresh_inputs(writer))
+            after_writer = call_reader(_fresh_inputs(reader))
+        if len(alone) != len(after_writer) or not all(map(same_numbers, alone, after_writer)):
             raise UnsupportedError(
-                f"'{second}' reads what '{first}' leaves in the module, and as a signature it would not see that. "
-                f"Let '{first}' return it, and '{second}' take it as an argument."
+                f"'{reader_name}' reads what '{writer_name}' leaves in the module, and as a signature it would not see "
+                f"that. Let '{writer_name}' return it, and '{reader_name}' take it as an argument."
             )
 
 
-def _own_inputs(plan: Plan) -> Tensors:
-    sample = plan.oracle.samples[min(1, len(plan.oracle.samples) - 1)]  # not the example, which it may have seen
-    return sample.inputs[: len(sample.inputs) - len(plan.spec.state)]
+def _fresh_inputs(plan: Plan) -> Tensors:
+    """Returns a sample's inputs without the state. It avoids the example, whose results the module may still hold."""
+    samples = plan.ground_truth.samples
+    inputs = samples[1].inputs if len(samples) > 1 else samples[0].inputs
+    return inputs[: len(inputs) - len(plan.spec.state)]

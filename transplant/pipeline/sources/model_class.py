@@ -8,12 +8,13 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
+from transplant._support.notes import Note, NoteKind, notes_of_kind
 from transplant._support.state_dict_private import load_hooks_of, versions_of, with_versions
 from transplant.capture.module import normalize
 from transplant.checkpoints import Checkpoint, Expected, Weights, account
@@ -23,13 +24,25 @@ from transplant.checkpoints.reparametrized import whole_key
 from transplant.checkpoints.selection import is_counter, without_wrappers
 from transplant.errors import CheckpointError, first_line
 
-StateDict = OrderedDict[str, object]
-
 _LOADING_METHODS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
-_COMPARED_VALUES = 64  # These first values of a parameter tell whether loading has changed it.
+_FINGERPRINT_LENGTH = 64  # This many first values of a parameter tell whether loading has changed it.
 
 
-def own_loading_code(model: nn.Module) -> str | None:
+class _LoadOutcome(NamedTuple):
+    """The model's keys that a state_dict lacked, and the state_dict's keys that the model did not take."""
+
+    missing: list[str]
+    unexpected: list[str]
+
+
+class _IncompatibleKeys(Protocol):
+    """What PyTorch passes to a hook that runs after `load_state_dict`."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def find_custom_loading_code(model: nn.Module) -> str | None:
     """Names the first function that runs when weights are loaded and is not part of PyTorch, if there is one."""
     for module in model.modules():
         methods = [getattr(type(module), name) for name in _LOADING_METHODS]
@@ -42,12 +55,14 @@ def own_loading_code(model: nn.Module) -> str | None:
 
 
 @dataclass
-class Loader:
-    """Makes instances of a class that hold a checkpoint's weights.
+class ClassLoader:
+    """Makes an instance of a model's class that holds a checkpoint's weights.
 
     Attributes:
+        instantiate: Builds a new, untrained instance. A failed load may spoil one, so each try gets its own.
         name: The class, as the config names it.
         key: Picks the set of weights, as `--key` does.
+        tied: The config's pairs of keys that are one tensor. The checkpoint needs only one of each pair.
         ignore: Patterns of the checkpoint's tensors that the class need not take.
         unused: Patterns of the class's tensors that are known to affect no output. The checkpoint may lack these.
     """
@@ -60,155 +75,196 @@ class Loader:
     ignore: Sequence[str] = ()
     unused: Sequence[str] = ()
 
-    def load(self) -> tuple[nn.Module, list[str]]:
-        """Returns the loaded model, and notes for the report."""
+    def load(self) -> tuple[nn.Module, list[Note]]:
+        """Returns the loaded model, and notes for the report.
+
+        A class with loading code of its own gets up to three tries: with the file's own keys, with those keys matched
+        to the model's, and with the current module versions if the file holds none.
+        """
         model = self.instantiate()
-        weights = self._selected(model)
-        if own_loading_code(model) is None:
-            return model, self._fill(model, weights)
-        if any(name != stored for name, stored in weights.stored.items()):
+        weights = self._select_weights(model)
+        if find_custom_loading_code(model) is None:
+            return model, self._load_into(model, weights)
+        if any(model_key != file_key for model_key, file_key in weights.stored.items()):
             # That code may rename keys, and convert their tensors as it does. So it first gets the file's own keys.
             with contextlib.suppress(CheckpointError):
-                return model, self._fill(model, self.checkpoint.as_stored(weights))
+                return model, self._load_into(model, self.checkpoint.as_stored(weights))
             model = self.instantiate()
         try:
-            return model, self._fill(model, weights)
+            return model, self._load_into(model, weights)
         except CheckpointError:
             if self.checkpoint.versions(weights) is not None:
                 raise
         # A safetensors file holds no versions of its modules, and some classes need one, as torchvision's MNASNet does.
         model = self.instantiate()
-        return model, self._fill(model, weights, assumes_current_versions=True)
+        return model, self._load_into(model, weights, assumes_current_versions=True)
 
-    def _selected(self, model: nn.Module) -> Weights:
+    def _select_weights(self, model: nn.Module) -> Weights:
+        """Picks the checkpoint's set of weights that fits the model, and adds the model's other names for them."""
         keys = list(normalize.tensors_of(model))
         transposed = [
-            f"{path}.weight" for path, part in model.named_modules() if getattr(part, "transposed", 0) is True
+            f"{path}.weight" for path, module in model.named_modules() if getattr(module, "transposed", None) is True
         ]
         weights = self.checkpoint.select([key for key in keys if not is_counter(key)], self.key, transposed)
-        wrapped = {key: without_wrappers(key) for key in keys if key not in weights}
-        return weights.with_ties({**normalize.tied_keys(model), **self.tied, **wrapped})
+        unwrapped_keys = {key: without_wrappers(key) for key in keys if key not in weights}
+        return weights.with_ties({**normalize.tied_keys(model), **self.tied, **unwrapped_keys})
 
-    def _fill(self, model: nn.Module, weights: Weights, assumes_current_versions: bool = False) -> list[str]:
+    def _load_into(self, model: nn.Module, weights: Weights, assumes_current_versions: bool = False) -> list[Note]:
+        """Loads the weights into the model, and returns notes.
+
+        Raises:
+            CheckpointError: The load fails, or some tensor or extra state is missing or left over.
+        """
         _remove_reparametrizations(model, weights)
-        state = self._state_dict(model, weights, assumes_current_versions)
-        given, initial = list(state), _first_values(model)
+        state = self._make_state_dict(model, weights, assumes_current_versions)
+        offered_keys = list(state)  # The class's own code may edit the dict.
+        initial_fingerprints = _fingerprint_parameters(model)
         try:
             missing, unexpected = _load_state_dict(model, state)
         except MemoryError:
             raise
         except Exception as problem:
             # A shape that differs is the usual cause, and the accounting explains it best.
-            self._account(model, weights, taken=normalize.tensors_of(model))
+            self._account_for_tensors(model, weights, wanted=normalize.tensors_of(model))
             raise CheckpointError(
                 f"{self.name} fails to load {weights.origin}: {type(problem).__name__}: {first_line(problem)}"
             ) from problem
-        if own_loading_code(model):
-            missing += _still_initial(model, initial, weights)
-        absent = [key for key in missing if key not in weights and self._is_unused(key)]
-        missing = [key for key in dict.fromkeys(missing) if key not in absent and not is_counter(key)]
-        taken = [key for key in given if key in weights and key not in unexpected]
-        notes = self._account(model, weights, taken + missing)
+        if find_custom_loading_code(model):
+            missing += _find_unloaded_parameters(model, initial_fingerprints, weights)
+
+        absent_and_unused = [key for key in missing if key not in weights and self._is_unused(key)]
+        missing = [key for key in dict.fromkeys(missing) if key not in absent_and_unused and not is_counter(key)]
+        accepted = [key for key in offered_keys if key not in unexpected]
+        loaded = [key for key in accepted if key in weights]
+        # The accounting raises for a missing key that the checkpoint lacks. Any that remain were offered and skipped.
+        accounting_notes = self._account_for_tensors(model, weights, wanted=loaded + missing)
         if missing:
             raise CheckpointError(
                 f"The loading code of {self.name} leaves {listed(missing)} at the initial values, although "
                 f"{weights.origin} holds them. Check the arguments that the class is built with."
             )
-        offered = self.checkpoint.extra_state_keys(weights)
-        spare = [key for key in offered if key in unexpected or key not in given]
-        if spare := [key for key in spare if not self._is_ignored(key)]:
-            raise CheckpointError(
-                f"{weights.origin} holds the extra state {listed(spare)}, which {self.name} does not take. "
-                f"If the model does not need it, say so in the config: `ignore: [{spare[0]!r}]`."
-            )
-        _fill_with_nan(model, absent)
-        return weights.notes + notes
+        self._check_extra_state_was_taken(weights, accepted)
+        _fill_with_nan(model, absent_and_unused)
+        return notes_of_kind(NoteKind.WEIGHTS, weights.notes + accounting_notes)
 
-    def _state_dict(self, model: nn.Module, weights: Weights, assumes_current_versions: bool) -> StateDict:
-        """The file's entries in their own dtypes, and the model's keys that the file holds under other names."""
-        own = model.state_dict()
-        stored = self.checkpoint.sets[weights.set_name]
-        state = StateDict((name, stored[key]) for name, key in weights.stored.items())
-        for key in own:
+    def _make_state_dict(
+        self, model: nn.Module, weights: Weights, assumes_current_versions: bool
+    ) -> OrderedDict[str, object]:
+        """Returns the file's entries in their own dtypes, plus the model's keys that it holds under other names."""
+        model_state = model.state_dict()
+        file_tensors = self.checkpoint.sets[weights.set_name]
+        state = OrderedDict[str, object]((key, file_tensors[file_key]) for key, file_key in weights.stored.items())
+        for key in model_state:
             if key in weights and key not in state:
                 state[key] = weights[key]
-        if own_loading_code(model):
+        if find_custom_loading_code(model):
             state.update(self.checkpoint.other_entries(weights))
-        return with_versions(state, versions_of(own) if assumes_current_versions else self.checkpoint.versions(weights))
+        versions = versions_of(model_state) if assumes_current_versions else self.checkpoint.versions(weights)
+        return with_versions(state, versions)
 
-    def _account(self, model: nn.Module, weights: Weights, taken: Collection[str]) -> list[str]:
+    def _account_for_tensors(self, model: nn.Module, weights: Weights, wanted: Collection[str]) -> list[str]:
+        """Checks that the checkpoint holds the wanted keys in the model's shapes, and only ignored ones besides."""
         tensors = {key: x for key, x in normalize.tensors_of(model).items() if not nn.parameter.is_lazy(x)}
-        learned = dict(model.named_parameters(remove_duplicate=False))
-        expected = {
-            key: Expected(tuple(tensors[key].shape) if key in tensors else None, self.name, key not in learned)
-            for key in taken
-            if key in weights or not self._is_unused(key)
-        }
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        expected = {}
+        for key in wanted:
+            if key in weights or not self._is_unused(key):
+                shape = tuple(tensors[key].shape) if key in tensors else None
+                expected[key] = Expected(shape, self.name, key not in parameters)
         # A pattern for the class's own tensors is about the layers, and is checked with them.
-        known = [*tensors, *self.checkpoint.other_keys(weights)]
-        spare = [key for key in weights if key not in expected]
-        return account(weights, expected, [one for one in self.ignore if fits(one, *spare) or not fits(one, *known)])
+        known_keys = [*tensors, *self.checkpoint.other_keys(weights)]
+        left_over = [key for key in weights if key not in expected]
+        patterns = [pattern for pattern in self.ignore if fits(pattern, *left_over) or not fits(pattern, *known_keys)]
+        return account(weights, expected, patterns)
+
+    def _check_extra_state_was_taken(self, weights: Weights, accepted: Collection[str]) -> None:
+        """Refuses extra state in the checkpoint that the class has not accepted, unless the config ignores it."""
+        left_over = [
+            key
+            for key in self.checkpoint.extra_state_keys(weights)
+            if key not in accepted and not any(fits(pattern, key) for pattern in self.ignore)
+        ]
+        if left_over:
+            raise CheckpointError(
+                f"{weights.origin} holds the extra state {listed(left_over)}, which {self.name} does not take. "
+                f"If the model does not need it, say so in the config: `ignore: [{left_over[0]!r}]`."
+            )
 
     def _is_unused(self, key: str) -> bool:
         return any(fits(pattern, key) for pattern in self.unused)
 
-    def _is_ignored(self, key: str) -> bool:
-        return any(fits(pattern, key) for pattern in self.ignore)
 
+def _load_state_dict(model: nn.Module, state: OrderedDict[str, object]) -> _LoadOutcome:
+    """Calls the model's `load_state_dict`, which does not raise for missing and unexpected keys, and returns those.
 
-def _load_state_dict(model: nn.Module, state: StateDict) -> tuple[list[str], list[str]]:
-    """Returns the missing and the unexpected keys.
-
-    A hook collects them, because an overridden `load_state_dict` need not take `strict` or return anything.
+    A hook collects and clears them, because an overridden `load_state_dict` need not take `strict` or return anything.
     """
-    missing: list[str] = []
-    unexpected: list[str] = []
+    outcome = _LoadOutcome(missing=[], unexpected=[])
 
-    def collect(module: nn.Module, keys: Any) -> None:
-        missing[:], unexpected[:] = keys.missing_keys, keys.unexpected_keys
+    def collect(module: nn.Module, keys: _IncompatibleKeys) -> None:
+        outcome.missing[:] = keys.missing_keys
+        outcome.unexpected[:] = keys.unexpected_keys
         keys.missing_keys.clear()
         keys.unexpected_keys.clear()
 
     with nn.Module.register_load_state_dict_post_hook(model, collect), torch.no_grad():
         model.load_state_dict(state)
-    return missing, unexpected
+    return outcome
 
 
-def _first_values(model: nn.Module) -> dict[str, torch.Tensor]:
-    parameters = {key: x for key, x in model.named_parameters() if not nn.parameter.is_lazy(x) and not x.is_meta}
-    return {key: _first_of(x) for key, x in parameters.items()}
+def _fingerprint_parameters(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Returns the fingerprint of each parameter that holds numbers already."""
+    return {
+        key: _fingerprint(parameter)
+        for key, parameter in model.named_parameters()
+        if not nn.parameter.is_lazy(parameter) and not parameter.is_meta
+    }
 
 
-def _first_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().flatten()[:_COMPARED_VALUES].to("cpu", torch.complex64)
+def _fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the first values of a tensor, in one dtype in which tensors of all dtypes can be compared."""
+    return tensor.detach().flatten()[:_FINGERPRINT_LENGTH].to("cpu", torch.complex64)
 
 
-def _still_initial(model: nn.Module, initial: dict[str, torch.Tensor], weights: Weights) -> Iterator[str]:
-    """The parameters that keep their random initial values. A class's own loading code may not report them."""
-    for key, values in _first_values(model).items():
-        if key not in initial or not torch.equal(values, initial[key]) or (values == values[:1]).all():
+def _find_unloaded_parameters(model: nn.Module, initial: dict[str, torch.Tensor], weights: Weights) -> Iterator[str]:
+    """Yields the keys of parameters that keep their random initial values. A class's own code may not report them.
+
+    A parameter that is constant, such as a bias of zeros, is not random. Nor is one suspect whose initial values the
+    checkpoint holds too.
+    """
+    for key, fingerprint in _fingerprint_parameters(model).items():
+        is_unchanged = key in initial and torch.equal(fingerprint, initial[key])
+        if not is_unchanged or (fingerprint == fingerprint[:1]).all():
             continue
         shape = tuple(model.get_parameter(key).shape)
         candidates = [key] if key in weights else [name for name in weights if weights.shapes[name] == shape]
-        if not any(torch.equal(_first_of(weights[name]), values) for name in candidates):
+        if not any(torch.equal(_fingerprint(weights[name]), fingerprint) for name in candidates):
             yield key
 
 
 def _fill_with_nan(model: nn.Module, keys: Collection[str]) -> None:
-    """If a tensor that the checkpoint lacks is used after all, NaN makes the conversion fail."""
+    """Fills these float tensors with NaN, so that the conversion fails if one that seemed unused is used after all."""
     for key, tensor in normalize.tensors_of(model).items():
         if key in keys and tensor.is_floating_point():
             tensor.fill_(torch.nan)
 
 
 def _remove_reparametrizations(model: nn.Module, weights: Weights) -> None:
-    """Removes `weight_norm`, `spectral_norm` and pruning wherever the checkpoint was saved after their removal."""
-    keys = normalize.tensors_of(model)
-    for key in dict.fromkeys(whole_key(key) for key in keys if key not in weights):
-        path, _, name = key.rpartition(".")
-        if key not in weights.stored or key in keys:
+    """Removes `weight_norm`, `spectral_norm` and pruning wherever the checkpoint was saved after their removal.
+
+    That is the case where the model has parts such as `weight_g` and `weight_v`, and the checkpoint only `weight`.
+    """
+    model_keys = normalize.tensors_of(model)
+    removals = (
+        parametrize.remove_parametrizations,
+        nn.utils.remove_weight_norm,
+        nn.utils.remove_spectral_norm,
+        prune.remove,
+    )
+    for key in dict.fromkeys(whole_key(part_key) for part_key in model_keys if part_key not in weights):
+        if key not in weights.stored or key in model_keys:
             continue
-        removals = (parametrize.remove_parametrizations, nn.utils.remove_weight_norm, nn.utils.remove_spectral_norm)
-        for remove in (*removals, prune.remove):
+        module_path, _, name = key.rpartition(".")
+        for remove in removals:
             with contextlib.suppress(ValueError):  # Each raises this where the weight is not of its kind.
-                remove(model.get_submodule(path), name)
+                remove(model.get_submodule(module_path), name)

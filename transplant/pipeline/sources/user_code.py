@@ -1,4 +1,8 @@
-"""Imports what the user names: a `source` model or a plug-in. Nothing else in a spec or a checkpoint is ever run."""
+"""Imports the Python code that the user names: a model's class, or a plug-in with mappings.
+
+Nothing else in a config or a checkpoint is ever run. A name is either a file, such as `nets/model.py`, or a module,
+such as `torchvision.models`. PyTorch is imported only by `instantiate`.
+"""
 
 import copy
 import importlib
@@ -20,23 +24,24 @@ if TYPE_CHECKING:
 _CONSTRUCTOR_SEED = 0
 
 
-class NotFound(SpecError):
+class UserCodeNotFound(SpecError):
     """The file, the module or the name that the user gave cannot be imported here."""
 
 
-def import_named(name: str, folder: Path) -> ModuleType:
-    """A file, relative to `folder`, or a module's dotted name."""
+def import_user_module(name: str, folder: Path) -> ModuleType:
+    """Imports a .py file, whose path is relative to `folder`, or a module by its dotted name."""
     is_file = name.endswith(".py")
     path = (folder / name).resolve()
     if is_file and not path.is_file():
-        raise NotFound(f"There is no file {folder / name}.")
-    # As when a script runs: the file's neighbours, and the project that it lies in, can be imported.
-    for entry in (folder.resolve(), *([path.parent] if is_file else [])):
-        add_to_import_path(entry)
+        raise UserCodeNotFound(f"There is no file {folder / name}.")
+    # As when a script runs, the code can import the project that it lies in, and the files beside it.
+    add_to_import_path(folder.resolve())
+    if is_file:
+        add_to_import_path(path.parent)
     try:
         return _import_file(path) if is_file else importlib.import_module(name)
     except (Exception, SystemExit) as problem:
-        raise NotFound(f"Cannot import {name}: {type(problem).__name__}: {first_line(problem)}") from problem
+        raise UserCodeNotFound(f"Cannot import {name}: {type(problem).__name__}: {first_line(problem)}") from problem
 
 
 def add_to_import_path(folder: Path) -> None:
@@ -45,24 +50,33 @@ def add_to_import_path(folder: Path) -> None:
 
 
 def _import_file(path: Path) -> ModuleType:
+    """Imports the file at this absolute path, at most once. A file inside a package is imported with that package."""
     for module in list(sys.modules.values()):
-        if vars(module).get("__file__") == str(path) if isinstance(module, ModuleType) else False:
+        if isinstance(module, ModuleType) and vars(module).get("__file__") == str(path):
             return module
-    root, parts = path.parent, [path.stem]
+    root = path.parent
+    dotted_name = [path.stem]
     while (root / "__init__.py").is_file():
-        root, parts = root.parent, [root.name, *parts]
-    if len(parts) > 1 and parts[0] not in sys.modules:  # its relative imports need its package
+        dotted_name.insert(0, root.name)
+        root = root.parent
+    if len(dotted_name) > 1 and dotted_name[0] not in sys.modules:  # Its relative imports need its package.
         sys.path.insert(0, str(root))
-        return importlib.import_module(".".join(parts))
+        return importlib.import_module(".".join(dotted_name))
+    return _import_lone_file(path)
+
+
+def _import_lone_file(path: Path) -> ModuleType:
+    """Runs a file as a top-level module, under a name that no imported module has."""
     name = path.stem.replace(".", "_")
     while name in sys.modules:
         name += "_"
-    found = importlib.util.spec_from_file_location(name, path)
-    assert found
-    assert found.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(found)
+    module_spec = importlib.util.spec_from_file_location(name, path)
+    assert module_spec
+    assert module_spec.loader
+    module = importlib.util.module_from_spec(module_spec)
+    sys.modules[name] = module
     try:
-        found.loader.exec_module(module)
+        module_spec.loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise
@@ -70,26 +84,27 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def load_plugins(names: Iterable[str], folder: Path) -> None:
-    registry.forms()  # first, so that a clash is blamed on the plug-in
+    """Imports each plug-in, which registers its mappings as a side effect."""
+    registry.forms()  # The built-in mappings are loaded first, so that a clash of names is blamed on the plug-in.
     for name in names:
-        import_named(name, folder)
+        import_user_module(name, folder)
 
 
-def find(source: Source, folder: Path) -> Callable[..., object]:
-    """The class, the function or the model that `source` names."""
+def find_model(source: Source, folder: Path) -> Callable[..., object]:
+    """Imports and returns the class, the function or the model object that `source` names, as in "model.py:Net"."""
     location, _, name = source.model.rpartition(":")
-    module = import_named(location, folder)
+    module = import_user_module(location, folder)
     try:
         return operator.attrgetter(name)(module)  # type: ignore[no-any-return]
     except AttributeError as problem:
-        raise NotFound(f"{location} has no '{name}'.{did_you_mean(name, dir(module))}") from problem
+        raise UserCodeNotFound(f"{location} has no '{name}'.{did_you_mean(name, dir(module))}") from problem
 
 
 def instantiate(source: Source, folder: Path) -> "nn.Module":
     """Builds the model with a fixed seed, so that what no checkpoint replaces is the same in every command."""
     import torch
 
-    found = find(source, folder)
+    found = find_model(source, folder)
     if isinstance(found, torch.nn.Module) and not source.args:
         return found
     try:

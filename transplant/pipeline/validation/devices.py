@@ -1,30 +1,36 @@
-"""Runs a file that was written for a device on that device's own runtime, and fails the save if it is wrong there."""
+"""Runs a file that was written for a device on that device's own runtime, and fails the save if it is wrong there.
+
+The devices are LiteRT's GPU accelerator and TFLite Micro. `saving/save.py` calls this after the file has passed on the
+CPU. Both runtimes may crash, so they run in a child process, through `isolated`. If a runtime is not installed, the
+file is still kept, and the report's verdict says what was not checked.
+"""
 
 import contextlib
 import functools
 import importlib.util
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from transplant._support.notes import Note, NoteKind
 from transplant.errors import ParityError, TransplantError, UnsupportedError
 from transplant.export import Runner
 from transplant.export.formats import c_array
 from transplant.export.isolation import isolated
 from transplant.export.options import CALIBRATED, RESET, GpuPrecision, Signature, Target
 from transplant.export.runner import in_four_axes
-from transplant.parity.chaining import Method
-from transplant.parity.check import Check
-from transplant.parity.noise import Arrays
-from transplant.pipeline.validation.validator import Checker, Inputs, Lossy
+from transplant.parity.findings import ValidationResult
+from transplant.parity.inputs.chaining import MethodReference
+from transplant.parity.inputs.selection import CalibrationSamples, LossyCriteria
+from transplant.pipeline.validation.validator import Validator
 
 _log = logging.getLogger("transplant")
-_FAULT_OF_MICRO = "LiteRT runs the file well, and Micro's kernels do not. Please report it."
-_COMPLAINTS = {
+_MICRO_FAILURE = "LiteRT runs the file well, and Micro's kernels do not. Please report it."
+_GPU_COMPLAINTS = {
     GpuPrecision.FLOAT32: "is wrong, although the file is right on the CPU, so it is not kept. The accelerator or its "
     "driver computes some operator differently. Save it without --target gpu, and please report it.",
     GpuPrecision.FLOAT16: "loses too much, so it is not kept. That is the accelerator's default precision. If your app "
@@ -33,159 +39,206 @@ _COMPLAINTS = {
 
 
 @dataclass
-class OnTarget:
-    """One signature's runs on its device. They add their findings to `check`, which is the file's check on the CPU.
+class DeviceValidator:
+    """Validates one signature of a file on its target device.
 
-    `is_fed` is for a file that was written with fixed numbers in place of its random ones.
+    Attributes:
+        cpu_result: The file's result on the CPU. The findings on the device are added to its notes.
+        methods: The references of all the file's signatures.
+        has_injected_noise: The file was written with the reference's fixed numbers in place of random ones.
     """
 
-    checker: Checker
+    validator: Validator
     signature: Signature
-    check: Check
-    calibration: Sequence[Inputs]
-    methods: Mapping[str, Method]
-    is_fed: bool
+    cpu_result: ValidationResult
+    calibration: CalibrationSamples
+    methods: Mapping[str, MethodReference]
+    has_injected_noise: bool
 
-    def run(self, staged: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=staged.parent) as folder:
-            flatbuffer = staged.absolute()
-            if staged.suffix == ".cc":
-                (flatbuffer := Path(folder, "model.tflite").absolute()).write_bytes(c_array.content_of(staged))
+    def validate(self, path: Path) -> None:
+        """Runs the .tflite or .cc file at this path on its device.
+
+        Raises:
+            UnsupportedError: The device's runtime rejects the file.
+            ParityError: The runtime gives wrong results.
+        """
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            tflite_path = path.absolute()
+            if path.suffix == ".cc":
+                tflite_path = Path(folder, "model.tflite").absolute()
+                tflite_path.write_bytes(c_array.read_flatbuffer(path))
             if self.signature.options.target == Target.MICRO:
-                self._on_micro(flatbuffer.read_bytes())
+                self._validate_on_micro(tflite_path.read_bytes())
             else:
-                self._on_gpu(flatbuffer)
+                self._validate_on_gpu(tflite_path)
 
-    def _on_micro(self, content: bytes) -> None:
+    def _validate_on_micro(self, content: bytes) -> None:
+        """Holds the file to the same limits as on the CPU, and notes how much working memory (arena) it needs."""
         if not importlib.util.find_spec("tflite_micro"):
-            self.check.details.append(
-                "TFLite Micro: not run. For its check and the arena's size: pip install tflite-micro"
-            )
-            self.check.missed_target = "was checked on the CPU only: tflite-micro is not installed"
+            text = "TFLite Micro: not run. For its check and the arena's size: pip install tflite-micro"
+            self.cpu_result.notes.append(Note(NoteKind.WEAK_CHECK, text))
+            self.cpu_result.missed_target = "was checked on the CPU only: tflite-micro is not installed"
             return
         from transplant.export.lite.runtime import micro
 
         _log.info("Running it in TFLite Micro")
-        limits, count = self.signature.options.limits, len(self.signature.outer_names.outputs)
         try:
-            arena = _least_arena(content)
-            isolated(micro.open_file, content, arena)
+            arena_bytes = _find_arena_size(content)
+            isolated(micro.open_file, content, arena_bytes)
         except RuntimeError as problem:
-            raise UnsupportedError(f"TFLite Micro cannot run {self.check.subject}: {problem}") from problem
+            raise UnsupportedError(f"TFLite Micro cannot run {self.cpu_result.subject}: {problem}") from problem
+        output_count = len(self.signature.outer_names.outputs)
         runner = Runner(
-            lambda arrays: isolated(micro.run, arrays, count),
-            list(self._shapes()),
+            lambda arrays: isolated(micro.run, arrays, output_count),
+            list(self._input_shapes()),
             close=lambda: isolated(micro.close_file),
-            reset=lambda: isolated(micro.open_file, content, arena),
+            reset=lambda: isolated(micro.open_file, content, arena_bytes),
         )
+        limits = self.signature.options.limits
+        lossy = LossyCriteria(limits, self.calibration, self.methods, self.signature.key) if limits else None
         try:
-            error = self._worst_error(
-                runner, "in TFLite Micro", limits and Lossy(limits, self.calibration, self.methods, self.signature.key)
-            )
+            error = self._measure_and_close(runner, "in TFLite Micro", lossy)
         except ParityError as failure:
             assert failure.report
-            report = replace(failure.report, diagnosis=f"Parity failed. {_FAULT_OF_MICRO}")
+            report = replace(failure.report, failure_cause=_MICRO_FAILURE)
             raise ParityError(str(report), report) from failure
-        found = "it runs" if error is None else f"error {error:.1e}"
-        self.check.details.append(f"TFLite Micro: {found}; its arena takes {arena} bytes on this 64-bit machine")
+        outcome = "it runs" if error is None else f"error {error:.1e}"
+        text = f"TFLite Micro: {outcome}; its arena takes {arena_bytes} bytes on this 64-bit machine"
+        self.cpu_result.notes.append(Note(NoteKind.DEVICE, text))
 
-    def _on_gpu(self, path: Path) -> None:
+    def _validate_on_gpu(self, path: Path) -> None:
+        """Measures the file in float32, which shows wrong operators, and then in float16 unless the user opts out."""
         _log.info("Running it on the GPU accelerator")
-        options, errors = self.signature.options, dict[GpuPrecision, float | None]()
-        for precision in dict.fromkeys([GpuPrecision.FLOAT32, options.gpu_precision or GpuPrecision.FLOAT16]):
-            if (runner := self._gpu_runner(path, precision)) is None:
-                self.check.details.append("GPU accelerator: not run, as no driver was found")
-                self.check.missed_target = "was checked on the CPU only: no Vulkan driver was found"
+        options = self.signature.options
+        precisions = [GpuPrecision.FLOAT32]
+        if options.gpu_precision != GpuPrecision.FLOAT32:
+            precisions.append(GpuPrecision.FLOAT16)
+        errors: dict[GpuPrecision, float | None] = {}
+        for precision in precisions:
+            runner = self._open_on_gpu(path, precision)
+            if runner is None:
+                text = "GPU accelerator: not run, as no driver was found"
+                self.cpu_result.notes.append(Note(NoteKind.WEAK_CHECK, text))
+                self.cpu_result.missed_target = "was checked on the CPU only: no Vulkan driver was found"
                 return
-            if precision == GpuPrecision.FLOAT16 and self._ignores_float16(runner):
+            if precision == GpuPrecision.FLOAT16 and self._driver_ignores_float16(runner):
                 runner.close()
-                self.check.missed_target = "was not checked in float16, which this Vulkan driver lacks"
+                self.cpu_result.missed_target = "was not checked in float16, which this Vulkan driver lacks"
                 break
-            limits = options.limits_on_gpu(precision, self.checker.judge.tolerance)
-            lossy = Lossy(
-                limits, self.calibration, self.methods, self.signature.key, _COMPLAINTS[precision], is_slow=True
+            lossy = LossyCriteria(
+                limits=options.limits_on_gpu(precision, self.validator.reference.tolerance),
+                calibration=self.calibration,
+                methods=self.methods,
+                key=self.signature.key,
+                complaint=_GPU_COMPLAINTS[precision],
+                is_slow=True,
             )
-            errors[precision] = self._worst_error(runner, f"on the GPU accelerator in {precision}", lossy)
-        single, half = errors[GpuPrecision.FLOAT32], errors.get(GpuPrecision.FLOAT16)
-        line = "GPU accelerator: all taken"
-        if single is not None and half is not None:
-            line += f"; rms error {single:.1e} in float32, and {half:.1e} in its default float16"
-        elif single is not None:
-            line += f"; rms error {single:.1e} in float32"
+            errors[precision] = self._measure_and_close(runner, f"on the GPU accelerator in {precision}", lossy)
+
+        float32_error = errors[GpuPrecision.FLOAT32]
+        float16_error = errors.get(GpuPrecision.FLOAT16)
+        text = "GPU accelerator: all taken"
+        if float32_error is not None:
+            text += f"; rms error {float32_error:.1e} in float32"
+            if float16_error is not None:
+                text += f", and {float16_error:.1e} in its default float16"
         if options.gpu_precision == GpuPrecision.FLOAT32:
-            line += ", which the app must ask for"
-        self.check.details.append(line)
+            text += ", which the app must ask for"
+        self.cpu_result.notes.append(Note(NoteKind.DEVICE, text))
 
-    def _ignores_float16(self, runner: Runner) -> bool:
-        """A driver without float16 computes in float32 instead, so its results have more bits than float16 holds."""
-        if self.signature.options.quantize in CALIBRATED:
-            return False  # its outputs are scaled integers
-        try:
-            outputs = [y for y in self._run_example(runner) if y.dtype.kind == "f"]
-        except TransplantError:
-            return False  # the check will report it
-        with np.errstate(over="ignore"):
-            return bool(outputs) and not any(np.array_equal(y, y.astype("float16"), True) for y in outputs)
+    def _open_on_gpu(self, path: Path, precision: GpuPrecision) -> Runner | None:
+        """Returns a runner of the file on the accelerator, or None if this machine has no driver.
 
-    def _run_example(self, runner: Runner) -> Arrays:
-        judge = self.checker.judge
-        return runner(judge.arrays(judge.samples[0].inputs)[: len(runner.input_shapes)])
-
-    def _gpu_runner(self, path: Path, precision: GpuPrecision) -> Runner | None:
-        """Returns None where there is no driver."""
+        Raises:
+            UnsupportedError: The accelerator does not take all of the file's operators.
+        """
         from transplant.export.lite.runtime import gpu
 
-        subject, (inputs, outputs) = self.check.subject, self.signature.outer_names
+        subject = self.cpu_result.subject
         try:
             opened = isolated(gpu.open_file, path, precision == GpuPrecision.FLOAT16)
         except RuntimeError as problem:
             raise UnsupportedError(f"The GPU accelerator cannot load {subject} in {precision}: {problem}") from problem
-        if not opened.has_driver and not self.signature.options.state:  # it is known to reject variables
+        # The accelerator is known to reject variables, so a stateful file is refused even without a driver to ask.
+        is_stateful = bool(self.signature.options.state)
+        if not opened.has_driver and not is_stateful:
             return None
         if opened.rejections or not opened.has_driver:
-            advice = "Save it without --target gpu, or end the model before these operators with --outputs."
-            if self.signature.options.state:
+            if is_stateful:
                 advice = "It keeps no state inside a file: drop --stateful, and feed the state back in your app."
+            else:
+                advice = "Save it without --target gpu, or end the model before these operators with --outputs."
             reasons = [f"  {reason}" for reason in opened.rejections]
             raise UnsupportedError("\n".join([f"The GPU accelerator rejects {subject}:", *reasons, advice]))
 
-        def run(arrays: Arrays) -> Arrays:
-            results = isolated(gpu.run, self.signature.key, dict(zip(inputs, arrays, strict=True)))
-            return [results[name] for name in outputs]
+        input_names, output_names = self.signature.outer_names
 
-        shapes = [tuple[int | None, ...](in_four_axes(shape)) for shape in self._shapes()]
+        def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
+            results = isolated(gpu.run, self.signature.key, dict(zip(input_names, arrays, strict=True)))
+            return [results[name] for name in output_names]
+
+        shapes: list[tuple[int | None, ...]] = [in_four_axes(shape) for shape in self._input_shapes()]
         reset = functools.partial(isolated, gpu.run, RESET, {})
         return Runner(run, shapes, close=lambda: isolated(gpu.close_file), reset=reset)
 
-    def _shapes(self) -> list[tuple[int, ...]]:
-        """Those of the inputs, without the state that the file keeps inside."""
-        return list(self.signature.options.static_shapes or ())[: len(self.signature.outer_names.inputs)]
+    def _driver_ignores_float16(self, runner: Runner) -> bool:
+        """Detects a driver without float16. It computes in float32, so its results do not fit float16."""
+        if self.signature.options.quantize in CALIBRATED:
+            return False  # The outputs are scaled integers, whose bits show nothing.
+        try:
+            outputs = [y for y in self._run_example(runner) if y.dtype.kind == "f"]
+        except TransplantError:
+            return False  # The validation that follows will report the error.
+        with np.errstate(over="ignore"):
+            fit_float16 = [np.array_equal(y, y.astype("float16"), equal_nan=True) for y in outputs]
+        return bool(outputs) and not any(fit_float16)
 
-    def _worst_error(self, runner: Runner, place: str, lossy: Lossy | None) -> float | None:
-        """Checks the file with that runner, and closes it. A file that draws its own random numbers is only run."""
-        checker, subject = self.checker, f"{self.check.subject} {place}"
+    def _measure_and_close(self, runner: Runner, where: str, lossy: LossyCriteria | None) -> float | None:
+        """Validates the file through this runner, and returns the worst error of an output.
+
+        A file that draws its own random numbers is only run, and gives None.
+        """
+        subject = f"{self.cpu_result.subject} {where}"
         with contextlib.closing(runner):
-            if checker.judge.draws and not self.is_fed:
+            if self.validator.reference.draws_random_numbers and not self.has_injected_noise:
                 try:
                     self._run_example(runner)
                 except TransplantError as problem:
                     raise UnsupportedError(f"{subject}: {problem}") from problem
                 return None
             if self.signature.options.state:
-                check = checker.passed_with_state_inside(runner, subject, (), lossy, may_be_int32=True)
+                result = self.validator.validate_stateful(runner, subject, lossy=lossy, may_be_int32=True)
             else:
-                check = checker.passed(
-                    runner, subject, self.check.details, lossy, is_fed=self.is_fed, may_be_int32=True
+                result = self.validator.validate(
+                    runner,
+                    subject,
+                    notes=self.cpu_result.notes,
+                    lossy=lossy,
+                    has_injected_noise=self.has_injected_noise,
+                    may_be_int32=True,
                 )
-        return max((row.error for row in check.comparisons), default=0.0)
+        return max((row.error for row in result.comparisons), default=0.0)
+
+    def _run_example(self, runner: Runner) -> list[np.ndarray]:
+        reference = self.validator.reference
+        return runner(reference.to_keras_inputs(reference.example.inputs)[: len(runner.input_shapes)])
+
+    def _input_shapes(self) -> list[tuple[int, ...]]:
+        """Returns the file's static input shapes, without those of the state that it keeps inside."""
+        return list(self.signature.options.static_shapes or ())[: len(self.signature.outer_names.inputs)]
 
 
-def _least_arena(content: bytes) -> int:
+def _find_arena_size(content: bytes) -> int:
+    """Returns a size of working memory, in bytes, with which TFLite Micro can open the file.
+
+    The interpreter reports what it uses in the end, but needs more while it plans. So that size is raised by about an
+    eighth, and by at least 1 KiB, until opening succeeds.
+    """
     from transplant.export.lite.runtime import micro
 
-    arena = isolated(micro.arena_in_use, content)
+    arena_bytes = isolated(micro.arena_in_use, content)
     while True:
-        arena += max(arena // 128, 64) * 16
+        arena_bytes += max(arena_bytes // 128, 64) * 16
         with contextlib.suppress(RuntimeError):
-            isolated(micro.arena_in_use, content, arena)
-            return arena
+            isolated(micro.arena_in_use, content, arena_bytes)
+            return arena_bytes

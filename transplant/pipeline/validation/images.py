@@ -1,35 +1,43 @@
-"""Picks the outputs that are images, and draws them for the report."""
-
-import numpy as np
+"""Picks the outputs that are images, and has them drawn for the HTML report."""
 
 from transplant.build.builder import Build
+from transplant.parity.findings import SampleOutputs
 from transplant.parity.plan import Plan
-from transplant.reference.sample import Sample
-from transplant.registry.values import channels_last_order
-from transplant.report.pictures import picture_of
-from transplant.report.report import Picture
+from transplant.registry.values import Value, channels_last_order
+from transplant.report.images import OutputImages, draw_output
 
-_MAX_PICTURES = 8
+_MAX_DRAWN_OUTPUTS = 8
 
 
-def pictures(plan: Plan, build: Build, subject: str, sample: Sample, outputs: list[np.ndarray]) -> list[Picture]:
-    """Of the outputs that a convolution, pooling or resize makes image-like."""
-    images = {
-        id(value.source): value for value in reversed(build.values.values()) if value.image and None not in value.places
-    }
-    drawn: list[Picture] = []
-    rows = zip(plan.program.graph.outputs.items(), build.output_axes, sample.expected, outputs, strict=False)
-    for (name, ref), axes, expected, got in rows:
-        value = build.values[ref]
-        if value.rank != 4 or got.ndim != 4 or expected.dtype.kind == "c" or len(drawn) == _MAX_PICTURES:
+def draw_image_outputs(plan: Plan, build: Build, subject: str, illustration: SampleOutputs) -> list[OutputImages]:
+    """Draws the real-valued outputs of rank 4 that a convolution, pooling or resize has made image-like."""
+    sample, outputs = illustration
+    drawn = []
+    graph_outputs = plan.program.graph.outputs.items()
+    for (name, value), axes, expected, actual in zip(
+        graph_outputs, build.output_axes, sample.expected, outputs, strict=False
+    ):
+        built = build.values[value]
+        is_drawable = built.rank == 4 and actual.ndim == 4 and expected.dtype.kind != "c"
+        if not is_drawable or actual.shape != expected.shape or not actual.size:
             continue
-        if axes == channels_last_order(4):
-            order = [0, 1, 2, 3]
-        elif (image := images.get(id(value.source))) and set(image.places) == set(value.places):
-            order = [value.places.index(place) for place in image.places]  # the model may have permuted it since
-        else:
-            continue
-        if got.shape == expected.shape and got.size:
+        order = [0, 1, 2, 3] if axes == channels_last_order(4) else _find_image_order(build, built)
+        if order is not None:
             caption = f"{subject} on {sample.label}"
-            drawn.append(picture_of(name, caption, expected.transpose(order), got.transpose(order)))
+            drawn.append(draw_output(name, caption, expected.transpose(order), actual.transpose(order)))
+        if len(drawn) == _MAX_DRAWN_OUTPUTS:
+            break
     return drawn
+
+
+def _find_image_order(build: Build, output: Value) -> list[int] | None:
+    """Returns the transposition that turns an output into (batch, channel, height, width), or None if it is no image.
+
+    The model may have permuted an image before returning it. A permutation makes no new Keras tensor, so the first
+    image-like value of the same Keras tensor shows which axis is which.
+    """
+    images = (value for value in build.values.values() if value.image and None not in value.places)
+    image = next((value for value in images if value.source is output.source), None)
+    if image is None or set(image.places) != set(output.places):
+        return None
+    return [output.places.index(stored_axis) for stored_axis in image.places]

@@ -1,139 +1,144 @@
-"""Holds a built model against PyTorch: in memory, as saved, and in its gradients. It keeps the report."""
+"""Validates a converted model against PyTorch. It adds to `Validator` all that needs the graph behind the model.
+
+`attempts.py` makes one for each built model, and `Result` keeps it to validate the files that are saved later.
+"""
 
 import functools
 import linecache
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from transplant import export
+from transplant._support.notes import Note, NoteKind, notes_of_kind
 from transplant._support.types import Model
 from transplant.build.builder import Build
 from transplant.errors import ParityError
-from transplant.export.fed_draws import fed_draws
-from transplant.export.options import Pixels
 from transplant.export.runner import keras_runner, names_of
 from transplant.ir import Node
-from transplant.parity import diagnosis
-from transplant.parity.check import Check
-from transplant.parity.findings import LayerError
+from transplant.parity.comparison.diagnosis import Diagnosis, diagnose, measure_layer_errors
+from transplant.parity.findings import ValidationResult
 from transplant.parity.plan import Plan
-from transplant.parity.torch_judge import TorchJudge
-from transplant.pipeline.validation.images import pictures
-from transplant.pipeline.validation.validator import Blame, Checker
+from transplant.parity.references.torch_reference import TorchReference
+from transplant.pipeline.validation.images import draw_image_outputs
+from transplant.pipeline.validation.validator import BlameFunction, Validator
 from transplant.reference.sample import Sample
-from transplant.report.report import Culprit, Port, Report
-from transplant.spec.model import Input, axis_bounds
+from transplant.report.data import Culprit, Port
+from transplant.report.report import Report
+from transplant.spec.model import axis_bounds
 
 _log = logging.getLogger("transplant")
-# Called eagerly, a Keras model keeps every activation. A graph frees them, and takes seconds to trace.
+# Called eagerly, a Keras model keeps every activation. A graph frees them, but takes seconds to trace.
 _MAX_EAGER_BYTES = 2**30
+_MAX_QUOTED_CHARACTERS = 1000
 
 
-class Verifier(Checker):
-    """Each `check_` method adds to `report`, or raises a `ParityError` that carries a report of its own."""
+class Verifier(Validator):
+    """A validator for a Keras model that was built from a plan, so that it can name the layer that differs.
+
+    Each `check_` method adds its result to `report`, or raises a `ParityError` that carries a report of its own.
+    """
 
     def __init__(self, plan: Plan, build: Build) -> None:
-        self.plan, self.build = plan, build
-        self.pixels = self._pictures()
-        self.is_large = plan.activation_bytes > _MAX_EAGER_BYTES
-        own_names = export.Names(list(plan.program.graph.inputs), list(plan.program.graph.outputs))
-        bounds = [
-            f"'{axis}' must be {limits}.{' Every file fails at other sizes.' * limits.enforce}"
-            for axis, limits in axis_bounds(plan.spec.inputs).items()
-            if str(limits)
-        ]
-        renamed = [line.replace(" here,", " in Keras,") for line in export.renamings(own_names, names_of(build.model))]
+        self.plan = plan
+        self.build = build
+        graph = plan.program.graph
+        original_names = export.Names(list(graph.inputs), list(graph.outputs))
         report = Report(
-            plan.oracle.description,
-            self._ports(),
-            self._layer_errors(plan.oracle.samples[0]),
-            notes=[*plan.notes, *bounds, *renamed, *plan.oracle.notes, *build.notes],
+            oracle=plan.ground_truth.description,
+            ports=_describe_ports(plan, build),
+            measure_layers=functools.partial(measure_layer_errors, plan.program, build, plan.ground_truth.example),
+            model_notes=_collect_notes(plan, build, original_names),
             has_choices=plan.program.has_choices,
         )
-        super().__init__(TorchJudge(plan.oracle, build), report, own_names)
+        reference = TorchReference(plan.ground_truth, build)
+        super().__init__(reference, report, original_names, runs_as_graph=plan.activation_bytes > _MAX_EAGER_BYTES)
 
     def check_model(self) -> None:
+        """Validates the built model, as it is in memory."""
         _log.info("Checking the Keras model")
         self.check_runner(keras_runner(self.build.model), "the Keras model")
 
-    def check_runner(self, runner: export.Runner, name: str) -> None:
-        self.record(self.passed(runner, name, may_be_int32=runner.model is None))
-
-    def _pictures(self) -> dict[int, Pixels]:
-        """An input whose `preprocess` is in the model takes raw pixels, if that scales them from 255."""
-        raw = {name: Pixels() for name, one in self.plan.spec.inputs.items() if _takes_pixels(one)}
-        known = self.plan.pixels | raw
-        return {place: known[name] for place, name in enumerate(self.plan.spec.inputs) if name in known}
+    def check_runner(self, runner: export.Runner, subject: str) -> None:
+        """Validates a loaded model or file as exact. A deployment file may have been saved with `int32`."""
+        self.record(self.validate(runner, subject, may_be_int32=runner.model is None))
 
     def check_gradients(self, model: Model) -> None:
+        """Compares the gradients of the built model, or of one that was saved from it, with PyTorch's."""
         from transplant.tuning.gradients import compare_gradients
 
         _log.info("Checking the gradients")
-        report = replace(self.report, gradients=compare_gradients(self.plan, self.build, model))
-        if failed := [row.weight for row in report.gradients if not row.passed]:
-            report.diagnosis = (
-                f"Parity failed. The outputs match, but the gradient of '{failed[-1]}' differs, the last such weight "
+        gradients = compare_gradients(self.plan, self.build, model)
+        failed_weights = [row.weight for row in gradients if not row.passed]
+        if failed_weights:
+            cause = (
+                f"The outputs match, but the gradient of '{failed_weights[-1]}' differs, the last such weight "
                 "before the outputs. Look at its layer and the ones after it, before you fine-tune."
             )
+            report = replace(self.report, gradients=gradients, failure_cause=cause)
             raise ParityError(str(report), report)
-        self.report.gradients = report.gradients
+        self.report.gradients = gradients
 
-    def record(self, check: Check, report: Report | None = None) -> None:
-        super().record(check, report)
-        if check.shown:
-            drawing = functools.partial(pictures, self.plan, self.build, check.subject, *check.shown)
-            (report or self.report).draw_pictures = drawing
+    def record(self, result: ValidationResult, report: Report | None = None) -> None:
+        """Adds a result to the report, and makes its outputs the ones that the HTML page draws."""
+        report = report or self.report
+        super().record(result, report)
+        if result.illustration:
+            report.draw_images = functools.partial(
+                draw_image_outputs, self.plan, self.build, result.subject, result.illustration
+            )
 
-    @fed_draws()
-    def _failure(self, check: Check, sample: Sample, checked_model: Model | None, blame: Blame | None) -> ParityError:
+    def _diagnose(
+        self, result: ValidationResult, sample: Sample, checked_model: Model | None, blame: BlameFunction | None
+    ) -> ParityError:
         _log.info("Looking for the first layer that differs")
         model = self.build.model
-        if checked_model not in (None, model) and _weight_shapes(checked_model) == _weight_shapes(model):
-            model.set_weights(checked_model.get_weights())  # the layers in memory stand in for those of the file
-        node, explanation = diagnosis.diagnose(self.plan.oracle, self.build, sample, self.plan.is_captured)
-
-        if blame and checked_model is None and self._is_right(keras_runner(model), sample):
-            node, explanation = None, self._fault_in_writing(check, sample, blame)
+        if checked_model is not None and _is_copy_of(checked_model, model):
+            # Only the built layers can be run one by one, so they take over the weights of the file.
+            model.set_weights(checked_model.get_weights())
+        diagnosis = diagnose(self.plan.ground_truth, self.build, sample, self.plan.is_captured)
+        if blame and checked_model is None and self._matches_on(sample, keras_runner(model)):
+            diagnosis = Diagnosis(None, self._blame_writing(result, sample, blame))
         report = replace(
             self.report,
-            comparisons=[],
-            details={},
-            measure_layers=self._layer_errors(sample),
-            culprit=_culprit(node) if node else None,
-            gradients=[],
-            diagnosis=f"Parity failed. {explanation}",
+            measure_layers=functools.partial(measure_layer_errors, self.plan.program, self.build, sample),
+            culprit=_describe_culprit(diagnosis.node) if diagnosis.node else None,
         )
-        self.record(check, report)
-        return ParityError(str(report), report)
-
-    def _layer_errors(self, sample: Sample) -> Callable[[], list[LayerError]]:
-        return functools.partial(diagnosis.layer_errors, self.plan.program, self.build, sample)
-
-    def _ports(self) -> list[Port]:
-        model, described = self.build.model, self.plan.spec.inputs.values()
-        ports = [
-            Port("input", tensor.name, tensor.dtype, tuple(given.shape[axis] for axis in axes), axes)
-            for tensor, given, axes in zip(model.inputs, described, self.build.input_axes, strict=True)
-        ]
-        outputs = zip(model.output_names, model.outputs, self.build.output_axes, strict=True)
-        return ports + [Port("output", name, tensor.dtype, tuple(tensor.shape), axes) for name, tensor, axes in outputs]
+        return self._make_error(result, diagnosis.explanation, report)
 
 
-def _takes_pixels(described: Input) -> bool:
-    steps = described.preprocess
-    divisor = np.mean(steps.get("std", 1)) / np.mean(steps.get("scale", 1))
-    return len(described.shape) == 4 and bool(steps) and (described.dtype == "uint8" or bool(divisor > 16))
+def _collect_notes(plan: Plan, build: Build, original_names: export.Names) -> list[Note]:
+    """Gathers the notes of all stages so far, in the order in which the report shows them."""
+    notes = [note if isinstance(note, Note) else Note(NoteKind.GRAPH, note) for note in plan.notes]
+    for axis, bounds in axis_bounds(plan.spec.inputs).items():
+        if str(bounds):
+            consequence = " Every file fails at other sizes." if bounds.enforce else ""
+            notes.append(Note(NoteKind.SIZE_LIMIT, f"'{axis}' must be {bounds}.{consequence}"))
+    renamings = export.describe_renamings(original_names, names_of(build.model), "in Keras")
+    notes += notes_of_kind(NoteKind.RENAMED, renamings)
+    notes += plan.sample_notes
+    notes += notes_of_kind(NoteKind.TRAINING, build.notes)
+    return notes
 
 
-def _weight_shapes(model: Model) -> list[tuple[int, ...]]:
-    return [weight.shape for weight in model.weights]
+def _describe_ports(plan: Plan, build: Build) -> list[Port]:
+    """Describes the Keras model's inputs and outputs. An input's dynamic axes have their names from the spec."""
+    model = build.model
+    ports = []
+    for tensor, described, axes in zip(model.inputs, plan.spec.inputs.values(), build.input_axes, strict=True):
+        ports.append(Port("input", tensor.name, tensor.dtype, tuple(described.shape[axis] for axis in axes), axes))
+    for name, tensor, axes in zip(model.output_names, model.outputs, build.output_axes, strict=True):
+        ports.append(Port("output", name, tensor.dtype, tuple(tensor.shape), axes))
+    return ports
 
 
-def _culprit(node: Node) -> Culprit:
+def _is_copy_of(loaded: Model, built: Model) -> bool:
+    """Returns whether `loaded` is another object than `built`, with weights of the same shapes."""
+    return loaded is not built and [x.shape for x in loaded.weights] == [x.shape for x in built.weights]
+
+
+def _describe_culprit(node: Node) -> Culprit:
+    """Describes the node for the report, with the text of the line of the config or the source that defines it."""
     file, _, number = node.where.rpartition(":")
     linecache.checkcache(file)
     line = linecache.getline(file, int(number)) if number.isdigit() else ""
-    return Culprit(node.label, node.form.name, node.where, line.strip()[:1000])
+    return Culprit(node.label, node.form.name, node.where, line.strip()[:_MAX_QUOTED_CHARACTERS])

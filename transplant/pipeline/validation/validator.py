@@ -1,291 +1,287 @@
-"""Holds models and files against their original, and keeps the report. It needs no PyTorch."""
+"""Validates a Keras model or a saved file against its reference, and raises a `ParityError` if it fails.
+
+`export_model` uses `Validator` directly, with a Keras model as the reference, so this module needs no PyTorch. A
+conversion uses the subclass in `torch_validator.py`.
+"""
 
 import contextlib
 import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from transplant import export
-from transplant._support.stages import fault
+from transplant._support.notes import Note, NoteKind
 from transplant._support.types import Model
-from transplant.errors import ParityError, TransplantError, UnsupportedError
+from transplant.errors import ParityError, TransplantError
 from transplant.export.fed_draws import fed_draws
-from transplant.export.options import Limits, Pixels, Signature
-from transplant.export.runner import RunFunction, fits, in_four_axes, keras_runner, names_of
-from transplant.parity import lossy_samples
-from transplant.parity.chaining import Method, later_calls
-from transplant.parity.check import Check, described
-from transplant.parity.findings import Comparison
-from transplant.parity.judge import Judge
-from transplant.parity.lossy import LossyCheck
-from transplant.parity.usefulness import MIN_OBSERVATIONS
-from transplant.reference.sample import Origin, Sample, outputs_without_numbers
+from transplant.export.runner import RunFunction, keras_runner, names_of
+from transplant.parity.comparison.base import describe_sample
+from transplant.parity.comparison.exact import ExactComparator
+from transplant.parity.comparison.lossy import LossyComparator
+from transplant.parity.findings import OutputComparison, ValidationResult
+from transplant.parity.inputs.chaining import find_later_calls
+from transplant.parity.inputs.selection import LossyCriteria, SampleSelector, select_stream
+from transplant.parity.references.base import ReferenceModel
+from transplant.reference.sample import Sample, outputs_without_numbers
 from transplant.report.report import Report
 
 _log = logging.getLogger("transplant")
-_MAX_MEASURED = 8  # calibration samples, on which a quantized file is compared with the original
-_REAL_INPUTS = "Give a realistic example, a 'range' in the config, or your own inputs with --inputs."
+_ADVICE_ON_INPUTS = "Give a realistic example, a 'range' in the config, or your own inputs with --inputs."
 
-Blame = Callable[[Callable[[RunFunction], bool]], str]  # given a judge, names the step that made a file wrong
-Shapes = Sequence[Sequence[int | None]]
-Inputs = list[Any]  # as the original takes them
+# Names the step of writing that made a file wrong. Its argument says whether a partly rewritten model is still right.
+BlameFunction = Callable[[Callable[[RunFunction], bool]], str]
 
 
-class Lossy(NamedTuple):
-    """How a file that is not exact is judged.
+class Validator:
+    """Decides whether one Keras model, or a file written from it, is good enough to keep.
+
+    The `validate` methods return a result that has passed, which `record` then adds to the report. They are separate
+    steps because several files are kept together or not at all. A failure raises a `ParityError` with a report of its
+    own, and leaves this one unchanged.
 
     Attributes:
-        methods: All the file's signatures, of which `key` is the one to judge.
-        complaint: What the error says after the file's name, if the file is beyond the limits.
-        is_slow: Its runtime is, so it gets as few samples as will do.
+        report: Everything that has passed so far.
+        original_names: The original's names for the inputs and outputs. A file gets them if its format can hold them.
     """
 
-    limits: Limits
-    calibration: Sequence[Inputs]
-    methods: Mapping[str, Method]
-    key: str
-    complaint: str = (
-        "loses more to quantization than the limit allows, so it is not kept. Choose a mode with more bits, use inputs "
-        "like the real ones, or set your own limit with --max-error."
-    )
-    is_slow: bool = False
-
-
-class Checker:
-    """`own_names` are those that files get, where their format can hold them."""
-
-    pixels: Mapping[int, Pixels] = {}  # by the place of each input that is known to be a picture
-    is_large = False  # so that a Keras model is run as a graph, which frees each activation
-
-    def __init__(self, judge: Judge, report: Report, own_names: export.Names) -> None:
-        self.judge, self.report, self.own_names, self._names = judge, report, own_names, names_of(judge.model)
-        report.tolerance = judge.tolerance
+    def __init__(
+        self, reference: ReferenceModel, report: Report, original_names: export.Names, runs_as_graph: bool = False
+    ) -> None:
+        """With `runs_as_graph`, a Keras model is run inside `tf.function`, which frees each activation early."""
+        self.reference = reference
+        self.report = report
+        self.original_names = original_names
+        self._keras_names = names_of(reference.keras_model)
+        self._runs_as_graph = runs_as_graph
+        report.tolerance = reference.tolerance
 
     def load(self, path: Path) -> export.Runner:
-        """A file of the user's. One that `transplant export` wrote has the Keras model's names."""
+        """Loads a file that the user names, with its inputs and outputs in the Keras model's order.
+
+        `convert` gives a file the original's names, and `transplant export` the Keras model's, so both are tried.
+        """
         _log.info("Checking %s, loaded again", path)
-        names = export.format_of(path).names(self.judge.model, self.own_names)
-        if names != self._names:
+        names = export.format_of(path).choose_names(self.reference.keras_model, self.original_names)
+        if names != self._keras_names:
             with contextlib.suppress(TransplantError):
                 return export.load(path, *names)
-        return export.load(path, *self._names)
+        return export.load(path, *self._keras_names)
 
-    @contextlib.contextmanager
-    def loaded(self, path: Path, shown: Path, signature: Signature) -> Iterator[export.Runner]:
-        """A file that we have just written, so it is our fault if it does not load."""
-        _log.info("Checking %s, loaded again", shown)
-        from transplant._support.keras_private import filled_later
-
-        try:
-            with filled_later(like=signature.model.variables):
-                runner = export.load(path, *signature.outer_names, signature.key)
-        except UnsupportedError:
-            raise
-        except TransplantError as problem:
-            raise fault(f"loading '{shown}' again", str(problem)) from problem
-        with contextlib.closing(runner):
-            yield runner
-
-    def passed(
+    def validate(
         self,
         runner: export.Runner,
-        name: str,
-        details: Sequence[str] = (),
-        lossy: Lossy | None = None,
-        blame: Blame | None = None,
-        is_fed: bool = False,
+        subject: str,
+        *,
+        notes: Sequence[Note] = (),
+        lossy: LossyCriteria | None = None,
+        blame: BlameFunction | None = None,
+        has_injected_noise: bool = False,
         may_be_int32: bool = False,
-    ) -> Check:
-        """The check of one subject, not yet recorded. One of our own files has a `blame`.
+    ) -> ValidationResult:
+        """Validates a model or a file that takes all its inputs, including any state, from the caller.
 
-        `is_fed` is for a file that was written with fixed numbers in place of its random ones.
+        Args:
+            subject: Its name in the report.
+            notes: What is already known about it. They begin the result's notes.
+            lossy: How to measure it, if it is not meant to be exact.
+            blame: Is given for a file that transplant has just written, and explains a failure of the writing.
+            has_injected_noise: The file was written with the reference's fixed numbers in place of random ones.
+            may_be_int32: It may give int32 where the Keras model gives int64.
         """
-        usable = self._usable(runner.input_shapes)
-        if not usable:
+        reference = self.reference
+        selector = SampleSelector(reference, runner.input_shapes)
+        samples = selector.fitting_samples()
+        if not samples:
             raise TransplantError(
-                f"{name} takes inputs of shape {list(runner.input_shapes)}, and the spec gives "
-                f"{[tensor.shape for tensor in self.judge.model.inputs]}. "
+                f"{subject} takes inputs of shape {list(runner.input_shapes)}, and the spec gives "
+                f"{[tensor.shape for tensor in reference.keras_model.inputs]}. "
                 "Use the --layout and --size that it was converted with."
             )
-        if self.judge.draws and runner.model is not None:
+        is_keras_model = runner.model is not None
+        if is_keras_model and reference.draws_random_numbers:
             runner = replace(runner, run=fed_draws()(runner.run))
-        elif runner.model is not None and self.is_large:
-            runner = keras_runner(runner.model, *self._names, as_graph=True)
-        check = Check(name, runner, self.judge, may_be_int32)
-        check.details += details
-        self._require_numbers(check, usable)
-        if self.judge.draws and runner.model is None and not is_fed:
-            check.of_shapes(usable)
-            if check.failed:
-                raise self._failure(check, check.failed, None, None)
-            return check
-        if lossy:
-            later = later_calls(lossy.methods, lossy.key)
-            measured = LossyCheck(name, runner, self.judge, lossy.limits, may_be_int32, later)
-            measured.details += details
-            measured.measure(*self._lossy_samples(measured, lossy, runner.input_shapes))
-            self._require_limits(measured, lossy)
-            if lossy.calibration and (error := max(measured.rms_errors(usable[0]), default=0)) > lossy.limits.rms:
-                measured.details.append(
-                    f"The calibration data does not cover {described(usable[0])}: rms error {error:.2g}."
-                )
-            return measured
-        stand_ins = functools.partial(self.judge.stand_ins, may_shrink=len(usable) == len(self.judge.samples))
-        check.exact(usable, stand_ins if runner.model is None else None)
-        if check.failed:
-            raise self._failure(check, check.failed, runner.model, blame)
-        self._require_clear_outputs(check)
-        return check
+        elif is_keras_model and self._runs_as_graph:
+            runner = keras_runner(runner.model, *self._keras_names, as_graph=True)
+        self._require_numbers(ValidationResult(subject, notes=list(notes)), samples)
 
-    def passed_with_state_inside(
-        self, runner: export.Runner, name: str, details: Sequence[str], lossy: Lossy | None, may_be_int32: bool
-    ) -> Check:
-        """Runs a stream of calls twice, with a reset between."""
-        count, stream, is_real = self.judge.state_count, self.judge.stream, False
-        if lossy and lossy.limits.judges_use:
-            stream, is_real = lossy_samples.stream(self.judge, lossy.calibration)
+        draws_own_numbers = reference.draws_random_numbers and not is_keras_model and not has_injected_noise
+        if lossy and not draws_own_numbers:
+            return self._validate_lossy(runner, subject, notes, lossy, may_be_int32)
+
+        comparator = ExactComparator(subject, runner, reference, may_be_int32)
+        result = comparator.result
+        result.notes += notes
+        if draws_own_numbers:
+            comparator.compare_dtypes_and_ranks(samples)
+            blame = None  # The search for the faulty step compares numbers.
+        elif is_keras_model:
+            comparator.compare(samples)
+        else:
+            # A file that takes only some of the samples has fixed sizes, so it cannot take smaller inputs.
+            may_shrink = len(samples) == len(reference.samples)
+            comparator.compare(samples, resample=functools.partial(reference.resample, may_shrink=may_shrink))
+        if result.failed_sample:
+            with fed_draws():
+                raise self._diagnose(result, result.failed_sample, runner.model, blame)
+        self._require_clear_outputs(comparator)
+        return result
+
+    def validate_stateful(
+        self,
+        runner: export.Runner,
+        subject: str,
+        *,
+        notes: Sequence[Note] = (),
+        lossy: LossyCriteria | None = None,
+        may_be_int32: bool = False,
+    ) -> ValidationResult:
+        """Validates a file that keeps its state inside. The arguments are those of `validate`.
+
+        It runs a stream of calls twice, with a reset between, which shows that the reset works too.
+        """
+        reference = self.reference
+        state_count = reference.state_count
+        stream, is_real = reference.stream, False
+        if lossy and lossy.limits.checks_usefulness:
+            stream, is_real = select_stream(reference, lossy.calibration)
+        self._require_numbers(ValidationResult(subject), stream)
         calls = itertools.cycle(stream)
 
         def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-            expected = next(calls).expected  # its state shows only in the later calls' outputs
-            return [*runner(arrays[:-count]), *map(np.transpose, expected[-count:], self.judge.output_axes[-count:])]
+            # The file neither takes nor gives its state, so the reference's state fills those outputs. A wrong state
+            # shows in the outputs of the later calls.
+            expected_state = next(calls).expected[-state_count:]
+            state = map(np.transpose, expected_state, reference.output_axes[-state_count:])
+            return [*runner(arrays[:-state_count]), *state]
 
-        check = Check(name, run, self.judge, may_be_int32)
-        self._require_numbers(check, stream)
-        for _ in range(2):
-            if lossy:
-                check = LossyCheck(name, run, self.judge, lossy.limits, may_be_int32, hides_state=True)
-                check.measure(stream, is_real)
-                self._require_limits(check, lossy)
-            else:
-                check.exact(stream)
-                check.comparisons = [row for row in check.comparisons if row.output in check.names[:-count]]
-                if check.failed:
-                    raise Checker._failure(self, check, stream[0], None, None)
-            runner.reset()
-        self._require_clear_outputs(check)
-        check.details += details
-        return check
-
-    def _require_numbers(self, check: Check, samples: list[Sample]) -> None:
-        """Fails if an output holds only NaN and infinity on every sample, or if the model never selects anything."""
-        count = len(check.names) - self.judge.state_count
-        lacking = [index for index in outputs_without_numbers(samples) if index < count]
-        if not_finite := [index for index in lacking if any(sample.expected[index].size for sample in samples)]:
-            raise self._nothing_compared(
-                check,
-                [check.names[index] for index in not_finite],
-                "holds only NaN or infinity",
-                f"Check that the weights are finite, and that the inputs are valid. {_REAL_INPUTS} An output that "
-                "you do not need can be left out, with --outputs.",
-            )
-        if lacking and len(lacking) == count and self.judge.may_select:
-            advice = f"The model must find something, as a detector does in a photograph. {_REAL_INPUTS}"
-            raise self._nothing_compared(check, check.names[:count], "is empty", advice)
-
-    def _require_clear_outputs(self, check: Check) -> None:
-        if drowned := check.drowned_outputs():
-            advice = (
-                f"The model magnifies rounding, as an untrained one often does: load trained weights. {_REAL_INPUTS}"
-            )
-            raise self._nothing_compared(check, drowned, "is drowned in its own rounding noise", advice)
-
-    def _nothing_compared(self, check: Check, outputs: list[str], cause: str, advice: str) -> ParityError:
-        for name in outputs:
-            problem = f"the original's output {cause}"
-            check.comparisons.append(
-                Comparison(check.subject, "every input", name, math.inf, self.judge.tolerance, problem=problem)
-            )
-        return self.refusal(
-            check,
-            f"Nothing could be compared in '{outputs[0]}': on every input that was tried, the original's output "
-            f"{cause}. {advice}",
-        )
-
-    def refusal(self, check: Check, explanation: str) -> ParityError:
-        """The error for a failed check whose cause is known, so that no layer needs to be searched for."""
-        report = replace(
-            self.report, comparisons=[], details={}, gradients=[], diagnosis=f"Parity failed. {explanation}"
-        )
-        self.record(check, report)
-        return ParityError(str(report), report)
-
-    def measured_samples(self, calibration: Sequence[Inputs], shapes: Shapes) -> list[Sample]:
-        """Real inputs where there are any: a file that was calibrated on them may clip the noise that we draw."""
-        usable = self._usable(shapes)
-        own = [sample for sample in usable[1:] if sample.origin in (Origin.GIVEN, Origin.RECORDED)]
-        return list(itertools.islice(self._calibration_samples(calibration, shapes), _MAX_MEASURED)) or own or usable
-
-    def _calibration_samples(self, calibration: Sequence[Inputs], shapes: Shapes) -> Iterator[Sample]:
-        """The first ones are spread over all of the data."""
-        fitting = [inputs for inputs in calibration if self._takes(shapes, inputs)]
-        step = max(len(fitting) // _MAX_MEASURED, 1)
-        for start in range(step):
-            for inputs in fitting[start::step]:
-                yield self.judge.sample("calibration data", inputs)
-
-    def _lossy_samples(self, check: LossyCheck, lossy: Lossy, shapes: Shapes) -> tuple[list[Sample], bool]:
-        """Returns the samples to judge a lossy file on, and whether they all are the user's."""
-        if lossy.limits.judges_use and self.judge.state_count:
-            stream, is_real = lossy_samples.stream(self.judge, lossy.calibration)
-            return stream or self.judge.stream, is_real
-        calibrated = self._calibration_samples(lossy.calibration, shapes)
-        samples = list(itertools.islice(calibrated, _MAX_MEASURED))
-        if not lossy.limits.judges_use:
-            return samples or self.measured_samples((), shapes), False
-        if samples:
-            return lossy_samples.extended(self.judge, samples, calibrated, check.judged, lossy.is_slow), True
-        samples = self.measured_samples((), shapes)
-        is_real = all(sample.origin in (Origin.GIVEN, Origin.RECORDED) for sample in samples)
-        if is_real and lossy_samples.decisions(self.judge, samples, check.judged) >= MIN_OBSERVATIONS:
-            return samples, True
-        drawn = lossy_samples.chained(lossy.methods, lossy.key)
-        if (first := next(drawn, None)) and self._takes(shapes, first.inputs):
-            samples = [samples[0], first]
+        if lossy:
+            for _ in range(2):
+                measuring = LossyComparator(subject, run, reference, lossy.limits, may_be_int32, hides_state=True)
+                measuring.compare(stream, is_real)
+                result = measuring.result
+                self._require_limits(result, lossy)
+                runner.reset()
         else:
-            drawn = lossy_samples.drawn_like(self.judge, samples[0])
-        return lossy_samples.extended(self.judge, samples, drawn, check.judged, lossy.is_slow), False
+            comparator = ExactComparator(subject, run, reference, may_be_int32)
+            result = comparator.result
+            visible_outputs = reference.output_names[:-state_count]
+            for _ in range(2):
+                comparator.compare(stream)
+                result.comparisons = [row for row in result.comparisons if row.output in visible_outputs]
+                if result.failed_sample:
+                    raise self._make_error(result, cause="")
+                runner.reset()
+            self._require_clear_outputs(comparator)
+        result.notes += notes
+        return result
 
-    def _require_limits(self, check: Check, lossy: Lossy) -> None:
-        if check.failed:
-            raise self.refusal(check, f"{check.subject} {lossy.complaint}")
+    def record(self, result: ValidationResult, report: Report | None = None) -> None:
+        """Adds a result to this validator's report, or to the given one."""
+        (report or self.report).add_result(result)
 
-    def _usable(self, shapes: Shapes) -> list[Sample]:
-        return [sample for sample in self.judge.samples if self._takes(shapes, sample.inputs)]
+    def _validate_lossy(
+        self, runner: export.Runner, subject: str, notes: Sequence[Note], lossy: LossyCriteria, may_be_int32: bool
+    ) -> ValidationResult:
+        later_calls = find_later_calls(lossy.methods, lossy.key)
+        comparator = LossyComparator(subject, runner, self.reference, lossy.limits, may_be_int32, later_calls)
+        result = comparator.result
+        result.notes += notes
+        selector = SampleSelector(self.reference, runner.input_shapes)
+        selected = selector.samples_for_lossy_file(lossy, comparator.measured_outputs)
+        comparator.compare(selected.samples, selected.are_real)
+        self._require_limits(result, lossy)
+        if lossy.calibration:
+            # The file has passed on the calibration data. The example may be only noise, so it fails nothing.
+            example = selector.fitting_samples()[0]
+            error = comparator.worst_rms_error(example)
+            if error > lossy.limits.rms:
+                text = f"The calibration data does not cover {describe_sample(example)}: rms error {error:.2g}."
+                result.notes.append(Note(NoteKind.CALIBRATION, text))
+        return result
 
-    def record(self, check: Check, report: Report | None = None) -> None:
-        report = report or self.report
-        report.comparisons = [row for row in report.comparisons if row.subject != check.subject] + check.comparisons
-        report.details[check.subject] = check.details
-        report.missed_targets = {name: why for name, why in report.missed_targets.items() if name != check.subject}
-        if check.missed_target:
-            report.missed_targets[check.subject] = check.missed_target
+    def _require_limits(self, result: ValidationResult, lossy: LossyCriteria) -> None:
+        if result.failed_sample:
+            raise self._make_error(result, f"{result.subject} {lossy.complaint}")
 
-    def _takes(self, declared: Shapes, inputs: Inputs) -> bool:
-        shapes = [[x.shape[axis] for axis in axes] for x, axes in zip(inputs, self.judge.input_axes, strict=True)]
-        return fits(shapes, declared) or fits(list(map(in_four_axes, shapes)), declared)
+    def _require_numbers(self, result: ValidationResult, samples: list[Sample]) -> None:
+        """Fails if an output holds only NaN and infinity on every sample, or if the model never selects anything.
 
-    @fed_draws()
-    def _failure(self, check: Check, sample: Sample, checked_model: Model | None, blame: Blame | None) -> ParityError:
-        explanation = self._fault_in_writing(check, sample, blame) if blame and checked_model is None else ""
-        report = replace(self.report, comparisons=[], details={}, diagnosis=f"Parity failed. {explanation}".strip())
-        self.record(check, report)
-        return ParityError(str(report), report)
+        Any converted model would match such outputs, so a pass would prove nothing.
+        """
+        names = self.reference.output_names
+        output_count = len(names) - self.reference.state_count
+        without_numbers = [index for index in outputs_without_numbers(samples) if index < output_count]
+        not_finite = [
+            names[index] for index in without_numbers if any(sample.expected[index].size for sample in samples)
+        ]
+        if not_finite:
+            advice = (
+                f"Check that the weights are finite, and that the inputs are valid. {_ADVICE_ON_INPUTS} An output that "
+                "you do not need can be left out, with --outputs."
+            )
+            raise self._nothing_compared_error(result, not_finite, "holds only NaN or infinity", advice)
+        if without_numbers and len(without_numbers) == output_count and self.reference.may_select_items:
+            advice = f"The model must find something, as a detector does in a photograph. {_ADVICE_ON_INPUTS}"
+            raise self._nothing_compared_error(result, names[:output_count], "is empty", advice)
 
-    def _is_right(self, run: RunFunction, sample: Sample) -> bool:
-        (trial := Check("", run, self.judge)).exact([sample])
-        return not trial.failed
+    def _require_clear_outputs(self, comparator: ExactComparator) -> None:
+        """Fails if an output has passed only because the original's own rounding noise hides it on every sample."""
+        drowned = comparator.drowned_outputs()
+        if drowned:
+            advice = (
+                "The model magnifies rounding, as an untrained one often does: load trained weights. "
+                f"{_ADVICE_ON_INPUTS}"
+            )
+            raise self._nothing_compared_error(
+                comparator.result, drowned, "is drowned in its own rounding noise", advice
+            )
 
-    def _fault_in_writing(self, check: Check, sample: Sample, blame: Blame) -> str:
+    def _nothing_compared_error(
+        self, result: ValidationResult, outputs: list[str], defect: str, advice: str
+    ) -> ParityError:
+        """Adds a failing row for each of these outputs, and returns the error. `defect` describes them."""
+        problem = f"the original's output {defect}"
+        for name in outputs:
+            row = OutputComparison(
+                result.subject, "every input", name, math.inf, self.reference.tolerance, problem=problem
+            )
+            result.comparisons.append(row)
+        cause = f"Nothing could be compared in '{outputs[0]}': on every input that was tried, {problem}. {advice}"
+        return self._make_error(result, cause)
+
+    def _diagnose(
+        self, result: ValidationResult, sample: Sample, checked_model: Model | None, blame: BlameFunction | None
+    ) -> ParityError:
+        """Searches for the reason why an exact comparison failed on this sample, and returns the error to raise.
+
+        Args:
+            checked_model: The Keras model that was run. It is None for a file that holds none.
+        """
+        cause = self._blame_writing(result, sample, blame) if blame and checked_model is None else ""
+        return self._make_error(result, cause)
+
+    def _blame_writing(self, result: ValidationResult, sample: Sample, blame: BlameFunction) -> str:
+        """Explains a file that differs although its Keras model matches, by naming the step that broke it."""
+        step = blame(functools.partial(self._matches_on, sample))
         return (
-            f"The Keras model matches, and {check.subject} does not: a fault in transplant. It begins in "
-            f"{blame(functools.partial(self._is_right, sample=sample))}. Please report it; another format may work "
-            "meanwhile."
+            f"The Keras model matches, and {result.subject} does not: a fault in transplant. It begins in {step}. "
+            "Please report it; another format may work meanwhile."
         )
+
+    def _matches_on(self, sample: Sample, run: RunFunction) -> bool:
+        """Returns whether a model passes on one sample. Nothing is recorded."""
+        comparator = ExactComparator("", run, self.reference)
+        comparator.compare([sample])
+        return comparator.result.failed_sample is None
+
+    def _make_error(self, result: ValidationResult, cause: str, base: Report | None = None) -> ParityError:
+        """Returns the error for a failed result. Its report is a copy of `base`, or of ours, with only that result."""
+        report = replace(base or self.report, comparisons=[], subject_notes={}, gradients=[], failure_cause=cause)
+        self.record(result, report)
+        return ParityError(str(report), report)

@@ -1,0 +1,1 @@
+"""Chooses the inputs on which a converted model is compared with the original."""

@@ -1,0 +1,80 @@
+"""Prepares a model that was converted from PyTorch for saving. Its calibration samples come in PyTorch's axes."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from transplant._support.trees import as_list
+from transplant._support.types import PathLike
+from transplant.export.options import Pixels
+from transplant.parity.inputs.streams import read_starting_state, run_stream
+from transplant.parity.plan import Plan
+from transplant.pipeline.saving.calibration import read_samples
+from transplant.pipeline.saving.save import SignatureSource
+from transplant.pipeline.validation.torch_validator import Verifier
+from transplant.reference.samples import Tensors, check_shapes
+from transplant.reference.torch_forms import from_numpy
+from transplant.spec.model import Input
+
+# A `preprocess` that divides its input by more than this expects pixels from 0 to 255, and not from 0 to 1.
+_MIN_PIXEL_DIVISOR = 16
+
+
+def make_signature_source(validator: Verifier, calibration: Sequence[object] | PathLike) -> SignatureSource:
+    """Reads and checks the calibration samples, which are given as in `Result.save`."""
+    plan = validator.plan
+    pixels = _find_image_inputs(plan)
+    if isinstance(calibration, str | os.PathLike):
+        example_shapes = {
+            name: tuple(described.example)
+            for name, described in plan.spec.inputs.items()
+            if name not in plan.spec.state
+        }
+        calibration = read_samples(Path(calibration), example_shapes, pixels)
+    return SignatureSource(validator, _complete_samples(plan, [_to_tensors(sample) for sample in calibration]), pixels)
+
+
+def _to_tensors(sample: object) -> Tensors:
+    """Turns a tensor, an array, or a tuple of them into a list of tensors on the CPU."""
+    return [x.detach().cpu() if hasattr(x, "detach") else from_numpy(x) for x in as_list(sample)]
+
+
+def _complete_samples(plan: Plan, samples: list[Tensors]) -> list[Tensors]:
+    """Checks the samples' shapes, and casts them to the model's dtypes.
+
+    If the samples lack a stateful model's state, they are taken to be consecutive calls. Each then gets the state that
+    PyTorch gave for the one before.
+    """
+    starting_state = read_starting_state(plan.spec, plan.weights)
+    state_count = len(starting_state)
+    lack_state = state_count > 0 and all(len(sample) + state_count == len(plan.spec.inputs) for sample in samples)
+    if lack_state:
+        samples = [sample + starting_state for sample in samples]
+    samples = [check_shapes("calibration", plan.spec.inputs, sample) for sample in samples]
+    samples = [plan.ground_truth.cast_inputs("calibration", sample) for sample in samples]
+    if not lack_state:
+        return samples
+    frames = [sample[:-state_count] for sample in samples]
+    return [call.inputs for call in run_stream(plan.ground_truth, starting_state, frames, label="")]
+
+
+def _find_image_inputs(plan: Plan) -> dict[int, Pixels]:
+    """Returns the normalization of each input that is known to be an image, by the input's index."""
+    pixels = {}
+    for index, (name, described) in enumerate(plan.spec.inputs.items()):
+        if _takes_raw_pixels(described):
+            pixels[index] = Pixels()
+        elif name in plan.pixels:
+            pixels[index] = plan.pixels[name]
+    return pixels
+
+
+def _takes_raw_pixels(described: Input) -> bool:
+    """Returns whether the input is an image from 0 to 255, which a `preprocess` inside the model normalizes."""
+    steps = described.preprocess
+    if len(described.shape) != 4 or not steps:
+        return False
+    divisor = np.mean(steps.get("std", 1)) / np.mean(steps.get("scale", 1))
+    return described.dtype == "uint8" or bool(divisor > _MIN_PIXEL_DIVISOR)
