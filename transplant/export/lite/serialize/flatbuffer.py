@@ -50,7 +50,7 @@ def save(path: Path, signatures: Sequence[SignatureGraph], metadata: Mapping[str
     If the weights do not fit into a flatbuffer, the large ones are written after it, and their buffers hold only an
     offset into the file. Only newer runtimes read such a file.
     """
-    model = _ModelBuilder(signatures, metadata)
+    model = _FlatbufferWriter(signatures, metadata)
     external = []
     if sum(buffer.array.nbytes for buffer in model.buffers) > MAX_INSIDE:
         external = [x for x in model.buffers if x.array.nbytes > _MAX_ALWAYS_INSIDE and x.array.ndim > 1]
@@ -73,7 +73,7 @@ def content_of(graph: InferenceGraph) -> bytes:
     """Return the bytes of a file with just this graph, for a trial run. Inputs and outputs are named "0", "1", ..."""
     input_names = [str(index) for index in range(len(graph.inputs))]
     output_names = [str(index) for index in range(len(graph.outputs))]
-    return bytes(_ModelBuilder([SignatureGraph(SERVING, graph, input_names, output_names)], {}).pack())
+    return bytes(_FlatbufferWriter([SignatureGraph(SERVING, graph, input_names, output_names)], {}).pack())
 
 
 def may_need_external_weights(graphs: Sequence[InferenceGraph]) -> bool:
@@ -145,7 +145,7 @@ class _OperatorCode(NamedTuple):
         )
 
 
-class _ModelBuilder:
+class _FlatbufferWriter:
     """Translates graphs into the schema's tables when it is made. `pack` then gives the flatbuffer."""
 
     def __init__(self, signatures: Sequence[SignatureGraph], metadata: Mapping[str, bytes]) -> None:
