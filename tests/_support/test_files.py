@@ -11,6 +11,8 @@ import pytest
 from transplant._support.files import check_destinations, staging
 from transplant.errors import TransplantError
 
+pytestmark = pytest.mark.unit
+
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):

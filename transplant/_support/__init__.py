@@ -1,1 +1,4 @@
-"""What every part uses: files, trees of arguments, faults, and the libraries' private names."""
+"""Utilities for all other packages: file output, nested arguments, patches, and access to libraries' private names.
+
+Nothing here imports from the rest of transplant, except for `errors`.
+"""

@@ -1,7 +1,12 @@
-"""Imports Keras on TensorFlow, late and without its start-up noise."""
+"""Imports Keras with the TensorFlow backend.
+
+The import takes seconds, so the modules that the command line loads at startup call `load_keras` when they first
+need Keras.
+"""
 
 import contextlib
 import functools
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -14,16 +19,20 @@ from transplant.errors import TransplantError
 
 @functools.cache
 def load_keras() -> ModuleType:
+    """Import and return Keras, without TensorFlow's startup messages.
+
+    Raises:
+        TransplantError: The program has already imported Keras with another backend.
+    """
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with quiet():  # TensorFlow's C++ side logs before it reads its own log level
+    with quiet():  # TensorFlow's C++ side logs before it reads its own log level.
         import keras
         import tensorflow as tf
 
-        tf.config.list_physical_devices()  # the search for a GPU is noisy too
-    # Keras compiles each grouped convolution anew, and TensorFlow takes that for the user's mistake.
-    tf.get_logger().addFilter(lambda record: "_conv_xla" not in record.getMessage())
+        tf.config.list_physical_devices()  # The search for a GPU prints messages too.
+    tf.get_logger().addFilter(lambda record: not is_grouped_convolution_warning(record))
     if keras.backend.backend() != "tensorflow":
         raise TransplantError(
             f"Keras is already running on {keras.backend.backend()}, and transplant builds TensorFlow models. "
@@ -32,14 +41,27 @@ def load_keras() -> ModuleType:
     return cast(ModuleType, keras)
 
 
+def is_grouped_convolution_warning(record: logging.LogRecord) -> bool:
+    """Return whether a log record is TensorFlow's warning that Keras' grouped convolution is retraced often.
+
+    Keras compiles each such convolution separately, so the user can do nothing about it. Only the message, which
+    names Keras' inner function, identifies the warning.
+    """
+    return "_conv_xla" in record.getMessage()
+
+
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
-    """Newer GPUs round a product's operands to 10 bits by default, which no float32 comparison survives."""
+    """Disable TensorFloat-32 inside the block.
+
+    By default, newer GPUs round the operands of a matrix product to 10 bits, which would fail any float32
+    comparison.
+    """
     from tensorflow import config
 
-    before = config.experimental.tensor_float_32_execution_enabled()
+    was_enabled = config.experimental.tensor_float_32_execution_enabled()
     config.experimental.enable_tensor_float_32_execution(False)
     try:
         yield
     finally:
-        config.experimental.enable_tensor_float_32_execution(before)
+        config.experimental.enable_tensor_float_32_execution(was_enabled)

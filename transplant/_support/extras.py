@@ -1,4 +1,4 @@
-"""Libraries that only some jobs need."""
+"""Imports optional dependencies, such as transformers, which only some commands need."""
 
 import importlib
 from types import ModuleType
@@ -7,7 +7,12 @@ from transplant.errors import TransplantError
 
 
 def extra(module: str, purpose: str) -> ModuleType:
-    """Imports it, or says how to install it."""
+    """Import an optional module, or raise an error that says how to install it.
+
+    Args:
+        module: The name to import.
+        purpose: The subject of the message "... needs PACKAGE", such as "A timm model".
+    """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as problem:

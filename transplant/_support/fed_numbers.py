@@ -1,14 +1,22 @@
-"""The numbers that PyTorch and TensorFlow both take in place of random ones, while a model is checked."""
+"""Fixed noise that replaces the results of random ops while a model is validated.
+
+PyTorch and TensorFlow have different generators, so a model that calls `rand` or `randn` can be compared only if
+both sides get the same numbers. `reference/` injects them into PyTorch, and `export/` into TensorFlow.
+"""
 
 import functools
 
 import numpy as np
 
-COUNT = 65_537  # a prime, so that no axis sees them repeat in step
+# The noise repeats after this many numbers. It is a prime, so that the period does not line up with a tensor's axes.
+COUNT = 65_537
 
 
 @functools.cache
 def fed_numbers(is_normal: bool) -> np.ndarray:
-    """A draw of any shape takes them in PyTorch's order, from the start."""
+    """Return the fixed noise: standard normal, or else uniform in [0, 1).
+
+    A random tensor of any shape is filled from the start of this vector, in the row-major order of PyTorch's axes.
+    """
     generator = np.random.default_rng(0)
     return generator.standard_normal(COUNT, "float32") if is_normal else generator.random(COUNT, "float32")

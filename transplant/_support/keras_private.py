@@ -1,4 +1,7 @@
-"""Keras' private attributes, which any version may move. Nothing else reads them."""
+"""Wraps Keras' private attributes, which any release may change. No other module reads them.
+
+`tests/_support/test_keras_private.py` tests each one against the installed Keras.
+"""
 
 import contextlib
 import math
@@ -12,87 +15,111 @@ from keras.src.ops.node import Node
 from transplant._support.patches import patched
 from transplant._support.tensorflow_private import numbers_of
 
-_MIN_SPARED = 4096  # elements of a variable
+_MIN_DEFERRED_SIZE = 4096  # `filled_later` initializes variables with fewer elements at once.
 
 
 def node_of(tensor: keras.KerasTensor) -> Node:
-    """The call that made it."""
+    """Return the node, Keras' record of one layer call, that produced a symbolic tensor."""
     history = tensor._keras_history
     return history.operation._inbound_nodes[history.node_index]
 
 
-def run_layers(model: keras.Model, inputs: object, stand_in: Callable[[keras.Layer], object]) -> object:
-    """Calls a Functional model, with what `stand_in` gives in place of each layer."""
-    return functional_of(model)._run_through_graph(keras.tree.flatten(inputs), stand_in)
+def run_layers(model: keras.Model, inputs: object, replacement_for: Callable[[keras.Layer], object]) -> object:
+    """Run a Functional model, but call `replacement_for(layer)` in place of each layer."""
+    return functional_of(model)._run_through_graph(keras.tree.flatten(inputs), replacement_for)
 
 
 def inner_layers(layer: object) -> list[keras.Layer]:
-    """Itself included."""
+    """Return a layer and all layers inside it, at any depth. Anything other than a layer gives an empty list."""
     return list(layer._flatten_layers()) if isinstance(layer, keras.Layer) else []
 
 
 def is_masked(tensor: object) -> bool:
+    """Return whether a tensor carries a Keras mask, as the output of `Embedding(mask_zero=True)` does."""
     return getattr(tensor, "_keras_mask", None) is not None
 
 
 def calls_in(model: keras.Model) -> list[tuple[keras.Layer, list[keras.KerasTensor], list[keras.KerasTensor]]]:
-    """Each layer with its inputs and outputs, after those that it reads. A subclassed model shows none."""
+    """Return the layer calls of a model in topological order, each as (layer, inputs, outputs).
+
+    A subclassed model has no graph, and gives an empty list.
+    """
     by_depth = getattr(functional_of(model), "_nodes_by_depth", {})
     nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth] if not node.is_input]
     return [(node.operation, node.input_tensors, node.outputs) for node in nodes]
 
 
 def functional_of(model: keras.Model) -> keras.Model:
-    """A built `Sequential` holds one."""
+    """Return the Functional model inside a built `Sequential`, or any other model unchanged."""
     return getattr(model, "_functional", None) or model
 
 
 def connect(
     layer: keras.Layer, args: Sequence[object], kwargs: dict[str, object], outputs: list[keras.KerasTensor]
 ) -> None:
-    """Makes these tensors the results of a call, without tracing it. What reads them stays connected."""
+    """Record that calling `layer` with these arguments produces the existing tensors `outputs`.
+
+    The layer is not traced. Layers that already read the outputs stay connected, so this can replace a part of a
+    graph.
+    """
     Node(layer, tuple(args), kwargs, outputs)
 
 
 def forget_calls(layer: keras.Layer) -> None:
-    """So that `layer.input` and `layer.output` are those of its next call."""
+    """Erase a layer's recorded calls, so that `layer.input` and `layer.output` will be those of its next call."""
     layer._inbound_nodes.clear()
 
 
 @contextlib.contextmanager
 def filled_later(like: Sequence[keras.Variable] = ()) -> Iterator[None]:
-    """A large variable that is made inside is initialized only if nothing has been assigned to it by the end.
+    """Defer the initializers of the large float32 variables that are created inside the block.
 
-    One that is assigned the very numbers of one in `like` shares their memory, until either is written.
+    Building or loading a model assigns nearly every variable right away, so its random initial value would be
+    wasted work. A variable that has not been assigned by the end of the block is initialized then.
+
+    Args:
+        like: Existing variables. A new variable that is assigned exactly the numbers of one of these shares its
+            memory, until either is written.
     """
-    initialize, assign = keras.Variable._initialize_with_initializer, keras.Variable._direct_assign
-    waiting: dict[int, tuple[keras.Variable, Callable[..., tf.Tensor]]] = {}
+    initialize = keras.Variable._initialize_with_initializer
+    assign = keras.Variable._direct_assign
+    unassigned: dict[int, tuple[keras.Variable, Callable[..., tf.Tensor]]] = {}
+    existing_values = [variable.value.value() for variable in like if _is_worth_deferring(variable)]
+    existing_by_prefix = {_first_bytes(value): value for value in existing_values}
 
-    def is_spared(variable: keras.Variable) -> bool:
-        is_large = variable.dtype == "float32" and math.prod(variable.shape) >= _MIN_SPARED
-        return is_large and tf.executing_eagerly()
-
-    def bits(tensor: tf.Tensor) -> np.ndarray:
-        return numbers_of(tensor).view("uint32")
-
-    def leave_empty(variable: keras.Variable, initializer: Callable[..., tf.Tensor]) -> None:
-        if is_spared(variable):
-            waiting[id(variable)] = variable, initializer
+    def allocate_only(variable: keras.Variable, initializer: Callable[..., tf.Tensor]) -> None:
+        if _is_worth_deferring(variable):
+            unassigned[id(variable)] = variable, initializer
             variable._initialize(tf.raw_ops.Empty(shape=tuple(variable.shape), dtype=tf.float32))
         else:
             initialize(variable, initializer)
 
-    def fill(variable: keras.Variable, value: tf.Tensor) -> None:
-        if waiting.pop(id(variable), None):
-            twin = twins.get(bits(value).flat[:64].tobytes())
-            value = twin if twin is not None and np.array_equal(bits(twin), bits(value)) else value
+    def assign_shared(variable: keras.Variable, value: tf.Tensor) -> None:
+        if unassigned.pop(id(variable), None):
+            existing = existing_by_prefix.get(_first_bytes(value))
+            if existing is not None and np.array_equal(_bits(existing), _bits(value)):
+                value = existing
         assign(variable, value)
 
-    twins = {bits(x).flat[:64].tobytes(): x for x in (one.value.value() for one in like if is_spared(one))}
     with (
-        patched(keras.Variable, "_initialize_with_initializer", leave_empty),
-        patched(keras.Variable, "_direct_assign", fill),
+        patched(keras.Variable, "_initialize_with_initializer", allocate_only),
+        patched(keras.Variable, "_direct_assign", assign_shared),
     ):
         yield
-    for variable, initializer in waiting.values():
+    for variable, initializer in unassigned.values():
         variable.assign(initializer(variable.shape, dtype=variable.dtype))
+
+
+def _is_worth_deferring(variable: keras.Variable) -> bool:
+    is_large = variable.dtype == "float32" and math.prod(variable.shape) >= _MIN_DEFERRED_SIZE
+    return is_large and tf.executing_eagerly()
+
+
+def _bits(tensor: tf.Tensor) -> np.ndarray:
+    """View float32 values as integers, so that NaN equals NaN and -0.0 differs from 0.0."""
+    return numbers_of(tensor).view("uint32")
+
+
+def _first_bytes(tensor: tf.Tensor) -> bytes:
+    """Return a cheap key for finding tensors that may be equal."""
+    return _bits(tensor).flat[:64].tobytes()

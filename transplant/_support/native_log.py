@@ -1,4 +1,4 @@
-"""What a native library prints, where that is its only way to tell."""
+"""Captures what native code prints, for runtimes that report their errors in no other way."""
 
 import os
 import tempfile
@@ -8,17 +8,21 @@ from contextlib import contextmanager
 
 @contextmanager
 def native_log() -> Iterator[Callable[[], str]]:
-    """Gives a function that returns what has been written to standard error so far."""
+    """Redirect the file descriptor of standard error to a temporary file.
 
-    def written() -> str:
+    Yields:
+        A function that returns the text that has been written so far.
+    """
+
+    def read_log() -> str:
         log.seek(0)
         return log.read().decode(errors="replace")
 
     with tempfile.TemporaryFile() as log:
-        saved = os.dup(2)
+        original_stderr = os.dup(2)
         os.dup2(log.fileno(), 2)
         try:
-            yield written
+            yield read_log
         finally:
-            os.dup2(saved, 2)
-            os.close(saved)
+            os.dup2(original_stderr, 2)
+            os.close(original_stderr)

@@ -1,6 +1,7 @@
-"""The one place that changes other libraries' global names, and puts them back.
+"""Replaces attributes of other libraries temporarily. All of transplant's monkey patches go through this module.
 
-Every patch acts only on the thread that installed it. Other threads keep seeing the original, so a program may go on
+Every patch acts only on the thread that installed it. Other threads keep seeing the original, so a program may go
+on
 using PyTorch or NumPy while a conversion runs.
 """
 
@@ -15,29 +16,35 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
-Patch = tuple[object, str, Any]  # an owner, the name of its attribute, and the replacement
-_MISSING: Any = object()
+Instance = TypeVar("Instance")
+Patch = tuple[object, str, object]  # An owner, the name of its attribute, and the replacement.
+_MISSING = object()  # Marks an attribute that did not exist before it was patched.
 
 
-class _Switch:
-    """Chooses the replacement on one thread, and the original on all others."""
+class _ThreadSwitch:
+    """Takes the place of a patched attribute, and selects the replacement or the original by the calling thread.
 
-    def __init__(self, original: Any, replacement: Any) -> None:
-        self._original, self._replacement = original, replacement
+    All its names are private, so that they do not hide attributes of the object that it replaces.
+    """
+
+    def __init__(self, original: object, replacement: object) -> None:
+        self._original = original
+        self._replacement = replacement
         self._thread: int | None = threading.get_ident()
 
     def _retire(self) -> None:
-        """A module that was imported meanwhile may have copied the switch. From now on it gets the original."""
+        """Select the original from now on. A module that was imported during the patch may still hold this switch."""
         self._thread = None
 
     def _chosen(self) -> Any:
+        """Return the replacement on the thread that installed the patch, and the original on all others."""
         return self._replacement if threading.get_ident() == self._thread else self._original
 
 
-class _ObjectSwitch(_Switch):
-    """Takes the place of a function or a stream that a module or an instance holds."""
+class _ObjectSwitch(_ThreadSwitch):
+    """Replaces a function, class or stream of a module or an instance, and forwards calls and attributes."""
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self._chosen()(*args, **kwargs)
@@ -47,11 +54,11 @@ class _ObjectSwitch(_Switch):
         return getattr(chosen if hasattr(chosen, name) else self._original, name)
 
     def __instancecheck__(self, instance: object) -> bool:
-        return isinstance(instance, self._original)
+        return isinstance(instance, cast(type, self._original))
 
 
-class _MethodSwitch(_Switch):
-    """Takes the place of a class's attribute, and binds the chosen one as Python would."""
+class _MethodSwitch(_ThreadSwitch):
+    """Replaces an attribute of a class. It is a descriptor, and binds the selected method as Python would."""
 
     def __get__(self, instance: object, kind: type | None = None) -> object:
         chosen = self._chosen()
@@ -60,19 +67,26 @@ class _MethodSwitch(_Switch):
         return chosen.__get__(instance, kind) if hasattr(type(chosen), "__get__") else chosen
 
 
-def _forward(*args: object, _to: Any, **kwargs: object) -> object:
+def _forward(*args: object, _to: Callable[..., object], **kwargs: object) -> object:
+    """Call `_to`. `redirected` gives this function's code to another function, with `_to` as a keyword default."""
     return _to(*args, **kwargs)
 
 
-# The frames that stand between a patched function's caller and its replacement.
+# The code of the frames between a patched function's caller and its replacement. A search for the caller skips them.
 DISPATCH_CODES = (_ObjectSwitch.__call__.__code__, _forward.__code__)
 
 
 @contextlib.contextmanager
-def patched(owner: object, name: str, replacement: Any) -> Iterator[None]:
-    """Replaces an attribute of a class, a module or an instance, or an entry of a dict of globals."""
+def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Replace an attribute inside the block, for the current thread only.
+
+    Args:
+        owner: A class, a module, an instance, or a dict of globals.
+        name: The attribute or the key. It need not exist, so a module's use of a builtin can be patched too.
+        replacement: What this thread sees instead.
+    """
     if isinstance(owner, type):
-        switch: _Switch = _MethodSwitch(inspect.getattr_static(owner, name, _MISSING), replacement)
+        switch: _ThreadSwitch = _MethodSwitch(inspect.getattr_static(owner, name, _MISSING), replacement)
     else:
         namespace = owner if isinstance(owner, dict) else vars(owner)
         # An instance inherits from its class, and a module's globals from the builtins.
@@ -87,6 +101,7 @@ def patched(owner: object, name: str, replacement: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def patched_all(patches: Iterable[Patch]) -> Iterator[None]:
+    """Apply `patched` for each of the patches."""
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patched(*patch))
@@ -95,6 +110,7 @@ def patched_all(patches: Iterable[Patch]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _assigned(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute or a dict entry for all threads. Afterwards restore it, or delete it if it is new."""
     namespace: Any = owner if isinstance(owner, dict) else vars(owner)
     before = namespace.get(name, _MISSING)
 
@@ -116,8 +132,12 @@ def _assigned(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def redirected(function: Any, replacement: Callable[..., object]) -> Iterator[None]:
-    """Changes a Python function object itself, which also reaches the code that has imported it by name."""
+def redirected(function: types.FunctionType, replacement: Callable[..., object]) -> Iterator[None]:
+    """Make a Python function call `replacement` inside the block, for the current thread only.
+
+    Unlike `patched`, this swaps the code of the function object itself. So it also reaches modules that have run
+    `from library import function`.
+    """
     code, keyword_defaults = function.__code__, function.__kwdefaults__
     original = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__)
     original.__kwdefaults__ = keyword_defaults
@@ -131,22 +151,30 @@ def redirected(function: Any, replacement: Callable[..., object]) -> Iterator[No
         function.__kwdefaults__ = keyword_defaults
 
 
-def reads_reported(kind: type, name: str, on_read: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
-    """Calls `on_read` with each instance of the class whose attribute this thread reads."""
+def reads_reported(
+    kind: type[Instance], name: str, on_read: Callable[[Instance], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Call `on_read(instance)` whenever this thread reads the attribute `name` of an instance of the class `kind`.
+
+    A property on the class intercepts the reads. The values stay in each instance's `__dict__`.
+    """
     thread = threading.get_ident()
 
-    def read(instance: object) -> object:
+    def read(instance: Instance) -> object:
         if threading.get_ident() == thread:
             on_read(instance)
         if name not in vars(instance):
             raise AttributeError(name)
         return vars(instance)[name]
 
-    return _assigned(kind, name, property(read, lambda instance, value: vars(instance).update({name: value})))
+    def write(instance: Instance, value: object) -> None:
+        vars(instance)[name] = value
+
+    return _assigned(kind, name, property(read, write))
 
 
-class _ThisThread:
-    """Takes the place of a warning filter's pattern, and matches every warning of one thread."""
+class _ThreadMatcher:
+    """Acts as the message pattern of a warning filter, and matches every warning of the thread that created it."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
@@ -157,8 +185,8 @@ class _ThisThread:
 
 @contextlib.contextmanager
 def warnings_ignored() -> Iterator[None]:
-    """Like `warnings.catch_warnings(action="ignore")`, which would silence the other threads too."""
-    entry = ("ignore", _ThisThread(), Warning, None, 0)
+    """Ignore this thread's warnings. `warnings.catch_warnings` would silence the other threads too."""
+    entry = ("ignore", _ThreadMatcher(), Warning, None, 0)
     filters: Any = warnings.filters
     filters.insert(0, entry)
     try:
@@ -170,7 +198,7 @@ def warnings_ignored() -> Iterator[None]:
 
 @contextlib.contextmanager
 def messages_dropped() -> Iterator[None]:
-    """Drops this thread's warnings, log records and writes to `sys.stderr`."""
+    """Discard this thread's warnings, log records and writes to `sys.stderr`."""
     with (
         warnings_ignored(),
         patched(logging.Logger, "isEnabledFor", lambda logger, level: False),
@@ -181,13 +209,13 @@ def messages_dropped() -> Iterator[None]:
 
 @contextlib.contextmanager
 def caller_undisturbed() -> Iterator[None]:
-    """Keeps libraries from advancing Python's global random generator, and from configuring the root logger.
+    """Keep libraries from advancing Python's global random generator, and from configuring the root logger.
 
     Keras draws its seeds from that generator, and TensorFlow's first log message adds a handler to the root logger.
     """
-    private = random.Random()
-    private.setstate(random.getstate())
-    names = [name for name in random.__all__ if hasattr(private, name)]
-    patches: list[Patch] = [(random, name, getattr(private, name)) for name in names]
+    own_generator = random.Random()
+    own_generator.setstate(random.getstate())
+    names = [name for name in random.__all__ if hasattr(own_generator, name)]
+    patches: list[Patch] = [(random, name, getattr(own_generator, name)) for name in names]
     with patched_all([*patches, (logging, "basicConfig", lambda **options: None)]):
         yield

@@ -1,4 +1,4 @@
-"""Lets temporary files be removed when the process is told to end, or when its terminal closes."""
+"""Turns SIGTERM and SIGHUP into an exception, so that temporary files are removed before the process ends."""
 
 import signal
 import threading
@@ -11,10 +11,11 @@ _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if ha
 
 @contextmanager
 def interruptible() -> Iterator[list[int]]:
-    """Makes SIGTERM and SIGHUP raise KeyboardInterrupt, and yields the list of those that have arrived.
+    """Make SIGTERM and SIGHUP raise KeyboardInterrupt, and yield the list of the signals that have arrived.
 
     Only the first one raises, so that a second one cannot cut the cleanup short. A signal that the program handles
-    or ignores, as under `nohup`, is left alone. So is any thread but the main one, where Python cannot handle signals.
+    or ignores, as under `nohup`, is left alone. So is any thread but the main one, where Python cannot handle
+    signals.
     """
     received: list[int] = []
 
@@ -24,19 +25,19 @@ def interruptible() -> Iterator[list[int]]:
             raise KeyboardInterrupt
 
     is_main_thread = threading.current_thread() is threading.main_thread()
-    taken = [number for number in _ENDING_SIGNALS if is_main_thread and signal.getsignal(number) is signal.SIG_DFL]
+    handled = [number for number in _ENDING_SIGNALS if is_main_thread and signal.getsignal(number) is signal.SIG_DFL]
     try:
-        for number in taken:
+        for number in handled:
             signal.signal(number, interrupt)
         yield received
     finally:
-        for number in taken:
+        for number in handled:
             signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager
 def unwinding_before_exit() -> Iterator[None]:
-    """SIGTERM and SIGHUP still end the process, but only after the `finally` clauses inside this block have run."""
+    """Delay the end of the process by SIGTERM or SIGHUP until the block's `finally` clauses have run."""
     received: list[int] = []
     try:
         with interruptible() as received:

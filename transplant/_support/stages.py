@@ -1,4 +1,8 @@
-"""The stages of a conversion: one runs at a time, and what goes wrong in one without a reason is a fault of ours."""
+"""Marks the stages of a conversion, reports unexpected exceptions as internal errors, and writes debug output.
+
+The public functions of the API and the commands run inside `stage`. A `TransplantError` passes through it. Any
+other exception is a bug in transplant, and becomes an `InternalError` that names the stage.
+"""
 
 import functools
 import gc
@@ -19,12 +23,16 @@ from transplant.errors import InternalError, TransplantError, first_line
 
 P = ParamSpec("P")
 R = TypeVar("R")
-DEBUG_VARIABLE, DUMP_VARIABLE = "TRANSPLANT_DEBUG", "TRANSPLANT_DUMP"
-_ONLY_THE_CONVERTERS = ("torch", "einops", "safetensors", "layer_maps", "transplant.configs")
+DEBUG_VARIABLE = "TRANSPLANT_DEBUG"
+DUMP_VARIABLE = "TRANSPLANT_DUMP"
+# The serving distribution, which only loads and exports Keras models, lacks these modules.
+_CONVERTER_ONLY_MODULES = ("torch", "einops", "safetensors", "layer_maps", "transplant.configs")
 # torch.export, Keras' names and the silencing of native logs all keep their state in the process.
-_ONE_AT_A_TIME = threading.RLock()
-_running = ContextVar("is a stage running", default=False)
-_NEW_OBJECTS = 100_000  # between collections; at 700, walking all that the libraries hold takes 6% of a conversion
+_STAGE_LOCK = threading.RLock()
+_is_in_stage = ContextVar("is a stage running", default=False)
+# The number of new objects between garbage collections. At Python's default of 700, walking all the objects that
+# the libraries hold takes 6% of a conversion.
+_GC_THRESHOLD = 100_000
 
 
 def is_debugging() -> bool:
@@ -32,39 +40,52 @@ def is_debugging() -> bool:
 
 
 def debug(line: str) -> None:
-    """Prints a line to standard error, under `--debug`."""
+    """Print a line to standard error if `--debug` is on."""
     if is_debugging():
         print(line, file=sys.stderr)
 
 
 def dump(name: str, text: Callable[[], str]) -> None:
-    """Where a folder for dumps is named, adds the next numbered file to it."""
-    if folder := os.environ.get(DUMP_VARIABLE):
-        content = text()
-        try:
-            os.makedirs(folder, exist_ok=True)
-            with open(Path(folder, f"{len(os.listdir(folder)):02}-{name}.txt"), "x", encoding="utf-8") as file:
-                print(content, file=file)
-        except OSError as problem:
-            raise TransplantError(
-                f"Cannot write a dump into {folder}: {problem.strerror}. Name a new folder."
-            ) from problem
+    """Write `text()` to the next numbered file, `NN-name.txt`, in the folder that TRANSPLANT_DUMP names.
+
+    If the variable is not set, `text` is not called.
+    """
+    folder = os.environ.get(DUMP_VARIABLE)
+    if not folder:
+        return
+    content = text()
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with open(Path(folder, f"{len(os.listdir(folder)):02}-{name}.txt"), "x", encoding="utf-8") as file:
+            print(content, file=file)
+    except OSError as problem:
+        raise TransplantError(f"Cannot write a dump into {folder}: {problem.strerror}. Name a new folder.") from problem
 
 
 @contextmanager
 def stage(doing: str) -> Iterator[None]:
-    """Also a decorator. `doing` ends the sentence "transplant failed while ..."."""
-    is_outermost = not _running.get()
-    with _ONE_AT_A_TIME, caller_undisturbed() if is_outermost else nullcontext():
-        token = _running.set(True)
+    """Run a block, or a decorated function, as one stage of a conversion.
+
+    Stages may nest, but only one thread at a time is inside them. They collect garbage less often, and leave the
+    caller's random generator and logging as they were.
+
+    Args:
+        doing: The end of the sentence "transplant failed while ...", such as "capturing the model".
+
+    Raises:
+        InternalError: The block has raised something other than a `TransplantError` or a `MemoryError`.
+    """
+    is_outermost = not _is_in_stage.get()
+    with _STAGE_LOCK, caller_undisturbed() if is_outermost else nullcontext():
+        token = _is_in_stage.set(True)
         thresholds = gc.get_threshold()
-        gc.set_threshold(_NEW_OBJECTS)
+        gc.set_threshold(_GC_THRESHOLD)
         try:
             yield
         except (TransplantError, MemoryError):
             raise
         except Exception as problem:
-            if isinstance(problem, ModuleNotFoundError) and problem.name in _ONLY_THE_CONVERTERS:
+            if isinstance(problem, ModuleNotFoundError) and problem.name in _CONVERTER_ONLY_MODULES:
                 raise TransplantError(
                     f"This needs {problem.name}, which comes with the whole converter. Install torch-transplant: "
                     "`pip install .` in a clone."
@@ -72,11 +93,14 @@ def stage(doing: str) -> Iterator[None]:
             raise fault(doing, f"{type(problem).__name__}: {first_line(problem)}") from problem
         finally:
             gc.set_threshold(*thresholds)
-            _running.reset(token)
+            _is_in_stage.reset(token)
 
 
 def entry_point(doing: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """A stage that users call. A call that does not fit the signature stays their own TypeError."""
+    """Decorate a public function so that it runs as a `stage`.
+
+    The arguments are bound first, so that a wrong call raises an ordinary TypeError and not an internal error.
+    """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
@@ -91,6 +115,7 @@ def entry_point(doing: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
 
 def fault(doing: str, cause: str) -> InternalError:
+    """Return the error for a bug in transplant, with the versions that a bug report needs. `doing` is as in `stage`."""
     versions = ", ".join(f"{name} {version}" for name, version in installed().items())
     return InternalError(
         f"transplant failed while {doing}: {cause}\n"

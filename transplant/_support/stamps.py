@@ -1,6 +1,7 @@
-"""A digest in a file tells transplant's own, unchanged output from a person's work.
+"""Stamps output files with a digest of their content, so that transplant never overwrites a user's work.
 
-A text file has it on its first line, and a binary file in its last bytes.
+A file whose stamp still matches is transplant's own, unedited output, and may be replaced. A text file has the
+stamp on its first line, and a binary file in its last bytes.
 """
 
 import hashlib
@@ -15,24 +16,34 @@ _STAMP = " transplant replaces this file only while it is unedited: "
 PREFIX = f"#{_STAMP}"
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".tar", ".safetensors")
 _HEAD_BYTES = 4096
-_TRAILER, _DIGEST_LENGTH = b"transplant:", 16
-_ZIP_END, _ZIP_END_LENGTH = b"PK\x05\x06", 22  # The last record of a zip archive ends in its comment's length.
+_TRAILER = b"transplant:"  # It precedes the digest at the end of a binary file.
+_DIGEST_LENGTH = 16
+# The last record of a zip archive begins with this signature, and ends in the length of the archive's comment.
+_ZIP_END = b"PK\x05\x06"
+_ZIP_END_LENGTH = 22
 _CHUNK_BYTES = 1 << 20
 
 
 def stamped(text: str, comment: str = "#") -> str:
+    """Return the text after a first line that holds its digest. `comment` is the format's comment sign."""
     return f"{comment}{_STAMP}{hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_LENGTH]}\n{text}"
 
 
 def check_replaceable(path: Path, force: bool) -> None:
-    """Before a text file is written there."""
+    """Refuse to write a text file over a file that the user has written or edited.
+
+    `force` allows it, unless the existing file is a checkpoint or other binary data.
+    """
     if not path.is_file() or not path.stat().st_size:
         return
     comment = "//" if path.suffix in (".cc", ".h") else "#"
     try:
-        with path.open(encoding="utf-8", errors="replace") as file:  # any line ending reads as the one written
+        # Text mode normalizes line endings, so a change of those does not count as an edit.
+        with path.open(encoding="utf-8", errors="replace") as file:
             text = file.read(_HEAD_BYTES)
-            text += file.read() if text.startswith(comment + _STAMP) else ""
+            has_stamp = text.startswith(comment + _STAMP)
+            if has_stamp:
+                text += file.read()
     except OSError as problem:
         raise TransplantError(f"Cannot read {path}: {problem.strerror}.") from problem
     if text == stamped(text.partition("\n")[2], comment):
@@ -40,16 +51,15 @@ def check_replaceable(path: Path, force: bool) -> None:
     if "\0\0\0\0" in text or path.resolve().suffix in CHECKPOINT_SUFFIXES:
         raise TransplantError(f"{path} is a checkpoint or other data, so it is never replaced. Choose another name.")
     if not force:
-        history = (
-            "was edited after transplant wrote it"
-            if text.startswith(comment + _STAMP)
-            else "is not a file that transplant wrote"
-        )
+        history = "was edited after transplant wrote it" if has_stamp else "is not a file that transplant wrote"
         raise TransplantError(f"{path} {history}, so it is not replaced. Choose another name, or pass --force.")
 
 
 def stamp_binary(path: Path) -> None:
-    """Appends the digest to a zip archive, as its comment, or to an HDF5 or TFLite file, whose readers ignore it."""
+    """Append the digest to a binary file.
+
+    In a zip archive it becomes the archive's comment. The readers of HDF5 and TFLite files ignore trailing bytes.
+    """
     with path.open("r+b") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - _ZIP_END_LENGTH, 0))
@@ -60,7 +70,13 @@ def stamp_binary(path: Path) -> None:
 
 
 def check_unnamed(path: Path, force: bool, advice: str) -> None:
-    """Refuses to replace a binary file that the user did not name, unless it is transplant's unchanged output."""
+    """Refuse to replace a binary file that the user did not name, unless it is transplant's unchanged output.
+
+    Args:
+        path: A default output path, or that of a side file such as the weights beside generated code.
+        force: Whether any file may be replaced.
+        advice: The way out that the message offers besides `--force`.
+    """
     if force or not path.is_file() or not path.stat().st_size:
         return
     try:
@@ -79,7 +95,7 @@ def check_unnamed(path: Path, force: bool, advice: str) -> None:
 
 
 def _digest(file: BinaryIO, size: int) -> bytes:
-    """Of the file's first `size` bytes. It leaves the position after them."""
+    """Return the digest of the file's first `size` bytes, and leave the file's position after them."""
     digest = hashlib.sha256()
     for start in range(file.seek(0), size, _CHUNK_BYTES):
         digest.update(file.read(min(_CHUNK_BYTES, size - start)))
@@ -87,5 +103,5 @@ def _digest(file: BinaryIO, size: int) -> bytes:
 
 
 def is_shard(path: Path) -> bool:
-    """By its name, as in `model-00001-of-00002.safetensors`."""
+    """Return whether the file is named like one shard of a checkpoint: `model-00001-of-00002.safetensors`."""
     return bool(re.search(r"-\d+-of-\d+", path.name))

@@ -1,4 +1,8 @@
-"""PyTorch's private names, which any version may move. Nothing else imports them."""
+"""Wraps PyTorch's private names, which any release may change. No other module imports them.
+
+Some names are only imported here so that other modules can use them. `tests/_support/test_torch_private.py` tests
+each one against the installed PyTorch.
+"""
 
 import contextlib
 import functools
@@ -37,25 +41,28 @@ from transplant._support.patches import patched, patched_all
 weight_norm = torch._weight_norm
 set_grad_enabled = torch._C._set_grad_enabled
 symbolic_log2 = torch._sym_log2
-
+# `nn.TransformerEncoder` calls this to see whether a padding mask hides only the ends of the sequences.
 is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 
-# A question about a symbolic number passes through these files on its way to the shape environment.
+# A guard on a symbolic number passes through these files on its way from the model's code to the shape environment.
 SYMBOLIC_NUMBER_FILES = {module.__file__ for module in (torch, recording, sym_node, symbolic_shapes)}
 
 
 class OperatorWatch(TorchDispatchMode):
-    """Its `on_call` runs each of PyTorch's operators, in place of PyTorch."""
+    """A dispatch mode that intercepts every ATen operator and every higher-order operator, such as `cond`.
+
+    A subclass defines `on_call(operator, args, kwargs)`, which runs in place of the operator and returns its
+    result.
+    """
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
-        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):  # torch 2.8 wants a rule for each
+        # PyTorch 2.8 does not know the flag above, and needs a rule for each higher-order operator.
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             for operator in torch._ops._higher_order_ops.values():
-                operator.python_key_table[type(self)] = lambda mode, *args, _own=operator, **kwargs: mode.on_call(
-                    _own, args, kwargs
-                )
+                operator.python_key_table[type(self)] = functools.partial(_dispatch_to_mode, operator)
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
@@ -63,56 +70,74 @@ class OperatorWatch(TorchDispatchMode):
         return self.on_call(func, args, kwargs or {})
 
 
+def _dispatch_to_mode(operator: object, mode: OperatorWatch, /, *args: object, **kwargs: object) -> object:
+    return mode.on_call(operator, args, kwargs)
+
+
 def schema_of(operator: object) -> FunctionSchema:
-    """None for what is no operator, such as `operator.getitem` or a higher-order one."""
+    """Return an operator's schema. Other callables, such as `operator.getitem` or `cond`, give None."""
     return cast(FunctionSchema, getattr(operator, "_schema", None))
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor whose memory a view shares."""
+    """Return the tensor whose memory a view shares, or None if the tensor is not a view."""
     return tensor._base
 
 
 def tell_item(tensor: torch.Tensor, number: torch.SymInt) -> None:
-    """Tells export what a traced scalar holds, which it would take for data."""
+    """Make `tensor.item()` of a traced scalar return `number`.
+
+    Otherwise export would create a new data-dependent symbol, even if the scalar was computed from sizes alone.
+    """
     tensor.item_memo = number
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It grows with each write to the tensor or to a view of it."""
+    """Return a tensor's version counter, which grows with each write to the tensor or to a view of it."""
     return int(tensor._version)
 
 
 def memory_of(tensor: torch.Tensor) -> int:
-    """Equal for a traced tensor and its views."""
+    """Return an identifier of a tensor's storage, which a tensor shares with its views. Fake tensors have one too."""
     with DisableTorchFunction():
         return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
 @functools.lru_cache(16384)
 def is_from_values(expression: object) -> bool:
-    """Whether a symbolic number depends on what a tensor holds, and not only on the inputs' sizes."""
+    """Return whether a symbolic expression is data-dependent (unbacked), not a function of input sizes alone."""
     return bool(free_unbacked_symbols(expression))
 
 
 def evaluated(expression: object, numbers: dict[object, int]) -> object:
-    """One of export's expressions, for these values of its symbols. Substituting them in sympy is far slower."""
-    code = _as_python(expression)
-    return eval(code, {"math": math, "torch": torch}, {str(symbol): number for symbol, number in numbers.items()})
+    """Evaluate one of export's sympy expressions for given values of its symbols.
+
+    The expression runs as compiled Python, because sympy's substitution is far slower.
+    """
+    variables = {str(symbol): number for symbol, number in numbers.items()}
+    return eval(_compile_expression(expression), {"math": math, "torch": torch}, variables)
 
 
 @functools.lru_cache(1024)
-def _as_python(expression: object) -> CodeType:
+def _compile_expression(expression: object) -> CodeType:
     return compile(PythonPrinter().doprint(expression), "<condition>", "eval")
 
 
 def without_tensor_meta() -> contextlib.AbstractContextManager[object]:
-    """Export asks each result for its memory format, which nothing reads. With dynamic sizes, that takes long."""
+    """Keep export from computing each node's `tensor_meta`, which transplant does not read.
+
+    It includes the memory format, and finding that takes long with dynamic sizes.
+    """
     return patched(proxy_tensor, "_extract_tensor_metadata", lambda *_, **__: None)
 
 
 def divisions_by_a_zero_hint() -> contextlib.AbstractContextManager[object]:
-    """Export also computes each size for the example. On a side that the example does not take, a divisor may be 0."""
+    """Let symbolic numbers be divided by a number whose hint, its value for the example inputs, is zero.
+
+    Export computes a hint for every result. In an arm that the example does not take, such as that of `if n > 0`,
+    the divisor's hint may be 0, which would raise ZeroDivisionError. The division then uses a hint of 1. The
+    symbolic result is unchanged.
+    """
 
     def tolerant(divide: Callable[[SymNode, SymNode], SymNode]) -> Callable[[SymNode, SymNode], SymNode]:
         def method(dividend: SymNode, divisor: SymNode) -> SymNode:
@@ -132,92 +157,115 @@ def divisions_by_a_zero_hint() -> contextlib.AbstractContextManager[object]:
 
 
 def logarithms_allowed() -> contextlib.AbstractContextManager[object]:
-    """Export traces the logarithm of a size, but its own verifier does not know that function."""
+    """Make export's verifier accept `log2` of a size, which export traces but the verifier does not know."""
     allowed = Verifier.allowed_op_types
     return patched(Verifier, "allowed_op_types", lambda verifier: (*allowed(verifier), type(symbolic_log2)))
 
 
 def quick_batch_norms() -> contextlib.AbstractContextManager[object]:
-    """Export records a batch norm whole, but finds its shape by a dozen steps: a tenth of a ResNet's conversion."""
-    whole = decompositions.native_batch_norm_helper
+    """Give an eval-mode batch norm on fake tensors a direct shape rule.
 
-    def shapes(input: torch.Tensor, *others: object) -> object:
-        _, _, mean, variance, is_training, *_ = others
+    Export records a batch norm as one node, but finds the result's shape by running its decomposition of a dozen
+    operators. That takes a tenth of a ResNet's conversion.
+    """
+    decomposition = decompositions.native_batch_norm_helper
+
+    def shape_rule(input: torch.Tensor, *others: object) -> object:
+        _weight, _bias, mean, variance, is_training, *_ = others
         if is_training or not is_fake(input) or type(input.shape[1]) is not int:
-            return whole(input, *others)
+            return decomposition(input, *others)
         return input.clone(), input.new_empty(0), input.new_empty(0), mean, variance
 
-    return patched(decompositions, "native_batch_norm_helper", shapes)
+    return patched(decompositions, "native_batch_norm_helper", shape_rule)
 
 
 def module_calls() -> Callable[[], None]:
-    """Gives what puts export's list of running modules back, which an exception leaves too long."""
+    """Save the tracer's stack of running modules and its call counts, and return a function that restores them.
+
+    An exception inside a module leaves that module on the stack, so later nodes would be attributed to it.
+    """
     tracer = get_proxy_mode().tracer
-    kept = [(held, dict(held)) for held in (tracer.module_stack, tracer.num_calls)]
+    snapshots = [(live, dict(live)) for live in (tracer.module_stack, tracer.num_calls)]
 
     def restore() -> None:
-        for held, contents in kept:
-            held.clear()
-            held.update(contents)
+        for live, contents in snapshots:
+            live.clear()
+            live.update(contents)
 
     return restore
 
 
 @functools.cache
 def control_flow() -> dict[object, str]:
-    """PyTorch's own branch and loops, as models call them and as exported programs hold them."""
-    scan, each = (importlib.import_module(f"torch._higher_order_ops.{name}") for name in ("scan", "map"))
+    """Map each of PyTorch's control flow operators to the name of its plain Python implementation in `capture/`.
+
+    The keys are the functions that models call, and the higher-order operators that exported programs hold.
+    """
+    scan_module = importlib.import_module("torch._higher_order_ops.scan")
+    map_module = importlib.import_module("torch._higher_order_ops.map")
     operators = torch.ops.higher_order
     return {
         **dict.fromkeys((torch.cond, operators.cond), "cond"),
         **dict.fromkeys((torch.while_loop, operators.while_loop), "while_loop"),
-        scan.scan: "scan",
-        each.map: "mapped",
+        scan_module.scan: "scan",
+        map_module.map: "mapped",
         operators.scan: "flat_scan",
         operators.map_impl: "flat_map",
     }
 
 
 def name_of(operator: object) -> str:
-    return str(schema.name) if (schema := schema_of(operator)) else ""
+    """Return an operator's qualified name without its overload, such as "aten::add", or "" if it has no schema."""
+    schema = schema_of(operator)
+    return str(schema.name) if schema else ""
 
 
 @contextlib.contextmanager
 def outside_export() -> Iterator[None]:
-    """Computes with real tensors, while export traces fake ones."""
+    """Suspend tracing inside the block, so that operators compute on real tensors and leave no node."""
     with unset_fake_temporarily(), _disable_current_modes(), DisableTorchFunction():
         yield
 
 
 def serialization() -> tuple[ModuleType, ModuleType]:
-    """The schema of a .pt2 file, and its reader. They take a second, which other checkpoints need not pay."""
-    return importlib.import_module("torch._export.serde.schema"), importlib.import_module(
-        "torch._export.serde.serialize"
-    )
+    """Import and return the modules with the schema of a .pt2 file and with its deserializer.
+
+    The import takes a second, which other kinds of checkpoint should not pay.
+    """
+    schema = importlib.import_module("torch._export.serde.schema")
+    serialize = importlib.import_module("torch._export.serde.serialize")
+    return schema, serialize
+
+
+def program_from_json(content: dict[str, object]) -> object:
+    """Convert the parsed JSON of a .pt2 file to the dataclasses of PyTorch's schema. No text in it is evaluated."""
+    schema, serialize = serialization()
+    return serialize._dict_to_dataclass(schema.ExportedProgram, content)
 
 
 def stored_dtypes() -> dict[int, torch.dtype]:
-    """By their numbers in a .pt2 file."""
+    """Return PyTorch's dtypes by the numbers that stand for them in a .pt2 file."""
     return dict(serialization()[1]._SERIALIZE_TO_TORCH_DTYPE)
 
 
 def unguarded(program: torch.export.ExportedProgram) -> torch.nn.Module:
-    """Its module, without the checks of the inputs that a newer torch adds."""
+    """Return an exported program's module, without the input guards that newer releases of PyTorch add to it."""
     return program.module(check_guards=False) if hasattr(program, "_guards_code") else program.module()
 
 
 def is_exporting() -> bool:
-    """Whether torch.export is tracing. During a capture, the public function gives the model another answer."""
+    """Return whether torch.export is tracing. Capture patches the public function to hide this from the model."""
     return bool(torch.compiler._is_exporting_flag)
 
 
 def is_compiling() -> bool:
+    """Return the real value of `torch.compiler.is_compiling()`, which capture patches as well."""
     return bool(torch.compiler._is_compiling_flag)
 
 
 @contextlib.contextmanager
 def untraced(environment: ShapeEnv) -> Iterator[None]:
-    """Runs operators on fake tensors for their shapes alone. They leave no node in the graph."""
+    """Run operators on fake tensors for their shapes alone, so that they leave no node in the graph."""
     environment.fake_tensor_cache.clear()  # A cached result would skip the shape rule, in here or afterwards.
     try:
         with disable_proxy_modes_tracing(), environment.ignore_fresh_unbacked_symbols():
@@ -227,18 +275,21 @@ def untraced(environment: ShapeEnv) -> Iterator[None]:
 
 
 def node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
-    """The node that has made a tensor, in the graph that is being traced. None for a constant."""
+    """Return the node that produced a tensor in the graph that is being traced, or None for a constant."""
     slot = get_proxy_slot(tensor, get_proxy_mode().tracer, None)
     return slot.proxy.node if slot else None
 
 
 def traced_graph() -> torch.fx.Graph:
-    """The graph that export is building now."""
+    """Return the graph that export is building now."""
     return get_proxy_mode().tracer.graph
 
 
 def constant_text(node: torch.fx.Node) -> str:
-    """The numbers of a constant in the graph that is being traced."""
+    """Return the values of the constant that a `get_attr` node reads, as text, so that constants can be compared.
+
+    For anything but a real tensor, the text is the attribute's name.
+    """
     constant = functools.reduce(getattr, node.target.split("."), get_proxy_mode().tracer.root)
     with outside_export():
         return str(constant.tolist()) if torch.is_tensor(constant) and not is_fake(constant) else str(node.target)

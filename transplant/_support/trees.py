@@ -1,4 +1,4 @@
-"""Walks arguments, which are single things or nested lists and dicts of them."""
+"""Walks trees of arguments. A tree is a single value, or nested lists, tuples and dicts of values."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
@@ -10,16 +10,18 @@ Leaf = TypeVar("Leaf")
 def leaves(tree: object, kind: type[Leaf]) -> Iterator[Leaf]: ...
 @overload
 def leaves(tree: object, kind: tuple[type, ...]) -> Iterator[Any]: ...
-def leaves(tree: object, kind: type | tuple[type, ...]) -> Iterator[Any]:
+def leaves(tree: object, kind: type | tuple[type, ...]) -> Iterator[object]:
+    """Yield the instances of `kind` in the tree, depth first. The keys of dicts are not visited."""
     if isinstance(tree, kind):
         yield tree
     elif isinstance(tree, list | tuple | dict):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
+        branches = tree.values() if isinstance(tree, dict) else tree
+        for branch in branches:
             yield from leaves(branch, kind)
 
 
 def map_leaves(tree: object, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
-    """A copy in which each leaf of that kind is changed. Tuples become lists."""
+    """Return a copy of the tree in which `change` has replaced each instance of `kind`. Tuples become lists."""
     if isinstance(tree, kind):
         return change(tree)
     if isinstance(tree, list | tuple):
@@ -30,10 +32,11 @@ def map_leaves(tree: object, kind: type | tuple[type, ...], change: Callable[[An
 
 
 def as_list(things: object) -> list[Any]:
+    """Return the items of a list or tuple as a new list, or any other value as a list of one item."""
     return list(things) if isinstance(things, list | tuple) else [things]
 
 
 def per_axis(argument: object, rank: int) -> list[Any]:
-    """An argument such as `stride`, which is one number or one for each spatial axis."""
-    items = list(argument) if isinstance(argument, list | tuple) else [argument]
+    """Expand an argument such as `stride` to one value for each of `rank` spatial axes: 2 becomes [2, 2]."""
+    items = as_list(argument)
     return items * rank if len(items) == 1 else items

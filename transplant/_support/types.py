@@ -1,4 +1,7 @@
-"""Types for the annotations of modules that must import without Keras or NumPy."""
+"""Types for the annotations of modules that must be importable without loading Keras or NumPy.
+
+A type checker sees the real classes. At run time they are all `object`.
+"""
 
 import os
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The libraries' versions: those installed, and the newest that the tests have run with."""
+"""Knows the installed versions of the main libraries, and the newest ones that transplant's tests have run with."""
 
 import functools
 import re
@@ -9,20 +9,27 @@ NEWEST_TESTED = {"torch": (2, 14), "tensorflow": (2, 22), "keras": (3, 16), "ai-
 
 @functools.cache
 def installed() -> dict[str, str]:
-    names = ("torch-transplant", "torch-transplant-serving", *NEWEST_TESTED, "numpy")
-    return {name: found.version for name in names for found in list(metadata.distributions(name=name))[:1]}
+    """Return the version of transplant and of each main library that is installed, without importing any."""
+    versions = {}
+    for name in ("torch-transplant", "torch-transplant-serving", *NEWEST_TESTED, "numpy"):
+        distributions = list(metadata.distributions(name=name))
+        if distributions:
+            versions[name] = distributions[0].version
+    return versions
 
 
 def release_of(name: str) -> tuple[int, ...]:
-    """Major and minor."""
+    """Return the major and minor version of an installed library."""
     return tuple(map(int, re.findall(r"\d+", installed()[name])[:2]))
 
 
 def newer_than_tested() -> list[str]:
-    """One line, or none."""
+    """Return a note for the report if any library is newer than the tested version, or else an empty list."""
     newer = [
         f"{name} {version}"
         for name, version in installed().items()
         if name in NEWEST_TESTED and release_of(name) > NEWEST_TESTED[name]
     ]
-    return [f"Newer than transplant is tested with: {', '.join(newer)}. The checks are the same."] * bool(newer)
+    if not newer:
+        return []
+    return [f"Newer than transplant is tested with: {', '.join(newer)}. The checks are the same."]
