@@ -1,4 +1,7 @@
-"""Checks a layer's arguments against the annotations of its build function."""
+"""Converts one argument of a layer to the type that its mapping's build function is annotated with.
+
+`calls.bind` uses it for each argument. `schema` and the `layers` command use the same annotations to describe them.
+"""
 
 import re
 import types
@@ -12,12 +15,12 @@ from transplant.ir import Expression
 from transplant.registry.dtypes import DType
 from transplant.registry.sizes import Size
 from transplant.registry.values import Value
-from transplant.spec.document import Plain, literal
-from transplant.spec.fields import shown
-from transplant.spec.inputs import dtype_named
+from transplant.spec.document import PlainScalar, literal
+from transplant.spec.fields import format_value
+from transplant.spec.inputs import canonical_dtype
 
-_TRUTH = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
-_WORDS: dict[object, str] = {
+_BOOLEAN_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+_TYPE_DESCRIPTIONS: dict[object, str] = {
     Value: "a tensor's name",
     Size: "a size expression",
     int: "a whole number",
@@ -29,8 +32,14 @@ _WORDS: dict[object, str] = {
 
 
 @dataclass(frozen=True)
-class Namespace:
-    """What text in an argument can refer to."""
+class NameResolver:
+    """Resolves the text in a layer's arguments, in the scope of that layer.
+
+    Attributes:
+        has_tensor: Returns whether a name is a tensor's.
+        tensor: Returns the tensor with a name, or raises a SpecError.
+        expression: Parses a size expression, or raises a SpecError.
+    """
 
     has_tensor: Callable[[str], bool]
     tensor: Callable[[str], ir.GraphValue]
@@ -38,65 +47,98 @@ class Namespace:
 
 
 def choices(annotation: object) -> list[object]:
-    """The members of a union, or the annotation alone."""
+    """Return the members of a union type, or a list of just the annotation if it is not a union."""
     return list(get_args(annotation)) if get_origin(annotation) in (Union, types.UnionType) else [annotation]
 
 
 def describe(annotation: object) -> str:
-    def one(choice: object) -> str:
+    """Describe an annotation for users: `int | None` becomes "a whole number or null"."""
+
+    def describe_member(choice: object) -> str:
         if choice == DType:
             return "a dtype"
         if get_origin(choice) is Literal:
             return " or ".join(repr(word) for word in get_args(choice))
         if get_origin(choice) is list:
             return "a list"
-        return _WORDS.get(choice, "anything")
+        return _TYPE_DESCRIPTIONS.get(choice, "anything")
 
-    return " or ".join(dict.fromkeys(map(one, choices(annotation))))
+    return " or ".join(dict.fromkeys(map(describe_member, choices(annotation))))
 
 
-def coerce(name: str, given: object, annotation: object, scope: Namespace) -> object:
-    """The argument as the build function takes it, with names and expressions resolved."""
+def coerce(name: str, given: object, annotation: object, scope: NameResolver) -> object:
+    """Convert an argument's value to a type that its annotation allows, with names and expressions resolved.
+
+    Numbers are converted only where nothing is lost: 2 to 2.0, 2.0 to 2, and 0 or 1 to a boolean.
+
+    Raises:
+        SpecError: No allowed type fits. The message names the argument as `name`.
+    """
     options = choices(annotation)
-    items = next((get_args(option)[0] for option in options if get_origin(option) is list), None)
-    words = [word for option in options if get_origin(option) is Literal for word in get_args(option)]
+    item_type = _item_type(options)
     if Any in options or (type(given) in options and type(given) is not str):
         return given
-    if isinstance(given, list) and items is not None:
-        return [coerce(name, item, items, scope) for item in given]
+    if isinstance(given, list) and item_type is not None:
+        return [coerce(name, item, item_type, scope) for item in given]
     if type(given) is int and float in options:
         return float(given)
     if type(given) is float and int in options and given.is_integer():
         return int(given)
     if type(given) is int and bool in options and given in (0, 1):
         return bool(given)
-    if given is None and "none" in words:
+    if given is None and "none" in literal_words(options):
         return "none"
     if isinstance(given, str):
-        lower = given.lower()
-        if words and (word := (DType in options and dtype_named(given)) or lower) in words:
-            return word
-        if str in options:
-            return given
-        if items is not None and re.fullmatch(r"[(\[][-\d., ]*[)\]]", given) and "," in given:  # a tuple in quotes
-            return coerce(name, [literal(Plain(digits)) for digits in re.findall(r"[-\d.]+", given)], annotation, scope)
-        if Value in options and (Size not in options or scope.has_tensor(given) or given.isidentifier()):
-            if Size not in options or scope.has_tensor(given):
-                return scope.tensor(given)
-            try:
-                return scope.expression(given)
-            except SpecError:
-                return scope.tensor(given)
-        if lower == "none" and types.NoneType in options:
-            return None
-        if lower in _TRUTH and bool in options:
-            return _TRUTH[lower]
-        if (Size in options or Size in choices(items)) and not (words and given.isalpha()):
-            return scope.expression(given)
-        if (number := _quoted_number(given)) is not None:
-            return coerce(name, number, annotation, scope)
-    hint = did_you_mean(given, map(str, words)) if isinstance(given, str) else ""
-    raise SpecError(f"'{name}' must be {describe(annotation)}, not {shown(given)}.{hint}")
+        return _coerce_text(name, given, annotation, scope)
+    raise SpecError(f"'{name}' must be {describe(annotation)}, not {format_value(given)}.")
+
+
+def _coerce_text(name: str, text: str, annotation: object, scope: NameResolver) -> object:
+    """Convert text to the first type that the annotation allows and the text can mean.
+
+    The order is: a literal word, a string, a quoted tuple, a tensor, None, a boolean, a size expression, a number.
+    """
+    options = choices(annotation)
+    item_type = _item_type(options)
+    words = literal_words(options)
+    lower = text.lower()
+    word = (canonical_dtype(text) or lower) if DType in options else lower
+    if word in words:
+        return word
+    if str in options:
+        return text
+    if item_type is not None and re.fullmatch(r"[(\[][-\d., ]*[)\]]", text) and "," in text:
+        numbers = [literal(PlainScalar(digits)) for digits in re.findall(r"[-\d.]+", text)]
+        return coerce(name, numbers, annotation, scope)
+    if Value in options and (Size not in options or scope.has_tensor(text)):
+        return scope.tensor(text)
+    if Value in options and text.isidentifier():
+        try:
+            return scope.expression(text)  # It may name a dynamic axis.
+        except SpecError:
+            return scope.tensor(text)  # This raises the more helpful error, about an unknown tensor.
+    if lower == "none" and types.NoneType in options:
+        return None
+    if lower in _BOOLEAN_WORDS and bool in options:
+        return _BOOLEAN_WORDS[lower]
+    is_misspelled_word = bool(words) and text.isalpha()
+    if (Size in options or Size in choices(item_type)) and not is_misspelled_word:
+        return scope.expression(text)
+    number = _quoted_number(text)
+    if number is not None:
+        return coerce(name, number, annotation, scope)
+    hint = did_you_mean(text, map(str, words))
+    raise SpecError(f"'{name}' must be {describe(annotation)}, not {format_value(text)}.{hint}")
+
+
+def literal_words(options: list[object]) -> list[object]:
+    """Return the values that the `Literal` types among the members of a union allow."""
+    return [word for option in options if get_origin(option) is Literal for word in get_args(option)]
+
+
+def _item_type(options: list[object]) -> object:
+    """Return the item type of the first list type among the members of a union, or None if there is no list."""
+    return next((get_args(option)[0] for option in options if get_origin(option) is list), None)
 
 
 def _quoted_number(text: str) -> float | None:

@@ -1,19 +1,21 @@
-"""Turns one layer of a spec into the arguments of its mapping."""
+"""Binds one layer's `inputs` and arguments to the parameters of its mapping's build function.
+
+`expand` calls `bind` for each layer. `wiring` follows the same rules in reverse when it writes a layer.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 from transplant.errors import SpecError, did_you_mean
 from transplant.ir import GraphValue
 from transplant.registry import ALL_WEIGHTS, Form, takes_list
 from transplant.registry.values import Arguments
-from transplant.spec.arguments import Namespace, coerce
+from transplant.spec.arguments import NameResolver, coerce
 from transplant.spec.fields import key_hint
 from transplant.spec.parse import LAYER_KEYS
 
 
 class ArgumentError(SpecError):
-    """Lets the expansion point at the argument's own line."""
+    """An error in one argument. `key` lets `expand` report the line of that argument, not of the layer."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
@@ -21,15 +23,19 @@ class ArgumentError(SpecError):
 
 
 def weight_parameters(form: Form) -> set[str]:
-    """The parameters that come from the checkpoint, not from the spec."""
+    """Return the build function's parameters that a module reads from the checkpoint. A function has none."""
     return {ALL_WEIGHTS, *(name.rstrip("?") for name in form.mapping.weights)} if form.is_module else set()
 
 
 def spec_arguments(form: Form) -> dict[str, object]:
-    """What a layer of this type may say, with each argument's annotation."""
-    mapping, hidden = form.mapping, weight_parameters(form)
+    """Return the arguments that a layer of this type accepts, each with its annotation.
+
+    For a module, these include the constructor arguments that can be inferred from the weights' shapes, and the
+    flags that turn a weight on or off.
+    """
+    mapping, weights = form.mapping, weight_parameters(form)
     known = {
-        name: parameter.annotation for name, parameter in mapping.signature.parameters.items() if name not in hidden
+        name: parameter.annotation for name, parameter in mapping.signature.parameters.items() if name not in weights
     }
     if form.is_module:
         known = {
@@ -41,61 +47,85 @@ def spec_arguments(form: Form) -> dict[str, object]:
 
 
 def choose_form(form: Form, given: Arguments, input_count: int) -> Form:
-    """`conv2d` that is given no weight can only mean the module `Conv2d`."""
-    needed = [name for name in form.mapping.weights if name not in given]
-    if form.is_module or not needed or input_count > 1 or "weight" in given:
+    """Return the module class in place of its function, if the layer lacks the weights that the function needs.
+
+    For example, `type: conv2d` with one input and no `weight` can only mean `Conv2d`, which reads the checkpoint.
+    """
+    absent_weights = [name for name in form.mapping.weights if name not in given]
+    if form.is_module or not absent_weights or input_count > 1 or "weight" in given:
         return form
-    twins = [
-        other for other in form.mapping.forms if other.is_module and other.name.lower() == form.name.replace("_", "")
-    ]
-    required = any(not name.endswith("?") for name in needed)
-    return twins[0] if twins and required else form
+    class_name = form.name.replace("_", "")
+    modules = [other for other in form.mapping.forms if other.is_module and other.name.lower() == class_name]
+    lacks_required_weight = any(not name.endswith("?") for name in absent_weights)
+    return modules[0] if modules and lacks_required_weight else form
 
 
 def tensor_slots(form: Form, given: Arguments) -> list[str]:
-    """The parameters that `inputs` fills, in order."""
-    hidden = weight_parameters(form)
-    return [name for name in form.mapping.tensor_parameters if name not in given and name not in hidden]
+    """Return the tensor parameters that a layer's `inputs` fill, in order: those not `given` by name."""
+    weights = weight_parameters(form)
+    return [name for name in form.mapping.tensor_parameters if name not in given and name not in weights]
 
 
 def needs_input(form: Form, given: Arguments) -> bool:
+    """Return whether a required tensor is not `given` by name. It then defaults to the previous result."""
     parameters = form.mapping.signature.parameters
     return any(parameters[name].default is parameters[name].empty for name in tensor_slots(form, given))
 
 
 def bind(
-    form: Form, inputs: list[GraphValue], given: Arguments, scope_of: Callable[[GraphValue | None], Namespace]
+    form: Form, inputs: list[GraphValue], given: Arguments, scope_of: Callable[[GraphValue | None], NameResolver]
 ) -> tuple[Arguments, Arguments]:
-    """The build function's arguments, and those that only PyTorch's constructor takes."""
-    parameters, known = form.mapping.signature.parameters, spec_arguments(form)
+    """Match a layer's inputs and arguments with its mapping's parameters, and check and convert them.
+
+    Args:
+        form: The layer's type.
+        inputs: The tensors in its `inputs`.
+        given: Its other arguments, as the config has them.
+        scope_of: Returns the resolver for names, given the layer's first input, which a bare `size(0)` refers to.
+
+    Returns:
+        The build function's arguments in the order of its signature, and the arguments that only PyTorch's
+        constructor takes, such as `in_channels`.
+    """
+    parameters = form.mapping.signature.parameters
+    known = spec_arguments(form)
     for key in given:
         if key not in known:
             hint = key_hint(key, [*known, *LAYER_KEYS] if did_you_mean(key, LAYER_KEYS) else list(known))
             raise ArgumentError(key, f"{form.name} has no argument '{key}'.{hint}")
-    arguments: dict[str, Any] = {}
-    rest = list(inputs)
-    for name in tensor_slots(form, given):
-        if rest and takes_list(parameters[name].annotation):
-            arguments[name], rest = rest, []
-        elif rest:
-            arguments[name] = rest.pop(0)
-    if rest:
-        takes = len(inputs) - len(rest)
-        raise ArgumentError("inputs", f"{form.name} takes {takes} input{'s' * (takes != 1)}, not {len(inputs)}.")
-    scope, hidden = scope_of(inputs[0] if inputs else None), weight_parameters(form)
+    arguments = _bind_inputs(form, inputs, given)
+    scope = scope_of(inputs[0] if inputs else None)
+    weights = weight_parameters(form)
     module_arguments = {}
     for key, value in given.items():
         try:
             coerced = coerce(key, value, known[key], scope)
         except SpecError as problem:
             raise ArgumentError(key, str(problem)) from problem
-        if key in parameters and key not in hidden:
+        if key in parameters and key not in weights:
             arguments[key] = coerced
         else:
             module_arguments[key] = coerced
-    optional = hidden | (set(form.mapping.told) if form.is_module else set())
+    from_checkpoint = weights | (set(form.mapping.told) if form.is_module else set())
     for name, parameter in parameters.items():
-        if parameter.default is parameter.empty and name not in arguments and name not in optional:
-            place = " List it in 'inputs'." if name in form.mapping.tensor_parameters else ""
-            raise SpecError(f"{form.name} needs '{name}'.{place}")
+        if parameter.default is parameter.empty and name not in arguments and name not in from_checkpoint:
+            advice = " List it in 'inputs'." if name in form.mapping.tensor_parameters else ""
+            raise SpecError(f"{form.name} needs '{name}'.{advice}")
     return {name: arguments[name] for name in parameters if name in arguments}, module_arguments
+
+
+def _bind_inputs(form: Form, inputs: list[GraphValue], given: Arguments) -> Arguments:
+    """Assign the inputs to the free tensor parameters in order. One that takes a list, as in `cat`, gets the rest."""
+    arguments: Arguments = {}
+    rest = list(inputs)
+    for name in tensor_slots(form, given):
+        if rest and takes_list(form.mapping.signature.parameters[name].annotation):
+            arguments[name] = rest
+            rest = []
+        elif rest:
+            arguments[name] = rest.pop(0)
+    if rest:
+        count = len(inputs) - len(rest)
+        noun = "input" if count == 1 else "inputs"
+        raise ArgumentError("inputs", f"{form.name} takes {count} {noun}, not {len(inputs)}.")
+    return arguments

@@ -1,8 +1,9 @@
-"""Constants that no checkpoint holds: inline in a `tensor` layer, or in an .npz file beside the spec."""
+"""Loads the constants that no checkpoint holds. They are inline in a `tensor` layer, or in an .npz file."""
 
 import zipfile
 from pathlib import Path
 
+from transplant._support.types import Array
 from transplant.errors import SpecError, did_you_mean, first_line
 from transplant.registry.dtypes import DTYPES
 from transplant.registry.values import Arguments
@@ -13,7 +14,7 @@ _MAX_INLINE_SIZE = 32
 
 
 def is_large_constant(layer: Layer) -> bool:
-    """Whether `Spec.save` moves this layer's inline data into the .npz file."""
+    """Return whether `Spec.save` moves this layer's inline data into the .npz file beside the config."""
     import numpy as np
 
     given = layer.arguments
@@ -21,21 +22,39 @@ def is_large_constant(layer: Layer) -> bool:
 
 
 def load_constant(given: Arguments, folder: Path) -> Arguments:
-    """A `tensor` layer's arguments with `data` as an array: the inline list, or what `file` and `key` name."""
-    import numpy as np
+    """Return a `tensor` layer's arguments with `data` as a NumPy array, and with a `dtype`.
 
+    The data is the inline list, or the array `key` in the .npz `file`, whose path is relative to `folder`.
+    """
     if "file" not in given:
-        try:
-            inline = np.array(given.get("data"))
-        except ValueError:
-            inline = np.array(None)
-        if inline.dtype.name not in DTYPES:
-            raise SpecError("A tensor needs 'data' (a number, or evenly nested lists of numbers), or 'file' and 'key'.")
+        inline = _inline_array(given.get("data"))
         return {"dtype": "float32" if inline.dtype.kind == "f" else inline.dtype.name, **given, "data": inline}
     rest = dict(given)
-    path, key = folder / str(rest.pop("file")), str(rest.pop("key", ""))
+    path = folder / str(rest.pop("file"))
+    key = str(rest.pop("key", ""))
     if "data" in rest:
         raise SpecError("A tensor has 'data' or a 'file', not both.")
+    array = _read_array(path, key)
+    return {"data": array, "dtype": array.dtype.name, **rest}
+
+
+def _inline_array(data: object) -> Array:
+    """Convert a number or nested lists of numbers to an array, or raise a SpecError."""
+    import numpy as np
+
+    try:
+        array = np.array(data)
+    except ValueError:  # The lists are ragged.
+        array = np.array(None)
+    if array.dtype.name not in DTYPES:
+        raise SpecError("A tensor needs 'data' (a number, or evenly nested lists of numbers), or 'file' and 'key'.")
+    return array
+
+
+def _read_array(path: Path, key: str) -> Array:
+    """Read one array of an .npz file, after checking its size. Nothing is unpickled."""
+    import numpy as np
+
     try:
         with zipfile.ZipFile(path) as archive:
             keys = [name.removesuffix(".npy") for name in archive.namelist()]
@@ -43,11 +62,11 @@ def load_constant(given: Arguments, folder: Path) -> Arguments:
                 raise SpecError(f"{path} holds no array for 'key: {key}'.{did_you_mean(key, keys)}")
             if archive.getinfo(f"{key}.npy").file_size > limits.TENSOR_BYTES:
                 raise SpecError(f"'{key}' in {path} passes the limit of {limits.TENSOR_BYTES // 2**30} GiB.")
-            array = np.lib.format.read_array(archive.open(f"{key}.npy"), allow_pickle=False)
+            array: Array = np.lib.format.read_array(archive.open(f"{key}.npy"), allow_pickle=False)
     except SpecError:
         raise
     except Exception as problem:
         raise SpecError(f"Cannot read constants from {path}: {first_line(problem)}") from problem
     if array.dtype.name not in DTYPES:
         raise SpecError(f"'{key}' in {path} has the dtype {array.dtype}, which is no tensor's.")
-    return {"data": array, "dtype": array.dtype.name, **rest}
+    return array

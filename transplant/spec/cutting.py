@@ -1,4 +1,4 @@
-"""Keeps some of a spec's outputs, and taps its layers and blocks by path."""
+"""Applies the `outputs` option, which keeps some of a model's outputs or exposes the results of its inner modules."""
 
 from transplant.errors import SpecError, did_you_mean
 from transplant.ir import Graph, GraphValue, Node
@@ -6,6 +6,11 @@ from transplant.spec.model import Output, Spec
 
 
 def keep_outputs(spec: Spec, graph: Graph, wanted: tuple[str, ...]) -> None:
+    """Replace the outputs of a spec and of its expanded graph, in place.
+
+    Each wanted name is an existing output, or the path of a layer or a block. One with several results gives the
+    outputs `name_0`, `name_1` and so on. The next values of the state are always kept.
+    """
     outputs: dict[str, GraphValue] = {}
     for name in wanted:
         results = [graph.outputs[name]] if name in graph.outputs else _results_of(name, graph)
@@ -15,17 +20,24 @@ def keep_outputs(spec: Spec, graph: Graph, wanted: tuple[str, ...]) -> None:
                 f"'outputs' names '{name}'. There is no such output or layer.{hint} "
                 f"The outputs are: {', '.join(graph.outputs)}."
             )
-        outputs |= {f"{name}_{index}": y for index, y in enumerate(results)} if results[1:] else {name: results[0]}
+        if len(results) == 1:
+            outputs[name] = results[0]
+        else:
+            outputs |= {f"{name}_{index}": result for index, result in enumerate(results)}
     outputs |= {name: graph.outputs[name] for name in graph.state.values()}
-    spec.outputs, graph.outputs = {name: spec.outputs.get(name, Output(name)) for name in outputs}, outputs
+    spec.outputs = {name: spec.outputs.get(name, Output(name)) for name in outputs}
+    graph.outputs = outputs
 
 
 def _results_of(path: str, graph: Graph) -> list[GraphValue]:
-    """What the layers under that path give to the others."""
+    """Return the values that the layers under `path` compute for the rest of the model. Constants do not count."""
 
     def is_inside(node: Node) -> bool:
         return node.label == path or node.label.startswith(f"{path}.")
 
-    read = {*graph.outputs.values(), *(x for node in graph.nodes if not is_inside(node) for x in node.operands())}
+    read_outside = set(graph.outputs.values())
+    for node in graph.nodes:
+        if not is_inside(node):
+            read_outside.update(node.operands())
     inside = [node for node in graph.nodes if is_inside(node) and node.form.mapping.tensor_parameters]
-    return [y for node in inside for y in node.outputs if y in read]
+    return [value for node in inside for value in node.outputs if value in read_outside]

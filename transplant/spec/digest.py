@@ -1,4 +1,8 @@
-"""A digest of a spec's architecture, which tells whether a person has edited what `transplant init` wrote."""
+"""Hashes a spec's architecture, which shows whether the user has edited the layers that `transplant init` wrote.
+
+The digest is stored in configs, so the result must not change between releases. It depends on the field names of
+the classes in `model`.
+"""
 
 import dataclasses
 import hashlib
@@ -9,9 +13,10 @@ from transplant.spec.model import Layer, Spec
 
 
 def architecture_digest(spec: Spec) -> str:
-    """Covers the layers, blocks, constants, ties and state, and the values that are outputs.
+    """Return a digest of the layers, blocks, constants, ties and state, and of which values are outputs.
 
-    It leaves out what can also be applied to layers that are captured again: the inputs, the names and layouts of the
+    It leaves out what can also be applied to layers that are captured again: the inputs, the names and layouts of
+    the
     outputs, `ignore` and `frozen`. Comments, formatting and the order of keys do not count.
     """
 
@@ -30,7 +35,7 @@ def architecture_digest(spec: Spec) -> str:
 
 
 def _constant_digest(layer: Layer, spec: Spec) -> object:
-    """Gives the same result whether a large constant is inline or in the .npz file beside the config."""
+    """Return what is hashed for a `tensor` layer. A large constant gives the same, inline or in a file."""
     if "file" not in layer.arguments and not is_large_constant(layer):
         return layer.arguments
     loaded = load_constant(layer.arguments, spec.folder)

@@ -1,8 +1,15 @@
-"""Expands a spec's blocks into a flat graph, and checks every type, argument and name on the way."""
+"""Expands a spec into a flat graph, and checks every type, argument and tensor name on the way.
+
+Blocks are inlined and repetitions are unrolled. Each node gets the full path under which the checkpoint holds its
+tensors. For a block `Unit` of a layer `conv` and a ReLU:
+
+    {name: body.$i, type: Unit, repeat: 2}  ->  body.0.conv, body.0.relu, body.1.conv, body.1.relu
+
+Shapes are not known here. `reference/` finds them when it runs the graph in PyTorch.
+"""
 
 import functools
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from transplant import registry
 from transplant._support.trees import as_list, leaves
@@ -11,79 +18,113 @@ from transplant.ir import Expression, Graph, GraphValue, Node, Scope, body_of
 from transplant.registry.control import BODY_KEYS, IF, WHILE
 from transplant.registry.values import Arguments
 from transplant.spec import calls, limits
-from transplant.spec.arguments import Namespace
+from transplant.spec.arguments import NameResolver
 from transplant.spec.constants import load_constant
 from transplant.spec.fields import key_hint
 from transplant.spec.indexing import indexing_layers
 from transplant.spec.model import PREVIOUS, SKIPPED, Block, Input, Layer, Output, Spec, next_of
-from transplant.spec.templates import instances, substitute
+from transplant.spec.templates import instantiate, substitute
+
+_TOO_MANY_LAYERS = (
+    f"With its blocks and repetitions expanded, the spec passes the limit of {limits.MAX_LAYERS:,} layers."
+)
 
 
 class _LocatedError(SpecError):
-    """Already names its file and line."""
+    """An error whose message already begins with a file and a line, so that enclosing blocks do not add theirs."""
 
 
 @dataclass
-class _Frame:
-    """The inside of one call of a block."""
+class _BlockFrame:
+    """The names that are visible in one call of a block, in a body of an If or a While, or at the top level.
+
+    Attributes:
+        prefix: What precedes a layer's name in its full path, such as "body.0.".
+        params: The values of the `$parameters`.
+        scopes: The block calls that enclose the frame, outermost first.
+        names: The tensors that the frame has defined so far.
+        previous: The results of the last layer.
+        enclosing: The tensors that a body can read from the layers above it. A block sees none.
+    """
 
     prefix: str
-    params: dict[str, Any]
+    params: Arguments
     scopes: tuple[Scope, ...]
     names: dict[str, GraphValue] = field(default_factory=dict)
     previous: list[GraphValue] = field(default_factory=list)
-    around: dict[str, GraphValue] = field(default_factory=dict)  # what a body sees of the layers above it
+    enclosing: dict[str, GraphValue] = field(default_factory=dict)
 
     def has(self, name: str) -> bool:
-        return name in self.names or name in self.around or (name == PREVIOUS and bool(self.previous))
+        return name in self.names or name in self.enclosing or (name == PREVIOUS and bool(self.previous))
 
     def find(self, name: str) -> GraphValue:
+        """Return the tensor with this name, or raise a SpecError."""
         if not self.has(name):
             hint = (
-                did_you_mean(name, self.around | self.names)
+                did_you_mean(name, self.enclosing | self.names)
                 or " A layer reads inputs, and layers above it in the same block."
             )
             raise SpecError(f"Unknown tensor '{name}'.{hint}")
-        return self.names.get(name) or self.around.get(name) or self.previous[0]
+        return self.names.get(name) or self.enclosing.get(name) or self.previous[0]
 
-    def define(self, names: list[str], refs: list[GraphValue]) -> None:
-        if len(names) > len(refs):
-            raise SpecError(f"'outputs' has {len(names)} names, but there are only {len(refs)} results.")
-        for name, ref in zip(names, refs, strict=False):
+    def define(self, names: list[str], values: list[GraphValue]) -> None:
+        """Name the first of the values. A name can be defined only once."""
+        if len(names) > len(values):
+            raise SpecError(f"'outputs' has {len(names)} names, but there are only {len(values)} results.")
+        for name, value in zip(names, values, strict=False):
             if name in self.names:
                 raise SpecError(
                     f"The name '{name}' is already taken. To apply a layer's weights again, "
                     "keep its name and add 'outputs: [another_name]'."
                 )
             if name != SKIPPED:
-                self.names[name] = ref
+                self.names[name] = value
 
 
 def expand(spec: Spec) -> Graph:
+    """Return the flat graph of a spec.
+
+    Raises:
+        SpecError: A type, an argument or a name is wrong. The message begins with the file and the line.
+    """
     return _Expansion(spec).graph()
 
 
 class _Expansion:
+    """Walks a spec's layers in order and appends their nodes to one graph.
+
+    Attributes:
+        count: How many layers and repetitions have been visited. It enforces the limit, and numbers the block
+            calls.
+        nodes: The nodes so far, of the graph or of the body that is being expanded.
+        axes: For each named dynamic axis, the first input that has it and the axis' position there.
+        aliases: For each value that shares its memory in PyTorch, all the values that share it.
+        overwritten: For each value whose memory an in-place layer has overwritten, that layer's node.
+    """
+
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.file = spec, str(spec.path or "spec")
+        self.spec = spec
+        self.file = str(spec.path or "spec")
         self.count = 0
         self.nodes: list[Node] = []
         self.inputs = {name: GraphValue() for name in spec.inputs}
-        pairs = (
-            (name, pair) for name, described in reversed(spec.inputs.items()) for pair in enumerate(described.shape)
-        )
-        self.axes = {axis: (self.inputs[name], index) for name, (index, axis) in pairs if isinstance(axis, str)}
-        self.memory: dict[GraphValue, list[GraphValue]] = {}  # all that shares a value's memory
-        self.overwritten: dict[GraphValue, Node] = {}  # each value whose memory a later node has written
+        self.axes: dict[str, tuple[GraphValue, int]] = {}
+        for name, described in reversed(spec.inputs.items()):
+            for position, axis in enumerate(described.shape):
+                if isinstance(axis, str):
+                    self.axes[axis] = self.inputs[name], position
+        self.aliases: dict[GraphValue, list[GraphValue]] = {}
+        self.overwritten: dict[GraphValue, Node] = {}
 
     def graph(self) -> Graph:
-        names = {name: self.preprocessed(name, described) for name, described in self.spec.inputs.items()}
-        frame = _Frame("", {}, (), names, list(names.values())[:1])
+        """Expand the preprocessing, the layers and the outputs, and return the graph."""
+        names = {name: self.add_preprocessing(name, described) for name, described in self.spec.inputs.items()}
+        frame = _BlockFrame("", {}, (), names, list(names.values())[:1])
         counts: dict[str, int] = {}
         for layer in self.spec.layers:
-            if self.least_count(layer, counts) > limits.LAYERS:
-                raise SpecError(f"{self.file}:{layer.line}: {_TOO_MANY}")
-        self.run(self.spec.layers, frame)
+            if self.min_layer_count(layer, counts) > limits.MAX_LAYERS:
+                raise SpecError(f"{self.file}:{layer.line}: {_TOO_MANY_LAYERS}")
+        self.add_layers(self.spec.layers, frame)
         outputs = {}
         for name, output in (self.spec.outputs or {"output_0": Output(PREVIOUS)}).items():
             try:
@@ -93,151 +134,181 @@ class _Expansion:
                 raise SpecError(f"{self.file}:{output.line}: {problem}") from problem
         return Graph(self.inputs, self.nodes, outputs, state={name: next_of(name) for name in self.spec.state})
 
-    def least_count(self, layer: Layer, counts: dict[str, int], depth: int = 0) -> int:
-        """How many layers this surely stands for, so that far too many are refused at once. `run` counts exactly."""
-        if layer.when is not True or depth > limits.BLOCK_DEPTH:
-            return 0
-        if layer.type in self.spec.blocks and layer.type not in counts:
-            counts[layer.type] = 0  # a block that holds itself gets its own error
-            counts[layer.type] = sum(
-                self.least_count(inner, counts, depth + 1) for inner in self.spec.blocks[layer.type].layers
-            )
-        inner = counts.get(layer.type, 1) + sum(
-            self.least_count(inner, counts, depth + 1) for inner in layer.layers or []
-        )
-        return inner * (layer.repeat if type(layer.repeat) is int else 1)
+    def min_layer_count(self, layer: Layer, counts: dict[str, int], depth: int = 0) -> int:
+        """Return a lower bound on how many layers this one expands to, so that far too many are refused at once.
 
-    def preprocessed(self, name: str, described: Input) -> GraphValue:
+        `counts` caches the result for each block. `add_layers` does the exact count.
+        """
+        if layer.when is not True or depth > limits.MAX_BLOCK_DEPTH:
+            return 0
+
+        def total(layers: list[Layer]) -> int:
+            return sum(self.min_layer_count(inner, counts, depth + 1) for inner in layers)
+
+        if layer.type in self.spec.blocks and layer.type not in counts:
+            counts[layer.type] = 0  # This ends the recursion for a block that holds itself, which gets its own error.
+            counts[layer.type] = total(self.spec.blocks[layer.type].layers)
+        per_repetition = counts.get(layer.type, 1) + total(layer.layers or [])
+        return per_repetition * (layer.repeat if type(layer.repeat) is int else 1)
+
+    def add_preprocessing(self, name: str, described: Input) -> GraphValue:
+        """Add the nodes for an input's `(x * scale - mean) / std`, if it has any, and return what layers read as it."""
         if not described.preprocess:
             return self.inputs[name]
         layers = [Layer("to", arguments={"dtype": "float32"})]
         for step, operation in (("scale", "mul"), ("mean", "sub"), ("std", "div")):
             if step in described.preprocess:
-                numbers = as_list(described.preprocess[step])
-                for _ in described.shape[2:]:
-                    numbers = [[number] for number in numbers]
-                data = numbers if len(numbers) > 1 else as_list(described.preprocess[step])[0]
+                data = _per_channel(as_list(described.preprocess[step]), len(described.shape))
                 layers.append(Layer("tensor", step, {"data": data, "dtype": "float32"}))
                 layers.append(Layer(operation, inputs=[PREVIOUS, step]))
-        frame = _Frame(f"{name}.", {}, (), {}, [self.inputs[name]])
-        self.run(layers, frame)
+        frame = _BlockFrame(f"{name}.", {}, (), previous=[self.inputs[name]])
+        self.add_layers(layers, frame)
         return frame.previous[0]
 
-    def run(self, layers: list[Layer], frame: _Frame) -> None:
+    def add_layers(self, layers: list[Layer], frame: _BlockFrame) -> None:
+        """Add every repetition of each layer. An error gets the file and the line of the layer or of its argument."""
         for written in layers:
             try:
                 self.count += 1
-                for layer, params in instances(written, frame.params):
-                    self.count += written.repeat is not None
-                    if self.count > 2 * limits.LAYERS or len(self.nodes) >= limits.LAYERS:
-                        raise SpecError(_TOO_MANY)
-                    self.apply(layer, frame, params)
+                for layer, params in instantiate(written, frame.params):
+                    if written.repeat is not None:
+                        self.count += 1
+                    if self.count > 2 * limits.MAX_LAYERS or len(self.nodes) >= limits.MAX_LAYERS:
+                        raise SpecError(_TOO_MANY_LAYERS)
+                    self.add_layer(layer, frame, params)
             except _LocatedError:
                 raise
             except SpecError as problem:
-                line = written.lines.get(getattr(problem, "key", ""), written.line)
+                key = problem.key if isinstance(problem, calls.ArgumentError) else ""
+                line = written.lines.get(key, written.line)
                 inside = f" (in '{frame.prefix[:-1]}')" if frame.prefix else ""
                 raise _LocatedError(f"{self.file}:{line}: {problem}{inside}") from problem
 
-    def read(self, name: str, frame: _Frame) -> GraphValue:
-        """A tensor by its name, or a part of one, as in `lstm[:, -1]`."""
+    def read(self, name: str, frame: _BlockFrame) -> GraphValue:
+        """Return the tensor with this name. An index, as in `lstm[:, -1]`, adds the nodes that apply it."""
         stem, bracket, _ = name.partition("[")
         if frame.has(name) or not bracket:
             return frame.find(name)
-        inner = _Frame(frame.prefix, {}, frame.scopes, previous=[frame.find(stem)])
+        inner = _BlockFrame(frame.prefix, {}, frame.scopes, previous=[frame.find(stem)])
         for layer in indexing_layers(name):
-            self.apply(layer, inner, {})
+            self.add_layer(layer, inner, {})
         return inner.previous[0]
 
-    def apply(self, layer: Layer, frame: _Frame, params: Arguments) -> None:
+    def add_layer(self, layer: Layer, frame: _BlockFrame, params: Arguments) -> None:
+        """Add the nodes of one layer whose parameters are filled in, and name its results in the frame."""
         inputs = None if layer.inputs is None else [self.read(name, frame) for name in layer.inputs]
         reads = frame.previous[:1] if inputs is None else inputs
         is_sequential = layer.type.lower().rsplit(".", 1)[-1] == "sequential" and layer.type not in self.spec.blocks
         if is_sequential != (layer.layers is not None):
             raise SpecError(f"A Sequential has 'layers', and no other type does. This is a '{layer.type}'.")
-        is_source = False
+        is_source = False  # A layer without tensor inputs, such as a constant, does not become `previous`.
         if not layer.when:
             results = reads
         elif layer.layers is not None:
             numbered = [replace(inner, name=inner.name or str(index)) for index, inner in enumerate(layer.layers)]
             results = self.call_block(layer, Block(["x"], {}, numbered), reads, frame, params)
-        elif block := self.spec.blocks.get(layer.type):
+        elif layer.type in self.spec.blocks:
+            block = self.spec.blocks[layer.type]
             reads = frame.previous[: len(block.inputs)] if inputs is None else inputs
             results = self.call_block(layer, block, reads, frame, {})
         elif layer.type in BODY_KEYS:
             results = self.add_control(layer, reads, frame, params).outputs
         else:
             node = self.add_node(layer, inputs, frame)
-            results, is_source = node.outputs, not node.form.mapping.tensor_parameters
-        frame.define(layer.outputs or ([layer.name] if layer.name and results else []), results)
+            results = node.outputs
+            is_source = not node.form.mapping.tensor_parameters
+        if layer.outputs:
+            frame.define(layer.outputs, results)
+        elif layer.name and results:
+            frame.define([layer.name], results)
         if not is_source:
             frame.previous = results
 
     def call_block(
-        self, layer: Layer, block: Block, inputs: list[GraphValue], caller: _Frame, outer: Arguments
+        self, layer: Layer, block: Block, inputs: list[GraphValue], caller: _BlockFrame, inherited: Arguments
     ) -> list[GraphValue]:
+        """Inline one call of a block or a Sequential in a new frame, and return its results.
+
+        Args:
+            layer: The calling layer, which gives the name and the arguments.
+            block: The layers to inline.
+            inputs: The tensors for the block's inputs.
+            caller: The frame of the calling layer.
+            inherited: The caller's parameters that stay visible. A Sequential inherits all, and a block none.
+        """
         callers = [scope.kind for scope in caller.scopes]
         if layer.layers is None and layer.type in callers:
             raise SpecError(f"The block '{layer.type}' holds itself: {' > '.join([*callers, layer.type])}.")
-        if len(callers) >= limits.BLOCK_DEPTH:
-            raise SpecError(f"Blocks nest deeper than the limit of {limits.BLOCK_DEPTH}.")
+        if len(callers) >= limits.MAX_BLOCK_DEPTH:
+            raise SpecError(f"Blocks nest deeper than the limit of {limits.MAX_BLOCK_DEPTH}.")
         for key in layer.arguments:
             if key not in block.params:
                 raise calls.ArgumentError(key, f"'{layer.type}' has no parameter '{key}'.{key_hint(key, block.params)}")
-        params = {**outer, **block.params, **layer.arguments}
-        if missing := [key for key, value in params.items() if value is ...]:
+        params = {**inherited, **block.params, **layer.arguments}
+        missing = [key for key, value in params.items() if value is ...]
+        if missing:
             raise SpecError(f"'{layer.type}' needs the parameter '{missing[0]}'.")
         if len(inputs) != len(block.inputs):
             raise SpecError(f"'{layer.type}' takes the inputs [{', '.join(block.inputs)}], but gets {len(inputs)}.")
         prefix = f"{caller.prefix}{layer.name}." if layer.name else caller.prefix
-        frame = _Frame(
-            prefix, params, (*caller.scopes, Scope(prefix[:-1], layer.type, str(self.count))), previous=inputs[:1]
-        )
+        scope = Scope(prefix[:-1], layer.type, str(self.count))
+        frame = _BlockFrame(prefix, params, (*caller.scopes, scope), previous=inputs[:1])
         frame.define(block.inputs, inputs)
-        self.run(block.layers, frame)
+        self.add_layers(block.layers, frame)
         try:
             return [self.read(name, frame) for name in block.outputs] if block.outputs else frame.previous
         except SpecError as problem:
             raise _LocatedError(f"{self.file}:{block.line}: In the outputs of '{layer.type}': {problem}") from problem
 
-    def add_control(self, layer: Layer, inputs: list[GraphValue], frame: _Frame, params: Arguments) -> Node:
-        if missing := [key for key in BODY_KEYS[layer.type] if key not in layer.bodies]:
+    def add_control(self, layer: Layer, inputs: list[GraphValue], frame: _BlockFrame, params: Arguments) -> Node:
+        """Add the node of an If or a While, with each of its bodies as a graph of its own."""
+        missing = [key for key in BODY_KEYS[layer.type] if key not in layer.bodies]
+        if missing:
             raise SpecError(f"{layer.type} needs '{missing[0]}', as in {missing[0]}: {{layers: [...], outputs: [y]}}.")
         form = IF if layer.type == IF.name else WHILE
-        arguments, _ = calls.bind(form, inputs, layer.arguments, functools.partial(self.namespace, frame))
+        arguments, _ = calls.bind(form, inputs, layer.arguments, functools.partial(self.resolver, frame))
         carried = arguments.get("carried", [])
-        bodies = [self.body(key, block, len(carried), frame, params) for key, block in layer.bodies.items()]
+        bodies = [self.expand_body(key, block, len(carried), frame, params) for key, block in layer.bodies.items()]
         counts = [len(body.outputs) for body in bodies]
         if form is WHILE and counts != [len(carried) + 1]:
             raise SpecError(f"The body must give the next condition, and then its {len(carried)} carried tensor(s).")
         if len(set(counts)) > 1:
             raise SpecError(f"'then' gives {counts[0]} tensor(s), and 'else' {counts[1]}. They must give as many.")
         outputs = [GraphValue() for _ in range(len(carried) or counts[0])]
-        where, label = f"{self.file}:{layer.line}", frame.prefix + (layer.name or form.name.lower())
+        where = f"{self.file}:{layer.line}"
+        label = frame.prefix + (layer.name or form.name.lower())
         self.nodes.append(Node(form, arguments, outputs, frame.scopes, where, None, label, bodies=bodies))
         return self.nodes[-1]
 
-    def body(self, key: str, block: Block, count: int, caller: _Frame, params: Arguments) -> Graph:
-        if len(block.inputs) != count:
-            raise calls.ArgumentError(key, f"'inputs' of the {key} must name the {count} carried tensor(s).")
+    def expand_body(self, key: str, block: Block, carried_count: int, caller: _BlockFrame, params: Arguments) -> Graph:
+        """Return the graph of the body under `key`. It may read every tensor that the caller can."""
+        if len(block.inputs) != carried_count:
+            raise calls.ArgumentError(key, f"'inputs' of the {key} must name the {carried_count} carried tensor(s).")
         inputs = [GraphValue() for _ in block.inputs]
-        frame = _Frame(caller.prefix, params, caller.scopes, {}, inputs[:1], caller.around | caller.names)
+        visible = caller.enclosing | caller.names
+        frame = _BlockFrame(caller.prefix, params, caller.scopes, previous=inputs[:1], enclosing=visible)
         frame.define(block.inputs, inputs)
-        outer, self.nodes = self.nodes, []
-        self.run(block.layers, frame)
+        outer_nodes = self.nodes
+        self.nodes = []
+        self.add_layers(block.layers, frame)
         outputs = [self.read(str(name), frame) for name in substitute(block.outputs or [PREVIOUS], params)]
-        inner, self.nodes = self.nodes, outer
-        return body_of(inputs, inner, outputs, key)
+        body = body_of(inputs, self.nodes, outputs, key)
+        self.nodes = outer_nodes
+        return body
 
-    def namespace(self, frame: _Frame, own_input: GraphValue | None) -> Namespace:
-        def parsed(text: str) -> Expression:
-            from transplant.spec.expressions import parse_expression  # with sympy
+    def resolver(self, frame: _BlockFrame, own_input: GraphValue | None) -> NameResolver:
+        """Return the resolver for the arguments of a layer in this frame, whose first input is `own_input`."""
+
+        def parse(text: str) -> Expression:
+            # This imports sympy, which takes a third of a second that a spec without expressions need not pay.
+            from transplant.spec.expressions import parse_expression
 
             return parse_expression(text, frame.find, own_input, self.axes)
 
-        return Namespace(frame.has, frame.find, parsed)
+        return NameResolver(frame.has, frame.find, parse)
 
-    def add_node(self, layer: Layer, inputs: list[GraphValue] | None, frame: _Frame) -> Node:
+    def add_node(self, layer: Layer, inputs: list[GraphValue] | None, frame: _BlockFrame) -> Node:
+        """Add the node of a module or a function. `inputs` is None if the layer does not list any."""
         given = dict(layer.arguments)
         form = calls.choose_form(registry.find(layer.type, self.spec.blocks), given, len(inputs or []))
         in_place = given.pop("inplace", False)
@@ -247,7 +318,8 @@ class _Expansion:
             given = load_constant(given, self.spec.folder)
         if inputs is None:
             inputs = frame.previous[:1] if calls.needs_input(form, given) else []
-        arguments, module_arguments = calls.bind(form, inputs, given, functools.partial(self.namespace, frame))
+        arguments, module_arguments = calls.bind(form, inputs, given, functools.partial(self.resolver, frame))
+        # A layer without a name reads its weights under the path of the enclosing block.
         name = frame.prefix + layer.name if layer.name else frame.prefix[:-1]
         label = name if layer.name else frame.prefix + form.name.lower()
         outputs = [GraphValue() for _ in layer.outputs or [SKIPPED]]
@@ -259,18 +331,26 @@ class _Expansion:
         return node
 
     def track_memory(self, node: Node, in_place: bool) -> None:
+        """Record which values share memory in PyTorch, and which of them an `inplace: true` layer overwrites.
+
+        The graph has no in-place writes. That gives PyTorch's results only if no overwritten value is read again.
+        """
         tensors = list(leaves(node.arguments, GraphValue))
         self.check_not_overwritten(tensors)
-        if tensors and (in_place or node.form.mapping.view):
-            sharing = self.memory.setdefault(tensors[0], [tensors[0]])
-            if not node.form.mapping.view:
+        is_view = node.form.mapping.view
+        if tensors and (in_place or is_view):
+            sharing = self.aliases.setdefault(tensors[0], [tensors[0]])
+            if not is_view:
                 self.overwritten |= dict.fromkeys(sharing, node)
                 sharing.clear()
             sharing += node.outputs
-            self.memory |= dict.fromkeys(node.outputs, sharing)
+            self.aliases |= dict.fromkeys(node.outputs, sharing)
 
     def check_not_overwritten(self, values: list[GraphValue]) -> None:
-        if writer := next(filter(None, map(self.overwritten.get, values)), None):
+        """Refuse to read a value whose memory an in-place layer has overwritten."""
+        writers = [self.overwritten[value] for value in values if value in self.overwritten]
+        if writers:
+            writer = writers[0]
             raise SpecError(
                 f"This reads a tensor that {writer.label} ({writer.where}) has overwritten with 'inplace: true'. "
                 "In PyTorch it would see that layer's result: name that layer and read it here. "
@@ -278,4 +358,10 @@ class _Expansion:
             )
 
 
-_TOO_MANY = f"With its blocks and repetitions expanded, the spec passes the limit of {limits.LAYERS:,} layers."
+def _per_channel(numbers: list[object], rank: int) -> object:
+    """Nest numbers so that they broadcast along axis 1 of a tensor: [a, b] becomes [[[a]], [[b]]] for rank 4."""
+    if len(numbers) == 1:
+        return numbers[0]
+    for _ in range(rank - 2):
+        numbers = [[number] for number in numbers]
+    return numbers

@@ -1,4 +1,7 @@
-"""Size expressions such as `skip.shape[2:]` and `size(0) * 2`. They are parsed, never evaluated as Python."""
+"""Parses size expressions such as `skip.shape[2:]` and `size(0) * 2` into the sympy form of `ir/sizes.py`.
+
+The text has Python's syntax, but it is never evaluated as Python.
+"""
 
 import ast
 import functools
@@ -12,65 +15,80 @@ from transplant.ir import Expression, GraphValue, sizes
 from transplant.registry.sizes import SIZE_FUNCTIONS
 from transplant.spec import limits
 
-_TENSOR = re.compile(r"(?<![\w.])([\w.]+?)\.(?=(?:shape|size|numel|item)\b(?!\.))")
-_SIGNS = {kind: sign for sign, kind in (sizes.SIGNS | sizes.COMPARISONS | sizes.JOINS).items()}
+# Matches a tensor's name, which may hold dots, before `.shape`, `.size`, `.numel` or `.item`.
+_TENSOR_NAME = re.compile(r"(?<![\w.])([\w.]+?)\.(?=(?:shape|size|numel|item)\b(?!\.))")
+_OPERATOR_NAMES = {kind: sign for sign, kind in (sizes.SIGNS | sizes.COMPARISONS | sizes.JOINS).items()}
 
 
 def parse_expression(
     text: str, find: Callable[[str], GraphValue], own_input: GraphValue | None, axes: dict[str, tuple[GraphValue, int]]
 ) -> Expression:
-    """`find` looks up a tensor by name, a bare `size(0)` reads `own_input`, and `axes` are the inputs' named axes."""
-    if len(text) > limits.EXPRESSION_CHARACTERS:
-        raise SpecError(f"This expression is longer than the limit of {limits.EXPRESSION_CHARACTERS} characters.")
-    named: dict[str, GraphValue] = {}
+    """Parse a size expression.
+
+    Args:
+        text: The expression.
+        find: Returns the tensor with a given name.
+        own_input: The layer's first input, which a bare `size(0)` or `shape` refers to.
+        axes: For each named dynamic axis, an input that has it and the axis' position there.
+    """
+    if len(text) > limits.MAX_EXPRESSION_CHARACTERS:
+        raise SpecError(f"This expression is longer than the limit of {limits.MAX_EXPRESSION_CHARACTERS} characters.")
+    aliases: dict[str, GraphValue] = {}
     symbol_of = functools.cache(sizes.symbol_of)
 
-    def renamed(found: re.Match[str]) -> str:  # a layer's name, such as layer1.0.conv, is no Python name
-        named[alias := f"_{len(named)}"] = find(found[1])
+    def replace_name(found: re.Match[str]) -> str:
+        """Replace a tensor's name by an identifier, because a name such as `layer1.0.conv` is not valid Python."""
+        alias = f"_{len(aliases)}"
+        aliases[alias] = find(found[1])
         return f"{alias}."
 
-    def reading(owner: GraphValue | None, method: str, args: list[ast.expr]) -> sympy.Expr:
+    def query(owner: GraphValue | None, method: str, args: list[ast.expr]) -> sympy.Expr:
+        """Build a query of a tensor: "shape", "size", "numel" or "item". `size()` means the whole shape."""
         if owner is None:
             raise SpecError(f"This layer has no input, so '{text}' must name a tensor, as in x.size(0).")
-        return sizes.apply("shape" if method == "size" and not args else method, symbol_of(owner), *map(read, args))
+        return sizes.apply("shape" if method == "size" and not args else method, symbol_of(owner), *map(convert, args))
 
-    def read(node: ast.expr | None) -> sympy.Expr:
+    def convert(node: ast.expr | None) -> sympy.Expr:
+        """Convert one syntax node. Anything that a size expression cannot hold raises ValueError."""
         match node:
-            case None:
+            case None:  # This is the open end of a slice.
                 return sizes.NOTHING
             case ast.Constant(value=int() | float() as number):
                 return sympy.Integer(number) if isinstance(number, int) else sympy.Float(number)
             case ast.Name(id=name) if name in axes:
                 return symbol_of(axes[name][0], name, axes[name][1])
             case ast.Name(id="shape"):
-                return reading(own_input, "shape", [])
+                return query(own_input, "shape", [])
             case ast.Call(func=ast.Name(id="size"), args=[] | [_] as args, keywords=[]):
-                return reading(own_input, "size", args)
-            case ast.Attribute(value=ast.Name(id=name), attr="shape") if name in named:
-                return reading(named[name], "shape", [])
+                return query(own_input, "size", args)
+            case ast.Attribute(value=ast.Name(id=name), attr="shape") if name in aliases:
+                return query(aliases[name], "shape", [])
             case ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr=method), args=args, keywords=[]):
-                if name in named and method in ("size", "numel", "item") and len(args) <= (method == "size"):
-                    return reading(named[name], method, args)
+                max_arguments = 1 if method == "size" else 0
+                if name in aliases and method in ("size", "numel", "item") and len(args) <= max_arguments:
+                    return query(aliases[name], method, args)
             case ast.Subscript(value=value, slice=index):
-                return sizes.apply("index", read(value), read(index))
+                return sizes.apply("index", convert(value), convert(index))
             case ast.Slice(lower=start, upper=stop, step=step):
-                return sizes.apply("slice", read(start), read(stop), read(step))
+                return sizes.apply("slice", convert(start), convert(stop), convert(step))
             case ast.UnaryOp(op=ast.USub(), operand=operand):
-                return -part if (part := read(operand)).is_Number else sizes.apply("-", 0, part)
-            case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _SIGNS:
-                return sizes.apply(_SIGNS[type(sign)], read(left), read(right))
-            case ast.Compare(left=left, ops=[sign], comparators=[right]) if type(sign) in _SIGNS:
-                return sizes.apply(_SIGNS[type(sign)], read(left), read(right))
+                part = convert(operand)
+                return -part if part.is_Number else sizes.apply("-", 0, part)
+            case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATOR_NAMES:
+                return sizes.apply(_OPERATOR_NAMES[type(sign)], convert(left), convert(right))
+            case ast.Compare(left=left, ops=[sign], comparators=[right]) if type(sign) in _OPERATOR_NAMES:
+                return sizes.apply(_OPERATOR_NAMES[type(sign)], convert(left), convert(right))
             case ast.BoolOp(op=sign, values=tests) if all(isinstance(x, ast.Compare | ast.BoolOp) for x in tests):
-                return sizes.apply(_SIGNS[type(sign)], *map(read, tests))
+                return sizes.apply(_OPERATOR_NAMES[type(sign)], *map(convert, tests))
             case ast.Call(func=ast.Name(id=name), args=[_, *_] as args, keywords=[]) if name in SIZE_FUNCTIONS:
-                return sizes.apply(name, *map(read, args))
+                return sizes.apply(name, *map(convert, args))
             case ast.Name(id=name):
                 raise SpecError(f"'{name}' is no axis of an input.{did_you_mean(name, axes)}")
         raise ValueError(text)
 
     try:
-        return sizes.expression(read(ast.parse(_TENSOR.sub(renamed, text).strip(), mode="eval").body))
+        tree = ast.parse(_TENSOR_NAME.sub(replace_name, text).strip(), mode="eval")
+        return sizes.expression(convert(tree.body))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as problem:
         raise SpecError(
             f"'{text}' is no size expression. One holds numbers, axis names, x.size(1), x.shape[2:], "

@@ -1,73 +1,99 @@
-"""Reads the keys of one YAML mapping, with the file and line in every error."""
+"""Typed access to the keys of one YAML mapping, for `parse` and `inputs`. Every error names the file and the line."""
 
 from collections.abc import Collection
 from typing import Any
 
 from transplant.errors import SpecError, did_you_mean
 from transplant.registry.layout import Layout
-from transplant.spec.document import Plain, Table, literal
+from transplant.spec.document import PlainScalar, YamlMapping, literal
+
+NO_LINE = 0  # This is the line of a mapping that comes from Python or the command line, not from a file.
 
 
 class Fields:
+    """One mapping of a config, such as a layer or an input.
+
+    Attributes:
+        table: The mapping itself.
+        what: What errors call it, such as "a layer" or "input 'image'".
+    """
+
     def __init__(self, thing: object, file: str, line: int, what: str, known: Collection[str] | None = None) -> None:
-        """Checks that `thing` is a mapping, with only `known` keys where those are given."""
-        self.file, self.what = file, what
-        if not isinstance(thing, Table):
-            raise SpecError(f"{file}:{line}: {what} must be a mapping of keys to values, not {shown(thing)}.")
-        self.table, self.line = thing, thing.line
+        """Check that `thing`, found on `line`, is a mapping. If `known` is given, any other key is an error."""
+        self.file = file
+        self.what = what
+        if not isinstance(thing, YamlMapping):
+            message = f"{what} must be a mapping of keys to values, not {format_value(thing)}."
+            raise SpecError(f"{_location(file, line)}: {message}")
+        self.table = thing
+        self.line = thing.line
         for key in thing:
             if known is not None and key not in known:
-                raise self.fail(key, f"Unknown key '{key}' in {what}.{key_hint(key, known)}")
+                raise self.error(key, f"Unknown key '{key}' in {what}.{key_hint(key, known)}")
 
     def line_of(self, key: str) -> int:
+        """Return the line of a key, or the mapping's own line if the key is absent."""
         return self.table.lines.get(key, self.line)
 
-    def fail(self, key: str, message: str) -> SpecError:
-        return SpecError(f"{self.file}:{self.line_of(key)}: {message}")
+    def error(self, key: str, message: str) -> SpecError:
+        """Return an error that points at the key's line."""
+        return SpecError(f"{_location(self.file, self.line_of(key))}: {message}")
 
-    def wrong(self, key: str, expected: str) -> SpecError:
+    def invalid(self, key: str, expected: str) -> SpecError:
+        """Return the error for a key that is missing, or whose value is not what `expected` describes."""
         if key not in self.table:
-            return self.fail(key, f"'{key}' is missing from {self.what}. It must be {expected}.")
-        return self.fail(key, f"'{key}' must be {expected}, not {shown(self.table[key])}.")
+            return self.error(key, f"'{key}' is missing from {self.what}. It must be {expected}.")
+        return self.error(key, f"'{key}' must be {expected}, not {format_value(self.table[key])}.")
 
     def has(self, key: str) -> bool:
+        """Return whether the key is present and its value is not null."""
         thing = self.table.get(key)
         return isinstance(thing, list | dict) or literal(thing) is not None
 
     def value(self, key: str, default: object = None) -> Any:
+        """Return the key's value as plain Python values, or the default if the key is absent."""
         return literal(self.table[key]) if key in self.table else default
 
     def mapping(self, key: str, known: Collection[str] | None = None, what: str = "") -> "Fields":
-        thing = self.table[key] if self.has(key) else Table(self.line_of(key))
+        """Return the mapping under a key. It is empty if the key is absent or null."""
+        thing = self.table[key] if self.has(key) else YamlMapping(self.line_of(key))
         return Fields(thing, self.file, self.line_of(key), what or f"'{key}'", known)
 
     def text(self, key: str) -> str:
+        """Return a required name. One that looks like a number, such as `1.10`, stays as it is written."""
         if not self.has(key) or not isinstance(self.table[key], str) or not self.table[key]:
-            raise self.wrong(key, "a name")
+            raise self.invalid(key, "a name")
         return str(self.table[key])
 
     def texts(self, key: str) -> list[str] | None:
-        """A list of names, or one name alone."""
+        """Return a list of names, or None if the key is absent. A single name counts as a list of one."""
         if not self.has(key):
             return None
         items = self.table[key] if isinstance(self.table[key], list) else [self.table[key]]
         if not all(isinstance(item, str) and item for item in items):
-            raise self.wrong(key, "a list of names")
+            raise self.invalid(key, "a list of names")
         return [str(item) for item in items]
 
     def layout(self) -> Layout | None:
+        """Return the value of the optional key `layout`."""
         try:
             return Layout(self.text("layout").lower()) if self.has("layout") else None
         except ValueError as problem:
-            raise self.wrong("layout", "one of " + ", ".join(Layout)) from problem
+            raise self.invalid("layout", "one of " + ", ".join(Layout)) from problem
+
+
+def _location(file: str, line: int) -> str:
+    return file if line == NO_LINE else f"{file}:{line}"
 
 
 def key_hint(key: str, known: Collection[str]) -> str:
+    """Return advice to append to the error for an unknown key: a likely typo, or else the known keys."""
     if ":" in key or "=" in key:
         return " Write it as 'key: value', with a space after the colon."
     return did_you_mean(key, known) or (f" Known: {', '.join(known)}." if known else "")
 
 
-def shown(thing: object) -> str:
-    text = repr(literal(thing)) if thing is not None and thing != Plain("") else "nothing"
+def format_value(thing: object) -> str:
+    """Return a value as an error quotes it, cut to 60 characters."""
+    text = repr(literal(thing)) if thing is not None and thing != PlainScalar("") else "nothing"
     return text if len(text) <= 60 else text[:57] + "..."

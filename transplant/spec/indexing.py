@@ -1,4 +1,4 @@
-"""`lstm[:, -1]` in place of a tensor's name."""
+"""Expands indexing in a tensor's name, such as `lstm[:, -1]`, into `slice`, `select` and `unsqueeze` layers."""
 
 import ast
 
@@ -7,36 +7,61 @@ from transplant.spec.model import Layer
 
 
 def indexing_layers(text: str) -> list[Layer]:
-    """Those that take this part of the tensor."""
-    try:
-        where = ast.parse("x" + text[text.index("[") :], mode="eval").body
-        assert isinstance(where, ast.Subscript) and isinstance(where.value, ast.Name)
-        items = list(map(_item, where.slice.elts if isinstance(where.slice, ast.Tuple) else [where.slice]))
-        assert items.count(...) <= 1
-    except (TypeError, SyntaxError, ValueError, AssertionError, RecursionError, MemoryError) as problem:
-        raise SpecError(
-            f"'{text}' is no tensor, nor a part of one. Between the brackets go whole numbers, slices, None and '...'."
-        ) from problem
-    cut = items.index(...) if ... in items else len(items)
+    """Return the chain of layers that applies the index in `text`, one layer for each item between the brackets.
+
+    The tensor's rank is not known yet. So the items before `...` count their axes from the start, and those after
+    it count from the end:
+
+        x[:, 0, ..., None]  ->  slice(dim=0), select(dim=1, index=0), unsqueeze(dim=-1)
+    """
+    items = _parse_index(text)
+    if ... not in items:
+        return _layers_for(items, first_dim=0, direction=1)
+    dots = items.index(...)
+    before, after = items[:dots], items[dots + 1 :]
+    return _layers_for(before, first_dim=0, direction=1) + _layers_for(after[::-1], first_dim=-1, direction=-1)
+
+
+def _layers_for(items: list[object], first_dim: int, direction: int) -> list[Layer]:
+    """Return a layer for each item of an index. They apply to neighbouring axes, from `first_dim` in `direction`."""
     layers = []
-    for group, step in ((items[:cut], 1), (items[:cut:-1], -1)):  # after the dots, axes count from the end
-        dim = min(step, 0)
-        for item in group:
-            if item is None:
-                layers.append(Layer("unsqueeze", arguments={"dim": dim}))
-            elif isinstance(item, slice):
-                bounds = {"start": item.start, "end": item.stop, "step": 1 if item.step is None else item.step}
-                layers.append(Layer("slice", arguments={"dim": dim, **bounds}))
-            else:
-                layers.append(Layer("select", arguments={"dim": dim, "index": item}))
-                continue
-            dim += step
+    dim = first_dim
+    for item in items:
+        if item is None:
+            layers.append(Layer("unsqueeze", arguments={"dim": dim}))
+            dim += direction
+        elif isinstance(item, slice):
+            bounds = {"start": item.start, "end": item.stop, "step": 1 if item.step is None else item.step}
+            layers.append(Layer("slice", arguments={"dim": dim, **bounds}))
+            dim += direction
+        else:  # An integer removes its axis, so the next axis takes that position.
+            layers.append(Layer("select", arguments={"dim": dim, "index": item}))
     return layers
 
 
-def _item(node: ast.expr | None) -> object:
+def _parse_index(text: str) -> list[object]:
+    """Return the items between the brackets: integers, slices, None and at most one `...`."""
+    try:
+        match ast.parse("x" + text[text.index("[") :], mode="eval").body:
+            case ast.Subscript(value=ast.Name(), slice=index):
+                nodes = index.elts if isinstance(index, ast.Tuple) else [index]
+                items = [_parse_item(node) for node in nodes]
+                if items.count(...) <= 1:
+                    return items
+        raise ValueError(text)
+    except (TypeError, SyntaxError, ValueError, RecursionError, MemoryError) as problem:
+        raise SpecError(
+            f"'{text}' is no tensor, nor a part of one. Between the brackets go whole numbers, slices, None and '...'."
+        ) from problem
+
+
+def _parse_item(node: ast.expr | None) -> object:
+    """Return the value of one item of an index, or of one part of a slice. Other values raise ValueError."""
+    if node is None:
+        return None
     if isinstance(node, ast.Slice):
-        return slice(*map(_item, (node.lower, node.upper, node.step)))
-    item = node and ast.literal_eval(node)
-    assert item is None or item is ... or type(item) is int
+        return slice(*map(_parse_item, (node.lower, node.upper, node.step)))
+    item = ast.literal_eval(node)
+    if not (item is None or item is ... or type(item) is int):
+        raise ValueError(item)
     return item

@@ -1,4 +1,4 @@
-"""Parses the `inputs` section of a spec."""
+"""Parses and checks the description of a model's inputs, from a config, the command line or the Python API."""
 
 import math
 import re
@@ -10,69 +10,81 @@ from transplant.errors import SpecError, did_you_mean
 from transplant.registry.dtypes import DTYPE_ALIASES, DTYPES, kind_of
 from transplant.registry.values import Arguments
 from transplant.spec import limits
-from transplant.spec.document import Table
-from transplant.spec.fields import Fields
+from transplant.spec.document import YamlMapping
+from transplant.spec.fields import NO_LINE, Fields
 from transplant.spec.model import Bounds, Input, axis_bounds
 
 INPUT_KEYS = ("shape", "example", "dtype", "range", "axes", "preprocess", "layout")
 STATE_KEYS = ("shape", "example", "dtype", "range", "axes", "layout", "next", "start", "start_shape")
-_FIRST_AXIS_SIZE, _OTHER_AXIS_SIZE = 2, 64  # where the spec gives no example
+# The example sizes of dynamic axes for which the config gives none.
+_FIRST_AXIS_SIZE = 2
+_OTHER_AXIS_SIZE = 64
 
 
 def parse_inputs(section: Fields, state: Fields | None = None) -> dict[str, Input]:
+    """Parse the `inputs` section and then the `state` section, and give every input a complete example shape."""
     if not section.table:
-        raise section.fail("", "The config has no 'inputs'. Add e.g. inputs: {image: {shape: [batch, 3, 224, 224]}}")
-    fields = {name: _fields_of(section, name) for name in section.table}
-    for name in state.table if state else ():
-        assert state
-        if name in fields:
-            raise state.fail(name, f"'{name}' is already an input. List it under 'state' alone.")
-        fields[name] = state.mapping(name, STATE_KEYS, f"state '{name}'")
-    inputs = {name: _parse_input(own) for name, own in fields.items()}
-    sizes: dict[str, int] = {}
-    bounds: dict[str, Bounds] = {}
-    for name, described in inputs.items():
-        for axis, size in zip(described.shape, described.example, strict=False):
-            if isinstance(axis, str) and sizes.setdefault(axis, size) != size:
-                message = f"The examples give '{axis}' two sizes, {sizes[axis]} and {size}. Rename one of the axes."
-                raise fields[name].fail("example", message)
-        for axis, limit in described.axes.items():
-            if bounds.setdefault(axis, limit) != limit:
-                raise fields[name].fail("axes", f"'{axis}' has other bounds in an earlier input. Give them once.")
+        raise section.error("", "The config has no 'inputs'. Add e.g. inputs: {image: {shape: [batch, 3, 224, 224]}}")
+    fields = {name: _input_fields(section, name) for name in section.table}
+    if state is not None:
+        for name in state.table:
+            if name in fields:
+                raise state.error(name, f"'{name}' is already an input. List it under 'state' alone.")
+            fields[name] = state.mapping(name, STATE_KEYS, f"state '{name}'")
+    inputs = {name: _parse_input(input_fields) for name, input_fields in fields.items()}
+    sizes, bounds = _collect_axes(inputs, fields)
     for name, described in inputs.items():
         for position, axis in enumerate(described.shape):
             if isinstance(axis, str):
                 limit = bounds.get(axis, Bounds())
-                if not limit.allow(sizes.setdefault(axis, default_size(position, limit))):
-                    raise fields[name].fail(
-                        "example", f"'{axis}' is {sizes[axis]} here, but must be {str(limit) or 'at least 1'}."
-                    )
+                size = sizes.setdefault(axis, default_size(position, limit))
+                if not limit.allow(size):
+                    message = f"'{axis}' is {size} here, but must be {str(limit) or 'at least 1'}."
+                    raise fields[name].error("example", message)
         described.example = [sizes[axis] if isinstance(axis, str) else axis for axis in described.shape]
         try:
             check_example_size(described)
         except SpecError as problem:
-            raise fields[name].fail("example", str(problem)) from problem
+            raise fields[name].error("example", str(problem)) from problem
     return inputs
 
 
-def described_inputs(described: Arguments, origin: str) -> dict[str, Input]:
-    """Inputs that come from Python or the command line, through the same checks as those of a file."""
+def _collect_axes(inputs: dict[str, Input], fields: dict[str, Fields]) -> tuple[dict[str, int], dict[str, Bounds]]:
+    """Return the example sizes and the bounds that the inputs give to named axes. All inputs must agree on them."""
+    sizes: dict[str, int] = {}
+    bounds: dict[str, Bounds] = {}
+    for name, described in inputs.items():
+        for axis, size in zip(described.shape, described.example, strict=False):  # The example may be empty.
+            if isinstance(axis, str) and sizes.setdefault(axis, size) != size:
+                message = f"The examples give '{axis}' two sizes, {sizes[axis]} and {size}. Rename one of the axes."
+                raise fields[name].error("example", message)
+        for axis, limit in described.axes.items():
+            if bounds.setdefault(axis, limit) != limit:
+                raise fields[name].error("axes", f"'{axis}' has other bounds in an earlier input. Give them once.")
+    return sizes, bounds
 
-    def tables(thing: object) -> object:
+
+def described_inputs(described: Arguments, origin: str) -> dict[str, Input]:
+    """Parse inputs that Python code or the command line describes, with the same checks as those of a config.
+
+    Args:
+        described: Each input's keys, as in a config: {"image": {"shape": ["batch", 3, 8, 8]}}.
+        origin: What errors name in place of a file and a line, such as "--input".
+    """
+
+    def as_document(thing: object) -> object:
         if not isinstance(thing, Mapping):
             return thing
-        table = Table(0)
-        table.update({str(key): tables(value) for key, value in thing.items()})
+        table = YamlMapping(NO_LINE)
+        table.update({str(key): as_document(value) for key, value in thing.items()})
         return table
 
-    try:
-        return parse_inputs(Fields(tables(described), origin, 0, "the inputs"))
-    except SpecError as problem:
-        raise SpecError(str(problem).replace(f"{origin}:0:", f"{origin}:")) from problem
+    return parse_inputs(Fields(as_document(described), origin, NO_LINE, "the inputs"))
 
 
 def check_example_size(described: Input) -> None:
-    bits = int(re.sub(r"\D", "", described.dtype) or 8)
+    """Refuse an example shape that would take too much memory or has too many axes."""
+    bits = int(re.sub(r"\D", "", described.dtype) or 8)  # Only `bool` has no number in its name.
     if len(described.example) > 16 or math.prod(described.example) * bits // 8 > limits.TENSOR_BYTES:
         raise SpecError(
             f"An example of shape {described.example} passes the limit of {limits.TENSOR_BYTES // 2**30} GiB "
@@ -81,25 +93,28 @@ def check_example_size(described: Input) -> None:
 
 
 def default_size(position: int, bounds: Bounds) -> int:
+    """Return an example size within `bounds` for the dynamic axis at `position` of a shape."""
     size = max(_OTHER_AXIS_SIZE if position else _FIRST_AXIS_SIZE, bounds.min)
-    size += -size % bounds.multiple_of
+    size += -size % bounds.multiple_of  # This rounds up to a multiple.
     return size if bounds.max is None else max(1, min(size, bounds.max - bounds.max % bounds.multiple_of))
 
 
-def dtype_named(spelling: object) -> str | None:
-    name = str(spelling).lower().removeprefix("torch.")
+def canonical_dtype(written: object) -> str | None:
+    """Return the standard name of a dtype, such as "int64" for "torch.long", or None for an unknown one."""
+    name = str(written).lower().removeprefix("torch.")
     name = DTYPE_ALIASES.get(name, name)
     return name if name in DTYPES else None
 
 
-def _fields_of(section: Fields, name: str) -> Fields:
+def _input_fields(section: Fields, name: str) -> Fields:
+    """Return one input's mapping. A bare list, which is a common mistake, gets its own advice."""
     if isinstance(section.table[name], list):
-        raise section.fail(name, f"Write the input as {name}: {{shape: {section.value(name)}}}".replace("'", ""))
+        raise section.error(name, f"Write the input as {name}: {{shape: {section.value(name)}}}".replace("'", ""))
     return section.mapping(name, INPUT_KEYS, f"input '{name}'")
 
 
 def with_sizes(inputs: dict[str, Input], sizes: dict[str, int]) -> dict[str, Input]:
-    """The inputs with other example sizes on some dynamic axes."""
+    """Return a copy of the inputs with other example sizes for some dynamic axes, as `--size` gives them."""
     bounds = axis_bounds(inputs)
     for axis, size in sizes.items():
         if axis not in bounds:
@@ -122,61 +137,69 @@ def _is_size(thing: object) -> bool:
     return type(thing) is int and thing >= 0
 
 
+def _is_axis_name(thing: object) -> bool:
+    return type(thing) is str and thing.isidentifier()
+
+
 def _are_numbers(things: list[object]) -> bool:
+    """Return whether the list is not empty, and holds only numbers of a size that float32 handles."""
     return bool(things) and all(
         isinstance(thing, int | float) and not isinstance(thing, bool) and abs(thing) < 1e30 for thing in things
     )
 
 
 def _parse_input(fields: Fields) -> Input:
+    """Parse one input. Its `example` stays empty if the config gives none."""
     shape = fields.value("shape")
-    if not isinstance(shape, list) or not all(
-        _is_size(axis) or (type(axis) is str and axis.isidentifier()) for axis in shape
-    ):
-        raise fields.wrong("shape", "a list of sizes, with a name for each dynamic axis, as in [batch, 3, 224, 224]")
+    if not isinstance(shape, list) or not all(_is_size(axis) or _is_axis_name(axis) for axis in shape):
+        raise fields.invalid("shape", "a list of sizes, with a name for each dynamic axis, as in [batch, 3, 224, 224]")
     example = fields.value("example")
     if example is not None:
-        fits = isinstance(example, list) and len(example) == len(shape) and all(map(_is_size, example))
-        if not fits or any(type(axis) is int and axis != size for axis, size in zip(shape, example, strict=True)):
-            raise fields.wrong("example", f"a list of sizes that fits the shape {shape}")
-    dtype = dtype_named(fields.value("dtype", "float32"))
+        are_sizes = isinstance(example, list) and len(example) == len(shape) and all(map(_is_size, example))
+        if not are_sizes or any(type(axis) is int and axis != size for axis, size in zip(shape, example, strict=True)):
+            raise fields.invalid("example", f"a list of sizes that fits the shape {shape}")
+    dtype = canonical_dtype(fields.value("dtype", "float32"))
     if dtype is None or dtype == "bfloat16":
-        raise fields.wrong("dtype", "a dtype such as float32, int64 or bool")
-    span = fields.value("range")
-    if span is not None and not (
-        isinstance(span, list) and len(span) == 2 and _are_numbers(span) and span[0] <= span[1]
-    ):
-        raise fields.wrong("range", "[lowest, highest]")
-    if (
-        span
-        and kind_of(dtype) in ("int", "bool")
-        and not all(type(bound) is int and abs(bound) < 2**62 for bound in span)
-    ):
-        raise fields.wrong("range", f"two whole numbers for {dtype}")
+        raise fields.invalid("dtype", "a dtype such as float32, int64 or bool")
+    value_range = _parse_range(fields, dtype)
     axes = fields.mapping("axes")
     bounds = {axis: _parse_bounds(axes, axis, shape) for axis in axes.table}
-    return Input(shape, example or [], dtype, span, bounds, _parse_preprocess(fields, shape), fields.layout())
+    return Input(shape, example or [], dtype, value_range, bounds, _parse_preprocess(fields, shape), fields.layout())
+
+
+def _parse_range(fields: Fields, dtype: str) -> list[float] | None:
+    """Parse an input's optional `range`, the lowest and highest value of its test data."""
+    ends = fields.value("range")
+    if ends is None:
+        return None
+    if not (isinstance(ends, list) and len(ends) == 2 and _are_numbers(ends) and ends[0] <= ends[1]):
+        raise fields.invalid("range", "[lowest, highest]")
+    if kind_of(dtype) in ("int", "bool") and not all(type(end) is int and abs(end) < 2**62 for end in ends):
+        raise fields.invalid("range", f"two whole numbers for {dtype}")
+    return ends
 
 
 def _parse_bounds(axes: Fields, axis: str, shape: list[int | str]) -> Bounds:
+    """Parse the entry of `axes` for one dynamic axis of `shape`."""
     if axis not in shape:
-        raise axes.fail(axis, f"The shape has no axis '{axis}'.{did_you_mean(axis, map(str, shape))}")
+        raise axes.error(axis, f"The shape has no axis '{axis}'.{did_you_mean(axis, map(str, shape))}")
     fields = axes.mapping(axis, ("min", "max", "multiple_of", "enforce"))
     if type(fields.value("enforce", False)) is not bool:
-        raise fields.wrong("enforce", "true or false")
-    for key in (key for key in fields.table if key != "enforce"):
-        if not _is_size(fields.value(key)) or not fields.value(key):
-            raise fields.wrong(key, "a whole number above 0")
+        raise fields.invalid("enforce", "true or false")
+    for key in fields.table:
+        if key != "enforce" and not (_is_size(fields.value(key)) and fields.value(key) > 0):
+            raise fields.invalid(key, "a whole number above 0")
     return Bounds(**{key: fields.value(key) for key in fields.table})
 
 
 def _parse_preprocess(fields: Fields, shape: list[int | str]) -> Arguments:
+    """Parse an input's `scale`, `mean` and `std`. Each is one number, or one for each channel."""
     section = fields.mapping("preprocess", ("scale", "mean", "std"))
     steps = {key: section.value(key) for key in section.table}
     for key, given in steps.items():
         numbers = as_list(given)
         if not _are_numbers(numbers) or (len(numbers) > 1 and [len(numbers)] != shape[1:2]):
-            raise section.wrong(key, "a number, or a list with one for each channel (axis 1)")
+            raise section.invalid(key, "a number, or a list with one for each channel (axis 1)")
         if key != "mean" and 0 in numbers:
-            raise section.wrong(key, "other than zero")
+            raise section.invalid(key, "other than zero")
     return steps

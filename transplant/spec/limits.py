@@ -1,11 +1,11 @@
-"""Limits on a spec, far above real use. Past them comes a quick refusal instead of a machine that swaps."""
+"""Limits on a spec's size, far above real use. A config that passes one is refused before it can exhaust memory."""
 
-FILE_BYTES = 32 * 2**20
-YAML_DEPTH = 200  # each If inside another takes three levels
-YAML_ITEMS = 2_000_000  # counted with every alias expanded
-BLOCK_DEPTH = 64
-LAYERS = 100_000  # counted with every block and repetition expanded
-ITERATIONS = 1_000_000  # of one loop, while PyTorch runs the spec
-EXPRESSION_CHARACTERS = 2_000
-PARAMETER_CHARACTERS = 10_000  # that `$parameters` add to one layer
-TENSOR_BYTES = 2 * 2**30  # of an example input, or of any one result computed from it
+MAX_FILE_BYTES = 32 * 2**20
+MAX_YAML_DEPTH = 200  # Each If inside another takes three levels.
+MAX_YAML_ITEMS = 2_000_000  # They are counted with every alias expanded.
+MAX_BLOCK_DEPTH = 64
+MAX_LAYERS = 100_000  # They are counted with every block and repetition expanded.
+ITERATIONS = 1_000_000  # This limits one loop, while PyTorch runs the spec.
+MAX_EXPRESSION_CHARACTERS = 2_000
+MAX_PARAMETER_CHARACTERS = 10_000  # This limits the text that `$parameters` add to one layer.
+TENSOR_BYTES = 2 * 2**30  # This limits an example input, a constant, and each result computed from them.

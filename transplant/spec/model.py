@@ -1,4 +1,8 @@
-"""A spec as it is written: with its blocks, parameters and repetitions."""
+"""The dataclasses of a spec, the parsed form of a config. They mirror the keys that docs/spec.md describes.
+
+A spec keeps the config's blocks, parameters and repetitions. `parse` and `folding` produce it, and `expand` and
+`write` consume it.
+"""
 
 import os
 from dataclasses import dataclass, field
@@ -8,8 +12,8 @@ from typing import Any
 from transplant.registry.layout import Layout
 
 VERSION = 1
-PREVIOUS = "previous"  # in `inputs`: the result of the layer before
-SKIPPED = "_"  # in `outputs`: a result that nothing reads
+PREVIOUS = "previous"  # In a layer's `inputs`, this names the result of the layer before it.
+SKIPPED = "_"  # In a layer's `outputs`, this marks a result that nothing reads.
 
 
 @dataclass(frozen=True)
@@ -19,19 +23,37 @@ class Bounds:
     min: int = 1
     max: int | None = None
     multiple_of: int = 1
-    enforce: bool = False  # the numbers would be wrong at other sizes, so the model fails there
+    enforce: bool = False  # Whether the converted model fails at other sizes, where its results would be wrong.
 
     def allow(self, size: int) -> bool:
+        """Return whether the axis may have this size."""
         return self.min <= size <= (self.max or size) and size % self.multiple_of == 0
 
     def __str__(self) -> str:
-        parts = [self.min > 1 and f"at least {self.min}", self.max and f"at most {self.max}"]
-        parts.append(self.multiple_of > 1 and f"a multiple of {self.multiple_of}")
-        return ", ".join(str(part) for part in parts if part)
+        """Describe the bounds for a message. The default bounds give an empty string."""
+        parts = []
+        if self.min > 1:
+            parts.append(f"at least {self.min}")
+        if self.max:
+            parts.append(f"at most {self.max}")
+        if self.multiple_of > 1:
+            parts.append(f"a multiple of {self.multiple_of}")
+        return ", ".join(parts)
 
 
 @dataclass
 class Input:
+    """One input of the model.
+
+    Attributes:
+        shape: The sizes in PyTorch's order, with a name for each dynamic axis.
+        example: The sizes at which the model is validated.
+        range: The lowest and highest value of random test inputs.
+        axes: The bounds of the dynamic axes that have any.
+        preprocess: Any of `scale`, `mean` and `std`. The model then begins with `(x * scale - mean) / std`.
+        layout: This input's layout in the Keras model, if it differs from the conversion's.
+    """
+
     shape: list[int | str]
     example: list[int]
     dtype: str = "float32"
@@ -43,6 +65,8 @@ class Input:
 
 @dataclass
 class Output:
+    """One output of the model. `value` names the tensor, and `line` is its line in the config."""
+
     value: str
     layout: Layout | None = None
     line: int = field(default=0, compare=False)
@@ -50,23 +74,45 @@ class Output:
 
 @dataclass
 class Layer:
+    """One entry of a `layers` list, as it is written. Any of its values may still hold a `$parameter`.
+
+    Attributes:
+        type: A module class, a function, a block's name, `Sequential`, `If` or `While`.
+        name: The prefix of its tensors in the checkpoint, relative to the enclosing block.
+        inputs: The names of the tensors that it reads. None means the previous layer's result.
+        outputs: The names of its results. None gives the layer's name to the first result.
+        repeat: A count, a range such as "1..3", or a mapping of parameter names to those or to lists.
+        when: A boolean or a comparison. If it is false, the layer passes its input on.
+        layers: The children of a Sequential.
+        bodies: The arms of an If or the body of a While, by their keys.
+        line: Its line in the config.
+        lines: The line of each of its keys.
+    """
+
     type: str
     name: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     inputs: list[str] | None = None
     outputs: list[str] | None = None
-    repeat: Any = None
-    when: Any = True
-    layers: list["Layer"] | None = None  # of a Sequential
-    bodies: dict[str, "Block"] = field(default_factory=dict)  # of an If or a While
+    repeat: object = None
+    when: object = True
+    layers: list["Layer"] | None = None
+    bodies: dict[str, "Block"] = field(default_factory=dict)
     line: int = field(default=0, compare=False)
-    lines: dict[str, int] = field(default_factory=dict, compare=False)  # of each key
+    lines: dict[str, int] = field(default_factory=dict, compare=False)
 
 
 @dataclass
 class Block:
+    """A reusable list of layers, or the body of an If or a While.
+
+    Attributes:
+        params: Each parameter's default, or `...` if the parameter is required.
+        outputs: The names of its results. None means the results of the last layer.
+    """
+
     inputs: list[str]
-    params: dict[str, Any]  # with their defaults; `...` where there is none
+    params: dict[str, Any]
     layers: list[Layer]
     outputs: list[str] | None = None
     line: int = field(default=0, compare=False)
@@ -74,6 +120,8 @@ class Block:
 
 @dataclass
 class Source:
+    """The user's model class, as "file.py:Class" or "package.module:name", and the arguments to call it with."""
+
     model: str
     args: dict[str, Any] = field(default_factory=dict)
 
@@ -88,7 +136,8 @@ class CapturedFrom(Source):
     """The class that `transplant init` captured the layers from.
 
     Attributes:
-        digest: That of the architecture as it was written. While it fits, the layers may be captured again.
+        digest: The `architecture_digest` when the config was written. While it still matches, the layers are
+            unedited and may be captured again.
         optional: Whether the layers are right for any checkpoint, so that the config converts without the class.
     """
 
@@ -98,27 +147,48 @@ class CapturedFrom(Source):
 
 @dataclass
 class State:
-    """What an input holds on the first call. On each later one it holds the output `NAME_next` of the call before."""
+    """The initial value of a state input. On each later call, it gets the previous call's output `NAME_next`.
 
-    start: Any = 0  # a number, nested lists of numbers, or the key of a checkpoint's tensor
-    shape: list[int] | None = None  # of the start, where that is not the example's
+    Attributes:
+        start: A number, nested lists of numbers, or the key of a tensor in the checkpoint.
+        shape: The shape of the initial value, if it is not the example's.
+    """
+
+    start: Any = 0
+    shape: list[int] | None = None
 
 
 def next_of(state: str) -> str:
+    """Return the name of the output that holds the next value of a state input."""
     return f"{state}_next"
 
 
 @dataclass(frozen=True)
 class Cut:
-    """What the user asks of the Keras model's structure."""
+    """The user's options for the structure of the Keras model.
 
-    outputs: tuple[str, ...] = ()  # names of outputs and paths of modules, in place of all the outputs
+    Attributes:
+        outputs: Names of outputs and paths of modules, whose results replace the model's outputs. Empty keeps all.
+        nested: Whether submodules become Keras sub-models.
+    """
+
+    outputs: tuple[str, ...] = ()
     nested: bool = False
 
 
 @dataclass
 class Spec:
-    """A model's architecture in PyTorch's terms."""
+    """A model's architecture in PyTorch's terms. The fields are the config's top-level keys.
+
+    Attributes:
+        plugins: Files or modules that register more mappings.
+        ignore: Patterns of the checkpoint's keys that the model does not use.
+        frozen: Patterns of the parameters that are not trainable.
+        tied: Maps a key to another key that is the same tensor.
+        state: The state inputs. They are also the last of `inputs`, and their next values are the last of
+            `outputs`.
+        path: The file that the spec was read from, if any.
+    """
 
     inputs: dict[str, Input]
     layers: list[Layer]
@@ -129,34 +199,38 @@ class Spec:
     ignore: list[str] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)
     tied: dict[str, str] = field(default_factory=dict)
-    state: dict[str, State] = field(default_factory=dict)  # they are the last inputs, and give the last outputs
+    state: dict[str, State] = field(default_factory=dict)
     captured_from: CapturedFrom | None = None
     path: Path | None = field(default=None, compare=False)
 
     @property
     def folder(self) -> Path:
-        """What the spec's file names are relative to."""
+        """The folder that the spec's file names are relative to."""
         return self.path.parent if self.path else Path()
 
     def to_yaml(self) -> str:
-        """The spec as text that reads back unchanged. Every constant is inline."""
+        """Return the spec as YAML that parses back to an equal spec. Every constant is inline."""
         from transplant.spec.write import to_yaml
 
         return to_yaml(self)
 
     def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
-        """Writes the YAML file, and large constants into an .npz file. Only `force` replaces a person's config."""
+        """Write the config, and put large constants into an .npz file beside it.
+
+        `force=True` overwrites a config that you have written or edited.
+        """
         from transplant.spec.write import save
 
         save(self, Path(path), force)
 
 
 def axis_sizes(inputs: dict[str, Input]) -> dict[str, int]:
-    """The example's size on each dynamic axis."""
+    """Return the example size of each dynamic axis, by the axis' name."""
     pairs = (pair for described in inputs.values() for pair in zip(described.shape, described.example, strict=True))
     return {axis: size for axis, size in pairs if isinstance(axis, str)}
 
 
 def axis_bounds(inputs: dict[str, Input]) -> dict[str, Bounds]:
+    """Return the bounds of each dynamic axis, by the axis' name. An axis without any gets the default bounds."""
     given = {axis: bounds for described in inputs.values() for axis, bounds in described.axes.items()}
     return {axis: given.get(axis, Bounds()) for axis in axis_sizes(inputs)}

@@ -1,4 +1,4 @@
-"""From YAML to a `Spec`. Types, arguments and wiring are checked later, when it is expanded."""
+"""Parses a config into a `Spec` and checks its structure. `expand` checks types, arguments and tensor names."""
 
 from pathlib import Path
 
@@ -23,30 +23,37 @@ SPEC_KEYS = (
     "frozen",
     "tied",
 )
+# Any other key of a layer is an argument of its type.
 LAYER_KEYS = ("name", "type", "inputs", "outputs", "repeat", "when", "layers")
 
 
 def read_spec(path: Path) -> Spec:
+    """Read and parse a config file."""
     return parse_spec(document.read_text(path), path)
 
 
 def parse_spec(text: str, path: Path | None = None) -> Spec:
+    """Parse a config's text. `path` is what errors name, and what the config's file names are relative to."""
     file = str(path or "spec")
-    if (root := document.load(text, file)) in (None, ""):
+    root = document.load(text, file)
+    if root in (None, ""):
         raise SpecError(f"{file}:1: The config is empty. `transplant init` writes one.")
     top = Fields(root, file, 1, "the config")
-    if (version := top.value("version", VERSION)) not in (VERSION, str(VERSION)):
+    # The version is checked before the keys, because a later version may have keys that this one does not know.
+    version = top.value("version", VERSION)
+    if version not in (VERSION, str(VERSION)):
         advice = "Upgrade it." if type(version) is int and version > VERSION else f"Write 'version: {VERSION}'."
-        raise top.fail("version", f"This transplant reads spec version {VERSION}, not {version!r}. {advice}")
+        raise top.error("version", f"This transplant reads spec version {VERSION}, not {version!r}. {advice}")
     top = Fields(top.table, file, 1, "the config", SPEC_KEYS)
-    blocks, tied = top.mapping("blocks"), top.mapping("tied")
+    blocks = top.mapping("blocks")
+    tied = top.mapping("tied")
     spec = Spec(
         inputs=parse_inputs(top.mapping("inputs"), top.mapping("state")),
-        layers=_layers(top) if top.has("layers") else [],
-        outputs=_outputs(top),
-        blocks={name: _block(blocks, name) for name in blocks.table},
-        source=_source(top, "source"),
-        captured_from=_captured_from(top),
+        layers=_parse_layers(top) if top.has("layers") else [],
+        outputs=_parse_outputs(top),
+        blocks={name: _parse_block(blocks, name) for name in blocks.table},
+        source=_parse_source(top, "source"),
+        captured_from=_parse_captured_from(top),
         plugins=top.texts("plugins") or [],
         ignore=top.texts("ignore") or [],
         frozen=top.texts("frozen") or [],
@@ -55,69 +62,79 @@ def parse_spec(text: str, path: Path | None = None) -> Spec:
     )
     if not top.has("layers"):
         if not spec.source:
-            raise top.fail("", "The config needs 'layers', or a 'source' to capture them from.")
+            raise top.error("", "The config needs 'layers', or a 'source' to capture them from.")
         for key in ("blocks", "outputs", "state"):
             if top.has(key):
-                raise top.fail(key, f"'{key}' has no meaning without 'layers': the model is captured from 'source'.")
+                raise top.error(key, f"'{key}' has no meaning without 'layers': the model is captured from 'source'.")
     elif not spec.layers and not spec.outputs:
-        raise top.wrong("layers", "a list of at least one layer")
+        raise top.invalid("layers", "a list of at least one layer")
     _add_state(spec, top.mapping("state"))
     return spec
 
 
 def _add_state(spec: Spec, section: Fields) -> None:
+    """Add each entry of the `state` section to `spec.state`, and its next value to `spec.outputs`.
+
+    `parse_inputs` has already added the entries to `spec.inputs`.
+    """
     for name in section.table:
-        fields, described = section.mapping(name, what=f"state '{name}'"), spec.inputs[name]
-        start, shape = fields.value("start", 0), fields.value("start_shape")
-        fits = isinstance(shape, list) and len(shape) == len(described.shape)
-        if shape is not None and not (fits and all(map(_may_be, shape, described.shape))):
-            raise fields.wrong("start_shape", f"a list of sizes that fits the shape {described.shape}")
+        fields = section.mapping(name, what=f"state '{name}'")
+        shape = spec.inputs[name].shape
+        start_shape = fields.value("start_shape")
+        has_same_rank = isinstance(start_shape, list) and len(start_shape) == len(shape)
+        if start_shape is not None and not (has_same_rank and all(map(_fits_axis, start_shape, shape))):
+            raise fields.invalid("start_shape", f"a list of sizes that fits the shape {shape}")
         spec.outputs = spec.outputs or {"output_0": Output(PREVIOUS)}
         if next_of(name) in spec.outputs:
-            raise fields.fail("next", f"The output '{next_of(name)}' is made from this. Remove it from 'outputs'.")
-        spec.state[name], spec.outputs[next_of(name)] = (
-            State(start, shape),
-            Output(fields.text("next"), line=fields.line),
-        )
+            raise fields.error("next", f"The output '{next_of(name)}' is made from this. Remove it from 'outputs'.")
+        spec.state[name] = State(fields.value("start", 0), start_shape)
+        spec.outputs[next_of(name)] = Output(fields.text("next"), line=fields.line)
 
 
-def _may_be(size: object, axis: int | str) -> bool:
+def _fits_axis(size: object, axis: int | str) -> bool:
+    """Return whether `size` equals a fixed axis' size, or is a possible size of a dynamic axis."""
     return type(size) is int and (size == axis or (isinstance(axis, str) and 0 <= size < 2**31))
 
 
-def _layers(owner: Fields) -> list[Layer]:
-    if not isinstance(items := owner.table.get("layers"), list):
-        raise owner.wrong("layers", "a list of layers")
-    return [_layer(Fields(item, owner.file, owner.line_of("layers"), "a layer")) for item in items]
+def _parse_layers(owner: Fields) -> list[Layer]:
+    """Parse the `layers` of the config, of a block, of a body or of a Sequential."""
+    items = owner.table.get("layers")
+    if not isinstance(items, list):
+        raise owner.invalid("layers", "a list of layers")
+    return [_parse_layer(Fields(item, owner.file, owner.line_of("layers"), "a layer")) for item in items]
 
 
-def _layer(fields: Fields) -> Layer:
+def _parse_layer(fields: Fields) -> Layer:
+    """Parse one layer. Each key that is neither in `LAYER_KEYS` nor a body becomes an argument."""
     if "type" not in fields.table:
-        raise fields.fail("", f"This layer has no 'type'. It has: {', '.join(fields.table) or 'nothing'}.")
-    # A block of the user's may be named If, and have a parameter `then`.
-    held = [key for key in BODY_KEYS.get(fields.text("type"), ()) if isinstance(fields.table.get(key), dict)]
+        raise fields.error("", f"This layer has no 'type'. It has: {', '.join(fields.table) or 'nothing'}.")
+    # Only a mapping is a body, because a user's block may be named If and have a parameter `then`.
+    body_keys = [key for key in BODY_KEYS.get(fields.text("type"), ()) if isinstance(fields.table.get(key), dict)]
     return Layer(
         type=fields.text("type"),
         name=fields.text("name") if fields.has("name") else None,
-        arguments={key: fields.value(key) for key in fields.table if key not in (*LAYER_KEYS, *held)},
+        arguments={key: fields.value(key) for key in fields.table if key not in (*LAYER_KEYS, *body_keys)},
         inputs=fields.texts("inputs"),
         outputs=fields.texts("outputs"),
         repeat=fields.value("repeat"),
         when=fields.value("when", True),
-        layers=_layers(fields) if "layers" in fields.table else None,
-        bodies={key: _body(fields, key) for key in held},
+        layers=_parse_layers(fields) if "layers" in fields.table else None,
+        bodies={key: _parse_body(fields, key) for key in body_keys},
         line=fields.line,
         lines=fields.table.lines,
     )
 
 
-def _body(layer: Fields, key: str) -> Block:
-    fields = layer.mapping(key, ("inputs", "layers", "outputs")[key != "body" :])
-    layers = _layers(fields) if fields.has("layers") else []
+def _parse_body(layer: Fields, key: str) -> Block:
+    """Parse the `then` or `else` of an If, or the `body` of a While. Only a loop's body has inputs."""
+    known = ("inputs", "layers", "outputs") if key == "body" else ("layers", "outputs")
+    fields = layer.mapping(key, known)
+    layers = _parse_layers(fields) if fields.has("layers") else []
     return Block(fields.texts("inputs") or [], {}, layers, fields.texts("outputs"), layer.line_of(key))
 
 
-def _block(blocks: Fields, name: str) -> Block:
+def _parse_block(blocks: Fields, name: str) -> Block:
+    """Parse one entry of `blocks`. Its `params` are a list of required names, or map names to defaults."""
     fields = blocks.mapping(name, ("inputs", "params", "layers", "outputs"), f"block '{name}'")
     if isinstance(fields.table.get("params"), list):
         params = dict.fromkeys(fields.texts("params") or [], ...)
@@ -128,19 +145,21 @@ def _block(blocks: Fields, name: str) -> Block:
         }
     for param in params:
         if param in LAYER_KEYS or not param.isidentifier():
-            raise fields.fail("params", f"'{param}' cannot name a parameter: use a word that is no key of a layer.")
+            raise fields.error("params", f"'{param}' cannot name a parameter: use a word that is no key of a layer.")
     inputs = fields.texts("inputs")
     inputs = ["x"] if inputs is None else inputs
-    return Block(inputs, params, _layers(fields), fields.texts("outputs"), blocks.line_of(name))
+    return Block(inputs, params, _parse_layers(fields), fields.texts("outputs"), blocks.line_of(name))
 
 
-def _outputs(top: Fields) -> dict[str, Output]:
+def _parse_outputs(top: Fields) -> dict[str, Output]:
+    """Parse `outputs`: a list of tensors, or a mapping from output names to tensors or to `{from, layout}`."""
     if not isinstance(top.table.get("outputs"), dict):
         names = top.texts("outputs") or []
         if len(set(names)) < len(names):
-            raise top.fail("outputs", "An output is listed twice. Give each a name: {first: x, second: x}")
+            raise top.error("outputs", "An output is listed twice. Give each a name: {first: x, second: x}")
         return {name: Output(name, line=top.line_of("outputs")) for name in names}
-    section, outputs = top.mapping("outputs"), {}
+    section = top.mapping("outputs")
+    outputs = {}
     for name, thing in section.table.items():
         if isinstance(thing, dict):
             fields = section.mapping(name, ("from", "layout"), f"output '{name}'")
@@ -151,7 +170,8 @@ def _outputs(top: Fields) -> dict[str, Output]:
     return outputs
 
 
-def _source(top: Fields, key: str, *more_keys: str) -> Source | None:
+def _parse_source(top: Fields, key: str, *more_keys: str) -> Source | None:
+    """Parse a model class under `key`: its name alone, or `{model, args}` with any of `more_keys`."""
     if not top.has(key):
         return None
     if isinstance(top.table[key], str):
@@ -167,8 +187,8 @@ def _source(top: Fields, key: str, *more_keys: str) -> Source | None:
     return source
 
 
-def _captured_from(top: Fields) -> CapturedFrom | None:
-    source = _source(top, "captured_from", "digest", "optional")
+def _parse_captured_from(top: Fields) -> CapturedFrom | None:
+    source = _parse_source(top, "captured_from", "digest", "optional")
     if source is None:
         return None
     if isinstance(top.table["captured_from"], str):
@@ -176,5 +196,5 @@ def _captured_from(top: Fields) -> CapturedFrom | None:
     fields = top.mapping("captured_from")
     optional = fields.value("optional", False)
     if not isinstance(optional, bool):
-        raise fields.wrong("optional", "true or false")
+        raise fields.invalid("optional", "true or false")
     return CapturedFrom(source.model, source.args, fields.text("digest") if fields.has("digest") else None, optional)

@@ -1,19 +1,22 @@
-"""The JSON Schema of a spec, derived from the registry, so that editors complete types and arguments."""
+"""Derives the JSON Schema of a config from the registry, so that editors can complete types and arguments.
+
+`transplant layers --schema` prints it, and docs/spec.schema.json is a copy.
+"""
 
 import inspect
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_origin
 
 from transplant import registry
 from transplant.registry import Form
 from transplant.registry.control import BODY_KEYS
 from transplant.registry.dtypes import DTYPE_ALIASES, DTYPES
 from transplant.registry.layout import Layout
-from transplant.spec.arguments import choices, describe
+from transplant.spec.arguments import choices, describe, literal_words
 from transplant.spec.calls import spec_arguments
 from transplant.spec.model import VERSION
 from transplant.spec.parse import LAYER_KEYS
 
-_TYPES = {int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_JSON_TYPES = {int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _NAME = {"type": ["string", "number"]}
 _NAMES = {"anyOf": [_NAME, {"type": "array", "items": _NAME}]}
 _SIZE = {"type": "integer", "minimum": 0}
@@ -21,35 +24,40 @@ _LAYERS = {"type": "array", "items": {"$ref": "#/definitions/layer"}}
 
 
 def _object(required: tuple[str, ...] = (), **properties: object) -> dict[str, object]:
+    """Return the schema of a mapping that has only these properties."""
     return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
 
-def _source(**more: object) -> dict[str, object]:
+def _source_schema(**more: object) -> dict[str, object]:
+    """Return the schema of a model class: its name, or a mapping of `model`, `args` and any further keys."""
     return {
         "anyOf": [{"type": "string"}, _object(("model",), model={"type": "string"}, args={"type": "object"}, **more)]
     }
 
 
 def _by_name(value: object) -> dict[str, object]:
+    """Return the schema of a mapping whose keys the user chooses, and whose values have the schema `value`."""
     return {"type": "object", "additionalProperties": value}
 
 
-def _argument(annotation: object) -> dict[str, object]:
+def _argument_schema(annotation: object) -> dict[str, object]:
+    """Return the schema of an argument with this annotation."""
     if annotation is Any:
         return {}
     options = choices(annotation)
-    words = [word for option in options if get_origin(option) is Literal for word in get_args(option)]
-    # Text is always possible: a tensor, a size expression, a $parameter, or a spelling such as None or 1e-5.
+    words = literal_words(options)
+    # Text is always possible: a tensor, a size expression, a $parameter, or Python notation such as None or 1e-5.
     types = [
         "string",
-        *(_TYPES[option] for option in options if option in _TYPES),
+        *(_JSON_TYPES[option] for option in options if option in _JSON_TYPES),
         *("array" for option in options if get_origin(option) is list),
     ]
     return {"type": types, "description": describe(annotation), **({"examples": words} if words else {})}
 
 
-def _rule(forms: list[Form]) -> dict[str, object]:
-    arguments = {name: _argument(annotation) for name, annotation in spec_arguments(forms[0]).items()}
+def _layer_rule(forms: list[Form]) -> dict[str, object]:
+    """Return the rule that lists the allowed arguments if a layer's `type` is one of these names of a mapping."""
+    arguments = {name: _argument_schema(annotation) for name, annotation in spec_arguments(forms[0]).items()}
     for name, parameter in forms[0].mapping.signature.parameters.items():
         if name in arguments and parameter.default is not inspect.Parameter.empty:
             arguments[name]["default"] = parameter.default
@@ -61,16 +69,18 @@ def _rule(forms: list[Form]) -> dict[str, object]:
     }
 
 
-def json_schema() -> dict[str, object]:
-    alike: dict[Any, list[Form]] = {}
+def _layer_schema() -> dict[str, object]:
+    """Return the schema of one layer, with a rule for the arguments of each mapping."""
+    forms_by_mapping: dict[object, list[Form]] = {}
     for form in registry.forms().values():
-        alike.setdefault((form.mapping, form.is_module), []).append(form)
+        forms_by_mapping.setdefault((form.mapping, form.is_module), []).append(form)
     body = {"properties": {"inputs": _NAMES, "layers": _LAYERS, "outputs": _NAMES}}
-    layer = {
+    return {
         "type": "object",
         "required": ["type"],
         "properties": {
             "name": _NAME,
+            # Any other string is allowed too, because it may name a block.
             "type": {"anyOf": [{"enum": sorted([*registry.forms(), "Sequential", *BODY_KEYS])}, {"type": "string"}]},
             "inputs": _NAMES,
             "outputs": _NAMES,
@@ -79,10 +89,14 @@ def json_schema() -> dict[str, object]:
             "layers": _LAYERS,
             **{key: body for keys in BODY_KEYS.values() for key in keys},
         },
-        "allOf": [_rule(forms) for forms in alike.values()],
+        "allOf": [_layer_rule(forms) for forms in forms_by_mapping.values()],
     }
+
+
+def json_schema() -> dict[str, object]:
+    """Return the schema of a whole config, for the mappings that are registered now."""
     numbers = {"type": ["number", "array", "string"]}
-    described = dict[str, Any](
+    tensor_keys = dict[str, Any](
         shape={"type": "array", "items": {"anyOf": [_SIZE, {"type": "string"}]}},
         example={"type": "array", "items": _SIZE},
         dtype={"enum": [name for name in (*DTYPES, *DTYPE_ALIASES) if name != "bfloat16"]},
@@ -90,32 +104,27 @@ def json_schema() -> dict[str, object]:
         axes=_by_name(_object(min=_SIZE, max=_SIZE, multiple_of=_SIZE, enforce={"type": "boolean"})),
         layout={"enum": list(Layout)},
     )
-    output = {"anyOf": [_NAME, _object(**{"from": _NAME, "layout": {"enum": list(Layout)}})]}  # type: ignore[arg-type]
+    model_input = _object(("shape",), **tensor_keys, preprocess=_object(scale=numbers, mean=numbers, std=numbers))
+    state = _object(("shape", "next"), **tensor_keys, next=_NAME, start={}, start_shape=tensor_keys["example"])
+    block = _object(("layers",), inputs=_NAMES, params={"type": ["object", "array"]}, layers=_LAYERS, outputs=_NAMES)
+    output = {"anyOf": [_NAME, _object((), **{"from": _NAME, "layout": {"enum": list(Layout)}})]}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "transplant spec",
         **_object(
             ("inputs",),
             version={"const": VERSION},
-            source=_source(),
-            captured_from=_source(digest=_NAME, optional={"type": "boolean"}),
+            source=_source_schema(),
+            captured_from=_source_schema(digest=_NAME, optional={"type": "boolean"}),
             plugins=_NAMES,
-            inputs=_by_name(
-                _object(("shape",), **described, preprocess=_object(scale=numbers, mean=numbers, std=numbers))
-            ),
-            state=_by_name(
-                _object(("shape", "next"), **described, next=_NAME, start={}, start_shape=described["example"])
-            ),
-            blocks=_by_name(
-                _object(
-                    ("layers",), inputs=_NAMES, params={"type": ["object", "array"]}, layers=_LAYERS, outputs=_NAMES
-                )
-            ),
+            inputs=_by_name(model_input),
+            state=_by_name(state),
+            blocks=_by_name(block),
             layers=_LAYERS,
             outputs={"anyOf": [_NAMES, _by_name(output)]},
             ignore=_NAMES,
             frozen=_NAMES,
             tied=_by_name(_NAME),
         ),
-        "definitions": {"layer": layer},
+        "definitions": {"layer": _layer_schema()},
     }

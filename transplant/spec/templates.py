@@ -1,4 +1,4 @@
-"""`$parameter` and `repeat`: from a layer as written to the layers that it stands for."""
+"""Applies a layer's `repeat` and `when`, and fills in its `$parameters`. `expand` does this before it reads a layer."""
 
 import ast
 import itertools
@@ -12,10 +12,11 @@ from transplant._support.trees import map_leaves
 from transplant.errors import SpecError, did_you_mean
 from transplant.registry.values import Arguments
 from transplant.spec import limits
-from transplant.spec.document import Plain, literal
-from transplant.spec.fields import shown
+from transplant.spec.document import PlainScalar, literal
+from transplant.spec.fields import format_value
 from transplant.spec.model import Layer
 
+# Matches `${name}`, `$name` and `$$`.
 _PARAMETER = re.compile(r"\$(?:\{(\w+)\}|([A-Za-z_]\w*)|\$)")
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Lt: operator.lt,
@@ -28,8 +29,12 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 }
 
 
-def substitute(thing: Any, params: Arguments) -> Any:
-    """`$stride` alone is the parameter's value, whatever that is. Inside text it is text; `$$` is a dollar sign."""
+def substitute(thing: object, params: Arguments) -> Any:
+    """Replace the `$parameters` in all strings of a value, which may hold lists and dicts.
+
+    A string that is just `$stride` becomes the parameter's value, of any type. Inside a longer string, as in
+    `conv$i`, the value becomes text. `$$` is a dollar sign.
+    """
 
     def value_of(found: re.Match[str]) -> object:
         name = found[1] or found[2]
@@ -39,60 +44,71 @@ def substitute(thing: Any, params: Arguments) -> Any:
             )
         return params[name] if name else "$"
 
-    def filled(text: str) -> object:
+    def fill(text: str) -> object:
         whole = _PARAMETER.fullmatch(text)
         return value_of(whole) if whole else _PARAMETER.sub(lambda found: str(value_of(found)), text)
 
-    result = map_leaves(thing, str, filled)
-    if params and result != thing and len(repr(result)) > limits.PARAMETER_CHARACTERS + len(repr(thing)):
-        raise SpecError(f"Its parameters grow past the limit of {limits.PARAMETER_CHARACTERS:,} characters.")
+    result = map_leaves(thing, str, fill)
+    if params and result != thing and len(repr(result)) > limits.MAX_PARAMETER_CHARACTERS + len(repr(thing)):
+        raise SpecError(f"Its parameters grow past the limit of {limits.MAX_PARAMETER_CHARACTERS:,} characters.")
     return result
 
 
-def instances(layer: Layer, params: Arguments) -> Iterator[tuple[Layer, Arguments]]:
-    """Each repetition of a layer, filled in, with the parameters that hold inside it."""
+def instantiate(layer: Layer, params: Arguments) -> Iterator[tuple[Layer, Arguments]]:
+    """Yield each repetition of a layer, with its parameters filled in and `when` evaluated to a boolean.
+
+    Each comes with the parameters that apply inside it: `params`, and the variables of `repeat`.
+
+        {name: conv$i, type: Conv2d, repeat: 2}  ->  {name: conv0, type: Conv2d}, {name: conv1, type: Conv2d}
+    """
     for variables in _repetitions(substitute(layer.repeat, params)):
         inner = {**params, **variables}
-
-        def texts(names: list[str] | None, inner: Arguments = inner) -> list[str] | None:
-            return None if names is None else [str(name) for name in substitute(names, inner)]
-
         when = substitute(layer.when, inner)
-        when = _truth_of(when) if isinstance(when, str) else when
+        if isinstance(when, str):
+            when = _evaluate_condition(when)
         if type(when) not in (bool, int):
-            raise SpecError(f"'when' must be true or false, or a comparison such as $i > 0, not {shown(when)}.")
-        yield (
-            replace(
-                layer,
-                type=str(substitute(layer.type, inner)),
-                name=None if layer.name is None else str(substitute(layer.name, inner)),
-                arguments=substitute(layer.arguments, inner),
-                inputs=texts(layer.inputs),
-                outputs=texts(layer.outputs),
-                when=bool(when),
-            ),
-            inner,
+            raise SpecError(f"'when' must be true or false, or a comparison such as $i > 0, not {format_value(when)}.")
+        instance = replace(
+            layer,
+            type=str(substitute(layer.type, inner)),
+            name=None if layer.name is None else str(substitute(layer.name, inner)),
+            arguments=substitute(layer.arguments, inner),
+            inputs=_substitute_names(layer.inputs, inner),
+            outputs=_substitute_names(layer.outputs, inner),
+            when=bool(when),
         )
+        yield instance, inner
 
 
-def _truth_of(text: str) -> bool | str:
-    """Of comparisons between plain values, joined by and, or and not. Any other text comes back as it is."""
+def _substitute_names(names: list[str] | None, params: Arguments) -> list[str] | None:
+    """Fill in a list of tensor names. They stay text, even if a parameter's value is a number."""
+    return None if names is None else [str(name) for name in substitute(names, params)]
+
+
+def _evaluate_condition(text: str) -> bool | str:
+    """Evaluate a `when` such as `2 % 2 == 0 and down != up`, whose parameters have been filled in.
+
+    It may hold comparisons of plain values, `%`, `and`, `or` and `not`. A bare word is a string. Any other text
+    is returned unchanged, for the caller to report.
+    """
 
     def value(node: ast.expr) -> object:
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
             return operator.index(ast.literal_eval(node.left)) % operator.index(ast.literal_eval(node.right))
-        return literal(Plain(node.id)) if isinstance(node, ast.Name) else ast.literal_eval(node)
+        return literal(PlainScalar(node.id)) if isinstance(node, ast.Name) else ast.literal_eval(node)
 
     def truth(node: ast.expr) -> bool:
         match node:
             case ast.BoolOp(op=sign, values=tests):
-                return (all if isinstance(sign, ast.And) else any)([truth(test) for test in tests])
+                results = [truth(test) for test in tests]  # All are evaluated, so that a mistake in any is reported.
+                return all(results) if isinstance(sign, ast.And) else any(results)
             case ast.UnaryOp(op=ast.Not(), operand=test):
                 return not truth(test)
             case ast.Compare(left=left, ops=signs, comparators=others):
                 pairs = itertools.pairwise(map(value, [left, *others]))
                 return all(_COMPARISONS[type(sign)](*pair) for sign, pair in zip(signs, pairs, strict=True))
-        if type(flag := value(node)) not in (bool, int):
+        flag = value(node)
+        if type(flag) not in (bool, int):
             raise ValueError(text)
         return bool(flag)
 
@@ -103,25 +119,27 @@ def _truth_of(text: str) -> bool | str:
 
 
 def _repetitions(repeat: object) -> Iterator[Arguments]:
+    """Return the variables of each repetition. A bare count, range or list sets `i`; None is one repetition."""
     if repeat is None:
         return iter([{}])
-    columns = {
-        name: _column(column) for name, column in (repeat if isinstance(repeat, dict) else {"i": repeat}).items()
-    }
+    variables = repeat if isinstance(repeat, dict) else {"i": repeat}
+    columns = {name: _repeat_values(given) for name, given in variables.items()}
     if len({len(column) for column in columns.values()}) != 1:
         raise SpecError("The lists in 'repeat' advance together, so they must be equally long.")
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
-def _column(given: object) -> Sequence[object]:
+def _repeat_values(given: object) -> Sequence[object]:
+    """Return the values of one variable of `repeat`, from a list, a count, or an inclusive range such as 1..3."""
     if isinstance(given, list):
         return given
+    span = re.fullmatch(r"(\d{1,18}) *\.\. *(\d{1,18})", given) if isinstance(given, str) else None
     if type(given) is int and given >= 0:
         first, stop = 0, given
-    elif isinstance(given, str) and (span := re.fullmatch(r"(\d{1,18}) *\.\. *(\d{1,18})", given)):
+    elif span:
         first, stop = int(span[1]), int(span[2]) + 1
     else:
-        raise SpecError(f"'repeat' takes a count, a range such as 1..3, or lists by name, not {shown(given)}.")
-    if stop - first > limits.LAYERS:
-        raise SpecError(f"{stop - first:,} repetitions pass the limit of {limits.LAYERS:,} layers.")
+        raise SpecError(f"'repeat' takes a count, a range such as 1..3, or lists by name, not {format_value(given)}.")
+    if stop - first > limits.MAX_LAYERS:
+        raise SpecError(f"{stop - first:,} repetitions pass the limit of {limits.MAX_LAYERS:,} layers.")
     return range(first, stop)

@@ -1,4 +1,7 @@
-"""Writes a spec as YAML: one line a layer, defaults left out."""
+"""Writes a spec as YAML, with one line for each layer and without the values that are defaults.
+
+It is the inverse of `parse`. `Spec.to_yaml` and `Spec.save` call it.
+"""
 
 import dataclasses
 import json
@@ -13,73 +16,100 @@ from transplant._support import stamps
 from transplant._support.files import check_destinations, seen_from, staging
 from transplant.registry.values import Arguments
 from transplant.spec.constants import is_large_constant
-from transplant.spec.document import Plain, literal
+from transplant.spec.document import PlainScalar, literal
 from transplant.spec.model import VERSION, Block, Bounds, Input, Layer, Spec, next_of
 
+# Returns the arguments to write for a layer. `save` uses it to move large constants out of the text.
+ArgumentsOf = Callable[[Layer], Arguments]
 _SAFE_UNQUOTED = re.compile(r"[\w$(][\w$./*+%() -]*(?<! )", re.ASCII)
 
 
-class _Name(str):
-    """Text in a place where the parser reads even `0` as text."""
+class _AlwaysText(str):
+    """A name in a place where the parser reads even `0` as text, so that it needs no quotes."""
 
 
-def to_yaml(spec: Spec, arguments_of: Callable[[Layer], Arguments] = lambda layer: layer.arguments) -> str:
-    def layer_fields(layer: Layer) -> Arguments:
-        fields = {"name": layer.name and _Name(layer.name), "type": layer.type, "inputs": _names(layer.inputs)}
-        ending = {"outputs": _names(layer.outputs), "repeat": layer.repeat}
-        ending["layers"] = None if layer.layers is None else [layer_fields(inner) for inner in layer.layers]
-        when = {} if layer.when is True else {"when": layer.when}
-        bodies = {
-            key: _given({"inputs": _names(body.inputs or None), "outputs": _names(body.outputs)})
-            | {"layers": [layer_fields(inner) for inner in body.layers]}
-            for key, body in layer.bodies.items()
-        }
-        return {**_given(fields), **arguments_of(layer), **when, **_given(ending), **bodies}
-
-    def layer_lines(layers: list[Layer], indent: str) -> list[str]:
-        lines = [f"{indent}layers:" + ("" if layers else " []")]
-        for layer in layers:
-            if not layer.bodies:
-                lines.append(f"{indent}  - {_flow(layer_fields(layer))}")
-                continue
-            for place, (key, given) in enumerate(layer_fields(replace(layer, bodies={})).items()):
-                lines.append(f"{indent}  {' ' if place else '-'} {key}: {_flow(given)}")
-            for key, body in layer.bodies.items():
-                lines += block_lines(key, body, indent + "    ", has_inputs=bool(body.inputs))
-        return lines
-
-    def block_lines(name: str, block: Block, indent: str = "  ", has_inputs: bool = True) -> list[str]:
-        lines = [f"{indent}{_flow(_Name(name))}:", *[f"{indent}  inputs: {_flow(_names(block.inputs))}"] * has_inputs]
-        if block.params:
-            params = {key: "required" if default is ... else default for key, default in block.params.items()}
-            lines.append(f"{indent}  params: {_flow(params)}")
-        lines += layer_lines(block.layers, indent + "  ")
-        return lines + ([f"{indent}  outputs: {_flow(_names(block.outputs))}"] if block.outputs else [])
-
+def to_yaml(spec: Spec, arguments_of: ArgumentsOf = lambda layer: layer.arguments) -> str:
+    """Return the text of the config, which parses back to an equal spec."""
     lines = [f"version: {VERSION}"]
     for key, source in (("source", spec.source), ("captured_from", spec.captured_from)):
         if source:
-            lines.append(f"{key}: {_flow({name: value for name, value in vars(source).items() if value})}")
+            lines.append(f"{key}: {_flow_style({name: value for name, value in vars(source).items() if value})}")
     if spec.plugins:
-        lines.append(f"plugins: {_flow(spec.plugins)}")
-    described = {name: _input_fields(given) | _state_fields(spec, name) for name, given in spec.inputs.items()}
-    for section, names in (("inputs", [name for name in described if name not in spec.state]), ("state", spec.state)):
-        lines += [f"{section}:", *(f"  {_flow(_Name(name))}: {_flow(described[name])}" for name in names)] * bool(names)
+        lines.append(f"plugins: {_flow_style(spec.plugins)}")
+    plain_inputs = [name for name in spec.inputs if name not in spec.state]
+    for section, names in (("inputs", plain_inputs), ("state", spec.state)):
+        if names:
+            lines.append(f"{section}:")
+        for name in names:
+            fields = _input_fields(spec.inputs[name]) | _state_fields(spec, name)
+            lines.append(f"  {_flow_style(_AlwaysText(name))}: {_flow_style(fields)}")
     if spec.blocks:
-        lines += ["blocks:", *(line for name, block in spec.blocks.items() for line in block_lines(name, block))]
+        lines.append("blocks:")
+    for name, block in spec.blocks.items():
+        lines += _block_lines(name, block, "  ", arguments_of, writes_inputs=True)
     if spec.layers or spec.outputs:
-        lines += layer_lines(spec.layers, "")
+        lines += _layer_lines(spec.layers, "", arguments_of)
     if spec.outputs:
-        lines.append(f"outputs: {_flow(_outputs(spec))}")
+        lines.append(f"outputs: {_flow_style(_output_fields(spec))}")
     for key, patterns in (("ignore", spec.ignore), ("frozen", spec.frozen)):
         if patterns:
-            lines.append(f"{key}: {_flow(patterns)}")
+            lines.append(f"{key}: {_flow_style(patterns)}")
     if spec.tied:
-        lines += ["tied:", *(f"  {_flow(key)}: {_flow(twin)}" for key, twin in spec.tied.items())]
+        lines += ["tied:", *(f"  {_flow_style(key)}: {_flow_style(other)}" for key, other in spec.tied.items())]
     return "\n".join(lines) + "\n"
 
 
+def _layer_fields(layer: Layer, arguments_of: ArgumentsOf) -> Arguments:
+    """Return a layer's keys and values in the order in which they are written."""
+    name = layer.name and _AlwaysText(layer.name)
+    children = None if layer.layers is None else [_layer_fields(inner, arguments_of) for inner in layer.layers]
+    fields = _without_none({"name": name, "type": layer.type, "inputs": _as_names(layer.inputs)})
+    fields |= arguments_of(layer)
+    if layer.when is not True:
+        fields["when"] = layer.when
+    fields |= _without_none({"outputs": _as_names(layer.outputs), "repeat": layer.repeat, "layers": children})
+    for key, body in layer.bodies.items():
+        fields[key] = _without_none({"inputs": _as_names(body.inputs or None), "outputs": _as_names(body.outputs)})
+        fields[key]["layers"] = [_layer_fields(inner, arguments_of) for inner in body.layers]
+    return fields
+
+
+def _layer_lines(layers: list[Layer], indent: str, arguments_of: ArgumentsOf) -> list[str]:
+    """Return the lines of a `layers` key. An If or a While takes a line for each key, and then its bodies."""
+    lines = [f"{indent}layers:" if layers else f"{indent}layers: []"]
+    for layer in layers:
+        fields = _layer_fields(replace(layer, bodies={}), arguments_of)
+        if not layer.bodies:
+            lines.append(f"{indent}  - {_flow_style(fields)}")
+            continue
+        for position, (key, value) in enumerate(fields.items()):
+            bullet = "-" if position == 0 else " "
+            lines.append(f"{indent}  {bullet} {key}: {_flow_style(value)}")
+        for key, body in layer.bodies.items():
+            lines += _block_lines(key, body, indent + "    ", arguments_of, writes_inputs=bool(body.inputs))
+    return lines
+
+
+def _block_lines(name: str, block: Block, indent: str, arguments_of: ArgumentsOf, writes_inputs: bool) -> list[str]:
+    """Return the lines of a block, or of a body under its key."""
+    lines = [f"{indent}{_flow_style(_AlwaysText(name))}:"]
+    if writes_inputs:
+        lines.append(f"{indent}  inputs: {_flow_style(_as_names(block.inputs))}")
+    if block.params:
+        params = {key: "required" if default is ... else default for key, default in block.params.items()}
+        lines.append(f"{indent}  params: {_flow_style(params)}")
+    lines += _layer_lines(block.layers, indent + "  ", arguments_of)
+    if block.outputs:
+        lines.append(f"{indent}  outputs: {_flow_style(_as_names(block.outputs))}")
+    return lines
+
+
 def save(spec: Spec, path: Path, force: bool) -> None:
+    """Write a stamped config to `path`, and its large constants to `NAME.constants.npz` beside it.
+
+    Both files appear together or not at all. A file that the user has written or edited is replaced only with
+    `force`.
+    """
     import numpy as np
 
     constants_path = path.with_suffix(".constants.npz")
@@ -93,7 +123,7 @@ def save(spec: Spec, path: Path, force: bool) -> None:
         constants[key] = np.array(given["data"], given["dtype"])
         return {"file": constants_path.name, "key": key}
 
-    text = to_yaml(_moved_to(spec, path.parent), arguments_of)
+    text = to_yaml(_relative_to(spec, path.parent), arguments_of)
     check_destinations([path, constants_path], [], lambda _: False)
     stamps.check_replaceable(path, force)
     if constants:
@@ -101,67 +131,83 @@ def save(spec: Spec, path: Path, force: bool) -> None:
     with staging() as stage:
         stage(path).write_text(stamps.stamped(text), encoding="utf-8")
         if constants:
-            np.savez_compressed(staged := stage(constants_path), **constants)
+            staged = stage(constants_path)
+            np.savez_compressed(staged, **constants)
             stamps.stamp_binary(staged)
 
 
-def _moved_to(spec: Spec, folder: Path) -> Spec:
-    """The spec with the Python files that it names as paths from `folder`."""
+def _relative_to(spec: Spec, folder: Path) -> Spec:
+    """Return the spec with the paths of its Python files made relative to `folder`, where it will be saved."""
 
-    def moved(name: str) -> str:
+    def relocate(name: str) -> str:
         return seen_from(folder, str(spec.folder / name)) if name.endswith(".py") else name
 
-    sources = {
-        key: replace(source, model=moved(source.location) + source.model.removeprefix(source.location))
-        for key in ("source", "captured_from")
-        if (source := getattr(spec, key))
-    }
-    return replace(spec, plugins=list(map(moved, spec.plugins)), **sources)
+    sources = {}
+    for key in ("source", "captured_from"):
+        source = getattr(spec, key)
+        if source:
+            model = relocate(source.location) + source.model.removeprefix(source.location)
+            sources[key] = replace(source, model=model)
+    return replace(spec, plugins=list(map(relocate, spec.plugins)), **sources)
 
 
-def _given(fields: Arguments) -> Arguments:
+def _without_none(fields: Arguments) -> Arguments:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _names(names: list[str] | None) -> list[str] | None:
-    return None if names is None else [_Name(name) for name in names]
+def _as_names(names: list[str] | None) -> list[str] | None:
+    return None if names is None else [_AlwaysText(name) for name in names]
 
 
 def _input_fields(described: Input) -> Arguments:
-    def changed(thing: Input | Bounds, plain: object) -> Arguments:
-        names = [field.name for field in dataclasses.fields(thing)]
-        return {name: getattr(thing, name) for name in names if getattr(thing, name) != getattr(plain, name)}
+    """Return an input's shape, and its other keys where they differ from the defaults."""
 
-    fields = {"shape": described.shape, **changed(described, Input(described.shape, list(described.shape)))}  # type: ignore[arg-type]
+    def differences(thing: Input | Bounds, default: object) -> Arguments:
+        names = [field.name for field in dataclasses.fields(thing)]
+        return {name: getattr(thing, name) for name in names if getattr(thing, name) != getattr(default, name)}
+
+    fields = {"shape": described.shape, **differences(described, Input(described.shape, list(described.shape)))}  # type: ignore[arg-type]
     if described.axes:
-        fields["axes"] = {axis: changed(bounds, Bounds()) for axis, bounds in described.axes.items()}
+        fields["axes"] = {axis: differences(bounds, Bounds()) for axis, bounds in described.axes.items()}
     return fields
 
 
 def _state_fields(spec: Spec, name: str) -> Arguments:
-    if not (state := spec.state.get(name)):
+    """Return the keys that only a state has, or nothing for an ordinary input."""
+    state = spec.state.get(name)
+    if not state:
         return {}
-    return _given({"next": _Name(spec.outputs[next_of(name)].value), "start": state.start, "start_shape": state.shape})
+    return _without_none(
+        {"next": _AlwaysText(spec.outputs[next_of(name)].value), "start": state.start, "start_shape": state.shape}
+    )
 
 
-def _outputs(spec: Spec) -> object:
-    own = dict(list(spec.outputs.items())[: len(spec.outputs) - len(spec.state)])
-    if all(name == output.value and not output.layout for name, output in own.items()):
-        return _names(list(own))
+def _output_fields(spec: Spec) -> object:
+    """Return `outputs` without the state's next values: a list of names if that says it all, or else a mapping."""
+    outputs = dict(list(spec.outputs.items())[: len(spec.outputs) - len(spec.state)])
+    if all(name == output.value and not output.layout for name, output in outputs.items()):
+        return _as_names(list(outputs))
     return {
-        name: {"from": _Name(output.value), "layout": output.layout} if output.layout else _Name(output.value)
-        for name, output in own.items()
+        name: {"from": _AlwaysText(output.value), "layout": output.layout}
+        if output.layout
+        else _AlwaysText(output.value)
+        for name, output in outputs.items()
     }
 
 
-def _flow(thing: object) -> str:
+def _flow_style(thing: object) -> str:
+    """Return a value as YAML on one line. Text gets quotes only if it would be read back as something else."""
     if isinstance(thing, dict):
-        return "{" + ", ".join(f"{_flow(_Name(key))}: {_flow(value)}" for key, value in thing.items()) + "}"
+        return (
+            "{"
+            + ", ".join(f"{_flow_style(_AlwaysText(key))}: {_flow_style(value)}" for key, value in thing.items())
+            + "}"
+        )
     if isinstance(thing, list | tuple):
-        return "[" + ", ".join(map(_flow, thing)) + "]"
+        return "[" + ", ".join(map(_flow_style, thing)) + "]"
     if isinstance(thing, str):
-        read = literal(Plain(thing))
-        stays_text = read == thing or (isinstance(thing, _Name) and read is not None)
+        read_back = literal(PlainScalar(thing))
+        stays_text = read_back == thing or (isinstance(thing, _AlwaysText) and read_back is not None)
         if stays_text and _SAFE_UNQUOTED.fullmatch(thing):
             return str(thing)
         return re.sub(r"[^ -~]", lambda found: f"\\U{ord(found[0]):08x}", json.dumps(thing, ensure_ascii=False))
