@@ -6,6 +6,8 @@ import torch
 from transplant.checkpoints import Expected, Weights, account
 from transplant.errors import CheckpointError
 
+pytestmark = pytest.mark.unit
+
 ANY = Expected(None, "")
 
 

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from transplant.checkpoints import Checkpoint, Expected, account
 from transplant.errors import CheckpointError
 
+pytestmark = pytest.mark.unit
+
 MODEL, EMA = net(0).state_dict(), net(1).state_dict()
 EXPECTED = {key: Expected(None, "") for key in MODEL}
 

@@ -9,6 +9,8 @@ from torch.nn.utils import parametrizations, prune
 from transplant.checkpoints import Expected, Weights, account, read
 from transplant.errors import CheckpointError
 
+pytestmark = pytest.mark.unit
+
 METHODS = {
     "old_weight_norm": nn.utils.weight_norm,
     "new_weight_norm": parametrizations.weight_norm,

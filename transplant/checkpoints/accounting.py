@@ -1,21 +1,31 @@
-"""Holds a set of weights against what the model needs: nothing missing, nothing left over."""
+"""Checks a set of weights against what the model needs: no tensor may be missing, unused, misshapen or non-finite.
+
+It runs after `Checkpoint.select`, which has put the tensors under the model's own keys.
+"""
 
 import heapq
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from transplant.checkpoints.messages import counted, listed, printable
 from transplant.checkpoints.selection import is_counter
 from transplant.checkpoints.weights import Weights
 from transplant.errors import CheckpointError, did_you_mean
 
-_SHOWN = 12
+_MAX_LISTED_KEYS = 12  # This limits each section of the error message.
 
 
 @dataclass(frozen=True)
 class Expected:
-    """A tensor that the model reads: its shape, if known, and the place in the config that asks for it."""
+    """A tensor that the model reads.
+
+    Attributes:
+        shape: The shape that it must have, or None for any.
+        where: The place in the config that needs it, for messages.
+        may_be_infinite: Whether infinities are allowed, as in a mask. NaN never is.
+    """
 
     shape: tuple[int, ...] | None
     where: str = ""
@@ -23,74 +33,118 @@ class Expected:
 
 
 def account(weights: Weights, expected: Mapping[str, Expected], ignore: Collection[str] = ()) -> list[str]:
-    """Raises one error that lists every mismatch, or returns notes for the report."""
+    """Check that the weights are exactly what the model needs, and return notes for the report.
+
+    Args:
+        weights: The checkpoint's tensors, under the model's keys.
+        expected: The tensors that the model reads, by key.
+        ignore: Patterns of keys that may stay unused. They match with or without the file's prefix.
+
+    Raises:
+        CheckpointError: The weights do not fit. The one message lists every mismatch.
+    """
     needed = {key: need for key, need in expected.items() if not is_counter(key)}
-    missing = [key for key in needed if key not in weights]
     present = {key: need for key, need in needed.items() if key in weights}
+    missing = [key for key in needed if key not in present]
     misshapen = [
         key for key, need in present.items() if need.shape is not None and tuple(need.shape) != weights.shapes[key]
     ]
-    faults = {key: fault for key, need in present.items() if (fault := _fault(weights, key, need))}
-    aliases, spare = _left_over(weights, present)
+    value_problems = {key: _non_finite_values(weights, key, need) for key, need in present.items()}
+    non_finite = {key: text for key, text in value_problems.items() if text}
+    alias_count, spare = _unread_keys(weights, present)
     matches = {pattern: {stored for stored in spare if fits(pattern, stored, spare[stored])} for pattern in ignore}
     ignored = set().union(*matches.values())
     unused = {stored: key for stored, key in spare.items() if stored not in ignored}
-
-    def place(key: str) -> str:
-        return f" [{needed[key].where}]" if needed[key].where else ""
-
-    def mismatch(key: str) -> str:
-        return f": the file has {weights.shapes[key]}, the model needs {tuple(needed[key].shape or ())}{place(key)}"
-
-    if missing or unused or misshapen or faults:
-        near = _NearMatches(list(unused.values()) if missing else [])
-        where = f" (the weights under {listed([weights.set_name])})" if weights.set_name else ""
-        lines = [
-            f"{weights.origin}{where} does not fit the model.",
-            *_section("Missing from the file", missing, lambda key: place(key) + near.hint(key)),
-            *_section("Not used by the model", list(unused), lambda _: ""),
-            *_section("Of the wrong shape", misshapen, mismatch),
-            *_section("Not finite", list(faults), lambda key: f": {faults[key]}{place(key)}"),
-        ]
-        if missing or misshapen:
-            lines.append("Check the config's layer names and arguments against `transplant inspect` of this file.")
-        if unused:
-            example = printable(next(iter(unused.values())))
-            lines.append(
-                f"If the model needs no unused tensor, say so in the config: `ignore: [{example!r}]` (* works)."
-            )
-        if any(stored in weights.outside for stored in unused):
-            lines.append("To take only the tensors under one prefix, pass it as --key.")
-        if faults:
-            lines.append("Values that are not finite usually mean that training diverged: use an earlier checkpoint.")
-        raise CheckpointError("\n".join(lines))
-    notes = [f"Skipped {counted(aliases, 'second name')} of tensors that are used."] if aliases else []
+    if missing or unused or misshapen or non_finite:
+        raise CheckpointError(_mismatch_message(weights, needed, missing, unused, misshapen, non_finite))
+    notes = []
+    if alias_count:
+        notes.append(f"Skipped {counted(alias_count, 'second name')} of tensors that are used.")
     if ignored:
         notes.append(
             f"Ignored {counted(len(ignored), 'tensor')} that the model does not use: {listed(sorted(ignored), 3)}."
         )
-    if idle := [pattern for pattern, found in matches.items() if not found]:
-        notes.append(f"No unused tensor matches {listed(idle)} in `ignore`.")
+    idle_patterns = [pattern for pattern, found in matches.items() if not found]
+    if idle_patterns:
+        notes.append(f"No unused tensor matches {listed(idle_patterns)} in `ignore`.")
     return notes
 
 
-def _left_over(weights: Weights, used_keys: Collection[str]) -> tuple[int, dict[str, str]]:
-    """How many of the file's keys are mere aliases, and those that are not used at all, with their model keys."""
+def _mismatch_message(
+    weights: Weights,
+    needed: Mapping[str, Expected],
+    missing: list[str],
+    unused: dict[str, str],
+    misshapen: list[str],
+    non_finite: dict[str, str],
+) -> str:
+    """Return the error message, with a section for each kind of mismatch and then advice.
+
+    `unused` maps the file's keys to the model's, and `non_finite` maps keys to descriptions of their values.
+    """
+
+    def location(key: str) -> str:
+        return f" [{needed[key].where}]" if needed[key].where else ""
+
+    def shapes(key: str) -> str:
+        return f": the file has {weights.shapes[key]}, the model needs {tuple(needed[key].shape or ())}{location(key)}"
+
+    near = _NearMatches(list(unused.values()) if missing else [])
+    which_set = f" (the weights under {listed([weights.set_name])})" if weights.set_name else ""
+    lines = [
+        f"{weights.origin}{which_set} does not fit the model.",
+        *_section("Missing from the file", missing, lambda key: location(key) + near.hint(key)),
+        *_section("Not used by the model", list(unused), lambda _: ""),
+        *_section("Of the wrong shape", misshapen, shapes),
+        *_section("Not finite", list(non_finite), lambda key: f": {non_finite[key]}{location(key)}"),
+    ]
+    if missing or misshapen:
+        lines.append("Check the config's layer names and arguments against `transplant inspect` of this file.")
+    if unused:
+        example = printable(next(iter(unused.values())))
+        lines.append(f"If the model needs no unused tensor, say so in the config: `ignore: [{example!r}]` (* works).")
+    if any(stored in weights.outside for stored in unused):
+        lines.append("To take only the tensors under one prefix, pass it as --key.")
+    if non_finite:
+        lines.append("Values that are not finite usually mean that training diverged: use an earlier checkpoint.")
+    return "\n".join(lines)
+
+
+class _UnreadKey(NamedTuple):
+    """A key of the file that the model does not read."""
+
+    file_key: str
+    model_key: str
+    same_tensor: str | None  # A key of the `Weights` that is the same tensor, if there is one.
+
+
+def _unread_keys(weights: Weights, used_keys: Collection[str]) -> tuple[int, dict[str, str]]:
+    """Find the file's keys that the model does not read.
+
+    Returns:
+        How many of them are only aliases of tensors that it does read. And the others, as a mapping from the
+        file's key to the key without the prefix.
+    """
     read = {source for key in used_keys for source in weights.sources(key)}
-    used = {weights.canonical(key) for key in (*read, *used_keys)}
-    unread: list[tuple[str, str, str | None]]
-    unread = [(stored, key, key) for key, stored in weights.stored.items() if key not in read]
-    unread += [(stored, stored, twin) for stored, twin in weights.outside.items()]
-    unread = [row for row in unread if not is_counter(row[0])]
-    spare = {stored: key for stored, key, twin in unread if twin is None or weights.canonical(twin) not in used}
+    used_tensors = {weights.canonical(key) for key in (*read, *used_keys)}
+    unread = [_UnreadKey(stored, key, key) for key, stored in weights.stored.items() if key not in read]
+    unread += [_UnreadKey(stored, stored, same_tensor) for stored, same_tensor in weights.outside.items()]
+    unread = [key for key in unread if not is_counter(key.file_key)]
+    spare = {
+        key.file_key: key.model_key
+        for key in unread
+        if key.same_tensor is None or weights.canonical(key.same_tensor) not in used_tensors
+    }
     return len(unread) - len(spare), spare
 
 
 def fits(pattern: str, *names: str) -> bool:
+    """Return whether any of the names equals the pattern, or matches it as a shell pattern such as `aux.*`."""
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
-def _fault(weights: Weights, key: str, need: Expected) -> str:
+def _non_finite_values(weights: Weights, key: str, need: Expected) -> str:
+    """Describe a tensor's NaNs and forbidden infinities, or why it cannot be read. Return "" if it is fine."""
     try:
         tensor = weights[key]
     except CheckpointError as problem:
@@ -100,27 +154,36 @@ def _fault(weights: Weights, key: str, need: Expected) -> str:
         return ""
     counts = {"NaN": int(tensor.isnan().sum()), "infinite": 0 if need.may_be_infinite else int(tensor.isinf().sum())}
     found = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-    return found and f"{found} of {counted(tensor.numel(), 'value')}"
+    return f"{found} of {counted(tensor.numel(), 'value')}" if found else ""
 
 
 def _section(title: str, keys: Sequence[str], detail: Callable[[str], str]) -> list[str]:
+    """Return a title and a line for each of the first keys, or no lines if there are no keys."""
     if not keys:
         return []
-    lines = [f"{title} ({len(keys):,}):", *(f"  {printable(key)}{detail(key)}" for key in keys[:_SHOWN])]
-    return lines + [f"  ... and {len(keys) - _SHOWN:,} more"] * (len(keys) > _SHOWN)
+    lines = [f"{title} ({len(keys):,}):"]
+    lines += [f"  {printable(key)}{detail(key)}" for key in keys[:_MAX_LISTED_KEYS]]
+    if len(keys) > _MAX_LISTED_KEYS:
+        lines.append(f"  ... and {len(keys) - _MAX_LISTED_KEYS:,} more")
+    return lines
 
 
 class _NearMatches:
-    """difflib is slow, so it sees only the few keys that share the most three-letter runs with the wanted one."""
+    """Suggests which unused key was meant by a missing one.
+
+    difflib is too slow for thousands of keys, so it sees only the ten whose trigrams differ least.
+    """
 
     def __init__(self, keys: list[str]) -> None:
-        self._runs = {name: _runs(name) for name in map(printable, keys)}
+        self._trigrams = {name: _trigrams(name) for name in map(printable, keys)}
 
     def hint(self, key: str) -> str:
-        runs = _runs(key)
-        return did_you_mean(key, heapq.nsmallest(10, self._runs, key=lambda name: len(runs ^ self._runs[name])))
+        wanted = _trigrams(key)
+        closest = heapq.nsmallest(10, self._trigrams, key=lambda name: len(wanted ^ self._trigrams[name]))
+        return did_you_mean(key, closest)
 
 
-def _runs(key: str) -> set[str]:
+def _trigrams(key: str) -> set[str]:
+    """Return all substrings of three letters."""
     padded = f" {key.lower()} "
     return {padded[start : start + 3] for start in range(len(key))}

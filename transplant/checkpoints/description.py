@@ -1,19 +1,23 @@
-"""What a checkpoint holds, as text."""
+"""Describes a checkpoint's sets, keys, shapes and sizes as text, for `transplant inspect`."""
 
 from collections import Counter
 from collections.abc import Iterator
 
-from transplant.checkpoints.bundles import Tensors
+import torch
+
+from transplant.checkpoints.bundles import TensorsByKey
 from transplant.checkpoints.messages import counted, listed, printable
 from transplant.checkpoints.reading import Checkpoint
 from transplant.checkpoints.selection import shared_prefix
 from transplant.checkpoints.storage import unreadable_kind
 from transplant.checkpoints.weights import Weights
 
-_WIDEST_COLUMN = 70
+_MAX_COLUMN_WIDTH = 70
+_MAX_LISTED_PREFIXES = 20
 
 
 def describe(checkpoint: Checkpoint) -> str:
+    """Return a summary of each set in the checkpoint, with a line for each tensor."""
     lines = [f"{printable(checkpoint.path, 4096)}: {counted(len(checkpoint.sets), 'set')} of weights"]
     for name, tensors in checkpoint.sets.items():
         lines += ["", *_describe_set(name, tensors)]
@@ -22,33 +26,46 @@ def describe(checkpoint: Checkpoint) -> str:
     return "\n".join(lines)
 
 
-def _describe_set(name: str, tensors: Tensors) -> Iterator[str]:
+def _describe_set(name: str, tensors: TensorsByKey) -> Iterator[str]:
+    """Yield the lines for one set: its totals, its prefixes and its table. Aliases count once in the totals."""
     weights = Weights({key: tensor for key, tensor in tensors.items() if not unreadable_kind(tensor)})
-    firsts = {key: weights.canonical(key) if key in weights else key for key in tensors}
-    distinct = [tensor for key, tensor in tensors.items() if firsts[key] == key]
-    values, size = sum(tensor.numel() for tensor in distinct), sum(tensor.nbytes for tensor in distinct)
+    first_key = {key: weights.canonical(key) if key in weights else key for key in tensors}
+    distinct = [tensor for key, tensor in tensors.items() if first_key[key] == key]
+    value_count = sum(tensor.numel() for tensor in distinct)
+    byte_count = sum(tensor.nbytes for tensor in distinct)
     title = f"Set {listed([name])}" if name else "Top level"
-    yield f"{title}: {counted(len(tensors), 'tensor')}, {counted(values, 'value')}, {_size(size)}"
-    if shared := shared_prefix(tensors):
-        yield f"Every key begins with {listed([shared])}"
-    branches = Counter(key[: key.find(".", len(shared)) + 1] for key in tensors if "." in key[len(shared) :])
-    if branches:
-        shown = ", ".join(f"{printable(prefix)} ({count})" for prefix, count in list(branches.items())[:20])
-        yield f"Prefixes: {shown}{', ...' * (len(branches) > 20)}"
-    rows = [
-        (printable(key), kind, "")
-        if (kind := unreadable_kind(tensor))
-        else (printable(key), str(tuple(tensor.shape)), str(tensor.dtype).removeprefix("torch."))
-        for key, tensor in tensors.items()
-    ]
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    yield f"{title}: {counted(len(tensors), 'tensor')}, {counted(value_count, 'value')}, {_format_bytes(byte_count)}"
+    yield from _describe_prefixes(tensors)
+    rows = [_table_cells(key, tensor) for key, tensor in tensors.items()]
+    widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in zip(*rows, strict=True)]
     for row, (key, tensor) in zip(rows, tensors.items(), strict=True):
-        first = firsts[key]
         cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-        yield "  ".join(["", *cells, _size(tensor.nbytes) if first == key else f"same as {printable(first)}"])
+        size = _format_bytes(tensor.nbytes) if first_key[key] == key else f"same as {printable(first_key[key])}"
+        yield "  ".join(["", *cells, size])
 
 
-def _size(size: int) -> str:
+def _describe_prefixes(tensors: TensorsByKey) -> Iterator[str]:
+    """Yield a line for the prefix that all keys share, and one that counts the keys under each next level."""
+    shared = shared_prefix(tensors)
+    if shared:
+        yield f"Every key begins with {listed([shared])}"
+    counts = Counter(key[: key.find(".", len(shared)) + 1] for key in tensors if "." in key[len(shared) :])
+    shown = [f"{printable(prefix)} ({count})" for prefix, count in list(counts.items())[:_MAX_LISTED_PREFIXES]]
+    if len(counts) > _MAX_LISTED_PREFIXES:
+        shown.append("...")
+    if shown:
+        yield f"Prefixes: {', '.join(shown)}"
+
+
+def _table_cells(key: str, tensor: torch.Tensor) -> tuple[str, str, str]:
+    """Return a tensor's key, shape and dtype. An unreadable tensor shows its kind, such as "sparse", instead."""
+    kind = unreadable_kind(tensor)
+    if kind:
+        return printable(key), kind, ""
+    return printable(key), str(tuple(tensor.shape)), str(tensor.dtype).removeprefix("torch.")
+
+
+def _format_bytes(size: int) -> str:
     for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"

@@ -1,4 +1,4 @@
-"""How this package words its errors. Names come from strangers' files, so they are escaped and shortened."""
+"""Builds this package's error messages. Names come from untrusted files, so they are escaped and shortened."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -8,40 +8,46 @@ from pathlib import Path
 from transplant.errors import CheckpointError, TransplantError, first_line
 
 
-class Refusal(Exception):
-    """What is wrong with a file and the way out, as the rest of a sentence that begins with the file's name."""
+class UnusableFile(Exception):
+    """A file cannot be used. `file_errors_explained` puts the file's name before the message.
+
+    The message is the rest of that sentence, and then advice: "is empty. Download or save it again."
+    """
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
-    """Turns whatever goes wrong while `path` is parsed into an error that names it."""
+def file_errors_explained(path: Path) -> Iterator[None]:
+    """Turn any exception that is raised while `path` is parsed into a CheckpointError that names the file."""
     try:
         yield
     except TransplantError:
         raise
-    except Refusal as refusal:
+    except UnusableFile as refusal:
         raise CheckpointError(f"{path} {refusal}") from refusal
     except FileNotFoundError as problem:
         raise CheckpointError(f"{path} does not exist. Check the path.") from problem
     except OSError as problem:
         reason = problem.strerror or first_line(problem)
         raise CheckpointError(f"{path} cannot be read: {reason}. Check the path and its permissions.") from problem
-    except Exception as problem:  # damaged bytes can make a parser raise anything
+    except Exception as problem:  # Damaged bytes can make a parser raise anything.
         raise CheckpointError(
             f"{path} is damaged or cut short ({printable(first_line(problem))}). Download or save it again."
         ) from problem
 
 
 def printable(text: object, limit: int = 200) -> str:
+    """Cut text to `limit` characters, and escape control characters, which could act on the user's terminal."""
     whole = str(text)
     shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in whole[:limit])
-    return shown + "..." * (len(whole) > limit)
+    return shown + "..." if len(whole) > limit else shown
 
 
 def listed(names: Collection[str], limit: int = 6) -> str:
+    """Quote the first `limit` names and count the rest: "'a', 'b' and 3 more"."""
     shown = ", ".join(f"'{printable(name)}'" for name in islice(names, limit))
     return shown + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return a number with its noun in the singular or the plural: "1 tensor", "1,200 tensors"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -1,23 +1,26 @@
-"""Turns NumPy arrays, or the inert notes that stand for them, into tensors."""
+"""Rebuilds pickled NumPy arrays and scalars from their inert form (see `pickles`), without unpickling them."""
 
 import re
 
 import numpy as np
 import torch
 
-from transplant.checkpoints.pickles import Inert
+from transplant.checkpoints.pickles import InertObject
 
 
 def as_array(node: object) -> torch.Tensor | None:
-    """None for anything but an array of plain numbers."""
+    """Return a real or an inert NumPy array of numbers as a tensor, and None for anything else."""
     match node:
         case np.ndarray():
             array = node
-        case Inert(name=str(name), state=(_, shape, Inert() as dtype, is_fortran, data)) if name.endswith(
-            "y._reconstruct"
-        ):
+        # The names are matched by their ends, because NumPy 2 moved `numpy.core` to `numpy._core`.
+        case InertObject(name=str(name), state=(_, shape, InertObject() as dtype, is_fortran, data)):
+            if not name.endswith("y._reconstruct"):
+                return None
             array = _from_bytes(data, dtype, shape, "F" if is_fortran else "C")
-        case Inert(name=str(name), args=(data, Inert() as dtype, shape, order)) if name.endswith("numeric._frombuffer"):
+        case InertObject(name=str(name), args=(data, InertObject() as dtype, shape, order)):  # Protocol 5 writes this.
+            if not name.endswith("numeric._frombuffer"):
+                return None
             array = _from_bytes(data, dtype, shape, order)
         case _:
             return None
@@ -25,19 +28,21 @@ def as_array(node: object) -> torch.Tensor | None:
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C")) if is_plain else None
 
 
-def as_scalar(node: Inert) -> object:
-    """The NumPy number that `node` stands for, or else None."""
+def as_scalar(node: InertObject) -> object:
+    """Return the NumPy number that an inert object stands for, or None if it is something else."""
     match node:
-        case Inert(name=str(name), args=(Inert() as dtype, data)) if name.endswith("multiarray.scalar"):
+        case InertObject(name=str(name), args=(InertObject() as dtype, data)) if name.endswith("multiarray.scalar"):
             return _from_bytes(data, dtype, (), "C")[()]
     return None
 
 
-def _from_bytes(data: object, dtype: Inert, shape: tuple[int, ...], order: object) -> np.ndarray:
+def _from_bytes(data: object, dtype: InertObject, shape: tuple[int, ...], order: object) -> np.ndarray:
+    """Build an array from its pickled bytes and its inert dtype. A dtype that is not numeric gives `array(None)`."""
     code = str(dtype.args[0]) if dtype.args else ""
     if not re.fullmatch(r"[biufc]\d\d?", code):
         return np.array(None)
-    text = data.args[0] if isinstance(data, Inert) and data.args else data  # protocol 2 has no bytes
+    # Protocol 2 has no type for bytes, and writes them as a call that encodes text.
+    text = data.args[0] if isinstance(data, InertObject) and data.args else data
     content = text.encode("latin-1") if isinstance(text, str) else text
     if not isinstance(content, bytes | bytearray):
         raise ValueError("an array holds no bytes")

@@ -1,4 +1,8 @@
-"""Turns the inert notes that stand for PyTorch's tensor constructors into tensors."""
+"""Rebuilds pickled tensors from their inert form (see `pickles`).
+
+PyTorch pickles a tensor as a call such as `_rebuild_tensor_v2(storage, offset, shape, strides, ...)`. This module
+recognizes those calls by name and builds the view itself, after `storage` has checked the sizes.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,8 +10,8 @@ from typing import Any
 
 import torch
 
-from transplant.checkpoints.pickles import Inert, entries
-from transplant.checkpoints.storage import Unreadable, dense, flat, strided
+from transplant.checkpoints.pickles import InertObject, entries_of
+from transplant.checkpoints.storage import UnreadableTensor, plain_tensor, strided_view, tensor_from_bytes
 
 DTYPES = {f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _STORAGE_DTYPES = {
@@ -25,7 +29,7 @@ _STORAGE_DTYPES = {
     "ComplexFloat": torch.complex64,
     "ComplexDouble": torch.complex128,
 }
-_UNREADABLE = {
+_UNREADABLE_KINDS = {
     "torch._utils._rebuild_qtensor": "quantized",
     "torch._utils._rebuild_sparse_tensor": "sparse",
     "torch._utils._rebuild_sparse_csr_tensor": "sparse",
@@ -38,31 +42,39 @@ _UNREADABLE = {
 
 
 @dataclass(eq=False)
-class Storage:
-    """Bytes in the file, read only if a wanted tensor lies in them: an optimizer's state never is."""
+class LazyStorage:
+    """A storage in the file. It is read only when a tensor is built on it, so an optimizer's state never is."""
 
     dtype: torch.dtype
     read: Callable[[], memoryview]
     _values: dict[torch.dtype, torch.Tensor] = field(default_factory=dict)
 
     def values(self, dtype: torch.dtype) -> torch.Tensor:
+        """Return the whole storage as a vector. It is cached, so that tensors that shared memory still do."""
         if dtype not in self._values:
-            self._values[dtype] = flat(self.read(), dtype)
+            self._values[dtype] = tensor_from_bytes(self.read(), dtype)
         return self._values[dtype]
 
 
-def storage_dtype(storage_class: Inert) -> torch.dtype:
+def storage_dtype(storage_class: InertObject) -> torch.dtype:
+    """Return the dtype of a pickled storage class, such as `torch.FloatStorage`."""
     name = storage_class.name.rpartition(".")[2].removesuffix("Storage")
-    if name.startswith(("QInt", "QUInt")):  # only its size matters: no tensor is made of it
+    if name.startswith(("QInt", "QUInt")):  # Quantized tensors are never built, so only the item size matters.
         return torch.int32 if name == "QInt32" else torch.uint8
     return _STORAGE_DTYPES[name]
 
 
 def as_tensor(node: object) -> torch.Tensor | None:
-    """The tensor that a value of a checkpoint is or stands for, on the CPU wherever it was saved."""
+    """Return a real or an inert tensor as a plain tensor, and None for anything else.
+
+    An inert tensor is built on the CPU, whichever device it was saved from.
+
+    Raises:
+        UnreadableTensor: It is of a kind that holds no plain values, such as sparse or quantized.
+    """
     if isinstance(node, torch.Tensor):
-        return dense(node)
-    if not isinstance(node, Inert) or node.args is None:
+        return plain_tensor(node)
+    if not isinstance(node, InertObject) or node.args is None:
         return None
     args = node.args
     match node.name:
@@ -76,20 +88,25 @@ def as_tensor(node: object) -> torch.Tensor | None:
             | "torch._utils._rebuild_device_tensor_from_cpu_tensor"
         ):
             return as_tensor(args[0])
-        case "torch.nn.parameter.Parameter" | "torch.autograd.variable.Variable":  # before PyTorch 0.4
+        case "torch.nn.parameter.Parameter" | "torch.autograd.variable.Variable":  # These predate PyTorch 0.4.
             return as_tensor((node.state or args)[0])
         case "torch._tensor._rebuild_from_type" | "torch._tensor._rebuild_from_type_v2":
-            return as_tensor(Inert(args[0].name, args[2]))
-        case name if name in _UNREADABLE:
-            raise Unreadable(_UNREADABLE[name])
+            # A subclass of Tensor is pickled as (rebuilding function, class, the function's arguments, state).
+            return as_tensor(InertObject(args[0].name, args[2]))
+        case name if name in _UNREADABLE_KINDS:
+            raise UnreadableTensor(_UNREADABLE_KINDS[name])
     return None
 
 
 def _rebuild(args: tuple[Any, ...], dtype: torch.dtype | None, metadata: tuple[object, ...]) -> torch.Tensor:
+    """Build a tensor from the arguments of a `_rebuild_tensor` call.
+
+    `dtype` overrides the storage's. `metadata` is empty, or holds the flags of a lazily conjugated or negated view.
+    """
     storage, offset, shape, strides = args[:4]
-    if isinstance(storage, Inert):  # written by pickle.dump, see `load_pickle`
+    if isinstance(storage, InertObject):  # pickle.dump wrote it, and `load_pickle` has put the storage here.
         storage = storage.state
-    tensor = dense(strided(storage.values(dtype or storage.dtype), offset, shape, strides))
-    flags = entries(metadata[0]) if metadata else {}
+    tensor = plain_tensor(strided_view(storage.values(dtype or storage.dtype), offset, shape, strides))
+    flags = entries_of(metadata[0]) if metadata else {}
     tensor = tensor.conj_physical() if flags.get("conj") else tensor
     return tensor.neg() if flags.get("neg") else tensor

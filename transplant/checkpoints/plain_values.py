@@ -6,7 +6,7 @@ import torch
 
 from transplant.checkpoints.pickled_arrays import as_array, as_scalar
 from transplant.checkpoints.pickled_tensors import DTYPES, as_tensor
-from transplant.checkpoints.pickles import Inert, entries
+from transplant.checkpoints.pickles import InertObject, entries_of
 
 _CONTAINERS = {
     "torch.Size": torch.Size,
@@ -15,13 +15,20 @@ _CONTAINERS = {
 
 
 class NeedsCode(Exception):
-    """The value holds an object that only its own class can rebuild. The argument is the name of that class."""
+    """The value holds an object that only its own class can rebuild."""
+
+    def __init__(self, class_name: str) -> None:
+        super().__init__(class_name)
+        self.class_name = class_name
 
 
 def plain_value(node: object) -> object:
-    """Returns the numbers, texts, tensors and arrays that `node` stands for, in their lists, tuples, sets and dicts.
+    """Rebuild an inert value that consists of numbers, text, tensors and arrays, in lists, tuples, sets and dicts.
 
     What a trusted pickle has really loaded is returned unchanged.
+
+    Raises:
+        NeedsCode: The value holds an object of any other class.
     """
     rebuilt: dict[int, object] = {}  # A part that is shared many times is rebuilt once.
 
@@ -36,27 +43,33 @@ def plain_value(node: object) -> object:
                 return {rebuild(key): rebuild(value) for key, value in part.items()}
             case list() | tuple() if type(part) in (list, tuple):
                 return type(part)(map(rebuild, part))
-            case Inert(name="collections.OrderedDict"):
-                return OrderedDict((rebuild(key), rebuild(value)) for key, value in entries(part).items())
-            case Inert(name=name, args=(list() | tuple() as items,)) if name in _CONTAINERS:
+            case InertObject(name="collections.OrderedDict"):
+                return OrderedDict((rebuild(key), rebuild(value)) for key, value in entries_of(part).items())
+            case InertObject(name=name, args=(list() | tuple() as items,)) if name in _CONTAINERS:
                 return _CONTAINERS[name](map(rebuild, items))
-            case Inert():
-                return _leaf(part)
+            case InertObject():
+                return _rebuild_leaf(part)
         return part
 
     return rebuild(node)
 
 
-def _leaf(node: Inert) -> object:
-    if (tensor := as_tensor(node)) is not None:
+def _rebuild_leaf(node: InertObject) -> object:
+    """Rebuild a tensor, an array, a NumPy number, bytes or a dtype."""
+    tensor = as_tensor(node)
+    if tensor is not None:
         return tensor
-    if (array := as_array(node)) is not None:
+    array = as_array(node)
+    if array is not None:
         return array.numpy()
-    if (scalar := as_scalar(node)) is not None:
+    scalar = as_scalar(node)
+    if scalar is not None:
         return scalar
     match node:
-        case Inert(name="_codecs.encode", args=(str(text), "latin1")):  # Pickle's protocol 2 writes bytes this way.
+        case InertObject(
+            name="_codecs.encode", args=(str(text), "latin1")
+        ):  # Pickle's protocol 2 writes bytes this way.
             return text.encode("latin-1")
-        case Inert(name=name, args=None) if name in DTYPES:
+        case InertObject(name=name, args=None) if name in DTYPES:
             return DTYPES[name]
     raise NeedsCode(node.name)

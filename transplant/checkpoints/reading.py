@@ -1,4 +1,8 @@
-"""From a path to a `Checkpoint`."""
+"""Reads a checkpoint of any form into a `Checkpoint`.
+
+`folders` finds the file, `formats` detects its format, `torch_files` or `exported` loads it as inert data, and
+`bundles` finds the sets of weights in that.
+"""
 
 import pickle
 from collections.abc import Callable, Collection
@@ -12,14 +16,14 @@ from transplant._support.patches import warnings_ignored
 from transplant._support.state_dict_private import VERSIONS_ATTRIBUTE, Versions
 from transplant.checkpoints import exported, torch_files
 from transplant.checkpoints.archive import Archive
-from transplant.checkpoints.bundles import Contents, Others, Tensors, is_extra_state
+from transplant.checkpoints.bundles import NonTensorEntries, TensorsByKey, WeightSets, is_extra_state
 from transplant.checkpoints.folders import entry_file, read_shards
-from transplant.checkpoints.formats import CheckpointFormat, recognise
-from transplant.checkpoints.messages import Refusal, explained, listed, printable
-from transplant.checkpoints.pickles import Inert, entries
+from transplant.checkpoints.formats import CheckpointFormat, detect_format
+from transplant.checkpoints.messages import UnusableFile, file_errors_explained, listed, printable
+from transplant.checkpoints.pickles import InertObject, entries_of
 from transplant.checkpoints.plain_values import NeedsCode, plain_value
-from transplant.checkpoints.selection import renamed, select
-from transplant.checkpoints.storage import mapped, private_copy
+from transplant.checkpoints.selection import model_keys_for, select
+from transplant.checkpoints.storage import map_file, private_copy
 from transplant.checkpoints.weights import Weights
 from transplant.errors import first_line
 
@@ -32,166 +36,188 @@ _LOADERS = {
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """Every candidate set of weights in a file, by its dotted key there ("" for a bare one)."""
+    """Every set of weights in a file.
+
+    Attributes:
+        sets: Each set's tensors, by the set's dotted path in the file. A bare state_dict has the path "".
+        modules: The whole pickled modules, by their paths. Only a trusted pickle has any.
+        others: What each set holds besides tensors.
+    """
 
     path: Path
-    sets: dict[str, Tensors] = field(repr=False)
-    modules: dict[str, torch.nn.Module] = field(default_factory=dict, repr=False)  # only from a trusted pickle
-    others: dict[str, Others] = field(default_factory=dict, repr=False)  # by set
+    sets: dict[str, TensorsByKey] = field(repr=False)
+    modules: dict[str, torch.nn.Module] = field(default_factory=dict, repr=False)
+    others: dict[str, NonTensorEntries] = field(default_factory=dict, repr=False)
 
     @property
     def module(self) -> torch.nn.Module | None:
-        """The whole pickled model, if there is just one. A loss or a transform beside it does not count."""
+        """The whole pickled model, or None unless there is just one. A loss or a transform beside it does not count."""
         models = [module for module in self.modules.values() if any(True for _ in module.parameters())]
         distinct = set(models or self.modules.values())
         return distinct.pop() if len(distinct) == 1 else None
 
     def select(self, wanted: Collection[str], key: str | None = None, transposed: Collection[str] = ()) -> Weights:
-        """The set that best fits the model keys `wanted`, without wrapper prefixes. `key` picks a set or a prefix."""
+        """Return the set that best fits the model, under the model's keys, without prefixes such as `module.`.
+
+        Args:
+            wanted: The model's keys.
+            key: A set's path or a prefix that narrows the choice, as `--key` gives it.
+            transposed: The keys of transposed convolutions' weights, whose spectral norm defaults to another axis.
+        """
         return select(self.path, self.sets, wanted, key, transposed)
 
     def as_stored(self, weights: Weights) -> Weights:
-        """The tensors that `select` chose, under the file's own keys."""
+        """Return the tensors that `select` chose, but under the file's own keys."""
         tensors = self.sets[weights.set_name]
         keys = [*weights.stored.values(), *weights.outside]
         return Weights({key: tensors[key] for key in keys}, origin=weights.origin, set_name=weights.set_name)
 
     def other_keys(self, weights: Weights) -> dict[str, str]:
-        """For each entry beside these weights that is not a tensor: its key in the model, and its key in the file."""
-        stored = self.others.get(weights.set_name, Others()).entries
-        return {name: key for key, name in renamed(stored, weights.stored).items()}
+        """Map the model's key to the file's key, for each entry of the chosen set that is not a tensor."""
+        return {name: key for key, name in model_keys_for(self._others_of(weights).entries, weights.stored).items()}
 
     def extra_state_keys(self, weights: Weights) -> list[str]:
-        """The model's keys of the extra state beside these weights. An entry that is None holds no state."""
-        stored = self.others.get(weights.set_name, Others()).entries
-        return [
-            name for name, key in self.other_keys(weights).items() if is_extra_state(name) and stored[key] is not None
-        ]
+        """Return the model's keys of the extra state in the chosen set. An entry that is None holds no state."""
+        stored = self._others_of(weights).entries
+        keys = self.other_keys(weights)
+        return [name for name, key in keys.items() if is_extra_state(name) and stored[key] is not None]
 
     def other_entries(self, weights: Weights, is_wanted: Callable[[str], bool] = bool) -> dict[str, object]:
-        """Those entries, such as extra state, by their keys in the model."""
-        stored = self.others.get(weights.set_name, Others()).entries
+        """Rebuild the chosen set's entries that are not tensors, such as extra state, under the model's keys."""
+        stored = self._others_of(weights).entries
         keys = self.other_keys(weights)
-        return {name: self._rebuilt(key, stored[key]) for name, key in keys.items() if is_wanted(name)}
+        return {name: self._rebuild(key, stored[key]) for name, key in keys.items() if is_wanted(name)}
 
     def versions(self, weights: Weights) -> Versions | None:
-        """The versions that PyTorch saved of the modules, by their paths in the model. None if the file has none."""
-        stored = self._rebuilt(VERSIONS_ATTRIBUTE, self.others.get(weights.set_name, Others()).versions)
+        """Return the module versions by the modules' paths in the model, or None if the file has none."""
+        stored = self._rebuild(VERSIONS_ATTRIBUTE, self._others_of(weights).versions)
         if not isinstance(stored, dict):
             return None
+        # With a final dot, a module's path is renamed like a key inside that module. The root's path stays "".
         by_prefix = {f"{path}.".removeprefix("."): version for path, version in stored.items()}
-        return {name.removesuffix("."): by_prefix[key] for key, name in renamed(by_prefix, weights.stored).items()}
+        renamed = model_keys_for(by_prefix, weights.stored)
+        return {name.removesuffix("."): by_prefix[key] for key, name in renamed.items()}
 
-    def _rebuilt(self, key: str, node: object) -> object:
-        with explained(self.path):
+    def _others_of(self, weights: Weights) -> NonTensorEntries:
+        return self.others.get(weights.set_name, NonTensorEntries())
+
+    def _rebuild(self, key: str, node: object) -> object:
+        """Rebuild an inert value, or raise a CheckpointError that names `key` if that would run code."""
+        with file_errors_explained(self.path):
             try:
                 return plain_value(node)
             except NeedsCode as problem:
-                raise Refusal(
-                    f"holds a {listed([str(problem)])} at {listed([key])}, which the model's class may read while it "
-                    "loads. Rebuilding that runs code: if you trust the file, pass --trust-pickle."
+                raise UnusableFile(
+                    f"holds a {listed([problem.class_name])} at {listed([key])}, which the model's class may read "
+                    "while it loads. Rebuilding that runs code: if you trust the file, pass --trust-pickle."
                 ) from problem
 
 
 def read(path: Path, trust_pickle: bool = False) -> Checkpoint:
-    """Reads a checkpoint of any form. No code from it runs, unless `trust_pickle` is set."""
+    """Read a checkpoint of any form, from a file or a folder. No code from it runs, unless `trust_pickle` is set."""
     path = Path(path)
-    with explained(path):
+    with file_errors_explained(path):
         file = entry_file(path)
-    with explained(file):
-        saved = (
-            read_shards(file, _read_shard) if recognise(file) is CheckpointFormat.INDEX else _load(file, trust_pickle)
-        )
-        contents = Contents(saved)
-        # An empty state_dict is a true account of a model without weights.
+    with file_errors_explained(file):
+        is_index = detect_format(file) is CheckpointFormat.INDEX
+        saved = read_shards(file, _read_shard) if is_index else _load(file, trust_pickle)
+        contents = WeightSets(saved)
+        # An empty state_dict is the correct checkpoint of a model without weights.
         if not contents.sets and not contents.modules and not _is_empty_state(saved):
-            raise Refusal(
+            raise UnusableFile(
                 "holds no named tensors. Save the weights with torch.save(model.state_dict(), path); a TorchScript "
                 "model must not be frozen. If a class of your own packs them, and you trust the file, "
                 "pass --trust-pickle."
             )
-    modules = {name: _unwrapped(module) for name, module in contents.modules.items()}
+    modules = {name: _without_data_parallel(module) for name, module in contents.modules.items()}
     return Checkpoint(path, contents.sets or {"": {}}, modules, contents.others)
 
 
 def read_script(path: Path, trust_pickle: bool) -> torch.nn.Module | None:
-    """The module in a TorchScript file, or None for a file of another kind. Loading one can run code."""
-    with explained(path):
-        if not path.is_file() or recognise(path) is not CheckpointFormat.ZIP:
+    """Load a TorchScript file's module, or return None for another kind of file. It needs `trust_pickle`."""
+    with file_errors_explained(path):
+        if not path.is_file() or detect_format(path) is not CheckpointFormat.ZIP:
             return None
         with private_copy(path) as copy:
-            if not torch_files.is_torchscript(archive := Archive(mapped(copy))):
+            archive = Archive(map_file(copy))
+            if not torch_files.is_torchscript(archive):
                 return None
             if not trust_pickle:
-                raise Refusal(
+                raise UnusableFile(
                     "is a TorchScript file, and loading its code can run anything. If you trust it, pass "
                     "--trust-pickle and --input. Or give a config, and only its weights are read."
                 )
-            for name in archive.members:  # torch.jit.load verifies no checksum
-                archive.record(name)
+            archive.verify_checksums()  # torch.jit.load does not.
             try:
                 with warnings_ignored():
                     return torch.jit.load(str(copy), map_location="cpu")
             except (RuntimeError, ValueError) as problem:
-                raise Refusal(
+                raise UnusableFile(
                     f"cannot be loaded as TorchScript: {printable(first_line(problem))} If it uses operators of a "
                     "library such as torchvision, name a file that imports it with --plugin."
                 ) from problem
 
 
 def _is_empty_state(saved: object) -> bool:
-    if isinstance(saved, Inert):
-        return saved.name == "collections.OrderedDict" and not entries(saved)
+    if isinstance(saved, InertObject):
+        return saved.name == "collections.OrderedDict" and not entries_of(saved)
     return isinstance(saved, dict) and not saved
 
 
-def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """DataParallel would insist on the GPUs that it was saved with."""
-    return _unwrapped(module.module) if isinstance(module, torch.nn.DataParallel) else module
+def _without_data_parallel(module: torch.nn.Module) -> torch.nn.Module:
+    """Return the module inside any DataParallel, which would insist on the GPUs that it was saved with."""
+    return _without_data_parallel(module.module) if isinstance(module, torch.nn.DataParallel) else module
 
 
-def _read_shard(path: Path) -> Tensors:
-    with explained(path):
-        if recognise(path) is CheckpointFormat.INDEX:
-            raise Refusal("is listed as a shard, but is an index. Download the index and shards again.")
-        return Contents(_load(path, trust_pickle=False)).sets.get("", {})
+def _read_shard(path: Path) -> TensorsByKey:
+    """Return the tensors at the top level of one shard. A shard is never unpickled, even with trust."""
+    with file_errors_explained(path):
+        if detect_format(path) is CheckpointFormat.INDEX:
+            raise UnusableFile("is listed as a shard, but is an index. Download the index and shards again.")
+        return WeightSets(_load(path, trust_pickle=False)).sets.get("", {})
 
 
 def _load(path: Path, trust_pickle: bool) -> object:
-    kind = recognise(path)
+    """Load a private copy of one file, and return the object that was saved in it."""
+    kind = detect_format(path)
     with private_copy(path) as copy:
         return _load_copy(copy, kind, trust_pickle)
 
 
 def _load_copy(path: Path, kind: CheckpointFormat, trust_pickle: bool) -> object:
+    """Return the saved object as inert data or, with `trust_pickle`, as real objects.
+
+    Even a trusted file is first read as inert data, so that damage gets the same message either way.
+    """
     if kind is CheckpointFormat.SAFETENSORS:
         with safe_open(path, framework="pt") as file:
             return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a mapping)
     if kind is not CheckpointFormat.ZIP:
-        saved = _LOADERS[kind](mapped(path))
+        saved = _LOADERS[kind](map_file(path))
         return _unpickle(path, kind) if trust_pickle else saved
-    archive = Archive(mapped(path))
+    archive = Archive(map_file(path))
     if exported.holds_program(archive):
         return exported.read_state(archive)
     saved = torch_files.load_zip(archive)
     if not trust_pickle or torch_files.is_torchscript(archive):
         return saved
-    for name in archive.members:  # torch.load verifies no checksum
-        archive.record(name)
+    archive.verify_checksums()  # torch.load does not.
     # Asked to map a compressed record, torch.load returns the compressed bytes as weights.
     compressed = any(member.compress_type for member in archive.members.values())
     return _unpickle(path, kind, mappable=not compressed)
 
 
 def _unpickle(path: Path, kind: CheckpointFormat, mappable: bool = False) -> object:
+    """Load a trusted file with `torch.load` or `pickle.load`, which run its code. It is mapped if `mappable`."""
     try:
         with path.open("rb") as file, warnings_ignored():
             if kind is CheckpointFormat.PICKLE:
                 return pickle.load(file)
-            by_name = mappable and path.suffix != ".safetensors"  # given a name, torch.load goes by its suffix
+            # Mapping needs the file's name, but then torch.load trusts the suffix `.safetensors` over the content.
+            by_name = mappable and path.suffix != ".safetensors"
             return torch.load(path if by_name else file, map_location="cpu", weights_only=False, mmap=by_name)
     except (Exception, SystemExit) as problem:
-        raise Refusal(
+        raise UnusableFile(
             f"cannot be unpickled: {printable(first_line(problem))}. Its classes must be importable under the names "
             "that they were saved with: set PYTHONPATH. Or leave out --trust-pickle and give a config: "
             "the weights are read without the classes."

@@ -1,4 +1,11 @@
-"""Weights that a file holds in parts: weight_norm, spectral_norm and pruning, in their old and new spellings."""
+"""Finds the weights that a checkpoint holds in parts, because of weight_norm, spectral_norm or pruning.
+
+`Weights` adds each whole weight under its ordinary key, computed as PyTorch does in eval mode:
+
+    conv.weight_g, conv.weight_v  ->  conv.weight = g * v / norm(v)
+
+Both of PyTorch's key schemes are known: that of the old hooks, and that of `torch.nn.utils.parametrizations`.
+"""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -10,11 +17,12 @@ import torch
 from transplant._support import torch_private
 from transplant.errors import CheckpointError
 
-Shape = tuple[int, ...]
-_ALIGNED = 0.99  # The cosine between W v and u, where u and v have converged to the singular vectors of W.
+WeightShape = tuple[int, ...]
+# The cosine between W v and u exceeds this once u and v have converged to the singular vectors of W.
+_MIN_ALIGNED_COSINE = 0.99
 
-# Each method's spellings. The first part has the weight's shape.
-_SPELLINGS = {
+# For each method, the keys of its parts in the old and in the new scheme. The first part has the weight's shape.
+_KEY_SCHEMES = {
     "weight_norm": (
         ("{owner}{name}_v", "{owner}{name}_g"),
         ("{owner}parametrizations.{name}.original1", "{owner}parametrizations.{name}.original0"),
@@ -29,43 +37,66 @@ _SPELLINGS = {
     ),
     "pruning": (("{owner}{name}_orig", "{owner}{name}_mask"),),
 }
-_PART = re.compile(r"(?<![^.])parametrizations\.([^.]+)\.(?:original[01]?|0\._[uv])\Z|(?<=[^.])_(?:g|v|u|orig|mask)\Z")
+_PART_SUFFIX = re.compile(
+    r"(?<![^.])parametrizations\.([^.]+)\.(?:original[01]?|0\._[uv])\Z|(?<=[^.])_(?:g|v|u|orig|mask)\Z"
+)
 
 
 @dataclass(frozen=True)
-class Fold:
-    """`key` is `compute(*parts)`, and each of `respelled` is another name of one part."""
+class Reparametrization:
+    """One weight that a checkpoint holds in parts.
+
+    Attributes:
+        key: The whole weight's key.
+        method: "weight_norm", "spectral_norm" or "pruning".
+        axis: The `dim` that the method was applied with, or -1 for the whole tensor.
+        parts: The keys of the parts in the checkpoint.
+        aliases: Maps each part's key in the other scheme to its key in the checkpoint.
+        compute: Returns the whole weight, given the parts in order.
+    """
 
     key: str
     method: str
     axis: int
     parts: tuple[str, ...]
-    respelled: dict[str, str]
+    aliases: dict[str, str]
     compute: Callable[..., torch.Tensor]
 
 
 def whole_key(key: str) -> str:
-    """The key of the weight that `key` would be a part of, or else `key`."""
-    return _PART.sub(lambda part: part[1] or "", key)
+    """Return the key of the weight that `key` would be a part of, or else `key`: `a.weight_g` gives `a.weight`."""
+    return _PART_SUFFIX.sub(lambda part: part[1] or "", key)
 
 
-def find_folds(shapes: Mapping[str, Shape], transposed: Collection[str]) -> Iterator[Fold]:
+def find_reparametrizations(
+    shapes: Mapping[str, WeightShape], transposed: Collection[str]
+) -> Iterator[Reparametrization]:
+    """Yield each absent weight whose parts are all present, with shapes that fit one of the methods.
+
+    Args:
+        shapes: The shape of every tensor, by key.
+        transposed: The keys of transposed convolutions' weights, for which `spectral_norm` defaults to `dim=1`.
+    """
     for key in dict.fromkeys(map(whole_key, shapes)):
         if key in shapes:
             continue
         owner, dot, name = key.rpartition(".")
-        for method, templates in _SPELLINGS.items():
-            spellings = [tuple(part.format(owner=owner + dot, name=name) for part in row) for row in templates]
-            parts = next((row for row in spellings if all(part in shapes for part in row)), ())
-            axis = _axis(method, [shapes[part] for part in parts], key in transposed) if parts else None
-            if axis is not None:
-                respelled = {new: old for row in spellings if row != parts for new, old in zip(row, parts, strict=True)}
-                yield Fold(key, method, axis, parts, respelled, partial(_COMPUTE[method], axis=axis))
-                break
+        for method, templates in _KEY_SCHEMES.items():
+            schemes = [tuple(part.format(owner=owner + dot, name=name) for part in row) for row in templates]
+            parts = next((scheme for scheme in schemes if all(part in shapes for part in scheme)), ())
+            axis = _infer_axis(method, [shapes[part] for part in parts], key in transposed) if parts else None
+            if axis is None:
+                continue
+            aliases: dict[str, str] = {}
+            for scheme in schemes:
+                if scheme != parts:
+                    aliases.update(zip(scheme, parts, strict=True))
+            yield Reparametrization(key, method, axis, parts, aliases, partial(_COMPUTE[method], axis=axis))
+            break
 
 
-def _axis(method: str, shapes: list[Shape], transposed: bool) -> int | None:
-    """The `dim` that the method was applied with (-1: the whole tensor), or None where these are not its parts."""
+def _infer_axis(method: str, shapes: list[WeightShape], transposed: bool) -> int | None:
+    """Infer the method's `dim` from its parts' shapes. -1 is the whole tensor, and None means that they do not fit."""
     weight, *others = shapes
     axes = range(len(weight))
     if 0 in weight:
@@ -73,12 +104,17 @@ def _axis(method: str, shapes: list[Shape], transposed: bool) -> int | None:
     if method == "pruning":
         return -1 if others == [weight] else None
     if method == "weight_norm":
-        kept = (axis for axis in axes if others[0] == tuple(weight[i] if i == axis else 1 for i in axes))
-        return next(kept, None) if others[0] else -1
+        # The norm is a scalar, or has the weight's length on `dim` and 1 on every other axis.
+        (norm,) = others
+        if not norm:
+            return -1
+        return next((axis for axis in axes if norm == tuple(weight[i] if i == axis else 1 for i in axes)), None)
+    # The spectral norm's u is as long as `dim`, and its v as all other axes together.
     size = torch.Size(weight).numel()
     fitting = [axis for axis in axes if others == [(weight[axis],), (size // weight[axis],)]]
-    if int(transposed) in fitting:
-        return int(transposed)
+    default = 1 if transposed else 0
+    if default in fitting:
+        return default
     return fitting[0] if len(fitting) == 1 else None
 
 
@@ -87,21 +123,23 @@ def _weight_norm(direction: torch.Tensor, length: torch.Tensor, axis: int) -> to
 
 
 def _spectral_norm(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor, axis: int) -> torch.Tensor:
-    """In eval mode the stored vectors are used as they are, with no power iteration."""
+    """Divide the weight by `u . W v`. As in eval mode, the stored vectors get no further power iteration."""
 
-    def image(along: int) -> torch.Tensor:
+    def times_right(along: int) -> torch.Tensor:
+        """Return `W v`, with the weight as a matrix whose rows are the axis `along`."""
         return torch.mv(weight.movedim(along, 0).reshape(len(left), -1), right)
 
     # Where axes are equally long, the shapes do not tell `dim`. The singular vectors of a trained weight do.
     for other in range(weight.ndim):
         if other != axis and weight.shape[other] == len(left):
-            own, rival = (torch.cosine_similarity(left, image(along), dim=0) for along in (axis, other))
-            if rival > _ALIGNED > own:
+            assumed_cosine = torch.cosine_similarity(left, times_right(axis), dim=0)
+            other_cosine = torch.cosine_similarity(left, times_right(other), dim=0)
+            if other_cosine > _MIN_ALIGNED_COSINE > assumed_cosine:
                 raise CheckpointError(
                     f"Its spectral norm seems to have dim={other}, not the default of {axis}. A checkpoint does not "
                     "record that: name the model's class as 'source' in the config."
                 )
-    return weight / torch.dot(left, image(axis))
+    return weight / torch.dot(left, times_right(axis))
 
 
 def _pruning(weight: torch.Tensor, mask: torch.Tensor, axis: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Tensors over a file's bytes, with every size checked before PyTorch sees it."""
+"""Builds tensors on a memory-mapped file, and checks every size from the file before PyTorch sees it."""
 
 import errno
 import math
@@ -13,14 +13,14 @@ import torch
 
 from transplant._support.files import temporary_folder
 from transplant._support.signals import unwinding_before_exit
-from transplant.checkpoints.messages import Refusal
+from transplant.checkpoints.messages import UnusableFile
 
-Buffer = mmap.mmap | bytearray
+FileBuffer = mmap.mmap | bytearray
 
 # A stride of 0 lets a few bytes claim any size. Real files do that only for masks and position ids.
 MAX_EXPANDED_ELEMENTS = 1 << 26
 
-UNREADABLE = {
+_ADVICE_BY_KIND = {
     "quantized": "Pass the float checkpoint from before quantization.",
     "sparse": "Call .to_dense() on it and save again.",
     "meta": "It has a shape but no values: save the model after its weights are loaded.",
@@ -29,44 +29,51 @@ UNREADABLE = {
 }
 
 
-class Unreadable(Refusal):
-    """A tensor of a kind that holds no plain values."""
+class UnreadableTensor(UnusableFile):
+    """A tensor holds no plain values. `kind` says why: quantized, sparse, meta, nested or wrapped."""
 
     def __init__(self, kind: str, key: str = "") -> None:
-        super().__init__(f"holds a {kind} tensor{f' at {key}' * bool(key)}, which is not supported. {UNREADABLE[kind]}")
+        place = f" at {key}" if key else ""
+        super().__init__(f"holds a {kind} tensor{place}, which is not supported. {_ADVICE_BY_KIND[kind]}")
         self.kind = kind
 
 
 @contextmanager
 def private_copy(path: Path) -> Iterator[Path]:
-    """What is mapped must be a copy: if training cut the file itself short, the next read would kill the process."""
+    """Yield a temporary copy of a file, to be mapped in its place.
+
+    If a training run truncated the mapped file itself, the next read would kill the process.
+    """
     with unwinding_before_exit(), temporary_folder(f"a working copy of {path}") as folder:
         if path.stat().st_size > shutil.disk_usage(folder).free:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         yield Path(shutil.copyfile(path, folder / path.name))
 
 
-def mapped(path: Path) -> mmap.mmap:
-    """Copy-on-write, so that nothing done to a tensor reaches the file."""
+def map_file(path: Path) -> mmap.mmap:
+    """Map a file into memory copy-on-write, so that nothing done to a tensor reaches the file."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
-def window(buffer: Buffer, start: int, size: int) -> memoryview:
+def checked_slice(buffer: FileBuffer, start: int, size: int) -> memoryview:
+    """Return a view of `size` bytes from `start`. Unlike a Python slice, it fails if they lie outside the buffer."""
     if start < 0 or size < 0 or start + size > len(buffer):
         raise ValueError("data lies past the end of the file")
     return memoryview(buffer)[start : start + size]
 
 
-def flat(data: memoryview, dtype: torch.dtype) -> torch.Tensor:
+def tensor_from_bytes(data: memoryview, dtype: torch.dtype) -> torch.Tensor:
+    """View bytes as a vector. They are copied if their address is misaligned, because kernels assume alignment."""
     count = len(data) // dtype.itemsize
     if not count:
         return torch.empty(0, dtype=dtype)
     raw = torch.frombuffer(data, dtype=torch.uint8, count=count * dtype.itemsize)
-    return (raw.clone() if raw.data_ptr() % dtype.itemsize else raw).view(dtype)  # kernels assume alignment
+    return (raw.clone() if raw.data_ptr() % dtype.itemsize else raw).view(dtype)
 
 
-def strided(values: torch.Tensor, offset: int, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+def strided_view(values: torch.Tensor, offset: int, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """Return `values.as_strided(...)`, after checking that the view is of a sane size and lies within `values`."""
     numbers = (offset, *shape, *strides)
     if len(shape) != len(strides) or len(shape) > 32 or not all(type(n) is int and 0 <= n < 1 << 48 for n in numbers):
         raise ValueError("a tensor has an impossible shape")
@@ -79,21 +86,22 @@ def strided(values: torch.Tensor, offset: int, shape: Sequence[int], strides: Se
     return values.as_strided(tuple(shape), tuple(strides), values.storage_offset() + offset)
 
 
-def stand_in(kind: str) -> torch.Tensor:
-    """For an unreadable tensor, which only matters if its set of weights is chosen."""
+def unreadable_placeholder(kind: str) -> torch.Tensor:
+    """Return a marked, empty tensor in place of an unreadable one, which is an error only if its set is chosen."""
     tensor = torch.empty(0)
     tensor.unreadable = kind
     return tensor
 
 
 def unreadable_kind(tensor: torch.Tensor) -> str:
+    """Return the kind of tensor that an `unreadable_placeholder` replaces, or "" for an ordinary tensor."""
     return str(getattr(tensor, "unreadable", ""))
 
 
-def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """A live tensor's plain values."""
-    if kind := unreadable_kind(tensor):
-        raise Unreadable(kind)
+def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a real tensor detached from autograd, or raise `UnreadableTensor` if it holds no plain values."""
+    if unreadable_kind(tensor):
+        raise UnreadableTensor(unreadable_kind(tensor))
     kinds = {
         "quantized": tensor.is_quantized or str(tensor.dtype).startswith("torch.float4"),
         "nested": tensor.is_nested,
@@ -103,11 +111,12 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     }
     for kind, applies in kinds.items():
         if applies:
-            raise Unreadable(kind)
+            raise UnreadableTensor(kind)
     return tensor.detach()
 
 
 def same_values(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Return whether two tensors have the same shape and values, whatever their dtypes. NaN equals NaN."""
     if one.shape != other.shape:
         return False
     if one.dtype != other.dtype or one.is_floating_point():

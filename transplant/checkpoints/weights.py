@@ -1,4 +1,7 @@
-"""One set of weights under the model's own keys."""
+"""`Weights`: one set of tensors under the model's own keys, from a checkpoint or from a live module.
+
+It knows which keys are the same tensor, and computes the weights that are stored in parts (see `reparametrized`).
+"""
 
 import copy
 from collections import Counter
@@ -10,25 +13,43 @@ from typing import TypeVar
 import torch
 
 from transplant.checkpoints.messages import counted, listed
-from transplant.checkpoints.reparametrized import Fold, Shape, find_folds
-from transplant.checkpoints.storage import Unreadable, dense, same_values
+from transplant.checkpoints.reparametrized import Reparametrization, WeightShape, find_reparametrizations
+from transplant.checkpoints.storage import UnreadableTensor, plain_tensor, same_values
 from transplant.errors import CheckpointError
 
 Item = TypeVar("Item", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class _Entry:
-    shape: Shape
+class _WeightEntry:
+    """One key of a `Weights`.
+
+    Attributes:
+        read: Returns the tensor.
+        identity: Is equal for keys that are the same tensor.
+        sources: The keys in `Weights.stored` that the tensor comes from.
+    """
+
+    shape: WeightShape
     read: Callable[[], torch.Tensor]
     identity: Hashable
-    sources: tuple[str, ...]  # the keys in `Weights.stored` that it comes from
+    sources: tuple[str, ...]
 
 
 class Weights(Mapping[str, torch.Tensor]):
     """Tensors by model key. Floats come out as contiguous float32, converted on each access and never kept.
 
     A tensor may share memory with the file or the module that it comes from: copy it before writing to it.
+
+    Attributes:
+        origin: What messages call the source, such as the file's path.
+        set_name: The path of the set within the file.
+        notes: Remarks for the report.
+        shapes: The shape of each tensor, which is known without reading it.
+        stored: The file's key for each key that the file itself holds. Weights that are computed from parts are
+            absent.
+        outside: The set's keys outside the chosen prefix. Each maps to a key inside that is the same tensor, or
+            to None.
     """
 
     def __init__(
@@ -42,24 +63,32 @@ class Weights(Mapping[str, torch.Tensor]):
         outside: Mapping[str, torch.Tensor] | None = None,
         notes: Collection[str] = (),
     ) -> None:
-        self.origin, self.set_name, self.notes = origin, set_name, list(notes)
-        self._entries: dict[str, _Entry] = {}
-        widened: Counter[str] = Counter()
+        """Index the tensors, without reading their values.
+
+        Args:
+            tensors: The tensors, by the model's keys.
+            transposed: The keys of transposed convolutions' weights, whose spectral norm defaults to another axis.
+            file_keys: The file's key for each of the model's keys, if they differ.
+            outside: The set's other tensors, by the file's keys.
+        """
+        self.origin = origin
+        self.set_name = set_name
+        self.notes = list(notes)
+        self._entries: dict[str, _WeightEntry] = {}
+        converted: Counter[str] = Counter()
         for key, value in tensors.items():
-            if isinstance(value, torch.Tensor):  # a module's extra state can be anything
-                tensor = self._dense(key, value)
+            if isinstance(value, torch.Tensor):  # A module's extra state can be anything.
+                tensor = self._plain(key, value)
                 read = partial(_as_float32, tensor, f"{origin}: {listed([key])}")
-                self._entries[key] = _Entry(tuple(tensor.shape), read, _identity(tensor), (key,))
+                self._entries[key] = _WeightEntry(tuple(tensor.shape), read, _identity(tensor), (key,))
                 if tensor.is_floating_point() and tensor.dtype != torch.float32:
-                    widened[str(tensor.dtype).removeprefix("torch.")] += 1
-        self.notes += [f"Converted {counted(n, 'tensor')} from {dtype} to float32." for dtype, n in widened.items()]
-        #: The file's key for each key that the file itself holds.
+                    converted[str(tensor.dtype).removeprefix("torch.")] += 1
+        self.notes += [f"Converted {counted(n, 'tensor')} from {dtype} to float32." for dtype, n in converted.items()]
         self.stored: Mapping[str, str] = {key: (file_keys or {}).get(key, key) for key in self._entries}
-        #: The set's keys outside the chosen prefix, each with a key inside that is the same tensor, if there is one.
         inside = {entry.identity: key for key, entry in self._entries.items()}
         self.outside = {key: inside.get(_identity(tensor)) for key, tensor in (outside or {}).items()}
-        self._add_folds(set(transposed))
-        self._index()
+        self._add_whole_weights(set(transposed))
+        self._update_indexes()
 
     def __getitem__(self, key: str) -> torch.Tensor:
         return self._entries[key].read()
@@ -74,66 +103,78 @@ class Weights(Mapping[str, torch.Tensor]):
         return len(self._entries)
 
     def canonical(self, key: str) -> str:
-        """One and the same key for all keys that are the same tensor."""
+        """Return the first of all keys that are the same tensor as `key`."""
         return self._canonical[self._entries[key].identity]
 
     def sources(self, key: str) -> tuple[str, ...]:
-        """The keys in `stored` that `key` comes from."""
+        """Return the keys in `stored` that `key` comes from: itself, its parts, or the key that it is tied to."""
         return self._entries[key].sources
 
     def stored_keys(self, key: str) -> tuple[str, ...]:
-        """The file's own keys, prefixes included, that `key` comes from."""
+        """Return the file's own keys, prefixes included, that `key` comes from."""
         return tuple(self.stored[source] for source in self.sources(key))
 
     def with_ties(self, tied: Mapping[str, str]) -> "Weights":
-        """These weights, given that the model ties each key of `tied` to its value. The file needs one of a group."""
+        """Return a copy in which each key of `tied` is the same tensor as the key that it maps to.
+
+        The file needs only one key of each tied group. If it has several, their values must be equal.
+        """
         result = copy.copy(self)
-        result.notes, result._entries = list(self.notes), dict(self._entries)
-        equal: list[tuple[Hashable, Hashable]] = []
-        for group in _groups(list(tied.items())):
+        result.notes = list(self.notes)
+        result._entries = dict(self._entries)
+        same_identities: list[tuple[Hashable, Hashable]] = []
+        for group in _connected_components(list(tied.items())):
             present = [key for key in group if key in self]
-            for key in group if present else ():
-                first = self._entries[present[0]]
+            if not present:
+                continue
+            first = self._entries[present[0]]
+            for key in group:
                 identity = result._entries.setdefault(key, first).identity
                 if identity != first.identity and not same_values(self[key], first.read()):
                     raise CheckpointError(
                         f"{self.origin} holds different values for {listed([present[0]])} and {listed([key])}, which "
                         "the model ties together. Untie them in the model, or use a checkpoint of the tied model."
                     )
-                equal.append((first.identity, identity))
-        merged = {identity: group[0] for group in _groups(equal) for identity in group}
+                same_identities.append((first.identity, identity))
+        # Merging identities also ties every alias that the file has of a tied key.
+        merged = {identity: group[0] for group in _connected_components(same_identities) for identity in group}
         for key, entry in result._entries.items():
             result._entries[key] = replace(entry, identity=merged.get(entry.identity, entry.identity))
-        result._index()
+        result._update_indexes()
         return result
 
-    def _dense(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+    def _plain(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the plain tensor, or raise an error that names the key if it is sparse, meta or the like."""
         try:
-            return dense(tensor)
-        except Unreadable as problem:
-            raise CheckpointError(f"{self.origin} {Unreadable(problem.kind, listed([key]))}") from problem
+            return plain_tensor(tensor)
+        except UnreadableTensor as problem:
+            raise CheckpointError(f"{self.origin} {UnreadableTensor(problem.kind, listed([key]))}") from problem
 
-    def _add_folds(self, transposed: Collection[str]) -> None:
+    def _add_whole_weights(self, transposed: Collection[str]) -> None:
+        """Add an entry for each weight that is stored in parts, and for each part's key in PyTorch's other scheme."""
         methods: Counter[str] = Counter()
-        for _ in range(2):  # a part of a normalised weight may itself be pruned
-            for fold in find_folds({key: entry.shape for key, entry in self._entries.items()}, transposed):
-                parts = [self._entries[part] for part in fold.parts]
-                identity = (fold.method, fold.axis, *(part.identity for part in parts))
+        for _ in range(2):  # A part of a normalized weight may itself be pruned.
+            shapes = {key: entry.shape for key, entry in self._entries.items()}
+            for whole in find_reparametrizations(shapes, transposed):
+                parts = [self._entries[part] for part in whole.parts]
+                identity = (whole.method, whole.axis, *(part.identity for part in parts))
                 sources = tuple(source for part in parts for source in part.sources)
-                self._entries[fold.key] = _Entry(parts[0].shape, partial(_fold, fold, parts), identity, sources)
-                for key, part in fold.respelled.items():
-                    self._entries.setdefault(key, self._entries[part])
-                methods[fold.method] += 1
+                read = partial(_compute_whole, whole, parts)
+                self._entries[whole.key] = _WeightEntry(parts[0].shape, read, identity, sources)
+                for alias, part in whole.aliases.items():
+                    self._entries.setdefault(alias, self._entries[part])
+                methods[whole.method] += 1
         self.notes += [f"Folded {method} in {counted(count, 'weight')}." for method, count in methods.items()]
 
-    def _index(self) -> None:
-        self.shapes: Mapping[str, Shape] = {key: entry.shape for key, entry in self._entries.items()}
+    def _update_indexes(self) -> None:
+        self.shapes: Mapping[str, WeightShape] = {key: entry.shape for key, entry in self._entries.items()}
         self._canonical = {entry.identity: key for key, entry in reversed(self._entries.items())}
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
+    """Return a value that is equal only for the same view of the same memory. An equal copy gets another."""
     if not tensor.numel():
-        return object()  # empty tensors all have the same address
+        return object()  # Empty tensors all have the same address.
     strides = tuple(stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
     return (
         tensor.device,
@@ -147,6 +188,7 @@ def _identity(tensor: torch.Tensor) -> Hashable:
 
 
 def _as_float32(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """Return a contiguous CPU tensor, in float32 if it holds floats. An error begins with `name`."""
     tensor = tensor.cpu().resolve_neg()
     if not tensor.is_floating_point():
         return tensor.contiguous()
@@ -156,26 +198,29 @@ def _as_float32(tensor: torch.Tensor, name: str) -> torch.Tensor:
     return result
 
 
-def _fold(fold: Fold, parts: list[_Entry]) -> torch.Tensor:
+def _compute_whole(whole: Reparametrization, parts: list[_WeightEntry]) -> torch.Tensor:
+    """Read a reparametrized weight's parts and compute the weight, in float32."""
     tensors = [part.read() for part in parts]
     if any(tensor.is_complex() for tensor in tensors):
         raise CheckpointError(
-            f"{listed([fold.key])} is complex, so its {fold.method} cannot be folded. Remove it first."
+            f"{listed([whole.key])} is complex, so its {whole.method} cannot be folded. Remove it first."
         )
-    return fold.compute(*(tensor.float() for tensor in tensors)).contiguous()
+    return whole.compute(*(tensor.float() for tensor in tensors)).contiguous()
 
 
-def _groups(pairs: list[tuple[Item, Item]]) -> Iterator[list[Item]]:
-    """The connected components of the graph with these edges."""
+def _connected_components(pairs: list[tuple[Item, Item]]) -> Iterator[list[Item]]:
+    """Yield the connected components of the undirected graph with these edges."""
     neighbours: dict[Item, list[Item]] = {}
     for one, other in pairs:
         neighbours.setdefault(other, []).append(one)
         neighbours.setdefault(one, []).append(other)
     seen: set[Item] = set()
     for start in neighbours:
-        group, waiting = [], [start]
+        group = []
+        waiting = [start]
         while waiting:
-            if (item := waiting.pop()) not in seen:
+            item = waiting.pop()
+            if item not in seen:
                 seen.add(item)
                 group.append(item)
                 waiting += neighbours[item]

@@ -1,4 +1,7 @@
-"""Trains the demo's segmenter to tell discs from squares, and leaves an example to copy."""
+"""The `transplant demo` command's model: a small segmenter that is trained to tell discs from squares.
+
+It leaves a model class, a checkpoint and a config in a folder, as an example to copy.
+"""
 
 import logging
 from pathlib import Path
@@ -10,15 +13,19 @@ from transplant._support.files import check_destinations, staging
 from transplant.demo.model import Segmenter
 from transplant.errors import TransplantError
 
-_STEPS, _BATCH, _SIDE = 200, 16, 48
+_STEPS = 200
+_BATCH = 16
+_SIDE = 48  # The images are square, with this many pixels a side.
 
 
 def draw_shapes(count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Noisy pictures of a disc and a square in random colours, and each pixel's class."""
+    """Return noisy images of a disc and a square in random colours, and each pixel's class: 0, 1 (disc) or 2."""
     grid = torch.stack(torch.meshgrid(torch.arange(_SIDE), torch.arange(_SIDE), indexing="ij"))
-    images, labels = 0.2 * torch.randn(count, 3, _SIDE, _SIDE), torch.zeros(count, _SIDE, _SIDE, dtype=torch.long)
-    for label, norm in ((1, 2), (2, torch.inf)):
-        centres, radii = 8 + torch.rand(count, 2, 1, 1) * (_SIDE - 16), 6 + 4 * torch.rand(count, 1, 1)
+    images = 0.2 * torch.randn(count, 3, _SIDE, _SIDE)
+    labels = torch.zeros(count, _SIDE, _SIDE, dtype=torch.long)
+    for label, norm in ((1, 2), (2, torch.inf)):  # A ball is a disc in the 2-norm, and a square in the maximum norm.
+        centres = 8 + torch.rand(count, 2, 1, 1) * (_SIDE - 16)
+        radii = 6 + 4 * torch.rand(count, 1, 1)
         inside = torch.linalg.vector_norm(grid - centres, norm, dim=1) < radii
         images += inside[:, None] * (0.4 + torch.rand(count, 3, 1, 1))
         labels[inside] = label
@@ -26,6 +33,7 @@ def draw_shapes(count: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def train() -> tuple[Segmenter, float]:
+    """Train the segmenter from a fixed seed, and return it with its pixel accuracy on new images."""
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model = Segmenter()
@@ -40,17 +48,20 @@ def train() -> tuple[Segmenter, float]:
 
 
 def write_example(folder: Path, force: bool = False) -> float:
-    """Writes model.py, model.pth and config.yaml, and returns the trained model's pixel accuracy."""
+    """Train the model, write model.py, model.pth and config.yaml, and return the model's pixel accuracy.
+
+    Files that the user has changed are overwritten only with `force`.
+    """
     texts = {name: (Path(__file__).parent / name).read_bytes() for name in ("model.py", "config.yaml")}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        others = [name for name in texts if (folder / name).exists() and (folder / name).read_bytes() != texts[name]]
+        edited = [name for name in texts if (folder / name).exists() and (folder / name).read_bytes() != texts[name]]
     except OSError as problem:
         raise TransplantError(f"Cannot use the folder {folder}: {problem.strerror}.") from problem
     advice = "Name another folder"
-    if others and not force:
+    if edited and not force:
         raise TransplantError(
-            f"The demo would overwrite {folder / others[0]}, which differs from its own. {advice}, or pass --force."
+            f"The demo would overwrite {folder / edited[0]}, which differs from its own. {advice}, or pass --force."
         )
     for name in ("model.pth", "model.keras"):
         stamps.check_unnamed(folder / name, force, f"The demo would overwrite it. {advice}")
