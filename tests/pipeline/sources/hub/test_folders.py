@@ -133,7 +133,7 @@ def test_an_adapter_beside_the_weights():
     save_file(
         {key: x for key, x in weights.items() if "0.attention.self.value.bias" not in key}, "hub/model.safetensors"
     )
-    assert loaded().missing == ["encoder.layer.0.attention.self.value.base_layer.bias"]
+    assert loaded().missing_keys == ["encoder.layer.0.attention.self.value.base_layer.bias"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
-"""Downloads all that transformers will read, so that it can load from a folder.
+"""Downloads every file that transformers will read, so that `loading` can give it a folder and not a name.
 
-Given a name, transformers takes a file that it cannot download for one that does not exist, and prefers a local folder
-of the same name.
+Given a name, transformers treats a file that fails to download as one that does not exist, and silently uses
+defaults. It also prefers a local folder of the same name.
 """
 
 from pathlib import PurePosixPath
@@ -14,6 +14,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "voc
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # transformers uses its defaults where one of these cannot be parsed.
 _SETTINGS = ("generation_config.json", "tokenizer_config.json", *PROCESSOR_FILES)
+# These are asked for one by one if the hub does not list the repository's files.
 _OTHER_FILES = (
     *TOKENIZER_FILES,
     "special_tokens_map.json",
@@ -25,6 +26,7 @@ _OTHER_FILES = (
     "sentencepiece.bpe.model",
 )
 _SMALL_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".spm", ".tiktoken", ".codes", ".bpe")
+# The braces take the variant, as in `model.fp16.safetensors`. The variants are in order of precision.
 _WEIGHTS = (
     "model{}.safetensors",
     "model.safetensors.index{}.json",
@@ -35,11 +37,13 @@ _VARIANTS = (None, "fp32", "bf16", "fp16")
 
 
 def download_settings(repository: Repository) -> None:
-    """Everything but the weights: the configs, the tokenizer's files, and the repository's code if that is trusted."""
+    """Download all but the weights: the configs, the tokenizer's files, and the code if it is trusted."""
     for name in _SETTINGS:
-        repository.settings(name)
+        repository.settings(name)  # This raises an error for invalid JSON.
     if repository.listing is None:
-        names = [*_OTHER_FILES, *(_code_files(repository) if repository.trust_remote_code else ())]
+        names = list(_OTHER_FILES)
+        if repository.trust_remote_code:
+            names += _code_files(repository)
     else:
         suffixes = (*_SMALL_SUFFIXES, ".py") if repository.trust_remote_code else _SMALL_SUFFIXES
         names = [name for name in repository.listing if "/" not in name and PurePosixPath(name).suffix in suffixes]
@@ -48,24 +52,28 @@ def download_settings(repository: Repository) -> None:
 
 
 def _code_files(repository: Repository) -> set[str]:
+    """Return the Python files that the config's `auto_map` names. A name with `--` lies in another repository."""
     classes = repository.settings(CONFIG).get("auto_map", {}).values()
     return {f"{name.rpartition('.')[0]}.py" for name in classes if isinstance(name, str) and "--" not in name}
 
 
 def download_weights(repository: Repository) -> str | None:
-    """Downloads the most precise set of weights that is there, and returns the name of its variant."""
-    if named := repository.settings(CONFIG).get("transformers_weights"):
+    """Download the repository's most precise weights, and return their variant. The plain files have None."""
+    named = repository.settings(CONFIG).get("transformers_weights")
+    if named:
         _download_with_shards(repository, named)
         return None
     for variant in _VARIANTS:
         for pattern in _WEIGHTS:
-            if repository.file(name := pattern.format(f".{variant}" if variant else "")):
+            name = pattern.format(f".{variant}" if variant else "")
+            if repository.file(name):
                 _download_with_shards(repository, name)
                 return variant
     raise CheckpointError(f"{repository.path} holds no weights: neither model.safetensors nor pytorch_model.bin.")
 
 
 def _download_with_shards(repository: Repository, name: str) -> None:
+    """Download a file of weights, or an index and all the shards that it lists."""
     repository.required_file(name)
     if name.endswith(".json"):
         for shard in sorted(set(repository.settings(name)["weight_map"].values())):
@@ -73,5 +81,6 @@ def _download_with_shards(repository: Repository, name: str) -> None:
 
 
 def download_adapter(repository: Repository) -> None:
+    """Download the weights of a PEFT adapter."""
     if not (repository.file("adapter_model.safetensors") or repository.file("adapter_model.bin")):
         raise CheckpointError(f"{repository.path} has an {ADAPTER}, but lacks adapter_model.safetensors.")

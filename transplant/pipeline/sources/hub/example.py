@@ -1,10 +1,13 @@
-"""Finds an example that a pretrained model takes, and the ways to convert it."""
+"""Finds example inputs that a pretrained model accepts, and makes the attempts to convert it with them.
+
+The search is by trial: the candidates from `inputs` are combined and run until one call succeeds.
+"""
 
 import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -17,84 +20,132 @@ from transplant.pipeline.sources import module
 from transplant.pipeline.sources.hub import grids, modalities
 from transplant.pipeline.sources.hub.inputs import (
     BATCH,
-    KINDS,
-    Given,
-    Inputs,
+    CANDIDATES_BY_ARGUMENT,
+    ExampleInput,
+    ExampleInputs,
     features,
     images,
     mask_for,
     placeholder_token,
-    text_with_picture,
+    text_with_image,
 )
 from transplant.pipeline.sources.hub.loading import Pretrained
 from transplant.pipeline.sources.hub.pixels import pixels_of
 from transplant.reference.samples import tiled
 from transplant.spec.model import Cut
 
-_MAX_TRIES = 40  # for one set of arguments
-Attempt = Callable[[], Plan]
+_MAX_COMBINATIONS = 40  # This limits the candidates for one set of arguments.
+LazyPlan = Callable[[], Plan]  # One attempt at a conversion. It does its work when it is called.
 _NO_EXAMPLE = (
     "its files do not tell such inputs. Describe them with --input, or call `transplant.convert` with an example."
 )
 
 
 def prepare(source: Pretrained) -> PreparedModule:
-    if whole := next((part for part in source.model.modules() if hasattr(part, "set_experts_implementation")), None):
-        whole.set_experts_implementation("batched_mm")  # the one without a loop over the experts that were hit
-    with _without_export_forms(source):  # a loan puts the globals that the model reads back as it found them
+    """Switch the model to the implementations that capture best, and prepare it for capture."""
+    outermost = next((part for part in source.model.modules() if hasattr(part, "set_experts_implementation")), None)
+    if outermost:
+        # The other implementations of a mixture of experts loop over the experts that the tokens have chosen.
+        outermost.set_experts_implementation("batched_mm")
+    # A prepared module restores the globals that the model reads to their values at this moment, so patch them first.
+    with _without_export_workarounds(source):
         return PreparedModule(source.model)
 
 
-def tensors_of(inputs: Inputs) -> dict[str, torch.Tensor]:
+def tensors_of(inputs: ExampleInputs) -> dict[str, torch.Tensor]:
     return {name: given.tensor for name, given in inputs.items()}
 
 
-def _candidates(source: Pretrained, without: str = "") -> Iterator[Inputs]:
+def _candidates(source: Pretrained, without: str = "") -> Iterator[ExampleInputs]:
+    """Yield possible inputs, those with the most arguments first, in the order of `forward`'s parameters.
+
+    The argument `without` is never included.
+    """
     parameters = inspect.signature(source.model.forward).parameters
-    if hasattr(source.model, "pretrained_cfg") and not source.config:  # timm's have no convention for the name
+    if hasattr(source.model, "pretrained_cfg") and not source.config:  # timm's models name their input in many ways.
         yield from ({next(iter(parameters)): found["pixel_values"]} for found in images(source))
         return
-    if source.patches:
-        yield from grids.patches(source)
+    if source.patch_count:
+        yield from grids.patch_candidates(source)
         return
+    for candidate in _combined_candidates(source, list(parameters), without):
+        yield {name: candidate[name] for name in parameters if name in candidate}
+
+
+def _combined_candidates(source: Pretrained, parameters: list[str], without: str) -> Iterator[ExampleInputs]:
+    """Yield combinations of candidates for ever smaller subsets of the arguments. Each has all required arguments."""
+    left_out = {without}
+    if source.text_only:
+        left_out.update(filter(modalities.is_media, parameters))
+    options = {
+        name: list(make(source))
+        for name, make in CANDIDATES_BY_ARGUMENT.items()
+        if name in parameters and name not in left_out
+    }
+    if {"input_ids", "pixel_values"} <= options.keys():
+        yield from text_with_image(source)
     masks = [name for name in parameters if name.endswith("mask") and name != "decoder_attention_mask"]
-    left_out = {without, *(filter(modalities.is_media, parameters) if source.text_only else ())}
-    kinds = {name: list(make(source)) for name, make in KINDS.items() if name in parameters and name not in left_out}
-    if {"input_ids", "pixel_values"} <= kinds.keys():
-        yield from ({name: one[name] for name in parameters if name in one} for one in text_with_picture(source))
-    required = [name for name in grids.required(source) if name not in masks]
-    unknown = [name for name in required if name not in KINDS] or [*parameters][: not kinds]
-    kinds |= {name: list(features(source, name)) for name in unknown}
-    for count in range(len(kinds), 0, -1):
-        for some in (some for some in itertools.combinations(kinds, count) if set(some) >= kinds.keys() & required):
-            for chosen in itertools.islice(itertools.product(*(kinds[name] for name in some)), _MAX_TRIES):
-                found = {name: given for part in reversed(chosen) for name, given in part.items()}
-                masked = [
-                    found | {name: mask_for(next(iter(chosen[-1].values())), dtype)}
-                    for name in masks[:1]
-                    for dtype in (torch.long, torch.bool)
-                    if name not in found
-                ]
-                yield from ({name: one[name] for name in parameters if name in one} for one in (found, *masked))
+    required = [name for name in grids.required_arguments(source) if name not in masks]
+    unknown = [name for name in required if name not in CANDIDATES_BY_ARGUMENT]
+    if not unknown and not options:
+        unknown = parameters[:1]
+    options |= {name: list(features(source, name)) for name in unknown}
+    for count in range(len(options), 0, -1):
+        for names in itertools.combinations(options, count):
+            if set(names) >= options.keys() & required:
+                combinations = itertools.product(*(options[name] for name in names))
+                for parts in itertools.islice(combinations, _MAX_COMBINATIONS):
+                    yield from _with_and_without_mask(parts, masks[0] if masks else None)
 
 
-def found_example(source: Pretrained, call: Callable[..., object], without: str = "") -> Inputs:
-    """The fullest candidate that `call` takes, as keywords."""
-    problems, lacking = [], set[str]()
+def _with_and_without_mask(parts: Sequence[ExampleInputs], mask: str | None) -> Iterator[ExampleInputs]:
+    """Merge candidates and yield the result. If it lacks `mask`, also yield it with an integer and a boolean one.
+
+    If two parts have the same argument, the earlier one wins. The mask fits the first tensor of the last part.
+    """
+    merged = {name: example for part in reversed(parts) for name, example in part.items()}
+    yield merged
+    if mask is not None and mask not in merged:
+        masked_input = next(iter(parts[-1].values()))
+        for dtype in (torch.long, torch.bool):
+            yield merged | {mask: mask_for(masked_input, dtype)}
+
+
+def is_missing_argument_error(problem: Exception) -> bool:
+    """Return whether a model has failed because it used an optional argument that was left at None.
+
+    Python and PyTorch raise a plain AttributeError or TypeError for that, so only the message can tell.
+    """
+    return "NoneType" in str(problem)
+
+
+def find_example(source: Pretrained, call: Callable[..., object], without: str = "") -> ExampleInputs:
+    """Return the first candidate that `call` accepts as keyword arguments, in the model's float dtype.
+
+    The argument `without` is never included.
+
+    Raises:
+        UnsupportedError: No candidate works. The message quotes the first and the last failure.
+    """
+    failures = []
+    insufficient: set[tuple[str, ...]] = set()  # These arguments are too few, whatever their shapes.
     dtype = next((x.dtype for x in source.model.parameters() if x.is_floating_point()), torch.float32)
-    for candidate in (one for one in _candidates(source, without) if str([*one]) not in lacking):
+    for candidate in _candidates(source, without):
+        if tuple(candidate) in insufficient:
+            continue
         inputs = {
-            name: Given(x.to(dtype) if x.is_floating_point() else x, axes) for name, (x, axes) in candidate.items()
+            name: ExampleInput(x.to(dtype) if x.is_floating_point() else x, axes)
+            for name, (x, axes) in candidate.items()
         }
         try:
             with torch.no_grad(), warnings_ignored():
                 call(**tensors_of(inputs))
             return inputs
         except Exception as problem:
-            if "NoneType" in str(problem):  # no other shape will supply an argument
-                lacking.add(str([*inputs]))
-            problems.append(f" With {', '.join(inputs)}: {type(problem).__name__}: {first_line(problem)}")
-    tried = "".join(dict.fromkeys(problems[:1] + problems[-1:]))
+            if is_missing_argument_error(problem):
+                insufficient.add(tuple(inputs))
+            failures.append(f" With {', '.join(inputs)}: {type(problem).__name__}: {first_line(problem)}")
+    tried = "".join(dict.fromkeys(failures[:1] + failures[-1:]))
     if source.text_only:
         raise UnsupportedError(
             f"This {type(source.model).__name__} does not run on text alone.{tried}\nDrop --text-only."
@@ -105,87 +156,121 @@ def found_example(source: Pretrained, call: Callable[..., object], without: str 
     )
 
 
-def shapes_of(inputs: Inputs) -> list[list[int | str]]:
-    return [
-        [axes.get(axis, "batch" if not axis and size == BATCH else size) for axis, size in enumerate(x.shape)]
-        for x, axes in inputs.values()
-    ]
+def shapes_of(inputs: ExampleInputs) -> list[list[int | str]]:
+    """Return each input's shape with names for its dynamic axes. A first axis of size `BATCH` is named "batch"."""
+    shapes = []
+    for tensor, axes in inputs.values():
+        names = {0: "batch", **axes} if tensor.shape[:1] == (BATCH,) else axes
+        shapes.append([names.get(axis, size) for axis, size in enumerate(tensor.shape)])
+    return shapes
 
 
-def _resized(inputs: Inputs, sizes: Mapping[str, int]) -> Inputs:
+def _with_sizes(inputs: ExampleInputs, sizes: Mapping[str, int]) -> ExampleInputs:
+    """Tile or cut the example along its dynamic axes to the sizes that `--size` gives."""
     shapes = dict(zip(inputs, shapes_of(inputs), strict=True))
-    if unknown := sizes.keys() - {axis for shape in shapes.values() for axis in shape}:
+    unknown = sizes.keys() - {axis for shape in shapes.values() for axis in shape}
+    if unknown:
         raise CheckpointError(f"--size: There is no dynamic axis '{unknown.pop()}'. The inputs are {shapes}.")
-    return {
-        name: Given(
-            tiled(x, [sizes.get(str(axis), size) for axis, size in zip(shapes[name], x.shape, strict=True)]), axes
-        )
-        for name, (x, axes) in inputs.items()
-    }
+    resized = {}
+    for name, (x, axes) in inputs.items():
+        shape = [sizes.get(str(axis), size) for axis, size in zip(shapes[name], x.shape, strict=True)]
+        resized[name] = ExampleInput(tiled(x, shape), axes)
+    return resized
 
 
-def _settled(source: Pretrained) -> dict[str, bool]:
+def _fixed_arguments(source: Pretrained) -> dict[str, bool]:
+    """Return the arguments of `forward` that are not tensors. They switch off the key-value cache."""
     return {"use_cache": False} if "use_cache" in inspect.signature(source.model.forward).parameters else {}
 
 
-def forward_example(source: Pretrained, prepared: PreparedModule) -> Inputs:
+def forward_example(source: Pretrained, prepared: PreparedModule) -> ExampleInputs:
+    """Return inputs that the model's `forward` accepts. Whatever the trial calls change is rolled back."""
+
     def call(**given: torch.Tensor) -> None:
         with prepared.applied(as_given=True), prepared.rolled_back():
-            source.model(**given, **_settled(source))
+            source.model(**given, **_fixed_arguments(source))
 
-    return found_example(source, call)
+    return find_example(source, call)
 
 
-def attempts(source: Pretrained, sizes: Mapping[str, int], evidence: ValidationInputs, cut: Cut) -> Iterator[Attempt]:
-    """With all axes dynamic, then the batch alone, then none."""
+def attempts(
+    source: Pretrained, sizes: Mapping[str, int], validation_inputs: ValidationInputs, cut: Cut
+) -> Iterator[LazyPlan]:
+    """Yield the attempts to convert `forward`: with all axes dynamic, then with the batch alone, and then with none.
+
+    `sizes` holds the example's sizes from `--size`.
+    """
     sizes = grids.fix_grid(source, sizes)
-    modalities.leave_out_picture_features(source)
-    inputs, fixed = forward_example(source, prepared := prepare(source)), _settled(source)
+    modalities.leave_out_image_features(source)
+    prepared = prepare(source)
+    inputs = forward_example(source, prepared)
     modalities.check_nothing_is_dropped(source, inputs, _NO_EXAMPLE)
-    shapes, example = shapes_of(inputs), tensors_of(_resized(inputs, sizes))
-    ways = []
-    for kept in (None, "batch", ""):
-        way = [
-            [axis if kept in (None, axis) else size for axis, size in zip(shape, x.shape, strict=True)]
-            for shape, x in zip(shapes, example.values(), strict=True)
-        ]
-        if way not in ways:
-            ways.append(way)
-            yield from accounted(source, module.attempts(prepared, (), example | fixed, way, {}, evidence, cut))
+    all_dynamic = shapes_of(inputs)
+    example = tensors_of(_with_sizes(inputs, sizes))
+    keywords = example | _fixed_arguments(source)
+    tried = []
+    for shapes in (all_dynamic, _fix_axes(all_dynamic, example, keep="batch"), _fix_axes(all_dynamic, example)):
+        if shapes not in tried:
+            tried.append(shapes)
+            yield from accounted(source, module.attempts(prepared, (), keywords, shapes, {}, validation_inputs, cut))
+
+
+def _fix_axes(
+    shapes: list[list[int | str]], example: dict[str, torch.Tensor], keep: str | None = None
+) -> list[list[int | str]]:
+    """Replace every dynamic axis in the shapes, except `keep`, by its size in the example."""
+    return [
+        [axis if axis == keep else size for axis, size in zip(shape, x.shape, strict=True)]
+        for shape, x in zip(shapes, example.values(), strict=True)
+    ]
 
 
 @contextlib.contextmanager
-def _without_export_forms(source: Pretrained) -> Iterator[None]:
-    """For exporters that lack an operator, models spell it out in hundreds of steps. We take the operator."""
-    files = [vars(inspect.getmodule(kind) or torch) for kind in set(map(type, source.model.modules()))]
+def _without_export_workarounds(source: Pretrained) -> Iterator[None]:
+    """Make `is_torchdynamo_exporting()` false in the model's source files.
+
+    When it is true, some models replace an operator that other exporters lack by hundreds of simple steps.
+    transplant does better with the operator itself.
+    """
+    namespaces = [vars(inspect.getmodule(kind) or torch) for kind in set(map(type, source.model.modules()))]
     with contextlib.ExitStack() as patches:
-        for names in files:
-            # Where it asks both, export has to be told from the compiler.
+        for names in namespaces:
+            # A file that uses both functions needs to tell export from torch.compile, so it keeps the true answer.
             if "is_torchdynamo_exporting" in names and "is_torchdynamo_compiling" not in names:
                 patches.callback(names.update, is_torchdynamo_exporting=names["is_torchdynamo_exporting"])
                 names["is_torchdynamo_exporting"] = lambda: False
         yield
 
 
-def accounted(source: Pretrained, ways: Iterable[Attempt], prefix: str = "") -> Iterator[Attempt]:
-    """transformers fills a weight that the files lack with noise, and goes on."""
+def accounted(source: Pretrained, lazy_plans: Iterable[LazyPlan], prefix: str = "") -> Iterator[LazyPlan]:
+    """Wrap each attempt so that it refuses missing weights, and adds the model's notes and image normalization.
 
-    def checked(attempt: Attempt) -> Plan:
+    transformers leaves a weight that the files lack at its random initial value, and goes on. That is an error
+    only if the captured graph uses the weight.
+
+    Args:
+        source: The model.
+        lazy_plans: The attempts.
+        prefix: What precedes the model's keys in the captured module, if that wraps the model.
+    """
+
+    def checked(attempt: LazyPlan) -> Plan:
         try:
-            with _without_export_forms(source):
+            with _without_export_workarounds(source):
                 plan = attempt()
         except UnsupportedError as problem:
             if isinstance(problem, InternalError) or source.text_only or placeholder_token(source) is None:
                 raise
             raise UnsupportedError(f"{problem}\n{modalities.TEXT_ONLY_ADVICE}") from problem
         used = {key for bound in plan.program.modules.values() for key in bound.keys.values()}
-        if noise := [key for key in source.missing if prefix + key in used]:
+        missing = [key for key in source.missing_keys if prefix + key in used]
+        if missing:
             raise CheckpointError(
-                f"The model's files lack {len(noise)} of the weights that {type(source.model).__name__} uses, such as "
-                f"'{noise[0]}'. Check 'architectures' in its config.json."
+                f"The model's files lack {len(missing)} of the weights that {type(source.model).__name__} uses, such "
+                f"as '{missing[0]}'. Check 'architectures' in its config.json."
             )
-        pictures = [name for name, one in plan.spec.inputs.items() if len(one.shape) == 4]
-        pixels = pixels_of(source) if pictures else None
-        return replace(plan, notes=source.notes + plan.notes, pixels={pictures[0]: pixels} if pixels else {})
+        image_inputs = [name for name, described in plan.spec.inputs.items() if len(described.shape) == 4]
+        pixels = pixels_of(source) if image_inputs else None
+        return replace(plan, notes=source.notes + plan.notes, pixels={image_inputs[0]: pixels} if pixels else {})
 
-    return (functools.partial(checked, attempt) for attempt in ways)
+    return (functools.partial(checked, attempt) for attempt in lazy_plans)

@@ -1,4 +1,4 @@
-"""Finds how a pretrained model's pictures are normalized, for a file's metadata and for calibration on pictures."""
+"""Finds how a pretrained model's images are normalized, for a file's metadata and for calibration on image files."""
 
 import numpy as np
 
@@ -12,22 +12,25 @@ _DIGITS = 6  # A processor computes in float32, so further digits are rounding.
 
 
 def pixels_of(source: Pretrained) -> Pixels | None:
-    """None where the model's files do not say, or where `(pixel - mean) / std` does not describe what they do."""
-    own = getattr(source.model, "pretrained_cfg", None)
-    if own and not source.config:
-        return Pixels(*(tuple(255 * float(number) for number in own[key]) for key in ("mean", "std")))
-    return _measured(source) if source.image_processor else None
+    """Return the mean and the standard deviation that normalize pixels from 0 to 255.
+
+    The result is None if the model's files do not say, or if `(pixel - mean) / std` does not describe what they do.
+    """
+    timm_config = getattr(source.model, "pretrained_cfg", None)
+    if timm_config and not source.config:
+        return Pixels(*(tuple(255 * float(number) for number in timm_config[key]) for key in ("mean", "std")))
+    return _measure_processor(source) if source.image_processor else None
 
 
-def _measured(source: Pretrained) -> Pixels | None:
-    """Runs the processor on pictures of one colour each, because its settings do not tell all that it does.
+def _measure_processor(source: Pretrained) -> Pixels | None:
+    """Run the image processor on images of one colour each, because its settings do not tell all that it does.
 
     EfficientNet's divides by the deviation twice, and MobileViT's swaps red and blue.
     """
-    pictures = [np.broadcast_to(colour, (_SIDE, _SIDE, 3)).copy() for colour in _COLOURS]
+    images = [np.broadcast_to(colour, (_SIDE, _SIDE, 3)).copy() for colour in _COLOURS]
     try:
-        processed = np.asarray(source.image_processor(pictures, return_tensors="pt")["pixel_values"], "float64")
-    except (ValueError, TypeError, KeyError, ImportError):  # It takes or gives something other than one picture.
+        processed = np.asarray(source.image_processor(images, return_tensors="pt")["pixel_values"], "float64")
+    except (ValueError, TypeError, KeyError, ImportError):  # It takes or gives something other than one image.
         return None
     if processed.ndim != 4 or processed.shape[:2] != _COLOURS.shape:
         return None
@@ -39,4 +42,8 @@ def _measured(source: Pretrained) -> Pixels | None:
     mean = -black * std
     if not np.allclose(values * std + mean, _COLOURS, atol=0.01):
         return None
-    return Pixels(*(tuple(float(f"{number:.{_DIGITS}g}") + 0.0 for number in part) for part in (mean, std)))
+    return Pixels(_rounded(mean), _rounded(std))
+
+
+def _rounded(numbers: np.ndarray) -> tuple[float, ...]:
+    return tuple(float(f"{number:.{_DIGITS}g}") + 0.0 for number in numbers)  # Adding 0.0 turns -0.0 into 0.0.
