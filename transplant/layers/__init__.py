@@ -1,4 +1,11 @@
-"""Keras layers that compute what PyTorch's do. They need TensorFlow, and never import torch."""
+"""Keras layers that compute what PyTorch computes, for the cases in which no stock layer does.
+
+Importing this package registers them, so that Keras can load a model that holds them. They need TensorFlow, and
+never import torch. Their class names and config keys are stored in users' files, and must not change.
+
+`export/python/library.py` copies the source of layers and kernels into generated code, with only the first
+paragraph of each docstring. So each top-level name must be unique across this package and `kernels/`.
+"""
 
 import keras
 

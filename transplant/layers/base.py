@@ -1,6 +1,6 @@
-"""What the layers that wrap a kernel share."""
+"""The base class of the layers that only wrap a kernel, and helpers that `Formula` shares with them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -9,20 +9,27 @@ import tensorflow as tf
 from transplant.layers.kernels.table import Tensor
 
 Tensors: TypeAlias = tf.Tensor | list[tf.Tensor]
-Shapes: TypeAlias = Sequence[int | None] | Sequence[Sequence[int | None]]  # one, or one for each tensor
+Shapes: TypeAlias = Sequence[int | None] | Sequence[Sequence[int | None]]  # One shape, or one for each tensor.
 
 
 def as_tuples(value: object) -> object:
-    """Sequences as plain tuples, so that a config is the same before and after a trip through JSON."""
+    """Convert lists to tuples at any depth, so that a config is the same before and after a trip through JSON."""
     return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 class KernelLayer(keras.layers.Layer):
-    """A layer without weights. Its options become attributes and its config; its output shape is traced from `call`."""
+    """A layer without weights that calls one kernel.
+
+    A subclass passes the kernel's arguments as `options`. They become attributes of the layer and keys of its
+    config. The output's shape is found by tracing `call`.
+
+    Attributes:
+        integer_inputs: The positions of the inputs that hold integers, which tracing from shapes alone must know.
+    """
 
     integer_inputs: tuple[int, ...] = ()
 
-    def __init__(self, options: dict[str, Any], **kwargs: object) -> None:
+    def __init__(self, options: Mapping[str, object], **kwargs: object) -> None:
         super().__init__(**kwargs)
         self._option_names = tuple(options)
         for name, value in options.items():
@@ -31,13 +38,14 @@ class KernelLayer(keras.layers.Layer):
 
     @property
     def options(self) -> dict[str, Any]:
+        """The current values of the options, as keyword arguments for the kernel."""
         return {name: as_tuples(getattr(self, name)) for name in self._option_names}
 
     def get_config(self) -> dict[str, object]:
         return {**super().get_config(), **self.options}
 
     def unpack(self, inputs: Tensors, *forms: Sequence[str]) -> list[Tensor]:
-        """The inputs as a list, which must be as long as one of the `forms`."""
+        """Return the inputs as a list. Each of the `forms` names the inputs of one valid way to call the layer."""
         tensors = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
         if len(tensors) not in map(len, forms):
             expected = " or ".join(f"[{', '.join(form)}]" for form in forms)
@@ -56,7 +64,9 @@ class KernelLayer(keras.layers.Layer):
 
 
 def output_shapes(layer: keras.Layer, input_shape: Shapes, integer_inputs: Sequence[int] = ()) -> Shapes:
-    shapes = input_shape if input_shape and isinstance(input_shape[0], list | tuple) else [input_shape]
+    """Implement `compute_output_shape` through `compute_output_spec`. The inputs are floats, except those listed."""
+    is_list_of_shapes = bool(input_shape) and isinstance(input_shape[0], list | tuple)
+    shapes = input_shape if is_list_of_shapes else [input_shape]
     dtypes = ["int64" if position in integer_inputs else layer.compute_dtype for position in range(len(shapes))]
     outputs = layer.compute_output_spec(list(map(keras.KerasTensor, shapes, dtypes)))
     return [output.shape for output in outputs] if isinstance(outputs, list | tuple) else tuple(outputs.shape)

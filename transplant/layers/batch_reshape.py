@@ -1,4 +1,4 @@
-"""A reshape that Keras' own layer cannot do."""
+"""The layer for a reshape that changes the batch axis, which Keras' `Reshape` cannot do."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ class BatchReshape(keras.layers.Layer):
     """Reshapes across the batch axis, as when windows or tokens are moved into it and out again.
 
     Args:
-        shape: Of the whole result. One size may be -1.
+        shape: The result's shape, including its first axis. One size may be -1.
     """
 
     def __init__(self, shape: Sequence[int], **kwargs: object) -> None:

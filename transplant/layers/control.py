@@ -1,4 +1,4 @@
-"""A branch and a loop, each over models of their own."""
+"""The layers for a branch and a loop. Each holds its arms or its body as Keras models."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Self
@@ -11,17 +11,22 @@ from transplant.layers.kernels.table import Tensor
 
 
 class Control(keras.layers.Layer):
-    """Its first input is one bool. `bodies` are the models that it holds, by the names of their arguments."""
+    """The base of `If` and `While`. The first input is the condition, a single boolean.
+
+    Attributes:
+        body_names: The constructor's arguments that are models. They are saved inside the layer's config.
+    """
 
     body_names: tuple[str, ...] = ()
 
     def __init__(self, **kwargs: object) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        self.supports_jit = False  # XLA needs every shape to be fixed
+        self.supports_jit = False  # XLA needs every shape to be fixed.
         self.built = True
 
     @property
     def bodies(self) -> dict[str, keras.Model]:
+        """The inner models, by the names of their arguments."""
         return {name: getattr(self, name) for name in self.body_names}
 
     def get_config(self) -> dict[str, object]:
@@ -30,19 +35,20 @@ class Control(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, dict[str, object]]) -> Self:
-        return cls(**{**config, **{name: keras.Model.from_config(config[name]["config"]) for name in cls.body_names}})
+        bodies = {name: keras.Model.from_config(config[name]["config"]) for name in cls.body_names}
+        return cls(**{**config, **bodies})
 
 
 def shielded(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The inputs of a body, each behind an operator that does nothing and that TensorFlow's optimizer keeps.
+    """Pass each input of a body through an operator that does nothing, but that TensorFlow's optimizer keeps.
 
-    That optimizer turns `x + x + y` into an empty tensor where `x` comes straight from outside a branch or a loop.
+    That optimizer turns `x + x + y` into an empty tensor if `x` comes straight from outside a branch or a loop.
     """
-    return [_shaped(x, x.shape) if isinstance(x, tf.Tensor) else x for x in tensors]
+    return [_ensure_shape(x, x.shape) if isinstance(x, tf.Tensor) else x for x in tensors]
 
 
-def _run(body: keras.Model, tensors: Sequence[Tensor], training: bool | None) -> list[Tensor]:
-    """Under any dtype policy, the results keep the dtypes that they had when the body was built."""
+def _run_body(body: keras.Model, tensors: Sequence[Tensor], training: bool | None) -> list[Tensor]:
+    """Call a body. Under any dtype policy, its results keep the dtypes that they had when it was built."""
     given = shielded(tensors)
     results = keras.tree.flatten(body(given if len(given) > 1 else given[0], training=training))
     return [tf.cast(result, built.dtype) for result, built in zip(results, body.outputs, strict=True)]
@@ -54,27 +60,28 @@ class If(Control):
 
     Args:
         then: The model for a true condition.
-        otherwise: The one for a false one. Its outputs have the same dtypes and ranks.
+        otherwise: The model for a false condition. Its outputs have the same dtypes and ranks as those of `then`.
     """
 
     body_names = ("then", "otherwise")
 
     def __init__(self, then: keras.Model, otherwise: keras.Model, **kwargs: object) -> None:
         super().__init__(**kwargs)
-        self.then, self.otherwise = then, otherwise
+        self.then = then
+        self.otherwise = otherwise
 
     def call(self, inputs: Sequence[Tensor], training: bool | None = None) -> Tensors:
-        cut = 1 + len(self.then.inputs)
+        then_end = 1 + len(self.then.inputs)
         results = tf.cond(
             inputs[0],
-            lambda: _run(self.then, inputs[1:cut], training),
-            lambda: _run(self.otherwise, inputs[cut:], training),
+            lambda: _run_body(self.then, inputs[1:then_end], training),
+            lambda: _run_body(self.otherwise, inputs[then_end:], training),
         )
         return _one_or_list(keras.tree.flatten(results))
 
     def compute_output_spec(self, inputs: Sequence[Tensor], training: bool | None = None) -> Tensors:
         pairs = zip(self.then.outputs, self.otherwise.outputs, strict=True)
-        return _one_or_list([keras.KerasTensor(_common(x.shape, y.shape), x.dtype) for x, y in pairs])
+        return _one_or_list([keras.KerasTensor(_common_shape(x.shape, y.shape), x.dtype) for x, y in pairs])
 
 
 @keras.saving.register_keras_serializable("transplant")
@@ -91,28 +98,32 @@ class While(Control):
 
     def __init__(self, body: keras.Model, appended: Sequence[int] = (), **kwargs: object) -> None:
         super().__init__(**kwargs)
-        self.body, self.appended = body, tuple(appended)
+        self.body = body
+        self.appended = tuple(appended)
 
     def get_config(self) -> dict[str, object]:
         return {**super().get_config(), "appended": list(self.appended)}
 
     @property
     def carried_shapes(self) -> list[tuple[int | None, ...]]:
-        taken = iter(self.body.inputs)
+        """The shape of each carried tensor, which holds for every iteration."""
+        body_inputs = iter(self.body.inputs)
         return [
-            (None, *rows.shape[1:]) if place in self.appended else next(taken).shape
-            for place, rows in enumerate(self.body.outputs[1:])
+            (None, *rows.shape[1:]) if position in self.appended else next(body_inputs).shape
+            for position, rows in enumerate(self.body.outputs[1:])
         ]
 
     def call(self, inputs: Sequence[Tensor], training: bool | None = None) -> Tensors:
-        count = len(self.body.outputs)
+        # The loop's state is the condition and then the carried tensors, just like the body's outputs.
+        state_count = len(self.body.outputs)
 
         def step(state: list[Tensor]) -> list[Tensor]:
-            taken = [tensor for place, tensor in enumerate(state[1:]) if place not in self.appended]
-            return _run(self.body, [*taken, *inputs[count:]], training)
+            carried = [tensor for position, tensor in enumerate(state[1:]) if position not in self.appended]
+            return _run_body(self.body, [*carried, *inputs[state_count:]], training)
 
         start = [tf.cast(x, built.dtype) for x, built in zip(inputs, self.body.outputs, strict=False)]
-        shapes, appended = [(), *self.carried_shapes], [place + 1 for place in self.appended]
+        shapes = [(), *self.carried_shapes]
+        appended = [position + 1 for position in self.appended]
         return _one_or_list(repeat_while(lambda state: state[0], step, start, shapes, appended)[1:])
 
     def compute_output_spec(self, inputs: Sequence[Tensor], training: bool | None = None) -> Tensors:
@@ -127,29 +138,44 @@ def repeat_while(
     shapes: Sequence[Sequence[int | None] | None],
     appended: Collection[int],
 ) -> list[Tensor]:
-    """The `appended` rows wait in a list until the end: joining them in each step would take quadratic time."""
+    """Run `state = step(state)` while `test(state)` holds, and return the last state.
+
+    Args:
+        test: Returns the condition.
+        step: Returns the next state.
+        start: The first state.
+        shapes: For each tensor of the state, a shape that holds in every iteration.
+        appended: The positions at which `step` returns only new rows. Those wait in a TensorArray and are joined
+            after the loop, because joining them in each iteration would take quadratic time.
+    """
 
     def advance(count: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        triples = enumerate(zip(state, step(state), shapes, strict=True))
-        return count + 1, [
-            old.write(count, new) if place in appended else _shaped(new, shape) for place, (old, new, shape) in triples
-        ]
+        results = step(state)
+        next_count = count + 1
+        next_state = []
+        for position, (old, new, shape) in enumerate(zip(state, results, shapes, strict=True)):
+            next_state.append(old.write(count, new) if position in appended else _ensure_shape(new, shape))
+        return next_count, next_state
 
-    first = [
-        tf.TensorArray(x.dtype, 0, dynamic_size=True, infer_shape=False).write(0, x) if place in appended else x
-        for place, x in enumerate(start)
+    first = list(start)
+    for position in sorted(appended):
+        rows = tf.TensorArray(start[position].dtype, 0, dynamic_size=True, infer_shape=False)
+        first[position] = rows.write(0, start[position])
+    first = [x if position in appended else _ensure_shape(x, shapes[position]) for position, x in enumerate(first)]
+    invariants = [tf.TensorShape(None if position in appended else shape) for position, shape in enumerate(shapes)]
+    _, last = tf.while_loop(lambda _, state: test(state), advance, (1, first), (tf.TensorShape([]), invariants))
+    return [
+        _ensure_shape(x.concat(), shapes[position]) if position in appended else x for position, x in enumerate(last)
     ]
-    kept = [tf.TensorShape(None if place in appended else shape) for place, shape in enumerate(shapes)]
-    first = [x if place in appended else _shaped(x, shapes[place]) for place, x in enumerate(first)]
-    _, last = tf.while_loop(lambda _, state: test(state), advance, (1, first), (tf.TensorShape([]), kept))
-    return [_shaped(x.concat(), shapes[place]) if place in appended else x for place, x in enumerate(last)]
 
 
-def _shaped(x: Tensor, shape: Sequence[int | None] | None) -> Tensor:
+def _ensure_shape(x: Tensor, shape: Sequence[int | None] | None) -> Tensor:
+    """Assert a tensor's shape and make it known. A tensor list, whose dtype is `variant`, is left alone."""
     return x if x.dtype == tf.variant else tf.ensure_shape(x, shape)
 
 
-def _common(one: Sequence[int | None], other: Sequence[int | None]) -> tuple[int | None, ...]:
+def _common_shape(one: Sequence[int | None], other: Sequence[int | None]) -> tuple[int | None, ...]:
+    """Return the shape that describes both, with None where they differ."""
     return tuple(mine if mine == theirs else None for mine, theirs in zip(one, other, strict=True))
 
 

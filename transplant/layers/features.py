@@ -22,7 +22,8 @@ class RMSNorm(keras.layers.Layer):
 
     def __init__(self, epsilon: float = 1e-6, scale: bool = True, **kwargs: object) -> None:
         super().__init__(**kwargs)
-        self.epsilon, self.scale = epsilon, scale
+        self.epsilon = epsilon
+        self.scale = scale
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         if self.scale:
@@ -52,7 +53,10 @@ class GroupNorm(keras.layers.Layer):
         self, groups: int, epsilon: float = 1e-5, scale: bool = True, center: bool = True, **kwargs: object
     ) -> None:
         super().__init__(**kwargs)
-        self.groups, self.epsilon, self.scale, self.center = groups, epsilon, scale, center
+        self.groups = groups
+        self.epsilon = epsilon
+        self.scale = scale
+        self.center = center
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         if not input_shape[-1] or self.groups < 1 or input_shape[-1] % self.groups:
@@ -65,7 +69,8 @@ class GroupNorm(keras.layers.Layer):
     def call(self, x: tf.Tensor) -> tf.Tensor:
         *leading, channels = dims(x)
         grouped = reshaped(x, [*leading, self.groups, channels // self.groups])
-        y = reshaped(standardize(grouped, [*range(1, len(leading)), len(leading) + 1], self.epsilon), dims(x))
+        axes = [*range(1, len(leading)), len(leading) + 1]  # These are all but the batch and the group.
+        y = reshaped(standardize(grouped, axes, self.epsilon), dims(x))
         y = y * self.gamma if self.scale else y
         return y + self.beta if self.center else y
 

@@ -12,19 +12,20 @@ class Split(keras.layers.Layer):
 
     Args:
         sizes: The parts' lengths. Without them each part is one item, and loses the axis.
-        axis: Along which to cut.
+        axis: The axis to cut along.
     """
 
     def __init__(self, sizes: Sequence[int] | None = None, axis: int = -1, **kwargs: object) -> None:
         super().__init__(**kwargs)
-        self.sizes, self.axis = sizes and tuple(sizes), axis
+        self.sizes = sizes and tuple(sizes)
+        self.axis = axis
 
     def call(self, x: tf.Tensor) -> list[tf.Tensor]:
-        whole = (slice(None),) * (self.axis % x.shape.rank)
+        earlier_axes = (slice(None),) * (self.axis % x.shape.rank)
         if not self.sizes:
-            return [x[(*whole, index)] for index in range(x.shape[self.axis])]
+            return [x[(*earlier_axes, index)] for index in range(x.shape[self.axis])]
         stops = [sum(self.sizes[: index + 1]) for index in range(len(self.sizes))]
-        return [x[(*whole, slice(stop - size, stop))] for size, stop in zip(self.sizes, stops, strict=True)]
+        return [x[(*earlier_axes, slice(stop - size, stop))] for size, stop in zip(self.sizes, stops, strict=True)]
 
     def get_config(self) -> dict[str, object]:
         return {**super().get_config(), "sizes": self.sizes and list(self.sizes), "axis": self.axis}

@@ -1,4 +1,4 @@
-"""A bare variable as a node of a Functional model."""
+"""The layer that makes a bare variable a node of a Functional model."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,9 @@ class Weight(keras.layers.Layer):
         self, shape: Sequence[int], value_dtype: str = "float32", learned: bool = True, **kwargs: object
     ) -> None:
         super().__init__(**kwargs)
-        self.shape, self.value_dtype, self.learned = tuple(shape), value_dtype, learned
+        self.shape = tuple(shape)
+        self.value_dtype = value_dtype
+        self.learned = learned
         self.value = self.add_weight(
             name="value", shape=self.shape, dtype=value_dtype, initializer="zeros", trainable=learned
         )

@@ -1,6 +1,7 @@
 """Sums and scans that stay as accurate as PyTorch's, however long they are.
 
-TensorFlow adds the numbers along any axis but the last one after the other. In float32, the error of that grows with
+TensorFlow adds the numbers along any axis but the last one after the other. In float32, the error of that grows
+with
 their count, to 4e-4 for a 1080p image. So long sums accumulate in float64.
 """
 
@@ -11,21 +12,23 @@ import tensorflow as tf
 
 from transplant.layers.kernels.table import Tensor, kernel
 
-ACCUMULATOR = "accumulator"  # the name of the widening cast, by which export tells it from a model's own
-MAX_PLAIN_SUM = 1024  # numbers that are added in float32
+# This names the cast to float64, so that export can tell it from a cast that the model itself makes.
+ACCUMULATOR = "accumulator"
+MAX_PLAIN_SUM = 1024  # Up to this many numbers are added in float32.
 
 
 def in_double(x: Tensor) -> Tensor:
+    """Cast to float64 for accumulating."""
     return tf.cast(x, tf.float64, name=ACCUMULATOR)
 
 
-def would_drift(x: Tensor, axis: int | Sequence[int] | None) -> bool:
-    """Whether TensorFlow's float32 sum over these axes may add many numbers one after the other."""
+def is_long_sequential_sum(x: Tensor, axis: int | Sequence[int] | None) -> bool:
+    """Return whether TensorFlow's float32 sum over these axes may add many numbers one after the other."""
     if x.dtype != tf.float32 or axis is None:
         return False
     rank = len(x.shape)
     axes = sorted(one % rank for one in tf.nest.flatten(axis))
-    if axes == list(range(rank - len(axes), rank)):  # the last axes are added pairwise
+    if axes == list(range(rank - len(axes), rank)):  # The last axes are added pairwise, which is accurate.
         return False
     lengths = [x.shape[one] for one in axes]
     return None in lengths or math.prod(lengths) > MAX_PLAIN_SUM
@@ -33,37 +36,39 @@ def would_drift(x: Tensor, axis: int | Sequence[int] | None) -> bool:
 
 @kernel
 def reduce_sum(input_tensor: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    """Compute `tf.reduce_sum`, in float64 if the sum may be long."""
     x = tf.convert_to_tensor(input_tensor)
-    if would_drift(x, axis):
+    if is_long_sequential_sum(x, axis):
         return tf.cast(tf.reduce_sum(in_double(x), axis, keepdims), x.dtype)
     return tf.reduce_sum(x, axis, keepdims)
 
 
 @kernel
 def reduce_mean(input_tensor: Tensor, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Tensor:
+    """Compute `tf.reduce_mean`, in float64 if the sum may be long."""
     x = tf.convert_to_tensor(input_tensor)
-    if would_drift(x, axis):
+    if is_long_sequential_sum(x, axis):
         return tf.cast(tf.reduce_mean(in_double(x), axis, keepdims), x.dtype)
     return tf.reduce_mean(x, axis, keepdims)
 
 
 @kernel
 def cumsum(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """The running sum. Like PyTorch's, it is kept in float64."""
+    """Return the running sum. Like PyTorch's, it accumulates in float64."""
     x = tf.convert_to_tensor(x)
     return tf.cast(tf.cumsum(in_double(x) if x.dtype == tf.float32 else x, axis, exclusive, reverse), x.dtype)
 
 
 @kernel
 def cumprod(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """The running product. Like PyTorch's, it is kept in float64."""
+    """Return the running product. Like PyTorch's, it accumulates in float64."""
     x = tf.convert_to_tensor(x)
     return tf.cast(tf.math.cumprod(in_double(x) if x.dtype == tf.float32 else x, axis, exclusive, reverse), x.dtype)
 
 
 @kernel
 def long_matmul(x: Tensor, y: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    """A matrix product that accumulates in float64. In float32, oneDNN's Gram matrix of a 1080p image is 2e-2 off."""
+    """Multiply matrices in float64. In float32, oneDNN's Gram matrix of a 1080p image is 2e-2 off."""
     if x.dtype != tf.float32:
         return tf.matmul(x, y, transpose_a, transpose_b)
     return tf.cast(tf.matmul(in_double(x), in_double(y), transpose_a, transpose_b), x.dtype)
@@ -71,7 +76,7 @@ def long_matmul(x: Tensor, y: Tensor, transpose_a: bool = False, transpose_b: bo
 
 @kernel
 def long_einsum(equation: str, x: Tensor, y: Tensor) -> Tensor:
-    """An einsum that accumulates in float64, for the same reason as `long_matmul`."""
+    """Compute an einsum in float64, because a long float32 contraction loses accuracy."""
     if x.dtype != tf.float32:
         return tf.einsum(equation, x, y)
     return tf.cast(tf.einsum(equation, in_double(x), in_double(y)), x.dtype)

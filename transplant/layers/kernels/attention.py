@@ -1,4 +1,4 @@
-"""Scaled dot-product attention."""
+"""Kernels for scaled dot-product attention, for the cases that the `Attention` layer does not cover."""
 
 import math
 
@@ -10,15 +10,17 @@ from transplant.layers.kernels.table import Tensor, dim, kernel
 
 @kernel
 def mask_bias(keep: Tensor, like: Tensor) -> Tensor:
-    """What a boolean mask adds to the scores."""
+    """Convert a boolean mask to what it adds to the scores: 0 or minus infinity, in the dtype of `like`."""
     return tf.where(keep, tf.zeros([], like.dtype), tf.constant(-math.inf, like.dtype))
 
 
 def _causal_bias(query: Tensor, key: Tensor) -> Tensor:
+    """Return the (queries, keys) bias that lets query i see only the keys up to i."""
     return mask_bias(tf.range(dim(query, -2))[:, None] >= tf.range(dim(key, -2)), query)
 
 
 def _attention_scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+    """Return `query @ key.T * scale`. The default scale is one over the square root of the width."""
     if scale is None:
         width = dim(query, -1)
         scale = tf.math.rsqrt(tf.cast(width, query.dtype)) if tf.is_tensor(width) else max(width, 1) ** -0.5
@@ -26,6 +28,7 @@ def _attention_scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor
 
 
 def _sees_something(bias: Tensor, axis: int) -> Tensor:
+    """Return where a bias leaves at least one position along the axis unmasked."""
     return tf.reduce_any(tf.not_equal(bias, -math.inf), axis, keepdims=True)
 
 
@@ -40,24 +43,30 @@ def attention(
     dropout: float = 0.0,
     training: bool = False,
 ) -> Tensor:
-    """Over the last two axes. A boolean mask says what is seen, a float mask is added; a row that sees nothing is 0."""
-    scores, live = _attention_scores(query, key, scale), None
+    """Compute `F.scaled_dot_product_attention` over the last two axes.
+
+    A boolean mask is true where a query sees a key, and a float mask is added to the scores. A fully masked query
+    gives zeros.
+    """
+    scores = _attention_scores(query, key, scale)
+    sees_a_key = None
     bias = _causal_bias(query, key) if causal else None
     if mask is not None:
         added = mask_bias(mask, scores) if mask.dtype == tf.bool else tf.cast(mask, scores.dtype)
         added = added if bias is None else added + bias
-        live = _sees_something(added, -1)  # found in the mask, which is mostly far smaller than the scores
-        bias = tf.where(live, added, tf.zeros([], added.dtype))
+        # A fully masked query is unmasked here and zeroed below. The mask is usually far smaller than the scores.
+        sees_a_key = _sees_something(added, -1)
+        bias = tf.where(sees_a_key, added, tf.zeros([], added.dtype))
     weights = softmax(scores if bias is None else scores + bias, len(scores.shape) - 1)
     if training and dropout:
         weights = tf.nn.dropout(weights, dropout) if dropout < 1 else tf.zeros_like(weights)
     attended = tf.matmul(weights, value)
-    return attended if live is None else attended * tf.cast(live, attended.dtype)
+    return attended if sees_a_key is None else attended * tf.cast(sees_a_key, attended.dtype)
 
 
 @kernel
 def attention_log_sum(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
-    """The log-sum-exp of each query's scores, to which the mask is added. It is 0 for a row that sees nothing."""
+    """Return the log-sum-exp of each query's scores plus the float mask. A fully masked query gives 0."""
     scores = _attention_scores(query, key, scale)
     scores = scores + _causal_bias(query, key) if causal else scores
     total = log_sum_exp(scores if mask is None else scores + mask, [len(scores.shape) - 1], keepdims=False)
@@ -66,19 +75,19 @@ def attention_log_sum(query: Tensor, key: Tensor, mask: Tensor | None, causal: b
 
 @kernel
 def attention_weights(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
-    """A row that sees nothing is NaN, as in the weights that `nn.MultiheadAttention` returns."""
+    """Return the softmax of the scores. A fully masked query gives NaN, as in `nn.MultiheadAttention`."""
     scores = _attention_scores(query, key, None)
     return softmax(scores if bias is None else scores + bias, len(scores.shape) - 1)
 
 
 @kernel
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
-    """Each key or value head, once for every query head of its group."""
+    """Repeat each key or value head (axis -3) for every query head of its group, to get `heads` heads."""
     return tf.gather(x, [head * x.shape[-3] // heads for head in range(heads)], axis=len(x.shape) - 3)
 
 
 @kernel
 def safe_softmax(x: Tensor, axis: int) -> Tensor:
-    """Zeros, not NaN, where all along the axis is -inf."""
-    live = _sees_something(x, axis)
-    return softmax(tf.where(live, x, tf.zeros([], x.dtype)), axis) * tf.cast(live, x.dtype)
+    """Compute a softmax that gives zeros, not NaN, where the whole axis is minus infinity."""
+    has_finite = _sees_something(x, axis)
+    return softmax(tf.where(has_finite, x, tf.zeros([], x.dtype)), axis) * tf.cast(has_finite, x.dtype)

@@ -1,4 +1,4 @@
-"""Convolutions that Keras' layers refuse, or whose kernel is computed. All are channels-last and unpadded."""
+"""Convolutions that Keras' layers do not support, or whose filters are computed. All are channels-last and unpadded."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,10 @@ from transplant.layers.kernels.table import Tensor, dims, kernel
 
 @kernel
 def spread(x: Tensor, first_axis: int, steps: Sequence[int]) -> Tensor:
-    """Puts `step - 1` zeros between neighbours, along one axis after another."""
+    """Insert `step - 1` zeros between neighbouring elements, on each axis from `first_axis` on.
+
+    With a step of 3, [a, b] becomes [a, 0, 0, b]. This dilates a filter, or the input of a transposed convolution.
+    """
     for axis, step in enumerate(steps, first_axis):
         if step > 1:
             shape = dims(x)
@@ -22,20 +25,24 @@ def spread(x: Tensor, first_axis: int, steps: Sequence[int]) -> Tensor:
 
 @kernel
 def convolve(x: Tensor, filters: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: int) -> Tensor:
-    """`filters` has Keras' layout: (*window, inputs / groups, outputs)."""
-    if max(strides) > 1 and max(dilations) > 1:  # TensorFlow has no gradient for both at once
-        filters, dilations = spread(filters, 0, dilations), [1] * len(strides)
+    """Convolve without padding. `filters` has Keras' layout: (*window, inputs / groups, outputs)."""
+    if max(strides) > 1 and max(dilations) > 1:  # TensorFlow has no gradient for both at once.
+        filters = spread(filters, 0, dilations)
+        dilations = [1] * len(strides)
     if groups > 1 and filters.shape[-2] == 1:
         return _convolve_depthwise(x, filters, list(strides), list(dilations), groups)
     pairs = zip(tf.split(x, groups, -1), tf.split(filters, groups, -1), strict=True) if groups > 1 else [(x, filters)]
-    return tf.concat([tf.nn.convolution(part, own, strides, "VALID", dilations=dilations) for part, own in pairs], -1)
+    results = [tf.nn.convolution(part, weights, strides, "VALID", dilations=dilations) for part, weights in pairs]
+    return tf.concat(results, -1)
 
 
 def _convolve_depthwise(x: Tensor, filters: Tensor, strides: list[int], dilations: list[int], groups: int) -> Tensor:
+    """Convolve each channel separately, through TensorFlow's depthwise kernel, which is only two-dimensional."""
     if len(strides) == 1:
         return _convolve_depthwise(x[:, None], filters[None], strides * 2, [1, *dilations], groups)[:, 0]
-    if len(strides) == 3:  # one 2-D convolution of all frames for each tap in time
-        reach, total = (filters.shape[0] - 1) * dilations[0], 0
+    if len(strides) == 3:  # Each tap in time is one 2-D convolution of all frames.
+        reach = (filters.shape[0] - 1) * dilations[0]
+        total = 0
         for tap, start in enumerate(range(0, reach + 1, dilations[0])):
             frames = slice_axis(x, 1, start, start - reach or None, strides[0])
             images = reshape(frames, [-1, *dims(x)[2:]])
@@ -44,4 +51,5 @@ def _convolve_depthwise(x: Tensor, filters: Tensor, strides: list[int], dilation
     filters = reshape(filters, [*dims(filters)[:2], groups, -1])
     if strides[0] == strides[1]:
         return tf.nn.depthwise_conv2d(x, filters, [1, *strides, 1], "VALID", dilations=dilations)
+    # That kernel needs equal strides, so unequal ones are applied to its result.
     return tf.nn.depthwise_conv2d(x, filters, [1] * 4, "VALID")[:, :: strides[0], :: strides[1]]

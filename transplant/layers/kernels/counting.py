@@ -1,4 +1,4 @@
-"""Kernels that find equal values, and count them."""
+"""Kernels that find equal values and count them: `unique`, `mode`, `bincount` and histograms."""
 
 import math
 from collections.abc import Sequence
@@ -10,15 +10,16 @@ from transplant.layers.kernels.indexing import flat_vector, gather_elements, pos
 from transplant.layers.kernels.reduction import first_largest
 from transplant.layers.kernels.shaping import reshape, with_known_lengths
 from transplant.layers.kernels.sorting import scan_by_doubling, search_sorted, sorted_positions
-from transplant.layers.kernels.table import Length, Operand, Tensor, dim, dims, kernel
+from transplant.layers.kernels.table import Length, Tensor, TensorOrNumber, dim, dims, kernel
 
 
-def _previous(x: Tensor, axis: int) -> Tensor:
+def _shift_forward(x: Tensor, axis: int) -> Tensor:
+    """Return each element's predecessor along the axis. The first element is its own: [a, b, c] gives [a, a, b]."""
     return tf.gather(x, tf.maximum(tf.range(dim(x, axis)) - 1, 0), axis=axis)
 
 
 def _lexical_order(rows: Tensor) -> Tensor:
-    """Stable sorts, from the last column to the first."""
+    """Return the order that sorts a matrix's rows, by stable sorts from the last column to the first."""
     if rows.shape[1] == 1:
         return tf.cast(sorted_positions(rows[:, 0], 0), tf.int32)
 
@@ -31,39 +32,52 @@ def _lexical_order(rows: Tensor) -> Tensor:
 
 @kernel
 def distinct_slices(x: Tensor, consecutive: bool) -> list[Tensor]:
-    """Along the first axis: the distinct slices, where each slice of x is among them, and how often each occurs."""
+    """Compute `torch.unique` along the first axis, or `torch.unique_consecutive`.
+
+    The slices are sorted, unless only `consecutive` ones are merged. A new group starts wherever a slice differs
+    from the one before it.
+
+    Returns:
+        The distinct slices, the index of each slice of `x` among them, and how often each occurs.
+    """
     count = dim(x, 0)
     rows = reshape(x, [count, math.prod(dims(x)[1:])])
     order = tf.range(count) if consecutive else _lexical_order(rows)
     rows = tf.gather(rows, order)
-    is_new = tf.reduce_any(tf.not_equal(rows, _previous(rows, 0)), 1) | tf.equal(tf.range(count), 0)
-    starts, groups = true_positions(is_new)[:, 0], tf.cumsum(tf.cast(is_new, tf.int32)) - 1
-    inverse = tf.math.unsorted_segment_sum(groups, order, count)
+    is_new = tf.reduce_any(tf.not_equal(rows, _shift_forward(rows, 0)), 1) | tf.equal(tf.range(count), 0)
+    starts = true_positions(is_new)[:, 0]
+    groups = tf.cumsum(tf.cast(is_new, tf.int32)) - 1
+    inverse = tf.math.unsorted_segment_sum(groups, order, count)  # `order` is a permutation, so this only scatters.
     counts = tf.math.unsorted_segment_sum(tf.ones_like(groups), groups, dim(starts, 0))
     return [tf.gather(x, tf.gather(order, starts)), tf.cast(inverse, tf.int64), tf.cast(counts, tf.int64)]
 
 
 @kernel
 def mode_position(x: Tensor, axis: int) -> Tensor:
-    """The last index of the smallest of the most frequent values, on an axis of length 1."""
-    order, positions = sorted_positions(x, axis), positions_along(x, axis)
+    """Return the index that `torch.mode` gives: the last one of the smallest of the most frequent values.
+
+    After sorting, equal values form runs, and the position farthest from its run's start ends the longest run.
+    The axis is kept with length 1.
+    """
+    order = sorted_positions(x, axis)
+    positions = positions_along(x, axis)
     ordered = gather_elements(x, order, axis)
-    starts = tf.where(tf.not_equal(ordered, _previous(ordered, axis)), positions, 0)
+    starts = tf.where(tf.not_equal(ordered, _shift_forward(ordered, axis)), positions, 0)
     run_starts = scan_by_doubling(lambda earlier, later: [tf.maximum(earlier[0], later[0])], [starts], axis)[0]
     return gather_elements(order, tf.expand_dims(first_largest(positions - run_starts, axis), axis), axis)
 
 
 @kernel
 def sum_into_bins(weights: Tensor, bins: Tensor, count: Length) -> Tensor:
-    """What falls outside the bins is dropped."""
+    """Add each weight to its bin, of `count` bins. A weight whose bin number is out of range is dropped."""
     bins = tf.cast(bins, tf.int32)
     inside = tf.where((bins >= 0) & (bins < count), bins, count)
     return with_known_lengths(tf.math.unsorted_segment_sum(weights, inside, count + 1)[:count], [count])
 
 
 @kernel
-def histogram_range(x: Tensor, limits: Sequence[Operand], margin: float) -> list[Tensor]:
-    """The limits, or else the data's own. An empty range grows by the margin on both sides."""
+def histogram_range(x: Tensor, limits: Sequence[TensorOrNumber], margin: float) -> list[Tensor]:
+    """Return the limits, or else the data's minimum and maximum. An empty range grows by `margin` on both sides."""
     if limits is None and x.shape.num_elements() == 0:
         limits = [0, 1]
     low, high = [cast_like(limit, x) for limit in limits] if limits else (tf.reduce_min(x), tf.reduce_max(x))
@@ -72,23 +86,26 @@ def histogram_range(x: Tensor, limits: Sequence[Operand], margin: float) -> list
 
 
 def _bin_numbers(x: Tensor, edges: Tensor) -> Tensor:
-    """-1 outside the edges. The last bin holds its right edge too."""
+    """Return each value's bin, or -1 outside the edges. The last bin includes its right edge."""
     bins = tf.minimum(search_sorted(edges, x, right=True), dim(edges, 0) - 1) - 1
     return tf.where((x >= edges[0]) & (x <= edges[-1]), bins, -1)
 
 
 @kernel
 def histogram_by_edges(x: Tensor, weights: Tensor, edges: Tensor) -> Tensor:
+    """Compute `torch.histogram` of all of `x`, with the given bin edges."""
     return sum_into_bins(flat_vector(weights), _bin_numbers(flat_vector(x), edges), dim(edges, 0) - 1)
 
 
 @kernel
 def histogram_of_points(x: Tensor, weights: Tensor, edges: Sequence[Tensor], density: bool) -> Tensor:
-    """The last axis of x holds a point's coordinates, and each has its edges."""
-    shape, cells, volumes = [dim(along, 0) - 1 for along in edges], tf.constant(0), tf.ones([1], x.dtype)
-    for axis, along in enumerate(edges):
-        bins = _bin_numbers(flat_vector(x[..., axis]), along)
+    """Compute `torch.histogramdd`. The last axis of `x` holds a point's coordinates, each with its own edges."""
+    shape = [dim(axis_edges, 0) - 1 for axis_edges in edges]
+    cells = tf.constant(0)  # This becomes each point's flat cell number, or -1 outside the edges.
+    volumes = tf.ones([1], x.dtype)
+    for axis, axis_edges in enumerate(edges):
+        bins = _bin_numbers(flat_vector(x[..., axis]), axis_edges)
         cells = tf.where((cells < 0) | (bins < 0), -1, cells * shape[axis] + bins)
-        volumes = flat_vector(volumes[:, None] * (along[1:] - along[:-1]))
+        volumes = flat_vector(volumes[:, None] * (axis_edges[1:] - axis_edges[:-1]))
     totals = sum_into_bins(flat_vector(weights), cells, math.prod(shape))
     return reshape(totals / tf.reduce_sum(totals) / volumes if density else totals, shape)

@@ -1,4 +1,4 @@
-"""Dropout that stock Keras has no exact layer for."""
+"""Kernels that depend on the training mode, for the kinds of dropout that Keras has no exact layer for."""
 
 import tensorflow as tf
 
@@ -7,7 +7,7 @@ from transplant.layers.kernels.table import Tensor, dims, kernel
 
 @kernel
 def drop_unscaled(x: Tensor, rate: float, axis: int | None, training: bool) -> Tensor:
-    """While training, zeroes whole slices along `axis`, or the whole tensor, and leaves the rest as it is."""
+    """In training, zero whole slices along `axis`, or the whole tensor if that is None. The rest is not rescaled."""
     if not training:
         return x
     shape = [length if position == axis else 1 for position, length in enumerate(dims(x))]
@@ -16,4 +16,5 @@ def drop_unscaled(x: Tensor, rate: float, axis: int | None, training: bool) -> T
 
 @kernel
 def in_training(training: bool, x: Tensor, otherwise: Tensor) -> Tensor:
+    """Return `x` in training, and `otherwise` in inference."""
     return x if training else otherwise

@@ -1,6 +1,9 @@
-"""Factorizations and triangular systems, a row or column at a step. TFLite has none of TensorFlow's own.
+"""Matrix factorizations and triangular systems, as loops over rows or columns. TFLite has none of TensorFlow's own.
 
 Matrices lie in the last two axes. Results are packed as LAPACK packs them, which is what PyTorch returns.
+
+The loops work on a *stack* of shape (matrices, rows, columns). Each step updates the whole stack, and masks
+select the part that changes, so that no shape depends on the step.
 """
 
 import math
@@ -14,19 +17,19 @@ from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
 
 
 def matrix_stack(x: Tensor) -> Tensor:
-    """With one leading axis, and in at least single precision."""
+    """Reshape matrices to a stack with one leading axis, and cast 16-bit floats to float32."""
     stack = reshape(x, [math.prod(dims(x)[:-2]), *dims(x)[-2:]])
     return tf.cast(stack, tf.float32) if x.dtype.size == 2 else stack
 
 
 def unstacked(stack: Tensor, like: Tensor) -> Tensor:
-    """Undoes `matrix_stack(like)`."""
+    """Undo `matrix_stack(like)` on a result: restore the leading axes of `like` and, for floats, its dtype."""
     result = reshape(stack, [*dims(like)[:-2], *dims(stack)[1:]])
     return tf.cast(result, like.dtype) if result.dtype.is_floating else result
 
 
-def in_steps(count: Length, step: Callable[..., list[Tensor]], *state: Tensor) -> list[Tensor]:
-    """The state after `step(0, *state)`, `step(1, *state)` and so on. Its shapes stay."""
+def counted_loop(count: Length, step: Callable[..., list[Tensor]], *state: Tensor) -> list[Tensor]:
+    """Run `state = step(i, *state)` for i from 0 to `count - 1`, and return the state. Its shapes must not change."""
     if any(0 in part.shape.as_list() for part in state):
         return list(state)
 
@@ -38,45 +41,53 @@ def in_steps(count: Length, step: Callable[..., list[Tensor]], *state: Tensor) -
 
 
 def diagonal_length(x: Tensor) -> Length:
+    """Return the smaller of the numbers of rows and columns."""
     lengths = dims(x)[-2:]
     return tf.minimum(*lengths) if any(map(tf.is_tensor, lengths)) else min(lengths)
 
 
 def nonzero_or_one(x: Tensor) -> Tensor:
+    """Replace zeros by ones, so that dividing by the result is safe."""
     return tf.where(tf.equal(x, 0), tf.ones([], x.dtype), x)
 
 
 def _masked(mask: Tensor, x: Tensor) -> Tensor:
-    """A product with the mask would let a NaN through."""
+    """Set `x` to zero outside the mask. Multiplying by the mask would let a NaN through."""
     return tf.where(mask, x, tf.zeros([], x.dtype))
 
 
-def _grid(x: Tensor) -> tuple[Tensor, Tensor]:
+def _row_and_column_numbers(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a stack's row numbers as a column, and its column numbers as a row, for building masks."""
     return tf.range(dim(x, 1))[:, None], tf.range(dim(x, 2))
 
 
 def _row(x: Tensor, number: Tensor) -> Tensor:
+    """Return one row of each matrix of a stack, as (matrices, 1, columns)."""
     return tf.gather(x, number[None], axis=1)
 
 
 def _column(x: Tensor, number: Tensor) -> Tensor:
+    """Return one column of each matrix of a stack, as (matrices, rows, 1)."""
     return tf.gather(x, number[None], axis=2)
 
 
 def _broadcast_batch(x: Tensor, other: Tensor) -> Tensor:
-    """x with the leading axes of both."""
+    """Broadcast the leading axes of the matrices `x` against those of `other`."""
     rank = max(len(x.shape), len(other.shape))
-    own, others = ([1] * (rank - len(matrices.shape)) + dims(matrices)[:-2] for matrices in (x, other))
-    batch = [
-        (two if one == 1 else one) if isinstance(one, int) else tf.where(tf.equal(one, 1), two, one)
-        for one, two in zip(own, others, strict=True)
-    ]
+    x_batch = [1] * (rank - len(x.shape)) + dims(x)[:-2]
+    other_batch = [1] * (rank - len(other.shape)) + dims(other)[:-2]
+    batch = []
+    for length, other_length in zip(x_batch, other_batch, strict=True):
+        if isinstance(length, int):
+            batch.append(other_length if length == 1 else length)
+        else:
+            batch.append(tf.where(tf.equal(length, 1), other_length, length))
     return broadcast_to(x, batch + dims(x)[-2:])
 
 
-def _swap(x: Tensor, number: Tensor, partners: Tensor) -> Tensor:
-    """Exchanges one row with each matrix's own partner."""
-    rows = _grid(x)[0]
+def _swap_with_partners(x: Tensor, number: Tensor, partners: Tensor) -> Tensor:
+    """In each matrix of a stack, exchange the row `number` with the row that `partners` names for that matrix."""
+    rows = _row_and_column_numbers(x)[0]
     is_partner = tf.equal(rows, partners)
     partner = tf.reduce_sum(_masked(is_partner, x), 1, keepdims=True)
     return tf.where(tf.equal(rows, number), partner, tf.where(is_partner, _row(x, number), x))
@@ -84,44 +95,55 @@ def _swap(x: Tensor, number: Tensor, partners: Tensor) -> Tensor:
 
 @kernel
 def solve_triangular(a: Tensor, b: Tensor, upper: bool, unit: bool) -> Tensor:
-    """The x of `a @ x = b`. Only one triangle of `a` is read, and with `unit` not its diagonal."""
+    """Solve `a @ x = b` by substitution. Only one triangle of `a` is read, and with `unit` not its diagonal."""
     b = _broadcast_batch(b, a)
     triangle = matrix_stack(_broadcast_batch(a, b))
-    rows, count = _grid(triangle)[0], dim(triangle, 1)
+    rows = _row_and_column_numbers(triangle)[0]
+    count = dim(triangle, 1)
 
     def substitute(step: Tensor, x: Tensor) -> list[Tensor]:
         at = count - 1 - step if upper else step
-        column, is_open = _column(triangle, at), rows < at if upper else rows > at
+        column = _column(triangle, at)
+        is_unsolved = rows < at if upper else rows > at
         solved = _row(x, at) if unit else _row(x, at) / _row(column, at)
-        return [tf.where(tf.equal(rows, at), solved, tf.where(is_open, x - _masked(is_open, column) * solved, x))]
+        is_current = tf.equal(rows, at)
+        reduced = tf.where(is_unsolved, x - _masked(is_unsolved, column) * solved, x)
+        return [tf.where(is_current, solved, reduced)]
 
-    return unstacked(in_steps(count, substitute, matrix_stack(b))[0], b)
+    return unstacked(counted_loop(count, substitute, matrix_stack(b))[0], b)
 
 
 @kernel
 def cholesky_factor(x: Tensor) -> Tensor:
-    """The lower one, from the lower triangle. It holds NaN where x is not positive definite."""
+    """Return the lower Cholesky factor, from the lower triangle. It holds NaN unless `x` is positive definite."""
     stack = matrix_stack(x)
-    rows, columns = _grid(stack)
+    rows, columns = _row_and_column_numbers(stack)
 
     def eliminate(at: Tensor, rest: Tensor) -> list[Tensor]:
         column = _masked(rows >= at, _column(rest, at))
         column /= tf.sqrt(_row(column, at))
         return [tf.where(tf.equal(columns, at), column, rest - column * tf.transpose(column, [0, 2, 1]))]
 
-    return unstacked(in_steps(dim(stack, 1), eliminate, stack)[0], x)
+    return unstacked(counted_loop(dim(stack, 1), eliminate, stack)[0], x)
 
 
 @kernel
 def lu_factors(x: Tensor) -> list[Tensor]:
-    """L and U in one matrix; the row, from 1, that each step swapped in; and the first step without a pivot, or 0."""
-    stack, count = matrix_stack(x), diagonal_length(x)
-    (rows, columns), steps = _grid(stack), tf.range(count)
+    """Factorize by Gaussian elimination with partial pivoting, as `torch.linalg.lu_factor_ex` does.
+
+    Returns:
+        L and U packed in one matrix, the row that each step swapped in, and the first step whose pivot was zero,
+        or 0. Rows and steps count from 1.
+    """
+    stack = matrix_stack(x)
+    count = diagonal_length(x)
+    rows, columns = _row_and_column_numbers(stack)
+    steps = tf.range(count)
 
     def eliminate(at: Tensor, packed: Tensor, pivots: Tensor, failed: Tensor) -> list[Tensor]:
         sizes = tf.where(rows >= at, tf.abs(_column(packed, at)), -tf.ones([], packed.dtype))
         best = tf.cast(first_largest(sizes, 1), tf.int32)
-        packed = _swap(packed, at, best[:, None])
+        packed = _swap_with_partners(packed, at, best[:, None])
         column = _column(packed, at)
         pivot = _row(column, at)
         factors = column / nonzero_or_one(pivot)
@@ -132,58 +154,75 @@ def lu_factors(x: Tensor) -> list[Tensor]:
             tf.where(tf.equal(failed, 0) & tf.equal(pivot[:, 0, 0], 0), at + 1, failed),
         ]
 
-    counters = [broadcast_to(tf.constant(0), [dim(stack, 0), *shape]) for shape in ([count], [])]
-    return [unstacked(result, x) for result in in_steps(count, eliminate, stack, *counters)]
+    no_pivots = broadcast_to(tf.constant(0), [dim(stack, 0), count])
+    no_failure = broadcast_to(tf.constant(0), [dim(stack, 0)])
+    return [unstacked(result, x) for result in counted_loop(count, eliminate, stack, no_pivots, no_failure)]
 
 
 @kernel
 def swap_rows(x: Tensor, pivots: Tensor) -> Tensor:
-    """Repeats the swaps of `lu_factors` on x."""
+    """Apply to `x` the row swaps that `lu_factors` has returned as `pivots`, in order."""
     x = _broadcast_batch(x, pivots[..., None])
     partners = matrix_stack(_broadcast_batch(pivots[..., None] - 1, x))
-    (swapped,) = in_steps(dim(partners, 1), lambda at, rows: [_swap(rows, at, _row(partners, at))], matrix_stack(x))
+
+    def swap(at: Tensor, stack: Tensor) -> list[Tensor]:
+        return [_swap_with_partners(stack, at, _row(partners, at))]
+
+    (swapped,) = counted_loop(dim(partners, 1), swap, matrix_stack(x))
     return unstacked(swapped, x)
 
 
-def _reflected(x: Tensor, vector: Tensor, tau: Tensor) -> Tensor:
+def _householder_reflect(x: Tensor, vector: Tensor, tau: Tensor) -> Tensor:
+    """Return `(I - tau * v @ v.T) @ x` for each matrix of a stack, where `vector` is the column v."""
     return x - tau * vector * tf.reduce_sum(vector * x, 1, keepdims=True)
 
 
 @kernel
 def householder_factors(x: Tensor) -> list[Tensor]:
-    """`geqrf`: R with the reflections' vectors below it, and their scales."""
-    stack, count = matrix_stack(x), diagonal_length(x)
-    (rows, columns), steps = _grid(stack), tf.range(count)
+    """Compute a QR factorization by Householder reflections, as `torch.geqrf` does.
+
+    Returns:
+        R with each reflection's vector below the diagonal, without its leading 1, and the reflections' scales, tau.
+    """
+    stack = matrix_stack(x)
+    count = diagonal_length(x)
+    rows, columns = _row_and_column_numbers(stack)
+    steps = tf.range(count)
 
     def reflect(at: Tensor, packed: Tensor, taus: Tensor) -> list[Tensor]:
         column = _masked(rows >= at, _column(packed, at))
-        head, tail = _row(column, at), _masked(rows > at, column)
-        is_done = tf.reduce_all(tf.equal(tail, 0), 1, keepdims=True)
-        scale = nonzero_or_one(tf.stop_gradient(tf.reduce_max(tf.abs(column), 1, keepdims=True)))  # against overflow
+        head = _row(column, at)
+        tail = _masked(rows > at, column)
+        is_done = tf.reduce_all(tf.equal(tail, 0), 1, keepdims=True)  # Such a column needs no reflection.
+        # The column is scaled first, so that its squares cannot overflow.
+        scale = nonzero_or_one(tf.stop_gradient(tf.reduce_max(tf.abs(column), 1, keepdims=True)))
         norm = scale * tf.sqrt(nonzero_or_one(tf.reduce_sum(tf.square(column / scale), 1, keepdims=True)))
         diagonal = tf.where(head < 0, norm, -norm)
-        tau, vector = _masked(~is_done, (diagonal - head) / diagonal), tail / (head - diagonal)
+        tau = _masked(~is_done, (diagonal - head) / diagonal)
+        vector = tail / (head - diagonal)
         kept = tf.where(rows > at, vector, tf.where(is_done, head, diagonal))
-        rest = _reflected(packed, vector + tf.cast(tf.equal(rows, at), packed.dtype), tau)
+        rest = _householder_reflect(packed, vector + tf.cast(tf.equal(rows, at), packed.dtype), tau)
         return [
             tf.where((rows >= at) & (columns >= at), tf.where(tf.equal(columns, at), kept, rest), packed),
             tf.where(tf.equal(steps, at), tau[:, 0], taus),
         ]
 
     taus = broadcast_to(tf.zeros([], stack.dtype), [dim(stack, 0), count])
-    return [unstacked(result, x) for result in in_steps(count, reflect, stack, taus)]
+    return [unstacked(result, x) for result in counted_loop(count, reflect, stack, taus)]
 
 
 @kernel
 def apply_reflections(packed: Tensor, taus: Tensor, x: Tensor, transpose: bool) -> Tensor:
-    """`Q @ x`, for the Q that `householder_factors` describes, or its transpose."""
+    """Return `Q @ x`, or `Q.T @ x`, for the Q that the results of `householder_factors` describe."""
     x = _broadcast_batch(x, packed)
-    vectors, scales, count = matrix_stack(packed), matrix_stack(taus[..., None]), dim(taus, -1)
-    rows = _grid(vectors)[0]
+    vectors = matrix_stack(packed)
+    scales = matrix_stack(taus[..., None])
+    count = dim(taus, -1)
+    rows = _row_and_column_numbers(vectors)[0]
 
     def reflect(step: Tensor, y: Tensor) -> list[Tensor]:
         at = step if transpose else count - 1 - step
         vector = _masked(rows > at, _column(vectors, at)) + tf.cast(tf.equal(rows, at), y.dtype)
-        return [_reflected(y, vector, _row(scales, at))]
+        return [_householder_reflect(y, vector, _row(scales, at))]
 
-    return unstacked(in_steps(count, reflect, matrix_stack(x))[0], x)
+    return unstacked(counted_loop(count, reflect, matrix_stack(x))[0], x)

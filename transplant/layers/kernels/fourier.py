@@ -1,11 +1,17 @@
-"""Complex numbers, Fourier transforms along the last axis, and the framing of signals."""
+"""Kernels for complex numbers, Fourier transforms along the last axis, and the frames and windows of an STFT."""
 
 import math
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from transplant.layers.kernels.spatial import greatest_length, known_equal, reshaped, widened, with_lengths
+from transplant.layers.kernels.spatial import (
+    greatest_length,
+    known_equal,
+    reshaped,
+    set_static_lengths,
+    to_accumulation_dtype,
+)
 from transplant.layers.kernels.table import KERNELS, Length, Tensor, dim, dims, kernel
 
 KERNELS.update(conj=tf.math.conj, imag=tf.math.imag, real=tf.math.real)
@@ -13,26 +19,27 @@ KERNELS.update(conj=tf.math.conj, imag=tf.math.imag, real=tf.math.real)
 
 @kernel
 def complex_from(real: Tensor, imag: Tensor) -> Tensor:
-    return tf.complex(widened(real), widened(imag))
+    """Combine real and imaginary parts, in at least single precision."""
+    return tf.complex(to_accumulation_dtype(real), to_accumulation_dtype(imag))
 
 
 @kernel
 def fit_last_axis(x: Tensor, length: Length) -> Tensor:
-    """Cut, or filled with zeros at the end."""
+    """Cut the last axis to `length`, or pad it with zeros at the end."""
     if known_equal(dim(x, -1), length):
         return x
     missing = greatest_length(length - dim(x, -1), 0)
     filled = x if known_equal(missing, 0) else tf.pad(x, [*[[0, 0]] * (len(x.shape) - 1), [0, missing]])
-    return with_lengths(filled[..., :length], [*dims(x)[:-1], length])
+    return set_static_lengths(filled[..., :length], [*dims(x)[:-1], length])
 
 
 @kernel
 def fourier(x: Tensor, kind: str, n: Length, power: float = 0) -> Tensor:
-    """TensorFlow's "fft", "ifft", "rfft" or "irfft" for a signal of length `n`, times `n ** power`."""
-    x = fit_last_axis(x if x.dtype.is_complex else widened(x), n // 2 + 1 if kind == "irfft" else n)
+    """Apply "fft", "ifft", "rfft" or "irfft" for a signal of length `n`, and scale the result by `n ** power`."""
+    x = fit_last_axis(x if x.dtype.is_complex else to_accumulation_dtype(x), n // 2 + 1 if kind == "irfft" else n)
     transform = {"fft": tf.signal.fft, "ifft": tf.signal.ifft, "rfft": tf.signal.rfft, "irfft": tf.signal.irfft}[kind]
     y = transform(x, [n]) if "rfft" in kind else transform(x)
-    y = with_lengths(y, [*dims(x)[:-1], n // 2 + 1 if kind == "rfft" else n])
+    y = set_static_lengths(y, [*dims(x)[:-1], n // 2 + 1 if kind == "rfft" else n])
     if not power:
         return y
     return y * (tf.cast(tf.cast(n, y.dtype.real_dtype) ** power, y.dtype) if tf.is_tensor(n) else n**power)
@@ -40,7 +47,7 @@ def fourier(x: Tensor, kind: str, n: Length, power: float = 0) -> Tensor:
 
 @kernel
 def signal_frames(x: Tensor, length: int, hop: int) -> Tensor:
-    """(batch, samples) as (batch, frames, length)."""
+    """Cut (batch, samples) into (batch, frames, length), with a frame every `hop` samples."""
     count = 1 + (dim(x, 1) - length) // hop
     # Gathering whole blocks of samples keeps the table of positions small.
     block = math.gcd(length, hop)
@@ -52,9 +59,13 @@ def signal_frames(x: Tensor, length: int, hop: int) -> Tensor:
 
 @kernel
 def overlap_add(frames: Tensor, hop: int) -> Tensor:
-    """Adds (batch, frames, length) into (batch, samples), each frame `hop` after the one before."""
+    """Add the frames (batch, frames, length) into (batch, samples), each `hop` samples after the one before.
+
+    Each frame is cut into parts of `hop` samples. Part k of all frames, shifted by k frames, is one term of the
+    sum, so no scatter is needed.
+    """
     batch, count, length = dims(frames)
-    parts = -(-length // hop)
+    parts = -(-length // hop)  # This rounds up.
     frames = fit_last_axis(frames, parts * hop)
     shifted = [
         tf.pad(frames[:, :, part * hop : (part + 1) * hop], [[0, 0], [part, parts - 1 - part], [0, 0]])
@@ -64,15 +75,16 @@ def overlap_add(frames: Tensor, hop: int) -> Tensor:
     return fit_last_axis(total, (count - 1) * hop + length)
 
 
-def _window_places(length: Length, periodic: bool, dtype: str) -> Tensor:
-    """From 0 to 1. A window of one sample is its peak."""
+def _window_phases(length: Length, periodic: bool, dtype: str) -> Tensor:
+    """Return each sample's position in a window, from 0 to 1. A window of one sample is at its peak, 0.5."""
     span = tf.cast(greatest_length(length - (0 if periodic else 1), 1), dtype)
     return tf.cast(tf.range(length), dtype) / span + tf.cast(tf.equal(length, 1), dtype) / 2
 
 
 @kernel
 def cosine_window(length: Length, periodic: bool, dtype: str, weights: Sequence[float]) -> Tensor:
-    angles = _window_places(length, periodic, dtype) * (2 * math.pi)
+    """Return the window `sum(weights[k] * cos(2 pi k t))`, such as Hann's, Hamming's or Blackman's."""
+    angles = _window_phases(length, periodic, dtype) * (2 * math.pi)
     terms = [weight * tf.cos(order * angles) for order, weight in enumerate(weights[1:], 1)]
     # The terms cancel at the window's ends. Adding the constant last, as PyTorch does, leaves the same remainder there.
     return sum(terms[1:], terms[0]) + weights[0]
@@ -80,4 +92,5 @@ def cosine_window(length: Length, periodic: bool, dtype: str, weights: Sequence[
 
 @kernel
 def triangular_window(length: Length, periodic: bool, dtype: str) -> Tensor:
-    return 1 - tf.abs(2 * _window_places(length, periodic, dtype) - 1)
+    """Return Bartlett's window."""
+    return 1 - tf.abs(2 * _window_phases(length, periodic, dtype) - 1)

@@ -1,4 +1,8 @@
-"""Reading and writing at positions. Each flattens the indexed axes, so that one Gather or segment operator serves."""
+"""Kernels that read and write at given positions, as PyTorch's gather, scatter and indexing do.
+
+Each flattens the indexed axes into one, so that a single gather or segment reduction does the work. An index that
+is out of range must fail as it does in PyTorch, and not reach another row.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,32 +12,42 @@ import tensorflow as tf
 
 from transplant.layers.kernels.elementwise import cast_like
 from transplant.layers.kernels.shaping import broadcast_to, reshape, with_known_lengths
-from transplant.layers.kernels.table import Length, Operand, Tensor, dim, dims, kernel
+from transplant.layers.kernels.table import Length, Tensor, TensorOrNumber, dim, dims, kernel
 
-# The indices that pass: from 0 up to the length, or also from minus the length. None trusts signed ones unchecked.
-Bounds: TypeAlias = Literal["unsigned", "signed"] | None
+# Which indices are valid. "unsigned" allows [0, length), and "signed" allows [-length, length). None is for
+# signed indices that are known to be valid, and checks nothing.
+IndexBounds: TypeAlias = Literal["unsigned", "signed"] | None
 
 
 @kernel
 def checked_index(index: Tensor, length: Length) -> Tensor:
-    """The index as int32. Fails outside [0, length), by a gather: an assertion would not reach every format."""
+    """Return the index as int32, or fail at run time if it lies outside [0, length).
+
+    The failure comes from an out-of-range gather, because not every format keeps assertions.
+    """
     is_outside = (index < 0) | (index >= tf.cast(length, index.dtype))
     return tf.cast(index, tf.int32) + tf.gather([0], tf.cast(is_outside, tf.int32))
 
 
-def _from_start(index: Tensor, length: Length, bounds: Bounds) -> Tensor:
-    if bounds is None or index.dtype != tf.int64:  # narrowing would bring a huge index into range
+def _wrap_negative(index: Tensor, length: Length, bounds: IndexBounds) -> Tensor:
+    """Make negative indices count from the end, unless the bounds are "unsigned"."""
+    if bounds is None or index.dtype != tf.int64:  # Narrowing could bring a huge index into range.
         index = tf.cast(index, tf.int32)
     return index if bounds == "unsigned" else tf.where(index < 0, index + tf.cast(length, index.dtype), index)
 
 
-def _positions(index: Tensor, length: Length, bounds: Bounds) -> Tensor:
-    """Once axes are flattened, an index past its own axis lands on the next row; segment operators skip negatives."""
-    index = _from_start(index, length, bounds)
+def _checked_positions(index: Tensor, length: Length, bounds: IndexBounds) -> Tensor:
+    """Wrap negative indices, and check the range unless `bounds` is None.
+
+    The check cannot be left to TensorFlow. Once axes are flattened, an index past its own axis lands in the next
+    row, and segment reductions skip negative indices.
+    """
+    index = _wrap_negative(index, length, bounds)
     return checked_index(index, length) if bounds else index
 
 
-def _row_major(indices: Sequence[Tensor], lengths: Sequence[Length]) -> Tensor:
+def _flat_index(indices: Sequence[Tensor], lengths: Sequence[Length]) -> Tensor:
+    """Combine one index for each axis into a row-major index over axes of these lengths."""
     places = indices[0]
     for index, length in zip(indices[1:], lengths[1:], strict=False):
         places = places * length + index
@@ -42,67 +56,80 @@ def _row_major(indices: Sequence[Tensor], lengths: Sequence[Length]) -> Tensor:
 
 @kernel
 def positions_along(x: Tensor, axis: int) -> Tensor:
-    """0, 1, 2, ... along one axis, in a shape that broadcasts against x."""
+    """Return 0, 1, 2, ... along one axis, in a shape that broadcasts against `x`."""
     return reshape(tf.range(dim(x, axis)), [dim(x, axis)] + [1] * (len(x.shape) - 1 - axis))
 
 
-def _element_places(x: Tensor, index: Tensor, axis: int, spanned: Tensor, bounds: Bounds) -> Tensor:
-    own = _positions(index, dim(x, axis), bounds)
-    return _row_major([own if n == axis else positions_along(spanned, n) for n in range(len(x.shape))], dims(x))
+def _flat_element_index(x: Tensor, index: Tensor, axis: int, spanned: Tensor, bounds: IndexBounds) -> Tensor:
+    """Return flat indices into `x` that follow `index` along `axis`, and count up along the other axes of `spanned`."""
+    along_axis = _checked_positions(index, dim(x, axis), bounds)
+    indices = [along_axis if other == axis else positions_along(spanned, other) for other in range(len(x.shape))]
+    return _flat_index(indices, dims(x))
 
 
 def flat_vector(x: Tensor) -> Tensor:
+    """Reshape to one axis, whose length stays static if all lengths are."""
     return reshape(x, [math.prod(dims(x))])
 
 
 @kernel
-def gather_at(x: Tensor, indices: Sequence[Tensor], axis: int = 0, bounds: Bounds = None) -> Tensor:
-    """Indexes neighbouring axes, from `axis` on. The indices broadcast, and negative ones count from the end."""
-    shape, stop = dims(x), axis + len(indices)
-    if len(indices) == 1:  # the gather itself checks a lone axis
-        return tf.gather(x, _from_start(indices[0], shape[axis], bounds), axis=axis)
-    places = _row_major([_positions(index, shape[axis + n], bounds) for n, index in enumerate(indices)], shape[axis:])
+def gather_at(x: Tensor, indices: Sequence[Tensor], axis: int = 0, bounds: IndexBounds = None) -> Tensor:
+    """Compute `x[:, ..., i, j]` with index tensors for neighbouring axes, from `axis` on. The indices broadcast."""
+    shape = dims(x)
+    stop = axis + len(indices)
+    if len(indices) == 1:  # The gather itself checks the range of a single axis.
+        return tf.gather(x, _wrap_negative(indices[0], shape[axis], bounds), axis=axis)
+    places = _flat_index(
+        [_checked_positions(index, shape[axis + n], bounds) for n, index in enumerate(indices)], shape[axis:]
+    )
     return tf.gather(reshape(x, [*shape[:axis], math.prod(shape[axis:stop]), *shape[stop:]]), places, axis=axis)
 
 
 @kernel
-def gather_elements(x: Tensor, index: Tensor, axis: int, bounds: Bounds = None) -> Tensor:
-    """`torch.gather`: the result has the shape of the index."""
-    return with_known_lengths(tf.gather(flat_vector(x), _element_places(x, index, axis, index, bounds)), index.shape)
+def gather_elements(x: Tensor, index: Tensor, axis: int, bounds: IndexBounds = None) -> Tensor:
+    """Compute `torch.gather`. The result has the shape of the index."""
+    return with_known_lengths(
+        tf.gather(flat_vector(x), _flat_element_index(x, index, axis, index, bounds)), index.shape
+    )
 
 
 @kernel
 def take_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
-    """Like `gather_elements`, but the other axes broadcast."""
-    return tf.gather(flat_vector(x), _element_places(x, index, axis, x, None))
+    """Gather as `torch.gather` does, but broadcast the index against the other axes of `x`."""
+    return tf.gather(flat_vector(x), _flat_element_index(x, index, axis, x, None))
 
 
 @kernel
 def true_positions(mask: Tensor) -> Tensor:
+    """Return the coordinates of the true elements, as (count, axes)."""
     return with_known_lengths(tf.where(mask), [None, len(mask.shape)])
 
 
 @kernel
 def repeated_positions(counts: Tensor) -> Tensor:
-    """[2, 0, 1] gives [0, 0, 2]."""
+    """Repeat each position as often as `counts` says: [2, 0, 1] gives [0, 0, 2]."""
     counts = tf.cast(counts, tf.int32)
+    # Mark where each run ends. The running count of those marks is the position.
     ends = tf.math.unsorted_segment_sum(tf.ones_like(counts), tf.cumsum(counts), tf.reduce_sum(counts) + 1)
     return tf.cumsum(ends)[:-1]
 
 
 @kernel
 def fill_masked(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """`masked_scatter`, for a mask of the shape of x."""
+    """Compute `masked_scatter`: put the elements of `source`, in order, where a mask of x's shape is true."""
     taken = tf.cumsum(tf.cast(flat_vector(mask), tf.int32))
+    # `taken` counts from 1, so a zero goes first. The places before the first true one read that.
     supply = tf.concat([tf.zeros([1], x.dtype), flat_vector(source)], 0)
     return tf.where(mask, reshape(tf.gather(supply, taken), dims(x)), x)
 
 
 def _segment_max(rows: Tensor, places: Tensor, count: Length) -> Tensor:
+    """Return the maximum of the rows that each of `count` places receives, with NaN and minus infinity kept."""
     best = tf.math.unsorted_segment_max(rows, places, count)
     if not rows.dtype.is_floating:
         return best
-    # TensorFlow starts from the lowest finite number, and may drop a NaN.
+    # TensorFlow starts from the lowest finite number, and may drop a NaN. So a second maximum finds each place's
+    # kind of result: 2 for NaN, 1 for an ordinary number, and less for minus infinity.
     kinds = tf.where(tf.not_equal(rows, rows), 2, tf.cast(rows > -math.inf, tf.int32))
     kind = tf.math.unsorted_segment_max(kinds, places, count)
     return tf.where(tf.equal(kind, 1), best, tf.where(kind > 1, cast_like(math.nan, rows), cast_like(-math.inf, rows)))
@@ -115,10 +142,12 @@ def _segment_min(rows: Tensor, places: Tensor, count: Length) -> Tensor:
 
 
 def _per_row(vector: Tensor, rows: Tensor) -> Tensor:
+    """Reshape a vector with one number for each row so that it broadcasts against `rows`."""
     return reshape(vector, [dim(vector, 0)] + [1] * (len(rows.shape) - 1))
 
 
 def _segment_mean(rows: Tensor, places: Tensor, count: Length) -> Tensor:
+    """Return the mean of the rows that each of `count` places receives. An integer mean is rounded down."""
     total = tf.math.unsorted_segment_sum(rows, places, count)
     members = tf.maximum(tf.math.unsorted_segment_sum(tf.ones_like(places), places, count), 1)
     divisor = _per_row(tf.cast(members, rows.dtype), rows)
@@ -135,6 +164,11 @@ SEGMENT_REDUCTIONS = {
 
 
 def _write_rows(x: Tensor, places: Tensor, rows: Tensor, reduce: str | None, include_self: bool) -> Tensor:
+    """Return `x` after `x[places] = rows` along the first axis.
+
+    With `reduce`, all rows that meet at one place are combined, together with the row of `x` if `include_self`.
+    Without it, the last one wins.
+    """
     count = dim(x, 0)
     if reduce and x.dtype == tf.bool:
         return _write_rows(tf.cast(x, tf.int32), places, tf.cast(rows, tf.int32), reduce, include_self) > 0
@@ -143,7 +177,9 @@ def _write_rows(x: Tensor, places: Tensor, rows: Tensor, reduce: str | None, inc
     if reduce and not include_self:
         is_written = tf.math.unsorted_segment_sum(tf.ones_like(places), places, count) > 0
         return tf.where(_per_row(is_written, x), SEGMENT_REDUCTIONS[reduce](rows, places, count), x)
-    rows, places = tf.concat([x, rows], 0), tf.concat([tf.range(count), places], 0)
+    # The rows of `x` become the first writes to their own places.
+    rows = tf.concat([x, rows], 0)
+    places = tf.concat([tf.range(count), places], 0)
     if reduce:
         return SEGMENT_REDUCTIONS[reduce](rows, places, count)
     # The last write to a place wins, which TensorFlow's own scatter does not promise.
@@ -154,14 +190,15 @@ def _write_rows(x: Tensor, places: Tensor, rows: Tensor, reduce: str | None, inc
 def put_at(
     x: Tensor,
     indices: Sequence[Tensor],
-    values: Operand,
+    values: TensorOrNumber,
     reduce: str | None = None,
     include_self: bool = True,
-    bounds: Bounds = None,
+    bounds: IndexBounds = None,
 ) -> Tensor:
-    """x after `x[*indices] = values`. With `reduce`, all that meets at a place is combined."""
-    shape, depth = dims(x), len(indices)
-    places = _row_major([_positions(index, shape[n], bounds) for n, index in enumerate(indices)], shape)
+    """Return `x` after `x[*indices] = values`. With `reduce`, all values that meet at one place are combined."""
+    shape = dims(x)
+    depth = len(indices)
+    places = _flat_index([_checked_positions(index, shape[n], bounds) for n, index in enumerate(indices)], shape)
     rows = broadcast_to(cast_like(values, x), dims(places) + shape[depth:])
     rows = reshape(rows, [math.prod(dims(places)), *shape[depth:]])
     merged = reshape(x, [math.prod(shape[:depth]), *shape[depth:]])
@@ -172,16 +209,16 @@ def put_at(
 def scatter_elements(
     x: Tensor,
     index: Tensor,
-    src: Operand,
+    src: TensorOrNumber,
     axis: int,
     reduce: str | None = None,
     include_self: bool = True,
-    bounds: Bounds = None,
+    bounds: IndexBounds = None,
 ) -> Tensor:
-    """`torch.scatter`. The source is a number, or a tensor that is at least as large as the index."""
+    """Compute `torch.scatter` or `scatter_reduce`. `src` is a number, or a tensor at least as large as the index."""
     src = cast_like(src, x)
     if len(src.shape) and not (src.shape.is_fully_defined() and src.shape == index.shape):
         src = src[tuple(slice(length) for length in dims(index))]
     rows = flat_vector(broadcast_to(src, dims(index)))
-    places = flat_vector(_element_places(x, index, axis, index, bounds))
+    places = flat_vector(_flat_element_index(x, index, axis, index, bounds))
     return reshape(_write_rows(flat_vector(x), places, rows, reduce, include_self), dims(x))

@@ -1,4 +1,4 @@
-"""Functions of square matrices, which lie in the last two axes."""
+"""Kernels for the inverse and the determinant of square matrices, which lie in the last two axes."""
 
 from collections.abc import Callable
 
@@ -23,6 +23,6 @@ def sign_and_log_determinant(x: Tensor) -> list[Tensor]:
 
 
 def _in_single_precision(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """At least: mixed precision hands over 16-bit floats, for which these have no kernel."""
+    """Apply a function in at least float32. Mixed precision passes 16-bit floats, for which it has no kernel."""
     results = function(tf.cast(x, tf.float32) if x.dtype.size == 2 else x)
     return tf.nest.map_structure(lambda result: tf.cast(result, x.dtype), results)

@@ -1,4 +1,4 @@
-"""Pooling to a given output size."""
+"""Kernels for adaptive pooling, which pools a channels-last tensor to a given output size."""
 
 from collections.abc import Sequence
 
@@ -8,21 +8,22 @@ from transplant.layers.kernels.accumulation import MAX_PLAIN_SUM
 from transplant.layers.kernels.pooling import avg_pool, max_pool
 from transplant.layers.kernels.pooling_windows import AxisWindows, window_maxima, window_sums
 from transplant.layers.kernels.spatial import (
+    add_trailing_axes,
     all_static,
-    before_axes,
     known_equal,
     lengths_per_axis,
     per_axis,
     precomputed,
     reshaped,
+    set_static_lengths,
     spatial_lengths,
-    widened,
-    with_lengths,
+    to_accumulation_dtype,
 )
 from transplant.layers.kernels.table import Length, Tensor, dims, kernel
 
 
 def adaptive_sizes(x: Tensor, output_size: Length | Sequence[Length | None]) -> list[Length]:
+    """Return the output's length on each spatial axis. None in `output_size` keeps the input's."""
     lengths = spatial_lengths(x)
     wanted = per_axis("output_size", output_size, len(lengths))
     sizes = [n if out is None else out for n, out in zip(lengths, wanted, strict=True)]
@@ -30,6 +31,7 @@ def adaptive_sizes(x: Tensor, output_size: Length | Sequence[Length | None]) -> 
 
 
 def adaptive_windows(n: Length, out: Length) -> AxisWindows:
+    """Return the `out` windows that PyTorch's adaptive pooling lays over an axis of length `n`."""
     # Window i runs from floor(i * n / out) to ceil((i + 1) * n / out). The product can outgrow int32 and TFLite
     # cannot divide int64, so a float32 guess is corrected by what it leaves over.
     edges = tf.range(out + 1)
@@ -41,13 +43,13 @@ def adaptive_windows(n: Length, out: Length) -> AxisWindows:
 
 
 def even_windows(x: Tensor, sizes: list[Length]) -> list[int] | None:
-    """The window's size, where the output is known to divide the input."""
+    """Return the window's size on each axis if the output sizes are known to divide the input's, or else None."""
     pairs = list(zip(spatial_lengths(x), sizes, strict=True))
     return [n // out for n, out in pairs] if all_static(pairs) and not any(n % out for n, out in pairs) else None
 
 
 def mean_along(x: Tensor, axis: int) -> Tensor:
-    """Averages one spatial axis accurately, and without float64, which TensorFlow's own TFLite converter refuses.
+    """Average one spatial axis accurately, and without float64, which TensorFlow's own TFLite converter refuses.
 
     The side of an image is short. A signal may be long, so it is added up in blocks.
     """
@@ -62,28 +64,32 @@ def mean_along(x: Tensor, axis: int) -> Tensor:
 
 @kernel
 def adaptive_avg_pool(x: Tensor, output_size: Length | Sequence[Length | None]) -> Tensor:
+    """Compute PyTorch's adaptive average pooling, as ordinary pooling where the windows are even."""
     sizes = adaptive_sizes(x, output_size)
-    y = widened(x)
+    y = to_accumulation_dtype(x)
     for axis, out in enumerate(sizes, 1):
         if known_equal(out, 1):
             y = mean_along(y, axis)
-    if window := even_windows(y, sizes):
+    window = even_windows(y, sizes)
+    if window:
         return tf.cast(avg_pool(y, window) if max(window) > 1 else y, x.dtype)
     for axis, (n, out) in enumerate(zip(spatial_lengths(y), sizes, strict=True), 1):
         if not known_equal(n, out):
             windows = precomputed(adaptive_windows, n, out)
             counts = precomputed(tf.cast, windows.count, y.dtype)
-            y = window_sums(y, axis, windows) / before_axes(counts, len(x.shape) - axis - 1)
-    return with_lengths(tf.cast(y, x.dtype), [x.shape[0], *sizes, x.shape[-1]])
+            y = window_sums(y, axis, windows) / add_trailing_axes(counts, len(x.shape) - axis - 1)
+    return set_static_lengths(tf.cast(y, x.dtype), [x.shape[0], *sizes, x.shape[-1]])
 
 
 @kernel
 def adaptive_max_pool(
     x: Tensor, output_size: Length | Sequence[Length | None], return_indices: bool = False
 ) -> Tensor | list[Tensor]:
+    """Compute PyTorch's adaptive max pooling. With `return_indices`, return [values, indices]."""
     sizes = adaptive_sizes(x, output_size)
-    if not return_indices and (window := even_windows(x, sizes)):
+    window = None if return_indices else even_windows(x, sizes)
+    if window:
         return max_pool(x, window)
     windows = [precomputed(adaptive_windows, n, out) for n, out in zip(spatial_lengths(x), sizes, strict=True)]
-    results = [with_lengths(result, [x.shape[0], *sizes, x.shape[-1]]) for result in window_maxima(x, windows)]
+    results = [set_static_lengths(result, [x.shape[0], *sizes, x.shape[-1]]) for result in window_maxima(x, windows)]
     return results if return_indices else results[0]

@@ -1,4 +1,4 @@
-"""Max pooling over windows that each channel of each image places for itself."""
+"""The kernel for fractional max pooling, in which a random shift places the windows of each channel of each image."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from transplant.layers.kernels.table import Length, Tensor, dims, kernel
 
 
 def _fractional_starts(shifts: Tensor, n: Length, size: int, out: int) -> Tensor:
-    """For each plane's shift, where its windows begin. The last one ends with the axis."""
+    """Return where the `out` windows begin on an axis of length `n`, for each shift. The last ends with the axis."""
     numbers = tf.range(out)
     pitch = tf.cast(n - size, shifts.dtype) / tf.cast(max(out - 1, 1), shifts.dtype)
     starts = tf.cast((tf.cast(numbers, shifts.dtype) + shifts) * pitch, tf.int32) - tf.cast(shifts * pitch, tf.int32)
@@ -22,14 +22,19 @@ def _fractional_starts(shifts: Tensor, n: Length, size: int, out: int) -> Tensor
 def fractional_max_pool(
     x: Tensor, shifts: Tensor, kernel_size: Sequence[int], output_size: Sequence[int]
 ) -> list[Tensor]:
-    """The maxima and their flat indices, all in PyTorch's order. `shifts` is (batch, channels, spatial axes)."""
+    """Return the maxima and their flat spatial indices. All tensors have PyTorch's axis order.
+
+    `shifts` is (batch, channels, spatial axes), with numbers from 0 to 1.
+    """
     batch, channels, *lengths = dims(x)
-    planes, windows, taps = batch * channels, 1, 1
+    planes = batch * channels
+    windows = taps = 1
     shifts = reshape(tf.stop_gradient(shifts), [planes, len(lengths)])
-    places = tf.zeros([1, 1, 1], tf.int32)
+    places = tf.zeros([1, 1, 1], tf.int32)  # It grows, axis by axis, to the flat positions (planes, windows, taps).
     for axis, (n, size, out) in enumerate(zip(lengths, kernel_size, output_size, strict=True)):
         along = _fractional_starts(shifts[:, axis : axis + 1], n, size, out)[:, :, None] + tf.range(size)
-        windows, taps = windows * out, taps * size
+        windows *= out
+        taps *= size
         places = reshape(places[:, :, None, :, None] * n + along[:, None, :, None, :], [planes, windows, taps])
     pixels = reshape(x, [planes, math.prod(lengths)])
     values = gather_elements(pixels, reshape(places, [planes, windows * taps]), 1, "unsigned")

@@ -1,19 +1,24 @@
-"""Rounding floats to the values that a quantized tensor can hold."""
+"""The kernel for fake quantization, which rounds floats to the values that a quantized tensor can hold."""
 
 import tensorflow as tf
 
 from transplant.layers.kernels.elementwise import cast
-from transplant.layers.kernels.spatial import widened
-from transplant.layers.kernels.table import Operand, Tensor, kernel
+from transplant.layers.kernels.spatial import to_accumulation_dtype
+from transplant.layers.kernels.table import Tensor, TensorOrNumber, kernel
 
 
 @kernel
 def fake_quantize(
-    x: Tensor, scale: Operand, zero_point: Operand, low: int, high: int, shift_first: bool = False
+    x: Tensor, scale: TensorOrNumber, zero_point: TensorOrNumber, low: int, high: int, shift_first: bool = False
 ) -> Tensor:
-    """The gradient passes straight through where nothing is clipped. `shift_first` is for a fractional zero point."""
-    wide = widened(x)
-    scale, zero_point = cast(scale, "float32"), cast(zero_point, wide.dtype.name)
+    """Round `x` to integer levels from `low` to `high`, and convert those back to floats.
+
+    The gradient passes straight through where nothing is clipped. `shift_first` adds the zero point before
+    rounding, which matters if it is fractional.
+    """
+    wide = to_accumulation_dtype(x)
+    scale = cast(scale, "float32")
+    zero_point = cast(zero_point, wide.dtype.name)
     # PyTorch multiplies by the float32 reciprocal. Dividing would round some values the other way.
     steps = wide * tf.cast(1 / scale, wide.dtype)
     levels = tf.round(steps + zero_point) if shift_first else tf.round(steps) + zero_point

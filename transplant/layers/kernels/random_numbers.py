@@ -1,4 +1,4 @@
-"""Random numbers, new on each call."""
+"""Kernels that draw random numbers, which are new on each call."""
 
 from collections.abc import Sequence
 

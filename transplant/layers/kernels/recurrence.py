@@ -1,4 +1,4 @@
-"""One step of each recurrent cell, and the loop for the recurrent layers that Keras has no exact layer for."""
+"""Kernels for recurrent cells and their loops, for the cases in which Keras' recurrent layers differ from PyTorch's."""
 
 from collections.abc import Sequence
 
@@ -10,16 +10,25 @@ from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
 
 @kernel
 def cell_step(mode: str, from_input: Tensor, from_state: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-    """The next states, given both linear maps. `mode` is "lstm", "gru", "tanh" or "relu"; the gates are PyTorch's."""
+    """Return a cell's next states: [hidden], or [hidden, memory] for an LSTM.
+
+    Args:
+        mode: "lstm", "gru", "tanh" or "relu".
+        from_input: The input's linear map, with the gates in PyTorch's order on the last axis.
+        from_state: The hidden state's linear map, in the same order.
+        states: The current states.
+    """
     if mode == "lstm":
-        admit, keep, candidate, emit = tf.split(from_input + from_state, 4, axis=-1)
-        memory = tf.sigmoid(keep) * states[1] + tf.sigmoid(admit) * tf.tanh(candidate)
-        return [tf.sigmoid(emit) * tf.tanh(memory), memory]
+        input_gate, forget_gate, candidate, output_gate = tf.split(from_input + from_state, 4, axis=-1)
+        memory = tf.sigmoid(forget_gate) * states[1] + tf.sigmoid(input_gate) * tf.tanh(candidate)
+        return [tf.sigmoid(output_gate) * tf.tanh(memory), memory]
     if mode == "gru":
-        reset, keep, new = zip(tf.split(from_input, 3, axis=-1), tf.split(from_state, 3, axis=-1), strict=True)
-        candidate = tf.tanh(new[0] + tf.sigmoid(reset[0] + reset[1]) * new[1])
-        return [candidate + tf.sigmoid(keep[0] + keep[1]) * (states[0] - candidate)]
-    return [{"tanh": tf.tanh, "relu": tf.nn.relu}[mode](from_input + from_state)]
+        input_reset, input_update, input_new = tf.split(from_input, 3, axis=-1)
+        state_reset, state_update, state_new = tf.split(from_state, 3, axis=-1)
+        candidate = tf.tanh(input_new + tf.sigmoid(input_reset + state_reset) * state_new)
+        return [candidate + tf.sigmoid(input_update + state_update) * (states[0] - candidate)]
+    activation = {"tanh": tf.tanh, "relu": tf.nn.relu}[mode]
+    return [activation(from_input + from_state)]
 
 
 @kernel
@@ -32,7 +41,17 @@ def recur(
     projection: Tensor | None,
     backwards: bool,
 ) -> list[Tensor]:
-    """Runs a cell along the first axis of (length, batch, gates). Returns all outputs, then the last states."""
+    """Run a cell along the first axis, and return the outputs of all steps and then the last states.
+
+    Args:
+        mode: The kind of cell, as in `cell_step`.
+        from_input: The linear map of all inputs, as (length, batch, gates).
+        states: The initial states. If it is empty, they are zeros.
+        weight: The hidden state's weights, as (gates, hidden).
+        bias: The hidden state's bias, if any.
+        projection: The weights that project an LSTM's hidden state, if any.
+        backwards: Whether to run from the last step to the first.
+    """
     return recur_within(mode, from_input, states, weight, bias, projection, backwards, None)
 
 
@@ -47,10 +66,10 @@ def recur_within(
     backwards: bool,
     lengths: Tensor | None,
 ) -> list[Tensor]:
-    """`recur`, where a step past a sequence's length keeps its states and gives zeros."""
+    """Run a cell as `recur` does. A step past a sequence's own length keeps the states and outputs zeros."""
     length, batch = dims(from_input)[:2]
     ends = None if lengths is None else tf.expand_dims(tf.cast(lengths, tf.int32), 1)
-    widths = [weight.shape[1], weight.shape[0] // 4][: 1 + (mode == "lstm")]
+    widths = [weight.shape[1], weight.shape[0] // 4] if mode == "lstm" else [weight.shape[1]]
     shapes = [tf.TensorShape([from_input.shape[1], width]) for width in widths]
     states = list(states) or [tf.zeros([batch, width], from_input.dtype) for width in widths]
     steps = tf.TensorArray(from_input.dtype, length).unstack(from_input)
@@ -78,7 +97,7 @@ def recur_within(
 
 @kernel
 def checked_lengths(lengths: Tensor, most: Length, falling: bool) -> Tensor:
-    """The lengths themselves, or an error where PyTorch could not pack sequences of `most` steps with them."""
+    """Return the lengths, or fail unless PyTorch could pack them: from 1 to `most`, and sorted if `falling`."""
     is_wrong = (lengths < 1) | (lengths > tf.cast(most, lengths.dtype))
     if falling:
         is_wrong |= lengths > tf.gather(lengths, tf.maximum(tf.range(dim(lengths, 0)) - 1, 0))
@@ -88,6 +107,6 @@ def checked_lengths(lengths: Tensor, most: Length, falling: bool) -> Tensor:
 
 @kernel
 def without_padding(x: Tensor, lengths: Tensor) -> Tensor:
-    """(batch, steps, features), with zeros after each sequence's end."""
+    """Set (batch, steps, features) to zero after the end of each sequence."""
     is_inside = tf.range(dim(x, 1)) < tf.expand_dims(tf.cast(lengths, tf.int32), 1)
     return tf.where(tf.expand_dims(is_inside, 2), x, tf.zeros([], x.dtype))

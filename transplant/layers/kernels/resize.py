@@ -1,4 +1,8 @@
-"""`F.interpolate` for channels-last tensors."""
+"""The kernel for `F.interpolate` on channels-last tensors.
+
+TensorFlow's own resizing is used where it samples the same places as PyTorch. Otherwise each axis is resized by
+gathers, with the tables of `resize_taps`.
+"""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -8,17 +12,17 @@ import tensorflow as tf
 from transplant.layers.kernels.pooling_adaptive import adaptive_avg_pool
 from transplant.layers.kernels.resize_taps import antialias_taps, cubic_taps, linear_taps, nearest_sources
 from transplant.layers.kernels.spatial import (
+    add_trailing_axes,
     all_static,
-    before_axes,
     known_equal,
     lengths_per_axis,
     per_axis,
     precomputed,
+    set_static_lengths,
     spatial_lengths,
-    widened,
-    with_lengths,
+    to_accumulation_dtype,
 )
-from transplant.layers.kernels.table import Length, Lengths, Operand, Tensor, kernel
+from transplant.layers.kernels.table import AxisLengths, Length, Tensor, TensorOrNumber, kernel
 
 # Each mode with the number of spatial axes that it needs. Those that take any number take no `align_corners`.
 RESIZE_MODES = {
@@ -35,7 +39,12 @@ RESIZE_MODES = {
 
 @kernel
 def scaled_length(n: Length, factor: float) -> Length:
-    """Python's `int(n * factor)`. TFLite has no float64, so the rounding of that product is found with integers."""
+    """Return Python's `int(n * factor)`, also for a dynamic `n`.
+
+    Python rounds the product to a float64 before it truncates, so `int(10 * 0.7)` is 7 although 0.7 is stored as
+    a little less. TFLite has no float64. So this finds the integer nearest to the exact product, in 62-bit fixed
+    point, and then whether the rounded product would still be below that integer.
+    """
     if all_static(n):
         return int(n * factor)
     if factor < 0:
@@ -44,7 +53,7 @@ def scaled_length(n: Length, factor: float) -> Length:
     if ratio.denominator == 1:
         return n * ratio.numerator
     if ratio.numerator * ratio.denominator < 2**31 and ratio.numerator < 16:
-        return n * ratio.numerator // ratio.denominator
+        return n * ratio.numerator // ratio.denominator  # A factor such as 1.5 makes an exact product.
     if ratio.denominator > 2**62:
         raise ValueError(f"A dynamic length cannot be scaled by as little as {factor}. Give the size instead.")
     high, low = divmod(int(ratio * 2**62), 2**32)
@@ -60,6 +69,7 @@ def scaled_length(n: Length, factor: float) -> Length:
 
 
 def check_resize_mode(mode: str, align_corners: bool | None, antialias: bool) -> None:
+    """Raise a ValueError for the combinations of options that PyTorch refuses."""
     if mode not in RESIZE_MODES:
         raise ValueError(f"`mode` must be one of {', '.join(RESIZE_MODES)}. Received: {mode!r}")
     if align_corners is not None and RESIZE_MODES[mode] is None:
@@ -71,9 +81,15 @@ def check_resize_mode(mode: str, align_corners: bool | None, antialias: bool) ->
 
 
 def resize_targets(
-    lengths: list[Length], size: Lengths | None, scale_factor: float | Sequence[float] | None, recompute: bool | None
+    lengths: list[Length],
+    size: AxisLengths | None,
+    scale_factor: float | Sequence[float] | None,
+    recompute: bool | None,
 ) -> tuple[list[Length], list[float | None]]:
-    """The output's lengths, and for each the factor that places its samples: None where the lengths' ratio does."""
+    """Return the output's lengths, and for each axis the scale factor that places its samples.
+
+    The factor is None where the ratio of the two lengths places them, or gives the same places.
+    """
     rank = len(lengths)
     if (size is None) == (scale_factor is None):
         raise ValueError(f"Give one of `size` and `scale_factor`. Received: size={size}, scale_factor={scale_factor}")
@@ -87,22 +103,24 @@ def resize_targets(
     sizes = [scaled_length(n, factor) for n, factor in zip(lengths, factors, strict=True)]
     if any(known_equal(out, 0) for out in sizes):
         raise ValueError(f"`scale_factor` {scale_factor} leaves nothing of the lengths {lengths}.")
-    return sizes, [
-        None if recompute or factor == int(factor) or (all_static(n) and n * Fraction(factor) == out) else factor
-        for n, out, factor in zip(lengths, sizes, factors, strict=True)
-    ]
+    sampling_factors = []
+    for n, out, factor in zip(lengths, sizes, factors, strict=True):
+        uses_ratio = recompute or factor == int(factor) or (all_static(n) and n * Fraction(factor) == out)
+        sampling_factors.append(None if uses_ratio else factor)
+    return sizes, sampling_factors
 
 
 @kernel
 def resize(
     x: Tensor,
-    size: Lengths | None = None,
+    size: AxisLengths | None = None,
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
+    """Compute `F.interpolate` of a channels-last tensor. The arguments are PyTorch's."""
     check_resize_mode(mode, align_corners, antialias)
     lengths = spatial_lengths(x)
     if RESIZE_MODES[mode] not in (None, len(lengths)):
@@ -113,19 +131,25 @@ def resize(
 
 @kernel
 def resize_by_factors(
-    x: Tensor, sizes: list[Length], factors: list[Operand | None], mode: str, corners: bool, antialias: bool
+    x: Tensor, sizes: list[Length], factors: list[TensorOrNumber | None], mode: str, corners: bool, antialias: bool
 ) -> Tensor:
-    """The factors place the samples, whatever the sizes. Each is a number, a float64 scalar, or None for the ratio."""
+    """Resize to `sizes`, with the samples placed by `factors`, whatever the sizes are.
+
+    Each factor is a number, a float64 scalar, or None for the ratio of the lengths. `corners` is `align_corners`.
+    """
     if mode == "area":
         y = adaptive_avg_pool(x, sizes)
     elif mode in ("nearest", "nearest-exact"):
         y = resize_nearest(x, sizes, factors, mode == "nearest-exact")
     else:
-        y = tf.cast(resize_smoothly(widened(x), sizes, factors, mode, corners, antialias), x.dtype)
-    return with_lengths(y, [x.shape[0], *sizes, x.shape[-1]])
+        y = tf.cast(
+            resize_by_interpolation(to_accumulation_dtype(x), sizes, factors, mode, corners, antialias), x.dtype
+        )
+    return set_static_lengths(y, [x.shape[0], *sizes, x.shape[-1]])
 
 
 def resize_nearest(x: Tensor, sizes: list[Length], factors: list[float | None], exact: bool) -> Tensor:
+    """Resize by copying the nearest pixel. `exact` selects the mode "nearest-exact"."""
     if factors == [None, None] and not exact and x.dtype.is_floating:
         return tf.raw_ops.ResizeNearestNeighbor(images=x, size=sizes)
     # PyTorch has a second CPU kernel for small 2-D outputs, which picks other pixels for some sizes.
@@ -136,21 +160,22 @@ def resize_nearest(x: Tensor, sizes: list[Length], factors: list[float | None], 
     return x
 
 
-def resize_smoothly(
+def resize_by_interpolation(
     x: Tensor, sizes: list[Length], factors: list[float | None], mode: str, corners: bool, antialias: bool
 ) -> Tensor:
+    """Resize with a linear, cubic or antialiasing filter, one axis at a time from the last."""
     if mode == "bilinear" and not antialias and x.dtype == tf.float32 and (corners or factors == [None, None]):
         return tf.raw_ops.ResizeBilinear(images=x, size=sizes, align_corners=corners, half_pixel_centers=not corners)
     axes = list(enumerate(zip(spatial_lengths(x), sizes, factors, strict=True), 1))
     for axis, (n, out, factor) in reversed(axes):
         if known_equal(n, out) and (factor is None or mode != "bicubic" or antialias):
-            continue
+            continue  # PyTorch copies an axis that keeps its length, except in plain bicubic mode with a factor.
         trailing = len(x.shape) - axis - 1
         if antialias:  # The number of taps follows the lengths, so they get an axis.
             sources, weights = precomputed(antialias_taps, n, out, factor, corners, mode, x.dtype)
-            x = tf.reduce_sum(tf.gather(x, sources, axis=axis) * before_axes(weights, trailing), axis + 1)
+            x = tf.reduce_sum(tf.gather(x, sources, axis=axis) * add_trailing_axes(weights, trailing), axis + 1)
         else:
             taps = precomputed(cubic_taps if mode == "bicubic" else linear_taps, n, out, factor, corners, x.dtype)
-            terms = [tf.gather(x, source, axis=axis) * before_axes(weight, trailing) for source, weight in taps]
+            terms = [tf.gather(x, source, axis=axis) * add_trailing_axes(weight, trailing) for source, weight in taps]
             x = sum(terms[1:], terms[0])
     return x

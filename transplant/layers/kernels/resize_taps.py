@@ -1,4 +1,7 @@
-"""Which input pixels each output pixel of a resize reads along one axis, and with which weights.
+"""Computes which input pixels each output pixel of a resize reads along one axis, and with which weights.
+
+A *tap* is one such pixel with its weight. Throughout, `n` and `out` are the lengths of the input and the output,
+`factor` is the scale factor or None for their ratio, and `corners` is `align_corners`.
 
 The order of the arithmetic is PyTorch's, because its rounding decides which pixel is read.
 """
@@ -13,7 +16,7 @@ ANTIALIAS_RADII = {"bilinear": 1.0, "bicubic": 2.0, "lanczos": 3.0}
 
 
 def source_step(n: Length, out: Length, factor: float | None, corners: bool, dtype: tf.DType) -> Tensor:
-    """The distance in the input between two neighbours in the output."""
+    """Return the distance in the input between two neighbouring pixels of the output."""
     if corners:
         return tf.cast((n - 1) * tf.minimum(out - 1, 1), dtype) / tf.cast(tf.maximum(out - 1, 1), dtype)
     if factor is None:
@@ -22,11 +25,17 @@ def source_step(n: Length, out: Length, factor: float | None, corners: bool, dty
 
 
 def source_coordinates(step: Tensor, out: Length, corners: bool) -> Tensor:
+    """Return the position in the input at which each of the `out` output pixels samples it."""
     positions = tf.cast(tf.range(out), step.dtype)
     return step * positions if corners else step * (positions + 0.5) - 0.5
 
 
 def nearest_sources(n: Length, out: Length, factor: float | None, exact: bool, small: Tensor | bool) -> Tensor:
+    """Return the input pixel that each output pixel copies. `exact` selects the mode "nearest-exact".
+
+    PyTorch has one CPU kernel for `small` two-dimensional outputs and one for all others, and they differ at some
+    sizes.
+    """
     positions = tf.range(out)
     step = source_step(n, out, factor, False, tf.float32)
     centres = tf.cast(positions, tf.float32) + (0.5 if exact else 0.0)
@@ -47,6 +56,7 @@ def nearest_sources(n: Length, out: Length, factor: float | None, exact: bool, s
 def linear_taps(
     n: Length, out: Length, factor: float | None, corners: bool, dtype: tf.DType
 ) -> list[tuple[Tensor, Tensor]]:
+    """Return (input pixels, weights) for the left and for the right neighbour of each output pixel."""
     step = source_step(n, out, factor, corners, dtype)
     if factor is not None:  # An axis that keeps its length is copied, whatever the factor.
         step = tf.where(tf.equal(n, out), tf.ones_like(step), step)
@@ -57,7 +67,7 @@ def linear_taps(
 
 
 def cubic_weight(distance: Tensor, a: float) -> Tensor:
-    """Keys' cubic convolution kernel, for distances from 0 to 2."""
+    """Evaluate Keys' cubic convolution kernel with the coefficient `a`, for distances from 0 to 2."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
     return tf.where(distance < 1, near, far)
@@ -66,9 +76,11 @@ def cubic_weight(distance: Tensor, a: float) -> Tensor:
 def cubic_taps(
     n: Length, out: Length, factor: float | None, corners: bool, dtype: tf.DType
 ) -> list[tuple[Tensor, Tensor]]:
+    """Return (input pixels, weights) for each of the four neighbours. The border pixels are repeated outwards."""
     coordinates = source_coordinates(source_step(n, out, factor, corners, dtype), out, corners)
     floor = tf.floor(coordinates)
-    left, fraction = tf.cast(floor, tf.int32), coordinates - floor
+    left = tf.cast(floor, tf.int32)
+    fraction = coordinates - floor
     return [
         (tf.minimum(tf.maximum(left + shift, 0), n - 1), cubic_weight(tf.abs(fraction - shift), -0.75))
         for shift in (-1, 0, 1, 2)
@@ -76,6 +88,7 @@ def cubic_taps(
 
 
 def antialias_filter(distance: Tensor, mode: str) -> Tensor:
+    """Evaluate the triangle, cubic or Lanczos filter at distances within its radius."""
     if mode == "bilinear":
         return 1 - distance
     if mode == "bicubic":
@@ -87,7 +100,7 @@ def antialias_filter(distance: Tensor, mode: str) -> Tensor:
 def antialias_taps(
     n: Length, out: Length, factor: float | None, corners: bool, mode: str, dtype: tf.DType
 ) -> tuple[Tensor, Tensor]:
-    """Sources and weights, both of shape (out, taps)."""
+    """Return the input pixels and the weights, both (out, taps), of a filter that widens as the axis shrinks."""
     step = source_step(n, out, factor, corners, dtype)
     step = tf.where(tf.equal(n, out), tf.ones_like(step), step)
     stretch = tf.maximum(step, 1)

@@ -1,4 +1,7 @@
-"""Reading a channels-last tensor between its pixels."""
+"""The kernel for `F.grid_sample`, and helpers that read a channels-last tensor between its pixels.
+
+The input becomes a matrix with a row for each pixel, so that every neighbour of all samples takes one gather.
+"""
 
 import itertools
 import math
@@ -8,7 +11,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from transplant.layers.kernels.resize_taps import cubic_weight
-from transplant.layers.kernels.spatial import before_axes, reshaped, spatial_lengths, widened
+from transplant.layers.kernels.spatial import add_trailing_axes, reshaped, spatial_lengths, to_accumulation_dtype
 from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
 
 GRID_MODES = ("bilinear", "nearest", "bicubic")
@@ -16,49 +19,61 @@ GRID_PADDING_MODES = ("zeros", "border", "reflection")
 
 
 class PixelTap(NamedTuple):
-    """Along one axis: the pixel that each sample reads, as a whole float that may lie outside, and its weight."""
+    """One neighbour of each sample on one axis: its position, a whole float that may lie outside, and its weight."""
 
     position: Tensor
     weight: Tensor
 
 
 def pixel_rows(x: Tensor, width: Length) -> Tensor:
-    """`x` as rows of `width` channels, then one row of zeros for the samples that fall outside."""
+    """Reshape `x` to rows of `width` channels, and append a row of zeros for the samples that fall outside."""
     return tf.pad(tf.reshape(x, [-1, width]), [[0, 1], [0, 0]])
 
 
 def read_pixels(
     rows: Tensor, origins: Tensor, lengths: list[Length], taps: list[list[PixelTap]], pitch: Length = 1
 ) -> Tensor:
-    """The weighted sum over every combination of one tap an axis, with a last axis of channels.
+    """Interpolate: sum the weighted pixels over every combination of one tap for each axis.
 
-    An image begins at row `origins` of `rows`, and its pixels lie `pitch` rows apart.
+    Args:
+        rows: The pixels, from `pixel_rows`.
+        origins: For each sample, the row at which its image begins.
+        lengths: The image's spatial lengths.
+        taps: For each spatial axis, the samples' neighbours on it. One outside the image reads zeros.
+        pitch: How many rows apart an image's neighbouring pixels lie.
+
+    Returns:
+        A tensor with the samples' shape and a last axis of channels.
     """
-    outside = dim(rows, 0) - 1
-    choices = []
-    for axis, (n, along) in enumerate(zip(lengths, taps, strict=True)):
-        options = []
-        for position, weight in along:
+    zero_row = dim(rows, 0) - 1
+    neighbours_by_axis = []
+    for axis, (n, axis_taps) in enumerate(zip(lengths, taps, strict=True)):
+        neighbours = []
+        for position, weight in axis_taps:
             inside = tf.logical_and(position >= 0, position < tf.cast(n, position.dtype))
             offset = tf.cast(tf.where(inside, position, 0), tf.int32) * (pitch * math.prod(lengths[axis + 1 :]))
-            options.append((offset + origins if axis == 0 else offset, inside, weight))
-        choices.append(options)
+            neighbours.append((offset + origins if axis == 0 else offset, inside, weight))
+        neighbours_by_axis.append(neighbours)
     terms = []
-    for (row, inside, weight), *others in itertools.product(*choices):
-        for other in others:
-            row, inside, weight = row + other[0], tf.logical_and(inside, other[1]), weight * other[2]
-        terms.append(tf.gather(rows, tf.where(inside, row, outside)) * tf.expand_dims(tf.cast(weight, rows.dtype), -1))
+    for (row, inside, weight), *others in itertools.product(*neighbours_by_axis):
+        for other_offset, other_inside, other_weight in others:
+            row = row + other_offset
+            inside = tf.logical_and(inside, other_inside)
+            weight = weight * other_weight
+        pixels = tf.gather(rows, tf.where(inside, row, zero_row))
+        terms.append(pixels * tf.expand_dims(tf.cast(weight, rows.dtype), -1))
     return sum(terms[1:], terms[0])
 
 
 def neighbour_taps(coordinates: Tensor) -> list[PixelTap]:
+    """Return the two taps that interpolate linearly at the coordinates."""
     left = tf.floor(coordinates)
     fraction = coordinates - left
     return [PixelTap(left, 1 - fraction), PixelTap(left + 1, fraction)]
 
 
 def grid_boundary(length: Tensor, padding_mode: str, corners: bool) -> Callable[[Tensor], Tensor]:
-    """What brings a coordinate back inside an axis."""
+    """Return the function that applies `padding_mode` to coordinates on an axis. "zeros" leaves them outside."""
 
     def clip(coordinates: Tensor) -> Tensor:
         # On a tie the gradient goes to the first argument; PyTorch gives the border none.
@@ -74,6 +89,7 @@ def grid_boundary(length: Tensor, padding_mode: str, corners: bool) -> Callable[
 
 
 def grid_taps(unit: Tensor, n: Length, mode: str, padding_mode: str, corners: bool) -> list[PixelTap]:
+    """Return the taps for grid coordinates `unit`, which run from -1 to 1 over an axis of length `n`."""
     length = tf.cast(n, unit.dtype)
     coordinates = (unit + 1) * ((length - 1) / 2) if corners else (unit + 1) * (length / 2) - 0.5
     confine = grid_boundary(length, padding_mode, corners)
@@ -96,7 +112,10 @@ def check_grid_modes(mode: str, padding_mode: str) -> None:
 def grid_sample(
     x: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = False
 ) -> Tensor:
-    """`grid` is PyTorch's: (batch, *output lengths, axes), with the last spatial axis' coordinate first."""
+    """Compute `F.grid_sample` of a channels-last tensor.
+
+    `grid` is PyTorch's: (batch, *output lengths, axes), with the last spatial axis' coordinate first.
+    """
     check_grid_modes(mode, padding_mode)
     lengths = spatial_lengths(x)
     rank = len(lengths)
@@ -106,9 +125,11 @@ def grid_sample(
         raise ValueError(
             f"For an input {x.shape}, `grid` must be (batch, {rank} lengths, {rank}). Received: {grid.shape}"
         )
-    batch, channels, sizes = dim(x, 0), dim(x, -1), dims(grid)[1:-1]
-    units = tf.unstack(reshaped(widened(grid), [batch, math.prod(sizes), rank]), axis=2)[::-1]
+    batch = dim(x, 0)
+    channels = dim(x, -1)
+    sizes = dims(grid)[1:-1]
+    units = tf.unstack(reshaped(to_accumulation_dtype(grid), [batch, math.prod(sizes), rank]), axis=2)[::-1]
     taps = [grid_taps(unit, n, mode, padding_mode, bool(align_corners)) for unit, n in zip(units, lengths, strict=True)]
-    origins = before_axes(tf.range(batch) * math.prod(lengths), 1)
-    y = read_pixels(pixel_rows(widened(x), channels), origins, lengths, taps)
+    origins = add_trailing_axes(tf.range(batch) * math.prod(lengths), 1)
+    y = read_pixels(pixel_rows(to_accumulation_dtype(x), channels), origins, lengths, taps)
     return reshaped(tf.cast(y, x.dtype), [batch, *sizes, channels])

@@ -1,4 +1,4 @@
-"""The grid of an affine map, for `grid_sample`."""
+"""The kernel for `F.affine_grid`, which makes the grid of an affine map for `grid_sample`."""
 
 import math
 from collections.abc import Sequence
@@ -11,9 +11,12 @@ from transplant.layers.kernels.table import Length, Tensor, dim, kernel
 
 @kernel
 def affine_grid(theta: Tensor, lengths: Sequence[Length], align_corners: bool) -> Tensor:
-    """`theta` is (batch, axes, axes + 1). Returns (batch, *lengths, axes), with the last axis' coordinate first."""
+    """Apply `theta`, of shape (batch, axes, axes + 1), to the coordinates of every pixel of an output.
+
+    The result is (batch, *lengths, axes), with the last spatial axis' coordinate first.
+    """
     places = tf.range(math.prod(lengths))
-    grid = theta[:, None, :, -1]
+    grid = theta[:, None, :, -1]  # The last column is the translation.
     for column, axis in enumerate(reversed(range(len(lengths)))):
         n = lengths[axis]
         from_centre = 2 * (places // math.prod(lengths[axis + 1 :]) % n) - (n - 1)

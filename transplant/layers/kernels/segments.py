@@ -1,4 +1,4 @@
-"""Reductions over runs of neighbours."""
+"""The kernel for `torch.segment_reduce`, which reduces runs of neighbouring elements."""
 
 import math
 
@@ -14,8 +14,13 @@ SEGMENT_STARTS = {"sum": 0.0, "mean": 0.0, "prod": 1.0, "max": -math.inf, "min":
 
 @kernel
 def reduce_segments(x: Tensor, starts: Tensor, lengths: Tensor, reduce: str, initial: float | None) -> Tensor:
-    """`torch.segment_reduce`. The segments lie along the last axis of `starts`, which x has in the same place."""
-    axis, shape = len(starts.shape) - 1, dims(x)
+    """Reduce the segments of `x` that `starts` and `lengths` describe, starting from `initial` if it is given.
+
+    The segments lie along the last axis of `starts`, and along the axis of `x` with the same number. Their
+    elements are gathered into one list of rows, which is then scattered by segment.
+    """
+    axis = len(starts.shape) - 1
+    shape = dims(x)
     rows = reshape(x, [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])])
     counts = flat_vector(tf.cast(lengths, tf.int32))
     sizes = tf.maximum(counts, 0)

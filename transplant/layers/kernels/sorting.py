@@ -11,7 +11,11 @@ from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
 
 
 def _integer_keys(x: Tensor, descending: bool) -> Tensor:
-    """Integers that are largest where x comes first. Comparing floats would leave the place of a NaN undefined."""
+    """Map values to integers that are largest for the values that come first in the sort.
+
+    Comparing floats would leave the place of a NaN undefined. The bits of a float's magnitude rise with it, so
+    they serve as its key.
+    """
     if x.dtype.is_floating:
         x, integer = (x, tf.int64) if x.dtype == tf.float64 else (tf.cast(x, tf.float32), tf.int32)
         size = tf.bitcast(tf.stop_gradient(tf.abs(x)), integer)
@@ -23,10 +27,11 @@ def _integer_keys(x: Tensor, descending: bool) -> Tensor:
 
 @kernel
 def sorted_positions(x: Tensor, axis: int, descending: bool = False, count: Length | None = None) -> Tensor:
-    """The first `count` indices of a stable sort."""
+    """Return the indices of a stable sort along an axis, or only the first `count` of them."""
     order = list(range(len(x.shape)))
     order[axis], order[-1] = order[-1], order[axis]
-    is_last, shape = axis == len(order) - 1, dims(x)
+    is_last = axis == len(order) - 1  # `top_k` works only on the last axis.
+    shape = dims(x)
     shape[axis] = shape[axis] if count is None else count
     keys = _integer_keys(x, descending)
     indices = tf.math.top_k(keys if is_last else tf.transpose(keys, order), shape[axis]).indices
@@ -35,36 +40,46 @@ def sorted_positions(x: Tensor, axis: int, descending: bool = False, count: Leng
 
 @kernel
 def median_position(x: Tensor, axis: int, skips_nan: bool) -> Tensor:
-    """The index of the lower median, or else of the first NaN, on an axis of length 1."""
+    """Return the index of the lower median, or of the first NaN unless it `skips_nan`. The axis keeps length 1."""
     length = dim(x, axis)
-    numbers = tf.reduce_sum(tf.cast(tf.equal(x, x), tf.int32), axis, keepdims=True)
+    number_count = tf.reduce_sum(tf.cast(tf.equal(x, x), tf.int32), axis, keepdims=True)
     if skips_nan:
-        place = (tf.where(numbers > 0, numbers, length) - 1) // 2
+        place = (tf.where(number_count > 0, number_count, length) - 1) // 2
     else:
-        place = tf.where(numbers < length, numbers, (length - 1) // 2)
+        place = tf.where(number_count < length, number_count, (length - 1) // 2)
     return gather_elements(sorted_positions(x, axis), place, axis)
 
 
 @kernel
 def search_sorted(edges: Tensor, values: Tensor, right: bool) -> Tensor:
-    """Along the last axis. It probes where PyTorch does, so it agrees on NaN and on edges that are not sorted."""
-    length, last = dim(edges, -1), len(edges.shape) - 1
+    """Compute `torch.searchsorted` along the last axis, by an unrolled binary search.
+
+    It probes the same elements as PyTorch, so it also agrees on NaN and on edges that are not sorted.
+    """
+    length = dim(edges, -1)
+    last = len(edges.shape) - 1
     low, high = (broadcast_to(tf.convert_to_tensor(bound, tf.int32), dims(values)) for bound in (0, length))
-    edges = tf.pad(edges, [[0, 0]] * last + [[0, 1]])  # a finished search may probe one past the end
+    edges = tf.pad(edges, [[0, 0]] * last + [[0, 1]])  # A finished search may probe one past the end.
     for _ in range(length.bit_length() if isinstance(length, int) else 31):
         middle = low + (high - low) // 2
         edge = take_along(edges, middle, last) if last else tf.gather(edges, middle)
         is_past = (edge > values if right else edge >= values) | (low >= high)
-        low, high = tf.where(is_past, low, middle + 1), tf.where(is_past, middle, high)
+        low = tf.where(is_past, low, middle + 1)
+        high = tf.where(is_past, middle, high)
     return with_known_lengths(low, values.shape)
 
 
 def scan_by_doubling(
     combine: Callable[[list[Tensor], list[Tensor]], list[Tensor]], state: list[Tensor], axis: int
 ) -> list[Tensor]:
-    """A running `combine(earlier, later)`. Each round joins runs that are twice as long."""
+    """Compute a running reduction along an axis, with an associative `combine(earlier, later)`.
+
+    Each round combines every element with the one `distance` before it, and then doubles the distance. So
+    log2(length) rounds suffice. The `state` is a list of tensors that are combined together.
+    """
     length = dim(state[0], axis)
-    positions, broadcasting = tf.range(length), positions_along(state[0], axis)
+    positions = tf.range(length)
+    broadcasting = positions_along(state[0], axis)
 
     def step(distance: Length, later: list[Tensor]) -> tuple[Length, list[Tensor]]:
         earlier = [tf.gather(other, tf.maximum(positions - distance, 0), axis=axis) for other in later]
@@ -82,17 +97,20 @@ def scan_by_doubling(
 
 @kernel
 def running_best_position(x: Tensor, axis: int, largest: bool) -> Tensor:
-    """The indices of `cummax` or `cummin`: the last of equal ones, and a NaN beats every number in both."""
+    """Return the indices of `cummax` or `cummin`. The last of equal values wins, and a NaN beats every number."""
 
     def better(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
         return [tf.where(later[0] >= earlier[0], new, old) for new, old in zip(later, earlier, strict=True)]
 
     keys = _integer_keys(x if largest else -x, True) if x.dtype.is_floating else _integer_keys(x, largest)
-    return tf.cast(scan_by_doubling(better, [keys, broadcast_to(positions_along(x, axis), dims(x))], axis)[1], tf.int64)
+    _, positions = scan_by_doubling(better, [keys, broadcast_to(positions_along(x, axis), dims(x))], axis)
+    return tf.cast(positions, tf.int64)
 
 
 @kernel
 def running_log_sum_exp(x: Tensor, axis: int) -> Tensor:
+    """Compute `torch.logcumsumexp`."""
+
     def added(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
         return [log_sum_exp(tf.stack(earlier + later), [0], keepdims=False)]
 

@@ -1,4 +1,8 @@
-"""What the kernels over channels-last images share: their arguments, and tables of positions along one axis."""
+"""Helpers for the kernels over channels-last tensors: per-axis arguments, and lengths that may be static or dynamic.
+
+These kernels work one spatial axis at a time, with tables of the positions and weights that each output reads.
+`precomputed` turns such a table into a constant whenever the lengths are static.
+"""
 
 import math
 import numbers
@@ -11,82 +15,94 @@ from transplant.layers.kernels.table import Length, Tensor, dims
 
 
 def spatial_lengths(x: Tensor) -> list[Length]:
+    """Return the lengths of a channels-last tensor's 1 to 3 spatial axes."""
     if not 3 <= len(x.shape) <= 5:
         raise ValueError(f"Expected a batch, 1 to 3 spatial axes and channels. Received a tensor of shape {x.shape}.")
     return dims(x)[1:-1]
 
 
 def lengths_like(x: Tensor, like: Tensor) -> list[Length]:
+    """Return the spatial lengths of `like`, which must have the rank of `x`."""
     if len(like.shape) != len(x.shape):
         raise ValueError(f"`like` must have as many axes as the input, {x.shape}. Received shape {like.shape}.")
     return spatial_lengths(like)
 
 
 def per_axis(name: str, value: object, rank: int) -> list[Any]:
-    """One entry a spatial axis, from one value for all or a sequence."""
+    """Expand the argument `name` to one value for each of `rank` spatial axes."""
     values = list(value) if isinstance(value, Sequence) else [value]
     if len(values) not in (1, rank):
         raise ValueError(f"`{name}` must be one value, or one for each of {rank} spatial axes. Received: {value}")
     return values * rank if len(values) == 1 else values
 
 
-def lengths_per_axis(name: str, value: object, rank: int, least: int = 1) -> list[Length]:
+def lengths_per_axis(name: str, value: object, rank: int, minimum: int = 1) -> list[Length]:
+    """Expand an argument as `per_axis` does, and check that each static value is an integer of at least `minimum`."""
     lengths = per_axis(name, value, rank)
     for length in lengths:
-        if not tf.is_tensor(length) and not (isinstance(length, numbers.Integral) and int(length) >= least):
-            raise ValueError(f"`{name}` must hold integers of at least {least}. Received: {value}")
+        if not tf.is_tensor(length) and not (isinstance(length, numbers.Integral) and int(length) >= minimum):
+            raise ValueError(f"`{name}` must hold integers of at least {minimum}. Received: {value}")
     return [tf.cast(length, tf.int32) if tf.is_tensor(length) else int(length) for length in lengths]
 
 
 def all_static(*lengths: object) -> bool:
+    """Return whether none of the lengths, which may be nested, is a tensor."""
     return not any(tf.is_tensor(length) for length in tf.nest.flatten(lengths))
 
 
 def known_equal(a: Length, b: Length) -> bool:
+    """Return whether two lengths are static and equal."""
     return all_static(a, b) and a == b
 
 
-def least_length(a: Length, b: Length) -> Length:
+def min_length(a: Length, b: Length) -> Length:
+    """Return the smaller length. It stays a Python int if both are static."""
     return min(a, b) if all_static(a, b) else tf.minimum(a, b)
 
 
 def greatest_length(a: Length, b: Length) -> Length:
+    """Return the larger length. It stays a Python int if both are static."""
     return max(a, b) if all_static(a, b) else tf.maximum(a, b)
 
 
 def precomputed(table: Callable[..., Any], *arguments: object) -> Any:
-    """Calls `table`, at once if no argument is a tensor. It then gives NumPy arrays, which cost the graph nothing."""
+    """Return `table(*arguments)`, as NumPy arrays if no argument is a tensor.
+
+    The arrays are computed eagerly, even during tracing, so they become constants and add no operators to the
+    graph.
+    """
     if not all_static(arguments):
         return table(*arguments)
     with tf.init_scope():
         return tf.nest.map_structure(lambda part: part.numpy() if tf.is_tensor(part) else part, table(*arguments))
 
 
-def with_lengths(x: Tensor, lengths: Sequence[Length]) -> Tensor:
-    """Records the static ones of `lengths` as the shape of `x`, where TensorFlow cannot infer them."""
+def set_static_lengths(x: Tensor, lengths: Sequence[Length]) -> Tensor:
+    """Record the static ones of `lengths` as the shape of `x`, where TensorFlow cannot infer them."""
     x.set_shape([None if tf.is_tensor(length) else length for length in lengths])
     return x
 
 
 def reshaped(x: Tensor, lengths: Sequence[Length]) -> Tensor:
-    return with_lengths(tf.reshape(x, list(lengths)), lengths)
+    """Reshape `x`, and keep the static lengths in its shape. Each length is given; -1 is not allowed."""
+    return set_static_lengths(tf.reshape(x, list(lengths)), lengths)
 
 
-def around_axis(x: Tensor, axis: int) -> Tensor:
-    """`x` as (all axes before, `axis`, all axes after), which is within the rank limit of every TFLite kernel."""
+def flatten_around(x: Tensor, axis: int) -> Tensor:
+    """Reshape `x` to (all axes before, `axis`, all axes after), which every TFLite kernel's rank limit allows."""
     shape = dims(x)
     return reshaped(x, [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])])
 
 
-def before_axes(table: Tensor, count: int) -> Tensor:
-    """Appends `count` axes of length 1, so that a table broadcasts over the axes after its own."""
+def add_trailing_axes(table: Tensor, count: int) -> Tensor:
+    """Append `count` axes of length 1 to a tensor or an array, so that it broadcasts over later axes."""
     if tf.is_tensor(table):
         return reshaped(table, [*dims(table), *[1] * count])
     return table.reshape(*table.shape, *[1] * count)
 
 
-def widened(x: Tensor) -> Tensor:
-    """`x` in the dtype that PyTorch accumulates it in."""
+def to_accumulation_dtype(x: Tensor) -> Tensor:
+    """Cast floats to the dtype that PyTorch accumulates them in: float64 for float64, and otherwise float32."""
     if not x.dtype.is_floating:
         raise ValueError(f"Expected floating-point values; cast them first. Received a tensor of {x.dtype.name}.")
     return x if x.dtype == tf.float64 else tf.cast(x, tf.float32)

@@ -1,11 +1,11 @@
-"""Special functions, and functions of a float's sign and exponent."""
+"""Kernels for special functions, and for functions of a float's sign and exponent."""
 
 import math
 
 import tensorflow as tf
 
 from transplant.layers.kernels.elementwise import cast_like
-from transplant.layers.kernels.table import KERNELS, Operand, Tensor, kernel
+from transplant.layers.kernels.table import KERNELS, Tensor, TensorOrNumber, kernel
 
 KERNELS.update(
     bessel_i0=tf.math.bessel_i0,
@@ -19,23 +19,28 @@ KERNELS.update(
 
 @kernel
 def polygamma(order: int, x: Tensor) -> Tensor:
+    """Compute the derivative of this order of the digamma function, with PyTorch's values at poles and infinities."""
     if order:
-        wide = tf.cast(x, tf.float64)  # TensorFlow's single-precision series is wrong below 0
+        wide = tf.cast(x, tf.float64)  # TensorFlow's single-precision series is wrong below 0.
         result = tf.cast(tf.math.polygamma(cast_like(order, wide), wide), x.dtype)
         if order == 1:
             return tf.where(tf.equal(x, -math.inf), cast_like(math.nan, x), result)
         # PyTorch's poles are infinite, with the sign that they have from the right.
         result = tf.where((x <= 0) & tf.equal(x, tf.floor(x)), cast_like(-((-1) ** order) * math.inf, x), result)
         return tf.where(tf.equal(x, math.inf), cast_like(math.nan, x), result)
-    return tf.where(tf.equal(x, 0), -1 / x, tf.math.digamma(x))  # TensorFlow gives NaN at 0
+    return tf.where(tf.equal(x, 0), -1 / x, tf.math.digamma(x))  # TensorFlow gives NaN at 0.
 
 
 @kernel
 def incomplete_gamma(a: Tensor, x: Tensor, upper: bool) -> Tensor:
-    """The regularized function, with PyTorch's values at the edges of its domain."""
-    dtype, a, x = a.dtype, tf.cast(a, tf.float64), tf.cast(x, tf.float64)
+    """Compute the regularized lower or `upper` incomplete gamma function, with PyTorch's values at its edges."""
+    dtype = a.dtype
+    a = tf.cast(a, tf.float64)
+    x = tf.cast(x, tf.float64)
     is_inside = (a > 0) & (a < math.inf) & (x > 0) & (x < math.inf)
-    is_full, is_empty = tf.equal(a, 0) | tf.equal(x, math.inf), tf.equal(x, 0) | tf.equal(a, math.inf)
+    # At the edges, the lower function is 1 (full) or 0 (empty). Where both would hold, it is NaN.
+    is_full = tf.equal(a, 0) | tf.equal(x, math.inf)
+    is_empty = tf.equal(x, 0) | tf.equal(a, math.inf)
     is_edge = tf.not_equal(is_full, is_empty) & ~((a < 0) | (x < 0)) & (tf.not_equal(a, 0) | (x > 0))
     edge = tf.where(is_edge, tf.cast(is_empty if upper else is_full, tf.float64), cast_like(math.nan, x))
     a, x = (tf.where(is_inside, operand, cast_like(1, x)) for operand in (a, x))
@@ -48,14 +53,14 @@ def incomplete_gamma(a: Tensor, x: Tensor, upper: bool) -> Tensor:
 
 
 @kernel
-def sign_bit(x: Operand) -> Tensor:
-    """True also for -0.0."""
+def sign_bit(x: TensorOrNumber) -> Tensor:
+    """Return whether the sign bit is set, which it also is for -0.0."""
     return tf.bitcast(tf.stop_gradient(tf.cast(x, tf.float32)), tf.int32) < 0
 
 
 @kernel
 def hypotenuse(x: Tensor, y: Tensor) -> Tensor:
-    """Scaled, so that no square overflows."""
+    """Compute `sqrt(x * x + y * y)`, with both scaled first so that no square overflows."""
     scale = tf.stop_gradient(tf.maximum(tf.abs(x), tf.abs(y)))
     scale = tf.where((scale > 0) & (scale < math.inf), scale, tf.ones_like(scale))
     is_infinite = tf.equal(tf.abs(x), math.inf) | tf.equal(tf.abs(y), math.inf)
@@ -64,11 +69,18 @@ def hypotenuse(x: Tensor, y: Tensor) -> Tensor:
 
 @kernel
 def mantissa_and_exponent(x: Tensor) -> list[Tensor]:
+    """Compute `torch.frexp`: a mantissa whose magnitude lies in [0.5, 1), and the exponent of two.
+
+    A logarithm gives a guess of the exponent, which is then corrected by one. Zero, infinity and NaN have the
+    exponent 0.
+    """
     is_ordinary = (tf.abs(x) > 0) & (tf.abs(x) < math.inf)
     size = tf.stop_gradient(tf.where(is_ordinary, tf.abs(x), cast_like(0.75, x)))
 
     def scaled(number: Tensor, exponent: Tensor) -> Tensor:
-        half, two = tf.floor(exponent / 2), cast_like(2, x)  # the whole power may be out of range
+        """Divide by `2 ** exponent` in two steps, because the whole power may be out of range."""
+        half = tf.floor(exponent / 2)
+        two = cast_like(2, x)
         return number * tf.pow(two, -half) * tf.pow(two, half - exponent)
 
     guess = tf.floor(tf.math.log(size) / math.log(2)) + 1

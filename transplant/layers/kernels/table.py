@@ -1,6 +1,7 @@
-"""The functions that a `Formula` may call.
+"""The table of kernels, which are the functions that a `Formula` may call, and the types that they share.
 
-Saved models hold these names and pass these arguments, so neither may change once released.
+Saved models hold the kernels' names and pass their arguments by name or position, so neither may change once
+released.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,16 +10,16 @@ from typing import Any, TypeAlias, TypeVar
 import tensorflow as tf
 
 Tensor: TypeAlias = tf.Tensor
-Operand: TypeAlias = tf.Tensor | float
-Length: TypeAlias = tf.Tensor | int  # a Python int where the size is static, else a scalar int32 tensor
-Lengths: TypeAlias = Length | Sequence[Length]  # one for all spatial axes, or one each
+TensorOrNumber: TypeAlias = tf.Tensor | float
+Length: TypeAlias = tf.Tensor | int  # A static size is a Python int, and a dynamic one an int32 scalar.
+AxisLengths: TypeAlias = Length | Sequence[Length]  # This is one length for all spatial axes, or one for each.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 KERNELS: dict[str, Callable[..., Any]] = {}
 
 
 def kernel(function: Function) -> Function:
-    """Makes a function callable from a `Formula`, under its own name."""
+    """Add a function to the table of kernels, under its own name."""
     if function.__name__ in KERNELS:
         raise ValueError(f"There is already a kernel named '{function.__name__}'.")
     KERNELS[function.__name__] = function
@@ -27,11 +28,12 @@ def kernel(function: Function) -> Function:
 
 @kernel
 def dim(x: Tensor, axis: int) -> Length:
-    """The length of one axis. Static sizes stay Python ints, so that they leave no arithmetic in the graph."""
+    """Return the length of one axis. A static length is a Python int, which leaves no arithmetic in the graph."""
     size = x.shape[axis]
     return tf.shape(x)[axis] if size is None else size
 
 
 @kernel
 def dims(x: Tensor) -> list[Length]:
+    """Return the lengths of all axes, as `dim` does."""
     return [dim(x, axis) for axis in range(len(x.shape))]
