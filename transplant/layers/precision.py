@@ -4,7 +4,6 @@ Half precision suits learned activations, but not positions, rotary angles and m
 classified by its origin, and the layers that compute or read such values keep float32.
 """
 
-import ast
 from enum import IntEnum
 
 import keras
@@ -81,15 +80,6 @@ def _origin_of_outputs(layer: keras.Layer, incoming: list[_ValueOrigin]) -> _Val
     if hasattr(layer, "learned"):  # This is a `Weight`, which does not read its input.
         return _ValueOrigin.LEARNED if layer.learned else _ValueOrigin.TABLE
     if isinstance(layer, Formula):
-        read = _arguments_read_by_value(layer.expression)
+        read = layer.tree.variables_read_by_value()
         incoming = [origin for name, origin in zip(layer.arguments, incoming, strict=True) if name in read]
     return _ValueOrigin.LEARNED if layer.weights else max(incoming, default=_ValueOrigin.TABLE)
-
-
-def _arguments_read_by_value(expression: str) -> set[str]:
-    """Return the names in a formula whose values it reads. Passing one to `dim` or `dims` reads only its shape."""
-    nodes = list(ast.walk(ast.parse(expression)))
-    measured = {
-        node.args[0] for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) in ("dim", "dims")
-    }
-    return {node.id for node in nodes if isinstance(node, ast.Name) and node not in measured}
