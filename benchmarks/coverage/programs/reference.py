@@ -139,6 +139,9 @@ class _Perturbation(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name == "eq" and self.rounds_to_ties and args[0].is_floating_point() and args[0].numel():
             return func(*args) | ((args[0] - args[1]).abs() <= _NOISE * args[0].nan_to_num(0, 0, 0).abs().max())
+        if name == "native_layer_norm":
+            # It subtracts a mean, so its rounding error is relative to its input, which may be far larger than that.
+            args = (self.perturb_(args[0].clone()), *args[1:])
         torch.set_flush_denormal(True)
         try:
             result = func(*args, **(kwargs or {}))
