@@ -1,434 +1,412 @@
-"""Runs one piece of the model's code down every path, and merges what the paths leave behind."""
+"""Merges the two arms of a fork into one state, with a `merge` operator for the values that differ.
+
+    if c:                                   a = x.sin()
+        y, k = x.sin(), 2                   b = x.cos()
+        out["z"] = x               ->       y, k, out["z"] = merge(c, then=[a, 2, x], other=[b, 3, b])
+    else:
+        y, k = x.cos(), 3
+        out["z"] = y
+
+The arms' Python objects are compared part by part (`side_effects`), leaving out the variables that no later code reads.
+Tensors and numbers may differ. Any other difference raises `Unmergeable`, and the `PathExplorer` then forks a wider
+region. The `merge` also carries the contents of each older tensor that an arm has written in place, and the outcome of
+the arms' run-time checks.
+
+No `merge` is emitted if one arm provably computes the other's results too (`equivalence`). `ForkRunner` traces the
+arms, and calls this module for each fork whose arms both end without an error.
+"""
 
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import sympy
 import torch
 from torch import Tensor
 
-from transplant._support.torch_private import (
-    GuardOnDataDependentSymNode,
-    is_from_values,
-    memory_of,
-    module_calls,
-    node_of,
-    traced_graph,
+from transplant._support.torch_private import is_from_values, memory_of, node_of, traced_graph
+from transplant.capture.control.code_regions import CodeRegion, ExitKind
+from transplant.capture.control.floats import is_short_fraction
+from transplant.capture.control.markers import OPERATORS, UNKNOWN_SIZE
+from transplant.capture.control.path_state import IntegerChoice, PathPosition, PathState, attach_checks
+from transplant.capture.control.replay import WriteScope
+from transplant.capture.control.side_effects import ObjectState, SideEffectSnapshot
+from transplant.capture.control.signals import Unmergeable
+from transplant.capture.control.state_comparison import StateComparison, StateDifference
+from transplant.capture.control.symbolic.equivalence import EquivalenceProver
+from transplant.capture.control.symbolic.numbers import (
+    BoolLike,
+    IntLike,
+    as_tensor,
+    dtype_of,
+    expression_of,
+    shape_of,
 )
-from transplant.capture import locations
-from transplant.capture.control.markers import FREE, OPERATORS
-from transplant.capture.control.python import text
-from transplant.capture.control.python.tensor_lists import TensorList, has_run
-from transplant.capture.control.replay import Region
-from transplant.capture.control.side_effects import Comparison, Difference, Heap, State
-from transplant.capture.control.signals import Refusal, Rewind, Unmergeable, escape_if_ours
-from transplant.capture.control.symbolic.equivalence import Equivalence
-from transplant.capture.control.symbolic.guards import expression_of
-from transplant.capture.control.symbolic.numbers import as_tensor, dtype_of, shape_of
-from transplant.capture.control.symbolic.path_conditions import Facts, negation
-from transplant.errors import TransplantError, first_line
-
-if TYPE_CHECKING:
-    from transplant.capture.control.path_explorer import PathExplorer
-
-MAX_PATHS = 32  # through code that cannot be merged before its end
-Exit = Enum("Exit", "NEXT BREAK CONTINUE RETURN")
-Result = tuple[Exit, Any]
-_CANNOT_TRACE = (TransplantError, GuardOnDataDependentSymNode, TypeError, AttributeError, NotImplementedError)
+from transplant.capture.control.tensor_lists import TensorList, holds_tensor_list
 
 
-class Check(NamedTuple):
-    holds: Tensor
-    message: str
+class PathEnd(NamedTuple):
+    """How a path has left its code region, and the Python objects at that moment."""
 
-
-class Place(NamedTuple):
-    """Where a run stands, apart from the Python objects."""
-
-    facts: Facts
-    checks: tuple[Check, ...]
-    regions: tuple[Region, ...]
-
-
-def checked(tensor: Tensor, checks: Sequence[Check]) -> Tensor:
-    """The same tensor, which can only be had where the checks pass."""
-    for holds, message in checks:
-        tensor = OPERATORS.require(tensor, holds, message)
-    return tensor
-
-
-@dataclass(frozen=True)
-class Piece:
-    """`live` gives the variables that are read after each way out. Without it, nothing but the result counts."""
-
-    run: Callable[[], Result]
-    names: dict[str, object] = field(default_factory=dict)
-    live: Callable[[Exit], Collection[str]] | None = None
-    roots: tuple[object, ...] = ()
-    is_last_resort: bool = False  # no wider piece can take its questions
-
-
-class _Ending(NamedTuple):
-    exit: Exit
-    state: State
+    exit: ExitKind
+    state: ObjectState
 
 
 @dataclass
-class _Side:
-    ending: _Ending | Exception
-    place: Place
+class TracedArm:
+    """What one arm of a fork has left behind.
+
+    Attributes:
+        outcome: The state at its end, or the error that it raises.
+        position: Its path condition and its run-time checks.
+        written: For each older storage that it has written, the final contents. The writes themselves are undone.
+        preserved: Copies of the tensors that undoing the writes has changed, by the `id` of each tensor.
+        stale: The storages that have missed a write to an alias, as in `AliasTracker.stale`.
+    """
+
+    outcome: PathEnd | Exception
+    position: PathPosition
     written: dict[int, Tensor]
-    frozen: dict[int, Tensor]  # by id: copies of the tensors that undoing the writes has changed
+    preserved: dict[int, Tensor]
     stale: dict[int, str]
 
 
 @dataclass
-class _Fork:
-    question: Any
-    where: str
-    asked_at: int  # in the journal
-    before: Place
-    is_older: Callable[[sympy.Basic], bool]
+class Fork:
+    """A branch on an open predicate. The lists get one item for each arm as it begins, the true arm first.
+
+    Attributes:
+        predicate: What the model branches on.
+        location: The model's line that does so.
+        opened_at: The position in the replay log before the fork's first entry.
+        outer_position: The path's position before the fork.
+        is_defined_outside: Tells whether an expression uses only symbols from before the fork.
+        condition: The predicate as a tensor.
+        stale_before: The storages that were stale before the fork.
+        marks: The result of each arm's `mark` operator.
+        segments: The number of each arm's first `TraceSegment`.
+        scopes: The writes of each arm.
+        true_arm: The first arm, once it has ended.
+        arm_start: The position in the replay log, and that of the path, at which the current arm's code starts.
+    """
+
+    predicate: torch.SymBool
+    location: str
+    opened_at: int
+    outer_position: PathPosition
+    is_defined_outside: Callable[[sympy.Basic], bool]
     condition: Tensor
-    stale: dict[int, str]  # the memory that had missed a write before the branch
+    stale_before: dict[int, str]
     marks: list[Tensor] = field(default_factory=list)
-    markers: list[int] = field(default_factory=list)
-    regions: list[Region] = field(default_factory=list)
-    first: _Side | None = None
-    resumes_at: tuple[int, Place] | None = None
+    segments: list[int] = field(default_factory=list)
+    scopes: list[WriteScope] = field(default_factory=list)
+    true_arm: TracedArm | None = None
+    arm_start: tuple[int, PathPosition] | None = None
+
+    @property
+    def start_time(self) -> int:
+        """The position in the replay log at which the first arm begins."""
+        return self.scopes[0].start
 
 
-class ForkMerge:
-    def __init__(self, explorer: "PathExplorer", piece: Piece) -> None:
-        self.explorer, self.journal, self.judge, self.piece = explorer, explorer.journal, explorer.judge, piece
-        self.heap = Heap(piece.names, explorer.model, *piece.roots)
-        self.start, self.place, self.restore_calls = self.journal.cursor, explorer.place, module_calls()
-        self.forks: list[_Fork] = []
-        self.asked, self.paths = 0, 1
+class ArmMerger:
+    """Merges the two arms of one fork. In each pair of values here, the true arm's comes first."""
 
-    @locations.machinery
-    def run(self) -> Result:
+    def __init__(
+        self,
+        path: PathState,
+        region: CodeRegion,
+        snapshot: SideEffectSnapshot,
+        fork: Fork,
+        true_arm: TracedArm,
+        false_arm: TracedArm,
+    ) -> None:
+        self._path = path
+        self._replay = path.replay
+        self._guards = path.guards
+        self._region = region
+        self._snapshot = snapshot
+        self._fork = fork
+        self._arms = true_arm, false_arm
+        self._arm_facts = true_arm.position.facts, false_arm.position.facts
+        self._has_checks = bool(true_arm.position.checks or false_arm.position.checks)
+
+    def merge(self) -> PathEnd:
+        """Return one state that stands for both arms, and emit the operators that choose between their values.
+
+        Raises:
+            Unmergeable: The arms differ in something that no tensor can choose between.
+        """
+        true_end, false_end = (arm.outcome for arm in self._arms)
+        assert isinstance(true_end, PathEnd) and isinstance(false_end, PathEnd)
         try:
-            return self._all_paths()
-        except (Refusal, Unmergeable) as problem:
-            for fork in reversed(self.forks):
-                if problem.condition is None:
-                    problem.condition = self.judge.axes.named(self.judge.spelled_out(expression_of(fork.question)))
-            raise
-
-    def _all_paths(self) -> Result:
-        ending = self._one_path()
-        while self.forks:
-            fork = self.forks[-1]
-            side = self._closed(fork, ending)
-            if fork.first is None:
-                fork.first = side
-                self._begin_side(fork)
-                self._go_back()
-                ending = self._one_path()
-            else:
-                self.restore_calls()
-                ending = self._joined(fork, fork.first, side)
-                self.forks.pop()
-        if isinstance(ending, Exception):
-            raise ending
-        self.heap.write(ending.state)
-        return ending.exit, ending.state.value
-
-    def answer(self, question: Any) -> bool:
-        if self.asked == len(self.forks):
-            self.paths += 1
-            where = locations.describe(locations.model_frames())
-            if self.paths > MAX_PATHS:
-                raise Refusal(f"opens one of more than {MAX_PATHS} paths that never come together again", place=where)
-            asked_at, before = self.journal.cursor, self.explorer.place
-            self.forks.append(
-                _Fork(
-                    question,
-                    where,
-                    asked_at,
-                    before,
-                    self.explorer.symbols(),
-                    as_tensor(question),
-                    dict(self.journal.aliases.stale),
-                )
-            )
-            self._begin_side(self.forks[-1])
-        fork = self.forks[self.asked]
-        assert fork.resumes_at
-        self.asked += 1
-        self.journal.cursor, self.explorer.place = fork.resumes_at
-        return fork.first is None
-
-    def take_back(self) -> None:
-        """After a merge has failed: as if the piece had only just reached its first question."""
-        for fork in self.forks[-2::-1]:
-            self.explorer.close(fork.regions[-1], fork.before)
-        self.explorer.place = self.forks[0].before
-        OPERATORS.mark(self.forks[0].condition, self.explorer.marker())
-        del self.journal.entries[self.forks[0].asked_at :]
-        self._go_back()
-
-    def _go_back(self) -> None:
-        self.heap.restore()
-        self.restore_calls()
-        self.journal.aliases.go_back(self.start)
-        self.journal.cursor, self.explorer.place, self.asked = self.start, self.place, 0
-
-    def _one_path(self) -> _Ending | Exception:
-        while True:
-            try:
-                with self.explorer.inside(self):
-                    exit, value = self.piece.run()
-                self.journal.aliases.check_copies()
-                return _Ending(exit, self.heap.state(value))
-            except Rewind:
-                self.journal.is_busy = False
-                self._go_back()
-            except Exception as problem:
-                escape_if_ours(problem)
-                if self.forks and isinstance(problem, _CANNOT_TRACE) and not _is_the_models(problem):
-                    place = locations.of_error(problem)
-                    complaint = f"cannot be traced on one side of {self.forks[-1].where}: {first_line(problem)}"
-                    raise Refusal(complaint.rstrip("."), place=place) from problem
-                return problem
-
-    def _begin_side(self, fork: _Fork) -> None:
-        fork.regions.append(Region(self.journal.cursor))
-        self.explorer.open(fork.regions[-1])
-        question = expression_of(fork.question)
-        self.journal.once(lambda: self.judge.assume(question if fork.first is None else negation(question)))
-        fork.markers.append(self.explorer.marker())
-        fork.marks.append(OPERATORS.mark(fork.condition, fork.markers[-1]))
-        fork.resumes_at = self.journal.cursor, self.explorer.place
-
-    def _closed(self, fork: _Fork, ending: _Ending | Exception) -> _Side:
-        region, place = fork.regions[-1], self.explorer.place
-        self.judge.stretches[fork.markers[-1]].facts = place.facts
-        at_risk = ending.state.tensors() if region.saved and isinstance(ending, _Ending) else []
-        frozen = {id(tensor): tensor.clone() for tensor in at_risk if memory_of(tensor) in region.saved}
-        aliases, first_start = self.journal.aliases, fork.regions[0].start
-        # A write on the second side does not reach what the first side has made.
-        stale = {
-            memory: origin
-            for memory, origin in aliases.stale.items()
-            if self.journal.is_older(memory, first_start) or not self.journal.is_older(memory, region.start)
-        }
-        written = self.explorer.close(region, fork.before)
-        aliases.stale = dict(fork.stale) if fork.first is None else fork.first.stale | stale
-        return _Side(ending, place, written, frozen, stale)
-
-    def _joined(self, fork: _Fork, *sides: _Side) -> _Ending | Exception:
-        errors = [side.ending for side in sides if isinstance(side.ending, Exception)]
-        if any(handler.catches(error) for error in errors for handler in self.explorer.handlers):
-            raise Unmergeable("one side raises an error that the model catches")
-        if not errors:
-            return self._merged(fork, *sides)
-        kept = sides[isinstance(sides[0].ending, Exception)]
-        if len(errors) == 1:
-            self.explorer.place = fork.before._replace(facts=kept.place.facts)
-            self.explorer.require(fork.condition if kept is sides[0] else ~fork.condition, _message(errors[0], fork))
-            self.explorer.checks += kept.place.checks
-            self.explorer.write(kept.written)
-        OPERATORS.mark(fork.condition, self.explorer.marker())
-        return kept.ending
-
-    def _merged(self, fork: _Fork, first: _Side, second: _Side) -> _Ending:
-        assert isinstance(first.ending, _Ending) and isinstance(second.ending, _Ending)
-        try:
-            states = self._live_states(fork, first.ending, second.ending)
-            comparison = Comparison(states[0], states[1], self.journal.once)
-            found = list(comparison)
-            if general := self._general_side(fork, first, second, found):
-                self._keep_only(fork, general, found)
-                return _Ending(first.ending.exit, states[general is second])
-            state, differences = self._without_tensors(fork, states[0], found)
+            states = self._live_states(true_end, false_end)
+            preserved = self._arms[0].preserved, self._arms[1].preserved
+            comparison = StateComparison(states[0], states[1], self._replay.once, preserved)
+            differences = list(comparison)
+            self._note_joined_lists(states, differences)
+            general = self._find_general_arm(differences)
+            if general is not None:
+                self._keep_only(general, differences)
+                return PathEnd(true_end.exit, states[general])
+            state, differences = self._merge_without_operator(states[0], differences)
         except Unmergeable as problem:
-            problem.place = fork.where
+            problem.location = self._fork.location
             raise
-        state = self._with_merged(fork, first, second, state, differences)
-        self._note_copies(fork, state, comparison)
-        return _Ending(first.ending.exit, State(state.contents, self.heap))
+        state = self._merge_with_operator(state, differences)
+        self._note_copied_objects(state, comparison)
+        return PathEnd(true_end.exit, ObjectState(state.contents, self._snapshot))
 
-    def _live_states(self, fork: _Fork, first: _Ending, second: _Ending) -> list[State]:
-        """The two states, without what no later code reads."""
-        if first.exit is not second.exit:
+    def _live_states(self, true_end: PathEnd, false_end: PathEnd) -> list[ObjectState]:
+        """Return the two arms' states without the differences that no later code reads.
+
+        Raises:
+            Unmergeable: The arms go on at different places, or an earlier attempt has asked to keep them apart.
+        """
+        if true_end.exit is not false_end.exit:
             raise Unmergeable("only one side leaves the function or the loop")
-        if fork.where in self.explorer.kept_apart and not self.piece.is_last_resort:
+        if self._fork.location in self._path.kept_apart and not self._region.is_last_resort:
             raise Unmergeable("a later write has another effect on each side")
-        states = [first.state, second.state]
-        if self.piece.live is None:
-            self.heap.restore()
-            return [self.heap.state(state.value) for state in states]
-        dead = states[0].names_unlike(states[1]).difference(self.piece.live(first.exit))
-        return [state.without(dead) for state in states]
+        states = [true_end.state, false_end.state]
+        if self._region.live_after is None:  # The model's call has ended, so only its result counts.
+            self._snapshot.restore()
+            return [self._snapshot.read_state(state.result) for state in states]
+        live = self._region.live_after(true_end.exit)
+        dead = states[0].differing_variables(states[1]).difference(live)
+        return [state.without_variables(dead) for state in states]
 
-    def _general_side(self, fork: _Fork, first: _Side, second: _Side, found: list[Difference]) -> _Side | None:
-        """A side that provably gives the other side's results too, where a size or a whole number chooses."""
-        has_effects = any(region.saved for region in fork.regions)
-        has_checks = bool(first.place.checks or second.place.checks)
-        is_about_integers = all(symbol.is_integer for symbol in expression_of(fork.question).free_symbols)
-        if (
-            has_effects
-            or has_checks
-            or not is_about_integers
-            or any(isinstance(one, TensorList) for _, one, _ in found)
-        ):
+    def _note_joined_lists(self, states: list[ObjectState], differences: list[StateDifference]) -> None:
+        """Have the alias check watch the items that the comparison has copied into each arm's tensor lists."""
+        for difference in differences:
+            for state, joined in zip(states, difference.values, strict=True):
+                if isinstance(joined, TensorList):
+                    self._path.note_joined(joined, state.items_at(difference.path), self._fork.location)
+
+    def _find_general_arm(self, differences: list[StateDifference]) -> int | None:
+        """Return the index of an arm that provably gives the other arm's results too, or None if there is no proof.
+
+        It is tried only for a predicate on integers, and for arms without writes in place, checks or tensor lists.
+        """
+        has_writes = any(scope.saved for scope in self._fork.scopes)
+        has_tensor_lists = any(isinstance(difference.first, TensorList) for difference in differences)
+        is_on_integers = all(symbol.is_integer for symbol in expression_of(self._fork.predicate).free_symbols)
+        if has_writes or self._has_checks or has_tensor_lists or not is_on_integers:
             return None
 
         def prove() -> int | None:
-            opening = node_of(fork.marks[0])
-            inner = set(itertools.takewhile(lambda node: node is not opening, reversed(traced_graph().nodes)))
-            pairs = [(one, other) for _, one, other in found]
-            for index, special in enumerate((second, first)):
-                proof = Equivalence(inner, functools.partial(self.judge.simplified, facts=special.place.facts))
-                ordered = [(pair[index], pair[1 - index]) for pair in pairs]
-                if all(self._may_replace(fork, *pair) and proof.holds(*pair) for pair in ordered):
-                    return index
+            first_mark = node_of(self._fork.marks[0])
+            arm_nodes = set(itertools.takewhile(lambda node: node is not first_mark, reversed(traced_graph().nodes)))
+            for general, special in ((0, 1), (1, 0)):
+                simplify = functools.partial(self._guards.simplify, facts=self._arm_facts[special])
+                prover = EquivalenceProver(arm_nodes, simplify)
+                pairs = [(difference.values[general], difference.values[special]) for difference in differences]
+                if all(self._may_replace(*pair) and prover.are_equal(*pair) for pair in pairs):
+                    return general
             return None
 
-        index = self.journal.once(prove)
-        return None if index is None else (first, second)[index]
+        return self._replay.once(prove)
 
-    def _may_replace(self, fork: _Fork, general: object, special: object) -> bool:
-        """A view of an older tensor cannot stand for a copy of it, since a later write would reach that tensor."""
+    def _may_replace(self, general: object, special: object) -> bool:
+        """Return whether the general arm's value may stand for the special arm's, as far as aliasing goes.
+
+        A view of an older tensor cannot stand for a copy of it, since a later write would reach that older tensor.
+        """
         if not isinstance(general, Tensor):
             return True
-        memory = memory_of(general)
-        return memory == memory_of(special) or not self.journal.is_older(memory, fork.regions[0].start)
+        storage = memory_of(general)
+        return storage == memory_of(special) or not self._replay.existed_before(storage, self._fork.start_time)
 
-    def _keep_only(self, fork: _Fork, general: _Side, found: list[Difference]) -> None:
-        pairs = [(one, other) for _, one, other in found if isinstance(one, Tensor)]
-        sides = [[pair[side] for pair in pairs] for side in (0, 1)]
-        kept, dropped = sides if general is fork.first else sides[::-1]
-        self.journal.note_merged(kept, [dropped], fork.regions[0].start, fork.where)
-        OPERATORS.mark(fork.condition, self.explorer.marker())
+    def _keep_only(self, general: int, differences: list[StateDifference]) -> None:
+        """End the fork without a `merge`. Each tensor of the arm `general` may now alias what the dropped one did."""
+        pairs = [difference.values for difference in differences if isinstance(difference.first, Tensor)]
+        kept = [pair[general] for pair in pairs]
+        dropped = [pair[1 - general] for pair in pairs]
+        self._replay.note_merged(kept, [dropped], self._fork.start_time, self._fork.location)
+        self._path.emit_mark(self._fork.condition)
 
-    def _without_tensors(self, fork: _Fork, state: State, found: list[Difference]) -> tuple[State, list[Difference]]:
-        """The first state, with all that needs no tensor merged into it, and the differences that are left."""
-        differences = []
-        for difference in found:
-            path, one, other = difference
-            if isinstance(one, TensorList):
-                state = state.with_items(path, [one])
-            elif (truth := self._combined_truth(fork, one, other)) is not None:
-                state = state.put(path, truth)
-            elif not isinstance(one, Tensor) and not self.piece.is_last_resort and not _fits_a_tensor(one, other):
+    def _merge_without_operator(
+        self, state: ObjectState, differences: list[StateDifference]
+    ) -> tuple[ObjectState, list[StateDifference]]:
+        """Resolve the differences that need no result of the `merge`: the structure of tensor lists, and some bools.
+
+        Returns:
+            The true arm's `state` with those resolved, and the differences that are left.
+
+        Raises:
+            Unmergeable: A Python float would lose bits in a tensor, and a wider region can keep it a plain number.
+        """
+        remaining = []
+        for difference in differences:
+            path, first, second = difference
+            if isinstance(first, TensorList):  # Its tensors follow as differences of their own.
+                state = state.with_items(path, [first])
+            elif isinstance(first, Tensor):
+                remaining.append(difference)
+            elif self._can_combine_predicates(first, second):
+                state = state.with_value(path, _select_predicate(self._fork.predicate, first, second))
+            elif self._region.is_last_resort or _survives_float32(first, second):
+                remaining.append(difference)
+            else:
                 raise Unmergeable("float32 would round a number")
-            else:
-                differences.append(difference)
-        return state, differences
+        return state, remaining
 
-    def _with_merged(
-        self, fork: _Fork, first: _Side, second: _Side, state: State, differences: list[Difference]
-    ) -> State:
-        """Emits the merge, and puts its results in the places of the differences."""
-        # Two variables that hold the same tensor on both sides also hold the same one afterwards.
-        distinct = {(id(one), id(other)): (one, other) for _, one, other in differences if isinstance(one, Tensor)}
-        numbers = [difference for difference in differences if not isinstance(difference.one, Tensor)]
-        pairs = [(first.frozen.get(id(a), a), second.frozen.get(id(b), b)) for a, b in distinct.values()]
-        pairs += [(one, other) for _, one, other in numbers]
-        saved = fork.regions[0].saved | fork.regions[1].saved
-        pairs += [(first.written.get(memory, old), second.written.get(memory, old)) for memory, old in saved.items()]
-        if has_checks := bool(first.place.checks or second.place.checks):
-            pairs.append((checked(as_tensor(True), first.place.checks), checked(as_tensor(True), second.place.checks)))
-        results = iter(self._chosen(fork, pairs, first.place.facts, second.place.facts))
-        tensors = dict(zip(distinct, results, strict=False))
-        sides = [[pair[side] for pair in distinct.values()] for side in (0, 1)]
-        self.journal.note_merged(list(tensors.values()), sides, fork.regions[0].start, fork.where)
-        for path, one, other in differences:
-            if isinstance(one, Tensor):
-                state = state.put(path, tensors[id(one), id(other)])
+    def _can_combine_predicates(self, first: object, second: object) -> bool:
+        """Return whether two numbers are bools that one symbolic expression can choose between.
+
+        An expression keeps more knowledge than a merged tensor: a later branch on `a and b` then knows that both hold.
+        Its symbols must exist outside the fork, and be integers, since a NaN would defy sympy's logic.
+        """
+        if dtype_of(first) != torch.bool:
+            return False
+        expressions = sympy.Tuple(*map(expression_of, (self._fork.predicate, first, second)))
+
+        def are_outer_integers() -> bool:
+            are_integers = all(symbol.is_integer for symbol in expressions.free_symbols)
+            return are_integers and self._fork.is_defined_outside(expressions)
+
+        return self._replay.once(are_outer_integers)
+
+    def _merge_with_operator(self, state: ObjectState, differences: list[StateDifference]) -> ObjectState:
+        """Emit the `merge`, and return `state` with its results in the places of the differences.
+
+        The operands are, in this order: the tensors that differ, the numbers that differ, the contents of the storages
+        that an arm has written, and one tensor that stands for the arms' run-time checks.
+        """
+        true_arm, false_arm = self._arms
+        # Two variables that hold the same tensor in both arms also hold the same one afterwards.
+        tensor_pairs = {}
+        number_pairs = []
+        for _, first, second in differences:
+            if isinstance(first, Tensor):
+                tensor_pairs[id(first), id(second)] = first, second
             else:
-                number = self._number(next(results), (one, first.place.facts), (other, second.place.facts))
-                state = state.put(path, number)
-        self.explorer.write(dict(zip(saved, results, strict=False)))
-        if has_checks:
-            self.explorer.require(next(results), "A check inside a branch has failed.")
+                number_pairs.append((first, second))
+        old_contents = self._fork.scopes[0].saved | self._fork.scopes[1].saved
+
+        operands = []
+        for first, second in tensor_pairs.values():
+            operands.append((true_arm.preserved.get(id(first), first), false_arm.preserved.get(id(second), second)))
+        operands += number_pairs
+        for storage, old in old_contents.items():
+            operands.append((true_arm.written.get(storage, old), false_arm.written.get(storage, old)))
+        if self._has_checks:
+            true_passes, false_passes = (attach_checks(as_tensor(True), arm.position.checks) for arm in self._arms)
+            operands.append((true_passes, false_passes))
+        results = iter(self._emit_merge(operands))
+
+        merged_tensors = {ids: next(results) for ids in tensor_pairs}
+        originals = [[pair[arm] for pair in tensor_pairs.values()] for arm in (0, 1)]
+        self._replay.note_merged(list(merged_tensors.values()), originals, self._fork.start_time, self._fork.location)
+        for path, first, second in differences:
+            if isinstance(first, Tensor):
+                state = state.with_value(path, merged_tensors[id(first), id(second)])
+            else:
+                state = state.with_value(path, self._read_merged_number(next(results), first, second))
+        self._path.overwrite({storage: next(results) for storage in old_contents})
+        if self._has_checks:
+            self._path.require(next(results), "A check inside a branch has failed.")
         return state
 
-    def _note_copies(self, fork: _Fork, state: State, comparison: Comparison) -> None:
-        """One list, dict or object now stands for two. That matters where the model can reach one in another way."""
-        counts = Counter(id(thing) for _, *pair in comparison.mutable for thing in pair)
-        for path, *pair in comparison.mutable:
-            shared = [thing for thing in pair if self.heap.holds(thing) or counts[id(thing)] > 1]
-            if shared and not any(has_run(thing) for thing in pair) and self.piece.live is not None:
-                self.journal.aliases.note_copy([state.get(path), *shared], fork.where, self.journal.cursor)
-
-    def _combined_truth(self, fork: _Fork, one: Any, other: Any) -> object:
-        """As an expression, so that `a and b` later still tells that both hold. A float may be NaN, and defy that."""
-        if isinstance(one, Tensor) or dtype_of(one) != torch.bool:
-            return None
-        parts = [expression_of(truth) for truth in (fork.question, one, other)]
-        symbols = sympy.Tuple(*parts)
-        if not self.journal.once(lambda: fork.is_older(symbols) and all(s.is_integer for s in symbols.free_symbols)):
-            return None
-        yes, no = fork.question, torch.sym_not(fork.question)
-        if isinstance(other, bool):
-            return (no if other else yes) if isinstance(one, bool) else (no | one if other else yes & one)
-        return (yes | other if one else no & other) if isinstance(one, bool) else (yes & one) | (no & other)
-
-    def _chosen(self, fork: _Fork, pairs: list[tuple[Any, Any]], *facts: Facts) -> list[Tensor]:
-        def length(*lengths: Any) -> Any:
-            both = list(map(expression_of, lengths))
-            for own, expression in zip(lengths, both, strict=True):
-                fits = (self.judge.truth(sympy.Eq(expression, x), known) for x, known in zip(both, facts, strict=True))
-                if fork.is_older(expression) and all(fits):
-                    return own
-            return FREE
-
+    def _emit_merge(self, pairs: list[tuple[object, object]]) -> list[Tensor]:
+        """Emit a `merge` that chooses one of each pair of tensors or numbers, and return its results."""
+        fork = self._fork
         if not pairs:
-            OPERATORS.mark(fork.condition, self.explorer.marker())
+            self._path.emit_mark(fork.condition)
             return []
-        sizes = self.journal.once(
-            lambda: [length(*both) for pair in pairs for both in zip(*map(shape_of, pair), strict=True)]
-        )
-        then, other = (
-            [as_tensor(pair[side], self.explorer.floats.dtype_for(*pair)) for pair in pairs] for side in (0, 1)
-        )
-        self.explorer.on_control()
-        markers = [*fork.markers, self.explorer.marker()]
-        return list(OPERATORS.merge(fork.condition, fork.marks, then, other, sizes, markers))
 
-    def _number(self, merged: Tensor, *sides: tuple[Any, Facts]) -> object:
-        number = self.journal.natively(Tensor.item)(merged)
+        def result_sizes() -> list[IntLike]:
+            sizes: list[IntLike] = []
+            for first, second in pairs:
+                for lengths in zip(shape_of(first), shape_of(second), strict=True):
+                    sizes.append(self._common_length(lengths))
+            return sizes
+
+        sizes = self._replay.once(result_sizes)
+        then = [as_tensor(pair[0], self._path.floats.dtype_for_choice(*pair)) for pair in pairs]
+        other = [as_tensor(pair[1], self._path.floats.dtype_for_choice(*pair)) for pair in pairs]
+        self._path.before_control_flow()
+        segments = [*fork.segments, self._path.begin_segment()]
+        return list(OPERATORS.merge(fork.condition, fork.marks, then, other, sizes, segments))
+
+    def _common_length(self, lengths: tuple[IntLike, IntLike]) -> IntLike:
+        """Return the one of the two arms' lengths of an axis that is right in both arms, or else `UNKNOWN_SIZE`.
+
+        For `x[:1] if n == 1 else x`, the lengths are 1 and `n`. The result is `n`, since it equals 1 in the true arm.
+        """
+        expressions = list(map(expression_of, lengths))
+        for length, candidate in zip(lengths, expressions, strict=True):
+            is_right_in_arm = (
+                self._guards.truth_value(sympy.Eq(candidate, expression), facts)
+                for expression, facts in zip(expressions, self._arm_facts, strict=True)
+            )
+            if self._fork.is_defined_outside(candidate) and all(is_right_in_arm):
+                return length
+        return UNKNOWN_SIZE
+
+    def _read_merged_number(self, merged: Tensor, first: object, second: object) -> object:
+        """Turn a result of the `merge` back into a symbolic number, and keep what is known of the arms' numbers."""
+        number = self._replay.logged(Tensor.item)(merged)
         if isinstance(number, torch.SymFloat):
-            self.explorer.floats.note_carried(number, *(own for own, _ in sides))
+            self._path.floats.note_carried(number, first, second)
         if isinstance(number, torch.SymInt):
-            symbol, choices = number.node.expr, self.explorer.choices
-            parts = [(expression_of(own), facts) for own, facts in sides]
-            lows, highs = zip(*(self.judge.reasoning(own, facts).span(own) for own, facts in parts), strict=True)
-            self.judge.spans[symbol] = min(lows), max(highs)
-            if all(own.is_number or own in choices for own, _ in parts):
-                values = {value for own, _ in parts for value in ([int(own)] if own.is_number else choices[own][1])}
-                choices[symbol] = number, sorted(values)
-                self.judge.chosen.add(symbol)
+            self._record_possible_values(number, [expression_of(first), expression_of(second)])
         return number
 
+    def _record_possible_values(self, number: torch.SymInt, arm_values: list[sympy.Expr]) -> None:
+        """Give a merged integer a range that covers both arms. If they give only constants, record those too."""
+        symbol = expression_of(number)
+        lows, highs = zip(*map(self._guards.range_of, arm_values, self._arm_facts), strict=True)
+        self._guards.ranges[symbol] = min(lows), max(highs)
 
-def _fits_a_tensor(*numbers: object) -> bool:
-    """A float that scales a size needs all its bits. One that comes from a tensor has no more than float32's."""
+        constants = set()
+        for value in arm_values:
+            if value.is_number:
+                constants.add(int(value))
+            elif value in self._path.choices:
+                constants.update(self._path.choices[value].values)
+            else:
+                return
+        self._path.choices[symbol] = IntegerChoice(number, sorted(constants))
+        self._guards.choice_symbols.add(symbol)
+
+    def _note_copied_objects(self, state: ObjectState, comparison: StateComparison) -> None:
+        """Have the alias check watch each merged list, dict or object whose originals can be reached in another way.
+
+        After `b = a if c else [x]`, the merged `b` is a new list. A later write to `b` would miss `a`, and the reverse.
+        """
+        if self._region.live_after is None:  # No code of the model's runs after this.
+            return
+        occurrences = Counter(id(original) for pair in comparison.mutable_pairs for original in pair.values)
+        for pair in comparison.mutable_pairs:
+            shared = [value for value in pair.values if self._snapshot.contains(value) or occurrences[id(value)] > 1]
+            if shared and not any(map(holds_tensor_list, pair.values)):
+                objects = [state.value_at(pair.path), *shared]
+                self._replay.aliases.note_copy(objects, self._fork.location, self._replay.cursor)
+
+
+def _select_predicate(condition: torch.SymBool, if_true: BoolLike, if_false: BoolLike) -> torch.SymBool:
+    """Return `if_true if condition else if_false` as a symbolic bool, without branching. The two values differ."""
+    negated = torch.sym_not(condition)
+    if isinstance(if_true, bool) and isinstance(if_false, bool):
+        return negated if if_false else condition
+    if isinstance(if_false, bool):
+        return negated | if_true if if_false else condition & if_true
+    if isinstance(if_true, bool):
+        return condition | if_false if if_true else negated & if_false
+    return (condition & if_true) | (negated & if_false)
+
+
+def _survives_float32(*numbers: object) -> bool:
+    """Return whether these Python numbers can be merged in a tensor without losing bits that matter.
+
+    A float that scales a size needs all its bits. One that comes from a tensor has no more bits than float32 has.
+    """
     if dtype_of(*numbers) != torch.float32:
         return True
-    parts = list(map(expression_of, numbers))
-    return any(map(is_from_values, parts)) or all(part.is_number and float(part * 1024) % 1 == 0 for part in parts)
-
-
-def _is_the_models(problem: Exception) -> bool:
-    """Whether PyTorch would raise it too: the model raises it itself, or takes a plain number for a tensor."""
-    if isinstance(problem, AttributeError) and problem.name and type(problem.obj) in (int, float, type(None)):
+    expressions = list(map(expression_of, numbers))
+    if any(map(is_from_values, expressions)):
         return True
-    code = locations.raising_code(problem)
-    return code is not None and locations.is_users(code.co_filename)
-
-
-def _message(problem: Exception, fork: _Fork) -> str:
-    where = locations.without_folder(fork.where)
-    reason = text.readable(first_line(problem))[:200]
-    told = "" if reason == type(problem).__name__ else f": {reason}"
-    return f"PyTorch raises {type(problem).__name__} for these inputs{where and f', at {where}'}{told}"
+    return all(expression.is_number and is_short_fraction(expression) for expression in expressions)

@@ -1,194 +1,195 @@
-"""Lets the model's code ask a question that only the inputs can answer, by running it with both answers.
+"""Lets the model's code branch on a predicate that only the inputs can decide, by running it with both answers.
 
-A question belongs to the innermost step that is running, which is usually one statement. Where the two answers leave
-things behind that cannot be merged, a wider step takes it.
+The interpreter runs the model in *steps*, and a step is usually one statement. An open predicate belongs to the
+innermost step that is running. That step runs once for each answer (`forking`), and the results are merged
+(`fork_merge`). Two rules decide how much code runs twice.
+
+A snapshot is costly, and most statements never branch. So a step first runs without one. If it then meets an open
+predicate, it raises `Rewind`: the enclosing fork replays its own code, and this time the step takes a snapshot.
+
+A step offers several *code regions*, from narrow to wide: the statement alone, and the statement with the rest of its
+block. If the arms of one region cannot be merged, the next region is forked instead. After the last, the predicate goes
+to the enclosing step, which may be a statement of the caller.
+
+    layer = self.a if c else self.b         if c:
+    y = layer(x)                      ->        y = self.a(x)
+                                            else:
+                                                y = self.b(x)
+
+Here no tensor can choose between two modules, so the fork widens until the arms differ only in the tensor `y`.
 """
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from transplant._support.torch_private import is_from_values, memory_of
 from transplant.capture import locations
-from transplant.capture.control.floats import CarriedFloats
-from transplant.capture.control.fork_merge import Check, ForkMerge, Piece, Place, Result
-from transplant.capture.control.python.text import DynamicTexts
-from transplant.capture.control.replay import Region, ReplayLog
-from transplant.capture.control.signals import Pinned, Refusal, Rewind, Unmergeable
-from transplant.capture.control.symbolic.guards import GuardEvaluator, Stretch, expression_of
-from transplant.capture.control.symbolic.numbers import as_tensor
+from transplant.capture.control.code_regions import CodeRegion, RegionResult
+from transplant.capture.control.forking import ForkRunner
+from transplant.capture.control.path_state import PathState, PredicateOwner
+from transplant.capture.control.python.text import SymbolicTexts
+from transplant.capture.control.signals import Rewind, TraceRefusal, Unmergeable
+from transplant.capture.control.symbolic.numbers import as_tensor, expression_of
 
-_UNARMED = -1
-_MAX_CHOICES = 16  # of a dynamic number that Python needs as a plain one
+_MAX_SPECIALIZED_VALUES = 16
 
 
 @dataclass
-class _Step:
-    """`level` is the piece that takes its questions. Until it has asked one, a step runs without a snapshot."""
+class _StepRun(PredicateOwner):
+    """One execution of a step. It is stored in the replay log, so that a replay finds what earlier runs have learned.
+
+    Attributes:
+        key: Identifies the step across its executions. It is usually a node of the syntax tree.
+        level: The index of the code region that forks. It is None while the step has met no open predicate.
+    """
 
     key: Hashable
-    level: int
-
-
-class Handler(NamedTuple):
-    """A `try` or a `with` statement around the running code."""
-
-    catches: Callable[[Exception], bool]
-    swallows: bool  # It can go on without raising another error.
+    level: int | None
 
 
 @dataclass
-class PathExplorer:
-    model: nn.Module
-    judge: GuardEvaluator
-    journal: ReplayLog
-    note_question: Callable[[sympy.Basic], None]
-    leaves_out_edges: bool  # the model is made to fail on them
-    kept_apart: frozenset[str]
-    floats: CarriedFloats
-    on_control: Callable[[], None]  # It is called before a branch or a loop is added to the graph.
-    has_edges: bool = False
-    texts: DynamicTexts = field(default_factory=DynamicTexts)
-    notes: dict[str, None] = field(default_factory=dict)
-    checks: tuple[Check, ...] = ()  # since the innermost region began
-    running: list["_Step | ForkMerge"] = field(default_factory=list)
-    handlers: list[Handler] = field(default_factory=list)
-    levels: dict[Hashable, int] = field(default_factory=dict)
-    choices: dict[sympy.Symbol, tuple[torch.SymInt, list[int]]] = field(default_factory=dict)
+class PathExplorer(PathState):
+    """Decides where the trace forks. All code that needs the truth of a symbolic predicate calls `branch_on`.
+
+    Attributes:
+        note_size_predicate: Is called with each predicate on the inputs' sizes that the trace forks on.
+        excludes_edge_cases: Whether `branch_on_usual_case` asserts its predicate instead of forking.
+        has_edge_cases: Whether the trace has met a predicate that it could assert in that way.
+        texts: The placeholders for symbolic numbers inside strings.
+        notes: The notes for the report. The dict serves as an ordered set.
+    """
+
+    note_size_predicate: Callable[[sympy.Basic], None]
+    excludes_edge_cases: bool
+    has_edge_cases: bool = field(default=False, init=False)
+    texts: SymbolicTexts = field(default_factory=SymbolicTexts, init=False)
+    notes: dict[str, None] = field(default_factory=dict, init=False)
+    # The level that each step has needed so far. Its next execution starts there, and saves the failed tries.
+    _levels: dict[Hashable, int] = field(default_factory=dict, init=False)
 
     @property
-    def place(self) -> Place:
-        return Place(self.judge.facts, self.checks, self.journal.regions)
+    def fork_runners(self) -> list[ForkRunner]:
+        """The running code regions that have a snapshot, from the outside in."""
+        return [owner for owner in self.owners if isinstance(owner, ForkRunner)]
 
-    @place.setter
-    def place(self, place: Place) -> None:
-        self.judge.facts, self.checks, self.journal.regions = place
-        self.judge.is_conditional = bool(place.regions)
+    def run_step(self, key: Hashable, *regions: CodeRegion) -> tuple[int, RegionResult]:
+        """Run a step down all its paths, in the narrowest of its code regions whose arms can be merged.
 
-    def step(self, key: Hashable, *pieces: Piece) -> tuple[int, Result]:
-        """Runs the first piece, or a later one in its place. Returns which, and its result."""
-        step = self.journal.once(lambda: _Step(key, self.levels.get(key, _UNARMED)))
-        while 0 <= step.level < len(pieces):
-            unit = ForkMerge(self, pieces[step.level])
+        Args:
+            key: Identifies the step across its executions.
+            regions: The code regions, from narrow to wide. Each one begins with the code of the first.
+
+        Returns:
+            The index of the region that was run, and its result.
+        """
+        step = self.replay.once(lambda: _StepRun(key, self._levels.get(key)))
+        if step.level is None:
+            with self.owned_by(step):
+                return 0, regions[0].run()
+        while step.level < len(regions):
+            runner = ForkRunner(self, regions[step.level])
             try:
-                return step.level, unit.run()
+                return step.level, runner.run()
             except Unmergeable:
-                unit.take_back()
+                runner.roll_back()
                 step.level += 1
-                self.levels[key] = max(step.level, self.levels.get(key, 0))
-        with self.inside(step) if step.level == _UNARMED else contextlib.nullcontext():
-            return 0, pieces[0].run()
+                self._levels[key] = max(step.level, self._levels.get(key, 0))
+        # No region could be merged. The step runs without an owner of its own, so its predicates go to the outer one.
+        return 0, regions[0].run()
 
-    @contextlib.contextmanager
-    def inside(self, taker: "_Step | ForkMerge") -> Iterator[None]:
-        self.running.append(taker)
-        try:
-            yield
-        finally:
-            self.running.pop()
+    def branch_on(self, predicate: object) -> bool:
+        """Return a predicate's value on the current path. If it is open, the trace forks and later takes both values.
 
-    def known(self, truth: object) -> bool | None:
-        if not isinstance(truth, torch.SymBool):
-            return bool(truth)
-        return self.journal.once(lambda: self.judge.decide(truth.node.expr))
-
-    def ask(self, truth: object) -> bool:
-        if (known := self.known(truth)) is not None:
-            return known
-        taker = self.running[-1]
-        if isinstance(taker, _Step):
-            taker.level = self.levels.setdefault(taker.key, 0)
-            self.journal.is_busy = True
+        Raises:
+            Rewind: The running step has no snapshot yet, and must start again with one.
+        """
+        decided = self.decide(predicate)
+        if decided is not None:
+            return decided
+        owner = self.owners[-1]
+        if isinstance(owner, _StepRun):
+            owner.level = self._levels.setdefault(owner.key, 0)
+            self.replay.is_suspended = True
             raise Rewind
-        if not is_from_values(question := self.judge.spelled_out(expression_of(truth))):
-            self.note_question(question)
-        return taker.answer(truth)
+        assert isinstance(owner, ForkRunner)
+        expression = self.guards.expand_abbreviations(expression_of(predicate))
+        if not is_from_values(expression):
+            self.note_size_predicate(expression)
+        return owner.choose_arm(predicate)
 
-    def usually(self, truth: object, otherwise: str) -> bool:
-        """Asks a question that is false only in an edge case, after which PyTorch's results may be of another kind."""
-        if (known := self.known(truth)) is not None:
-            return known
-        is_edge = is_from_values(expression_of(truth))  # an input's axis gets a minimum instead
-        self.has_edges |= is_edge
-        if not (is_edge and self.leaves_out_edges):
-            return self.ask(truth)
-        where = locations.without_folder(locations.describe(locations.model_frames()))
-        self.require(as_tensor(truth), f"PyTorch gives results of another kind, since {otherwise} at {where}")
-        self.assume(truth)
+    def branch_on_usual_case(self, predicate: object, edge_case: str) -> bool:
+        """Branch on a predicate that is false only in a degenerate case, such as a loop that never runs.
+
+        In such a case PyTorch's results may have another rank or type, so that the arms cannot be merged. The model is
+        then traced again with `excludes_edge_cases`, where this assumes the predicate and emits a run-time assertion.
+
+        Args:
+            predicate: It is true in the usual case.
+            edge_case: Describes the other case, for the assertion's message.
+        """
+        decided = self.decide(predicate)
+        if decided is not None:
+            return decided
+        # A predicate on an input's axis is not asserted here. That axis gets a minimum instead.
+        is_data_dependent = is_from_values(expression_of(predicate))
+        self.has_edge_cases |= is_data_dependent
+        if not (is_data_dependent and self.excludes_edge_cases):
+            return self.branch_on(predicate)
+        location = locations.without_folder(locations.here())
+        self.require(as_tensor(predicate), f"PyTorch gives results of another kind, since {edge_case} at {location}")
+        self.assume(predicate)
         return True
 
-    def number(self, number: Any) -> int | None:
-        """The plain value of a dynamic whole number, by asking for each. None if it has too many."""
+    def specialize(self, number: torch.SymInt) -> int | None:
+        """Return the plain value of a symbolic integer, by forking once for each value that it can have.
+
+        Python needs this for `int(n)`, an index or a hash. The result is None if there are too many values.
+        """
         expression = expression_of(number)
         for symbol in sorted(expression.free_symbols & self.choices.keys(), key=str):
-            self.settle(Pinned(symbol))
-        low, high = self.journal.once(lambda: self.judge.reasoning(expression).span(expression))
-        if high - low >= _MAX_CHOICES:
+            self.specialize_choice(symbol)
+        low, high = self.replay.once(lambda: self.guards.range_of(expression))
+        if high - low >= _MAX_SPECIALIZED_VALUES:
             return None
-        return next(value for value in range(int(low), int(high) + 1) if value == high or self.ask(number == value))
+        for value in range(int(low), int(high)):
+            if self.branch_on(number == value):
+                return value
+        return int(high)
 
-    def settle(self, pinned: Pinned) -> None:
-        number, values = self.choices[pinned.args[0]]
-        if not any(self.ask(number == value) for value in values[:-1]):
+    def specialize_choice(self, symbol: sympy.Symbol) -> None:
+        """Fork on the value of an `IntegerChoice`, so that the path condition fixes its symbol from here on."""
+        number, values = self.choices[symbol]
+        if not any(self.branch_on(number == value) for value in values[:-1]):
             self.assume(number == values[-1])
 
-    def selected(self, items: Sequence[Tensor], select: Callable[[], Tensor]) -> Tensor | None:
-        """One of the items, picked by an operator and not by a branch. None where a later write rules that out."""
+    def select_without_branch(self, candidates: Sequence[Tensor], select: Callable[[], Tensor]) -> Tensor | None:
+        """Pick one of several tensors with an operator, such as `torch.where`, which is cheaper than a branch.
+
+        The operator returns a copy, where Python returns one of the candidates itself. So the result is recorded as a
+        possible alias of each.
+
+        Returns:
+            The result of `select`. It is None if an earlier attempt has shown that a later write tells the copy from
+            the original. The caller must then branch.
+        """
         origin = locations.here()
         if origin in self.kept_apart:
             return None
-        chosen = select()
-        for item in items:  # In PyTorch it is one of these, and no copy.
-            self.journal.aliases.note_pair(memory_of(chosen), memory_of(item), origin)
-        return chosen
+        selected = select()
+        for candidate in candidates:
+            self.replay.aliases.note_alias(memory_of(selected), memory_of(candidate), origin)
+        return selected
 
-    def check_consumable(self, iterator: object) -> None:
-        """Each side of a branch must start from the same objects, and an iterator cannot be put back."""
-        units = [taker for taker in self.running if isinstance(taker, ForkMerge)]
-        if any(id(iterator) in unit.heap.iterators for unit in units):
-            raise Refusal(
+    def check_may_advance(self, iterator: object) -> None:
+        """Refuse to take an item from an iterator that is older than a snapshot.
+
+        Each arm of a branch must start from the same objects, and an iterator cannot be put back.
+        """
+        if any(id(iterator) in runner.snapshot.iterators for runner in self.fork_runners):
+            raise TraceRefusal(
                 "takes an item from an iterator that is older than this call or this branch", "Use a list and an index."
             )
-
-    def assume(self, truth: object) -> None:
-        self.journal.once(lambda: self.judge.assume(expression_of(truth)))
-
-    def marker(self) -> int:
-        """The number of a new stretch, which begins here."""
-
-        def numbered() -> int:
-            where = locations.describe(locations.model_frames(), with_code=False)
-            self.judge.stretches.append(Stretch(self.judge.facts, self.judge.is_conditional, where))
-            return len(self.judge.stretches) - 1
-
-        return self.journal.once(numbered)
-
-    def symbols(self) -> Callable[[sympy.Basic], bool]:
-        """Tells whether an expression holds only numbers that exist by now."""
-        existing = self.journal.once(lambda: frozenset(self.judge.spans))
-        return lambda expression: bool(expression.free_symbols <= existing)
-
-    def open(self, region: Region) -> None:
-        self.place = Place(self.judge.facts, (), (*self.journal.regions, region))
-
-    def close(self, region: Region, before: Place) -> dict[int, Tensor]:
-        """Undoes the region's writes, and returns what they had left."""
-        written = {memory: self.journal.owner(memory).clone() for memory in region.saved}
-        self.place = before
-        self.write(region.saved)
-        return written
-
-    def write(self, contents: dict[int, Tensor]) -> None:
-        stale = dict(self.journal.aliases.stale)  # These writes are ours, and not the model's.
-        self.journal.aliases.stale = {}
-        for memory, tensor in contents.items():
-            self.journal.owner(memory).copy_(tensor)
-        self.journal.aliases.stale = stale
-
-    def require(self, holds: Tensor, message: str) -> None:
-        self.checks += (Check(holds, message),)

@@ -1,20 +1,28 @@
-"""The Python objects that a piece of the model's code can change: how to put them back, and where two runs differ."""
+"""Snapshots the Python objects that a piece of the model's code can change, so that each arm starts from the same ones.
+
+    found = {"x": x}                    snapshot:       found is {"x": x}
+    if c:                               true arm:       found is {"x": a}, and is then restored to {"x": x}
+        found["x"] = a                  false arm:      found is {"x": x}
+                                        merged:         found is {"x": merge(c, a, x)}, and is still the same dict
+
+A `SideEffectSnapshot` lists the mutable containers that the code can reach: its variables, the model's attributes, and
+the lists, dicts and objects inside those. It copies only references, one level for each container. An `ObjectState` is
+the contents of those containers at one moment, such as the end of an arm. `state_comparison` finds where two states
+differ, and `SideEffectSnapshot.apply` writes the merged state into the real objects.
+
+The contents of tensors are no part of this. The `ReplayLog` saves those.
+"""
 
 import collections
 import copy
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from transplant.capture.control.python.tensor_lists import TensorList, has_run
-from transplant.capture.control.signals import Unmergeable
-from transplant.capture.control.symbolic.guards import expression_of
-from transplant.capture.control.symbolic.numbers import NUMBERS, dtype_of
+from transplant.capture.control.symbolic.numbers import NUMBERS
 from transplant.capture.module.reachability import (
     ArrayContainer,
     Contents,
@@ -25,206 +33,216 @@ from transplant.capture.module.reachability import (
     are_identical,
 )
 
-Path = tuple[Any, ...]  # a holder's key, and then the keys within
-_OPAQUE = (nn.Module, Tensor, type, types.ModuleType, types.FunctionType, types.MethodType, *NUMBERS)
-_ATTRIBUTES = object()  # the key of an object's attributes, among its items
-VALUE = ("value",)  # the key of what the code gives
+# The address of a value: the key of a container in the snapshot, and then the keys that lead down from it. If `pair` is
+# a variable with a new tuple, `pair[1]` has the path `(container_key(variables), "pair", 1)`.
+ObjectPath = tuple[object, ...]
+
+_ATOMIC = (nn.Module, Tensor, type, types.ModuleType, types.FunctionType, types.MethodType, *NUMBERS)
+_ATTRIBUTES = object()  # Among the parts of an object, this is the key of its `__dict__`.
+_RESULT = ("result",)  # The key of a container that exists only in a state. It holds the value that the code gives.
+_UNBOUND = object()
 
 
-def key_of(owner: object, keys: object = None) -> tuple[int, str]:
+def container_key(owner: object, keys: object = None) -> tuple[int, str]:
+    """Return the key of a container in a snapshot. `keys` is given where the container is only a part of its owner."""
     return id(owner), str(keys)
 
 
-class Heap(Snapshot):
-    """`names` are the variables of the running function."""
+class SideEffectSnapshot(Snapshot):
+    """Records the contents of each mutable container that some code can reach. `restore` puts them back.
 
-    def __init__(self, names: dict[str, object], *others: object) -> None:
-        self.names = names
-        reach = Reachable(*(thing for name, thing in names.items() if name != "__builtins__"), *others)
-        containers = [*reach.containers, *ArrayContainer.of(reach), MutableContainer(names, "")]
-        self.containers = {key_of(holder.owner, holder.keys): holder for holder in containers}
-        self.iterators = reach.iterators
-        self.tensors = reach.tensors
+    Args:
+        variables: The local variables of the running function.
+        roots: Further objects that the code can reach, such as the model.
+
+    Attributes:
+        containers: The containers, by their `container_key`.
+        iterators: The `id` of each reachable iterator. Those cannot be restored.
+        tensors: The reachable tensors.
+    """
+
+    def __init__(self, variables: dict[str, object], *roots: object) -> None:
+        self.variables = variables
+        reachable = Reachable(*_values_without_builtins(variables), *roots)
+        containers = [*reachable.containers, *ArrayContainer.of(reachable), MutableContainer(variables, "")]
+        self.containers: dict[object, MutableContainer] = {
+            container_key(container.owner, container.keys): container for container in containers
+        }
+        self.iterators = reachable.iterators
+        self.tensors = reachable.tensors
         super().__init__(self.containers.values())
 
-    def holds(self, thing: object) -> bool:
-        """Whether the object was there when the heap was read."""
-        return key_of(thing) in self.containers or key_of(getattr(thing, "__dict__", None)) in self.containers
+    def contains(self, instance: object) -> bool:
+        """Return whether a list, dict or object was reachable when the snapshot was taken."""
+        attributes = getattr(instance, "__dict__", None)
+        return container_key(instance) in self.containers or container_key(attributes) in self.containers
 
-    def state(self, value: object = None) -> "State":
-        return State({**{key: holder.read() for key, holder in self.containers.items()}, VALUE: {0: value}}, self)
+    def read_state(self, result: object = None) -> "ObjectState":
+        """Return what the containers hold now, together with the value that the code gives."""
+        contents = {key: container.read() for key, container in self.containers.items()}
+        contents[_RESULT] = {0: result}
+        return ObjectState(contents, self)
 
-    def write(self, state: "State") -> None:
-        for key, holder in self.containers.items():
-            if not are_identical(holder.read(), state.contents[key]):
-                holder.write(state.contents[key])
+    def apply(self, state: "ObjectState") -> None:
+        """Write a state into the real containers."""
+        for key, container in self.containers.items():
+            if not are_identical(container.read(), state.contents[key]):
+                container.write(state.contents[key])
 
 
 @dataclass(frozen=True)
-class State:
-    """What the heap held at one time. Objects that were made since are not changed again, so they need no copy."""
+class ObjectState:
+    """The contents of a snapshot's containers at one moment. The `with...` methods return changed copies.
+
+    An object that was made after the snapshot is held by reference. The next run makes objects of its own, so nothing
+    changes this one again.
+
+    Attributes:
+        contents: The items of each container, by its `container_key`.
+        snapshot: The snapshot that lists the containers.
+        copies: The objects that `with_value` has made.
+        copied_contents: What those held when `with_copies_recorded` was called.
+    """
 
     contents: dict[object, Contents]
-    heap: Heap
-    copies: tuple[object, ...] = ()  # made by `put`
-    copied: dict[tuple[int, str], Contents] = field(default_factory=dict)
+    snapshot: SideEffectSnapshot
+    copies: tuple[object, ...] = ()
+    copied_contents: dict[object, Contents] = field(default_factory=dict)
 
     @property
-    def value(self) -> Any:
-        return self.contents[VALUE][0]
+    def result(self) -> object:
+        """The value that the code gives, such as that of its `return` statement."""
+        return self.contents[_RESULT][0]
+
+    def is_copy(self, value: object) -> bool:
+        """Return whether `with_value` has made this object."""
+        return any(value is made for made in self.copies)
 
     def tensors(self) -> list[Tensor]:
-        changed = [held for key, held in self.contents.items() if key == VALUE or not self._is_as_before(key)]
-        new = (thing for held in changed for name, thing in held.items() if name != "__builtins__")
-        return list({id(tensor): tensor for tensor in (*self.heap.tensors, *Reachable(*new).tensors)}.values())
+        """Return each tensor that was reachable in the snapshot or is reachable in this state, once."""
+        new_roots: list[object] = []
+        for key, items in self.contents.items():
+            if key == _RESULT or not are_identical(items, self.snapshot.contents[self.snapshot.containers[key]]):
+                new_roots += _values_without_builtins(items)
+        tensors = [*self.snapshot.tensors, *Reachable(*new_roots).tensors]
+        return list({id(tensor): tensor for tensor in tensors}.values())
 
-    def _is_as_before(self, key: Any) -> bool:
-        return are_identical(self.contents[key], self.heap.contents[self.heap.containers[key]])
+    def parts_of(self, value: object) -> Contents | None:
+        """Return the items and attributes that a value has in this state, by key. It is None for an atomic value.
 
-    def parts(self, thing: Any) -> Contents | None:
-        """None for what cannot be taken apart."""
-        if isinstance(thing, _OPAQUE):
+        A container of the snapshot gives its recorded contents, and not what the real object holds by now.
+        """
+        if isinstance(value, _ATOMIC):
             return None
-        own = self.contents.get(key_of(thing), self.copied.get(key_of(thing)))
-        if own is None and isinstance(thing, list | tuple | collections.deque):
-            own = dict(enumerate(thing))
-        elif own is None and isinstance(thing, slice):
-            own = dict(enumerate((thing.start, thing.stop, thing.step)))
-        elif own is None and isinstance(thing, dict):
-            own = MutableContainer(thing, "").read()
-        attributes = getattr(thing, "__dict__", None)
-        return {**(own or {}), _ATTRIBUTES: attributes} if attributes else own
+        key = container_key(value)
+        items = self.contents.get(key, self.copied_contents.get(key))
+        if items is None:
+            items = _read_items(value)
+        attributes = getattr(value, "__dict__", None)
+        if attributes:
+            return {**(items or {}), _ATTRIBUTES: attributes}
+        return items
 
-    def get(self, path: Path) -> Any:
-        thing = self.contents[path[0]][path[1]]
-        for key in path[2:]:
-            thing = (self.parts(thing) or {})[key]
-        return thing
+    def value_at(self, path: ObjectPath) -> object:
+        """Return the value at a path of two or more keys. Raise `KeyError` if there is none."""
+        container, first_key, *inner_keys = path
+        value = self.contents[container][first_key]
+        for key in inner_keys:
+            value = (self.parts_of(value) or {})[key]
+        return value
 
-    def put(self, path: Path, new: Any) -> "State":
-        """A path of one key stands for all items of a list."""
+    def items_at(self, path: ObjectPath) -> list[object]:
+        """Return the items of the list at a path. A path of one key names a list that is a container itself."""
+        if len(path) == 1:
+            return list(self.contents[path[0]].values())
+        return list((self.parts_of(self.value_at(path)) or {}).values())
+
+    def with_value(self, path: ObjectPath, new_value: object) -> "ObjectState":
+        """Return a state that has `new_value` at a path of two or more keys.
+
+        No real object is changed: each list, dict or object on the way down is replaced by a copy.
+        """
         copies: list[object] = []
 
-        def within(thing: object, keys: Path) -> object:
+        def replace_inside(value: object, keys: list[object]) -> object:
             if not keys:
-                return new
-            parts = self.parts(thing) or {}
-            copies.append(_rebuilt(thing, parts | {keys[0]: within(parts.get(keys[0]), keys[1:])}))
+                return new_value
+            parts = self.parts_of(value) or {}
+            changed_part = replace_inside(parts.get(keys[0]), keys[1:])
+            copies.append(_copy_with_parts(value, parts | {keys[0]: changed_part}))
             return copies[-1]
 
-        held = self.contents[path[0]]
-        held = held | {path[1]: within(held.get(path[1]), path[2:])} if path[1:] else dict(enumerate(new))
-        return replace(self, contents=self.contents | {path[0]: held}, copies=(*self.copies, *copies))
+        container, first_key, *inner_keys = path
+        items = self.contents[container]
+        items = items | {first_key: replace_inside(items.get(first_key), inner_keys)}
+        return replace(self, contents=self.contents | {container: items}, copies=(*self.copies, *copies))
 
-    def with_copies_read(self) -> "State":
-        """For a state that goes into the heap, where the model may change the copies."""
-        held = [part for made in self.copies for part in (made, getattr(made, "__dict__", None))]
-        read = {
-            key_of(part): dict(part if isinstance(part, dict) else enumerate(part))
-            for part in held
-            if isinstance(part, dict | list)
-        }
-        return replace(self, copied=read)
+    def with_items(self, path: ObjectPath, items: list[object]) -> "ObjectState":
+        """Return a state in which the list or the tuple at this path has these items."""
+        if len(path) == 1:
+            return replace(self, contents=self.contents | {path[0]: dict(enumerate(items))})
+        is_tuple = isinstance(self.value_at(path), tuple)
+        return self.with_value(path, tuple(items) if is_tuple else items)
 
-    def items(self, path: Path) -> list[object]:
-        return list((self.parts(self.get(path)) or {} if path[1:] else self.contents[path[0]]).values())
+    def with_copies_recorded(self) -> "ObjectState":
+        """Return a state that remembers what its `copies` hold now.
 
-    def with_items(self, path: Path, items: list[object]) -> "State":
-        return self.put(path, tuple(items) if path[1:] and isinstance(self.get(path), tuple) else items)
+        A loop needs this. It applies a state and then runs its body, which may change the copies in place.
+        """
+        recorded: dict[object, Contents] = {}
+        for made in self.copies:
+            for container in (made, getattr(made, "__dict__", None)):
+                if isinstance(container, dict):
+                    recorded[container_key(container)] = dict(container)
+                elif isinstance(container, list):
+                    recorded[container_key(container)] = dict(enumerate(container))
+        return replace(self, copied_contents=recorded)
 
-    def without(self, names: Collection[str]) -> "State":
-        key = key_of(self.heap.names)
-        kept = {name: thing for name, thing in self.contents[key].items() if name not in names}
+    def without_variables(self, names: Collection[str]) -> "ObjectState":
+        """Return a state in which these local variables are unbound."""
+        key = container_key(self.snapshot.variables)
+        kept = {name: value for name, value in self.contents[key].items() if name not in names}
         return replace(self, contents=self.contents | {key: kept})
 
-    def names_unlike(self, other: "State") -> set[str]:
-        mine, theirs = (state.contents[key_of(self.heap.names)] for state in (self, other))
-        return {name for name in mine.keys() | theirs.keys() if mine.get(name, ...) is not theirs.get(name, ...)}
+    def differing_variables(self, other: "ObjectState") -> set[str]:
+        """Return the local variables that are bound to different objects in the two states, or bound in only one."""
+        key = container_key(self.snapshot.variables)
+        first = self.contents[key]
+        second = other.contents[key]
+        names = first.keys() | second.keys()
+        return {name for name in names if first.get(name, _UNBOUND) is not second.get(name, _UNBOUND)}
 
 
-def _rebuilt(thing: Any, parts: Contents) -> object:
+def _values_without_builtins(variables: Contents) -> Iterator[object]:
+    """Return the values of a dict, without the `__builtins__` that `exec` adds to the interpreter's variables."""
+    return (value for name, value in variables.items() if name != "__builtins__")
+
+
+def _read_items(value: object) -> Contents | None:
+    """Return the current items of a sequence, a slice or a dict, by key. Any other value gives None."""
+    if isinstance(value, list | tuple | collections.deque):
+        return dict(enumerate(value))
+    if isinstance(value, slice):
+        return dict(enumerate((value.start, value.stop, value.step)))
+    if isinstance(value, dict):
+        return MutableContainer(value, "").read()
+    return None
+
+
+def _copy_with_parts(original: object, parts: Contents) -> object:
+    """Return an object of the original's type that holds these parts, which are in the form that `parts_of` gives."""
     attributes: Any = parts.pop(_ATTRIBUTES, None)
-    if isinstance(thing, slice):
+    if isinstance(original, slice):
         return slice(*parts.values())
-    if isinstance(thing, tuple):
-        return tuple.__new__(type(thing), parts.values()) if hasattr(thing, "_make") else type(thing)(parts.values())
-    twin = copy.copy(thing)
-    if isinstance(thing, dict | list | collections.deque):
-        (MutableContainer if isinstance(thing, dict) else SequenceContainer)(twin, "").write(parts)
+    if isinstance(original, tuple):
+        if hasattr(original, "_make"):  # The constructor of a named tuple takes its fields one by one.
+            return tuple.__new__(type(original), parts.values())
+        return type(original)(parts.values())
+    duplicate = copy.copy(original)
+    if isinstance(original, dict):
+        MutableContainer(duplicate, "").write(parts)
+    elif isinstance(original, list | collections.deque):
+        SequenceContainer(duplicate, "").write(parts)
     if attributes:
-        vars(twin).update(attributes)
-    return twin
-
-
-class Difference(NamedTuple):
-    """Two tensors or numbers. Or, before those of its columns, two lists that are each made one `TensorList`."""
-
-    path: Path
-    one: Any
-    other: Any
-
-
-class Comparison:
-    """Iterating gives the differences, or raises `Unmergeable`. `once` keeps its verdicts for later runs."""
-
-    def __init__(self, one: State, other: State, once: Callable[[Callable[[], bool]], bool]) -> None:
-        self.states, self.once = (one, other), once
-        self.seen: set[tuple[int, int]] = set()
-        self.mutable: list[tuple[Path, object, object]] = []  # the pairs of different objects that were taken apart
-
-    def __iter__(self) -> Iterator[Difference]:
-        first, second = self.states
-        for key, one in first.contents.items():
-            other = second.contents[key]
-            if not are_identical(one, other) or any(thing is made for made in first.copies for thing in one.values()):
-                is_list = isinstance(first.heap.containers.get(key), SequenceContainer)  # type: ignore[call-overload]
-                yield from self._of_parts((key,), one, other, is_list)
-
-    def _of_parts(self, path: Path, one: Contents, other: Contents, is_list: bool) -> Iterator[Difference]:
-        lists = list(one.values()), list(other.values())
-        if is_list and any(map(has_run, lists)) and all(lists):
-            runs = TensorList.of(lists[0]).aligned_with(TensorList.of(lists[1]))
-            yield Difference(path, *runs)
-            yield from self._of((*path, 0), *runs)
-            return
-        if is_list and len(one) != len(other):
-            raise self._unlike(path, "lists of different lengths", max(lists, key=len))
-        for key in [*one, *(key for key in other if key not in one)]:
-            if key not in one or key not in other:
-                raise self._unlike((*path, key), "something in one case, and nothing in the other", other.get(key))
-            yield from self._of((*path, key), one[key], other[key])
-
-    def _of(self, path: Path, one: Any, other: Any) -> Iterator[Difference]:
-        if one is other and not any(one is made for made in self.states[0].copies):
-            return
-        if isinstance(one, Tensor) and isinstance(other, Tensor):
-            if (one.ndim, one.dtype) != (other.ndim, other.dtype):
-                raise self._unlike(path, f"{_described(one)} and {_described(other)}")
-            yield Difference(path, one, other)
-        elif isinstance(one, NUMBERS) and isinstance(other, NUMBERS):
-            if (dtype_of(one) == torch.bool) != (dtype_of(other) == torch.bool):
-                raise self._unlike(path, "a bool and a number")
-            if not self.once(lambda: dtype_of(one) == dtype_of(other) and expression_of(one) == expression_of(other)):
-                yield Difference(path, one, other)
-        elif type(one) is not type(other):
-            raise self._unlike(path, f"{_described(one)} and {_described(other)}")
-        elif None in (parts := [state.parts(thing) for state, thing in zip(self.states, (one, other), strict=True)]):
-            if not (np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other):
-                raise self._unlike(path, f"two different {type(one).__name__} objects")
-        elif (pair := (id(one), id(other))) not in self.seen:  # an object may hold itself
-            self.seen.add(pair)
-            if not isinstance(one, tuple | slice):
-                self.mutable.append((path, one, other))
-            yield from self._of_parts(path, parts[0] or {}, parts[1] or {}, isinstance(one, list | tuple))
-            self.seen.remove(pair)
-
-    def _unlike(self, path: Path, kinds: str, sample: object = None) -> Unmergeable:
-        holder = self.states[0].heap.containers.get(path[0])
-        name = "the result" if holder is None else f"'{holder.path_of(path[1]) if path[1:] else holder.path}'"
-        return Unmergeable(f"{name if name != repr('') else 'a list'} is {kinds}", path, sample)
-
-
-def _described(thing: object) -> str:
-    if isinstance(thing, Tensor):
-        return f"a tensor of {thing.ndim} axes in {str(thing.dtype).removeprefix('torch.')}"
-    return "None" if thing is None else "a number" if isinstance(thing, NUMBERS) else f"a {type(thing).__name__}"
+        vars(duplicate).update(attributes)
+    return duplicate

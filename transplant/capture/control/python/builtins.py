@@ -1,273 +1,374 @@
-"""What stands in for the functions that would turn a dynamic number or sequence into a fixed one.
+"""Overrides the functions that would turn a symbolic number, or a sequence of dynamic length, into a fixed one.
 
-Each returns NotImplemented where the function itself will do.
+    len(x)                  ->      x.shape[0], which stays symbolic
+    range(n)                ->      a `SymbolicSequence`
+    math.sqrt(n)            ->      torch.sym_sqrt(n)
+    sum(rows)               ->      a traced loop, from `plain_python`
+
+An override takes the arguments of its function, and returns NotImplemented where the function itself will do.
+`CallInterceptor` looks up each function that the model's interpreted code calls in `BuiltinOverrides.table`.
+The docstring of this package explains how to add one.
 """
 
 import builtins
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from transplant._support import torch_private
-from transplant._support.trees import leaves
 from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.python import plain_python, sequences
-from transplant.capture.control.python.sequences import Counted, counted, counting
-from transplant.capture.control.python.tensor_lists import TensorList, has_run
-from transplant.capture.control.symbolic.numbers import NUMBERS, SYMBOLIC, as_tensor, dtype_of
+from transplant.capture.control.python.containers import DistinctItems
+from transplant.capture.control.python.sequences import SymbolicSequence, as_symbolic_sequence, has_dynamic_length
+from transplant.capture.control.python.tensor_constructors import TensorConstructors
+from transplant.capture.control.symbolic.numbers import (
+    NUMBERS,
+    SYMBOLIC,
+    BoolLike,
+    IntLike,
+    NumberLike,
+    as_tensor,
+    contains_symbolic,
+    expression_of,
+)
+from transplant.capture.control.tensor_lists import holds_tensor_list
 from transplant.capture.numpy.ndarray import Array
 
-StandIn = Callable[..., Any]
-_PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_TYPED = {torch.Tensor: torch.float32, torch.FloatTensor: torch.float32, torch.DoubleTensor: torch.float64,
-          torch.LongTensor: torch.int64, torch.IntTensor: torch.int32, torch.BoolTensor: torch.bool}  # fmt: skip
+_PLAIN_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+# These functions of `math` are computed by the tensor function of the same name.
+_COMPUTED_BY_TENSORS = ("exp", "sin", "cos", "tan", "tanh", "isnan", "isinf", "isfinite")
 
 
-def is_dynamic(*things: object) -> bool:
-    return any(True for _ in leaves(things, SYMBOLIC))
+def plain_type(value: object) -> type:
+    """Return the type that a traced value has when the model really runs, such as `int` for a `SymInt`."""
+    if type(value) is torch_private.FakeTensor:
+        tensor_type: type = torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else Tensor
+        return tensor_type
+    if type(value) is SymbolicSequence:
+        return value.python_type
+    return _PLAIN_TYPES.get(type(value), type(value))
 
 
-def _may_be_nan(number: object) -> bool:
-    return isinstance(number, torch.SymFloat) and torch_private.is_from_values(number.node.expr)
+def is_instance(value: object, types: type | tuple[type, ...]) -> bool:
+    """Override `isinstance`, so that a traced value also counts as an instance of its `plain_type`."""
+    return isinstance(value, types) or (plain_type(value) is not type(value) and issubclass(plain_type(value), types))
 
 
-def _number(thing: Any) -> Any:
-    thing = thing.tensor if isinstance(thing, Array) else thing
-    return thing.item() if isinstance(thing, Tensor) else thing
+class BuiltinOverrides:
+    """Builds the overrides of one trace.
+
+    Args:
+        explorer: Forks on predicates.
+        resolve_call: Returns what to call in place of any function. It makes the model's own functions interpreted.
+
+    Attributes:
+        table: The override of each function. It is built during the trace, since export replaces some of those
+            functions, such as `max`, by its own.
+    """
+
+    def __init__(self, explorer: PathExplorer, resolve_call: Callable[[object], Callable[..., object]]) -> None:
+        self._explorer = explorer
+        self._resolve_call = resolve_call
+        self.table: dict[object, Callable[..., object]] = {
+            # Types and attributes.
+            isinstance: is_instance,
+            type: _type,
+            getattr: functools.partial(self._look_up_attribute, getattr),
+            hasattr: functools.partial(self._look_up_attribute, hasattr),
+            # Functions that derive one sequence from another.
+            len: _len,
+            zip: _zip,
+            enumerate: _enumerate,
+            reversed: _reversed,
+            map: self._map,
+            next: self._next,
+            **dict.fromkeys((set, frozenset), _set),
+            **dict.fromkeys((torch.unbind, Tensor.unbind), sequences.symbolic_unbind),
+            **dict.fromkeys((torch.split, Tensor.split), functools.partial(sequences.symbolic_split, explorer)),
+            **dict.fromkeys((torch.chunk, Tensor.chunk), functools.partial(sequences.symbolic_chunk, explorer)),
+            # Functions that loop over a sequence.
+            list: self._list,
+            tuple: self._tuple,
+            sum: _only_for_dynamic_length(self._interpreted(plain_python.sum_items)),
+            any: _only_for_dynamic_length(self._any),
+            all: _only_for_dynamic_length(self._all),
+            functools.reduce: self._reduce,
+            builtins.max: functools.partial(self._extreme, torch.sym_max, operator.gt),
+            builtins.min: functools.partial(self._extreme, torch.sym_min, operator.lt),
+            **TensorConstructors(self.list_items).table(),
+            torch._assert: self._interpreted(plain_python.assert_true),
+        }
+        for function, symbolic_version in _number_functions().items():
+            self.table[function] = _number_override(function, symbolic_version)
+        for control_flow, name in torch_private.control_flow().items():  # `torch.cond`, `torch.while_loop` and others.
+            self.table[control_flow] = self._interpreted(getattr(plain_python, name))
+
+    def _interpreted(self, function: Callable[..., object]) -> Callable[..., object]:
+        """Wrap a function of `plain_python`, so that the interpreter runs it."""
+        return lambda *args, **kwargs: self._resolve_call(function)(*args, **kwargs)
+
+    def list_items(self, items: object) -> list[object]:
+        """Trace a loop that collects the items of a sequence of dynamic length. The result holds a `TensorList`."""
+        return cast(list[object], self._interpreted(plain_python.list_items)(items))
+
+    def _list(self, items: object = ()) -> object:
+        """Override `list`. A list that holds a tensor list is copied by the builtin, like any other list."""
+        if holds_tensor_list(items) or not has_dynamic_length(items):
+            return NotImplemented
+        return self.list_items(items)
+
+    def _tuple(self, items: object = ()) -> object:
+        """Override `tuple`, in the same cases as `list`."""
+        result = self._list(items)
+        return tuple(result) if isinstance(result, list) else NotImplemented
+
+    def _any(self, items: object) -> object:
+        return self._interpreted(plain_python.has_item_with_truth)(items, True)
+
+    def _all(self, items: object) -> object:
+        return not self._interpreted(plain_python.has_item_with_truth)(items, False)
+
+    def _reduce(self, function: object, items: object, *initial: object) -> object:
+        """Override `functools.reduce` for a sequence of dynamic length."""
+        if not has_dynamic_length(items):
+            return NotImplemented
+        return self._interpreted(plain_python.reduce_items)(function, items, *initial)
+
+    def _map(self, function: object, *iterables: Iterable[object]) -> object:
+        """Override `map`. Even over fixed sequences, the function must be interpreted or overridden like any call."""
+        rows = _zip(*iterables)
+        if rows is NotImplemented:
+            return map(self._resolve_call(function), *iterables)
+        if not isinstance(rows, SymbolicSequence):
+            return itertools.starmap(self._resolve_call(function), cast(Iterable[tuple[object, ...]], rows))
+
+        def item(index: IntLike) -> object:
+            return self._resolve_call(function)(*cast(tuple[object, ...], rows.item(index)))
+
+        return SymbolicSequence(rows.length, item, rows.has_test)
+
+    def _next(self, iterator: object, *default: object) -> object:
+        """Refuse `next` on an iterator that a fork could not put back. Otherwise leave the call to the builtin."""
+        self._explorer.check_may_advance(iterator)
+        return NotImplemented
+
+    def _look_up_attribute(self, look_up: Callable[..., object], owner: object, name: str, *default: object) -> object:
+        """Override `getattr` or `hasattr` for a name such as `f"head{k}"`, by comparing it with each real name."""
+        texts = self._explorer.texts
+        if not texts.occur_in(name):
+            return NotImplemented
+        real_name = next((candidate for candidate in dir(owner) if texts.are_equal(name, candidate)), name)
+        return look_up(owner, real_name, *default)
+
+    def _extreme(
+        self,
+        symbolic_extreme: Callable[..., object],
+        beats: Callable[..., object],
+        *arguments: Iterable[object],
+        **options: object,
+    ) -> object:
+        """Override `max` or `min` without `key` and `default`, so that it forks only where no operator can choose.
+
+        Args:
+            symbolic_extreme: `torch.sym_max` or `torch.sym_min`.
+            beats: `operator.gt` or `operator.lt`.
+            arguments: The candidates, or one iterable of them.
+            options: The keyword arguments. With any, the builtin runs.
+        """
+        if options:
+            return NotImplemented
+        candidates = arguments[0] if len(arguments) == 1 else arguments
+        choose = functools.partial(self._choose_extreme, symbolic_extreme, beats)
+        if has_dynamic_length(candidates):
+            return self._interpreted(plain_python.reduce_items)(choose, candidates)
+        candidates = list(candidates)
+        return functools.reduce(choose, candidates) if candidates else NotImplemented
+
+    def _choose_extreme(
+        self, symbolic_extreme: Callable[..., object], beats: Callable[..., object], best: object, other: object
+    ) -> object:
+        """Return `other` if it beats `best`, and otherwise `best`, as one step of Python's `max` or `min` does."""
+        if isinstance(best, NUMBERS) and isinstance(other, NUMBERS) and contains_symbolic(best, other):
+            if not _may_be_nan(best) and not _may_be_nan(other):
+                return symbolic_extreme(best, other)
+            # Python keeps the first one unless the other beats it, and no comparison with NaN is true.
+            floats = self._explorer.floats
+            dtype = floats.dtype_for_choice(best, other)
+            chosen = self._choose_extreme(symbolic_extreme, beats, as_tensor(best, dtype), as_tensor(other, dtype))
+            result = cast(Tensor, chosen).item()
+            floats.note_carried(result, best, other)
+            return result
+        is_other_better = beats(other, best)
+        if _are_like_tensors(best, other):
+            select = functools.partial(torch.where, is_other_better, other, best)
+            selected = self._explorer.select_without_branch([best, other], select)
+            if selected is not None:
+                return selected
+        return other if is_other_better else best
 
 
-def _on_numbers(symbolic: StandIn, plain: StandIn) -> StandIn:
-    def call(*args: object, **kwargs: object) -> object:
-        given = list(map(_number, args))
-        return (symbolic if is_dynamic(*(x for x in given if isinstance(x, NUMBERS))) else plain)(*given, **kwargs)
+def _only_for_dynamic_length(override: Callable[..., object]) -> Callable[..., object]:
+    """Restrict an override to the calls whose first argument is a sequence of dynamic length."""
+
+    def call(items: object, *args: object, **kwargs: object) -> object:
+        return override(items, *args, **kwargs) if has_dynamic_length(items) else NotImplemented
 
     return call
 
 
-def _whole(number: Any) -> object:
+def _are_like_tensors(one: object, other: object) -> bool:
+    """Return whether both are tensors of one dtype and rank, so that `torch.where` can choose between them."""
+    if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+        return False
+    return (one.dtype, one.ndim) == (other.dtype, other.ndim)
+
+
+def _may_be_nan(number: object) -> bool:
+    """Return whether a number depends on a float that has passed through a tensor. One made of integers is no NaN."""
+    symbols = expression_of(number).free_symbols
+    return any(not symbol.is_integer and torch_private.is_from_values(symbol) for symbol in symbols)
+
+
+def _number_functions() -> dict[Callable[..., object], Callable[..., object]]:
+    """Return each overridden function of numbers, with its version for symbolic numbers."""
+    functions: dict[Callable[..., object], Callable[..., object]] = {
+        int: _symbolic_int,
+        float: torch.sym_float,
+        range: _symbolic_range,
+        divmod: lambda dividend, divisor: (dividend // divisor, dividend % divisor),
+        math.sqrt: torch.sym_sqrt,
+        math.log: _symbolic_log,
+        math.log2: functools.partial(_symbolic_log, base=2),
+        math.log10: functools.partial(_symbolic_log, base=10),
+        math.floor: math.floor,  # These two work on symbolic numbers, and are listed so that they take tensors too.
+        math.ceil: math.ceil,
+        math.fabs: lambda number: abs(torch.sym_float(number)),
+    }
+    for name in _COMPUTED_BY_TENSORS:
+        functions[getattr(math, name)] = functools.partial(_compute_by_tensor, name)
+    return functions
+
+
+def _number_override(function: Callable[..., object], symbolic_version: Callable[..., object]) -> Callable[..., object]:
+    """Build the override of a function of numbers. It reads the number out of each tensor, and picks the version."""
+
+    def override(*args: object, **kwargs: object) -> object:
+        numbers = list(map(_read_number, args))
+        is_symbolic = any(isinstance(number, SYMBOLIC) for number in numbers)
+        return (symbolic_version if is_symbolic else function)(*numbers, **kwargs)
+
+    return override
+
+
+def _read_number(value: object) -> object:
+    """Return the number in a tensor or a traced array of one element. Any other value is returned as it is."""
+    if isinstance(value, Array):
+        value = value.tensor
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _symbolic_int(number: NumberLike) -> object:
+    """Return `int(number)` without forking. A symbolic bool becomes 0 or 1 by way of a tensor."""
     return as_tensor(number).long().item() if isinstance(number, torch.SymBool) else torch.sym_int(number)
 
 
-def _logarithm(number: Any, base: Any = math.e) -> object:
-    def log2(x: Any) -> Any:
-        return torch_private.symbolic_log2(torch.sym_float(x)) if is_dynamic(x) else math.log2(x)
+def _symbolic_range(*bounds: IntLike) -> SymbolicSequence:
+    """Return `range(*bounds)`, which takes either a stop alone, or a start, a stop and perhaps a step."""
+    if len(bounds) == 1:
+        return sequences.symbolic_range(0, bounds[0])
+    return sequences.symbolic_range(*bounds)
+
+
+def _symbolic_log(number: NumberLike, base: NumberLike = math.e) -> object:
+    """Return `math.log(number, base)` from logarithms to the base 2, the only ones that symbolic numbers have."""
+
+    def log2(operand: NumberLike) -> NumberLike:
+        if contains_symbolic(operand):
+            return torch_private.symbolic_log2(torch.sym_float(operand))
+        return math.log2(operand)
 
     return log2(number) / log2(base)
 
 
-def _by_tensor(name: str) -> StandIn:
-    return lambda number: getattr(torch, name)(as_tensor(number, torch.float32)).item()
+def _compute_by_tensor(name: str, number: NumberLike) -> object:
+    """Apply PyTorch's function of this name to a symbolic number, in float32, and return a symbolic number."""
+    return getattr(torch, name)(as_tensor(number, torch.float32)).item()
 
 
-def _range(*bounds: Any) -> Counted:
-    return counting(*((0, *bounds) if len(bounds) == 1 else bounds))
+def _type(*args: object, **options: object) -> object:
+    """Override `type(value)`. The form with three arguments, which creates a class, is left to the builtin."""
+    return plain_type(args[0]) if len(args) == 1 else NotImplemented
 
 
-def is_instance(thing: object, kinds: Any) -> bool:
-    """`isinstance`, for which a symbolic number or a dynamic sequence also counts as the plain one."""
-    return isinstance(thing, kinds) or (plain_type(thing) is not type(thing) and issubclass(plain_type(thing), kinds))
+def _len(value: object) -> object:
+    """Override `len`, which in Python must return a plain integer."""
+    sequence = as_symbolic_sequence(value)
+    return NotImplemented if sequence is None else sequence.length
 
 
-def plain_type(thing: object) -> type:
-    """The type that the thing has when the model really runs."""
-    if type(thing) is torch_private.FakeTensor:
-        tensor_type: type = torch.nn.Parameter if isinstance(thing, torch.nn.Parameter) else Tensor
-        return tensor_type
-    return thing.kind if type(thing) is Counted else _PLAIN.get(type(thing), type(thing))
-
-
-def _length(thing: object) -> object:
-    return NotImplemented if (items := counted(thing)) is None else items.length
-
-
-def _zip(*iterables: Any, strict: bool = False) -> Any:
-    all_items = list(map(counted, iterables))
-    dynamic = [items for items in all_items if items is not None]
-    if not dynamic:
-        return NotImplemented
-    if len(dynamic) == len(iterables):
-        length = functools.reduce(torch.sym_min, [items.length for items in dynamic])
-        return Counted(
-            length,
-            lambda index: tuple(items.item(index) for items in dynamic),
-            lambda index: functools.reduce(lambda a, b: a & b, [items.has(index) for items in dynamic]),
-        )
-
-    def asking(items: Counted) -> Iterator[object]:
-        return map(items.item, itertools.takewhile(items.has, itertools.count()))
-
-    # The fixed ones come first, so that nothing is asked past their end.
-    fixed = zip(*(own for own, items in zip(iterables, all_items, strict=True) if items is None), strict=False)
-    rows = ((iter(row), iter(rest)) for row, *rest in zip(fixed, *map(asking, dynamic), strict=False))
-    return (tuple(next(row if items is None else rest) for items in all_items) for row, rest in rows)
+def _reversed(value: object) -> object:
+    """Override `reversed` for a sequence of dynamic length."""
+    sequence = as_symbolic_sequence(value)
+    return NotImplemented if sequence is None else sequence[::-1]
 
 
 def _enumerate(iterable: object, start: int = 0) -> object:
-    if (items := counted(iterable)) is None:
+    """Override `enumerate` for a sequence of dynamic length."""
+    sequence = as_symbolic_sequence(iterable)
+    if sequence is None:
         return NotImplemented
-    return Counted(items.length, lambda index: (index + start, items.item(index)), items.reaches)
+    return SymbolicSequence(sequence.length, lambda index: (index + start, sequence.item(index)), sequence.has_test)
 
 
-def _tensor_of(data: Any, dtype: torch.dtype | None = None, **_: object) -> object:
-    """From dynamic numbers or tensors."""
-    if not any(
-        True for _ in leaves(data if isinstance(data, list | tuple) else [data] * is_dynamic(data), (Tensor, *SYMBOLIC))
-    ):
+def _set(items: object = ()) -> object:
+    """Override `set` and `frozenset` for a list or a tuple with symbolic numbers, which cannot be hashed."""
+    if isinstance(items, list | tuple) and contains_symbolic(items):
+        return DistinctItems(items)
+    return NotImplemented
+
+
+def _zip(*iterables: Iterable[object], strict: bool = False) -> object:
+    """Override `zip` where a sequence has a dynamic length. The result ends with the shortest, whatever `strict` says.
+
+    If all lengths are dynamic, the result is a `SymbolicSequence`. Otherwise it is an iterator, which the fixed
+    sequences bound, and which forks at each item on whether the dynamic ones still have one.
+    """
+    views = [as_symbolic_sequence(iterable) for iterable in iterables]
+    dynamic = [view for view in views if view is not None]
+    if not dynamic:
         return NotImplemented
-    if has_run(data):
-        return NotImplemented
-    things = list(leaves(data, (Tensor, *NUMBERS)))
-    dtype = dtype or functools.reduce(torch.promote_types, map(dtype_of, things))
+    if len(dynamic) < len(iterables):
+        return _zip_with_fixed(iterables, views)
 
-    def stacked(part: Any) -> Tensor:
-        if isinstance(part, list | tuple):
-            return torch.stack(list(map(stacked, part)))
-        return part.detach().reshape([]).to(dtype) if isinstance(part, Tensor) else as_tensor(part, dtype)
+    def item(index: IntLike) -> tuple[object, ...]:
+        return tuple(sequence.item(index) for sequence in dynamic)
 
-    return stacked(data)
+    def has(index: IntLike) -> BoolLike:
+        return functools.reduce(operator.and_, [sequence.has(index) for sequence in dynamic])
 
-
-class Builtins:
-    """`call` gives what stands for any function, with the model's own ones interpreted."""
-
-    def __init__(self, call: Callable[[object], StandIn], explorer: PathExplorer) -> None:
-        self.call, self.explorer = call, explorer
-        own = self._interpreted
-        by_numbers = {
-            int: _whole,
-            float: torch.sym_float,
-            range: _range,
-            math.sqrt: torch.sym_sqrt,
-            math.log: _logarithm,
-            math.log2: functools.partial(_logarithm, base=2),
-            math.log10: functools.partial(_logarithm, base=10),
-            math.floor: math.floor,
-            math.ceil: math.ceil,
-            math.fabs: lambda number: abs(torch.sym_float(number)),
-            divmod: lambda a, b: (a // b, a % b),
-            **{
-                getattr(math, name): _by_tensor(name)
-                for name in ("exp", "sin", "cos", "tan", "tanh", "isnan", "isinf", "isfinite")
-            },
-        }
-        self.table: dict[object, StandIn] = {
-            **{function: _on_numbers(symbolic, function) for function, symbolic in by_numbers.items()},
-            len: _length,
-            isinstance: is_instance,
-            type: lambda *args, **options: plain_type(args[0]) if len(args) == 1 else NotImplemented,
-            zip: _zip,
-            enumerate: _enumerate,
-            reversed: lambda thing: NotImplemented if (items := counted(thing)) is None else items[::-1],
-            map: self._map,
-            list: self._gathered,
-            tuple: lambda *things: (
-                NotImplemented if (found := self._gathered(*things)) is NotImplemented else tuple(found)
-            ),
-            sum: self._over(own(plain_python.summed)),
-            any: self._over(lambda items: own(plain_python.is_any)(items, True)),
-            all: self._over(lambda items: not own(plain_python.is_any)(items, False)),
-            functools.reduce: lambda function, items, *first: self._over(
-                functools.partial(own(plain_python.reduced), function)
-            )(items, *first),
-            builtins.max: functools.partial(self._extreme, torch.sym_max, "__gt__"),
-            builtins.min: functools.partial(self._extreme, torch.sym_min, "__lt__"),
-            torch.stack: self._stack,
-            **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), self._cat),
-            **dict.fromkeys((torch.tensor, torch.as_tensor), self._tensor),
-            **{kind: functools.partial(self._typed, dtype) for kind, dtype in _TYPED.items()},
-            **dict.fromkeys((torch.unbind, Tensor.unbind), _or_itself(sequences.unbound)),
-            **dict.fromkeys((torch.split, Tensor.split), _or_itself(sequences.split)),
-            **dict.fromkeys((torch.chunk, Tensor.chunk), _or_itself(sequences.chunked)),
-            Tensor.new_tensor: lambda like, data, dtype=None, **_: self._tensor(data, dtype or like.dtype),
-            torch._assert: own(plain_python.asserted),
-            **{function: own(getattr(plain_python, name)) for function, name in torch_private.control_flow().items()},
-        }
-
-    def _interpreted(self, function: StandIn) -> StandIn:
-        return lambda *args, **kwargs: self.call(function)(*args, **kwargs)
-
-    def _over(self, function: StandIn) -> StandIn:
-        return lambda items, *rest, **more: NotImplemented if counted(items) is None else function(items, *rest, **more)
-
-    def _gathered(self, *things: object) -> Any:
-        if not things or has_run(things[0]) or counted(things[0]) is None:
-            return NotImplemented
-        return self.call(plain_python.gathered)(things[0])
-
-    def _map(self, function: object, *iterables: Any) -> object:
-        rows = _zip(*iterables)
-        if rows is NotImplemented:
-            return map(self.call(function), *iterables)
-        if not isinstance(rows, Counted):
-            return itertools.starmap(self.call(function), rows)
-        return Counted(rows.length, lambda index: self.call(function)(*rows.item(index)), rows.reaches)
-
-    def _extreme(self, symbolic: StandIn, beats: str, *things: Any, **options: object) -> object:
-        def better(best: Any, other: Any) -> object:
-            are_dynamic = isinstance(best, NUMBERS) and isinstance(other, NUMBERS) and is_dynamic(best, other)
-            if are_dynamic and not any(map(_may_be_nan, (best, other))):
-                return symbolic(best, other)
-            if are_dynamic:  # Python keeps the first one unless the other is better, and NaN never is.
-                return better(as_tensor(best, torch.float32), as_tensor(other, torch.float32)).item()  # type: ignore[attr-defined]
-            is_better = other > best if beats == "__gt__" else other < best
-            are_tensors = isinstance(best, Tensor) and isinstance(other, Tensor)
-            if are_tensors and (best.dtype, best.ndim) == (other.dtype, other.ndim):
-                chosen = self.explorer.selected([best, other], lambda: torch.where(is_better, other, best))
-                if chosen is not None:
-                    return chosen
-            return other if is_better else best
-
-        items = things[0] if len(things) == 1 else things
-        if options:
-            return NotImplemented
-        if counted(items) is not None:
-            return self.call(plain_python.reduced)(better, items)
-        items = list(items)
-        return functools.reduce(better, items) if items else max(items)
-
-    def _run_of(self, tensors: object) -> TensorList | None:
-        if isinstance(tensors, Tensor) or (items := counted(tensors)) is None:
-            return None
-        if not items:
-            raise RuntimeError("expected a non-empty list of Tensors")
-        return TensorList.of(tensors if has_run(tensors) else self._gathered(tensors))  # type: ignore[arg-type]
-
-    def _stack(self, tensors: object, dim: int = 0, axis: int | None = None, **_: object) -> object:
-        run = self._run_of(tensors)
-        return (
-            NotImplemented
-            if run is None
-            else run.columns[0]
-            .stacked()
-            .movedim(0, dim if axis is None else axis)
-            .clone(memory_format=torch.contiguous_format)
-        )
-
-    def _cat(self, tensors: object, dim: int = 0, axis: int | None = None, **_: object) -> object:
-        if (run := self._run_of(tensors)) is None:
-            return NotImplemented
-        along = (dim if axis is None else axis) % len(run.columns[0].item_shape)
-        return run.columns[0].along(along).rows.movedim(0, along).clone(memory_format=torch.contiguous_format)
-
-    def _tensor(self, data: Any, dtype: torch.dtype | None = None, **_: object) -> object:
-        if isinstance(data, Counted) or has_run(data):
-            columns = TensorList.of(data if has_run(data) else self._gathered(data)).columns
-            rows = columns[0].rows if len(columns) == 1 else torch.stack([column.rows for column in columns], 1)
-            return rows.detach().to(dtype or rows.dtype, copy=True)
-        return _tensor_of(data, dtype)
-
-    def _typed(self, dtype: torch.dtype, *args: Any, **_: object) -> object:
-        if (args and all(isinstance(size, int | torch.SymInt) for size in args)) or (
-            args and isinstance(args[0], torch.Size)
-        ):
-            return torch.zeros(*args, dtype=dtype)
-        return self._tensor(args[0], dtype) if len(args) == 1 else NotImplemented
+    return SymbolicSequence(functools.reduce(torch.sym_min, [sequence.length for sequence in dynamic]), item, has)
 
 
-def _or_itself(function: StandIn) -> StandIn:
-    return lambda *args, **kwargs: NotImplemented if (items := function(*args, **kwargs)) is None else items
+def _zip_with_fixed(
+    iterables: Sequence[Iterable[object]], views: Sequence[SymbolicSequence | None]
+) -> Iterator[tuple[object, ...]]:
+    """Yield the rows of a `zip` of fixed and dynamic sequences. `views` has None for each fixed one."""
+    fixed = [iterable for iterable, view in zip(iterables, views, strict=True) if view is None]
+    # The fixed ones advance first, so that nothing forks past their end.
+    for index, fixed_row in enumerate(zip(*fixed, strict=False)):
+        fixed_items = iter(fixed_row)
+        row = []
+        for view in views:
+            if view is None:
+                row.append(next(fixed_items))
+            elif view.has(index):
+                row.append(view.item(index))
+            else:
+                return
+        yield tuple(row)

@@ -1,85 +1,116 @@
-"""Looks things up in Python's containers by a dynamic number or text, and in lists that a loop has filled.
+"""Looks things up in Python's containers by a symbolic number or text, and in lists that a loop has filled.
 
-A dynamic number has no hash that could agree with the hash of its value. So a lookup compares it with each key in turn,
-and each comparison is a branch.
+A symbolic number has no hash that could agree with the hash of its value. So a lookup compares it with each key in
+turn, and each comparison is a branch:
+
+    {1: a, 2: b}[n]         ->      a if n == 1 else b if n == 2 else <KeyError>
+
+A list of like tensors, or of integers, needs no branch. It is stacked into one tensor, which is then indexed.
+The interpreter's container hook wraps a container in a `ContainerProxy` for one `[]` or `in` operation.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from transplant.capture.control.path_explorer import PathExplorer
-from transplant.capture.control.python.builtins import is_dynamic
-from transplant.capture.control.python.sequences import FIX_THE_LENGTH, counted
-from transplant.capture.control.python.tensor_lists import has_run
+from transplant.capture.control.python.sequences import FIX_THE_LENGTH, as_symbolic_sequence
 from transplant.capture.control.python.text import ComparedText
-from transplant.capture.control.signals import Refusal
-from transplant.capture.control.symbolic.guards import expression_of
+from transplant.capture.control.signals import TraceRefusal
+from transplant.capture.control.symbolic.numbers import contains_symbolic, expression_of
+from transplant.capture.control.tensor_lists import holds_tensor_list
 
 _MAPPINGS = (Mapping, nn.ModuleDict, nn.ParameterDict)
 _HASHED = (*_MAPPINGS, set, frozenset, KeysView)
-CONTAINERS = (*_HASHED, list, tuple, deque, range, ValuesView, nn.ModuleList, nn.Sequential, nn.ParameterList)
-HARMLESS_ON_A_RUN = ("append", "extend", "copy", "clear")
+CONTAINER_TYPES = (*_HASHED, list, tuple, deque, range, ValuesView, nn.ModuleList, nn.Sequential, nn.ParameterList)
 _ABSENT = object()
 
 
-class Container:
-    def __init__(self, explorer: PathExplorer, held: Any) -> None:
-        self.explorer, self.held = explorer, held
+class ContainerProxy:
+    """Gives one of the `CONTAINER_TYPES` an `in` and a `[]` that also work with symbolic keys and tensor lists."""
 
-    def __contains__(self, key: Any) -> bool:
-        if has_run(self.held):
-            raise Refusal("searches a list of dynamic length", FIX_THE_LENGTH)
-        key = key.thing if isinstance(key, ComparedText) else key
-        if isinstance(self.held, range) and isinstance(key, torch.SymInt) and self.held:
-            ends = self.held[0], self.held[-1]
-            return bool((key >= min(ends)) & (key <= max(ends)) & ((key - ends[0]) % abs(self.held.step) == 0))
-        return self._equal_key(key) is not _ABSENT if self.needs_comparisons(key) else key in self.held
+    def __init__(self, explorer: PathExplorer, container: object) -> None:
+        self._explorer = explorer
+        self._container: Any = container
 
-    def needs_comparisons(self, key: object) -> bool:
-        keys = [key, list(self.held)] if isinstance(self.held, _HASHED) or self.explorer.texts else [key]
-        return is_dynamic(keys) or self.explorer.texts.are_in(keys)
+    def __contains__(self, key: object) -> bool:
+        container = self._container
+        if holds_tensor_list(container):
+            raise TraceRefusal("searches a list of dynamic length", FIX_THE_LENGTH)
+        if isinstance(key, ComparedText):
+            key = key.operand
+        if isinstance(container, range) and isinstance(key, torch.SymInt) and container:
+            return _is_in_range(key, container)
+        if self._needs_comparisons(key):
+            return self._find_equal_key(key) is not _ABSENT
+        return key in container
 
-    def _equal_key(self, key: object) -> object:
-        return next((own for own in self.held if self.explorer.texts.equal(key, own)), _ABSENT)
+    def _needs_comparisons(self, key: object) -> bool:
+        """Return whether Python's own lookup could be wrong, since this key or a stored one is symbolic."""
+        texts = self._explorer.texts
+        keys = [key]
+        if isinstance(self._container, _HASHED) or texts.has_placeholders:
+            keys.append(list(self._container))
+        return contains_symbolic(keys) or texts.occur_in(keys)
 
-    def stored_key(self, key: object) -> object:
-        """The mapping's own key that equals this one, or else this one."""
-        found = self._equal_key(key) if self.needs_comparisons(key) else _ABSENT
-        return key if found is _ABSENT else found
+    def _find_equal_key(self, key: object) -> object:
+        """Return the first stored key or item that equals this one, or `_ABSENT`. Each comparison may fork."""
+        for stored in self._container:
+            if self._explorer.texts.are_equal(key, stored):
+                return stored
+        return _ABSENT
+
+    def resolve_key(self, key: object) -> object:
+        """Return the mapping's own key that equals this one on the current path, or else this one."""
+        stored = self._find_equal_key(key) if self._needs_comparisons(key) else _ABSENT
+        return key if stored is _ABSENT else stored
 
     def __setitem__(self, key: object, item: object) -> None:
-        self.held[self.stored_key(key) if isinstance(self.held, _MAPPINGS) else key] = item
+        if isinstance(self._container, _MAPPINGS):
+            key = self.resolve_key(key)
+        self._container[key] = item
 
-    def __getitem__(self, key: Any) -> object:
-        held = self.held
-        if isinstance(held, _MAPPINGS):
-            return held[self.stored_key(key)]
-        key = key.item() if isinstance(key, Tensor) else key
-        if has_run(held):
-            return counted(held)[key]  # type: ignore[index]
-        if not isinstance(key, torch.SymInt):
-            return held[key]
-        is_table = _are_alike(held) or all(type(item) is int for item in held)
-        is_caught = any(handler.catches(IndexError()) for handler in self.explorer.handlers)
-        if is_table and not is_caught and not isinstance(held[0], Tensor):
-            return torch.tensor(held)[key].item()
-        if is_table and not is_caught:
-            chosen = self.explorer.selected(list(held), lambda: torch.stack(list(held))[key])
-            if chosen is not None:
-                return chosen
-        may_be_negative = not self.explorer.known(key >= 0)
-        for index, item in enumerate(held):
-            if (key == index) | (may_be_negative and key == index - len(held)):
+    def __getitem__(self, key: object) -> object:
+        if isinstance(self._container, _MAPPINGS):
+            return self._container[self.resolve_key(key)]
+        index: Any = key.item() if isinstance(key, Tensor) else key
+        sequence = as_symbolic_sequence(self._container) if holds_tensor_list(self._container) else None
+        if sequence is not None:
+            return sequence[index]
+        if isinstance(index, torch.SymInt):
+            return self._item_at_symbolic_index(self._container, index)
+        return self._container[index]
+
+    def _item_at_symbolic_index(self, items: Sequence[object], index: torch.SymInt) -> object:
+        """Index a sequence of fixed length: with one operator if its items fit one tensor, or else by forking.
+
+        The operator makes the converted model fail for an index out of range. So it is not used where the model
+        catches `IndexError`.
+        """
+        are_tensors = _are_stackable(items)
+        are_integers = all(type(item) is int for item in items)
+        if (are_tensors or are_integers) and not self._explorer.is_caught(IndexError()):
+            if not isinstance(items[0], Tensor):
+                return torch.tensor(items)[index].item()
+            selected = self._explorer.select_without_branch(list(items), lambda: torch.stack(list(items))[index])
+            if selected is not None:
+                return selected
+        may_be_negative = not self._explorer.decide(index >= 0)
+        for position, item in enumerate(items):
+            # `|` builds one predicate, where `or` would fork twice.
+            if (index == position) | (may_be_negative and index == position - len(items)):
                 return item
         raise IndexError("list index out of range")
 
 
 class DistinctItems:
-    """What `set` gives for dynamic numbers. It can be counted, searched and walked through."""
+    """Stands for a `set` of symbolic numbers. It can be counted, searched and walked through.
+
+    Building it compares each item with the earlier ones, and so forks until its length is fixed on each path.
+    """
 
     def __init__(self, items: Iterable[object]) -> None:
         self.items: list[object] = []
@@ -94,15 +125,26 @@ class DistinctItems:
         return iter(self.items)
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, set | frozenset | DistinctItems)
-            and len(other) == len(self)
-            and all(x in self.items for x in other)
-        )
+        if not isinstance(other, set | frozenset | DistinctItems):
+            return False
+        return len(other) == len(self) and all(item in self.items for item in other)
 
     __hash__ = None  # type: ignore[assignment]
 
 
-def _are_alike(items: Iterable[object]) -> bool:
-    kinds = {(x.dtype, *map(expression_of, x.shape)) if isinstance(x, Tensor) else None for x in items}
-    return len(kinds) == 1 and None not in kinds
+def _is_in_range(number: torch.SymInt, numbers: range) -> bool:
+    """Test `number in numbers` with one fork, and not one for each item. The range is not empty."""
+    first = numbers[0]
+    last = numbers[-1]
+    is_within = (number >= min(first, last)) & (number <= max(first, last))
+    return bool(is_within & ((number - first) % abs(numbers.step) == 0))
+
+
+def _are_stackable(items: Iterable[object]) -> bool:
+    """Return whether there are items, and all of them are tensors of one dtype and one shape."""
+    types = set()
+    for item in items:
+        if not isinstance(item, Tensor):
+            return False
+        types.add((item.dtype, *map(expression_of, item.shape)))
+    return len(types) == 1

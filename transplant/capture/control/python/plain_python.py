@@ -1,40 +1,55 @@
-"""Functions of Python's and PyTorch's that branch or loop, said in Python, so that the interpreter can run them."""
+"""Restates the functions of Python and PyTorch that loop or branch, so that the interpreter can trace them.
+
+The builtin `sum` is written in C, and cannot loop over a sequence of dynamic length. `sum_items` does the same with a
+`for` statement. The interpreter runs the functions in this file as if they were the model's own, so that statement
+becomes a loop in the graph. `builtins` registers them as overrides.
+
+The parameters of the replacements of PyTorch's operators keep PyTorch's names, since a model may pass them by keyword.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from transplant._support.torch_private import pytree
-from transplant.capture.control.python.tensor_lists import stacked_leaves
+from transplant.capture.control.tensor_lists import stack_leaves
+
+Carry = TypeVar("Carry")
 
 
-def gathered(items: Iterable[object]) -> list[object]:
-    found = []
+def list_items(items: Iterable[object]) -> list[object]:
+    """Replace `list(items)`. Over a dynamic length, the result holds a `TensorList`."""
+    result = []
     for item in items:
-        found.append(item)
-    return found
+        result.append(item)
+    return result
 
 
-def summed(items: Iterable[Any], start: Any = 0) -> object:
+def sum_items(items: Iterable[object], start: Any = 0) -> object:
+    """Replace `sum`."""
     for item in items:
         start = start + item
     return start
 
 
-def reduced(function: Callable[[Any, Any], object], items: Sequence[object], *initial: object) -> object:
+def reduce_items(function: Callable[..., object], items: Sequence[object], *initial: object) -> object:
+    """Replace `functools.reduce`. Without an initial value, the first item serves as one."""
     result = initial[0] if initial else items[0]
-    for item in items if initial else items[1:]:
+    remaining = items if initial else items[1:]
+    for item in remaining:
         result = function(result, item)
     return result
 
 
-def is_any(items: Iterable[object], wanted: bool) -> bool:
-    for item in items:  # noqa: SIM110, since it stands in for `any`
-        if bool(item) == wanted:
+def has_item_with_truth(items: Iterable[object], truth: bool) -> bool:
+    """Return whether some item has this truth value. With True it replaces `any`, and with False `not all`."""
+    for item in items:  # noqa: SIM110, since it replaces `any`
+        if bool(item) == truth:
             return True
     return False
 
 
-def asserted(condition: object, message: object = "") -> None:
+def assert_true(condition: object, message: object = "") -> None:
+    """Replace `torch._assert`."""
     if not condition:
         raise AssertionError(message)
 
@@ -42,6 +57,7 @@ def asserted(condition: object, message: object = "") -> None:
 def cond(
     pred: object, true_fn: Callable[..., object], false_fn: Callable[..., object], operands: Sequence[object] = ()
 ) -> object:
+    """Replace `torch.cond`."""
     if pred:
         return true_fn(*operands)
     return false_fn(*operands)
@@ -49,43 +65,53 @@ def cond(
 
 def while_loop(
     cond_fn: Callable[..., object],
-    body_fn: Callable[..., Any],
-    carried_inputs: Sequence[object],
+    body_fn: Callable[..., Iterable[object]],
+    carried_inputs: list[object] | tuple[object, ...],
     others: Sequence[object] = (),
 ) -> object:
+    """Replace `torch.while_loop`. An exported program passes the values that the loop only reads as `others`."""
     while cond_fn(*carried_inputs, *others):
-        carried_inputs = type(carried_inputs)(body_fn(*carried_inputs, *others))  # type: ignore[call-arg]
+        carried_inputs = type(carried_inputs)(body_fn(*carried_inputs, *others))
     return carried_inputs
 
 
-def scan(combine_fn: Callable[..., Any], init: object, xs: object, *, dim: int = 0, reverse: bool = False) -> object:
-    inputs, form = pytree.tree_flatten(xs)
+def scan(
+    combine_fn: Callable[..., tuple[Carry, object]], init: Carry, xs: object, *, dim: int = 0, reverse: bool = False
+) -> tuple[Carry, Any]:
+    """Replace PyTorch's `scan`, which calls `carry, y = combine_fn(carry, x)` for each slice `x` of `xs` along `dim`.
+
+    Returns:
+        The last carry, and the stacked `y`. Both `xs` and `y` may be nested lists or dicts of tensors.
+    """
+    inputs, input_structure = pytree.tree_flatten(xs)
     inputs = [x.movedim(dim, 0).flip(0) if reverse else x.movedim(dim, 0) for x in inputs]
     steps = []
-    for place in range(inputs[0].shape[0]):
-        init, step = combine_fn(init, pytree.tree_unflatten([x[place] for x in inputs], form))
+    for index in range(inputs[0].shape[0]):
+        init, step = combine_fn(init, pytree.tree_unflatten([x[index] for x in inputs], input_structure))
         steps.append(step)
-    stacked, form = stacked_leaves(steps)
+    stacked, structure = stack_leaves(steps)
     stacked = [y.flip(0) if reverse else y for y in stacked]
-    return init, pytree.tree_unflatten([y.movedim(0, dim) if dim < y.ndim else y for y in stacked], form)
+    return init, pytree.tree_unflatten([y.movedim(0, dim) if dim < y.ndim else y for y in stacked], structure)
 
 
 def mapped(f: Callable[..., object], xs: object, *args: object) -> object:
-    return scan(lambda nothing, x: (nothing, f(x, *args)), None, xs)[1]  # type: ignore[index]
+    """Replace PyTorch's `map`, which stacks `f(x, *args)` for each row `x` of `xs`. It is a scan without a carry."""
+    return scan(lambda no_carry, x: (no_carry, f(x, *args)), None, xs)[1]
 
 
 def flat_scan(
-    combine_fn: Callable[..., Any], init: Sequence[object], xs: Sequence[object], others: Sequence[object]
+    combine_fn: Callable[..., Iterable[object]], init: Sequence[object], xs: Sequence[object], others: Sequence[object]
 ) -> object:
-    """As an exported program holds it."""
+    """Replace the `scan` operator of an exported program, whose function takes and gives flat lists of tensors."""
 
-    def step(carried: Sequence[object], x: Sequence[object]) -> object:
-        results = list(combine_fn(*carried, *x, *others))
+    def step(carry: Sequence[object], x: Sequence[object]) -> tuple[list[object], list[object]]:
+        results = list(combine_fn(*carry, *x, *others))
         return results[: len(init)], results[len(init) :]
 
-    last, stacked = scan(step, list(init), list(xs))  # type: ignore[misc]
-    return [*last, *stacked]  # type: ignore[has-type]
+    last_carry, stacked = scan(step, list(init), list(xs))
+    return [*last_carry, *stacked]
 
 
 def flat_map(f: Callable[..., object], xs: Sequence[object], others: Sequence[object]) -> object:
+    """Replace the `map` operator of an exported program, whose function takes one row of each tensor in `xs`."""
     return mapped(lambda x: f(*x, *others), list(xs))

@@ -1,123 +1,232 @@
-"""Sequences whose length is known only when the model runs: a `range` of a size, the rows of a batch, a filled list."""
+"""Represents the sequences whose length is known only when the model runs.
+
+Examples are `range(n)` of a dynamic size, the rows of a batch, `x.unbind(1)`, and a list that a loop has filled. Python
+cannot build such a list. A `SymbolicSequence` holds its length and a function from an index to the item instead, so
+that the interpreter can trace a loop over it:
+
+    for frame in x.unbind(1):       ->      while index < x.shape[1]:
+        ...                                     frame = x.select(1, index)
+                                                ...
+
+The overrides in `builtins` create these sequences, and derive new ones for `zip`, `enumerate` and `reversed`.
+"""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn, cast
 
 import torch
 from torch import Tensor
 
-from transplant.capture.control.python.tensor_lists import Column, TensorList, has_run
-from transplant.capture.control.signals import Refusal
+from transplant._support.torch_private import is_from_values
+from transplant.capture import locations
+from transplant.capture.control.path_explorer import PathExplorer
+from transplant.capture.control.signals import TraceRefusal
+from transplant.capture.control.symbolic.numbers import BoolLike, IntLike, as_tensor, contains_symbolic, expression_of
+from transplant.capture.control.tensor_lists import TensorColumn, TensorList, holds_tensor_list
 from transplant.capture.numpy.ndarray import Array, Listed
+
+FIX_THE_LENGTH = "Give that axis a number, or walk through it with `for`."  # The advice of several refusals.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Counted:
-    """`reaches` says whether there is an item at an index, where that is simpler than comparing it with the length."""
+class SymbolicSequence:
+    """A read-only sequence of dynamic length. It supports indexing, slicing and a test of its truth.
 
-    length: Any
-    item: Callable[[Any], Any]
-    reaches: Callable[[Any], Any] | None = None
-    kind: type = list  # that it stands for
+    Attributes:
+        length: The number of items.
+        item: Returns the item at an index, which must lie between 0 and the length.
+        has_test: Tells whether an index is below the length, where that has a simpler form than `index < length`.
+        python_type: The type that the sequence has when the model really runs.
+    """
 
-    def has(self, index: Any) -> Any:
-        return self.reaches(index) if self.reaches else index < self.length
+    length: IntLike
+    item: Callable[[IntLike], object]
+    has_test: Callable[[IntLike], BoolLike] | None = None
+    python_type: type = list
 
-    def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, slice):
-            index = index + self.length if index < 0 else index
-            if not (index >= 0 and self.has(index)):
-                raise IndexError("list index out of range")
-            return self.item(index)
-        step = 1 if index.step is None else index.step
-        low, high = (0, self.length) if step > 0 else (-1, self.length - 1)
+    def has(self, index: IntLike) -> BoolLike:
+        """Return the predicate that there is an item at this index, which is not negative. It does not fork."""
+        return self.has_test(index) if self.has_test else index < self.length
 
-        def bound(given: Any, usual: Any) -> Any:
-            if given is None:
-                return usual
-            return torch.sym_max(given + self.length, low) if given < 0 else torch.sym_min(given, high)
+    def __getitem__(self, index: IntLike | slice) -> object:
+        """Index or slice the sequence as Python does a list. This forks if the index may be out of range."""
+        if isinstance(index, slice):
+            return self._take_slice(index)
+        if index < 0:
+            index = index + self.length
+        if not (index >= 0 and self.has(index)):
+            raise IndexError("list index out of range")
+        return self.item(index)
 
-        first, last = (low, high) if step > 0 else (high, low)
-        return self.at(counting(bound(index.start, first), bound(index.stop, last), step))
+    def _take_slice(self, bounds: slice) -> "SymbolicSequence":
+        """Return the sequence of the items in a slice, whose bounds are clamped to the length as Python does it."""
+        step = 1 if bounds.step is None else bounds.step
+        is_forward = bool(step > 0)
+        lowest, highest = (0, self.length) if is_forward else (-1, self.length - 1)
 
-    def at(self, places: "Counted") -> "Counted":
-        return Counted(places.length, lambda index: self.item(places.item(index)), places.reaches, self.kind)
+        def clamp(bound: IntLike | None, default: IntLike) -> IntLike:
+            if bound is None:
+                return default
+            return torch.sym_max(bound + self.length, lowest) if bound < 0 else torch.sym_min(bound, highest)
+
+        start = clamp(bounds.start, lowest if is_forward else highest)
+        stop = clamp(bounds.stop, highest if is_forward else lowest)
+        indices = symbolic_range(start, stop, step)
+
+        def item(index: IntLike) -> object:
+            return self.item(cast(IntLike, indices.item(index)))
+
+        return SymbolicSequence(indices.length, item, indices.has_test, self.python_type)
 
     def __bool__(self) -> bool:
         return bool(self.has(0))
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise Refusal("hands a sequence of dynamic length to code that needs to know how long it is", FIX_THE_LENGTH)
+        complaint = "hands a sequence of dynamic length to code that needs to know how long it is"
+        raise TraceRefusal(complaint, FIX_THE_LENGTH)
 
     __iter__ = __len__ = __add__ = __radd__ = __setitem__ = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
+        """Refuse the methods of a list, so that their absence does not pass for an error of the model's."""
         if hasattr(list, name):
             self._refuse()
         raise AttributeError(name)
 
 
-FIX_THE_LENGTH = "Give that axis a number, or walk through it with `for`."
-
-
-def counting(start: Any, stop: Any, step: Any = 1) -> Counted:
+def symbolic_range(start: IntLike, stop: IntLike, step: IntLike = 1) -> SymbolicSequence:
+    """Return `range(start, stop, step)` for bounds that may be symbolic. This forks if the step's sign is open."""
     is_rising = bool(step > 0)
-    span, stride = (stop - start, step) if is_rising else (start - stop, -step)
+    distance = stop - start if is_rising else start - stop
+    stride = step if is_rising else -step
 
-    def item(index: Any) -> Any:
+    def item(index: IntLike) -> IntLike:
         return start + index * step
 
-    length = span if isinstance(stride, int) and stride == 1 else (span + stride - 1) // stride
-    return Counted(
-        torch.sym_max(length, 0), item, lambda index: item(index) < stop if is_rising else item(index) > stop, range
-    )
+    def has(index: IntLike) -> BoolLike:
+        return item(index) < stop if is_rising else item(index) > stop
+
+    length = distance if _is_plain_one(stride) else (distance + stride - 1) // stride
+    return SymbolicSequence(torch.sym_max(length, 0), item, has, range)
 
 
-def counted(thing: Any) -> Counted | None:
-    """None for what has a fixed length, or is no sequence."""
-    if isinstance(thing, Counted):
-        return thing
-    if has_run(thing):
-        run = TensorList.of(thing)
-        return Counted(run.columns[0].count, run.item)
-    if isinstance(thing, Listed):
-        return as_numbers(thing.tensor)
-    tensor = thing.tensor if isinstance(thing, Array) else thing
+def _is_plain_one(number: IntLike) -> bool:
+    """Return whether this is the plain integer 1. Comparing a symbolic number with 1 would fork."""
+    return isinstance(number, int) and number == 1
+
+
+def as_symbolic_sequence(value: object) -> SymbolicSequence | None:
+    """Return a view of any sequence of dynamic length. The result is None for a fixed length, or for no sequence.
+
+    That covers a list that holds a `TensorList`, and the rows of a tensor or an array whose first axis is dynamic.
+    """
+    if isinstance(value, SymbolicSequence):
+        return value
+    if holds_tensor_list(value):
+        tensor_list = TensorList.of(value)
+        return SymbolicSequence(tensor_list.count, tensor_list.item)
+    if isinstance(value, Listed):
+        return symbolic_tolist(value.tensor)
+    tensor = value.tensor if isinstance(value, Array) else value
     if isinstance(tensor, Tensor) and tensor.ndim and isinstance(tensor.shape[0], torch.SymInt):
-        return Counted(tensor.shape[0], thing.__getitem__)
+        return SymbolicSequence(tensor.shape[0], cast(Tensor, value).__getitem__)
     return None
 
 
-def as_numbers(tensor: Tensor) -> Counted:
-    return Counted(tensor.shape[0], lambda index: tensor[index].tolist())
+def has_dynamic_length(value: object) -> bool:
+    """Return whether a value is a sequence whose length is known only when the model runs."""
+    return as_symbolic_sequence(value) is not None
 
 
-def unbound(input: Tensor, dim: int = 0) -> Counted | None:
+def symbolic_tolist(tensor: Tensor) -> SymbolicSequence:
+    """Return `tensor.tolist()` for a tensor whose first axis is dynamic."""
+    return SymbolicSequence(tensor.shape[0], lambda index: tensor[index].tolist())
+
+
+def symbolic_unbind(input: Tensor, dim: int = 0) -> object:
+    """Override `torch.unbind` along a dynamic axis. Return NotImplemented for a fixed one."""
     length = input.shape[dim]
-    return (
-        Counted(length, functools.partial(input.select, dim), kind=tuple) if isinstance(length, torch.SymInt) else None
-    )
+    if not isinstance(length, torch.SymInt):
+        return NotImplemented
+    return SymbolicSequence(length, functools.partial(input.select, dim), python_type=tuple)
 
 
-def split(tensor: Tensor, split_size: Any = None, dim: int = 0, split_size_or_sections: Any = None) -> Counted | None:
-    size, length = split_size_or_sections if split_size is None else split_size, tensor.shape[dim]
-    if isinstance(size, Listed) or has_run(size):
-        lengths = size.tensor if isinstance(size, Listed) else TensorList.of(size).columns[0].rows
-        return Counted(lengths.shape[0], Column(tensor.movedim(dim, 0), False, dim % tensor.ndim, lengths).item)
-    if isinstance(size, list | tuple) or not any(isinstance(number, torch.SymInt) for number in (size, length)):
-        return None
-    starts = counting(0, length, size)
+def symbolic_split(
+    explorer: PathExplorer,
+    tensor: Tensor,
+    split_size: object = None,
+    dim: int = 0,
+    split_size_or_sections: object = None,
+) -> object:
+    """Override `torch.split` and `Tensor.split` where the number of parts is dynamic. Otherwise return NotImplemented.
 
-    def part(index: Any) -> Tensor:
+    The function and the method have different names for the size, so both are accepted.
+    """
+    sizes = split_size_or_sections if split_size is None else split_size
+    if isinstance(sizes, Listed):
+        return _split_by_lengths(tensor, sizes.tensor, dim)
+    if holds_tensor_list(sizes):
+        return _split_by_lengths(tensor, TensorList.of(sizes).columns[0].rows, dim)
+    if isinstance(sizes, list | tuple) or not contains_symbolic(sizes, tensor.shape[dim]):
+        return NotImplemented
+    size = cast(IntLike, sizes)
+    return _split_into_single_items(explorer, tensor, dim) if _is_plain_one(size) else _split_evenly(tensor, size, dim)
+
+
+def _split_by_lengths(tensor: Tensor, lengths: Tensor, dim: int) -> SymbolicSequence:
+    """Split a tensor into parts whose lengths a vector gives. That is the ragged layout of a `TensorColumn`."""
+    column = TensorColumn(tensor.movedim(dim, 0), is_number=False, ragged_axis=dim % tensor.ndim, lengths=lengths)
+    return SymbolicSequence(lengths.shape[0], column.item)
+
+
+def _split_evenly(tensor: Tensor, size: IntLike, dim: int) -> SymbolicSequence:
+    """Split a tensor into parts of one size. The last part may be shorter, and an empty axis gives one empty part."""
+    length = tensor.shape[dim]
+    starts = symbolic_range(0, torch.sym_max(length, 1), size)
+
+    def part(index: IntLike) -> Tensor:
         start = starts.item(index)
-        return tensor.narrow(
-            dim, start, size if isinstance(size, int) and size == 1 else torch.sym_min(size, length - start)
-        )
+        return tensor.narrow(dim, start, torch.sym_min(size, length - start))
 
-    return Counted(starts.length, part, starts.reaches, tuple)
+    return SymbolicSequence(starts.length, part, starts.has_test, tuple)
 
 
-def chunked(input: Tensor, chunks: Any, dim: int = 0) -> Counted | None:
-    return split(input, (input.shape[dim] + chunks - 1) // chunks, dim) if isinstance(chunks, torch.SymInt) else None
+def _split_into_single_items(explorer: PathExplorer, tensor: Tensor, dim: int) -> object:
+    """Split a tensor into parts of the fixed length 1, which a model that squeezes the parts relies on.
+
+    PyTorch turns an empty axis into one part of the length 0. If a tensor's values decide the length, that case gets an
+    arm of its own. If the inputs' sizes do, the converted model is made to fail there.
+    """
+    length = tensor.shape[dim]
+    edge_case = "`split(1)` meets an empty axis"
+    if is_from_values(expression_of(length)):
+        if not explorer.branch_on_usual_case(length >= 1, edge_case):
+            return (tensor,)
+    elif not explorer.decide(length >= 1):
+        explorer.require(as_tensor(length >= 1), f"{edge_case} at {locations.without_folder(locations.here())}")
+        explorer.assume(length >= 1)
+    starts = symbolic_range(0, length)
+    return SymbolicSequence(starts.length, lambda index: tensor.narrow(dim, index, 1), starts.has_test, tuple)
+
+
+def splits_into_dynamic_count(
+    tensor: Tensor, split_size: object = None, dim: int = 0, split_size_or_sections: object = None
+) -> bool:
+    """Return whether `torch.split` with these arguments gives a number of parts that depends on the inputs.
+
+    Export would fix that number at the example's, so only the interpreter can trace such a call. `x.split(16)` on a
+    dynamic axis is one. `x.split(n)` on an axis of the length `2 * n` is not.
+    """
+    size = split_size_or_sections if split_size is None else split_size
+    if not isinstance(size, int | torch.SymInt) or not contains_symbolic(size, tensor.shape[dim]):
+        return False
+    return not (expression_of(tensor.shape[dim]) / expression_of(size)).is_number
+
+
+def symbolic_chunk(explorer: PathExplorer, input: Tensor, chunks: IntLike, dim: int = 0) -> object:
+    """Override `torch.chunk` for a symbolic number of chunks. Return NotImplemented for a plain number."""
+    if not isinstance(chunks, torch.SymInt):
+        return NotImplemented
+    return symbolic_split(explorer, input, (input.shape[dim] + chunks - 1) // chunks, dim)

@@ -1,13 +1,20 @@
 """Makes symbolic numbers behave like Python's own while the interpreter traces.
 
-Each use of a number that Python code could observe is followed or refused: its truth, its plain value, its hash, its
-text, and the errors of its arithmetic.
+Each use of a number that Python code could observe is followed or refused:
+
+    if n > 3:           forks, where export would answer with the example's `n`
+    int(k), items[k]    forks once for each value, if `k` has only a few
+    hash(k)             does the same, or is refused
+    f"task{k}"          gives a text with a placeholder (see `text`)
+    1 / n               forks on `n == 0`, if the model catches `ZeroDivisionError`
+
+The overrides replace methods of `SymInt`, `SymFloat` and `SymBool` during the trace. PyTorch and sympy call the same
+methods, so each override looks at its caller, and leaves their calls to the original method.
 """
 
 import operator
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,170 +22,202 @@ from torch import Tensor
 from transplant._support import torch_private
 from transplant._support.patches import Patch
 from transplant.capture import locations
-from transplant.capture.control.handlers import CaughtFailures
 from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.python import bytecode, text
 from transplant.capture.control.python.builtins import plain_type
-from transplant.capture.control.python.interpreter import Variables, is_interpreters
-from transplant.capture.control.signals import Refusal
-from transplant.capture.control.symbolic.guards import expression_of
-from transplant.capture.control.symbolic.numbers import NUMBERS, SYMBOLIC, as_tensor
-from transplant.capture.control.symbolic.rebuilding import can_rebuild, rebuilt
+from transplant.capture.control.python.failures import CaughtFailures
+from transplant.capture.control.python.interpreter import is_interpreted
+from transplant.capture.control.signals import TraceRefusal
+from transplant.capture.control.symbolic.numbers import NUMBERS, SYMBOLIC, as_tensor, expression_of
+from transplant.capture.control.symbolic.rebuilding import can_rebuild, rebuild
 from transplant.capture.control.symbolic.thresholds import as_threshold
 
-Method = Callable[..., Any]
 DIVISIONS = ("__truediv__", "__floordiv__", "__mod__")
 REFLECTED_DIVISIONS = ("__rtruediv__", "__rfloordiv__", "__rmod__")
-_DECISIONS = (
-    "__lt__",
-    "__le__",
-    "__gt__",
-    "__ge__",
-    "__eq__",
-    "__ne__",
-    "__trunc__",
-    "__floor__",
-    "__ceil__",
-    "__round__",
-)
+_COMPARISONS = ("__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__")
+_ROUNDINGS = ("__trunc__", "__floor__", "__ceil__", "__round__")
 
 
-class SymbolicNumbers:
-    def __init__(self, explorer: PathExplorer, failures: CaughtFailures) -> None:
-        self.explorer, self.journal, self.failures = explorer, explorer.journal, failures
+class NumberOverrides:
+    """Builds the replacement methods. Each `_wrap_...` method takes PyTorch's `original`, and returns its replacement.
+
+    Args:
+        explorer: Forks on the predicates.
+        failures: Knows which errors the model catches.
+        is_interpreter_frame: Tells whether a frame of transplant's acts on the model's behalf.
+    """
+
+    def __init__(
+        self, explorer: PathExplorer, failures: CaughtFailures, is_interpreter_frame: Callable[[FrameType], bool]
+    ) -> None:
+        self._explorer = explorer
+        self._replay = explorer.replay
+        self._failures = failures
+        self._is_interpreter_frame = is_interpreter_frame
 
     def patches(self) -> list[Patch]:
-        """The replacements of the methods of `SymInt`, `SymFloat` and `SymBool`."""
-        integer, real, truth = torch.SymInt, torch.SymFloat, torch.SymBool
-        found: list[Patch] = [
-            (truth, "__bool__", self._asking(truth.__bool__, self.explorer.ask)),
-            (real, "__bool__", locations.relay(lambda number: bool(number != 0))),
-            (truth, "__eq__", self._comparing_truths(truth.__eq__, operator.eq)),
-            (truth, "__ne__", self._comparing_truths(truth.__ne__, operator.ne)),
-            (integer, "__int__", self._asking(integer.__int__, self.explorer.number)),
-            (integer, "__index__", self._asking(integer.__index__, self.explorer.number)),
-            (truth, "__int__", locations.relay(lambda number: int(bool(number)))),
-            (real, "__float__", self._asking(real.__float__, lambda number: None)),
-            (integer, "__hash__", self._hashing(integer.__hash__)),
+        """Return the replacements of the methods of `SymInt`, `SymFloat` and `SymBool`."""
+        explorer = self._explorer
+        patches: list[Patch] = [
+            (torch.SymBool, "__bool__", self._wrap_conversion(torch.SymBool.__bool__, explorer.branch_on)),
+            (torch.SymBool, "__int__", locations.relay(lambda number: int(bool(number)))),
+            (torch.SymBool, "__eq__", self._wrap_bool_comparison(torch.SymBool.__eq__, operator.eq)),
+            (torch.SymBool, "__ne__", self._wrap_bool_comparison(torch.SymBool.__ne__, operator.ne)),
+            (torch.SymInt, "__int__", self._wrap_conversion(torch.SymInt.__int__, explorer.specialize)),
+            (torch.SymInt, "__index__", self._wrap_conversion(torch.SymInt.__index__, explorer.specialize)),
+            (torch.SymInt, "__hash__", self._wrap_hash(torch.SymInt.__hash__)),
+            (torch.SymFloat, "__bool__", locations.relay(lambda number: bool(number != 0))),
+            (torch.SymFloat, "__float__", self._wrap_conversion(torch.SymFloat.__float__, lambda number: None)),
         ]
-        found += [(real, name, self._deciding(name, getattr(real, name))) for name in _DECISIONS]
+        for name in (*_COMPARISONS, *_ROUNDINGS):
+            patches.append((torch.SymFloat, name, self._wrap_float_decision(getattr(torch.SymFloat, name), name)))
         for kind in SYMBOLIC:
-            found += [(kind, name, self._formatting(kind.__repr__)) for name in ("__repr__", "__format__")]
-        for kind in (integer, real):
-            for name in filter(vars(kind).__contains__, (*DIVISIONS, *REFLECTED_DIVISIONS)):
-                found.append((kind, name, self._dividing(getattr(kind, name), name in REFLECTED_DIVISIONS)))
-        return found
+            for name in ("__repr__", "__format__"):
+                patches.append((kind, name, self._wrap_formatting(kind.__repr__)))
+        for kind in (torch.SymInt, torch.SymFloat):
+            for name in (*DIVISIONS, *REFLECTED_DIVISIONS):
+                if name in vars(kind):
+                    patches.append((kind, name, self._wrap_division(getattr(kind, name), name in REFLECTED_DIVISIONS)))
+        return patches
 
-    def _asking(self, exports_way: Method, ours: Method) -> Method:
-        """What PyTorch's own modules and operators ask about the inputs' sizes is no branch of the model's."""
+    def _wrap_conversion(
+        self, original: Callable[..., object], by_forking: Callable[..., object]
+    ) -> Callable[..., object]:
+        """Replace a conversion to a plain value, such as `__bool__`. `by_forking` gives the value, or else None.
+
+        A conversion forks if the model asks for it, or if the number depends on a tensor's values. What PyTorch's own
+        modules and operators ask about the inputs' sizes is a guard, and no branch of the model's.
+        """
 
         @locations.relay
-        def ask(number: object) -> object:
-            if self.journal.is_busy:
-                return exports_way(number)
-            frame = locations.caller()
-            if _is_users(frame) and bytecode.formats_a_message(frame):
+        def convert(number: object) -> object:
+            if self._replay.is_suspended:
+                return original(number)
+            caller = locations.caller()
+            if _is_user_frame(caller) and bytecode.formats_a_message(caller):
                 return plain_type(number)(text.UNKNOWN_NUMBER)
-            is_the_models = _is_users(frame) or is_interpreters(frame)
-            answer = ours(number) if is_the_models or torch_private.is_from_values(expression_of(number)) else None
-            return exports_way(number) if answer is None else answer
+            is_for_the_model = _is_user_frame(caller) or self._is_interpreter_frame(caller)
+            if is_for_the_model or torch_private.is_from_values(expression_of(number)):
+                value = by_forking(number)
+                if value is not None:
+                    return value
+            return original(number)
 
-        return ask
+        return convert
 
-    def _comparing_truths(self, exports_way: Method, compare: Method) -> Method:
-        """sympy has no equation between a condition and True."""
-
-        @locations.relay
-        def method(truth: object, other: object) -> object:
-            is_the_models = not self.journal.is_busy and _is_users(locations.caller())
-            return compare(bool(truth), other) if is_the_models else exports_way(truth, other)
-
-        return method
-
-    def _deciding(self, name: str, decide: Method) -> Method:
-        """The last bit of a float can decide a comparison or a rounding."""
+    def _wrap_bool_comparison(
+        self, original: Callable[..., object], compare: Callable[[bool, object], object]
+    ) -> Callable[..., object]:
+        """Replace `==` or `!=` of a symbolic bool by one that forks first, since sympy cannot express `c == True`."""
 
         @locations.relay
-        def method(number: torch.SymFloat, *others: object) -> object:
-            if self.journal.is_busy:
-                return decide(number, *others)
-            expressions = [own.node.expr for own in (number, *others) if isinstance(own, torch.SymFloat)]
+        def compare_bool(predicate: object, other: object) -> object:
+            if not self._replay.is_suspended and _is_user_frame(locations.caller()):
+                return compare(bool(predicate), other)
+            return original(predicate, other)
+
+        return compare_bool
+
+    def _wrap_float_decision(self, original: Callable[..., object], name: str) -> Callable[..., object]:
+        """Replace a comparison or a rounding of a float by one that records that the float's last bit matters."""
+
+        @locations.relay
+        def decide(number: torch.SymFloat, *others: object) -> object:
+            if self._replay.is_suspended:
+                return original(number, *others)
+            expressions = [operand.node.expr for operand in (number, *others) if isinstance(operand, torch.SymFloat)]
             for expression in expressions:
-                self.explorer.floats.note_decision(expression)
-            if name in ("__eq__", "__ne__") and expressions[1:] == expressions[:1]:
+                self._explorer.floats.note_decision(expression)
+            if name in ("__eq__", "__ne__") and len(expressions) == 2 and expressions[0] == expressions[1]:
                 is_nan = as_tensor(number).isnan()  # `v != v` tests for NaN, and sympy would take it for false.
                 return (is_nan if name == "__ne__" else ~is_nan).item()
-            return self._in_whole_numbers(decide(number, *others))
+            result = original(number, *others)
+            return self._as_integer_comparison(result) if isinstance(result, torch.SymBool) else result
 
-        return method
+        return decide
 
-    def _in_whole_numbers(self, result: object) -> object:
-        if not isinstance(result, torch.SymBool):
-            return result
-        judge, comparison = self.explorer.judge, result.node.expr
-        threshold = self.journal.once(lambda: as_threshold(comparison, judge.least))
-        if threshold is None or not can_rebuild(threshold, self.journal.numbers):
-            return result
-        return rebuilt(threshold, self.journal.numbers)
+    def _as_integer_comparison(self, comparison: torch.SymBool) -> object:
+        """Turn a comparison of floats into an equivalent one of integers, if there is one. See `thresholds`."""
+        expression = comparison.node.expr
+        threshold = self._replay.once(lambda: as_threshold(expression, self._explorer.guards.lower_bound))
+        if threshold is None or not can_rebuild(threshold, self._replay.numbers):
+            return comparison
+        return rebuild(threshold, self._replay.numbers)
 
-    def _hashing(self, exports_way: Method) -> Method:
+    def _wrap_hash(self, original: Callable[..., object]) -> Callable[..., object]:
+        """Replace the hash of a symbolic integer. For the model's code, it forks to get the hash of the real value."""
+
         @locations.relay
-        def method(number: torch.SymInt) -> object:
-            frame = locations.caller()
-            if locations.package_of(frame) in ("transplant", "torch"):
-                return hash(number.node.expr)  # A `Container` compares the number with every key before it stores it.
-            if self.journal.is_busy or not _is_users(frame):
-                return exports_way(number)  # That fails, and so no library's cache keeps the number.
-            value = self.explorer.number(number)
+        def hash_number(number: torch.SymInt) -> object:
+            caller = locations.caller()
+            if locations.package_of(caller) in ("transplant", "torch"):
+                return hash(number.node.expr)  # A `ContainerProxy` compares it with every key before it stores it.
+            if self._replay.is_suspended or not _is_user_frame(caller):
+                return original(number)  # That raises an error, and so no library's cache keeps the number.
+            value = self._explorer.specialize(number)
             if value is None:
                 advice = "Compare it with `==` or `in`, or give the axis a number."
-                raise Refusal("takes the hash of a number that depends on the inputs", advice)
+                raise TraceRefusal("takes the hash of a number that depends on the inputs", advice)
             return hash(value)
 
-        return method
+        return hash_number
 
-    def _formatting(self, exports_way: Method) -> Method:
+    def _wrap_formatting(self, original_repr: Callable[..., object]) -> Callable[..., object]:
+        """Replace `__repr__` or `__format__`, so that the model never sees the name of a symbol as a number's text."""
+
         @locations.relay
-        def method(number: object, form: str = "") -> object:
-            frame = locations.caller()
-            if self.journal.is_busy or not _is_users(frame):
-                return exports_way(number)
-            return self.text_of(number, form, frame)
+        def format_number(number: object, format_spec: str = "") -> object:
+            caller = locations.caller()
+            if self._replay.is_suspended or not _is_user_frame(caller):
+                return original_repr(number)
+            return self._text_for(number, format_spec, caller)
 
-        return method
+        return format_number
 
-    def text_of(self, thing: object, form: str, frame: FrameType) -> str:
-        """What the model's `frame` gets when it formats a dynamic number or a tensor."""
-        if isinstance(frame.f_globals, Variables):
-            return self.explorer.texts.placeholder(thing, form)
+    def _text_for(self, number: object, format_spec: str, frame: FrameType) -> str:
+        """Return the text that a frame of the model's gets for a symbolic number, or for a whole tensor with None.
+
+        Interpreted code gets a placeholder, whose uses can be followed. Other code may use the text only in a message.
+        """
+        if is_interpreted(frame):
+            return self._explorer.texts.placeholder(number, format_spec)
         if bytecode.builds_a_message(frame.f_code, frame.f_lasti):
             return text.UNKNOWN
-        raise Refusal("turns a number that depends on the inputs into text, in a function without readable source")
+        raise TraceRefusal("turns a number that depends on the inputs into text, in a function without readable source")
 
-    def format_tensor(self, tensor: Tensor, form: str = "") -> str:
+    def format_tensor(self, tensor: Tensor, format_spec: str = "") -> str:
+        """Override `Tensor.__format__`. As in PyTorch, a tensor without axes is formatted as its number."""
         frame = locations.calling_user_frame()
         if frame is None or bytecode.builds_a_message(frame.f_code, frame.f_lasti):
             return text.UNKNOWN
         number = tensor.item() if tensor.ndim == 0 else None
-        return (
-            self.text_of(number, form, frame) if isinstance(number, (*SYMBOLIC, type(None))) else format(number, form)
-        )
+        if number is None or isinstance(number, SYMBOLIC):
+            return self._text_for(number, format_spec, frame)
+        return format(number, format_spec)
 
-    def describe_tensor(self, tensor: Tensor, **_: object) -> str:
+    def repr_tensor(self, tensor: Tensor, **_: object) -> str:
+        """Override `Tensor.__repr__`, whose text would show the tensor's values."""
         frame = locations.calling_user_frame()
-        return text.UNKNOWN if frame is None else self.text_of(None, "", frame)
+        return text.UNKNOWN if frame is None else self._text_for(None, "", frame)
 
-    def _dividing(self, divide: Method, is_reflected: bool) -> Method:
+    def _wrap_division(self, original: Callable[..., object], is_reflected: bool) -> Callable[..., object]:
+        """Replace a division by one that forks on a divisor of zero, if the model catches `ZeroDivisionError`."""
+
         @locations.relay
-        def method(number: object, other: object) -> object:
+        def divide(number: object, other: object) -> object:
             divisor = number if is_reflected else other
-            is_the_models = not self.journal.is_busy and isinstance(other, NUMBERS) and _is_users(locations.caller())
-            if is_the_models and self.failures.is_caught(ZeroDivisionError()) and self.explorer.ask(divisor == 0):
+            if (
+                not self._replay.is_suspended
+                and isinstance(other, NUMBERS)
+                and _is_user_frame(locations.caller())
+                and self._failures.is_handled(ZeroDivisionError())
+                and self._explorer.branch_on(divisor == 0)
+            ):
                 raise ZeroDivisionError("division by zero")
-            return divide(number, other)
+            return original(number, other)
 
-        return method
+        return divide
 
 
-def _is_users(frame: FrameType) -> bool:
+def _is_user_frame(frame: FrameType) -> bool:
     return locations.is_users(frame.f_code.co_filename)

@@ -1,30 +1,61 @@
-"""Python's numbers and their symbolic twins. Branches and loops hand them on as tensors."""
+"""Names the types of plain and symbolic numbers, and converts them to sympy expressions and to tensors.
 
-from typing import Any
+The marker operators take only tensors. So a number passes through a branch or a loop as a tensor without axes.
+"""
 
+from typing import Any, TypeAlias
+
+import sympy
 import torch
 from torch import Tensor
 
+from transplant._support.trees import leaves
+
+BoolLike: TypeAlias = bool | torch.SymBool
+IntLike: TypeAlias = int | torch.SymInt
+NumberLike: TypeAlias = float | torch.SymBool | torch.SymInt | torch.SymFloat
+
+# These two tuples are for `isinstance`.
 SYMBOLIC: Any = (torch.SymBool, torch.SymInt, torch.SymFloat)
-_KINDS: dict[torch.dtype, Any] = {
+NUMBERS: Any = (int, float, *SYMBOLIC)
+# The order is that of type promotion: each dtype can stand for those before it.
+_TYPES_BY_DTYPE: dict[torch.dtype, tuple[type, ...]] = {
     torch.bool: (bool, torch.SymBool),
     torch.int64: (int, torch.SymInt),
     torch.float32: (float, torch.SymFloat),
 }
-NUMBERS: Any = (int, float, *SYMBOLIC)
 
 
-def dtype_of(*things: object) -> torch.dtype:
-    """That of a tensor, or the one that holds all of these numbers."""
-    if isinstance(things[0], Tensor):
-        return things[0].dtype
-    own = [next(dtype for dtype, kinds in _KINDS.items() if isinstance(thing, kinds)) for thing in things]
-    return max(own, key=list(_KINDS).index)
+def contains_symbolic(*values: object) -> bool:
+    """Return whether a symbolic number is among these values, or inside their lists, tuples and dicts."""
+    return any(True for _ in leaves(values, SYMBOLIC))
 
 
-def as_tensor(thing: object, dtype: torch.dtype | None = None) -> Tensor:
-    return thing if isinstance(thing, Tensor) else torch.scalar_tensor(thing, dtype=dtype or dtype_of(thing))
+def expression_of(number: object) -> sympy.Basic:
+    """Return the sympy expression of a symbolic number, or a plain number as a sympy constant."""
+    if isinstance(number, torch.SymBool | torch.SymInt | torch.SymFloat):
+        return number.node.expr
+    return sympy.sympify(number)
 
 
-def shape_of(thing: object) -> list[Any]:
-    return list(thing.shape) if isinstance(thing, Tensor) else []
+def dtype_of(*values: object) -> torch.dtype:
+    """Return the dtype of the first value if it is a tensor, or else the narrowest dtype for all these numbers."""
+    if isinstance(values[0], Tensor):
+        return values[0].dtype
+    return max(map(_dtype_of_number, values), key=list(_TYPES_BY_DTYPE).index)
+
+
+def _dtype_of_number(number: object) -> torch.dtype:
+    return next(dtype for dtype, types in _TYPES_BY_DTYPE.items() if isinstance(number, types))
+
+
+def as_tensor(value: object, dtype: torch.dtype | None = None) -> Tensor:
+    """Wrap a number in a tensor without axes. A tensor is returned as it is, whatever `dtype` says."""
+    if isinstance(value, Tensor):
+        return value
+    return torch.scalar_tensor(value, dtype=dtype or dtype_of(value))
+
+
+def shape_of(value: object) -> list[IntLike]:
+    """Return the shape of a tensor, or the empty shape for a number."""
+    return list(value.shape) if isinstance(value, Tensor) else []
