@@ -1,4 +1,4 @@
-"""Holds a conversion against PyTorch on inputs that take other paths than the example."""
+"""Compares a conversion with PyTorch on inputs that take other paths than the example."""
 
 import keras
 import numpy as np
@@ -9,6 +9,7 @@ from helpers.conversion_checks import assert_same, from_own_spec, keras_outputs,
 
 
 def lite_outputs(result, path, inputs):
+    """Runs a saved .tflite on PyTorch's inputs, and returns its outputs in PyTorch's axes."""
     arrays = [np.array(x.numpy().transpose(axes), order="C") for x, axes in zip(inputs, result.input_axes, strict=True)]
     names = [x.name for x in result.model.inputs]
     outputs = Interpreter(str(path)).get_signature_runner()(**dict(zip(names, arrays, strict=True)))
@@ -17,7 +18,11 @@ def lite_outputs(result, path, inputs):
 
 
 def follows(folder, model, *calls, shapes=None, **options):
-    """The first call is the example. The Keras model, its .tflite and its own spec must all match on every one."""
+    """Converts the model on the first call's inputs, and checks that the result follows PyTorch on every call.
+
+    The Keras model, its .tflite, and the model that is rebuilt from its own spec must all match. A call is one tensor
+    or a tuple of tensors. Returns the conversion's result.
+    """
     calls = [call if isinstance(call, tuple) else (call,) for call in calls]
     result = transplant.convert(model.eval(), calls[0], shapes, **options)
     assert "first axis is fixed" not in str(result.report)
@@ -32,6 +37,7 @@ def follows(folder, model, *calls, shapes=None, **options):
 
 
 def count_of(kind, model: keras.Model):
+    """Counts the layers of one class in a model, also inside the bodies of its `If` and `While` layers."""
     return sum(
         isinstance(layer, kind) + sum(count_of(kind, body) for body in getattr(layer, "bodies", {}).values())
         for layer in model.layers

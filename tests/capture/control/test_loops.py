@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers.control_checks import count_of, follows
-from helpers.conversion_checks import Net, function, randomized
+from helpers.conversion_checks import Net, function, keras_outputs, randomized
 from torch import nn
 from torch._higher_order_ops import map as each
 from torch._higher_order_ops import scan
@@ -111,7 +111,29 @@ def pairs(x):
     return sum((a * b).sum() for a, b in zip(x, x.flip(0), strict=True)) + torch.tensor([len(row) for row in x])
 
 
+def writes_the_first_item(x):
+    state = torch.zeros_like(x[:, 0])
+    steps = [state]
+    for frame in x.unbind(1):
+        state += frame
+        steps.append(state)
+        state = state.tanh()
+    return torch.stack(steps, 1)
+
+
+def writes_an_item_around_a_branch(x):
+    steps = [x[:, 0]]
+    for frame in x.unbind(1):
+        y = frame * 2
+        if y.sum() > 0:
+            y += 1
+            steps.append(y)
+        y *= 3
+    return torch.stack(steps, 1)
+
+
 CASES = {
+    **{case.__name__: case for case in (writes_the_first_item, writes_an_item_around_a_branch)},
     **{case.__name__: case for case in (running, backwards, in_chunks, with_a_stride, nested, filters, until_small)},
     **{case.__name__: case for case in (returns_from_inside, converges, grows, counts_in_python, pairs)},
     "count_from_a_value": lambda x: sum(x.roll(step, 1) for step in range(int(x.abs().max().clamp(1, 4)))),
@@ -124,6 +146,36 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_other_counts(name, tmp_path):
     assert count_of(While, follows(tmp_path, function(CASES[name]), *SEQUENCES, shapes=FREE).model)
+
+
+def test_single_frames_of_an_axis_that_may_be_empty(tmp_path):
+    def run(x):
+        state = x[:, 0]
+        for frame in x[:, 1:].split(1, 1):
+            state = state.tanh() + frame.sum(1)
+        return state
+
+    result = follows(tmp_path, function(run), *SEQUENCES[:2], shapes=FREE)
+    with pytest.raises(Exception, match="t must be at least 2"):
+        keras_outputs(result, [SEQUENCES[2]])
+
+
+def test_single_rows_of_what_a_mask_has_kept(tmp_path):
+    def run(x):
+        total = x[0, 0]
+        for row in x[0][x[0, :, 0] > 0].split(1):
+            total = total * 0.5 + row.sum(0)
+        return total
+
+    def squeezed(x):
+        total = x[0, 0]
+        for row in x[0][x[0, :, 0] > -9].split(1):
+            total = total * 0.5 + row.squeeze(0)
+        return total
+
+    follows(tmp_path, function(run), *SEQUENCES, -SEQUENCES[0].abs(), shapes=FREE)
+    (folder := tmp_path / "squeezed").mkdir()
+    follows(folder, function(squeezed), *SEQUENCES, shapes=FREE)
 
 
 def convolutional_cell(m, x):
@@ -153,6 +205,44 @@ def test_an_exported_program_with_a_loop(tmp_path):
     model = function(lambda x: CASES["while_loop"](x) + CASES["map"](x) + CASES["scan"](x)[1].sum())
     torch.export.save(torch.export.export(model, (SEQUENCES[0],)), tmp_path / "model.pt2")
     assert count_of(While, transplant.convert_checkpoint(tmp_path / "model.pt2").model) == 1
+
+
+def writes_the_last_item_afterwards(x):
+    steps, state = [], x[:, 0]
+    for frame in x.unbind(1):
+        state = state.tanh() + frame
+        steps.append(state)
+    state += 1
+    return torch.stack(steps)
+
+
+def appends_one_tensor_in_a_branch(x):
+    steps, total = [x[:, 0]], x[:, 0] * 0
+    for frame in x.unbind(1):
+        total += frame
+        if frame.sum() > 0:
+            steps.append(total)
+    return torch.stack(steps)
+
+
+@pytest.mark.parametrize("run", [writes_the_last_item_afterwards, appends_one_tensor_in_a_branch])
+def test_a_write_that_the_copy_in_a_list_would_miss_is_refused(run):
+    with pytest.raises(transplant.UnsupportedError, match="Clone it"):
+        transplant.convert(function(run), (SEQUENCES[0],), shapes=FREE)
+
+
+def writes_an_item_inside_a_branch(x):
+    steps = [x[:, 0]]
+    for frame in x.unbind(1):
+        y = frame * 2
+        if y.sum() > 0:
+            y += 1
+            steps.append(y)
+    return torch.stack(steps, 1)
+
+
+def test_an_item_keeps_the_write_of_its_branch(tmp_path):
+    follows(tmp_path, function(writes_an_item_inside_a_branch), *SEQUENCES, shapes=FREE)
 
 
 def changes_its_rank(x):

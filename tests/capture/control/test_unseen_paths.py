@@ -194,8 +194,24 @@ def largest_is_written(x):
     return torch.stack([a, b])
 
 
+def writes_inside_a_print(x):
+    y = x.clone()
+    if x.mean() > 2:
+        print(y.mul_(3).dtype)
+    return y
+
+
+def counts_its_parts(x):
+    count = 0
+    for part in x[x[:, 0] > 2].split(2):  # PyTorch splits no rows into one empty part.
+        count += 1 + part.sum()
+    return x + count
+
+
 VALUE_CASES = {
-    **{case.__name__: case for case in (logarithm_or_zero, largest_is_written)},
+    **{
+        case.__name__: case for case in (logarithm_or_zero, largest_is_written, writes_inside_a_print, counts_its_parts)
+    },
     "identity_of_an_item": lambda x: x * 2 if (x > 9).any().item() is True else -x,
     "grad_mode": lambda x: x * 2 if not torch.is_grad_enabled() and type(x) is torch.Tensor and x.max() > 9 else -x,
     **{case.__name__: case for case in (unless_compiling, same_tensor_on_one_side, same_list_on_one_side, is_nan)},
@@ -288,6 +304,36 @@ def test_a_float_that_ends_a_loop_keeps_all_its_bits(goes_on, tmp_path):
 
     ends = (0.55, 1.0, 0.3, 2.2, 2.4, -1.0, math.nan)
     follows(tmp_path, function(euler), *((X, torch.tensor(end)) for end in ends), shapes=[None, None])
+
+
+CALLS_WITH_COUNTS = [(X, torch.tensor(count)) for count in (1, 0, 4, 9)]
+
+
+def steps_until(end_of):
+    def euler(x, count):
+        t, end = 0.0, end_of(count)
+        while t < end:
+            x, t = x + 0.1 * x.tanh(), t + 0.1
+        return x / max(1e-3, x.abs().max().item())
+
+    return function(euler)
+
+
+@pytest.mark.parametrize(
+    "end_of", [lambda count: min(1.0, 1 / (count.item() + 1)), lambda count: max(0.1, 0.2 if count > 0 else 0.3)]
+)
+def test_an_extreme_of_exact_floats_keeps_all_its_bits(end_of, tmp_path):
+    follows(tmp_path, steps_until(end_of), *CALLS_WITH_COUNTS, shapes=[None, None])
+
+
+@pytest.mark.parametrize(
+    "end_of", [lambda count: min(0.2, count.float().item()), lambda count: 0.2 if count > 0 else count.float().item()]
+)
+def test_an_exact_float_that_is_chosen_over_a_measured_one_keeps_all_its_bits(end_of):
+    model = steps_until(end_of)
+    result = transplant.convert(model, CALLS_WITH_COUNTS[0], shapes=[None, None])
+    for call in CALLS_WITH_COUNTS:
+        assert_same(keras_outputs(result, call), torch_outputs(model, call))
 
 
 def test_early_exits_follow_one_another():

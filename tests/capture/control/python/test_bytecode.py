@@ -8,6 +8,8 @@ import torch
 
 from transplant.capture.control.python import bytecode
 
+pytestmark = pytest.mark.unit
+
 
 def in_a_handler():
     return bytecode.swallows_input_errors(sys._getframe(1))

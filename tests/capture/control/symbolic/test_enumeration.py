@@ -1,5 +1,6 @@
 """What is proved about a size must hold at every size."""
 
+import pytest
 import sympy
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,6 +9,8 @@ from torch.utils._sympy.functions import FloatPow, FloorDiv, IntTrueDiv, Max, Mi
 from transplant._support.torch_private import evaluated
 from transplant.capture.control.symbolic.enumeration import simplified
 from transplant.capture.control.symbolic.thresholds import as_threshold
+
+pytestmark = pytest.mark.unit
 
 n, m = sympy.symbols("n m", integer=True, positive=True)
 SPANS = {n: (1, sympy.oo), m: (1, sympy.oo)}
