@@ -129,14 +129,18 @@ def _register_variance(name: str, template: str) -> None:
     def variance_function(
         ctx: Context, input: Value, dim: Ints | None = None, *, correction: float = 1, keepdim: bool = False
     ) -> Value:
-        variance = (
-            "squares = square(x - reduce_mean(x, axes, keepdims=True));"
+        axes = _reduced_axes(input, dim)
+        squares = "squares = square(x - reduce_mean(x, axes, keepdims=True));"
+        if ctx.feeds_a_choice and axes:
+            # Along an axis, PyTorch's variance of equal numbers is exactly 0, and a test such as `std > 0` relies on
+            # that. A rounded mean would leave a tiny rest, so the first number is subtracted before the mean is taken.
+            first = ", ".join(":1" if axis in axes else ":" for axis in range(input.rank))
+            squares = f"rest = x - x[{first}]; squares = square(rest - reduce_mean(rest, axes, keepdims=True));"
+        variance = squares + (
             "degrees = relu(cast_like(count_along(x, axes), x) - correction);"
             "variance = reduce_sum(squares, axes, keepdims=keep) / degrees;"
         )
-        return ctx.formula(
-            variance + template, x=input, axes=_reduced_axes(input, dim), keep=keepdim, correction=correction
-        )
+        return ctx.formula(variance + template, x=input, axes=axes, keep=keepdim, correction=correction)
 
     @aten_form(name)
     def rewrite(op: Call, *_: object) -> Rewritten:

@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 import transplant
 from benchmarks.coverage.judging import awakened_parameters, largest_error
 from benchmarks.coverage.runner import LeftOut
+from transplant._support.notes import NoteKind
 from transplant.pipeline.sources.hub import example, grids
 from transplant.pipeline.sources.hub.loading import Pretrained
 from transplant.spec.model import Input
@@ -156,7 +157,7 @@ def check(name: str) -> str:
         for config in (model.config, model.config.get_text_config()):
             config.use_cache = False  # with it, some leave out their causal mask
     inputs = ", ".join(f"{key}[{','.join(map(str, one.shape))}]" for key, one in result.spec.inputs.items())
-    if any("draws random numbers" in note for note in result.report.notes):
+    if any(note.kind is NoteKind.RANDOMNESS for note in result.report.model_notes):
         return inputs  # only transplant's own check can feed both sides the same draws
     for _ in range(3):  # a near-tie among experts or queries spoils one sample, not three
         fresh = {key: _fresh(key, described) for key, described in result.spec.inputs.items()}

@@ -139,3 +139,13 @@ def test_extremes_along_any_axis_keep_nan(tmp_path):
     x = torch.randn(4, 19)
     x[0, 3], x[1, 18], x[2, :2] = math.nan, math.nan, torch.tensor([math.inf, -math.inf])
     assert_every_element_matches(operators, [x], tmp_path)
+
+
+@pytest.mark.parametrize("axes", [-2, (0, 2)])
+def test_equal_numbers_have_no_variance_where_a_choice_reads_it(axes, tmp_path):
+    model = function(lambda x: (x.std(axes) > 0).float() + x.var(axes))
+    result = transplant.convert(model, (torch.randn(2, 5, 3),), shapes=[("n", "t", 3)])
+    for file in FILES:
+        run = written(result.model, tmp_path / file)[0]
+        for x in (torch.full((3, 41, 3), -1.7), torch.full((1, 24, 3), 0.3), torch.randn(2, 7, 3) + 5):
+            np.testing.assert_allclose(run([x.numpy()])[0], model(x), rtol=1e-5, atol=1e-9)

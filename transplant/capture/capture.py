@@ -15,6 +15,7 @@ from unittest import mock
 import sympy
 import torch
 
+from transplant._support.notes import Note, NoteKind, notes_of_kind
 from transplant._support.torch_private import OpOverload
 from transplant.capture import locations, to_spec
 from transplant.capture.attempt import Attempt, CaptureMode, NeedsInterpreter, NoMapping
@@ -51,14 +52,14 @@ class Captured:
         graph: The spec expanded again, with the shapes, modules and source lines that the trace has found.
         exported: The result of torch.export, with the guards that the trace relied on.
         squeezes: The source locations of the `squeeze` calls. The rank of their results may depend on a size.
-        notes: Sentences for the report.
+        notes: Remarks for the report.
     """
 
     spec: Spec
     graph: Graph
     exported: Exported
     squeezes: list[str]
-    notes: list[str]
+    notes: list[Note]
 
 
 def capture(
@@ -94,7 +95,7 @@ def capture(
         ]
         axes = _axes_usable_by_name(flat, exported, inputs)
         translation = _translate(exported, axes, aliases)
-        notes = list(exported.notes)
+        notes = notes_of_kind(NoteKind.RUNTIME_FAILURE, exported.notes)
 
         # In the other modes, the interpreter has already traced each phase as a branch.
         if flat.lifted_state and attempt.mode is CaptureMode.ONE_PATH:
@@ -103,7 +104,7 @@ def capture(
                 merge_phase(translation, _translate(warm_up, axes, aliases), phase_index)
 
         if training.has_noise and not attempt.keeps_training_noise:
-            notes.append(training.omission_note("they could not be reproduced"))
+            notes.append(Note(NoteKind.TRAINING, training.omission_note("they could not be reproduced")))
         elif training.has_noise:
             try:
                 with in_training(flat):
@@ -112,7 +113,7 @@ def capture(
             except InternalError:
                 raise
             except UnsupportedError as problem:
-                notes.append(training.omission_note(_reason_without_location(problem)))
+                notes.append(Note(NoteKind.TRAINING, training.omission_note(_reason_without_location(problem))))
 
     graph = Graph(
         dict(zip(inputs, translation.inputs, strict=True)),

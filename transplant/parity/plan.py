@@ -61,7 +61,7 @@ class Plan:
     Attributes:
         program: The spec's graph with its weights, which can be run in PyTorch.
         ground_truth: The samples to validate on, with their right outputs.
-        notes: Remarks about the model, for the report. A plain text counts as a note about the graph.
+        notes: Remarks about the model, for the report.
         sample_notes: Remarks about what the samples check only weakly.
         is_captured: transplant wrote the spec from a module, so a wrong spec is its own fault and not the user's.
         pixels: The normalization of each input that a pretrained model's files describe as an image, by name.
@@ -72,7 +72,7 @@ class Plan:
     weights: Weights
     program: Program
     ground_truth: Oracle
-    notes: list[Note | str]
+    notes: list[Note]
     sample_notes: list[Note]
     is_captured: bool = False
     pixels: dict[str, Pixels] = field(default_factory=dict)
@@ -141,7 +141,7 @@ def make_plan(
     check_capture(ground_truth, coverage)
     coverage_notes = coverage.search()
 
-    notes: list[Note | str] = [
+    notes: list[Note] = [
         *weight_notes,
         *_note_dead_layers(program),
         *coverage_notes,

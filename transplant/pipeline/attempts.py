@@ -11,6 +11,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
+from transplant._support.notes import Note, NoteKind
 from transplant._support.stages import debug
 from transplant.errors import InternalError, UnsupportedError, first_line
 from transplant.registry.layout import Layout
@@ -83,7 +84,7 @@ def first_accepted(attempts: Attempts, finish: Callable[["Plan"], Finished]) -> 
         try:
             plan = make_plan()
             if refusals:
-                plan.notes.append(_note_on_fixed_axes(plan.spec.inputs, refusals))
+                plan.notes.append(Note(NoteKind.SIZE_LIMIT, _note_on_fixed_axes(plan.spec.inputs, refusals)))
             return finish(plan)
         except InternalError:
             raise

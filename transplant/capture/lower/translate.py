@@ -26,6 +26,7 @@ from transplant.capture.lower.fx_nodes import operator_name
 from transplant.capture.lower.operator_call import OperatorCall, match_mapping
 from transplant.capture.lower.symbols import SizeTranslator
 from transplant.capture.trace import leaf_modules
+from transplant.capture.trace.leaf_modules import LEAF_CALL_OPERATOR
 from transplant.errors import UnsupportedError
 from transplant.ir import Graph, GraphValue, Node, Scope, body_of
 from transplant.reference import torch_forms
@@ -201,7 +202,7 @@ class Translation:
         # If no result is read, the operator is needed for a data-dependent size, which its first result gives.
         outputs = as_list(result)[: max(used, default=0) + 1]
         name = operator_name(node)
-        if name == "transplant::whole":
+        if name == LEAF_CALL_OPERATOR:
             self._add_leaf_module(node, args, outputs)
             return result
         schema = schema_of(node.target)

@@ -34,7 +34,7 @@ from transplant.registry.values import Arguments
 
 TableValue = TypeVar("TableValue")
 
-LEAF_CALL_OPERATOR = "transplant::whole"
+LEAF_CALL_OPERATOR = "transplant::leaf_call"
 
 
 class _Template(NamedTuple):
@@ -103,8 +103,8 @@ class LeafCall:
 CALLS: dict[int, LeafCall] = {}  # by id, for as long as `leaf_modules_replaced` is active
 _call_ids = itertools.count()
 _library = torch.library.Library("transplant", "DEF")
-_library.define("whole(Tensor[] tensors, int call) -> Tensor[]")
-_library.impl("whole", lambda tensors, call: CALLS[call].run(tensors), "CPU")
+_library.define("leaf_call(Tensor[] tensors, int call) -> Tensor[]")
+_library.impl("leaf_call", lambda tensors, call: CALLS[call].run(tensors), "CPU")
 # `lower/decomposition.py` puts this in place of a dropout in eval mode, which PyTorch's decompositions would remove.
 _library.define("dropout(Tensor input, float p, str kind) -> Tensor")
 _library.impl("dropout", lambda input, p, kind: input.clone(), "CompositeExplicitAutograd")
@@ -281,7 +281,7 @@ def _opaque_forward(form: Form, path: str, module_copy: nn.Module) -> Callable[.
         template, tensors = _Template.split((args, kwargs))
         call_id = next(_call_ids)
         CALLS[call_id] = call = LeafCall(form, path, module_copy, template)
-        results = torch.ops.transplant.whole(tensors, call_id)
+        results = torch.ops.transplant.leaf_call(tensors, call_id)
         return call.result_template.fill(results)
 
     return forward

@@ -28,7 +28,7 @@ from transplant.spec.model import CapturedFrom, Source, Spec
 _log = logging.getLogger("transplant")
 
 
-def capture_class(source: Source, plan_of: Callable[[nn.Module], Plan]) -> tuple[Spec, list[Note | str]]:
+def capture_class(source: Source, plan_of: Callable[[nn.Module], Plan]) -> tuple[Spec, list[Note]]:
     """Returns the spec of the untrained class, with its `captured_from`, and notes for the user.
 
     Args:

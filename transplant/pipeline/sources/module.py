@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import torch
 
+from transplant._support.notes import NoteKind, notes_of_kind
 from transplant._support.parts import loss
 from transplant._support.stages import fault
 from transplant.capture.attempt import Attempt, NoMapping
@@ -251,17 +252,18 @@ class _ModulePlanner:
             known_state = self.discovery.request | attempt.state
             self._run_eagerly(replace(known_state, float64_names=attempt.state.float64_names))
         inputs = _with_minima(self.discovery.inputs, dict(attempt.minima))
-        notes: list[str] = []
-        output_names = flattening.output_names(self.discovery.results, notes)
-        notes += flattening.notes_on_omitted_inputs(flat)
+        about_outputs: list[str] = []
+        output_names = flattening.output_names(self.discovery.results, about_outputs)
+        notes = notes_of_kind(NoteKind.GRAPH, [*about_outputs, *flattening.notes_on_omitted_inputs(flat)])
 
-        def check_capture(reference: Oracle, sides: Sides) -> None:
+        def check_capture(ground_truth: Oracle, coverage: Sides) -> None:
             """Compare the graph with the model in its own dtypes, at sizes where a guard fails, and in training."""
             state_example = self.discovery.example[len(self.example) :]
-            notes.extend(check_as_given(reference, self.original_example and [*self.original_example, *state_example]))
-            check_branches(captured, reference, sides.offer)
-            check_samples(reference)
-            if not trains_alike(reference):
+            original_example = self.original_example and [*self.original_example, *state_example]
+            notes.extend(notes_of_kind(NoteKind.PRECISION, check_as_given(ground_truth, original_example)))
+            check_branches(captured, ground_truth, coverage.offer)
+            check_samples(ground_truth)
+            if not trains_alike(ground_truth):
                 raise UnlikeTraining("The captured graph is not the model in training mode.")
 
         try:
@@ -269,7 +271,7 @@ class _ModulePlanner:
                 if attempt.is_warm:
                     flat.call_model([x.clone() for x in self.preprocessed_example])
                 captured = capture(flat, self.preprocessed_example, inputs, output_names, attempt, self.training)
-                notes += [*self.training.notes, *captured.notes]
+                notes += [*notes_of_kind(NoteKind.TRAINING, self.training.notes), *captured.notes]
             # The trace may have found a random operator on a path that the eager runs have not taken.
             operators = (node for node in with_inner(captured.graph.nodes) if not node.bodies)
             flat.may_draw_random |= any(node.form.mapping.random for node in operators)

@@ -108,7 +108,7 @@ class Verifier(Validator):
 
 def _collect_notes(plan: Plan, build: Build, original_names: export.Names) -> list[Note]:
     """Gathers the notes of all stages so far, in the order in which the report shows them."""
-    notes = [note if isinstance(note, Note) else Note(NoteKind.GRAPH, note) for note in plan.notes]
+    notes = list(plan.notes)
     for axis, bounds in axis_bounds(plan.spec.inputs).items():
         if str(bounds):
             consequence = " Every file fails at other sizes." if bounds.enforce else ""

@@ -14,6 +14,7 @@ from transplant.export.lite.legalize import (
     complex_numbers,
     control_flow,
     demote_float64,
+    distinct_outputs,
     dtypes,
     einsum,
     empty_tensors,
@@ -370,7 +371,7 @@ def test_ellipses_of_different_lengths_align_at_their_ends():
     distinct=unchanged(lambda x: [tf.exp(x), tf.sin(x)], (3,)),
 )
 def test_distinct_outputs(case):
-    case.check(structure.OWN_OUTPUTS)
+    case.check(distinct_outputs.DISTINCT_OUTPUTS)
 
 
 def list_operators(graph):

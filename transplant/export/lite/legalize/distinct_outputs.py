@@ -1,6 +1,7 @@
 """Gives each output of a graph a tensor of its own. In a .tflite file, the tensor carries the output's name."""
 
 from transplant.export.ir.graph import InferenceGraph, fixed_shape
+from transplant.export.ir.passes import Pass
 from transplant.export.ir.tracing import fused, tracer
 
 
@@ -25,3 +26,6 @@ def separate_outputs(graph: InferenceGraph, is_loop_body: bool = False) -> None:
     for node in graph.nodes():
         for body in node.bodies:
             separate_outputs(body, is_loop_body=node.op == "While" and body is node.bodies[1])
+
+
+DISTINCT_OUTPUTS = Pass("distinct-outputs", "return x, x -> return x, Reshape(x)", separate_outputs)

@@ -16,7 +16,6 @@ from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.replay import normalize
 from transplant.export.ir.tracing import trace
 from transplant.export.lite.legalize import einsum
-from transplant.export.lite.legalize.distinct_outputs import separate_outputs
 from transplant.layers.kernels.table import dim, dims
 
 STRUCTURE = Pass("structure", "Einsum(x, y) -> Reshape(BatchMatMulV2(Transpose(x), Transpose(y)))")
@@ -319,6 +318,3 @@ def decompose_einsum(node: OpNode) -> Replacement:
     if any(len(set(term)) < len(term) for term in (*operands, result)):
         return None
     return trace(functools.partial(einsum.contract, operands, result), *node.inputs)
-
-
-OWN_OUTPUTS = Pass("distinct-outputs", "return x, x -> return x, Reshape(x)", separate_outputs)

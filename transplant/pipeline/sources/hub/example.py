@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import torch
 
+from transplant._support.notes import NoteKind, notes_of_kind
 from transplant._support.patches import warnings_ignored
 from transplant.capture.module.prepared import PreparedModule
 from transplant.errors import CheckpointError, InternalError, UnsupportedError, first_line
@@ -271,6 +272,7 @@ def accounted(source: Pretrained, lazy_plans: Iterable[LazyPlan], prefix: str = 
             )
         image_inputs = [name for name, described in plan.spec.inputs.items() if len(described.shape) == 4]
         pixels = pixels_of(source) if image_inputs else None
-        return replace(plan, notes=source.notes + plan.notes, pixels={image_inputs[0]: pixels} if pixels else {})
+        notes = notes_of_kind(NoteKind.SOURCE, source.notes) + plan.notes
+        return replace(plan, notes=notes, pixels={image_inputs[0]: pixels} if pixels else {})
 
     return (functools.partial(checked, attempt) for attempt in lazy_plans)
