@@ -53,11 +53,20 @@ for (_module, _function), _activation in FORMULA_ACTIVATIONS.items():
     _register_activation(_module, _function, _activation, is_stock=False)
 
 
+def _relu_must_keep_nan(ctx: Context) -> bool:
+    """Returns whether a ReLU is written as a clamp, which is slower than Keras' layer but always keeps a NaN.
+
+    oneDNN fuses a ReLU into the convolution or dense layer before it, and then turns NaN into zero. That matters where
+    the model tests for NaN, and in a loop, whose values can overflow from ordinary inputs if it runs for long enough.
+    """
+    return ctx.feeds_a_nan_test or ctx.is_in_loop
+
+
 @mapping(modules="ReLU", functions="relu", layout=any_order)
 def relu(ctx: Context, input: Value) -> Value:
     if kind_of(input.dtype) != "float":
         return ctx.call("clamp", input, 0)
-    if ctx.feeds_a_nan_test:  # oneDNN fuses a ReLU into the convolution before it, and then turns NaN into zero.
+    if _relu_must_keep_nan(ctx):
         return replace(ctx.call("clamp", input, 0.0), nonnegative=True)
     return replace(ctx.layer(ctx.layers.ReLU, input), nonnegative=True)
 
@@ -69,7 +78,7 @@ def relu6(ctx: Context, input: Value) -> Value:
 
 @mapping(modules="Hardtanh", functions="hardtanh", layout=any_order, sample={"min_val": -0.5})
 def hardtanh(ctx: Context, input: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
-    if min_val == 0 and kind_of(input.dtype) == "float" and not ctx.feeds_a_nan_test:
+    if min_val == 0 and kind_of(input.dtype) == "float" and not _relu_must_keep_nan(ctx):
         return replace(ctx.layer(ctx.layers.ReLU, input, max_value=max_val), nonnegative=True)
     return ctx.call("clamp", input, ctx.cast(min_val, input.dtype), ctx.cast(max_val, input.dtype))
 

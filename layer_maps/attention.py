@@ -194,7 +194,7 @@ def rotary_embedding(ctx: Context, input: Value, cos: Value, sin: Value, *, inte
             if is_static(heads) and all(table.shape[head_axis] == 1 for table in tables) and input.is_stored_as(order):
                 x = ctx.unsplit(input.permute(order))
                 tables = [table.squeeze(head_axis) for table in tables]
-                tables = [table.squeeze(0) if table.places[0] is None else table for table in tables]
+                tables = [table.squeeze(0) if table.source_axes[0] is None else table for table in tables]
                 return ctx.layer(layer, [x, *tables], num_heads=heads, interleaved=interleaved).unpermute(order)
     return ctx.layer(layer, [input, cos, sin], interleaved=interleaved)
 

@@ -84,7 +84,7 @@ def _project_inputs(ctx: Context, inputs: list[Value], weights: ModuleWeights) -
     """Returns the projected query, key and value. Self-attention takes one `linear` for all three."""
     packed = weights.get("in_proj_weight")
     bias = weights.get("in_proj_bias")
-    is_self_attention = len({(id(tensor.source), tensor.places) for tensor in inputs}) == 1
+    is_self_attention = len({(id(tensor.source), tensor.source_axes) for tensor in inputs}) == 1
     if packed and is_self_attention:
         return as_list(ctx.call("chunk", ctx.call("linear", inputs[0], packed, bias), 3, -1))
     matrices = ctx.call("chunk", packed, 3) if packed else [weights[f"{name}_proj_weight"] for name in "qkv"]

@@ -10,7 +10,7 @@ from typing import Literal
 from layer_maps.parts import ModuleWeights, name_scope
 from transplant._support.trees import as_list
 from transplant.mappings import Arguments, Context, Length, Rule, Sampler, Value, has, length_of, mapping
-from transplant.registry.rules import Transfer
+from transplant.registry.rules import WeightTransfer
 from transplant.registry.values import StoredKind
 
 CellMode = Literal["lstm", "gru", "tanh", "relu"]
@@ -207,7 +207,7 @@ def _stock_layer(
     kernel, biases = (GRU_KERNEL, GRU_BIASES) if mode == "gru" else (KERNEL, BIASES)
     if mode != "gru" and any("bias_ih" in cell for cell in cells):
         ctx.differs_in_training("two summed biases are one variable, so a step moves their sum half as far")
-    weights: dict[str, Transfer] = {}
+    weights: dict[str, WeightTransfer] = {}
     for path, cell in zip(paths, cells, strict=True):
         weights[f"{path}.kernel"] = kernel(cell["weight_ih"])
         weights[f"{path}.recurrent_kernel"] = kernel(cell["weight_hh"])

@@ -118,10 +118,10 @@ def _move_unit_axes(input: Value, old_axes: list[int], new_axes: list[int], rank
         new_axes: The position of each of those in the result.
         rank: The result's rank.
     """
-    tag = dict(zip(new_axes, (input.places[axis] for axis in old_axes), strict=True))
+    tag = dict(zip(new_axes, (input.source_axes[axis] for axis in old_axes), strict=True))
     if rank == input.rank:  # An axis of length 1 that does not move keeps its axis of the source.
-        tag |= {axis: input.places[axis] for axis in range(rank) if axis not in old_axes + new_axes}
-    return replace(input, places=tuple(tag.get(axis) for axis in range(rank)))
+        tag |= {axis: input.source_axes[axis] for axis in range(rank) if axis not in old_axes + new_axes}
+    return replace(input, source_axes=tuple(tag.get(axis) for axis in range(rank)))
 
 
 def _stored_order_after_reshape(
@@ -140,7 +140,7 @@ def _stored_order_after_reshape(
         rank: The result's rank.
     """
     new_runs = [new_axes[start:stop] for start, stop in itertools.pairwise(borders)]
-    by_storage = sorted(range(len(runs)), key=lambda index: input.places[runs[index][0]] or 0)
+    by_storage = sorted(range(len(runs)), key=lambda index: input.source_axes[runs[index][0]] or 0)
     order = [axis for index in by_storage for axis in new_runs[index]]
     for unit_axis in sorted(set(range(rank)) - set(order)):  # Each goes right after the axis before it.
         order.insert(order.index(unit_axis - 1) + 1 if unit_axis else 0, unit_axis)
@@ -172,7 +172,7 @@ def _contiguous_runs(input: Value, axes: list[int]) -> list[list[int]]:
 
     For (N, C, H, W) that is stored as (N, H, W, C), it returns [[0], [1], [2, 3]].
     """
-    stored = sorted(axes, key=lambda axis: input.places[axis] or 0)
+    stored = sorted(axes, key=lambda axis: input.source_axes[axis] or 0)
     runs: list[list[int]] = []
     for axis in axes:
         if runs and stored.index(axis) == stored.index(runs[-1][-1]) + 1:

@@ -156,7 +156,7 @@ def _to(op: Call, input: Traced, *arguments: object) -> Rewritten:
 
 @aten_form(
     "alias clone contiguous lift_fresh_copy lift_fresh resolve_conj resolve_neg positive "
-    "prims::view_of prims::clone prims::copy_strided prims::device_put"
+    "prims::apply_tag prims::clone prims::copy_strided prims::device_put"
 )
 def _same_numbers(op: Call, input: Traced, *arguments: object) -> Rewritten:
     """Drops an operator that returns its input's numbers as they are."""

@@ -15,7 +15,7 @@ from transplant._support.stages import entry_point
 from transplant._support.trees import as_list
 from transplant._support.types import Model, PathLike
 from transplant.errors import CheckpointError, SpecError, TransplantError, did_you_mean
-from transplant.pipeline.attempts import Attempts, built, built_methods
+from transplant.pipeline.attempts import PlanAttempts, build_first_accepted, build_methods
 from transplant.pipeline.job import Job
 from transplant.registry.layout import Layout
 from transplant.spec.model import Cut
@@ -65,12 +65,12 @@ def convert(
         ParityError: The Keras model gives other numbers.
     """
     from transplant.parity.plan import ValidationInputs
-    from transplant.pipeline.sources.module import attempts
+    from transplant.pipeline.sources.module import plan_attempts
 
     args, kwargs = _split_example(example_inputs)
     all_kwargs = {**kwargs, **(example_kwargs or {})}
     validation = ValidationInputs(seed=seed, tolerance=tolerance)
-    ways = attempts(module, args, all_kwargs, shapes, axes or {}, validation, _parse_cut(outputs, nested))
+    ways = plan_attempts(module, args, all_kwargs, shapes, axes or {}, validation, _parse_cut(outputs, nested))
     return _build_and_validate(ways, _parse_layout(layout), nested)
 
 
@@ -140,7 +140,7 @@ def convert_methods(
     from transplant.capture.module.prepared import PreparedModule
     from transplant.parity.plan import ValidationInputs
     from transplant.pipeline.result import Bundle
-    from transplant.pipeline.sources.module import attempts
+    from transplant.pipeline.sources.module import plan_attempts
 
     prepared = PreparedModule(module)
     shapes = shapes or {}
@@ -161,8 +161,10 @@ def convert_methods(
     for name, example in examples.items():
         args, kwargs = _split_example(example)
         bounds = {axis: limits for axis, limits in axes.items() if axis in axes_by_method[name]}
-        attempts_by_method[name] = attempts(prepared, args, kwargs, shapes.get(name), bounds, validation, Cut(), name)
-    validators = built_methods(attempts_by_method, _parse_layout(layout))
+        attempts_by_method[name] = plan_attempts(
+            prepared, args, kwargs, shapes.get(name), bounds, validation, Cut(), name
+        )
+    validators = build_methods(attempts_by_method, _parse_layout(layout))
     for validator in validators.values():
         validator.check_model()
     return Bundle(validators)
@@ -301,9 +303,9 @@ def set_precision(model: Model, policy: str) -> None:
     apply_policy(model, policy)
 
 
-def _build_and_validate(attempts: Attempts, layout: Layout, nested: bool) -> "Result":
+def _build_and_validate(plan_attempts: PlanAttempts, layout: Layout, nested: bool) -> "Result":
     """Builds the Keras model of the first attempt that is not refused, and compares it with PyTorch."""
-    validator = built(attempts, layout, nested)
+    validator = build_first_accepted(plan_attempts, layout, nested)
     from transplant.pipeline.result import Result
 
     validator.check_model()

@@ -12,8 +12,8 @@ from torch.testing._internal import common_methods_invocations as invocations
 from torch.utils import _pytree as pytree
 
 import transplant
-from transplant.export.fed_draws import fed_draws
-from transplant.reference.draws import FedDraws
+from transplant.export.noise_injection import injected_noise
+from transplant.reference.draws import NoiseInjection
 
 SAMPLES_PER_OPERATOR = 3
 TOLERANCE = 1e-4  # of the largest finite value of an output
@@ -105,7 +105,7 @@ def _check_samples(op: Any, samples: list[Any]) -> None:
     example = calls.example()
     result = transplant.convert(calls, tuple(example), shapes=[None] * len(example))
     arrays = [x.numpy().transpose(axes) for x, axes in zip(calls.example(), result.input_axes, strict=True)]
-    with fed_draws(), FedDraws():
+    with injected_noise(), NoiseInjection():
         outputs = pytree.tree_leaves(result.model(arrays if len(arrays) > 1 else arrays[0]))
         wanted = calls(*calls.example())
     for got, axes, expected in zip(outputs, result.output_axes, wanted, strict=True):

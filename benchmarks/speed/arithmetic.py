@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from transplant.export.lite.runtime.interpreter import invoke, transparent
+from transplant.export.lite.runtime.interpreter import inspectable_interpreter, invoke
 
 _OP = schema.BuiltinOperator
 _PRODUCTS = (_OP.CONV_2D, _OP.FULLY_CONNECTED, _OP.DEPTHWISE_CONV_2D, _OP.TRANSPOSE_CONV, _OP.BATCH_MATMUL)
@@ -42,7 +42,7 @@ def _rate(program: Path, threads: int, lanes: int) -> float:
 
 def gflop(path: Path, x: np.ndarray) -> float:
     """In convolutions and matrix products, for one item: a loop's body counts once."""
-    invoke(interpreter := transparent(content := path.read_bytes()), [x])
+    invoke(interpreter := inspectable_interpreter(content := path.read_bytes()), [x])
     model, total = schema.ModelT.InitFromPackedBuf(content), 0.0
     for number, subgraph in enumerate(model.subgraphs):
         shapes = {tensor["index"]: tensor["shape"].tolist() for tensor in interpreter.get_tensor_details(number)}

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from transplant._support.parts import local_scales, loss, parts_of
+from transplant._support.error_measures import local_scales, lossy_error, part_masks
 
 pytestmark = pytest.mark.unit
 
@@ -17,24 +17,24 @@ def noise(*shape):
 
 def test_wrong_scores_are_not_hidden_by_large_boxes():
     expected = noise(50, 5) * [300, 300, 300, 300, 1]
-    assert loss(expected, expected * [1, 1, 1, 1, 0]) == pytest.approx(1)
+    assert lossy_error(expected, expected * [1, 1, 1, 1, 0]) == pytest.approx(1)
     assert local_scales(expected)[:, 4].max() < 10
 
 
 def test_wrong_logits_are_not_hidden_by_a_masks_fill():
     logits = noise(200)
     is_masked = np.arange(200) % 2 == 0
-    assert loss(np.where(is_masked, -1e9, logits), np.where(is_masked, -1e9, 0)) == pytest.approx(1)
+    assert lossy_error(np.where(is_masked, -1e9, logits), np.where(is_masked, -1e9, 0)) == pytest.approx(1)
 
 
 def test_uniform_noise_and_probabilities_are_one_part():
-    assert len(parts_of(noise(40, 40))) == 1
-    assert len(parts_of(np.abs(noise(50, 2)) / 4 * [1, 1e-4])) == 1
+    assert len(part_masks(noise(40, 40))) == 1
+    assert len(part_masks(np.abs(noise(50, 2)) / 4 * [1, 1e-4])) == 1
 
 
 def test_an_unsliced_axis_is_not_split():
     rows = (3 + noise(2, 50)) * [[1], [10]]
-    assert len(parts_of(rows, unsliced=(0,))) < len(parts_of(rows))
+    assert len(part_masks(rows, unsliced=(0,))) < len(part_masks(rows))
 
 
 @pytest.mark.parametrize(
@@ -48,11 +48,11 @@ def test_an_unsliced_axis_is_not_split():
     ],
 )
 def test_labels_shapes_and_non_finite_values(expected, got, result):
-    assert loss(np.array(expected), np.array(got)) == result
+    assert lossy_error(np.array(expected), np.array(got)) == result
 
 
 @given(arrays("float32", array_shapes(max_dims=2, max_side=12), elements=st.floats(-1e6, 1e6, width=32)))
 def test_scales_are_bounded_and_parts_cover_every_number(tensor):
     scales = local_scales(tensor)
     assert (np.abs(tensor) <= scales).all() and (scales <= np.abs(tensor).max()).all()
-    assert np.logical_or.reduce(parts_of(tensor)).all()
+    assert np.logical_or.reduce(part_masks(tensor)).all()

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from transplant._support import keras_private as private
-from transplant._support.tensorflow_private import numbers_of
+from transplant._support.tensorflow_private import numpy_view
 
 pytestmark = pytest.mark.unit
 
@@ -62,7 +62,7 @@ def test_only_small_and_unassigned_variables_are_initialized():
         initialized.append(tuple(shape))
         return tf.fill(shape, 5.0)
 
-    with private.filled_later():
+    with private.deferred_initialization():
         keras.Variable(initializer, (2,), "float32")
         assigned = keras.Variable(initializer, LARGE, "float32")
         unassigned = keras.Variable(initializer, (64, 65), "float32")
@@ -76,11 +76,11 @@ def test_equal_variables_share_memory_until_one_is_written():
     values = np.arange(64 * 64, dtype="float32").reshape(LARGE)
     almost = np.where(values == values.max(), 0, values)
     old = keras.Variable(values)
-    with private.filled_later(like=[old]):
+    with private.deferred_initialization(like=[old]):
         equal, different = (keras.Variable("zeros", LARGE, "float32") for _ in range(2))
         equal.assign(values)
         different.assign(almost)
-    assert np.shares_memory(numbers_of(equal.value.handle), numbers_of(old.value.handle))
+    assert np.shares_memory(numpy_view(equal.value.handle), numpy_view(old.value.handle))
     assert np.array_equal(different.numpy(), almost)
     equal.assign_add(np.ones(LARGE, "float32"))
     assert np.array_equal(old.numpy(), values)

@@ -38,11 +38,11 @@ def test_a_stamped_archive_still_opens_and_a_change_is_noticed(tmp_path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("weights", "1234")
     with pytest.raises(TransplantError, match="not marked"):
-        stamps.check_unnamed(path, False, "Name it")
+        stamps.check_default_output(path, False, "Name it")
     stamps.stamp_binary(path)
-    stamps.check_unnamed(path, False, "Name it")
+    stamps.check_default_output(path, False, "Name it")
     with zipfile.ZipFile(path) as archive:
         assert archive.read("weights") == b"1234" and archive.comment.startswith(b"transplant:")
     path.write_bytes(path.read_bytes().replace(b"1234", b"1235"))
     with pytest.raises(TransplantError, match="was changed"):
-        stamps.check_unnamed(path, False, "Name it")
+        stamps.check_default_output(path, False, "Name it")

@@ -49,14 +49,14 @@ def test_inner_operators(graph):
 
 def test_an_operator_runs_at_once_while_tracing():
     with private.FuncGraph("test").as_default() as graph:
-        assert private.run_now("Neg", 1, [np.float32(2)], {"T": tf.float32}) == [-2]
+        assert private.execute_eagerly("Neg", 1, [np.float32(2)], {"T": tf.float32}) == [-2]
     assert graph.get_operations() == []
 
 
 def test_numbers_are_not_copied():
     tensor = tf.constant([1.5, 2.5])
-    assert np.shares_memory(private.numbers_of(tensor), private.numbers_of(tensor))
-    assert private.numbers_of(tf.Variable([7], dtype=tf.int64).handle).tolist() == [7]
+    assert np.shares_memory(private.numpy_view(tensor), private.numpy_view(tensor))
+    assert private.numpy_view(tf.Variable([7], dtype=tf.int64).handle).tolist() == [7]
 
 
 def test_an_operator_is_added_by_name():

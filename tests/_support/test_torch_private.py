@@ -49,13 +49,13 @@ class Probe(nn.Module):
             constant_node=private.node_of(constant),
             untraced=(untraced_shape, len(graph.nodes) - node_count),
         )
-        restore = private.module_calls()
+        restore = private.save_module_stack()
         stack, calls = dict(mode.tracer.module_stack), dict(mode.tracer.num_calls)
         mode.tracer.module_stack["left behind"] = mode.tracer.num_calls["left behind"] = 1
         restore()
         self.record(restored=bool(stack) and (stack, calls) == (mode.tracer.module_stack, mode.tracer.num_calls))
         scalar = torch.tensor(0) + x.shape[0]
-        private.tell_item(scalar, x.shape[0])
+        private.set_item_memo(scalar, x.shape[0])
         self.record(item=(scalar.item().node.expr, x.shape[0].node.expr))
         y = y + constant
         (attribute,) = graph.find_nodes(op="get_attr")[-1:]
@@ -115,7 +115,7 @@ def test_no_tensor_meta_is_computed(traced):
 
 
 def test_an_unguarded_module_runs_at_another_size(traced):
-    module = private.unguarded(traced.program)
+    module = private.module_without_guards(traced.program)
     assert not hasattr(module, "_guards_fn")
     assert torch.equal(module(torch.zeros(8, 2)), torch.full((8, 2), 6.0))
 
@@ -154,9 +154,9 @@ def test_symbolic_numbers():
     environment = private.ShapeEnv()
     size, count = symbolic_size(environment, 5), environment.create_unbacked_symint()
     assert isinstance(size.node, private.SymNode) and callable(private.SymNode.expect_true)
-    assert private.is_from_values((size + count).node.expr) and not private.is_from_values(size.node.expr)
+    assert private.is_data_dependent((size + count).node.expr) and not private.is_data_dependent(size.node.expr)
     assert private.statically_known_true(size >= 1) and not private.statically_known_true(size == 5)
-    assert private.evaluated(((size + 1) // 2).node.expr, {size.node.expr: 8}) == 4
+    assert private.evaluate_expression(((size + 1) // 2).node.expr, {size.node.expr: 8}) == 4
     with pytest.raises(private.GuardOnDataDependentSymNode):
         bool(count > 3)
     assert bool(size > 3)
@@ -186,7 +186,7 @@ def test_a_batch_norm_on_fake_tensors_takes_the_short_rule():
     assert aten.clone.default in recorder.operators and aten.mul.Tensor not in recorder.operators
 
 
-class Recorder(private.OperatorWatch):
+class Recorder(private.OperatorInterceptor):
     def __init__(self):
         super().__init__()
         self.operators = []
@@ -216,7 +216,7 @@ def test_views_share_their_base_memory_and_version():
     x = torch.zeros(4)
     view = x[1:]
     assert private.base_of(view) is x and private.base_of(x) is None
-    assert private.memory_of(view) == private.memory_of(x) != private.memory_of(x.clone())
+    assert private.storage_id(view) == private.storage_id(x) != private.storage_id(x.clone())
     before = private.version_of(x)
     view.add_(1)
     assert private.version_of(x) == before + 1

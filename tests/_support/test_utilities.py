@@ -5,7 +5,7 @@ import pytest
 
 from transplant._support import stages, versions
 from transplant._support.array_files import ArrayFile
-from transplant._support.extras import extra
+from transplant._support.extras import import_optional
 from transplant._support.trees import leaves, map_leaves, per_axis
 from transplant.errors import InternalError, SpecError, TransplantError
 
@@ -31,7 +31,7 @@ def test_an_array_is_taken_by_position_before_its_name(tmp_path):
 
 def test_a_missing_library_is_named():
     with pytest.raises(TransplantError, match=r"This needs not-installed\. Install it with: pip install not-installed"):
-        extra("not_installed.part", "This")
+        import_optional("not_installed.part", "This")
 
 
 def test_only_newer_libraries_get_a_note(monkeypatch):

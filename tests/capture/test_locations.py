@@ -30,7 +30,7 @@ def caught(function, *args):
 
 
 @pytest.mark.parametrize(
-    ("file", "is_users"),
+    ("file", "is_from_user_code"),
     [
         (OUR_FILE, False),
         (transplant.__file__, False),
@@ -45,16 +45,16 @@ def caught(function, *args):
         (__file__, True),
     ],
 )
-def test_whose_file_it_is(file, is_users):
-    assert locations.is_users(file) is is_users
+def test_whose_file_it_is(file, is_from_user_code):
+    assert locations.is_user_file(file) is is_from_user_code
 
 
 def test_the_package_root_does_not_depend_on_where_this_module_lies(tmp_path):
     spec = importlib.util.spec_from_file_location("moved", shutil.copy(locations.__file__, tmp_path))
     moved = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(moved)
-    assert not moved.is_users(transplant.__file__)
-    assert moved.is_users(str(tmp_path / "net.py"))
+    assert not moved.is_user_file(transplant.__file__)
+    assert moved.is_user_file(str(tmp_path / "net.py"))
 
 
 def test_the_models_frames_start_at_the_marked_function_in_any_file():
@@ -76,12 +76,12 @@ def test_only_a_marked_function_passes_its_callers_request_on():
 
 def test_an_accident_is_our_fault_only_in_the_tracers_own_work():
     for_the_model = defined_in(OUR_FILE, "def f(items): return items[3]")
-    own_work = locations.machinery(defined_in(OUR_FILE, "def f(table): return table[3]"))
-    deliberate = locations.machinery(defined_in(OUR_FILE, "def f(): raise ValueError('refused')"))
-    assert not locations.is_own_fault(caught(for_the_model, []))
-    assert locations.is_own_fault(caught(own_work, []))
-    assert not locations.is_own_fault(caught(deliberate))
-    assert not locations.is_own_fault(caught(lambda: [][3]))
+    own_work = locations.tracer_internal(defined_in(OUR_FILE, "def f(table): return table[3]"))
+    deliberate = locations.tracer_internal(defined_in(OUR_FILE, "def f(): raise ValueError('refused')"))
+    assert not locations.is_internal_error(caught(for_the_model, []))
+    assert locations.is_internal_error(caught(own_work, []))
+    assert not locations.is_internal_error(caught(deliberate))
+    assert not locations.is_internal_error(caught(lambda: [][3]))
 
 
 def test_an_error_is_located_at_its_first_cause():

@@ -12,11 +12,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transplant.checkpoints.bundles import WeightSets
 from transplant.checkpoints.pickles import InertUnpickler, entries_of
 from transplant.checkpoints.plain_values import NeedsCode, plain_value
 from transplant.checkpoints.selection import model_keys_for, shared_prefix
 from transplant.checkpoints.storage import checked_slice, same_values, strided_view, tensor_from_bytes
+from transplant.checkpoints.weight_sets import WeightSets
 
 pytestmark = pytest.mark.unit
 

@@ -49,7 +49,7 @@ def test_quantization_is_blamed_for_an_error_beyond_the_tolerance():
 def test_a_fault_in_port_merging_is_blamed(monkeypatch):
     model = of_functions({"y": lambda x: x * 2}, ((2, 3, 2, 3, 4), "float32"))
     assert "merge-ports" not in blame(model, target="gpu")
-    monkeypatch.setattr(four_axes, "in_four_axes", lambda shape: (1, 2, 3, 4))
+    monkeypatch.setattr(four_axes, "merge_to_four_axes", lambda shape: (1, 2, 3, 4))
     assert blame(model, target="gpu") == "the pass 'merge-ports'"
 
 

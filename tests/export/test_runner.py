@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from transplant.errors import TransplantError
-from transplant.export.runner import Runner, cause, fits, require_names
+from transplant.export.runner import Runner, error_cause, require_names, shapes_fit
 
 pytestmark = pytest.mark.unit
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.unit
     ("shapes", "expected"), [([(7, 3)], True), ([(7, 4)], False), ([(3,)], False), ([(7, 3), (7, 3)], False)]
 )
 def test_shapes_fit_where_every_fixed_length_agrees(shapes, expected):
-    assert fits(shapes, [(None, 3)]) is expected
+    assert shapes_fit(shapes, [(None, 3)]) is expected
 
 
 def test_a_fixed_axis_is_never_resized():
@@ -40,7 +40,7 @@ def test_a_failure_of_the_runtime_names_the_shapes():
     ],
 )
 def test_the_cause_is_found_after_a_preamble(text):
-    assert cause(ValueError(text)) == "bad index"
+    assert error_cause(ValueError(text)) == "bad index"
 
 
 def test_a_missing_name_is_shown_with_the_others():

@@ -9,7 +9,7 @@ from transplant import registry
 from transplant._support.trees import leaves, map_leaves
 from transplant.reference import torch_forms
 
-FORMS = [it for it in registry.forms().values() if it.name not in ("Parameter", "Buffer")]  # see tests/spec
+FORMS = [it for it in registry.all_aliases().values() if it.name not in ("Parameter", "Buffer")]  # see tests/spec
 
 
 class Length(int):
@@ -21,8 +21,8 @@ class Sampler:
 
     functional = torch.nn.functional
 
-    def __init__(self, form):
-        self.name, self.rank, self.length = form.name, form.spatial_rank or 2, Length(2)
+    def __init__(self, alias):
+        self.name, self.rank, self.length = alias.name, alias.spatial_rank or 2, Length(2)
         self.x = self.noise(2, 4, *(5, 7, 6)[-self.rank :])
 
     def noise(self, *shape):
@@ -35,9 +35,9 @@ class Sampler:
         return torch.rand(shape or self.x.shape) > 0.4
 
 
-def sample_of(form):
+def sample_of(alias):
     torch.manual_seed(0)
-    sampler, mapping = Sampler(form), form.mapping
+    sampler, mapping = Sampler(alias), alias.mapping
     given = dict(mapping.sample(sampler) if callable(mapping.sample) else mapping.sample or {})
     own = {name.rstrip("?") for name in mapping.weights}
     for name in mapping.tensor_parameters:
@@ -47,30 +47,30 @@ def sample_of(form):
             and mapping.signature.parameters[name].default is inspect.Parameter.empty
         ):
             given[name] = sampler.x if name == mapping.tensor_parameters[0] else sampler.noise(*sampler.x.shape)
-    weights = {name: given.pop(name) for name in own & given.keys()} if form.is_module else {}
+    weights = {name: given.pop(name) for name in own & given.keys()} if alias.is_module else {}
     return given, weights, sampler.x
 
 
-def torch_model(form, given, weights, tensors):
+def torch_model(alias, given, weights, tensors):
     """The real class or function, as a module that takes the sample's tensors."""
 
     def arguments(inputs):
         replaced = dict(zip(map(id, tensors), inputs, strict=True))
         return map_leaves(map_leaves(given, Length, int), torch.Tensor, lambda it: replaced[id(it)])
 
-    if not form.is_module:
-        return function(lambda *inputs: torch_forms.call_function(form, arguments(inputs)))
-    called_with = torch_forms.forward_parameters(form)
+    if not alias.is_module:
+        return function(lambda *inputs: torch_forms.call_function(alias, arguments(inputs)))
+    called_with = torch_forms.forward_parameters(alias)
     fixed = {name: it for name, it in given.items() if name not in called_with}
     shapes = {name: tuple(it.shape) for name, it in weights.items()}
-    options = torch_forms.told_arguments(form, shapes, fixed) if weights or not form.mapping.weights else fixed
-    layer = randomized(torch_forms.target_of(form)(**map_leaves(options, list, tuple)))
+    options = torch_forms.constructor_arguments(alias, shapes, fixed) if weights or not alias.mapping.weights else fixed
+    layer = randomized(torch_forms.target_of(alias)(**map_leaves(options, list, tuple)))
     layer.load_state_dict(weights, strict=False)
-    return Net(lambda m, *inputs: torch_forms.call_module(form, m.layer, {}, arguments(inputs)), layer=layer)
+    return Net(lambda m, *inputs: torch_forms.call_module(alias, m.layer, {}, arguments(inputs)), layer=layer)
 
 
-def model_of(form):
+def model_of(alias):
     """The sample's arguments, its tensors, and the model that takes those."""
-    given, weights, anchor = sample_of(form)
+    given, weights, anchor = sample_of(alias)
     tensors = list({id(it): it for it in leaves(given, torch.Tensor)}.values()) or [anchor]
-    return given, tensors, torch_model(form, given, weights, tensors).eval()
+    return given, tensors, torch_model(alias, given, weights, tensors).eval()

@@ -84,9 +84,9 @@ def check(model, path, sizes=(5, 8), **options):
     return lines
 
 
-def lean_nodes(model, op):
+def optimized_nodes(model, op):
     """Return the nodes of one operator that are left after the passes which all formats share."""
-    graph = pipelines.inference_graph(model, export.Options(), pipelines.LEAN)
+    graph = pipelines.inference_graph(model, export.Options(), pipelines.COMMON_OPTIMIZATIONS)
     return [node for node in graph.nodes() if node.op == op]
 
 

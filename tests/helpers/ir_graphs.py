@@ -4,7 +4,7 @@ import torch
 
 from transplant import registry
 from transplant._support.trees import leaves
-from transplant.ir import GraphValue, Node, body_of
+from transplant.ir import GraphValue, Node, make_body
 from transplant.reference import torch_forms
 from transplant.reference.program import Program
 from transplant.registry.control import IF, WHILE
@@ -26,18 +26,18 @@ def out(producer):
 
 
 def graph(inputs, nodes, outputs):
-    return body_of(inputs, list(nodes), outputs, "forward")
+    return make_body(inputs, list(nodes), outputs, "forward")
 
 
 def branch(condition, then_nodes, then_results, else_nodes, else_results):
-    bodies = [body_of([], then_nodes, then_results, "then"), body_of([], else_nodes, else_results, "else")]
+    bodies = [make_body([], then_nodes, then_results, "then"), make_body([], else_nodes, else_results, "else")]
     results = [GraphValue(result.dtype, list(result.shape)) for result in then_results]
     return Node(IF, {"condition": condition}, results, bodies=bodies)
 
 
 def loop(condition, initial_values, body_inputs, body_nodes, body_outputs):
     results = [GraphValue(start.dtype, list(start.shape)) for start in initial_values]
-    body = body_of(body_inputs, body_nodes, body_outputs, "body")
+    body = make_body(body_inputs, body_nodes, body_outputs, "body")
     return Node(WHILE, {"condition": condition, "carried": initial_values}, results, bodies=[body])
 
 
@@ -68,9 +68,9 @@ class GraphBuilder:
 
     def __getattr__(self, layer_type):
         def add_node(*args, **kwargs):
-            form = registry.find(layer_type)
-            added = Node(form, dict(form.mapping.signature.bind(*args, **kwargs).arguments), [])
-            result = torch_forms.call_function(form, added.resolve(self.tensors.__getitem__))
+            alias = registry.find(layer_type)
+            added = Node(alias, dict(alias.mapping.signature.bind(*args, **kwargs).arguments), [])
+            result = torch_forms.call_function(alias, added.resolve(self.tensors.__getitem__))
             added.outputs = [self._value_for(tensor) for tensor in leaves(result, torch.Tensor)]
             self.nodes.append(added)
             return added.outputs[0] if len(added.outputs) == 1 else added.outputs

@@ -17,9 +17,9 @@ import tensorflow as tf
 
 from transplant.export.ir.graph import InferenceGraph, OpValue, constant
 from transplant.export.ir.inspection import to_text, verify
-from transplant.export.ir.passes import Rewriting
+from transplant.export.ir.passes import Rewriter
 from transplant.export.ir.replay import replay
-from transplant.export.ir.tracing import OperatorTracer, fused, tensor_of, trace, value_of
+from transplant.export.ir.tracing import OperatorTracer, make_op, tensor_of, trace, value_of
 
 DYNAMIC_SIZE = 5  # An axis that is None has this length when the graph runs.
 # TensorFlow's optimizer is off, so that the graph runs as it is written.
@@ -49,7 +49,7 @@ def weights(*shape):
 def fused_op(op, *inputs, shape=None, **attrs):
     """Calls one of the inference graph's own operators in a traced function. By default it keeps the shape."""
     values = [constant(x) if isinstance(x, np.ndarray) else value_of(x) for x in inputs]
-    return tensor_of(fused(op, values, shape or values[0].shape, **attrs))
+    return tensor_of(make_op(op, values, shape or values[0].shape, **attrs))
 
 
 def operators(graph):
@@ -92,7 +92,7 @@ def rewrite(function, inputs, passes, prepare=(), max_rank=8, tolerance=1e-5, re
     with tracer.as_default():
         graph = InferenceGraph(values, tf.nest.flatten(trace(function, *values)))
         if prepare:
-            Rewriting().run(graph, [list(prepare)])
+            Rewriter().run(graph, [list(prepare)])
     operators_before, text_before = operators(graph), to_text(graph)
     if reference:
         with runnable.as_default():
@@ -100,7 +100,7 @@ def rewrite(function, inputs, passes, prepare=(), max_rank=8, tolerance=1e-5, re
     else:
         before = replayed(graph)
     with tracer.as_default():
-        Rewriting().run(graph, [list(passes)])
+        Rewriter().run(graph, [list(passes)])
     verify(graph)
     is_changed = to_text(graph) != text_before
     if is_changed:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from helpers.ir_graphs import branch, graph, loop, node, out, value
 
-from transplant.ir import sizes, with_inner
+from transplant.ir import sizes, walk_nodes
 
 pytestmark = pytest.mark.unit
 X, CONDITION = value(3), value(dtype="bool")
@@ -38,7 +38,7 @@ def test_a_body_reads_only_the_outer_values_that_its_results_need():
     total, dead = node("add", input=carried, other=needed), node("exp", input=unneeded)
     repeated = loop(CONDITION, [X], [carried], [total, dead], [returned, out(total)])
     assert list(repeated.operands()) == [CONDITION, X, needed, returned]
-    assert list(with_inner([repeated])) == [total, dead, repeated]
+    assert list(walk_nodes([repeated])) == [total, dead, repeated]
 
 
 def test_a_shape_inside_a_list_is_spliced_in():

@@ -7,9 +7,9 @@ from helpers.entry_samples import FORMS, Length, model_of
 
 import transplant
 from transplant._support.trees import leaves, map_leaves
-from transplant.export.fed_draws import fed_draws
+from transplant.export.noise_injection import injected_noise
 from transplant.reference import torch_forms
-from transplant.reference.draws import FedDraws
+from transplant.reference.draws import NoiseInjection
 from transplant.spec.model import Input, Layer, Output, Spec
 from transplant.spec.parse import parse_spec
 
@@ -36,10 +36,10 @@ def _range(tensor):
 
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
-@fed_draws()
+@injected_noise()
 def test_entry(form, tmp_path):
     given, tensors, model = model_of(form)
-    with FedDraws():
+    with NoiseInjection():
         expected = torch_outputs(model, tensors)
     text = typed_spec(form, given, tensors, len(expected)).to_yaml()
     assert_same(keras_outputs(from_yaml(text, model, tmp_path), tensors), expected)

@@ -149,3 +149,18 @@ def test_equal_numbers_have_no_variance_where_a_choice_reads_it(axes, tmp_path):
         run = written(result.model, tmp_path / file)[0]
         for x in (torch.full((3, 41, 3), -1.7), torch.full((1, 24, 3), 0.3), torch.randn(2, 7, 3) + 5):
             np.testing.assert_allclose(run([x.numpy()])[0], model(x), rtol=1e-5, atol=1e-9)
+
+
+def test_a_relu_in_a_loop_keeps_nan(tmp_path):
+    def run(m, x):
+        hidden = x[:, 0]
+        for frame in x.unbind(1):
+            hidden = m.fc(hidden + frame).relu()
+        return hidden
+
+    model, x = Net(run, fc=nn.Linear(5, 5)), torch.randn(3, 7, 5)
+    result = transplant.convert(model, (x,), shapes=[("n", "t", 5)])
+    x[1, 2, 3] = math.nan
+    for file in FILES:
+        (got,) = written(result.model, tmp_path / file)[0]([x.numpy()])
+        np.testing.assert_allclose(got, torch_outputs(model, [x])[0], atol=1e-5)

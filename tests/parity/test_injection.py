@@ -127,7 +127,7 @@ def test_no_spoiled_model_passes(capsys):
     for make in (detector, one_box, interleaved, masked_logits, masked_attention):
         model, shape, join = make()
         model, x = randomized(model), torch.randn(shape)
-        validator = transplant.convert(Net(lambda m, x, join=join: join(*m.model(x)), model=model), (x,))._verifier
+        validator = transplant.convert(Net(lambda m, x, join=join: join(*m.model(x)), model=model), (x,))._validator
         assert passes(validator, model, join)
         for label, spoil in spoilings(model):
             spoil(twin := copy.deepcopy(model))

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 import transplant
 from transplant import registry
-from transplant.parity import measure
 from transplant.parity.comparison.exact import ExactComparator
+from transplant.parity.metrics import measure
 
 
 def almost_flat(x):
@@ -84,7 +84,7 @@ def test_a_file_that_hides_its_choices_is_checked_away_from_near_ties(fault):
     def file(arrays):
         return [arrays[0] * arrays[0].round(5).argmax(1, keepdims=True).astype("float32") + np.float32(fault)]
 
-    reference = result._verifier.reference
+    reference = result._validator.reference
     comparator = ExactComparator("file", file, reference)
     comparator.compare(reference.samples, lambda tied: reference.resample(tied, may_shrink=True))
     assert "Not checked on the example" in comparator.result.notes[0].text

@@ -28,7 +28,7 @@ def never():
 
 
 def notes_of(plan):
-    return plan.notes
+    return [note.text for note in plan.notes]
 
 
 def test_the_first_plan_ends_the_search_and_gets_no_note():

@@ -5,8 +5,8 @@ import torch
 from helpers.ir_graphs import branch, graph, loop, node, out, value
 
 from transplant.errors import SpecError
-from transplant.reference.draws import FedDraws
-from transplant.reference.program import EndlessLoop, Mode, Program
+from transplant.reference.draws import NoiseInjection
+from transplant.reference.program import EndlessLoop, Program, RunMode
 
 pytestmark = pytest.mark.unit
 X = value()
@@ -25,7 +25,7 @@ def doubling_until(limit):
 
 def test_a_loop_may_use_all_of_its_iterations_but_no_more():
     program = doubling_until(8)
-    program.most_iterations = 3
+    program.max_iterations = 3
     assert program.run([torch.tensor(1.0)]) == [8]
     assert program.run([torch.tensor(9.0)]) == [9]
     with pytest.raises(EndlessLoop, match="after 3 iterations"):
@@ -47,7 +47,7 @@ def test_noise_in_training_does_not_make_eval_mode_random():
     program = program_of(noise, switch)
     assert not program.draws and program_of(noise).draws
     assert program.run([torch.tensor(5.0)]) == [5]
-    assert program.run([torch.tensor(5.0)], mode=Mode.TRAINING) == program_of(noise).run([torch.tensor(0.0)])
+    assert program.run([torch.tensor(5.0)], mode=RunMode.TRAINING) == program_of(noise).run([torch.tensor(0.0)])
 
 
 def test_a_failure_names_the_shapes():
@@ -57,11 +57,11 @@ def test_a_failure_names_the_shapes():
 
 def test_a_huge_result_is_refused_before_it_is_allocated():
     with pytest.raises(SpecError, match="passes the limit"):
-        program_of(node("ones", size=[2**20, 2**20])).run([torch.ones(())], mode=Mode.GUARDED)
+        program_of(node("ones", size=[2**20, 2**20])).run([torch.ones(())], mode=RunMode.GUARDED)
 
 
 def test_injected_noise_is_the_same_for_every_form_of_a_draw():
-    with FedDraws() as noise:
+    with NoiseInjection() as noise:
         uniform = torch.rand(5)
         in_place = torch.empty(5).uniform_(1, 3)
         own_generator = torch.rand(5, generator=torch.Generator().manual_seed(1))

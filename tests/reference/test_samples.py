@@ -30,7 +30,7 @@ def test_other_sizes_are_new_and_within_the_bounds(count, step, room):
     inputs = image(size, max=size + room * step, multiple_of=step)
     candidates = [tuple(sizes.values()) for sizes in samples.other_sizes(inputs)]
     assert len({(2, size, size), *candidates}) == len(candidates) + 1
-    assert all(inputs["x"].axes["h"].allow(height) and batch > 0 for batch, height, _ in candidates)
+    assert all(inputs["x"].axes["h"].allows(height) and batch > 0 for batch, height, _ in candidates)
 
 
 def test_smaller_sizes_are_multiples_of_32_within_the_bounds():

@@ -37,7 +37,7 @@ def test_editing_a_tag_is_editing_the_array(random):
     for edit in random.choices(["permute", "unsqueeze", "squeeze"], k=5):
         if edit == "permute":
             order = random.sample(range(value.rank), value.rank)
-            assert value.permute(order).unpermute(order).places == value.places
+            assert value.permute(order).unpermute(order).source_axes == value.source_axes
             value, expected = value.permute(order), expected.transpose(order)
         elif edit == "unsqueeze":
             axis = random.randint(-value.rank - 1, value.rank)
@@ -46,15 +46,15 @@ def test_editing_a_tag_is_editing_the_array(random):
             axis = expected.shape.index(1)
             value, expected = value.squeeze(axis), expected.squeeze(axis)
     assert value.shape == expected.shape
-    np.testing.assert_array_equal(value.view_of(source), expected)
-    np.testing.assert_array_equal(value.source_of(expected), source)
+    np.testing.assert_array_equal(value.apply_tag(source), expected)
+    np.testing.assert_array_equal(value.undo_tag(expected), source)
     np.testing.assert_array_equal(expected.transpose(value.order).ravel(), source.ravel())
 
 
 def test_an_added_axis_follows_the_one_before_it_unless_that_breaks_channels_last():
     gate = Value(Computed(2, 3), (0, 1, None, None))
     assert gate.order == (0, 1, 2, 3)
-    assert Value(gate.source, gate.places, image=True).order == (0, 2, 3, 1)
+    assert Value(gate.source, gate.source_axes, image=True).order == (0, 2, 3, 1)
 
 
 def test_a_dynamic_length_is_read_from_the_stored_axis():
@@ -72,7 +72,7 @@ def test_broadcasting_follows_the_computed_operand():
     call = any_order.present({"input": Value.constant(np.zeros((3, 1, 1))), "other": image()}, None)
     assert call.arguments["other"].has_identity_tag
     assert call.arguments["input"].shape == (1, 1, 3)
-    assert call.restore(call.arguments["other"]).places == image().places
+    assert call.restore(call.arguments["other"]).source_axes == image().source_axes
 
 
 def test_axis_arguments_are_remapped_and_a_reduced_result_is_restored():

@@ -65,7 +65,7 @@ def test_a_wrong_mapping_by_entry_point_fails_parity(run, tmp_path):
 def test_a_name_registers_once():
     def relu(ctx: Context, input: Value): ...
 
-    assert "relu" in registry.forms()  # which loads the built-in entries
+    assert "relu" in registry.all_aliases()  # which loads the built-in entries
     with pytest.raises(ValueError, match="'relu' is already registered"):
         mapping(functions="relu")(relu)
 

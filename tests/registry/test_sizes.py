@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from transplant._support.formula_tree import TensorRef, Var, rewrite, text_of
 from transplant.errors import UnsupportedError
-from transplant.registry.sizes import SIZE_FUNCTIONS, Size, compared, factors, is_length, is_static, largest, smallest
+from transplant.registry.sizes import SIZE_FUNCTIONS, Size, compare, factors, is_length, is_static, largest, smallest
 
 pytestmark = pytest.mark.unit
 
@@ -70,7 +70,7 @@ def test_a_dynamic_operand_of_an_extreme_comes_first():
 
 
 def test_a_static_truth_joins_a_dynamic_one_as_an_integer():
-    assert text(smallest(compared("<", 1, 2), compared("<", N, 2))).endswith(", 1)")
+    assert text(smallest(compare("<", 1, 2), compare("<", N, 2))).endswith(", 1)")
 
 
 def test_the_use_of_a_fraction_decides_its_precision():
@@ -100,11 +100,11 @@ def test_roundings_agree_with_python(n, m, factor):
 def test_comparisons_agree_with_python(symbol):
     python = getattr(operator, COMPARISONS[symbol])
     for n in (2, 3, 4):
-        assert evaluate(compared(symbol, N, 3), (n,)) == python(n, 3)
-        assert evaluate(compared(symbol, N * 0.1, 0.3), (n,)) == python(n * 0.1, 0.3)
+        assert evaluate(compare(symbol, N, 3), (n,)) == python(n, 3)
+        assert evaluate(compare(symbol, N * 0.1, 0.3), (n,)) == python(n * 0.1, 0.3)
     nearest = np.float32(0.1)  # It is not 0.1, which only a comparison in double precision shows.
     for x in (np.nextafter(nearest, np.float32(0)), nearest, np.float32("nan")):
-        assert evaluate(compared(symbol, ITEM, 0.1), x) == python(float(x), 0.1)
+        assert evaluate(compare(symbol, ITEM, 0.1), x) == python(float(x), 0.1)
 
 
 def test_products_are_compared_in_a_normal_form():

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from transplant.ir.text import to_text
-from transplant.spec.cutting import keep_outputs
 from transplant.spec.digest import architecture_digest
 from transplant.spec.expand import expand
 from transplant.spec.folding import Folding
 from transplant.spec.model import Output
+from transplant.spec.output_selection import keep_outputs
 from transplant.spec.parse import parse_spec
 
 pytestmark = pytest.mark.unit

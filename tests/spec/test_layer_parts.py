@@ -133,7 +133,7 @@ def test_arguments_that_would_lose_something_are_refused(written, annotation, wo
 def test_the_default_size_is_within_its_bounds(position, multiple, factor, margin):
     allowed = multiple * factor
     bounds = Bounds(max(allowed - margin, 1), allowed + margin, multiple)
-    assert bounds.allow(default_size(position, bounds))
+    assert bounds.allows(default_size(position, bounds))
 
 
 def test_inputs_from_the_command_line_share_axes_and_have_no_line():

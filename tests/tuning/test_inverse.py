@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from transplant.errors import TransplantError
 from transplant.registry.rules import COPY, Rule
-from transplant.registry.values import Stored, StoredKind, Value
+from transplant.registry.values import StoredKind, StoredTensor, Value
 from transplant.tuning.inverse import changed_tensors
 from transplant.tuning.variables import MatchedVariable
 
@@ -29,7 +29,7 @@ class ArrayVariable:
 
 def stored(key, array):
     array = np.array(array, "float32")
-    return Stored(key, StoredKind.PARAMETER, array.shape, "float32", lambda: array)
+    return StoredTensor(key, StoredKind.PARAMETER, array.shape, "float32", lambda: array)
 
 
 def tuned(rule, tensors, numbers):
@@ -44,7 +44,7 @@ def restored(*matches, rounding=lambda tensor, numbers: numbers):
 def test_any_rearrangement_is_undone(axes, blocks):
     rule = Rule(f"a b c -> {' '.join(axes)}", blocks=(2, tuple(blocks)))
     weight, target = stored("w", np.zeros((4, 3, 2))), np.arange(24.0).reshape(4, 3, 2)
-    assert restored(tuned(rule, [weight], rule(Value.of(weight)).merged([target]))) == {"w": target.tolist()}
+    assert restored(tuned(rule, [weight], rule(Value.of(weight)).apply([target]))) == {"w": target.tolist()}
 
 
 def test_the_first_term_of_a_sum_takes_the_change():

@@ -6,7 +6,7 @@ from types import ModuleType
 from transplant.errors import TransplantError
 
 
-def extra(module: str, purpose: str) -> ModuleType:
+def import_optional(module: str, purpose: str) -> ModuleType:
     """Import an optional module, or raise an error that says how to install it.
 
     Args:

@@ -24,7 +24,7 @@ _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _SAVED_MODEL_PARTS = (*_SAVED_MODEL_FILES, "fingerprint.pb", "keras_metadata.pb", "variables.index", "variables.data-*")
 
 
-def text_of(content: bytes, errors: str = "strict") -> str:
+def decode_text(content: bytes, errors: str = "strict") -> str:
     """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     return content.decode(json.detect_encoding(content), errors)
 

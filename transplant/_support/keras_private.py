@@ -13,9 +13,9 @@ import tensorflow as tf
 from keras.src.ops.node import Node
 
 from transplant._support.patches import patched
-from transplant._support.tensorflow_private import numbers_of
+from transplant._support.tensorflow_private import numpy_view
 
-_MIN_DEFERRED_SIZE = 4096  # `filled_later` initializes variables with fewer elements at once.
+_MIN_DEFERRED_SIZE = 4096  # `deferred_initialization` initializes variables with fewer elements at once.
 
 
 def node_of(tensor: keras.KerasTensor) -> Node:
@@ -71,7 +71,7 @@ def forget_calls(layer: keras.Layer) -> None:
 
 
 @contextlib.contextmanager
-def filled_later(like: Sequence[keras.Variable] = ()) -> Iterator[None]:
+def deferred_initialization(like: Sequence[keras.Variable] = ()) -> Iterator[None]:
     """Defer the initializers of the large float32 variables that are created inside the block.
 
     Building or loading a model assigns nearly every variable right away, so its random initial value would be
@@ -117,7 +117,7 @@ def _is_worth_deferring(variable: keras.Variable) -> bool:
 
 def _bits(tensor: tf.Tensor) -> np.ndarray:
     """View float32 values as integers, so that NaN equals NaN and -0.0 differs from 0.0."""
-    return numbers_of(tensor).view("uint32")
+    return numpy_view(tensor).view("uint32")
 
 
 def _first_bytes(tensor: tf.Tensor) -> bytes:

@@ -90,7 +90,7 @@ def stage(doing: str) -> Iterator[None]:
                     f"This needs {problem.name}, which comes with the whole converter. Install torch-transplant: "
                     "`pip install .` in a clone."
                 ) from problem
-            raise fault(doing, f"{type(problem).__name__}: {first_line(problem)}") from problem
+            raise internal_error(doing, f"{type(problem).__name__}: {first_line(problem)}") from problem
         finally:
             gc.set_threshold(*thresholds)
             _is_in_stage.reset(token)
@@ -114,7 +114,7 @@ def entry_point(doing: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return decorate
 
 
-def fault(doing: str, cause: str) -> InternalError:
+def internal_error(doing: str, cause: str) -> InternalError:
     """Return the error for a bug in transplant, with the versions that a bug report needs. `doing` is as in `stage`."""
     versions = ", ".join(f"{name} {version}" for name, version in installed().items())
     return InternalError(

@@ -69,7 +69,7 @@ def stamp_binary(path: Path) -> None:
         file.write(_TRAILER + _digest(file, size))
 
 
-def check_unnamed(path: Path, force: bool, advice: str) -> None:
+def check_default_output(path: Path, force: bool, advice: str) -> None:
     """Refuse to replace a binary file that the user did not name, unless it is transplant's unchanged output.
 
     Args:

@@ -42,7 +42,7 @@ def inner_operators(graph: FuncGraph) -> set[str]:
     return {node.op for function in graph._functions.values() for node in function.cached_definition.node_def}
 
 
-def run_now(op: str, count: int, arrays: Sequence[np.ndarray], attrs: dict[str, object]) -> list[np.ndarray]:
+def execute_eagerly(op: str, count: int, arrays: Sequence[np.ndarray], attrs: dict[str, object]) -> list[np.ndarray]:
     """Execute one op eagerly on the CPU, even while a graph is being traced.
 
     Args:
@@ -54,10 +54,10 @@ def run_now(op: str, count: int, arrays: Sequence[np.ndarray], attrs: dict[str, 
     names_and_values = tuple(part for item in attrs.items() for part in item)
     with tf.init_scope(), tf.device("CPU"):
         results = execute.execute(op, count, list(map(tf.constant, arrays)), names_and_values, context.context())
-    return list(map(numbers_of, results))
+    return list(map(numpy_view, results))
 
 
-def numbers_of(tensor: tf.Tensor) -> np.ndarray:
+def numpy_view(tensor: tf.Tensor) -> np.ndarray:
     """Return the values of an eager tensor or of a variable's handle as a view. `numpy()` would copy them."""
     if tensor.dtype == tf.resource:
         with tf.init_scope():

@@ -48,7 +48,7 @@ is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 SYMBOLIC_NUMBER_FILES = {module.__file__ for module in (torch, recording, sym_node, symbolic_shapes)}
 
 
-class OperatorWatch(TorchDispatchMode):
+class OperatorInterceptor(TorchDispatchMode):
     """A dispatch mode that intercepts every ATen operator and every higher-order operator, such as `cond`.
 
     A subclass defines `on_call(operator, args, kwargs)`, which runs in place of the operator and returns its
@@ -70,7 +70,7 @@ class OperatorWatch(TorchDispatchMode):
         return self.on_call(func, args, kwargs or {})
 
 
-def _dispatch_to_mode(operator: object, mode: OperatorWatch, /, *args: object, **kwargs: object) -> object:
+def _dispatch_to_mode(operator: object, mode: OperatorInterceptor, /, *args: object, **kwargs: object) -> object:
     return mode.on_call(operator, args, kwargs)
 
 
@@ -84,7 +84,7 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def tell_item(tensor: torch.Tensor, number: torch.SymInt) -> None:
+def set_item_memo(tensor: torch.Tensor, number: torch.SymInt) -> None:
     """Make `tensor.item()` of a traced scalar return `number`.
 
     Otherwise export would create a new data-dependent symbol, even if the scalar was computed from sizes alone.
@@ -97,19 +97,19 @@ def version_of(tensor: torch.Tensor) -> int:
     return int(tensor._version)
 
 
-def memory_of(tensor: torch.Tensor) -> int:
+def storage_id(tensor: torch.Tensor) -> int:
     """Return an identifier of a tensor's storage, which a tensor shares with its views. Fake tensors have one too."""
     with DisableTorchFunction():
         return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
 @functools.lru_cache(16384)
-def is_from_values(expression: object) -> bool:
+def is_data_dependent(expression: object) -> bool:
     """Return whether a symbolic expression is data-dependent (unbacked), not a function of input sizes alone."""
     return bool(free_unbacked_symbols(expression))
 
 
-def evaluated(expression: object, numbers: dict[object, int]) -> object:
+def evaluate_expression(expression: object, numbers: dict[object, int]) -> object:
     """Evaluate one of export's sympy expressions for given values of its symbols.
 
     The expression runs as compiled Python, because sympy's substitution is far slower.
@@ -179,7 +179,7 @@ def quick_batch_norms() -> contextlib.AbstractContextManager[object]:
     return patched(decompositions, "native_batch_norm_helper", shape_rule)
 
 
-def module_calls() -> Callable[[], None]:
+def save_module_stack() -> Callable[[], None]:
     """Save the tracer's stack of running modules and its call counts, and return a function that restores them.
 
     An exception inside a module leaves that module on the stack, so later nodes would be attributed to it.
@@ -248,7 +248,7 @@ def stored_dtypes() -> dict[int, torch.dtype]:
     return dict(serialization()[1]._SERIALIZE_TO_TORCH_DTYPE)
 
 
-def unguarded(program: torch.export.ExportedProgram) -> torch.nn.Module:
+def module_without_guards(program: torch.export.ExportedProgram) -> torch.nn.Module:
     """Return an exported program's module, without the input guards that newer releases of PyTorch add to it."""
     return program.module(check_guards=False) if hasattr(program, "_guards_code") else program.module()
 

@@ -33,14 +33,14 @@ from transplant.reference.program import Program
 from transplant.registry import ALL_WEIGHTS
 from transplant.registry.layout import Layout
 from transplant.registry.sizes import is_static
-from transplant.registry.values import Arguments, Stored, StoredKind, Value, channels_last_order
+from transplant.registry.values import Arguments, StoredKind, StoredTensor, Value, channels_last_order
 from transplant.spec.model import Spec, axis_bounds
 
 _MAX_FOLDED_ELEMENTS = 2**16  # A larger constant is folded only if it is no larger than one of its operands.
 
 
 @dataclass
-class Build:
+class BuiltModel:
     """A built Keras model, with the records that the checks need to compare it with PyTorch.
 
     Attributes:
@@ -70,7 +70,7 @@ class BuildInput(NamedTuple):
 
 
 @stage("building the Keras model")
-def build(parts: Sequence[BuildInput], layout: Layout, nested: bool = False) -> list[Build]:
+def build(parts: Sequence[BuildInput], layout: Layout, nested: bool = False) -> list[BuiltModel]:
     """Builds one Keras model for each entry point. The models share their variables.
 
     Two things show only while building: that a parameter is tied (see `sharing.py`), and that a loop changes the shape
@@ -82,13 +82,13 @@ def build(parts: Sequence[BuildInput], layout: Layout, nested: bool = False) -> 
         nested: Whether each PyTorch module becomes a sub-model.
     """
     load_keras()
-    from transplant._support.keras_private import filled_later
+    from transplant._support.keras_private import deferred_initialization
 
-    stored_by_key: dict[str, Stored] = {}
-    tied: set[Stored] = set()
+    stored_by_key: dict[str, StoredTensor] = {}
+    tied: set[StoredTensor] = set()
     loop_hints: dict[ir.GraphValue, CarriedTensorHints] = {}
 
-    def attempt() -> list[Build]:
+    def attempt() -> list[BuiltModel]:
         shared = SharedWeights(tied)
         builders = []
         for spec, program, weights in parts:
@@ -104,7 +104,7 @@ def build(parts: Sequence[BuildInput], layout: Layout, nested: bool = False) -> 
         return builds
 
     while True:
-        with contextlib.suppress(RebuildRequired), filled_later():
+        with contextlib.suppress(RebuildRequired), deferred_initialization():
             return attempt()
         gc.collect()  # This frees the variables of the abandoned attempt before the next one makes its own.
 
@@ -112,8 +112,8 @@ def build(parts: Sequence[BuildInput], layout: Layout, nested: bool = False) -> 
 def _fill_variables(bindings: list[VariableBinding]) -> None:
     """Assigns each variable its numbers from the checkpoint. The two shapes may differ only in axes of length 1."""
     for binding in bindings:
-        array = binding.transfer.array()
-        if array.squeeze().shape != squeezed(binding.variable):
+        array = binding.transfer.read()
+        if array.squeeze().shape != squeezed_shape(binding.variable):
             raise ValueError(
                 f"{binding.layer.name}: The rule '{binding.transfer.rule}' gives the shape {array.shape}, "
                 f"but Keras' variable {binding.variable.name} has {tuple(binding.variable.shape)}."
@@ -121,13 +121,13 @@ def _fill_variables(bindings: list[VariableBinding]) -> None:
         binding.variable.assign(array.reshape(binding.variable.shape))
 
 
-def squeezed(variable: Variable) -> tuple[int, ...]:
+def squeezed_shape(variable: Variable) -> tuple[int, ...]:
     """Returns the variable's shape without its axes of length 1."""
     return tuple(length for length in variable.shape if length != 1)
 
 
 class _CheckpointTensors:
-    """Hands out one `Stored` for each tensor of the checkpoint, under however many keys it is read.
+    """Hands out one `StoredTensor` for each tensor of the checkpoint, under however many keys it is read.
 
     Args:
         weights: The checkpoint.
@@ -135,7 +135,7 @@ class _CheckpointTensors:
         stored_by_key: The tensors handed out so far, by canonical key. All entry points and build attempts share it.
     """
 
-    def __init__(self, weights: Weights, frozen: Collection[str], stored_by_key: dict[str, Stored]) -> None:
+    def __init__(self, weights: Weights, frozen: Collection[str], stored_by_key: dict[str, StoredTensor]) -> None:
         self._weights = weights
         self._frozen_keys = frozen_keys(weights, frozen)
         self._stored_by_key = stored_by_key
@@ -153,7 +153,7 @@ class _CheckpointTensors:
                 kind = StoredKind.PARAMETER
             dtype = torch_forms.dtype_name(tensor.dtype)
             read = functools.partial(self._read, key)
-            self._stored_by_key[canonical] = Stored(key, kind, tuple(tensor.shape), dtype, read)
+            self._stored_by_key[canonical] = StoredTensor(key, kind, tuple(tensor.shape), dtype, read)
         return Value.of(self._stored_by_key[canonical])
 
     def _read(self, key: str) -> Array:
@@ -194,6 +194,7 @@ class _ModelBuilder:
         self.nodes_before_choices = graph.before_choices()
         self.nodes_after_selections = graph.after_selections()
         self.nodes_before_nan_tests = graph.before_nan_tests()
+        self.nodes_inside_loops = graph.inside_loops()
         for name, graph_value in graph.inputs.items():
             self.context.label = name
             self.values[graph_value] = self._enforce_bounds(self.values[graph_value], spec.inputs[name].shape)
@@ -222,7 +223,7 @@ class _ModelBuilder:
         rank = len(model_input.example)
         followed = {model_input}
         for node in self.program.all_nodes:
-            policy = node.form.mapping.layout
+            policy = node.alias.mapping.layout
             reading_arguments = {
                 name
                 for name, argument in node.arguments.items()
@@ -233,13 +234,13 @@ class _ModelBuilder:
                 followed.update(output for output in node.outputs if len(output.example or output.shape) == rank)
             elif reading_arguments:
                 image_arguments = {next(iter(node.arguments)), *policy.images}
-                is_batched = node.form.spatial_rank != rank - 1
+                is_batched = node.alias.spatial_rank != rank - 1
                 return policy.needs == Layout.CHANNELS_LAST and is_batched and bool(image_arguments & reading_arguments)
         return False
 
     def _enforce_bounds(self, value: Value, shape: list[int | str]) -> Value:
         """Adds a run-time check for each named axis of an input whose bounds the spec enforces."""
-        for stored_axis, axis_name in zip(value.places, shape, strict=True):
+        for stored_axis, axis_name in zip(value.source_axes, shape, strict=True):
             if not isinstance(axis_name, str):
                 continue
             bounds = axis_bounds(self.spec.inputs)[axis_name]
@@ -271,6 +272,7 @@ class _ModelBuilder:
             context.feeds_a_choice = node in self.nodes_before_choices
             context.follows_a_selection = node in self.nodes_after_selections
             context.feeds_a_nan_test = node in self.nodes_before_nan_tests
+            context.is_in_loop = node in self.nodes_inside_loops
             with stage(f"building {node.title}"):
                 try:
                     results = self._build_node(node)
@@ -291,17 +293,17 @@ class _ModelBuilder:
         module = self.program.modules.get(node)
         if not (module and module.keys) and _is_foldable(node, arguments):
             constants = map_leaves(
-                arguments, Value, lambda value: torch_forms.from_numpy(value.view_of(value.source.read()))
+                arguments, Value, lambda value: torch_forms.from_numpy(value.apply_tag(value.source.read()))
             )
             return [Value.constant(torch_forms.to_numpy(tensor)) for tensor in self.program.invoke(node, constants)]
         if module:
             # The build function takes what it names of the constructor's arguments, the call's, and the weights.
-            mapping = node.form.mapping
+            mapping = node.alias.mapping
             tensors = {name: self.checkpoint.value(key, name in module.parameters) for name, key in module.keys.items()}
             weights = {name.rstrip("?"): tensors.get(name.rstrip("?")) for name in mapping.weights}
             offered = {**module.arguments, **arguments, **weights, ALL_WEIGHTS: tensors}
             arguments = {name: argument for name, argument in offered.items() if name in mapping.signature.parameters}
-        return list(leaves(self.context.call(node.form.name, **arguments), Value))
+        return list(leaves(self.context.call(node.alias.name, **arguments), Value))
 
     def _check_against_pytorch(self, value: Value, expected: ir.GraphValue) -> None:
         """Raises ValueError if a mapping's result has another dtype or shape than PyTorch's had on the example.
@@ -320,7 +322,7 @@ class _ModelBuilder:
                 f"where PyTorch gives {expected.dtype} {list(expected.example)}."
             )
 
-    def finish(self, nested: bool) -> Build:
+    def finish(self, nested: bool) -> BuiltModel:
         """Brings each output into its final axis order, and assembles the model."""
         context = self.context
         outputs = {}
@@ -336,7 +338,7 @@ class _ModelBuilder:
             f"In training, {how}: {listed(list(dict.fromkeys(labels)))}."
             for how, labels in context.training_notes.items()
         ]
-        return Build(model, self.input_axes, output_axes, context.tape, self.values, self.steps, notes)
+        return BuiltModel(model, self.input_axes, output_axes, context.tape, self.values, self.steps, notes)
 
     def _choose_output_axes(self, name: str, value: Value) -> tuple[int, ...]:
         """Returns the axis order of an output.
@@ -367,7 +369,7 @@ def _is_foldable(node: Node, arguments: Arguments) -> bool:
     values = list(leaves(arguments, Value))
     if not all(value.is_constant for value in values) or not is_static(list(arguments.values())):
         return False
-    if node.form.mapping.random or node.type in ("require", "in_training"):
+    if node.alias.mapping.random or node.type in ("require", "in_training"):
         return False
     limit = max([_MAX_FOLDED_ELEMENTS, *(math.prod(value.shape) for value in values)])
     return all(math.prod(result.example) <= limit and result.dtype != "bfloat16" for result in node.outputs)
@@ -388,7 +390,7 @@ def _origin_of(node: Node) -> StepOrigin:
     scope_path = node.scopes[-1].path if node.scopes else ""
     module_path = max(parent_path, scope_path, key=len)
     looks_generated = re.fullmatch(rf"{re.escape(_short_type(node))}(_\d+)?", own_name)
-    has_chosen_name = node.name == node.label and (node.form.is_module or not looks_generated)
+    has_chosen_name = node.name == node.label and (node.alias.is_module or not looks_generated)
     is_named = module_path == node.label or has_chosen_name
     if is_named and node.type not in BARE_TENSORS:
         return StepOrigin(node.label, node, sanitize_name(node.label))
@@ -402,6 +404,6 @@ def _layer_label(node: Node, origin: StepOrigin) -> str:
     does not show the module that it runs in.
     """
     hides_its_module = origin.module_path and not origin.layer_name and not node.label.startswith(origin.module_path)
-    if hides_its_module and not node.form.mapping.weights:
+    if hides_its_module and not node.alias.mapping.weights:
         return f"{origin.module_path}.{_short_type(node)}"
     return node.label

@@ -22,9 +22,9 @@ from transplant.build.templates import ANCHOR_NAME, fill_template
 from transplant.errors import UnsupportedError
 from transplant.registry.dtypes import kind_of, result_type, to_floating
 from transplant.registry.layout import any_order, count_axes_to_tile
-from transplant.registry.rules import COPY, Transfer
+from transplant.registry.rules import COPY, WeightTransfer
 from transplant.registry.sizes import Size, is_static
-from transplant.registry.values import Arguments, Stored, StoredKind, Value, item_of
+from transplant.registry.values import Arguments, StoredKind, StoredTensor, Value, item_of
 
 # Usually one `Value`. It is a list where a layer gives several, and a number where `cast` or `promote` was given one.
 Emitted: TypeAlias = Value | Any
@@ -44,6 +44,7 @@ class Context:
         spatial_rank: The N of the current mapping's name, such as ConvNd, or 0.
         feeds_a_choice: Whether the node's result reaches a discrete operation, which its last bit may flip.
         feeds_a_nan_test: Whether it reaches a test for NaN. It must then be NaN exactly where PyTorch's is.
+        is_in_loop: Whether the node is in the body of a loop.
         follows_a_selection: Whether the node comes after a mask, a threshold or NMS, so that a dynamic size may be 0.
         training_notes: For each way in which training differs from PyTorch's, the labels of the layers concerned.
     """
@@ -59,6 +60,7 @@ class Context:
         self.spatial_rank = 0
         self.feeds_a_choice = False
         self.feeds_a_nan_test = False
+        self.is_in_loop = False
         self.follows_a_selection = False
         self.training_notes: dict[str, list[str]] = defaultdict(list)
         self._names = names
@@ -68,7 +70,7 @@ class Context:
         self._presented_order: tuple[int, ...] = ()
         # These caches keep a transpose, the read of a variable or a reshape from being emitted needlessly.
         self._arranged: dict[tuple[int, tuple[int | None, ...]], KerasTensor] = {}  # By the source's id and the tag.
-        self._variable_outputs: dict[Stored, KerasTensor] = {}
+        self._variable_outputs: dict[StoredTensor, KerasTensor] = {}
         self._before_split: dict[int, KerasTensor] = {}  # What a tensor was before its last axis became two.
 
     # Building other mappings
@@ -150,7 +152,7 @@ class Context:
         kind: type[Layer],
         /,
         *args: object,
-        weights: Mapping[str, Value | Transfer | None] | None = None,
+        weights: Mapping[str, Value | WeightTransfer | None] | None = None,
         call: Arguments | None = None,
         role: str = "",
         **config: object,
@@ -169,7 +171,7 @@ class Context:
         if not is_static(list(config.values())):
             raise UnsupportedError("Its arguments must be fixed numbers, but one depends on a dynamic size.")
         inputs, keywords = map_leaves([args, call or {}], Value, self.tensor)
-        transfers: dict[str, Transfer] = {}
+        transfers: dict[str, WeightTransfer] = {}
         for path, weight in (weights or {}).items():
             if weight is not None:
                 transfers[path] = COPY(weight) if isinstance(weight, Value) else weight
@@ -221,7 +223,7 @@ class Context:
         """
         sources = [weight.source for weight in weights if weight is not None]
         for source in sources:
-            if not isinstance(source, Stored) or source.dtype != "float32" or source in self._shared.tied:
+            if not isinstance(source, StoredTensor) or source.dtype != "float32" or source in self._shared.tied:
                 return False
         return len({source.kind is StoredKind.PARAMETER for source in sources}) <= 1
 
@@ -238,7 +240,7 @@ class Context:
         """
         source = self._shared.sources.get(table.source)
         is_held_elsewhere = source is not None and not isinstance(source.layer, self.layers.Embedding)
-        if is_held_elsewhere or table.places != (0, 1) or self.tape.body:
+        if is_held_elsewhere or table.source_axes != (0, 1) or self.tape.body:
             return None
         rows, width = table.shape
         result = self.layer(self.layers.Embedding, ids, input_dim=rows, output_dim=width, weights={"embeddings": table})
@@ -263,10 +265,12 @@ class Context:
                     argument = self.formula("arange(n)", role="rows", n=held_view.shape[0]).source
                 self._variable_outputs[stored] = self.tape.call(layer, [argument], {})
         tensor = self._variable_outputs[stored]
-        if value.places == held_view.places:
+        if value.source_axes == held_view.source_axes:
             return Value.of(tensor)
-        held_axes = {stored_axis: axis for axis, stored_axis in enumerate(held_view.places) if stored_axis is not None}
-        tag = [None if stored_axis is None else held_axes.get(stored_axis) for stored_axis in value.places]
+        held_axes = {
+            stored_axis: axis for axis, stored_axis in enumerate(held_view.source_axes) if stored_axis is not None
+        }
+        tag = [None if stored_axis is None else held_axes.get(stored_axis) for stored_axis in value.source_axes]
         return Value(tensor, tuple(tag))
 
     def _add_weight_layer(self, value: Value) -> None:
@@ -297,7 +301,7 @@ class Context:
         if operand.dtype == dtype:
             return operand
         if operand.is_constant and dtype != "bfloat16":
-            return Value.constant(operand.view_of(operand.source.read()).astype(dtype))
+            return Value.constant(operand.apply_tag(operand.source.read()).astype(dtype))
         order = operand.order
         result = self.formula("cast(x, dtype)", role="cast", x=operand.permute(order), dtype=dtype)
         return replace(result.unpermute(order), image=operand.image)
@@ -330,7 +334,7 @@ class Context:
             value = self._read_variable(value)
         if value.has_identity_tag:
             return value.source
-        key = id(value.source), value.places
+        key = id(value.source), value.source_axes
         if key not in self._arranged:
             with self.tape.recording_shared_steps():
                 self._arranged[key] = self._apply_tag(value).source
@@ -340,14 +344,14 @@ class Context:
         """Emits the layers that the tag stands for: a transpose if needed, then a reshape for axes of length 1."""
         result = Value.of(value.source)
         if _needs_transpose(value):
-            order = [source_axis for source_axis in value.places if source_axis is not None]
+            order = [source_axis for source_axis in value.source_axes if source_axis is not None]
             for squeezed_axis in sorted(set(range(result.rank)) - set(order)):
                 order.insert(squeezed_axis, squeezed_axis)
             if order[0] == 0:
                 result = self.layer(self.layers.Permute, result, role="transpose", dims=tuple(order[1:]))
             else:  # Keras' layer cannot move the batch axis.
                 result = self.formula("transpose(x, order)", role="transpose", x=result, order=order)
-            tag = [None if source_axis is None else order.index(source_axis) for source_axis in value.places]
+            tag = [None if source_axis is None else order.index(source_axis) for source_axis in value.source_axes]
             value = Value(result.source, tuple(tag))
         return result if result.shape == value.shape else self.reshape(result, value.shape, role="reshape")
 

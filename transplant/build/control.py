@@ -66,7 +66,7 @@ class ControlBuilder:
     def build_node(self, node: Node) -> list[Value]:
         """Builds an `If` or a `While` node, and returns its results."""
         condition = self._as_scalar_bool(self._values[node.arguments["condition"]])
-        if node.form is not IF:
+        if node.alias is not IF:
             return self._build_loop(node, condition)
         if not node.arguments.get("select"):
             return self._build_branch(node, condition)

@@ -20,8 +20,8 @@ from transplant.build.tape import LayerNames, StepOrigin, TapeStep, one_or_list,
 from transplant.build.templates import ANCHOR_NAME
 
 # Keras walks a model by recursion, also on loading, and Python's default limit is 1,000 frames.
-_DEEPEST_FLAT_MODEL = 850
-_STEPS_IN_A_PART = 400
+_MAX_FLAT_DEPTH = 850
+_STEPS_PER_PART = 400
 
 
 def _tensors_read_by(step: TapeStep) -> list[KerasTensor]:
@@ -133,12 +133,12 @@ def nest_if_too_deep(steps: list[TapeStep], outputs: list[KerasTensor], names: L
     for step in steps:
         depth = 1 + max(depths.get(id(x), 0) for x in step.inputs)
         depths.update(dict.fromkeys(map(id, step.outputs), depth))
-    if max(depths.values(), default=0) <= _DEEPEST_FLAT_MODEL:
+    if max(depths.values(), default=0) <= _MAX_FLAT_DEPTH:
         return steps
     model_uses = _UseCounts(steps, outputs)
     calls = []
-    for start in range(0, len(steps), _STEPS_IN_A_PART):
-        segment = _Segment(steps[start : start + _STEPS_IN_A_PART], model_uses)
+    for start in range(0, len(steps), _STEPS_PER_PART):
+        segment = _Segment(steps[start : start + _STEPS_PER_PART], model_uses)
         model = _make_submodel([segment], segment.steps, model_uses, names.take("part"), names)
         calls.append(_call_submodel(model, segment, StepOrigin()))
     return calls

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from transplant._support.types import Layer
 from transplant.build.tape import VariableBinding
-from transplant.registry.values import Stored, Value
+from transplant.registry.values import StoredTensor, Value
 
 
 class WeightSource(NamedTuple):
@@ -35,12 +35,12 @@ class SharedWeights:
         bindings: The variables to fill from the checkpoint.
     """
 
-    tied: Collection[Stored]
+    tied: Collection[StoredTensor]
     layers: dict[object, Layer] = field(default_factory=dict)
-    owner_ids: dict[Stored, set[int]] = field(default_factory=lambda: defaultdict(set))
-    sources: dict[Stored, WeightSource] = field(default_factory=dict)
+    owner_ids: dict[StoredTensor, set[int]] = field(default_factory=lambda: defaultdict(set))
+    sources: dict[StoredTensor, WeightSource] = field(default_factory=dict)
     bindings: list[VariableBinding] = field(default_factory=list)
 
-    def duplicated_parameters(self) -> set[Stored]:
+    def duplicated_parameters(self) -> set[StoredTensor]:
         """Returns the parameters that ended up in more than one layer. Copies of a buffer do no harm."""
         return {stored for stored, owners in self.owner_ids.items() if len(owners) > 1 and stored.kind.is_learned}

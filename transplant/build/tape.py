@@ -16,7 +16,7 @@ from transplant._support.backend import load_keras
 from transplant._support.trees import as_list, leaves, map_leaves
 from transplant._support.types import KerasTensor, Layer, Variable
 from transplant.registry.dtypes import kind_of
-from transplant.registry.rules import Transfer
+from transplant.registry.rules import WeightTransfer
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class VariableBinding:
 
     layer: Layer
     variable: Variable
-    transfer: Transfer
+    transfer: WeightTransfer
 
 
 class ImportedTensor(NamedTuple):

@@ -17,7 +17,7 @@ from transplant.capture.state.lifted import StateRequest
 from transplant.errors import UnsupportedError
 
 # The tensors that a traced call returns, each under its path within the model's nested result.
-Outputs = dict[object, Tensor]
+TracedOutputs = dict[object, Tensor]
 
 
 class CaptureMode(Enum):
@@ -38,7 +38,7 @@ class Attempt:
         minima: The (axis, lower bound) pairs that are added to the inputs. Every saved file enforces them.
         is_warm: Whether the model is called once before the trace, so that its caches are already filled.
         keeps_training_noise: Whether the random operators that run only in training mode are captured too.
-        kept_apart: The source locations of the branches whose two arms must not be merged right after the branch.
+        unmerged_branches: The locations of the branches whose two arms must not be merged right after the branch.
         has_exact_floats: Whether branches and loops carry Python floats in float64 instead of float32.
         has_exact_slices: Whether the bounds of all slices are clamped to the axis, so that export guesses no length.
         state: What earlier attempts have found out about the model's state.
@@ -49,7 +49,7 @@ class Attempt:
     minima: tuple[tuple[str, int], ...] = ()
     is_warm: bool = False
     keeps_training_noise: bool = True
-    kept_apart: frozenset[str] = frozenset()
+    unmerged_branches: frozenset[str] = frozenset()
     has_exact_floats: bool = False
     has_exact_slices: bool = False
     state: StateRequest = StateRequest()  # noqa: RUF009, since it is immutable
@@ -76,7 +76,7 @@ class Tracer(abc.ABC):
         """Return a context that installs the tracer's hooks. Every call of `run` must be made inside it."""
 
     @abc.abstractmethod
-    def run(self, call: Callable[[], Outputs]) -> Outputs:
+    def run(self, call: Callable[[], TracedOutputs]) -> TracedOutputs:
         """Trace one call of the model down all its paths. `call` runs a single path, and may be called many times."""
 
     def open_conditions(self) -> list[Tensor]:
@@ -87,7 +87,7 @@ class Tracer(abc.ABC):
         """Return the ids of the storages that only some paths write, as that of `a` in `(a if c else b).add_(1)`."""
         return set()
 
-    def finished(self, outputs: Outputs) -> tuple[Tensor, ...]:
+    def finish_outputs(self, outputs: TracedOutputs) -> tuple[Tensor, ...]:
         """Return the outputs of the exported graph.
 
         A tracer that has emitted run-time checks makes an output depend on them, so that they are not dead code.
@@ -115,7 +115,7 @@ class NeedsInterpreter(SizeDependent):
         self.condition = condition
 
 
-class UnlikeEdge(SizeDependent):
+class UnmergeableEdgeCase(SizeDependent):
     """The two arms of a branch cannot be merged, and one of them may be only an edge case.
 
     Examples are a loop that never runs, and a `squeeze` that meets an axis of length 1. USUAL_PATHS leaves those out.

@@ -22,12 +22,12 @@ from transplant.capture.attempt import Attempt, CaptureMode, NeedsInterpreter, N
 from transplant.capture.control.symbolic.guards import checks_by_guard_evaluator
 from transplant.capture.lower import decomposition
 from transplant.capture.lower.functionalize import functionalize_writes
-from transplant.capture.lower.translate import Translation, Unmapped
+from transplant.capture.lower.translate import Translation, UnmappedOperator
 from transplant.capture.module import normalize
 from transplant.capture.module.flatten import FlatModule
-from transplant.capture.passes.merge_modes import merge_phase, merge_training
+from transplant.capture.passes.merge_modes import merge_training, merge_warm_up_step
 from transplant.capture.state.later_calls import LaterCalls, is_zero_start_equivalent
-from transplant.capture.state.lifted import MoreState, StateRequest
+from transplant.capture.state.lifted import NeedsMoreState, StateRequest
 from transplant.capture.trace import leaf_modules
 from transplant.capture.trace.export import Exported, TraceContext, evaluate_in_export, export
 from transplant.capture.trace.training import TrainingBehavior, in_training
@@ -101,7 +101,7 @@ def capture(
         if flat.lifted_state and attempt.mode is CaptureMode.ONE_PATH:
             for phase_index in range(len(flat.lifted_state.phases) - 1):
                 warm_up = _export_and_check_state(flat, example, inputs, attempt, phase_index)
-                merge_phase(translation, _translate(warm_up, axes, aliases), phase_index)
+                merge_warm_up_step(translation, _translate(warm_up, axes, aliases), phase_index)
 
         if training.has_noise and not attempt.keeps_training_noise:
             notes.append(Note(NoteKind.TRAINING, training.omission_note("they could not be reproduced")))
@@ -152,8 +152,8 @@ def _check_state(
     """Check by tracing that the eager runs were right about the model's state. They took only some of its paths.
 
     Raises:
-        MoreState: Some path writes a value that a later call reads, and that value is not lifted yet. Or the state is
-            made to start from zeros in place of None, and that changes the first call for some inputs.
+        NeedsMoreState: Some path writes a value that a later call reads, and that value is not lifted yet. Or the state
+            is made to start from zeros in place of None, and that changes the first call for some inputs.
     """
 
     def analyze(analysis: Callable[[TraceContext], AnalysisResult]) -> AnalysisResult:
@@ -166,11 +166,11 @@ def _check_state(
     if exported.written:
         paths = analyze(lambda trace: LaterCalls(flat, trace.tracer, trace.log, trace.inputs).find_state(trace.call))
         if paths:
-            raise MoreState(StateRequest(paths=frozenset(paths)), min(paths))
+            raise NeedsMoreState(StateRequest(paths=frozenset(paths)), min(paths))
     if not flat.lifted_state or not flat.lifted_state.zero_start:
         return
     if not analyze(lambda trace: is_zero_start_equivalent(flat, trace.tracer, trace.inputs, trace.call)):
-        raise MoreState(StateRequest(may_start_from_zeros=False), flat.lifted_state.slots[0].path)
+        raise NeedsMoreState(StateRequest(may_start_from_zeros=False), flat.lifted_state.slots[0].path)
 
 
 def _enforce_bounds(inputs: dict[str, Input], axes: Collection[str]) -> None:
@@ -213,9 +213,9 @@ def _translate(exported: Exported, axes: dict[sympy.Expr, str], aliases: dict[st
     """
     program = exported.program
     decomposition.inline_no_grad(program)
-    decomposition.refuse_own_control_flow(program)
+    decomposition.refuse_unexplored_control_flow(program)
     has_subgraphs = any(node.op == "get_attr" for node in program.graph.nodes)
-    if has_subgraphs or (decomposition.tangled_writes(program.graph) and not functionalize_writes(program)):
+    if has_subgraphs or (decomposition.find_aliased_mutations(program.graph) and not functionalize_writes(program)):
         program = decomposition.decompose(program, None)
 
     translation = Translation(program, axes, aliases)
@@ -236,7 +236,7 @@ def _translate(exported: Exported, axes: dict[sympy.Expr, str], aliases: dict[st
     return translation
 
 
-def _uses_to_report(before: list[Unmapped], after: list[Unmapped]) -> list[Unmapped]:
+def _uses_to_report(before: list[UnmappedOperator], after: list[UnmappedOperator]) -> list[UnmappedOperator]:
     """Choose the unmapped operators to name in a refusal: those that the model calls, and not their decomposed parts.
 
     The two lists are matched by call site, which is a module and a source line. If one line calls several unmapped
@@ -256,7 +256,7 @@ def _uses_to_report(before: list[Unmapped], after: list[Unmapped]) -> list[Unmap
     return chosen or after
 
 
-def _unmapped_refusal(unmapped: list[Unmapped]) -> UnsupportedError:
+def _unmapped_refusal(unmapped: list[UnmappedOperator]) -> UnsupportedError:
     """Build the error that lists every operator without a mapping, with its count and its first call sites.
 
     The error is a `NoMapping`, which ends the search for an attempt, unless another attempt could help. That is so if a

@@ -5,7 +5,7 @@ such as `size > 1` as a branch if the user's code makes it, but as part of a sha
 
 Nothing here depends on the name or the depth of one of transplant's files. Our own code is whatever lies under the
 root folder of the package. Functions with a special role are marked by a decorator, which records their code objects:
-see `model_entry`, `relay` and `machinery`.
+see `model_entry`, `relay` and `tracer_internal`.
 """
 
 import dis
@@ -52,7 +52,7 @@ def _is_standard_library(file: str) -> bool:
 
 
 @functools.cache
-def is_users(file: str) -> bool:
+def is_user_file(file: str) -> bool:
     """Return whether a file holds the user's code, which is any code that may be part of a model.
 
     That is every file except those of transplant, PyTorch, einops, sympy and the standard library. So it includes model
@@ -73,7 +73,7 @@ def relay(function: Function) -> Function:
     return function
 
 
-def machinery(function: Function) -> Function:
+def tracer_internal(function: Function) -> Function:
     """Mark a function that does the tracer's own work, and carries out none of the model's operations.
 
     An unexpected exception inside it is a bug in transplant, even if the model's code is further up the stack.
@@ -82,13 +82,13 @@ def machinery(function: Function) -> Function:
     return function
 
 
-def is_own_fault(problem: BaseException) -> bool:
+def is_internal_error(problem: BaseException) -> bool:
     """Return whether an exception comes from a bug in transplant, and not from something that the model asked for.
 
     Three things must hold for a bug. The innermost frame is transplant's. The exception was an accident there, and not
-    the work of a `raise` statement. And going outwards from that frame, we meet a `machinery` function or the end of
-    the traceback before we meet the user's code. Otherwise our code was only carrying out an operation for the model,
-    such as an index that is out of range.
+    the work of a `raise` statement. And going outwards from that frame, we meet a `tracer_internal` function or the end
+    of the traceback before we meet the user's code. Otherwise our code was only carrying out an operation for the
+    model, such as an index that is out of range.
     """
     innermost_first = [frame.f_code for frame, _ in traceback.walk_tb(problem.__traceback__)][::-1]
     if not innermost_first[0].co_filename.startswith(_PACKAGE_ROOT) or raising_code(problem):
@@ -96,7 +96,7 @@ def is_own_fault(problem: BaseException) -> bool:
     for code in innermost_first:
         if code in _TRACER_CODES:
             return True
-        if is_users(code.co_filename):
+        if is_user_file(code.co_filename):
             return False
     return True
 
@@ -149,7 +149,7 @@ def _only_passes_requests_on(code: CodeType) -> bool:
 @relay
 def is_called_by_user() -> bool:
     """Return whether the user's code asked for the running operation. Call this from a function marked with `relay`."""
-    return is_users(caller().f_code.co_filename)
+    return is_user_file(caller().f_code.co_filename)
 
 
 def describe(stack: Iterable[Location], with_code: bool = True) -> str:
@@ -162,7 +162,7 @@ def describe(stack: Iterable[Location], with_code: bool = True) -> str:
     Returns:
         The text, or "" if none of the locations is in the user's code.
     """
-    in_user_code = [(file, line) for file, line in stack if is_users(file)]
+    in_user_code = [(file, line) for file, line in stack if is_user_file(file)]
     if not in_user_code:
         return ""
     file, line = in_user_code[-1]
@@ -224,7 +224,7 @@ def calling_user_frame() -> FrameType | None:
         code = frame.f_code
         file = code.co_filename
         if not (code.co_name in _DISPATCH_FUNCTIONS or file.startswith(_PACKAGE_ROOT) or _is_standard_library(file)):
-            return frame if is_users(file) else None
+            return frame if is_user_file(file) else None
     return None
 
 

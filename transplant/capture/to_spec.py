@@ -9,14 +9,14 @@ from collections.abc import Collection, Mapping
 import sympy
 from torch import nn
 
-from transplant.capture.lower.symbols import by_axis_names
+from transplant.capture.lower.symbols import make_axis_renamer
 from transplant.capture.lower.translate import Translation
 from transplant.capture.module.flatten import FlatModule
-from transplant.capture.passes.dead_code import prune
-from transplant.capture.passes.fusion.patterns import find_idioms
-from transplant.capture.passes.recover_modules import lift, with_declarations
-from transplant.checkpoints.selection import is_counter
-from transplant.ir import Graph, Node, with_inner
+from transplant.capture.passes.dead_code import remove_dead_code
+from transplant.capture.passes.fusion.patterns import fuse_patterns
+from transplant.capture.passes.recover_modules import declare_stored_tensors, recover_modules
+from transplant.checkpoints.selection import is_batch_norm_counter
+from transplant.ir import Graph, Node, walk_nodes
 from transplant.spec.expand import expand
 from transplant.spec.folding import Folding
 from transplant.spec.model import Input, Output, Spec, axis_sizes
@@ -41,16 +41,16 @@ def simplify(
         attention_dropout: The dropout rate that each module's attention has in training, by the module's path. The
             trace ran in eval mode, so the graph does not have those rates yet.
     """
-    prune(graph)
-    find_idioms(graph, translation.stored, axes)
-    for node in with_inner(graph.nodes):
+    remove_dead_code(graph)
+    fuse_patterns(graph, translation.stored, axes)
+    for node in walk_nodes(graph.nodes):
         if node.type == "attention":
             rate = attention_dropout.get(node.scopes[-1].path if node.scopes else "")
             if rate:
                 node.arguments.setdefault("dropout", rate)
     graph.nodes = _move_constants_to_first_use(graph.nodes)
-    lift(list(with_inner(graph.nodes)), translation.stored, model)
-    graph.nodes = with_declarations(graph.nodes, translation.outputs, translation.stored)
+    recover_modules(list(walk_nodes(graph.nodes)), translation.stored, model)
+    graph.nodes = declare_stored_tensors(graph.nodes, translation.outputs, translation.stored)
 
 
 def _move_constants_to_first_use(nodes: list[Node]) -> list[Node]:
@@ -88,9 +88,9 @@ def fold_into_spec(
         aliases: For each key of the `state_dict`, in order, all keys of the same tensor.
     """
     folding = Folding(graph, set(axis_sizes(inputs)))
-    nodes = list(with_inner(graph.nodes))
+    nodes = list(walk_nodes(graph.nodes))
     used = {alias for node in nodes for key in node.keys for alias in aliases[key]}
-    counters = {key for key in aliases if is_counter(key)}
+    counters = {key for key in aliases if is_batch_norm_counter(key)}
     unused = [key for key in aliases if key not in used and key not in counters]
 
     parameters = dict(flat.model.named_parameters(remove_duplicate=False))
@@ -146,13 +146,13 @@ def expand_with_trace_details(spec: Spec, captured: Graph, axes: dict[sympy.Expr
     graph = expand(spec)
     value_pairs = list(zip(graph.inputs.values(), captured.inputs.values(), strict=True))
     matching_nodes = graph.nodes[len(graph.nodes) - len(captured.nodes) :]
-    for node, captured_node in zip(with_inner(matching_nodes), with_inner(captured.nodes), strict=True):
+    for node, captured_node in zip(walk_nodes(matching_nodes), walk_nodes(captured.nodes), strict=True):
         for body, captured_body in zip(node.bodies, captured_node.bodies, strict=True):
             value_pairs += zip(body.inputs.values(), captured_body.inputs.values(), strict=True)
         node.scopes = captured_node.scopes
         node.where = captured_node.where or node.where
         value_pairs += zip(node.outputs, captured_node.outputs, strict=False)
-    with_axis_names = by_axis_names(axes)
+    with_axis_names = make_axis_renamer(axes)
     for value, captured_value in value_pairs:
         value.shape = list(map(with_axis_names, captured_value.shape))
     return graph

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from transplant.checkpoints.messages import counted, listed, printable
-from transplant.checkpoints.selection import is_counter
+from transplant.checkpoints.selection import is_batch_norm_counter
 from transplant.checkpoints.weights import Weights
 from transplant.errors import CheckpointError, did_you_mean
 
@@ -43,7 +43,7 @@ def account(weights: Weights, expected: Mapping[str, Expected], ignore: Collecti
     Raises:
         CheckpointError: The weights do not fit. The one message lists every mismatch.
     """
-    needed = {key: need for key, need in expected.items() if not is_counter(key)}
+    needed = {key: need for key, need in expected.items() if not is_batch_norm_counter(key)}
     present = {key: need for key, need in needed.items() if key in weights}
     missing = [key for key in needed if key not in present]
     misshapen = [
@@ -52,7 +52,9 @@ def account(weights: Weights, expected: Mapping[str, Expected], ignore: Collecti
     value_problems = {key: _non_finite_values(weights, key, need) for key, need in present.items()}
     non_finite = {key: text for key, text in value_problems.items() if text}
     alias_count, spare = _unread_keys(weights, present)
-    matches = {pattern: {stored for stored in spare if fits(pattern, stored, spare[stored])} for pattern in ignore}
+    matches = {
+        pattern: {stored for stored in spare if matches_pattern(pattern, stored, spare[stored])} for pattern in ignore
+    }
     ignored = set().union(*matches.values())
     unused = {stored: key for stored, key in spare.items() if stored not in ignored}
     if missing or unused or misshapen or non_finite:
@@ -129,7 +131,7 @@ def _unread_keys(weights: Weights, used_keys: Collection[str]) -> tuple[int, dic
     used_tensors = {weights.canonical(key) for key in (*read, *used_keys)}
     unread = [_UnreadKey(stored, key, key) for key, stored in weights.stored.items() if key not in read]
     unread += [_UnreadKey(stored, stored, same_tensor) for stored, same_tensor in weights.outside.items()]
-    unread = [key for key in unread if not is_counter(key.file_key)]
+    unread = [key for key in unread if not is_batch_norm_counter(key.file_key)]
     spare = {
         key.file_key: key.model_key
         for key in unread
@@ -138,7 +140,7 @@ def _unread_keys(weights: Weights, used_keys: Collection[str]) -> tuple[int, dic
     return len(unread) - len(spare), spare
 
 
-def fits(pattern: str, *names: str) -> bool:
+def matches_pattern(pattern: str, *names: str) -> bool:
     """Return whether any of the names equals the pattern, or matches it as a shell pattern such as `aux.*`."""
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 

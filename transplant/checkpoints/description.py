@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import torch
 
-from transplant.checkpoints.bundles import TensorsByKey
 from transplant.checkpoints.messages import counted, listed, printable
 from transplant.checkpoints.reading import Checkpoint
 from transplant.checkpoints.selection import shared_prefix
 from transplant.checkpoints.storage import unreadable_kind
+from transplant.checkpoints.weight_sets import TensorsByKey
 from transplant.checkpoints.weights import Weights
 
 _MAX_COLUMN_WIDTH = 70

@@ -16,7 +16,6 @@ import torch
 
 from transplant._support import torch_private
 from transplant.checkpoints.archive import Archive
-from transplant.checkpoints.bundles import TensorsByKey
 from transplant.checkpoints.formats import CheckpointFormat, detect_format
 from transplant.checkpoints.messages import UnusableFile, file_errors_explained, listed, printable
 from transplant.checkpoints.pickled_tensors import as_tensor
@@ -24,6 +23,7 @@ from transplant.checkpoints.pickles import InertObject, entries_of
 from transplant.checkpoints.program_safety import NeedsTrust, check_text, sanitize
 from transplant.checkpoints.storage import UnreadableTensor, map_file, private_copy, strided_view, tensor_from_bytes
 from transplant.checkpoints.torch_files import load_zip
+from transplant.checkpoints.weight_sets import TensorsByKey
 from transplant.errors import CheckpointError, first_line
 
 _OLD_PROGRAM = "serialized_exported_program.json"  # PyTorch wrote this record up to version 2.7.

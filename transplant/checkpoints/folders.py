@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from transplant._support.stamps import is_shard
-from transplant.checkpoints.bundles import TensorsByKey
 from transplant.checkpoints.formats import CHECKPOINT_ADVICE, detect_format
 from transplant.checkpoints.messages import UnusableFile, listed
 from transplant.checkpoints.storage import same_values
+from transplant.checkpoints.weight_sets import TensorsByKey
 
 # These are in the order in which Hugging Face's libraries look for them.
 _USUAL_NAMES = [

@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 from pathlib import Path
 
-from transplant._support.files import text_of
+from transplant._support.files import decode_text
 from transplant.checkpoints.messages import UnusableFile
 
 
@@ -74,7 +74,7 @@ def _explain_wrong_file(head: bytes) -> str:
     for signature, explanation in _WRONG_FILE_MESSAGES.items():
         if re.match(signature, head, re.S):
             return explanation
-    text = text_of(head, "replace")
+    text = decode_text(head, "replace")
     if re.search(r"[\x00-\x08\ufffd]", text):
         return f"is in no format that PyTorch writes, or its beginning is damaged. {CHECKPOINT_ADVICE}"
     if re.search(r"^(import|from|class|def) \w", text, re.M):

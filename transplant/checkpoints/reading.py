@@ -16,7 +16,6 @@ from transplant._support.patches import warnings_ignored
 from transplant._support.state_dict_private import VERSIONS_ATTRIBUTE, Versions
 from transplant.checkpoints import exported, torch_files
 from transplant.checkpoints.archive import Archive
-from transplant.checkpoints.bundles import NonTensorEntries, TensorsByKey, WeightSets, is_extra_state
 from transplant.checkpoints.folders import entry_file, read_shards
 from transplant.checkpoints.formats import CheckpointFormat, detect_format
 from transplant.checkpoints.messages import UnusableFile, file_errors_explained, listed, printable
@@ -24,6 +23,7 @@ from transplant.checkpoints.pickles import InertObject, entries_of
 from transplant.checkpoints.plain_values import NeedsCode, plain_value
 from transplant.checkpoints.selection import model_keys_for, select
 from transplant.checkpoints.storage import map_file, private_copy
+from transplant.checkpoints.weight_sets import NonTensorEntries, TensorsByKey, WeightSets, is_extra_state
 from transplant.checkpoints.weights import Weights
 from transplant.errors import first_line
 

@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from transplant.checkpoints.bundles import TensorsByKey
 from transplant.checkpoints.messages import counted, listed, printable
 from transplant.checkpoints.reparametrized import whole_key
 from transplant.checkpoints.storage import same_values
+from transplant.checkpoints.weight_sets import TensorsByKey
 from transplant.checkpoints.weights import Weights
 from transplant.errors import CheckpointError
 
@@ -30,7 +30,7 @@ _ALSO_LAYER_NAMES = {"module", "_module"}
 _MAX_PREFIX_DEPTH = 32
 
 
-def is_counter(key: str) -> bool:
+def is_batch_norm_counter(key: str) -> bool:
     """Return whether the key is a batch norm's step count, which no output depends on and old files lack."""
     return key.rpartition(".")[2] == "num_batches_tracked"
 
@@ -86,7 +86,7 @@ class _ModelKeys:
 
     def __init__(self, wanted: Collection[str]) -> None:
         self.keys = set(map(whole_key, wanted))
-        self.normalized = {_normalized(key) for key in wanted if not is_counter(key)}
+        self.normalized = {_normalized(key) for key in wanted if not is_batch_norm_counter(key)}
         self.module_paths = {key[: end + 1] for key in wanted for end, letter in enumerate(key) if letter == "."}
 
     def best_prefixes(self, scope: _SearchScope) -> list[_SetAndPrefix]:
@@ -248,7 +248,7 @@ def _refuse_if_ambiguous(
     """Raise an error if another of the `best` choices would give the model other weights than the chosen one."""
 
     def tensors_of(choice: _SetAndPrefix, keys: dict[str, str]) -> TensorsByKey:
-        return {name: choice.tensors[stored] for name, stored in keys.items() if not is_counter(name)}
+        return {name: choice.tensors[stored] for name, stored in keys.items() if not is_batch_norm_counter(name)}
 
     ours = tensors_of(chosen, file_keys)
 

@@ -5,7 +5,7 @@ import textwrap
 from collections import defaultdict
 
 from transplant import registry
-from transplant.registry import Form
+from transplant.registry import Alias
 from transplant.spec.arguments import describe as describe_annotation
 from transplant.spec.calls import spec_arguments
 
@@ -15,8 +15,8 @@ _LINE_WIDTH = 100
 def list_types() -> str:
     """Returns the names of all layer types, grouped by family, as text for the terminal."""
     lines = []
-    for family, forms in _group_by_family().items():
-        names = textwrap.fill(", ".join(form.name for form in forms), _LINE_WIDTH)
+    for family, aliases in _group_by_family().items():
+        names = textwrap.fill(", ".join(alias.name for alias in aliases), _LINE_WIDTH)
         lines += [f"{family}:", textwrap.indent(names, "  ")]
     lines.append("Capture also takes what PyTorch can decompose into these. `transplant layers NAME` shows one.")
     return "\n".join(lines)
@@ -25,18 +25,18 @@ def list_types() -> str:
 def markdown_table() -> str:
     """Returns the same list as a Markdown table."""
     lines = ["| Family | Types |", "|---|---|"]
-    for family, forms in _group_by_family().items():
-        names = " ".join(f"`{form.name}`" for form in forms)
+    for family, aliases in _group_by_family().items():
+        names = " ".join(f"`{alias.name}`" for alias in aliases)
         lines.append(f"| {family} | {names} |")
     return "\n".join(lines)
 
 
 def describe_type(name: str) -> str:
     """Returns the help for one layer type: its other names, its layout, its weights and its arguments."""
-    form = registry.find(name)
-    mapping = form.mapping
-    heading = f"{form.name}: a {'module' if form.is_module else 'function'}"
-    other_names = [other.name for other in mapping.forms if other != form]
+    alias = registry.find(name)
+    mapping = alias.mapping
+    heading = f"{alias.name}: a {'module' if alias.is_module else 'function'}"
+    other_names = [other.name for other in mapping.aliases if other != alias]
     if other_names:
         heading += f" (also {', '.join(other_names)})"
     lines = [heading]
@@ -44,13 +44,13 @@ def describe_type(name: str) -> str:
     if docstring:
         lines.append(docstring)
     lines.append(f"Layout: {mapping.layout.description}")
-    if form.is_module and mapping.weights:
+    if alias.is_module and mapping.weights:
         # A question mark ends the name of an optional weight, such as "bias?".
         weights = [weight.replace("?", " (if there)") for weight in mapping.weights]
         lines.append(f"Reads from the checkpoint: {', '.join(weights)}")
-    for argument, annotation in spec_arguments(form).items():
+    for argument, annotation in spec_arguments(alias).items():
         parameter = mapping.signature.parameters.get(argument)
-        if form.is_module and argument in mapping.told:
+        if alias.is_module and argument in mapping.told:
             detail = "read from the checkpoint; checked if given"
         elif parameter is not None and parameter.default is not inspect.Parameter.empty:
             detail = f"{describe_annotation(annotation)}; default {parameter.default!r}"
@@ -60,12 +60,12 @@ def describe_type(name: str) -> str:
     return "\n".join(lines)
 
 
-def _group_by_family() -> dict[str, list[Form]]:
+def _group_by_family() -> dict[str, list[Alias]]:
     """Groups the types by the Python module that defines their mappings. In each group, modules precede functions."""
     families = defaultdict(list)
-    for form in registry.forms().values():
-        families[form.mapping.build.__module__.removeprefix("layer_maps.")].append(form)
+    for alias in registry.all_aliases().values():
+        families[alias.mapping.build.__module__.removeprefix("layer_maps.")].append(alias)
     return {
-        family: sorted(families[family], key=lambda form: (not form.is_module, form.name))
+        family: sorted(families[family], key=lambda alias: (not alias.is_module, alias.name))
         for family in sorted(families)
     }

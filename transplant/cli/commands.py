@@ -21,9 +21,9 @@ from transplant._support.trees import as_list
 from transplant.cli import catalogue
 from transplant.cli.reporting import report_paths, run_and_report
 from transplant.errors import TransplantError
-from transplant.export.options import CALIBRATED, SERVING
+from transplant.export.options import CALIBRATED_MODES, SERVING
 from transplant.export.save_options import SaveOptions
-from transplant.pipeline.attempts import built
+from transplant.pipeline.attempts import build_first_accepted
 from transplant.pipeline.job import Job
 from transplant.pipeline.saving.destinations import check_outputs, files_written_for
 from transplant.pipeline.sources import user_code
@@ -49,7 +49,7 @@ def convert(options: Namespace) -> str:
 
     def work() -> Report:
         # The outputs are checked again before the build, when the size of the weights is known.
-        validator = built(
+        validator = build_first_accepted(
             job.attempts(),
             Layout(options.layout),
             options.nested,
@@ -59,7 +59,9 @@ def convert(options: Namespace) -> str:
         from transplant.pipeline.result import save_converted
 
         calibration = options.calibration or []
-        if not calibration and save_options.quantize in CALIBRATED:  # The files of --inputs and --reference serve.
+        if (
+            not calibration and save_options.quantize in CALIBRATED_MODES
+        ):  # The files of --inputs and --reference serve.
             calibration = [sample.inputs for sample in validator.reference.samples[1:] if is_users_sample(sample)]
         save_converted(
             {SERVING: validator}, outputs, save_options, {SERVING: calibration}, before_keeping=before_keeping
@@ -79,7 +81,7 @@ def _convert_for_generation(options: Namespace) -> str:
         formats.check_holds_several_signatures(path)
     if save_options.has_static_shapes or save_options.stateful:
         raise TransplantError("With --generate the cache grows with the text. Drop --static, --stateful and --target.")
-    if save_options.quantize in CALIBRATED:
+    if save_options.quantize in CALIBRATED_MODES:
         raise TransplantError("With --generate only the weights can be quantized: use dynamic, int4 or float16.")
 
     def work() -> Report:
@@ -105,7 +107,9 @@ def export(options: Namespace) -> str:
         model = formats.load(options.model, (), ()).model
         examples = [(path.name, read_inputs(path, model)) for path in options.inputs]
         calibration = options.calibration or []
-        if not calibration and save_options.quantize in CALIBRATED:  # The files of --inputs serve for that instead.
+        if (
+            not calibration and save_options.quantize in CALIBRATED_MODES
+        ):  # The files of --inputs serve for that instead.
             calibration = [inputs for _, inputs in examples]
             examples = []
         return export_keras(
@@ -141,7 +145,7 @@ def check(options: Namespace) -> str:
     _check_plain_files(report_paths(options), input_files=[*job.input_files, *model_files])
 
     def work() -> Report:
-        validator = built(job.attempts(), Layout(options.layout), options.nested)
+        validator = build_first_accepted(job.attempts(), Layout(options.layout), options.nested)
         if options.model:
             with closing(validator.load(options.model)) as runner:
                 validator.check_runner(runner, str(options.model))
@@ -279,7 +283,7 @@ def _choose_outputs(options: Namespace, default: str) -> list[Path]:
     """Returns the paths that `-o` names, or else the default one, which must not replace a file of the user's own."""
     if options.output:
         return as_list(options.output)
-    stamps.check_unnamed(Path(default), options.force, "Name the output with -o")
+    stamps.check_default_output(Path(default), options.force, "Name the output with -o")
     return [Path(default)]
 
 
@@ -292,7 +296,7 @@ def _check_outputs_early(
     model may turn out to have trained scales, which need none.
     """
     has_input_files = bool(options.inputs or getattr(options, "reference", []))
-    has_samples = options.calibration or (save_options.quantize in CALIBRATED and has_input_files)
+    has_samples = options.calibration or (save_options.quantize in CALIBRATED_MODES and has_input_files)
     writer_options = save_options.to_writer_options(example_shapes=[], calibration=[[]] if has_samples else [])
     check_outputs(
         outputs,

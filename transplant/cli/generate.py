@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from transplant._support.array_files import ArrayFile
-from transplant._support.extras import extra
+from transplant._support.extras import import_optional
 from transplant.cli import terminal
 from transplant.errors import TransplantError, first_line
 from transplant.export.generating.generator import Generator
 from transplant.export.generating.sampling import Sampling
-from transplant.export.generating.settings import TOKENIZER
+from transplant.export.generating.settings import TOKENIZER_ENTRY
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -50,11 +50,11 @@ def stream_generated_text(options: Namespace) -> None:
 
 def _load_tokenizer(path: Path | None, generator: Generator) -> "Tokenizer":
     """Loads the tokenizer at `path`, or else the one in the model's file, with padding and truncation turned off."""
-    tokenizers = extra("tokenizers", "`transplant generate`")
-    if not path and TOKENIZER not in generator.metadata:
+    tokenizers = import_optional("tokenizers", "`transplant generate`")
+    if not path and TOKENIZER_ENTRY not in generator.metadata:
         raise TransplantError("The model was converted without a tokenizer. Name one with --tokenizer tokenizer.json.")
     try:
-        content = path.read_bytes() if path else generator.metadata[TOKENIZER]
+        content = path.read_bytes() if path else generator.metadata[TOKENIZER_ENTRY]
         tokenizer: Tokenizer = tokenizers.Tokenizer.from_buffer(content)
     except (OSError, ValueError) as problem:
         raise TransplantError(f"Cannot read the tokenizer: {first_line(problem)}") from problem

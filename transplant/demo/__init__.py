@@ -64,7 +64,7 @@ def write_example(folder: Path, force: bool = False) -> float:
             f"The demo would overwrite {folder / edited[0]}, which differs from its own. {advice}, or pass --force."
         )
     for name in ("model.pth", "model.keras"):
-        stamps.check_unnamed(folder / name, force, f"The demo would overwrite it. {advice}")
+        stamps.check_default_output(folder / name, force, f"The demo would overwrite it. {advice}")
     check_destinations([folder / name for name in (*texts, "model.pth")], [], lambda _: False)
     logging.getLogger("transplant").info("Training a small segmenter")
     model, accuracy = train()

@@ -15,13 +15,13 @@ from transplant.export.formats.table import (
     write,
     write_signatures,
 )
-from transplant.export.options import Names, Options
+from transplant.export.options import Options, PortNames
 from transplant.export.runner import Runner
 
 __all__ = [
     "Format",
-    "Names",
     "Options",
+    "PortNames",
     "Runner",
     "blame",
     "check_holds_several_signatures",

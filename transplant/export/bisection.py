@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from transplant.errors import TransplantError
 from transplant.export.ir.graph import InferenceGraph
-from transplant.export.ir.passes import Pipeline, Rewriting
+from transplant.export.ir.passes import Pipeline, Rewriter
 from transplant.export.ir.replay import replay
 from transplant.export.isolation import isolated
 from transplant.export.lite.runtime.signatures import run_content
@@ -36,7 +36,7 @@ class _Suspect(NamedTuple):
 
 
 def first_wrong_rewrite(
-    build_graph: Callable[[Rewriting], InferenceGraph],
+    build_graph: Callable[[Rewriter], InferenceGraph],
     pipeline: Pipeline,
     output_dtypes: Sequence[str],
     is_right: Callable[[RunFunction], bool],
@@ -44,17 +44,17 @@ def first_wrong_rewrite(
     """Describe the first rewrite after which the graph is wrong. If there is none, blame the writing of the file.
 
     Args:
-        build_graph: Reads the model anew, and runs `pipeline` on it with the given `Rewriting`.
+        build_graph: Reads the model anew, and runs `pipeline` on it with the given `Rewriter`.
         pipeline: The pipeline that `build_graph` runs.
         output_dtypes: The dtypes of the Keras model's outputs.
         is_right: Takes a function that runs a graph, and says whether that function's results are good.
     """
-    complete = Rewriting()
+    complete = Rewriter()
     build_graph(complete)
     suspects = _list_suspects(complete, pipeline)
 
     def is_wrong_at(suspect: _Suspect) -> bool:
-        graph = build_graph(Rewriting(limit=suspect.rewrite_count))
+        graph = build_graph(Rewriter(limit=suspect.rewrite_count))
         run = _litert_function(graph) if suspect.is_builtin else _tensorflow_function(graph)
         try:
             return not is_right(lambda arrays: _widen_integers(run(arrays), output_dtypes))
@@ -65,7 +65,7 @@ def first_wrong_rewrite(
     return suspects[first].description if first < len(suspects) else _WRITING
 
 
-def _list_suspects(complete: Rewriting, pipeline: Pipeline) -> list[_Suspect]:
+def _list_suspects(complete: Rewriter, pipeline: Pipeline) -> list[_Suspect]:
     """List the points at which the graph can be run, given the log of a complete run of the pipeline.
 
     There is one after the reading of the model, and one after each rewrite. But no runtime takes a graph in the middle

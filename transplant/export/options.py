@@ -43,9 +43,9 @@ class GpuPrecision(StrEnum):
 
 
 # The runtimes of these targets take only static shapes, few operators and no int64.
-DEVICES = (Target.GPU, Target.MICRO)
+DEVICE_TARGETS = (Target.GPU, Target.MICRO)
 # These modes quantize the activations too, so they measure the activations' ranges on calibration samples.
-CALIBRATED = (Quantization.INT8, Quantization.INT16X8)
+CALIBRATED_MODES = (Quantization.INT8, Quantization.INT16X8)
 
 # The default limits are loose on purpose: only a file that quantization has ruined exceeds them.
 _DEFAULT_RMS_LIMITS = {
@@ -72,14 +72,14 @@ class ErrorLimits(NamedTuple):
     checks_usefulness: bool = True
 
 
-class Pixels(NamedTuple):
+class PixelNormalization(NamedTuple):
     """The normalization of an image input: the model takes `(pixel - mean) / std`, for pixels from 0 to 255."""
 
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
 
-class Names(NamedTuple):
+class PortNames(NamedTuple):
     """The names of a model's inputs and outputs, in the model's order."""
 
     inputs: list[str]
@@ -114,7 +114,7 @@ class Options:
     quantize: Quantization | None = None
     calibration: Sequence[Sequence[np.ndarray]] = ()
     max_error: float | None = None
-    names: Names | None = None
+    names: PortNames | None = None
     int32: bool = False
     state: Sequence[np.ndarray] | None = None
     metadata: Mapping[str, bytes] = field(default_factory=dict)
@@ -123,7 +123,7 @@ class Options:
     keep_float: Sequence[str] = ()
     min_runtime: str | None = None
     labels: Sequence[str] | None = None
-    pixels: Mapping[int, Pixels] = field(default_factory=dict)
+    pixels: Mapping[int, PixelNormalization] = field(default_factory=dict)
     trials: Sequence[Sequence[np.ndarray]] = ()
     has_trained_scales: bool = False
     gpu_precision: GpuPrecision | None = None
@@ -134,7 +134,7 @@ class Options:
 
         The device runtimes cannot run loops, and calibrated quantization would leave a loop's body in float.
         """
-        return self.target in DEVICES or (self.quantize in CALIBRATED and self.static_shapes is not None)
+        return self.target in DEVICE_TARGETS or (self.quantize in CALIBRATED_MODES and self.static_shapes is not None)
 
     @property
     def limits(self) -> ErrorLimits | None:
@@ -166,11 +166,11 @@ class Signature(NamedTuple):
     key: str
     model: Model
     options: Options
-    names: Names
+    names: PortNames
 
     @property
-    def outer_names(self) -> Names:
+    def external_names(self) -> PortNames:
         """The names that a caller of the file sees: `names`, without the state that the file keeps in variables."""
         state_count = len(self.options.state or ())
         inputs, outputs = self.names
-        return Names(inputs[: len(inputs) - state_count], outputs[: len(outputs) - state_count])
+        return PortNames(inputs[: len(inputs) - state_count], outputs[: len(outputs) - state_count])

@@ -17,7 +17,7 @@ from transplant.export import bisection
 from transplant.export.ir.from_keras import read_model
 from transplant.export.ir.graph import InferenceGraph
 from transplant.export.ir.inspection import to_text
-from transplant.export.ir.passes import Pass, Pipeline, Rewriting
+from transplant.export.ir.passes import Pass, Pipeline, Rewriter
 from transplant.export.ir.tracing import OperatorTracer
 from transplant.export.ir.weights import DistinctArrays
 from transplant.export.lite.legalize import (
@@ -44,21 +44,28 @@ from transplant.export.lite.optimize.tied_weights import tied_weights
 from transplant.export.lite.quantization import fake_quant, preparation
 from transplant.export.lite.quantization.quantize import quantization
 from transplant.export.lite.selection import SELECTION
-from transplant.export.lite.targets import final_passes, four_axes, gpu_forms, half_precision, micro_kernels, narrow
+from transplant.export.lite.targets import (
+    demote_int64,
+    final_passes,
+    four_axes,
+    gpu_lowering,
+    half_precision,
+    micro_kernels,
+)
 from transplant.export.lite.versions import WIDE_BROADCASTS_SINCE, must_support_older_than
-from transplant.export.options import CALIBRATED, Options, Quantization, Target
+from transplant.export.options import CALIBRATED_MODES, Options, Quantization, Target
 from transplant.export.passes import (
     activations,
     division,
     duplicates,
     folding,
     for_tensorflow,
-    known_lists,
     less_work,
     linear,
     long_sums,
     simplify,
     subpixel,
+    unrolled_lists,
 )
 from transplant.export.passes.winograd.rules import GATHERED_WINOGRAD, WINOGRAD
 from transplant.export.runner import RunFunction
@@ -66,8 +73,8 @@ from transplant.export.runner import RunFunction
 _MAX_UNROLLED_STEPS = 512  # of one loop
 
 # These steps save work in every format.
-LEAN: Pipeline = [
-    [simplify.SIMPLIFY, long_sums.NARROW_SUMS, division.PLAIN_DIVISION, linear.LINEAR_FORMS],
+COMMON_OPTIMIZATIONS: Pipeline = [
+    [simplify.SIMPLIFY, long_sums.FLOAT32_SUMS, division.PLAIN_DIVISION, linear.CANONICAL_LINEAR],
     [activations.ACTIVATIONS],  # before folding, which would take their constants away
     [simplify.SIMPLIFY, folding.FOLDING],
     [simplify.SIMPLIFY, less_work.LESS_WORK],
@@ -75,15 +82,15 @@ LEAN: Pipeline = [
 ]
 # These steps keep long sums accurate in TensorFlow. Its sums over the last axes are accurate at any length.
 _ACCURATE_IN_TENSORFLOW: Pipeline = [
-    [long_sums.centring(math.inf)],
-    [long_sums.LONG_PRODUCTS, long_sums.long_sums(math.inf)],
+    [long_sums.centring_pass(math.inf)],
+    [long_sums.LONG_MATMULS, long_sums.long_sums_pass(math.inf)],
 ]
 # These passes run together in every TFLite pipeline. They leave only operators that have a builtin.
-TO_BUILTIN_FORMS = [
+LEGALIZATION = [
     simplify.SIMPLIFY,
-    linear.LINEAR_FORMS,
+    linear.CANONICAL_LINEAR,
     complex_numbers.COMPLEX,
-    emulate_float64.DOUBLES,
+    emulate_float64.EMULATE_FLOAT64,
     arithmetic.ARITHMETIC,
     linear_algebra.LINEAR_ALGEBRA,
     structure.STRUCTURE,
@@ -111,7 +118,7 @@ def _pipeline(*steps: Collection[Pass | None]) -> Pipeline:
 
 def frozen_graph(options: Options) -> Pipeline:
     """Return the pipeline of a .pb file. No option changes it."""
-    return [*LEAN, *_ACCURATE_IN_TENSORFLOW, [division.EXACT_DIVISION]]
+    return [*COMMON_OPTIMIZATIONS, *_ACCURATE_IN_TENSORFLOW, [division.EXACT_DIVISION]]
 
 
 def saved_model(options: Options, may_pack: bool = False) -> Pipeline:
@@ -121,12 +128,12 @@ def saved_model(options: Options, may_pack: bool = False) -> Pipeline:
     """
     uses_winograd = options.target == Target.CPU
     return _pipeline(
-        *LEAN,
+        *COMMON_OPTIMIZATIONS,
         *_ACCURATE_IN_TENSORFLOW,
         [simplify.SIMPLIFY, subpixel.SUBPIXEL, for_tensorflow.FOR_TENSORFLOW, folding.FOLDING],
         [_only_if(uses_winograd, GATHERED_WINOGRAD)],
         [_only_if(uses_winograd, simplify.SIMPLIFY)],
-        [_only_if(may_pack, for_tensorflow.PRODUCTS_BY_CONVOLUTION)],
+        [_only_if(may_pack, for_tensorflow.DENSE_AS_CONVOLUTION)],
         [division.EXACT_DIVISION],
     )
 
@@ -146,7 +153,7 @@ def tflite(
         return _tflite_for_gpu(options, overflowing_layers, stored_weights)
     if options.target == Target.MICRO:
         return _tflite_for_micro(options, stored_weights)
-    if options.quantize in CALIBRATED:
+    if options.quantize in CALIBRATED_MODES:
         return _tflite_in_integers(options, stored_weights)
     return _tflite_in_float(options, stored_weights)
 
@@ -157,30 +164,30 @@ def _tflite_in_float(options: Options, stored_weights: DistinctArrays) -> Pipeli
     # Winograd's transforms would amplify the rounding errors of quantized weights.
     uses_winograd = options.target == Target.CPU and not options.quantize
     legalization = [
-        long_sums.long_sums(),
+        long_sums.long_sums_pass(),
         accumulation.EXACT_SCANS,
-        long_sums.LONG_PRODUCTS,
-        *TO_BUILTIN_FORMS,
+        long_sums.LONG_MATMULS,
+        *LEGALIZATION,
         _only_if(_must_avoid_wide_broadcasts(options), ranks.FOR_OLD_RUNTIMES),
-        non_finite.EXTREMES,
+        non_finite.NON_FINITE,
     ]
     return _pipeline(
         [_only_if(_was_trained_for(Quantization.DYNAMIC, options), fake_quant.DROP_DYNAMIC_FAKE_QUANT)],
-        *LEAN,
-        [accumulation.NARROW_SCANS],
+        *COMMON_OPTIMIZATIONS,
+        [accumulation.FLOAT32_SCANS],
         [
-            _only_if(needs_builtins, carried_float64.CARRIED_DOUBLES),
-            _only_if(needs_builtins, demote_float64.singles(checks_range=True)),
-            _only_if(not options.quantize, merge_matmuls.MERGED_PRODUCTS),  # quantized, each needs its own scales
+            _only_if(needs_builtins, carried_float64.CARRIED_FLOAT64),
+            _only_if(needs_builtins, demote_float64.demotion_pass(checks_range=True)),
+            _only_if(not options.quantize, merge_matmuls.MERGE_MATMULS),  # quantized, each needs its own scales
             tensor_lists.TENSOR_LISTS,
         ],
-        [long_sums.centring()],
+        [long_sums.centring_pass()],
         legalization,
-        [_only_if(uses_winograd, batch_loop.ONE_BY_ONE)],
+        [_only_if(uses_winograd, batch_loop.BATCH_LOOP)],
         [_only_if(uses_winograd, WINOGRAD)],
         legalization if uses_winograd else [],  # for the operators that those two have added
         [pooling.KEEPING_NAN],
-        [control_flow.LATE_SHAPES, distinct_outputs.DISTINCT_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
+        [control_flow.DEFERRED_SHAPES, distinct_outputs.DISTINCT_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
         [SELECTION],
         [_only_if(needs_builtins, final_passes.builtins_only(options))],
         [_only_if(options.quantize is not None, quantization(options))],
@@ -196,18 +203,18 @@ def _tflite_in_integers(options: Options, stored_weights: DistinctArrays) -> Pip
     keeps_trained_params = _was_trained_for(Quantization.INT8, options)
     return _pipeline(
         [pooling.DROPPING_NAN],
-        [_only_if(options.unrolls, known_lists.KNOWN_LISTS)],
+        [_only_if(options.unrolls, unrolled_lists.UNROLLED_LISTS)],
         [_only_if(keeps_trained_params, fake_quant.FUSE_FAKE_QUANT)],
-        *LEAN,
+        *COMMON_OPTIMIZATIONS,
         [preparation.PREPARE_FOR_INTEGERS],
-        [accumulation.NARROW_SCANS],
+        [accumulation.FLOAT32_SCANS],
         [
-            _only_if(not options.allow_flex, carried_float64.CARRIED_DOUBLES),
-            _only_if(not options.allow_flex, demote_float64.singles(checks_range=False)),
+            _only_if(not options.allow_flex, carried_float64.CARRIED_FLOAT64),
+            _only_if(not options.allow_flex, demote_float64.demotion_pass(checks_range=False)),
             tensor_lists.TENSOR_LISTS,
         ],
-        [*TO_BUILTIN_FORMS, _only_if(_must_avoid_wide_broadcasts(options), ranks.FOR_OLD_RUNTIMES)],
-        [control_flow.LATE_SHAPES, distinct_outputs.DISTINCT_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
+        [*LEGALIZATION, _only_if(_must_avoid_wide_broadcasts(options), ranks.FOR_OLD_RUNTIMES)],
+        [control_flow.DEFERRED_SHAPES, distinct_outputs.DISTINCT_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
         [_only_if(keeps_trained_params, fake_quant.FAKE_QUANT_AS_COPY), SELECTION],
         [final_passes.builtins_only(options)],  # even with --allow-flex, because calibration cannot run Flex operators
         [quantization(options)],
@@ -217,34 +224,34 @@ def _tflite_in_integers(options: Options, stored_weights: DistinctArrays) -> Pip
 
 def _tflite_for_gpu(options: Options, overflowing_layers: Collection[str], stored_weights: DistinctArrays) -> Pipeline:
     """Return the pipeline for the GPU accelerator, which computes in float16 and takes at most four axes."""
-    is_float = options.quantize not in CALIBRATED  # an integer file adds exactly, so its long sums need no care
+    is_float = options.quantize not in CALIBRATED_MODES  # an integer file adds exactly, so its long sums need no care
     keeps_trained_params = _was_trained_for(Quantization.INT8, options)
     return _pipeline(
         [pooling.DROPPING_NAN],
-        [known_lists.KNOWN_LISTS],
+        [unrolled_lists.UNROLLED_LISTS],
         [_only_if(keeps_trained_params, fake_quant.FUSE_FAKE_QUANT)],
         [_only_if(_was_trained_for(Quantization.DYNAMIC, options), fake_quant.DROP_DYNAMIC_FAKE_QUANT)],
-        *LEAN,
+        *COMMON_OPTIMIZATIONS,
         [_only_if(not is_float, preparation.PREPARE_FOR_INTEGERS)],
-        [accumulation.NARROW_SCANS],
-        [carried_float64.CARRIED_DOUBLES, demote_float64.singles(checks_range=False), tensor_lists.TENSOR_LISTS],
-        [half_precision.rescaled_norms(overflowing_layers)],
+        [accumulation.FLOAT32_SCANS],
+        [carried_float64.CARRIED_FLOAT64, demote_float64.demotion_pass(checks_range=False), tensor_lists.TENSOR_LISTS],
+        [half_precision.rescaled_norms_pass(overflowing_layers)],
         [half_precision.LOST_EPSILONS],
-        [_only_if(is_float, long_sums.centring())],
-        [narrow.NARROW],
+        [_only_if(is_float, long_sums.centring_pass())],
+        [demote_int64.DEMOTE_INT64],
         [
             four_axes.FOUR_AXES,
-            gpu_forms.FOR_GPU,
-            _only_if(is_float, long_sums.long_sums()),
+            gpu_lowering.FOR_GPU,
+            _only_if(is_float, long_sums.long_sums_pass()),
             _only_if(is_float, accumulation.SCANS_IN_BLOCKS),
-            _only_if(is_float, long_sums.LONG_PRODUCTS),
-            *TO_BUILTIN_FORMS,
+            _only_if(is_float, long_sums.LONG_MATMULS),
+            *LEGALIZATION,
             _only_if(_must_avoid_wide_broadcasts(options), ranks.FOR_OLD_RUNTIMES),
         ],
-        [narrow.NARROW],
+        [demote_int64.DEMOTE_INT64],
         [simplify.SIMPLIFY],
-        [gpu_forms.SCALAR_OUTPUTS],
-        [control_flow.LATE_SHAPES, distinct_outputs.DISTINCT_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
+        [gpu_lowering.SCALAR_OUTPUTS],
+        [control_flow.DEFERRED_SHAPES, distinct_outputs.DISTINCT_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
         [_only_if(keeps_trained_params, fake_quant.FAKE_QUANT_AS_COPY), SELECTION],
         [final_passes.builtins_only(options)],
         [_only_if(options.quantize is not None, quantization(options))],
@@ -255,27 +262,27 @@ def _tflite_for_gpu(options: Options, overflowing_layers: Collection[str], store
 
 def _tflite_for_micro(options: Options, stored_weights: DistinctArrays) -> Pipeline:
     """Return the pipeline for TFLite Micro, which has fewer kernels and no int64."""
-    is_float = options.quantize not in CALIBRATED  # an integer file adds exactly, so its long sums need no care
+    is_float = options.quantize not in CALIBRATED_MODES  # an integer file adds exactly, so its long sums need no care
     keeps_trained_params = _was_trained_for(Quantization.INT8, options)
     return _pipeline(
         [pooling.DROPPING_NAN],
-        [known_lists.KNOWN_LISTS],
+        [unrolled_lists.UNROLLED_LISTS],
         [_only_if(keeps_trained_params, fake_quant.FUSE_FAKE_QUANT)],
-        *LEAN,
+        *COMMON_OPTIMIZATIONS,
         [_only_if(not is_float, preparation.PREPARE_FOR_INTEGERS)],
-        [accumulation.NARROW_SCANS],
-        [carried_float64.CARRIED_DOUBLES, demote_float64.singles(checks_range=False), tensor_lists.TENSOR_LISTS],
-        [_only_if(is_float, long_sums.centring())],
-        [narrow.NARROW],
+        [accumulation.FLOAT32_SCANS],
+        [carried_float64.CARRIED_FLOAT64, demote_float64.demotion_pass(checks_range=False), tensor_lists.TENSOR_LISTS],
+        [_only_if(is_float, long_sums.centring_pass())],
+        [demote_int64.DEMOTE_INT64],
         [
-            _only_if(is_float, long_sums.long_sums()),
+            _only_if(is_float, long_sums.long_sums_pass()),
             _only_if(is_float, accumulation.SCANS_IN_BLOCKS),
-            _only_if(is_float, long_sums.LONG_PRODUCTS),
-            *TO_BUILTIN_FORMS,
+            _only_if(is_float, long_sums.LONG_MATMULS),
+            *LEGALIZATION,
             _only_if(_must_avoid_wide_broadcasts(options), ranks.FOR_OLD_RUNTIMES),
             micro_kernels.FOR_MICRO,
         ],
-        [control_flow.LATE_SHAPES, distinct_outputs.DISTINCT_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
+        [control_flow.DEFERRED_SHAPES, distinct_outputs.DISTINCT_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
         [_only_if(keeps_trained_params, fake_quant.FAKE_QUANT_AS_COPY), SELECTION],
         [final_passes.builtins_only(options)],
         [_only_if(options.quantize is not None, quantization(options))],
@@ -301,7 +308,7 @@ def split_after_selection(pipeline: Pipeline) -> tuple[Pipeline, Pipeline]:
 
 
 def inference_graph(
-    model: keras.Model, options: Options, pipeline: Pipeline, rewriting: Rewriting | None = None
+    model: keras.Model, options: Options, pipeline: Pipeline, rewriting: Rewriter | None = None
 ) -> InferenceGraph:
     """Read a Keras model into an inference graph, run the pipeline on that, and return it.
 
@@ -310,14 +317,14 @@ def inference_graph(
     with _tracer_for(options).as_default():
         graph = read_model(model, options)
         dump("keras", lambda: to_text(graph))
-        (rewriting or Rewriting()).run(graph, pipeline)
+        (rewriting or Rewriter()).run(graph, pipeline)
     return graph
 
 
 def run_passes(graph: InferenceGraph, options: Options, pipeline: Pipeline) -> None:
     """Run further steps, in place, on a graph that `inference_graph` has returned."""
     with _tracer_for(options).as_default():
-        Rewriting().run(graph, pipeline)
+        Rewriter().run(graph, pipeline)
 
 
 def _tracer_for(options: Options) -> OperatorTracer:
@@ -332,7 +339,7 @@ def blame(model: keras.Model, options: Options, pipeline: Pipeline, is_right: Ca
     """
     like_the_model = replace(options, int32=False, state=None)
 
-    def build_graph(rewriting: Rewriting) -> InferenceGraph:
+    def build_graph(rewriting: Rewriter) -> InferenceGraph:
         return inference_graph(model, like_the_model, pipeline, rewriting)
 
     return bisection.first_wrong_rewrite(build_graph, pipeline, [y.dtype for y in model.outputs], is_right)

@@ -16,7 +16,7 @@ from transplant._support.backend import load_keras
 from transplant._support.quiet import quiet
 from transplant._support.types import Model
 from transplant.errors import TransplantError, first_line
-from transplant.export.options import Names
+from transplant.export.options import PortNames
 
 RunFunction = Callable[[list[np.ndarray]], list[np.ndarray]]
 _MAX_CAUSE_LENGTH = 400  # characters
@@ -50,9 +50,9 @@ class Runner:
         """
         shapes = [np.shape(array) for array in arrays]
         # Some runtimes resize a fixed axis without complaint, and then compute nonsense.
-        if not fits(shapes, self.input_shapes):
-            merged_shapes = [in_four_axes(shape) for shape in shapes]
-            if not fits(merged_shapes, self.input_shapes):
+        if not shapes_fit(shapes, self.input_shapes):
+            merged_shapes = [merge_to_four_axes(shape) for shape in shapes]
+            if not shapes_fit(merged_shapes, self.input_shapes):
                 raise TransplantError(f"The saved file takes inputs of shapes {self.input_shapes}, not {shapes}.")
             shapes = merged_shapes
             arrays = [np.reshape(array, shape) for array, shape in zip(arrays, shapes, strict=True)]
@@ -64,10 +64,12 @@ class Runner:
         except TransplantError:
             raise
         except Exception as problem:
-            raise TransplantError(f"The saved file fails on inputs of shapes {shapes}: {cause(problem)}") from problem
+            raise TransplantError(
+                f"The saved file fails on inputs of shapes {shapes}: {error_cause(problem)}"
+            ) from problem
 
 
-def names_of(model: Model) -> Names:
+def io_names_of(model: Model) -> PortNames:
     """Return the names of a Keras model's inputs and outputs.
 
     If the model returns a flat dict, its keys name the outputs. Otherwise each output is named after its layer, and
@@ -81,7 +83,7 @@ def names_of(model: Model) -> Names:
     numbered = [
         f"{name}_{names[:index].count(name)}" if names.count(name) > 1 else name for index, name in enumerate(names)
     ]
-    return Names([x.name for x in model.inputs], numbered)
+    return PortNames([x.name for x in model.inputs], numbered)
 
 
 def keras_runner(
@@ -100,7 +102,7 @@ def keras_runner(
 
     from transplant._support.keras_private import functional_of
 
-    model_inputs, model_outputs = names_of(model)
+    model_inputs, model_outputs = io_names_of(model)
     input_names = list(input_names or model_inputs)
     output_names = list(output_names or model_outputs)
     require_names("input", input_names, model_inputs)
@@ -117,7 +119,7 @@ def keras_runner(
     return Runner(run, [tuple(model.inputs[model_inputs.index(name)].shape) for name in input_names], model)
 
 
-def in_four_axes(shape: Sequence[int]) -> tuple[int, ...]:
+def merge_to_four_axes(shape: Sequence[int]) -> tuple[int, ...]:
     """Merge the leading axes of a shape until at most four are left: (2, 3, 4, 5, 6) -> (6, 4, 5, 6).
 
     A file for the GPU takes and gives a tensor of more than four axes in this shape.
@@ -125,7 +127,7 @@ def in_four_axes(shape: Sequence[int]) -> tuple[int, ...]:
     return (math.prod(shape[:-3]), *shape[-3:]) if len(shape) > 4 else tuple(shape)
 
 
-def fits(shapes: Sequence[Sequence[int]], declared: Sequence[Sequence[int | None]]) -> bool:
+def shapes_fit(shapes: Sequence[Sequence[int]], declared: Sequence[Sequence[int | None]]) -> bool:
     """Return whether there is one shape for each declared shape, and each matches it. None matches any length."""
     if len(shapes) != len(declared):
         return False
@@ -145,7 +147,7 @@ def require_names(kind: str, wanted: Sequence[str], found: Sequence[str]) -> Non
         raise TransplantError(f"The saved file has no {kind} named '{missing[0]}'. It has: {', '.join(found)}.")
 
 
-def cause(problem: Exception) -> str:
+def error_cause(problem: Exception) -> str:
     """Return the one line of a library's error that states its cause.
 
     TensorFlow and Keras put a preamble and a stack before the cause, and name the failing node or the layer's arguments

@@ -19,14 +19,22 @@ from typing import Any
 
 import numpy as np
 
-from transplant._support.files import text_of
+from transplant._support.files import decode_text
 from transplant._support.trees import as_list
 from transplant._support.types import PathLike
 from transplant.errors import TransplantError
-from transplant.export.options import CALIBRATED, DEVICES, GpuPrecision, Names, Options, Quantization, Target
+from transplant.export.options import (
+    CALIBRATED_MODES,
+    DEVICE_TARGETS,
+    GpuPrecision,
+    Options,
+    PortNames,
+    Quantization,
+    Target,
+)
 
 _MODES_OF_DEVICES: dict[str, tuple[Quantization, ...]] = {
-    Target.MICRO: CALIBRATED,
+    Target.MICRO: CALIBRATED_MODES,
     Target.GPU: (Quantization.FLOAT16, Quantization.DYNAMIC, Quantization.INT8),
 }
 _RUNTIME_VERSION = re.compile(r"\d\.\d\d?(\.\d\d?)?")
@@ -109,7 +117,7 @@ class SaveOptions:
     @property
     def has_static_shapes(self) -> bool:
         """Whether every axis gets fixed, because the user asks for that or because the target needs it."""
-        return bool(self.static) or self.target in DEVICES
+        return bool(self.static) or self.target in DEVICE_TARGETS
 
     @functools.cached_property
     def class_names(self) -> list[str] | None:
@@ -126,13 +134,13 @@ class SaveOptions:
         self,
         example_shapes: Sequence[tuple[int, ...]],
         calibration: Sequence[Sequence[np.ndarray]],
-        names: Names | None = None,
+        names: PortNames | None = None,
         starting_state: Sequence[np.ndarray] = (),
     ) -> Options:
         """Combines these options with facts about one model. Shapes and arrays are in Keras' axes."""
         return Options(
             static_shapes=example_shapes if self.has_static_shapes else None,
-            int32=bool(self.int32) or self.target in DEVICES,
+            int32=bool(self.int32) or self.target in DEVICE_TARGETS,
             state=starting_state if self.stateful else None,
             allow_flex=bool(self.allow_flex),
             quantize=Quantization(self.quantize) if self.quantize else None,
@@ -160,7 +168,7 @@ class SaveOptions:
                 raise TransplantError(f"{flag_name(option.name)} is one of {', '.join(choices)}, not {value!r}.")
 
     def _check_combinations(self) -> None:
-        if self.target in DEVICES:
+        if self.target in DEVICE_TARGETS:
             modes = _MODES_OF_DEVICES[self.target]
             if self.quantize and self.quantize not in modes:
                 raise TransplantError(
@@ -194,7 +202,7 @@ class SaveOptions:
 
 def _read_lines(path: PathLike) -> list[str]:
     try:
-        return text_of(Path(path).read_bytes()).rstrip().splitlines()
+        return decode_text(Path(path).read_bytes()).rstrip().splitlines()
     except (OSError, UnicodeError) as problem:
         raise TransplantError(f"Cannot read the labels in {path}, as UTF-8 text: {problem}") from problem
 

@@ -4,6 +4,6 @@ Capture and the expansion of a spec produce this graph. `reference` runs it in P
 Keras model.
 """
 
-from transplant.ir.graph import Expression, Graph, GraphValue, Node, Scope, body_of, with_inner
+from transplant.ir.graph import Expression, Graph, GraphValue, Node, Scope, make_body, walk_nodes
 
-__all__ = ["Expression", "Graph", "GraphValue", "Node", "Scope", "body_of", "with_inner"]
+__all__ = ["Expression", "Graph", "GraphValue", "Node", "Scope", "make_body", "walk_nodes"]

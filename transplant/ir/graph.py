@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from transplant._support.trees import leaves, map_leaves
-from transplant.registry import Form
+from transplant.registry import Alias
 from transplant.registry.values import Arguments
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Node:
     """One call of a mapping, or one branch or loop.
 
     Attributes:
-        form: The registry's entry, under the name by which this node calls it.
+        alias: The registry's entry, under the name by which this node calls it.
         arguments: The arguments of the mapping's build function: constants, `GraphValue`s and `Expression`s, which may
             also be nested in lists.
         outputs: The values that the node defines.
@@ -85,7 +85,7 @@ class Node:
         bodies: The two arms of a branch, or the body of a loop.
     """
 
-    form: Form
+    alias: Alias
     arguments: Arguments
     outputs: list[GraphValue]
     scopes: tuple[Scope, ...] = ()
@@ -99,7 +99,7 @@ class Node:
     @property
     def type(self) -> str:
         """The layer type as a spec writes it, such as "Conv2d" or "add"."""
-        return self.form.name
+        return self.alias.name
 
     @property
     def title(self) -> str:
@@ -112,7 +112,7 @@ class Node:
 
         A branch or loop is discrete if a node inside it is.
         """
-        rule = self.form.mapping.discrete
+        rule = self.alias.mapping.discrete
         if rule(self.arguments) if callable(rule) else rule:
             return True
         return any(node.is_discrete for body in self.bodies for node in body.nodes)
@@ -221,12 +221,12 @@ class Graph:
         """
         reaching: set[GraphValue] = set()  # the values that reach a discrete node
         found: set[Node] = set()
-        for node in reversed(list(with_inner(self.nodes))):
+        for node in reversed(list(walk_nodes(self.nodes))):
             reaches_a_choice = bool(reaching.intersection(node.outputs))
             if node.bodies:
                 if reaches_a_choice:
                     reaching.update(value for body in node.bodies for value in body.outputs.values())
-            elif node.is_discrete or (reaches_a_choice and not node.form.mapping.weights):
+            elif node.is_discrete or (reaches_a_choice and not node.alias.mapping.weights):
                 reaching.update(node.reads())
                 found.add(node)
         return found
@@ -239,11 +239,16 @@ class Graph:
         tested: set[GraphValue] = set()  # the values that reach a test
         found: set[Node] = set()
         for node in reversed(self.nodes):
-            members = list(with_inner([node]))
+            members = list(walk_nodes([node]))
             if tested.intersection(node.outputs) or any(member.tests_for_nan for member in members):
                 found.update(members)
                 tested.update(node.operands())
         return found
+
+    def inside_loops(self) -> set[Node]:
+        """Returns the nodes in the bodies of loops, at any depth."""
+        loops = (node for node in walk_nodes(self.nodes) if node.type == "While")
+        return {node for loop in loops for node in walk_nodes(loop.bodies[0].nodes)}
 
     def after_selections(self) -> set[Node]:
         """Returns the nodes that select items by their values, as a mask or NMS does, and the nodes that depend on one.
@@ -254,22 +259,22 @@ class Graph:
         maybe_empty: set[GraphValue] = set()
         found: set[Node] = set()
         for node in self.nodes:
-            members = list(with_inner([node]))
+            members = list(walk_nodes([node]))
             if any(member.selects or maybe_empty.intersection(member.reads()) for member in members):
                 found.update(members)
                 maybe_empty.update(node.outputs)
         return found
 
 
-def with_inner(nodes: Iterable[Node]) -> Iterator[Node]:
+def walk_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
     """Yields the nodes and all nodes nested in their bodies. Each branch or loop comes after the nodes inside it."""
     for node in nodes:
         for body in node.bodies:
-            yield from with_inner(body.nodes)
+            yield from walk_nodes(body.nodes)
         yield node
 
 
-def body_of(inputs: Iterable[GraphValue], nodes: list[Node], outputs: Iterable[GraphValue], name: str) -> Graph:
+def make_body(inputs: Iterable[GraphValue], nodes: list[Node], outputs: Iterable[GraphValue], name: str) -> Graph:
     """Creates the body of a branch or loop. Its inputs and outputs are positional, so they are named "0", "1", ..."""
     return Graph(_named_by_position(inputs), nodes, _named_by_position(outputs), name)
 

@@ -20,16 +20,24 @@ import sympy
 from transplant.errors import SpecError
 from transplant.ir.graph import Expression, GraphValue
 from transplant.registry import values
-from transplant.registry.sizes import SIZE_FUNCTIONS, Number, compared, largest, smallest
+from transplant.registry.sizes import SIZE_FUNCTIONS, Number, compare, largest, smallest
 
-NOTHING = sympy.Symbol("None")  # the open end of a slice, as in `x.shape[2:]`
+OPEN_END = sympy.Symbol("None")  # the open end of a slice, as in `x.shape[2:]`
 
 # These three tables give the class of Python's syntax tree for each operator.
-SIGNS = {"+": ast.Add, "-": ast.Sub, "*": ast.Mult, "/": ast.Div, "//": ast.FloorDiv, "%": ast.Mod, "**": ast.Pow}
+ARITHMETIC_OPERATORS = {
+    "+": ast.Add,
+    "-": ast.Sub,
+    "*": ast.Mult,
+    "/": ast.Div,
+    "//": ast.FloorDiv,
+    "%": ast.Mod,
+    "**": ast.Pow,
+}
 COMPARISONS = {"<": ast.Lt, "<=": ast.LtE, ">": ast.Gt, ">=": ast.GtE, "==": ast.Eq, "!=": ast.NotEq}
-JOINS = {"and": ast.And, "or": ast.Or}  # Their operands are comparisons.
+BOOLEAN_OPERATORS = {"and": ast.And, "or": ast.Or}  # Their operands are comparisons.
 
-_ALWAYS_INTEGER = ("size", "numel", "int", "floor", "ceil", "round", *COMPARISONS, *JOINS)
+_ALWAYS_INTEGER = ("size", "numel", "int", "floor", "ceil", "round", *COMPARISONS, *BOOLEAN_OPERATORS)
 _INTEGER_FOR_INTEGERS = ("//", "%", "min", "max", "abs")
 _MAX_INTEGER_EXPONENT = 64
 _MAX_INTEGER = 2**63
@@ -53,7 +61,7 @@ _ARITHMETIC: dict[str, Callable[..., Number]] = {
     "%": operator.mod,
     "**": _power,
     **SIZE_FUNCTIONS,
-    **{sign: functools.partial(compared, sign) for sign in COMPARISONS},
+    **{sign: functools.partial(compare, sign) for sign in COMPARISONS},
     "and": smallest,
     "or": largest,
 }
@@ -141,7 +149,7 @@ def _evaluate(formula: sympy.Expr, look_up: Callable[[GraphValue], Any]) -> obje
 
 def _constant_value(constant: sympy.Expr) -> int | float | None:
     """Converts a sympy number to a Python number, and the open end of a slice to None."""
-    if constant == NOTHING:
+    if constant == OPEN_END:
         return None
     return int(constant) if constant.is_Integer else float(constant)
 
@@ -194,7 +202,7 @@ def text_of(size: Expression, name_of: Callable[[GraphValue], str], own: GraphVa
         if name == "size" and operands[0].value is own:
             return ast.Call(ast.Name(name), [syntax_tree(operands[1])], [])
         if name == "slice":
-            return ast.Slice(*(None if operand == NOTHING else syntax_tree(operand) for operand in operands))
+            return ast.Slice(*(None if operand == OPEN_END else syntax_tree(operand) for operand in operands))
         if name == "-" and operands[0] == 0:
             return ast.UnaryOp(ast.USub(), syntax_tree(operands[1]))
         return _operation_syntax(name, [syntax_tree(operand) for operand in operands])
@@ -205,12 +213,12 @@ def text_of(size: Expression, name_of: Callable[[GraphValue], str], own: GraphVa
 def _operation_syntax(name: str, operands: list[ast.expr]) -> ast.expr:
     """Returns the Python syntax for an operation: an infix operator, a tensor's method, a subscript or a call."""
     first, *others = operands
-    if name in SIGNS:
-        return ast.BinOp(first, SIGNS[name](), *others)
+    if name in ARITHMETIC_OPERATORS:
+        return ast.BinOp(first, ARITHMETIC_OPERATORS[name](), *others)
     if name in COMPARISONS:
         return ast.Compare(first, [COMPARISONS[name]()], others)
-    if name in JOINS:
-        return ast.BoolOp(JOINS[name](), operands)
+    if name in BOOLEAN_OPERATORS:
+        return ast.BoolOp(BOOLEAN_OPERATORS[name](), operands)
     if name in ("shape", "size", "numel", "item"):
         attribute = ast.Name(f"{ast.unparse(first)}.{name}")
         return attribute if name == "shape" else ast.Call(attribute, others, [])

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from transplant.layers.kernels.table import Tensor
 
-Tensors: TypeAlias = tf.Tensor | list[tf.Tensor]
-Shapes: TypeAlias = Sequence[int | None] | Sequence[Sequence[int | None]]  # One shape, or one for each tensor.
+TensorOrList: TypeAlias = tf.Tensor | list[tf.Tensor]
+ShapeOrList: TypeAlias = Sequence[int | None] | Sequence[Sequence[int | None]]  # One shape, or one for each tensor.
 
 
 def as_tuples(value: object) -> object:
@@ -44,7 +44,7 @@ class KernelLayer(keras.layers.Layer):
     def get_config(self) -> dict[str, object]:
         return {**super().get_config(), **self.options}
 
-    def unpack(self, inputs: Tensors, *forms: Sequence[str]) -> list[Tensor]:
+    def unpack(self, inputs: TensorOrList, *forms: Sequence[str]) -> list[Tensor]:
         """Return the inputs as a list. Each of the `forms` names the inputs of one valid way to call the layer."""
         tensors = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
         if len(tensors) not in map(len, forms):
@@ -52,18 +52,18 @@ class KernelLayer(keras.layers.Layer):
             raise ValueError(f"Call this {type(self).__name__} on {expected}. Received {len(tensors)} tensor(s).")
         return tensors
 
-    def compute_output_spec(self, inputs: Tensors) -> Tensors:
+    def compute_output_spec(self, inputs: TensorOrList) -> TensorOrList:
         specs = keras.tree.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), inputs)
         outputs = tf.function(self.call, autograph=False).get_concrete_function(specs).structured_outputs
         return keras.tree.map_structure(
             lambda tensor: keras.KerasTensor(tuple(tensor.shape), tensor.dtype.name), outputs
         )
 
-    def compute_output_shape(self, input_shape: Shapes) -> Shapes:
+    def compute_output_shape(self, input_shape: ShapeOrList) -> ShapeOrList:
         return output_shapes(self, input_shape, self.integer_inputs)
 
 
-def output_shapes(layer: keras.Layer, input_shape: Shapes, integer_inputs: Sequence[int] = ()) -> Shapes:
+def output_shapes(layer: keras.Layer, input_shape: ShapeOrList, integer_inputs: Sequence[int] = ()) -> ShapeOrList:
     """Implement `compute_output_shape` through `compute_output_spec`. The inputs are floats, except those listed."""
     is_list_of_shapes = bool(input_shape) and isinstance(input_shape[0], list | tuple)
     shapes = input_shape if is_list_of_shapes else [input_shape]

@@ -6,11 +6,11 @@ from typing import Self
 import keras
 import tensorflow as tf
 
-from transplant.layers.base import Tensors
+from transplant.layers.base import TensorOrList
 from transplant.layers.kernels.table import Tensor
 
 
-class Control(keras.layers.Layer):
+class ControlFlowLayer(keras.layers.Layer):
     """The base of `If` and `While`. The first input is the condition, a single boolean.
 
     Attributes:
@@ -39,7 +39,7 @@ class Control(keras.layers.Layer):
         return cls(**{**config, **bodies})
 
 
-def shielded(tensors: Sequence[Tensor]) -> list[Tensor]:
+def with_optimizer_barriers(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Pass each input of a body through an operator that does nothing, but that TensorFlow's optimizer keeps.
 
     That optimizer turns `x + x + y` into an empty tensor if `x` comes straight from outside a branch or a loop.
@@ -49,13 +49,13 @@ def shielded(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _run_body(body: keras.Model, tensors: Sequence[Tensor], training: bool | None) -> list[Tensor]:
     """Call a body. Under any dtype policy, its results keep the dtypes that they had when it was built."""
-    given = shielded(tensors)
+    given = with_optimizer_barriers(tensors)
     results = keras.tree.flatten(body(given if len(given) > 1 else given[0], training=training))
     return [tf.cast(result, built.dtype) for result, built in zip(results, body.outputs, strict=True)]
 
 
 @keras.saving.register_keras_serializable("transplant")
-class If(Control):
+class If(ControlFlowLayer):
     """Runs one of two models: `If(then, otherwise)([condition, *then_inputs, *otherwise_inputs])`.
 
     Args:
@@ -70,7 +70,7 @@ class If(Control):
         self.then = then
         self.otherwise = otherwise
 
-    def call(self, inputs: Sequence[Tensor], training: bool | None = None) -> Tensors:
+    def call(self, inputs: Sequence[Tensor], training: bool | None = None) -> TensorOrList:
         then_end = 1 + len(self.then.inputs)
         results = tf.cond(
             inputs[0],
@@ -79,13 +79,13 @@ class If(Control):
         )
         return _one_or_list(keras.tree.flatten(results))
 
-    def compute_output_spec(self, inputs: Sequence[Tensor], training: bool | None = None) -> Tensors:
+    def compute_output_spec(self, inputs: Sequence[Tensor], training: bool | None = None) -> TensorOrList:
         pairs = zip(self.then.outputs, self.otherwise.outputs, strict=True)
         return _one_or_list([keras.KerasTensor(_common_shape(x.shape, y.shape), x.dtype) for x, y in pairs])
 
 
 @keras.saving.register_keras_serializable("transplant")
-class While(Control):
+class While(ControlFlowLayer):
     """Repeats a model: `While(body)([condition, *carried, *others])` gives the last values of the carried tensors.
 
     Args:
@@ -113,7 +113,7 @@ class While(Control):
             for position, rows in enumerate(self.body.outputs[1:])
         ]
 
-    def call(self, inputs: Sequence[Tensor], training: bool | None = None) -> Tensors:
+    def call(self, inputs: Sequence[Tensor], training: bool | None = None) -> TensorOrList:
         # The loop's state is the condition and then the carried tensors, just like the body's outputs.
         state_count = len(self.body.outputs)
 
@@ -126,7 +126,7 @@ class While(Control):
         appended = [position + 1 for position in self.appended]
         return _one_or_list(repeat_while(lambda state: state[0], step, start, shapes, appended)[1:])
 
-    def compute_output_spec(self, inputs: Sequence[Tensor], training: bool | None = None) -> Tensors:
+    def compute_output_spec(self, inputs: Sequence[Tensor], training: bool | None = None) -> TensorOrList:
         pairs = zip(self.carried_shapes, self.body.outputs[1:], strict=True)
         return _one_or_list([keras.KerasTensor(shape, built.dtype) for shape, built in pairs])
 
@@ -179,5 +179,5 @@ def _common_shape(one: Sequence[int | None], other: Sequence[int | None]) -> tup
     return tuple(mine if mine == theirs else None for mine, theirs in zip(one, other, strict=True))
 
 
-def _one_or_list(tensors: list[Tensor]) -> Tensors:
+def _one_or_list(tensors: list[Tensor]) -> TensorOrList:
     return tensors if len(tensors) > 1 else tensors[0]

@@ -24,7 +24,7 @@ from transplant._support.formula_tree import (
     text_of,
     unsupported_term_error,
 )
-from transplant.layers.base import Shapes, Tensors, output_shapes
+from transplant.layers.base import ShapeOrList, TensorOrList, output_shapes
 from transplant.layers.kernels.table import KERNELS
 
 CompiledTerm = Callable[[dict[str, object]], object]  # It computes a term from the variables' values.
@@ -64,18 +64,18 @@ class Formula(keras.layers.Layer):
     def arguments(self) -> list[str]:
         return list(self._names)
 
-    def call(self, inputs: Tensors, training: bool | None = None) -> Tensors:
+    def call(self, inputs: TensorOrList, training: bool | None = None) -> TensorOrList:
         tensors = inputs if isinstance(inputs, list | tuple) else [inputs]
         if len(tensors) != len(self._names):
             raise ValueError(f"Call this Formula on [{', '.join(self._names)}]. Received {len(tensors)} tensor(s).")
         named_inputs = dict(zip(self._names, tensors, strict=True))
         return self._compute({**FORMULA_CONSTANTS, "training": bool(training), **named_inputs})
 
-    def compute_output_spec(self, *args: object, **kwargs: object) -> Tensors:
+    def compute_output_spec(self, *args: object, **kwargs: object) -> TensorOrList:
         """Traces `call`. Keras' default uses `compute_output_shape`, and takes every result for a float."""
         return keras.Operation.compute_output_spec(self, *args, **kwargs)
 
-    def compute_output_shape(self, input_shape: Shapes) -> Shapes:
+    def compute_output_shape(self, input_shape: ShapeOrList) -> ShapeOrList:
         return output_shapes(self, input_shape)
 
     def get_config(self) -> dict[str, object]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import keras
 
-from transplant.layers.base import KernelLayer, Tensors
+from transplant.layers.base import KernelLayer, TensorOrList
 from transplant.layers.kernels.padding import check_padding, pad
 
 
@@ -24,5 +24,5 @@ class Pad(KernelLayer):
         check_padding(amounts, mode, value)
         super().__init__({"amounts": amounts, "mode": mode, "value": value}, **kwargs)
 
-    def call(self, inputs: Tensors) -> Tensors:
+    def call(self, inputs: TensorOrList) -> TensorOrList:
         return pad(self.unpack(inputs, ["x"])[0], **self.options)

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import keras
 
-from transplant.layers.base import KernelLayer, Tensors
+from transplant.layers.base import KernelLayer, TensorOrList
 from transplant.layers.kernels.pooling import avg_pool, max_pool, max_pool_with_indices
 from transplant.layers.kernels.pooling_adaptive import adaptive_avg_pool, adaptive_max_pool
 from transplant.layers.kernels.spatial import lengths_like
@@ -41,7 +41,7 @@ class MaxPool(KernelLayer):
         window = {"kernel_size": kernel_size, "stride": stride, "padding": padding, "dilation": dilation}
         super().__init__({**window, "ceil_mode": ceil_mode, "return_indices": return_indices}, **kwargs)
 
-    def call(self, inputs: Tensors) -> Tensors:
+    def call(self, inputs: TensorOrList) -> TensorOrList:
         options = self.options
         pool = max_pool_with_indices if options.pop("return_indices") else max_pool
         return pool(self.unpack(inputs, ["x"])[0], **options)
@@ -74,7 +74,7 @@ class MaxUnpool(KernelLayer):
         options = {"kernel_size": kernel_size, "stride": stride, "padding": padding, "output_size": output_size}
         super().__init__(options, **kwargs)
 
-    def call(self, inputs: Tensors) -> Tensors:
+    def call(self, inputs: TensorOrList) -> TensorOrList:
         if self.output_size is not None:
             x, indices = self.unpack(inputs, ["x", "indices"])
             return max_unpool(x, indices, **self.options)
@@ -109,7 +109,7 @@ class AvgPool(KernelLayer):
         divisor = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
         super().__init__({**window, **divisor}, **kwargs)
 
-    def call(self, inputs: Tensors) -> Tensors:
+    def call(self, inputs: TensorOrList) -> TensorOrList:
         return avg_pool(self.unpack(inputs, ["x"])[0], **self.options)
 
 
@@ -124,7 +124,7 @@ class AdaptiveAvgPool(KernelLayer):
     def __init__(self, output_size: int | Sequence[int | None], **kwargs: object) -> None:
         super().__init__({"output_size": output_size}, **kwargs)
 
-    def call(self, inputs: Tensors) -> Tensors:
+    def call(self, inputs: TensorOrList) -> TensorOrList:
         return adaptive_avg_pool(self.unpack(inputs, ["x"])[0], **self.options)
 
 
@@ -140,5 +140,5 @@ class AdaptiveMaxPool(KernelLayer):
     def __init__(self, output_size: int | Sequence[int | None], return_indices: bool = False, **kwargs: object) -> None:
         super().__init__({"output_size": output_size, "return_indices": return_indices}, **kwargs)
 
-    def call(self, inputs: Tensors) -> Tensors:
+    def call(self, inputs: TensorOrList) -> TensorOrList:
         return adaptive_max_pool(self.unpack(inputs, ["x"])[0], **self.options)

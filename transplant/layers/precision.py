@@ -9,7 +9,7 @@ from enum import IntEnum
 import keras
 
 from transplant._support.keras_private import calls_in, inner_layers
-from transplant.layers.control import Control
+from transplant.layers.control import ControlFlowLayer
 from transplant.layers.formula import Formula
 
 
@@ -55,7 +55,7 @@ def _mark_exact_layers(
         if isinstance(layer, keras.Model) and calls_in(layer):
             origins.update(zip(map(id, outputs), _mark_exact_layers(layer, incoming, exact), strict=True))
             continue
-        if isinstance(layer, Control):
+        if isinstance(layer, ControlFlowLayer):
             exact.update(inner_layers(layer))
         origin = _origin_of_outputs(layer, incoming)
         origins.update(dict.fromkeys(map(id, outputs), origin))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import keras
 
-from transplant.layers.base import KernelLayer, Tensors
+from transplant.layers.base import KernelLayer, TensorOrList
 from transplant.layers.kernels.resize import check_resize_mode, resize
 from transplant.layers.kernels.spatial import lengths_like
 
@@ -52,7 +52,7 @@ class Resize(KernelLayer):
         }
         super().__init__(options, **kwargs)
 
-    def call(self, inputs: Tensors) -> Tensors:
+    def call(self, inputs: TensorOrList) -> TensorOrList:
         if self.size is not None or self.scale_factor is not None:
             return resize(self.unpack(inputs, ["x"])[0], **self.options)
         x, like = self.unpack(inputs, ["x", "like"])

@@ -3,7 +3,7 @@
 import keras
 import tensorflow as tf
 
-from transplant.layers.base import KernelLayer, Tensors
+from transplant.layers.base import KernelLayer, TensorOrList
 from transplant.layers.kernels.sampling import check_grid_modes, grid_sample
 
 
@@ -28,6 +28,6 @@ class GridSample(KernelLayer):
         options = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
         super().__init__(options, **{"autocast": False, **kwargs})
 
-    def call(self, inputs: Tensors) -> Tensors:
+    def call(self, inputs: TensorOrList) -> TensorOrList:
         x, grid = self.unpack(inputs, ["x", "grid"])
         return grid_sample(tf.cast(x, self.compute_dtype), grid, **self.options)

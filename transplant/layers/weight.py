@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from transplant.layers.base import Tensors
+from transplant.layers.base import TensorOrList
 from transplant.layers.kernels.table import Tensor
 
 
@@ -33,10 +33,10 @@ class Weight(keras.layers.Layer):
         )
         self.built = True
 
-    def call(self, anchor: Tensor) -> Tensors:
+    def call(self, anchor: Tensor) -> TensorOrList:
         return tf.convert_to_tensor(self.value)
 
-    def compute_output_spec(self, anchor: Tensor) -> Tensors:
+    def compute_output_spec(self, anchor: Tensor) -> TensorOrList:
         return keras.KerasTensor(self.shape, self.value_dtype)
 
     def compute_output_shape(self, anchor_shape: object) -> tuple[int, ...]:

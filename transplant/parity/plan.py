@@ -17,16 +17,16 @@ from transplant._support.stages import dump
 from transplant.build.builder import BuildInput
 from transplant.capture.module.flatten import FlatModule
 from transplant.checkpoints import Weights, account
-from transplant.export.options import Pixels
+from transplant.export.options import PixelNormalization
 from transplant.ir import Graph
 from transplant.ir.text import to_text
+from transplant.parity.inputs.branch_coverage import BranchCoverage
 from transplant.parity.inputs.collection import collect_samples
 from transplant.parity.inputs.streams import draw_stream, read_starting_state
-from transplant.parity.measure import check_tolerance
-from transplant.parity.oracle import Oracle
-from transplant.parity.sides import Sides
+from transplant.parity.metrics.measure import check_tolerance
+from transplant.parity.references.ground_truth import GroundTruth
 from transplant.reference import binding
-from transplant.reference.program import Mode, Program
+from transplant.reference.program import Program, RunMode
 from transplant.spec.model import Spec
 
 _log = logging.getLogger("transplant")
@@ -71,15 +71,15 @@ class Plan:
     spec: Spec
     weights: Weights
     program: Program
-    ground_truth: Oracle
+    ground_truth: GroundTruth
     notes: list[Note]
     sample_notes: list[Note]
     is_captured: bool = False
-    pixels: dict[str, Pixels] = field(default_factory=dict)
+    pixels: dict[str, PixelNormalization] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
 
     @property
-    def part(self) -> BuildInput:
+    def build_input(self) -> BuildInput:
         """What the builder needs of this plan."""
         return BuildInput(self.spec, self.program, self.weights)
 
@@ -106,7 +106,7 @@ def make_plan(
     example: list[torch.Tensor],
     original: FlatModule | None,
     validation: ValidationInputs,
-    check_capture: Callable[[Oracle, Sides], None] = lambda ground_truth, coverage: None,
+    check_capture: Callable[[GroundTruth, BranchCoverage], None] = lambda ground_truth, coverage: None,
 ) -> Plan:
     """Binds the weights to the graph, runs it in PyTorch, and collects the samples for validation.
 
@@ -122,22 +122,22 @@ def make_plan(
     weight_notes = notes_of_kind(NoteKind.WEIGHTS, account(weights, expected_tensors, spec.ignore))
     if original is not None and original.method != "forward":
         weight_notes = []  # The tensors that one method leaves unused belong to the module's other methods.
-    binding.check_patterns(spec, weights)
+    binding.check_frozen_patterns(spec, weights)
     program = Program(graph, modules, weights)
 
     _log.info("Running PyTorch")
     # A config alone may describe a layer whose result would fill the memory, so its sizes are checked first.
-    program.trace(example, Mode.GUARDED if original is None else Mode.PLAIN)
+    program.trace(example, RunMode.GUARDED if original is None else RunMode.PLAIN)
     dump("spec", spec.to_yaml)
     dump("graph", lambda: to_text(graph))
 
-    ground_truth = Oracle(spec.inputs, program, original, validation.seed, validation.tolerance)
+    ground_truth = GroundTruth(spec.inputs, program, original, validation.seed, validation.tolerance)
     starting_state = read_starting_state(spec, weights)
     state_by_name = dict(zip(spec.state, starting_state, strict=True))
     sample_notes = collect_samples(ground_truth, example, validation.inputs, validation.references, state_by_name)
     if starting_state:
         ground_truth.samples += draw_stream(ground_truth, spec, starting_state)
-    coverage = Sides(ground_truth)
+    coverage = BranchCoverage(ground_truth)
     check_capture(ground_truth, coverage)
     coverage_notes = coverage.search()
 

@@ -19,16 +19,16 @@ from transplant.spec.model import Input, axis_sizes
 
 if TYPE_CHECKING:
     from transplant.parity.plan import Plan
-    from transplant.pipeline.validation.torch_validator import Verifier
+    from transplant.pipeline.validation.torch_validator import TorchValidator
 
-Attempts = Iterable[Callable[[], "Plan"]]  # functions that each make a plan or raise a refusal, the best one first
+PlanAttempts = Iterable[Callable[[], "Plan"]]  # functions that each make a plan or raise a refusal, the best one first
 Finished = TypeVar("Finished")
 _log = logging.getLogger("transplant")
 
 
-def built(
-    attempts: Attempts, layout: Layout, nested: bool = False, vet: Callable[["Plan"], None] = lambda plan: None
-) -> "Verifier":
+def build_first_accepted(
+    attempts: PlanAttempts, layout: Layout, nested: bool = False, vet: Callable[["Plan"], None] = lambda plan: None
+) -> "TorchValidator":
     """Build the Keras model of the first attempt that neither planning nor building refuses. It is not checked yet.
 
     Args:
@@ -41,14 +41,14 @@ def built(
         UnsupportedError: Every attempt was refused. This is the last refusal.
     """
 
-    def vet_and_build(plan: "Plan") -> "Verifier":
+    def vet_and_build(plan: "Plan") -> "TorchValidator":
         vet(plan)
         return _build_together([plan], layout, nested)[0]
 
     return first_accepted(attempts, vet_and_build)
 
 
-def built_methods(methods: Mapping[str, Attempts], layout: Layout) -> dict[str, "Verifier"]:
+def build_methods(methods: Mapping[str, PlanAttempts], layout: Layout) -> dict[str, "TorchValidator"]:
     """Plan several methods of one module, and build a Keras model for each. The models share their variables.
 
     Raises:
@@ -61,16 +61,16 @@ def built_methods(methods: Mapping[str, Attempts], layout: Layout) -> dict[str, 
     return dict(zip(plans, _build_together(list(plans.values()), layout), strict=True))
 
 
-def _build_together(plans: list["Plan"], layout: Layout, nested: bool = False) -> list["Verifier"]:
+def _build_together(plans: list["Plan"], layout: Layout, nested: bool = False) -> list["TorchValidator"]:
     """Build the Keras models of these plans with shared variables, and pair each with its plan for checking."""
     _log.info("Building the Keras model")
     from transplant.build.builder import build
-    from transplant.pipeline.validation.torch_validator import Verifier
+    from transplant.pipeline.validation.torch_validator import TorchValidator
 
-    return list(map(Verifier, plans, build([plan.part for plan in plans], layout, nested)))
+    return list(map(TorchValidator, plans, build([plan.build_input for plan in plans], layout, nested)))
 
 
-def first_accepted(attempts: Attempts, finish: Callable[["Plan"], Finished]) -> Finished:
+def first_accepted(attempts: PlanAttempts, finish: Callable[["Plan"], Finished]) -> Finished:
     """Return `finish(plan)` for the first attempt for which neither the planning nor `finish` raises a refusal.
 
     That plan gets a note on why the earlier attempts were refused. An `InternalError` is a bug in transplant, and is

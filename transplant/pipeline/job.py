@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from transplant._support.stamps import CHECKPOINT_SUFFIXES, is_shard
 from transplant.errors import CheckpointError, TransplantError
-from transplant.pipeline.attempts import Attempts, built_methods
+from transplant.pipeline.attempts import PlanAttempts, build_methods
 from transplant.pipeline.sources import user_code
 from transplant.pipeline.sources.hub.repository import Repository, is_pretrained
 from transplant.registry.layout import Layout
@@ -102,7 +102,7 @@ class Job:
                     f"{path} changed during the conversion, as when training saves it again. Convert a copy of it."
                 )
 
-    def attempts(self) -> Attempts:
+    def attempts(self) -> PlanAttempts:
         """Returns functions that each try to make a plan, in the order in which to call them.
 
         A config is read and checked at once, but its slow work waits until the attempt is called.
@@ -137,7 +137,7 @@ class Job:
         methods = generation.methods(source, self._validation_inputs())
         metadata = generation.metadata(source)
         attempts = {name: map(self._recording_input_files, ways) for name, ways in methods.items()}
-        validators = built_methods(attempts, Layout.TORCH)
+        validators = build_methods(attempts, Layout.TORCH)
         if validates:
             for validator in validators.values():
                 validator.check_model()
@@ -166,7 +166,7 @@ class Job:
 
         return attempt
 
-    def _attempts_without_config(self) -> Attempts:
+    def _attempts_without_config(self) -> PlanAttempts:
         """Returns the attempts for an exported program, a TorchScript file or a whole pickled model."""
         from transplant import checkpoints
         from transplant.pipeline.sources.checkpoint import attempts_for_exported_program, load_whole_model
@@ -185,7 +185,7 @@ class Job:
             )
         return [lambda: self._plan_with_described_inputs(model)]
 
-    def _attempts_for_pretrained(self) -> Attempts:
+    def _attempts_for_pretrained(self) -> PlanAttempts:
         if self.text_only and self.described_inputs:
             raise TransplantError("--input already says which inputs the model gets. Drop --text-only.")
         source = self._load_pretrained()
@@ -194,7 +194,7 @@ class Job:
         if not self.described_inputs:
             return example.attempts(source, self.sizes, self._validation_inputs(), self.cut)
         model = example.prepare(source).model
-        return example.accounted(source, [lambda: self._plan_with_described_inputs(model)])
+        return example.with_weight_checks(source, [lambda: self._plan_with_described_inputs(model)])
 
     def _load_pretrained(self, generates: bool = False) -> "Pretrained":
         if self.key is not None or self.trust_pickle:

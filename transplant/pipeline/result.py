@@ -7,11 +7,11 @@ from typing import Any
 from transplant._support.stages import entry_point
 from transplant._support.types import PathLike
 from transplant.errors import TransplantError
-from transplant.export.options import DEVICES, SERVING
+from transplant.export.options import DEVICE_TARGETS, SERVING
 from transplant.export.save_options import SaveOptions
 from transplant.pipeline.saving.save import Saver
 from transplant.pipeline.saving.torch_source import make_signature_source
-from transplant.pipeline.validation.torch_validator import Verifier
+from transplant.pipeline.validation.torch_validator import TorchValidator
 from transplant.report.report import Report, merge_reports
 from transplant.spec.model import Spec
 
@@ -28,8 +28,8 @@ class Result:
         state: The starting value of each state, in the model's axes. They are its last inputs, in this order.
     """
 
-    def __init__(self, validator: Verifier) -> None:
-        self._verifier = validator
+    def __init__(self, validator: TorchValidator) -> None:
+        self._validator = validator
         self.model: Any = validator.build.model
         self.report: Report = validator.report
         self.spec: Spec = validator.plan.spec
@@ -87,7 +87,7 @@ class Result:
             ParityError: A file gives other numbers than the original, or loses more than its limit.
         """
         options = SaveOptions.from_arguments(locals())
-        save_converted({SERVING: self._verifier}, paths, options, {SERVING: calibration})
+        save_converted({SERVING: self._validator}, paths, options, {SERVING: calibration})
 
     @entry_point("comparing the gradients")
     def check_gradients(self) -> None:
@@ -98,7 +98,7 @@ class Result:
         Raises:
             ParityError: A gradient differs. The error names the weight.
         """
-        self._verifier.check_gradients(self.model)
+        self._validator.check_gradients(self.model)
 
 
 class Bundle(Mapping[str, Result]):
@@ -109,7 +109,7 @@ class Bundle(Mapping[str, Result]):
 
     def __init__(
         self,
-        validators: Mapping[str, Verifier],
+        validators: Mapping[str, TorchValidator],
         metadata: Mapping[str, bytes] | None = None,
         before_keeping: Callable[[], None] = lambda: None,
     ) -> None:
@@ -151,7 +151,7 @@ class Bundle(Mapping[str, Result]):
 
 
 def save_converted(
-    validators: Mapping[str, Verifier],
+    validators: Mapping[str, TorchValidator],
     paths: Sequence[PathLike],
     options: SaveOptions,
     calibration: Mapping[str, Sequence[object] | PathLike],
@@ -173,7 +173,7 @@ def save_converted(
     saver = Saver(sources, [Path(path) for path in paths], options, input_files, weight_bytes, metadata)
     # The command line validates only the files, and not the model in memory. But a lossy file's check could hide a
     # small error of the conversion, and a stateful file's check could not find its layer.
-    if options.quantize or options.stateful or options.target in DEVICES:
+    if options.quantize or options.stateful or options.target in DEVICE_TARGETS:
         for validator in validators.values():
             if not validator.report.comparisons:
                 validator.check_model()

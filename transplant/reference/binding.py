@@ -14,10 +14,10 @@ from typing import Any
 from transplant._support.patches import warnings_ignored
 from transplant._support.trees import leaves
 from transplant.checkpoints import Expected, Weights
-from transplant.checkpoints.accounting import fits
-from transplant.checkpoints.selection import is_counter
+from transplant.checkpoints.accounting import matches_pattern
+from transplant.checkpoints.selection import is_batch_norm_counter
 from transplant.errors import SpecError, TransplantError, did_you_mean, first_line
-from transplant.ir import Expression, Graph, Node, with_inner
+from transplant.ir import Expression, Graph, Node, walk_nodes
 from transplant.reference import torch_forms
 from transplant.registry import Shapes
 from transplant.spec.model import Spec
@@ -56,30 +56,30 @@ def needed_keys(graph: Graph) -> list[str]:
     If a checkpoint holds several sets of weights, these keys identify the one that is meant.
     """
     keys = []
-    for node in with_inner(graph.nodes):
+    for node in walk_nodes(graph.nodes):
         if node.type in BARE_TENSORS:
             keys.append(node.name or "")
-        elif node.form.is_module:
+        elif node.alias.is_module:
             # A mapping marks an optional tensor with a question mark, as in "bias?".
-            keys += [_checkpoint_key(node, name) for name in node.form.mapping.weights if not name.endswith("?")]
+            keys += [_checkpoint_key(node, name) for name in node.alias.mapping.weights if not name.endswith("?")]
     return keys
 
 
 def transposed_keys(graph: Graph) -> list[str]:
     """Returns the keys of the weights of transposed convolutions, whose output channels are on axis 1, not 0."""
-    nodes = with_inner(graph.nodes)
+    nodes = walk_nodes(graph.nodes)
     return [_checkpoint_key(node, "weight") for node in nodes if node.type in _TRANSPOSED_CONVOLUTIONS]
 
 
 def frozen_keys(weights: Weights, patterns: Iterable[str]) -> set[str]:
     """Returns the canonical keys of the tensors that match one of the glob patterns of a spec's `frozen`."""
-    return {weights.canonical(key) for pattern in patterns for key in weights if fits(pattern, key)}
+    return {weights.canonical(key) for pattern in patterns for key in weights if matches_pattern(pattern, key)}
 
 
-def check_patterns(spec: Spec, weights: Weights) -> None:
+def check_frozen_patterns(spec: Spec, weights: Weights) -> None:
     """Raises `SpecError` if a pattern of the spec's `frozen` matches no tensor."""
     for pattern in spec.frozen:
-        if not fits(pattern, *weights):
+        if not matches_pattern(pattern, *weights):
             raise SpecError(f"{spec.path}: 'frozen: {pattern}' matches no tensor.{did_you_mean(pattern, weights)}")
 
 
@@ -93,13 +93,13 @@ def bind(graph: Graph, weights: Weights) -> tuple[dict[Node, BoundModule], dict[
     shapes_by_prefix = _shapes_by_prefix(weights)
     bound: dict[Node, BoundModule] = {}
     expected: dict[str, Expected] = {}
-    for node in with_inner(graph.nodes):
+    for node in walk_nodes(graph.nodes):
         name = node.name or ""
         if node.type in BARE_TENSORS:
             is_parameter = node.type == "Parameter"
             bound[node] = BoundModule(keys={"data": name}, parameters={"data"} if is_parameter else set())
             expected.setdefault(name, Expected(None, node.title, may_be_infinite=not is_parameter))
-        elif node.form.is_module:
+        elif node.alias.is_module:
             bound[node] = _bind_module(node, shapes_by_prefix.get(name, {}), expected)
     return bound, expected
 
@@ -133,7 +133,7 @@ def infer_groups(node: Node, bound: BoundModule, input_shape: Sequence[int]) -> 
     if groups < 2 or channels % channels_per_group or filters % groups:
         return None
     arguments = {**bound.arguments, "groups": groups, "in_channels": channels}
-    return replace(bound, arguments=arguments, module=torch_forms.construct(node.form, arguments))
+    return replace(bound, arguments=arguments, module=torch_forms.construct(node.alias, arguments))
 
 
 def _bind_module(node: Node, shapes: Shapes, expected: dict[str, Expected]) -> BoundModule:
@@ -147,18 +147,18 @@ def _bind_module(node: Node, shapes: Shapes, expected: dict[str, Expected]) -> B
     Raises:
         SpecError: PyTorch rejects the arguments, or a layer with weights has a size expression among them.
     """
-    forward_parameters = torch_forms.forward_parameters(node.form)
+    forward_parameters = torch_forms.forward_parameters(node.alias)
     all_arguments = {**node.arguments, **node.module_arguments}
     given = {name: argument for name, argument in all_arguments.items() if name not in forward_parameters}
-    weight_names = [name.rstrip("?") for name in node.form.mapping.weights]
+    weight_names = [name.rstrip("?") for name in node.alias.mapping.weights]
     if any(leaves(given, Expression)):
         if weight_names:
             raise SpecError(f"{node.title}: A layer with weights takes fixed arguments, not size expressions.")
         return BoundModule(given)  # Each run constructs the module, once the sizes are known.
     try:
         with warnings_ignored():
-            arguments = torch_forms.told_arguments(node.form, shapes, given)
-            module = torch_forms.construct(node.form, arguments)
+            arguments = torch_forms.constructor_arguments(node.alias, shapes, given)
+            module = torch_forms.construct(node.alias, arguments)
     except TransplantError:
         raise
     except Exception as problem:
@@ -172,7 +172,7 @@ def _bind_module(node: Node, shapes: Shapes, expected: dict[str, Expected]) -> B
             if name in weight_names
         )
         raise SpecError(f"{node.title}: PyTorch rejects this layer: {first_line(problem)}.{found}") from problem
-    state = {name: tensor for name, tensor in module.state_dict().items() if not is_counter(name)}
+    state = {name: tensor for name, tensor in module.state_dict().items() if not is_batch_norm_counter(name)}
     keys = {name: _checkpoint_key(node, name) for name in state}
     for name, tensor in state.items():
         expected[keys[name]] = Expected(tuple(tensor.shape), node.title)

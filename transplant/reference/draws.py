@@ -2,7 +2,7 @@
 
 PyTorch and TensorFlow have different generators, so a model that draws random numbers can only be compared if both
 sides receive the same noise. Capture uses these decompositions, so that a graph draws only through `rand` and `randn`.
-`FedDraws` applies the same decompositions to the original model, so that both consume the noise in the same way.
+`NoiseInjection` applies the same decompositions to the original model, so that both consume the noise in the same way.
 """
 
 import inspect
@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from transplant._support import torch_private
-from transplant._support.fed_numbers import COUNT, fed_numbers
-from transplant._support.torch_private import OperatorWatch, OpOverload, schema_of
+from transplant._support.injected_noise import NOISE_PERIOD, fixed_noise
+from transplant._support.torch_private import OperatorInterceptor, OpOverload, schema_of
 
 _MAX_INTEGER_RANGE = 2**20  # In a wider range, scaling a float32 would favour some integers over others.
 
@@ -121,7 +121,7 @@ def decompose_random_op(operator: OpOverload, *args: object, **kwargs: object) -
     return result.to(dtype) if dtype and isinstance(result, Tensor) else result
 
 
-class FedDraws(OperatorWatch):
+class NoiseInjection(OperatorInterceptor):
     """A dispatch mode that injects fixed noise into PyTorch's random operators, so that every run draws the same.
 
     Each call of `rand` or `randn` reads a fixed table from its start. The other random operators are decomposed into
@@ -139,8 +139,8 @@ class FedDraws(OperatorWatch):
         result: Any = NotImplemented
         if name in ("rand", "randn") and kwargs.get("generator") is None:
             size = _arguments_by_name(func, args, kwargs)["size"]
-            noise = torch.from_numpy(fed_numbers(is_normal=name == "randn"))
-            result = noise[torch.arange(math.prod(size)) % COUNT].reshape(size).to(kwargs.get("dtype"))
+            noise = torch.from_numpy(fixed_noise(is_normal=name == "randn"))
+            result = noise[torch.arange(math.prod(size)) % NOISE_PERIOD].reshape(size).to(kwargs.get("dtype"))
         elif name in _DECOMPOSITIONS:
             with self:  # PyTorch turns the mode off in here, but the decomposition's own draws must reach it.
                 result = decompose_random_op(func, *args, **kwargs)

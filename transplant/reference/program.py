@@ -14,25 +14,25 @@ import torch
 from transplant._support.patches import warnings_ignored
 from transplant._support.trees import leaves, map_leaves
 from transplant.errors import SpecError, TransplantError, first_line
-from transplant.ir import Graph, GraphValue, Node, with_inner
+from transplant.ir import Graph, GraphValue, Node, walk_nodes
 from transplant.reference import torch_forms
 from transplant.reference.binding import BARE_TENSORS, BoundModule, infer_groups
-from transplant.reference.draws import FedDraws
+from transplant.reference.draws import NoiseInjection
 from transplant.registry.control import IF
 from transplant.registry.entries import has_precondition
 from transplant.registry.values import Arguments
 from transplant.spec import limits
 
-Values = dict[GraphValue, torch.Tensor]
+TensorsByValue = dict[GraphValue, torch.Tensor]
 TensorLookUp = Callable[[GraphValue], torch.Tensor]
-Observer = Callable[[Node, Values], None]  # It is called after each node, and may replace that node's results.
+Observer = Callable[[Node, TensorsByValue], None]  # It is called after each node, and may replace that node's results.
 
 
 class EndlessLoop(SpecError):
     """A loop has run for more iterations than the program allows."""
 
 
-class _BodyTensors(Values):
+class _BodyTensors(TensorsByValue):
     """The tensors of one run of a body. A value that the body does not define is looked up in the enclosing graph."""
 
     def __init__(self, look_up_outside: TensorLookUp) -> None:
@@ -42,7 +42,7 @@ class _BodyTensors(Values):
         return self._look_up_outside(value)
 
 
-class Mode(Enum):
+class RunMode(Enum):
     """How a program runs its nodes."""
 
     PLAIN = "as the model runs in eval mode"
@@ -61,7 +61,7 @@ class Program:
         weights: The checkpoint's tensors, by key.
         nodes: The live nodes of the top-level graph, in execution order.
         all_nodes: The same, together with the nodes inside their bodies.
-        most_iterations: The number of iterations after which a loop raises `EndlessLoop`.
+        max_iterations: The number of iterations after which a loop raises `EndlessLoop`.
         reached: Each branch or loop, paired with each truth value that its condition has had in the runs so far.
     """
 
@@ -70,8 +70,8 @@ class Program:
         self.modules = modules
         self.weights = weights
         self.nodes = graph.live_nodes()
-        self.all_nodes = list(with_inner(self.nodes))
-        self.most_iterations = limits.ITERATIONS
+        self.all_nodes = list(walk_nodes(self.nodes))
+        self.max_iterations = limits.MAX_ITERATIONS
         self.reached: set[tuple[Node, bool]] = set()
         self._body_observer: Observer | None = None
         self._live_body_nodes = {node: [body.live_nodes() for body in node.bodies] for node in self.all_nodes}
@@ -94,15 +94,15 @@ class Program:
             if needed.intersection(node.outputs):
                 needed.update([node.arguments["otherwise"]] if node.type == "in_training" else node.reads())
                 live_in_eval_mode.append(node)
-        return any(node.form.mapping.random for node in with_inner(live_in_eval_mode))
+        return any(node.alias.mapping.random for node in walk_nodes(live_in_eval_mode))
 
     @torch_forms.one_thread()
     def run(
-        self, inputs: Sequence[torch.Tensor], observe: Observer | None = None, mode: Mode = Mode.PLAIN
+        self, inputs: Sequence[torch.Tensor], observe: Observer | None = None, mode: RunMode = RunMode.PLAIN
     ) -> list[torch.Tensor]:
         """Runs the graph and returns its outputs. `observe` is called after each top-level node."""
-        if mode is Mode.DOUBLE:
-            inputs = torch_forms.doubled(list(inputs))
+        if mode is RunMode.DOUBLE:
+            inputs = torch_forms.to_double_precision(list(inputs))
         tensors = dict(zip(self.graph.inputs.values(), inputs, strict=True))
         for node in self.nodes:
             results = self.call(node, tensors.__getitem__, mode)
@@ -114,7 +114,7 @@ class Program:
         return [tensors[value] for value in self.graph.outputs.values()]
 
     def run_observed(
-        self, inputs: Sequence[torch.Tensor], observe: Observer, mode: Mode = Mode.PLAIN
+        self, inputs: Sequence[torch.Tensor], observe: Observer, mode: RunMode = RunMode.PLAIN
     ) -> list[torch.Tensor]:
         """Works like `run`, but also calls `observe` after each node inside a branch or loop."""
         self._body_observer = observe
@@ -125,11 +125,11 @@ class Program:
 
     def has_weights(self, node: Node) -> bool:
         """Whether the node, or a node inside its bodies, reads a tensor of the checkpoint."""
-        return any(member in self.modules and self.modules[member].keys for member in with_inner([node]))
+        return any(member in self.modules and self.modules[member].keys for member in walk_nodes([node]))
 
-    def checking(self, *nodes: Node) -> contextlib.AbstractContextManager[object]:
+    def checking_preconditions(self, *nodes: Node) -> contextlib.AbstractContextManager[object]:
         """Returns a context that checks operators' preconditions, or an empty one if none of these nodes has any."""
-        is_needed = any(has_precondition(mapping) for mapping in {node.form.mapping for node in nodes})
+        is_needed = any(has_precondition(mapping) for mapping in {node.alias.mapping for node in nodes})
         return torch_forms.Preconditions() if is_needed else contextlib.nullcontext()
 
     def _values_last_used_by(self, node: Node) -> Iterator[GraphValue]:
@@ -137,7 +137,7 @@ class Program:
         return (value for value in (*node.reads(), *node.outputs) if self._last_use.get(value) is node)
 
     @torch.no_grad()
-    def trace(self, inputs: Sequence[torch.Tensor], mode: Mode) -> None:
+    def trace(self, inputs: Sequence[torch.Tensor], mode: RunMode) -> None:
         """Runs the graph, and stores the dtype and the example shape in each value that the run computes."""
 
         def record(values: Iterable[GraphValue], tensors: Iterable[torch.Tensor]) -> None:
@@ -145,21 +145,21 @@ class Program:
                 value.dtype = torch_forms.dtype_name(tensor.dtype)
                 value.example = tuple(tensor.shape)
 
-        def record_outputs(node: Node, tensors: Values) -> None:
+        def record_outputs(node: Node, tensors: TensorsByValue) -> None:
             record(node.outputs, [tensors[value] for value in node.outputs])
 
         record(self.graph.inputs.values(), inputs)
         self.run_observed(inputs, record_outputs, mode)
 
-    def _run_control_flow(self, node: Node, look_up: TensorLookUp, mode: Mode) -> list[torch.Tensor]:
+    def _run_control_flow(self, node: Node, look_up: TensorLookUp, mode: RunMode) -> list[torch.Tensor]:
         """Runs a branch or a loop, and returns its results."""
         condition, *carried = map(look_up, leaves(node.arguments, GraphValue))
-        if node.form is IF:
+        if node.alias is IF:
             arm = 0 if self._test_condition(node, condition) else 1
             return self._run_body(node, arm, [], look_up, mode)
         iterations = 0
         while self._test_condition(node, condition):
-            if iterations == self.most_iterations:
+            if iterations == self.max_iterations:
                 raise EndlessLoop(f"{node.title}: It has not ended after {iterations:,} iterations.")
             condition, *carried = self._run_body(node, 0, carried, look_up, mode)
             iterations += 1
@@ -173,7 +173,7 @@ class Program:
         return bool(condition)
 
     def _run_body(
-        self, node: Node, index: int, inputs: list[torch.Tensor], look_up_outside: TensorLookUp, mode: Mode
+        self, node: Node, index: int, inputs: list[torch.Tensor], look_up_outside: TensorLookUp, mode: RunMode
     ) -> list[torch.Tensor]:
         """Runs `node.bodies[index]` once, and returns its outputs."""
         body = node.bodies[index]
@@ -186,7 +186,7 @@ class Program:
                 self._body_observer(member, tensors)
         return [tensors[value] for value in body.outputs.values()]
 
-    def call(self, node: Node, look_up: TensorLookUp, mode: Mode = Mode.PLAIN) -> list[torch.Tensor]:
+    def call(self, node: Node, look_up: TensorLookUp, mode: RunMode = RunMode.PLAIN) -> list[torch.Tensor]:
         """Runs one node on the tensors that `look_up` returns. The results may be more than the node has outputs.
 
         Raises:
@@ -196,13 +196,13 @@ class Program:
             return self._run_control_flow(node, look_up, mode)
         try:
             arguments = node.resolve(look_up)
-            if mode is Mode.GUARDED:
+            if mode is RunMode.GUARDED:
                 if self.has_weights(node) and "input" in arguments:
                     bound = self.modules[node]
                     self.modules[node] = infer_groups(node, bound, arguments["input"].shape) or bound
                 self._check_result_size(node, arguments)
-            noise = FedDraws() if node.form.mapping.random else contextlib.nullcontext()
-            with self.checking(node), noise:
+            noise = NoiseInjection() if node.alias.mapping.random else contextlib.nullcontext()
+            with self.checking_preconditions(node), noise:
                 results = self.invoke(node, arguments, mode)
         except TransplantError as problem:
             raise type(problem)(f"{node.title}: {problem}") from problem
@@ -215,45 +215,45 @@ class Program:
             raise SpecError(f"{node.title}: 'outputs' has {len(node.outputs)} names for {len(results)} result(s).")
         return results
 
-    def invoke(self, node: Node, arguments: Arguments, mode: Mode = Mode.PLAIN) -> list[torch.Tensor]:
+    def invoke(self, node: Node, arguments: Arguments, mode: RunMode = RunMode.PLAIN) -> list[torch.Tensor]:
         """Calls the node's PyTorch function or module on resolved arguments, and returns all tensors of the result.
 
         Unlike `call`, it checks nothing, injects no noise and lets PyTorch's exceptions through.
         """
         bound = self.modules.get(node)
         weights = {name: self.weights[key] for name, key in bound.keys.items()} if bound else {}
-        if mode is Mode.DOUBLE:
-            weights = torch_forms.doubled(weights)
+        if mode is RunMode.DOUBLE:
+            weights = torch_forms.to_double_precision(weights)
             if arguments.get("dtype") == "float32":
                 arguments = {**arguments, "dtype": "float64"}
-        if mode is Mode.META:
+        if mode is RunMode.META:
             weights, arguments = map_leaves([weights, arguments], torch.Tensor, lambda tensor: tensor.to("meta"))
         with warnings_ignored():
-            if mode is Mode.TRAINING and node.type == "in_training":
+            if mode is RunMode.TRAINING and node.type == "in_training":
                 result = arguments["input"]
             elif bound is None:
-                result = torch_forms.call_function(node.form, arguments)
+                result = torch_forms.call_function(node.alias, arguments)
             elif node.type in BARE_TENSORS:
                 result = weights["data"]
             else:
                 module = bound.module
                 if module is None:  # An argument of its constructor is a size expression, which is evaluated by now.
                     resolved = {name: arguments.get(name, argument) for name, argument in bound.arguments.items()}
-                    module = torch_forms.construct(node.form, resolved)
-                result = torch_forms.call_module(node.form, module, weights, arguments)
+                    module = torch_forms.construct(node.alias, resolved)
+                result = torch_forms.call_module(node.alias, module, weights, arguments)
         results = list(leaves(result, torch.Tensor))
-        return torch_forms.doubled(results) if mode is Mode.DOUBLE else results
+        return torch_forms.to_double_precision(results) if mode is RunMode.DOUBLE else results
 
     def _check_result_size(self, node: Node, arguments: Arguments) -> None:
         """Raises `SpecError` if a result would exceed the memory limit. A run on the meta device finds the shapes."""
         try:
             with torch.device("meta"):
-                results = self.invoke(node, arguments, Mode.META)
+                results = self.invoke(node, arguments, RunMode.META)
         except Exception:
             return  # Either the real run will report the fault, or the size depends on the data.
         for result in results:
-            if math.prod(result.shape) * result.element_size() > limits.TENSOR_BYTES:
+            if math.prod(result.shape) * result.element_size() > limits.MAX_TENSOR_BYTES:
                 raise SpecError(
                     f"Its result, of shape {list(result.shape)}, passes the limit of "
-                    f"{limits.TENSOR_BYTES // 2**30} GiB. Give a smaller example."
+                    f"{limits.MAX_TENSOR_BYTES // 2**30} GiB. Give a smaller example."
                 )

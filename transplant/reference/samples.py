@@ -18,12 +18,12 @@ from transplant.reference.torch_forms import from_numpy
 from transplant.registry.dtypes import kind_of
 from transplant.spec.model import Bounds, Input, axis_bounds, axis_sizes
 
-Tensors = list[torch.Tensor]
+InputTensors = list[torch.Tensor]
 Sizes = dict[str, int]
 _MAX_INPUT_ELEMENTS = 2**22
 
 
-def sizes_of(inputs: dict[str, Input], tensors: Tensors) -> Sizes:
+def sizes_of(inputs: dict[str, Input], tensors: InputTensors) -> Sizes:
     """Returns the length that each dynamic axis has in these input tensors."""
     pairs = zip(inputs.items(), tensors, strict=True)
     return axis_sizes({name: replace(described, example=list(tensor.shape)) for (name, described), tensor in pairs})
@@ -45,7 +45,7 @@ def is_small(inputs: dict[str, Input], sizes: Sizes) -> bool:
     return count_elements(sizes) <= max(_MAX_INPUT_ELEMENTS, 4 * count_elements(axis_sizes(inputs)))
 
 
-def draw_example(inputs: dict[str, Input], generator: torch.Generator, is_cautious: bool = False) -> Tensors:
+def draw_example(inputs: dict[str, Input], generator: torch.Generator, is_cautious: bool = False) -> InputTensors:
     """Draws example inputs from their description alone.
 
     An input with a `range` is uniform within it. Without one, floats are standard normal, uint8 covers 0 to 255, and
@@ -96,10 +96,10 @@ def draw_like(example: torch.Tensor, shape: Sequence[int], generator: torch.Gene
     # Clipping would create ties, so a number that falls outside the range is drawn again inside it.
     uniform = low + (high - low) * torch.rand(shape, generator=generator, dtype=example.dtype)
     noise = torch.where((low <= noise) & (noise <= high), noise, uniform)
-    if not has_whole_columns(example) or shape[1] != example.shape[1]:
+    if not has_integer_columns(example) or shape[1] != example.shape[1]:
         return noise
     shuffled_rows = tiled(example, shape)[torch.randperm(shape[0], generator=generator)]
-    return torch.where(whole_columns(example), shuffled_rows, noise)
+    return torch.where(integer_columns(example), shuffled_rows, noise)
 
 
 def _shuffle_values(example: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
@@ -110,7 +110,7 @@ def _shuffle_values(example: torch.Tensor, shape: Sequence[int], generator: torc
     return values[torch.randperm(len(values), generator=generator)].reshape(shape)
 
 
-def whole_columns(table: torch.Tensor) -> torch.Tensor:
+def integer_columns(table: torch.Tensor) -> torch.Tensor:
     """Returns a mask of the columns of a float matrix that hold only integers.
 
     Such a column probably holds ids. In a list of boxes, for example, one column gives the index of each box's image.
@@ -118,9 +118,9 @@ def whole_columns(table: torch.Tensor) -> torch.Tensor:
     return (table == table.round()).all(0)
 
 
-def has_whole_columns(tensor: torch.Tensor) -> bool:
+def has_integer_columns(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a float matrix with a column that holds only integers."""
-    return tensor.ndim == 2 and tensor.is_floating_point() and bool(whole_columns(tensor).any())
+    return tensor.ndim == 2 and tensor.is_floating_point() and bool(integer_columns(tensor).any())
 
 
 def other_sizes(inputs: dict[str, Input]) -> Iterator[Sizes]:
@@ -163,7 +163,7 @@ def _other_lengths(size: int, bounds: Bounds, position: int, is_batch: bool) -> 
         larger_odd = size + size % 2 + 2 * spacing - 1
         wanted = [larger_odd, size + 8 * spacing, size + 32 * spacing]
     wanted += [size * 2, size + step, size - step, size // 2]
-    allowed = [length for length in wanted if length != size and bounds.allow(length)]
+    allowed = [length for length in wanted if length != size and bounds.allows(length)]
     filler = allowed[-1] if allowed else size
     return allowed + [filler] * (len(wanted) - len(allowed))
 
@@ -179,13 +179,13 @@ def smaller_sizes(inputs: dict[str, Input], sizes: Sizes) -> Sizes:
         half = max(1, size // 2)
         if half > 32:
             half -= half % 32
-        smaller[axis] = half if bounds[axis].allow(half) else size
+        smaller[axis] = half if bounds[axis].allows(half) else size
     return smaller
 
 
 def read_arrays(
     path: Path, inputs: dict[str, Input], outputs: Sequence[str], defaults: dict[str, torch.Tensor]
-) -> tuple[Tensors, list[np.ndarray]]:
+) -> tuple[InputTensors, list[np.ndarray]]:
     """Reads inputs and recorded outputs from an .npz file, or a single input from an .npy file.
 
     Each array is found by its name in the spec, or by its position: "input_0", "output_0" and so on.
@@ -211,7 +211,7 @@ def read_arrays(
     return tensors, recorded
 
 
-def check_shapes(origin: object, inputs: dict[str, Input], tensors: Tensors) -> Tensors:
+def check_shapes(origin: object, inputs: dict[str, Input], tensors: InputTensors) -> InputTensors:
     """Returns the tensors if their number, ranks and fixed sizes fit the inputs. `origin` names them in the error."""
     if len(tensors) != len(inputs):
         raise TransplantError(f"{origin}: The model takes {len(inputs)} inputs, not {len(tensors)}.")

@@ -15,18 +15,18 @@ import numpy as np
 import torch
 
 from transplant._support import torch_private
-from transplant._support.torch_private import OperatorWatch, OpOverload
+from transplant._support.torch_private import OperatorInterceptor, OpOverload
 from transplant._support.trees import map_leaves
 from transplant.errors import UnsupportedError
 from transplant.reference import packing
-from transplant.registry.entries import Form, Shapes, check_operator
+from transplant.registry.entries import Alias, Shapes, check_operator
 from transplant.registry.values import Arguments
 
 TensorTree = TypeVar("TensorTree")
 
 
 @functools.cache
-def target_of(form: Form) -> Any:
+def target_of(alias: Alias) -> Any:
     """Returns the PyTorch class or function that a form stands for.
 
     A mapping may have registered the object itself, a dotted path, or a bare name. The bare name of a module is looked
@@ -36,7 +36,7 @@ def target_of(form: Form) -> Any:
     Raises:
         UnsupportedError: The path leads into a package that is not installed.
     """
-    path = form.target
+    path = alias.target
     if not isinstance(path, str):
         return path
     if path.startswith("Tensor."):
@@ -45,8 +45,8 @@ def target_of(form: Form) -> Any:
         try:
             return pkgutil.resolve_name(path)
         except (ImportError, AttributeError) as problem:
-            raise UnsupportedError(f"{form.name} needs {path}. Install {path.split('.')[0]}.") from problem
-    namespaces = [torch.nn] if form.is_module else [torch.nn.functional, torch, torch.Tensor, torch.ops.aten]
+            raise UnsupportedError(f"{alias.name} needs {path}. Install {path.split('.')[0]}.") from problem
+    namespaces = [torch.nn] if alias.is_module else [torch.nn.functional, torch, torch.Tensor, torch.ops.aten]
     return next(getattr(namespace, path) for namespace in namespaces if callable(getattr(namespace, path, None)))
 
 
@@ -65,7 +65,7 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(thread_count)
 
 
-class Preconditions(OperatorWatch):
+class Preconditions(OperatorInterceptor):
     """A dispatch mode that checks each operator's registered precondition before it runs the operator.
 
     On some invalid inputs, PyTorch reads stray memory and raises nothing. The check raises `InvalidInputs` instead.
@@ -103,40 +103,40 @@ def _to_torch_argument(name: str, argument: object) -> object:
     return tuple(argument) if isinstance(argument, list) else argument
 
 
-def call_function(form: Form, arguments: Arguments) -> object:
+def call_function(alias: Alias, arguments: Arguments) -> object:
     """Calls a form's PyTorch function. Required arguments are passed by position, and all others by keyword."""
     args = []
     kwargs = {}
-    for name, parameter in form.mapping.signature.parameters.items():
+    for name, parameter in alias.mapping.signature.parameters.items():
         if parameter.default is parameter.empty and parameter.kind is not parameter.KEYWORD_ONLY:
             args.append(_to_torch_argument(name, arguments[name]))
         elif name in arguments:
             kwargs[name] = _to_torch_argument(name, arguments[name])
-    return target_of(form)(*args, **kwargs)
+    return target_of(alias)(*args, **kwargs)
 
 
 @functools.cache
-def forward_parameters(form: Form) -> dict[str, str]:
+def forward_parameters(alias: Alias) -> dict[str, str]:
     """Maps each parameter of a module's mapping that belongs to `forward` to its name in `forward`.
 
     Equal names match first. The mapping's remaining tensor parameters, apart from the weights, then match the remaining
     parameters of `forward` in order. All other parameters belong to the constructor.
     """
-    module_class = target_of(form)
+    module_class = target_of(alias)
     forward_names = list(inspect.signature(module_class.forward).parameters)[1:]
     if issubclass(module_class, torch.nn.RNNBase):
         forward_names.append("lengths")  # `packing.run_packed` takes it.
-    same_names = {name: name for name in form.mapping.signature.parameters if name in forward_names}
-    weight_names = {name.rstrip("?") for name in form.mapping.weights}
-    other_tensors = [name for name in form.mapping.tensor_parameters if name not in weight_names | same_names.keys()]
+    same_names = {name: name for name in alias.mapping.signature.parameters if name in forward_names}
+    weight_names = {name.rstrip("?") for name in alias.mapping.weights}
+    other_tensors = [name for name in alias.mapping.tensor_parameters if name not in weight_names | same_names.keys()]
     other_forward_names = [name for name in forward_names if name not in same_names]
     return dict(zip(other_tensors, other_forward_names, strict=False)) | same_names
 
 
-def told_arguments(form: Form, shapes: Shapes, given: Arguments) -> Arguments:
+def constructor_arguments(alias: Alias, shapes: Shapes, given: Arguments) -> Arguments:
     """Returns a module's constructor arguments: the given ones, and those inferred from the shapes of its weights."""
     inferred = {}
-    for name, infer in form.mapping.told.items():
+    for name, infer in alias.mapping.told.items():
         if name in given:
             continue
         argument = infer(shapes, given)
@@ -145,23 +145,25 @@ def told_arguments(form: Form, shapes: Shapes, given: Arguments) -> Arguments:
     return {**inferred, **given}
 
 
-def construct(form: Form, arguments: Arguments) -> torch.nn.Module:
+def construct(alias: Alias, arguments: Arguments) -> torch.nn.Module:
     """Constructs a form's module in eval mode, without advancing the global random generator.
 
     Its weights are only placeholders, so PyTorch's own classes are constructed on the meta device. Other classes get
     real memory, because they may hold more tensors than the checkpoint provides.
     """
-    module_class = target_of(form)
+    module_class = target_of(alias)
     device = torch.device("meta") if module_class.__module__.startswith("torch.") else contextlib.nullcontext()
     with device, torch.random.fork_rng([]):
         return module_class(**{name: _to_torch_argument(name, argument) for name, argument in arguments.items()}).eval()
 
 
-def call_module(form: Form, module: torch.nn.Module, tensors: dict[str, torch.Tensor], arguments: Arguments) -> object:
+def call_module(
+    alias: Alias, module: torch.nn.Module, tensors: dict[str, torch.Tensor], arguments: Arguments
+) -> object:
     """Calls a module from `construct`, with `tensors` in place of its weights and with a node's resolved arguments."""
     kwargs = {
         forward_name: _to_torch_argument(forward_name, arguments[name])
-        for name, forward_name in forward_parameters(form).items()
+        for name, forward_name in forward_parameters(alias).items()
         if name in arguments
     }
     lengths = kwargs.pop("lengths", None) if isinstance(module, torch.nn.RNNBase) else None
@@ -173,7 +175,7 @@ def call_module(form: Form, module: torch.nn.Module, tensors: dict[str, torch.Te
     return torch.func.functional_call(module, tensors, args, kwargs, tie_weights=False)
 
 
-def doubled(tree: TensorTree) -> TensorTree:
+def to_double_precision(tree: TensorTree) -> TensorTree:
     """Converts the single-precision tensors in a list or dict to double precision, to measure rounding errors."""
     wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
     return cast(

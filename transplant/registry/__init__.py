@@ -12,6 +12,6 @@
 The built-in mappings are in the package `layer_maps`. Nothing here imports PyTorch or TensorFlow.
 """
 
-from transplant.registry.entries import ALL_WEIGHTS, Form, Shapes, admits, find, forms, operators, takes_list
+from transplant.registry.entries import ALL_WEIGHTS, Alias, Shapes, admits, all_aliases, find, operators, takes_list
 
-__all__ = ["ALL_WEIGHTS", "Form", "Shapes", "admits", "find", "forms", "operators", "takes_list"]
+__all__ = ["ALL_WEIGHTS", "Alias", "Shapes", "admits", "all_aliases", "find", "operators", "takes_list"]

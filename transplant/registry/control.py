@@ -6,7 +6,7 @@ are never called. Their signatures only give the arguments that a spec may write
 
 from collections.abc import Callable
 
-from transplant.registry.entries import Form, Mapping
+from transplant.registry.entries import Alias, Mapping
 from transplant.registry.layout import any_order
 from transplant.registry.values import Value
 
@@ -19,8 +19,8 @@ def _while_schema(ctx: object, condition: Value, carried: list[Value]) -> None:
     """The body takes the carried tensors. It returns the next condition, and then their next values."""
 
 
-def _control_entry(name: str, schema: Callable[..., None]) -> Form:
-    return Form(name, Mapping(schema, any_order), is_module=False, target=None)
+def _control_entry(name: str, schema: Callable[..., None]) -> Alias:
+    return Alias(name, Mapping(schema, any_order), is_module=False, target=None)
 
 
 IF = _control_entry("If", _if_schema)

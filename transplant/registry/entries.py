@@ -49,7 +49,7 @@ class Mapping:
     whole: bool | str = False
     sample: Arguments | Callable[[Sampler], Arguments] | None = None
     random: bool = False
-    forms: list["Form"] = field(default_factory=list)
+    aliases: list["Alias"] = field(default_factory=list)
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -61,13 +61,13 @@ class Mapping:
     def tensor_parameters(self) -> list[str]:
         """The names of the parameters that can take a tensor, without the one for all of a module's weights."""
         names = [name for name, parameter in self.signature.parameters.items() if admits(parameter.annotation, Value)]
-        if any(alias.is_module for alias in self.forms):
+        if any(alias.is_module for alias in self.aliases):
             return [name for name in names if name != ALL_WEIGHTS]
         return names
 
 
 @dataclass(frozen=True)
-class Form:
+class Alias:
     """An alias of a mapping: one name that a spec can write as a layer's `type`.
 
     For example, `Conv1d`, `Conv2d` and `conv2d` are three aliases of one mapping.
@@ -99,8 +99,8 @@ def takes_list(annotation: object) -> bool:
     return get_origin(annotation) is list or any(get_origin(part) is list for part in get_args(annotation))
 
 
-_ALIASES: dict[str, Form] = {}
-_OPERATORS: dict[str, Form | OperatorRewrite] = {}
+_ALIASES: dict[str, Alias] = {}
+_OPERATORS: dict[str, Alias | OperatorRewrite] = {}
 _PRECONDITIONS: dict[str, Callable[..., object]] = {}
 
 
@@ -171,8 +171,8 @@ def mapping(
         _check_schema(entry)
         for targets, is_module in ((modules, True), (functions, False)):
             for name, target in map(_name_and_target, _expand_targets(targets)):
-                entry.forms.append(Form(name, entry, is_module, target))
-        _add_unique(_ALIASES, {alias.name: alias for alias in entry.forms})
+                entry.aliases.append(Alias(name, entry, is_module, target))
+        _add_unique(_ALIASES, {alias.name: alias for alias in entry.aliases})
         _add_unique(_OPERATORS, _operators_of(entry, aten))
         return build
 
@@ -191,7 +191,7 @@ def _check_schema(entry: Mapping) -> None:
 
 def _operators_of(entry: Mapping, aten: TargetList | None) -> dict[str, Any]:
     """Returns the operators that capture sends to this entry, each with the alias that a spec then writes."""
-    functions = {alias.name: alias for alias in entry.forms if not alias.is_module}
+    functions = {alias.name: alias for alias in entry.aliases if not alias.is_module}
     first_function = next(iter(functions.values()), None)
     if aten is None:
         aten = [_default_operator(alias) for alias in functions.values()]
@@ -240,7 +240,7 @@ def check_operator(name: str, arguments: Sequence[object]) -> None:
 
 def has_precondition(mapping: Mapping) -> bool:
     """Returns whether an operator that is named like one of the mapping's aliases has a precondition."""
-    return any(name.split("::")[1] == alias.name for name in _PRECONDITIONS for alias in mapping.forms)
+    return any(name.split("::")[1] == alias.name for name in _PRECONDITIONS for alias in mapping.aliases)
 
 
 def _add_unique(table: dict[str, _TableItem], items: abc.Mapping[str, _TableItem]) -> None:
@@ -275,7 +275,7 @@ def _name_and_target(target: object) -> tuple[str, object]:
     return name, path
 
 
-def _default_operator(alias: Form) -> str:
+def _default_operator(alias: Alias) -> str:
     """Returns the operator that a function's alias stands for: the target if that is one, or else its namesake."""
     if hasattr(alias.target, "_schema"):
         return str(alias.target._schema.name)
@@ -299,13 +299,13 @@ def _load_entry_points() -> None:
             ) from problem
 
 
-def forms() -> dict[str, Form]:
+def all_aliases() -> dict[str, Alias]:
     """Returns every alias, by the type name that a spec writes."""
     _load_entry_points()
     return _ALIASES
 
 
-def operators() -> dict[str, Form | OperatorRewrite]:
+def operators() -> dict[str, Alias | OperatorRewrite]:
     """Returns every operator that capture can translate, as `namespace::name`, with its alias or its rewrite."""
     _load_entry_points()
     return _OPERATORS
@@ -315,7 +315,7 @@ def operators() -> dict[str, Form | OperatorRewrite]:
 _PREFIX = re.compile(r"(?:torch\.)?(?:(?P<function>nn\.functional\.|F\.)|(?P<module>nn\.))?", re.IGNORECASE)
 
 
-def find(type_name: str, other_names: Iterable[str] = ()) -> Form:
+def find(type_name: str, other_names: Iterable[str] = ()) -> Alias:
     """Returns the alias that a spec's `type` names.
 
     The name may have a prefix such as `nn.` or `F.`, and may be in another letter case. A prefix also decides between
@@ -328,7 +328,7 @@ def find(type_name: str, other_names: Iterable[str] = ()) -> Form:
     Raises:
         SpecError: If no alias fits, or if aliases of different mappings do.
     """
-    aliases = forms()
+    aliases = all_aliases()
     if type_name in aliases:
         return aliases[type_name]
     prefix = _PREFIX.match(type_name)

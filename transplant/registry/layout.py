@@ -122,7 +122,7 @@ def _present_for_broadcasting(arguments: Arguments, spatial_rank: int | None) ->
     def align(value: Value) -> Value:
         aligned = value.with_rank(rank).permute(order)
         # TensorFlow adds leading axes by itself, so those that were just added need no reshape.
-        while aligned.places[:1] == (None,) and value.rank < aligned.rank:
+        while aligned.source_axes[:1] == (None,) and value.rank < aligned.rank:
             aligned = aligned.squeeze(0)
         return aligned
 

@@ -30,9 +30,9 @@ class Rule:
     blocks: tuple[int, tuple[int, ...]] | None = None
     merge: Literal["stack", "sum"] | None = None
 
-    def __call__(self, *values: Value, **lengths: int) -> "Transfer":
+    def __call__(self, *values: Value, **lengths: int) -> "WeightTransfer":
         """Binds the rule to stored tensors, and to the lengths of the axes that the pattern cannot infer."""
-        return Transfer(self, values, tuple(sorted(lengths.items())))
+        return WeightTransfer(self, values, tuple(sorted(lengths.items())))
 
     def __str__(self) -> str:
         steps = []
@@ -47,7 +47,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Transfer:
+class WeightTransfer:
     """A rule together with the stored tensors that it applies to. It gives the contents of one Keras variable."""
 
     rule: Rule
@@ -57,9 +57,9 @@ class Transfer:
     @property
     def identity(self) -> tuple[object, ...]:
         """A hashable key that is equal for transfers that apply the same rule to the same views of the same tensors."""
-        return self.rule, self.lengths, tuple((id(value.source), value.places) for value in self.values)
+        return self.rule, self.lengths, tuple((id(value.source), value.source_axes) for value in self.values)
 
-    def parts(self, arrays: Sequence[Array]) -> list[Array]:
+    def rearrange(self, arrays: Sequence[Array]) -> list[Array]:
         """Applies the layout tags, the blocks and the pattern, but not the merge. These steps only move numbers.
 
         Args:
@@ -70,7 +70,7 @@ class Transfer:
 
         parts = []
         for value, array in zip(self.values, arrays, strict=True):
-            part = value.view_of(array)
+            part = value.apply_tag(array)
             if self.rule.blocks:
                 count, kept = self.rule.blocks
                 blocks = np.split(part, count)
@@ -80,16 +80,16 @@ class Transfer:
             parts.append(part)
         return parts
 
-    def merged(self, arrays: Sequence[Array]) -> Array:
+    def apply(self, arrays: Sequence[Array]) -> Array:
         """Applies the whole rule to one array for each of `values`."""
         import numpy as np
 
-        parts = self.parts(arrays)
+        parts = self.rearrange(arrays)
         return np.stack(parts) if self.rule.merge == "stack" else sum(parts[1:], parts[0])
 
-    def array(self) -> Array:
+    def read(self) -> Array:
         """Reads the stored tensors, and returns the variable's contents."""
-        return self.merged([value.source.read() for value in self.values])
+        return self.apply([value.source.read() for value in self.values])
 
 
 COPY = Rule()

@@ -265,12 +265,12 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 
-def compared(symbol: str, left: Number, right: Number) -> Number:
+def compare(symbol: str, left: Number, right: Number) -> Number:
     """Compares two numbers as Python does. The result is a bool, or a dynamic size that is the integer 0 or 1."""
     if is_static(left, right):
         return _COMPARISONS[symbol](left, right)
     if symbol in (">", ">="):
-        return compared(symbol.replace(">", "<"), right, left)
+        return compare(symbol.replace(">", "<"), right, left)
     if _is_float(left) or _is_float(right):
         return _compare_floats(symbol, left, right)
     if symbol in ("==", "!="):
@@ -281,13 +281,13 @@ def compared(symbol: str, left: Number, right: Number) -> Number:
 
 
 def _compare_floats(symbol: str, left: Number, right: Number) -> Number:
-    """Implements `compared` where one side is a float. `symbol` is `<`, `<=`, `==` or `!=`.
+    """Implements `compare` where one side is a float. `symbol` is `<`, `<=`, `==` or `!=`.
 
     A number that was read from a float32 tensor is compared in float32, against a constant that is rounded so that
     the answer stays exact. All other floats are compared in double precision, as in Python.
     """
     if symbol in ("==", "!="):
-        is_equal = smallest(compared("<=", left, right), compared("<=", right, left))
+        is_equal = smallest(compare("<=", left, right), compare("<=", right, left))
         return is_equal if symbol == "==" else 1 - is_equal
     test = _apply_operator(left, symbol, right)
     if test.is_data_dependent and not test.is_double:
@@ -295,7 +295,7 @@ def _compare_floats(symbol: str, left: Number, right: Number) -> Number:
         right = _round_to_float32(right, upwards=symbol == "<")
         return _as_int32(_apply_operator(left, symbol, right).tree_in("float32"))
     if symbol == "<=" and not test.is_data_dependent:  # Neither side is NaN, so `a <= b` is `not b < a`.
-        return 1 - compared("<", right, left)
+        return 1 - compare("<", right, left)
     one, zero = (kernel_call("cast", Const(number), Const("float64")) for number in (1, 0))
     return _as_int32(kernel_call("where", test.tree_in("float64"), one, zero))
 

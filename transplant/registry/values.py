@@ -34,7 +34,7 @@ class StoredKind(enum.Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTensor:
     """A tensor that is known before the model runs: a weight, a buffer or a constant.
 
     It has no Keras variable yet. The first layer that reads it makes one, with the axes in the order that it needs.
@@ -56,30 +56,30 @@ class Value:
     """A tensor and its layout tag.
 
     Attributes:
-        source: The `KerasTensor` or the `Stored` that holds the numbers.
-        places: The layout tag. For each axis of the value, it holds the source's axis, or None for an added axis of
-            length 1. A source's axis that does not appear has length 1, and was squeezed.
+        source: The `KerasTensor` or the `StoredTensor` that holds the numbers.
+        source_axes: The layout tag. For each axis of the value, it holds the source's axis, or None for an added axis
+            of length 1. A source's axis that does not appear has length 1, and was squeezed.
         image: Whether it comes from a convolution, a pooling or a resize. Images prefer to stay channels-last.
         nonnegative: Whether no element can be negative. A max pooling may then pad with zeros, as stock Keras can.
     """
 
     source: Any
-    places: tuple[int | None, ...]
+    source_axes: tuple[int | None, ...]
     image: bool = False
     nonnegative: bool = False
 
     @staticmethod
-    def of(source: "KerasTensor|Stored") -> "Value":
+    def of(source: "KerasTensor|StoredTensor") -> "Value":
         """Returns the value whose axes are the source's own, in the same order."""
         return Value(source, tuple(range(len(source.shape))))
 
     @staticmethod
     def constant(array: Array) -> "Value":
-        return Value.of(Stored(None, StoredKind.CONSTANT, array.shape, array.dtype.name, lambda: array))
+        return Value.of(StoredTensor(None, StoredKind.CONSTANT, array.shape, array.dtype.name, lambda: array))
 
     @property
     def rank(self) -> int:
-        return len(self.places)
+        return len(self.source_axes)
 
     @property
     def dtype(self) -> str:
@@ -88,7 +88,7 @@ class Value:
     @property
     def shape(self) -> tuple[Any, ...]:
         """An int for each fixed axis, and a `Size` for each dynamic one."""
-        return tuple(1 if source_axis is None else self._source_length(source_axis) for source_axis in self.places)
+        return tuple(1 if source_axis is None else self._source_length(source_axis) for source_axis in self.source_axes)
 
     def _source_length(self, source_axis: int) -> int | Size:
         length = self.source.shape[source_axis]
@@ -97,7 +97,7 @@ class Value:
     @property
     def is_stored(self) -> bool:
         """Whether the numbers are known before the model runs."""
-        return isinstance(self.source, Stored)
+        return isinstance(self.source, StoredTensor)
 
     @property
     def is_constant(self) -> bool:
@@ -107,7 +107,7 @@ class Value:
     @property
     def has_identity_tag(self) -> bool:
         """Whether the value's axes are exactly the source's, in the same order."""
-        return self.places == tuple(range(len(self.source.shape)))
+        return self.source_axes == tuple(range(len(self.source.shape)))
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -120,7 +120,7 @@ class Value:
             return channels_last_order(self.rank)
         positions = []
         position = -1
-        for source_axis in self.places:
+        for source_axis in self.source_axes:
             if source_axis is not None:
                 position = source_axis
             positions.append(position)
@@ -133,7 +133,7 @@ class Value:
 
     def permute(self, order: Iterable[int]) -> "Value":
         """Returns the value whose axis `i` is this one's axis `order[i]`. Axes that are left out must have length 1."""
-        return Value(self.source, tuple(self.places[axis] for axis in order), self.image, self.nonnegative)
+        return Value(self.source, tuple(self.source_axes[axis] for axis in order), self.image, self.nonnegative)
 
     def unpermute(self, order: Sequence[int]) -> "Value":
         """Undoes `permute(order)`."""
@@ -141,7 +141,7 @@ class Value:
 
     def unsqueeze(self, axis: int) -> "Value":
         axis %= self.rank + 1
-        return replace(self, places=(*self.places[:axis], None, *self.places[axis:]))
+        return replace(self, source_axes=(*self.source_axes[:axis], None, *self.source_axes[axis:]))
 
     def squeeze(self, *axes: int) -> "Value":
         removed = {axis % self.rank for axis in axes}
@@ -150,26 +150,26 @@ class Value:
 
     def with_rank(self, rank: int) -> "Value":
         """Adds leading axes of length 1 up to this rank, as broadcasting does. It never removes an axis."""
-        return replace(self, places=(None,) * (rank - self.rank) + self.places)
+        return replace(self, source_axes=(None,) * (rank - self.rank) + self.source_axes)
 
-    def view_of(self, array: Array) -> Array:
+    def apply_tag(self, array: Array) -> Array:
         """Applies the tag: takes an array that is laid out like the source, and returns it with the value's axes."""
-        shape = [1 if source_axis is None else array.shape[source_axis] for source_axis in self.places]
+        shape = [1 if source_axis is None else array.shape[source_axis] for source_axis in self.source_axes]
         return array.transpose(self._kept_source_axes() + self._squeezed_source_axes()).reshape(shape)
 
-    def source_of(self, array: Array) -> Array:
-        """Undoes `view_of`: takes an array with the value's axes, and returns it laid out like the source."""
+    def undo_tag(self, array: Array) -> Array:
+        """Undoes `apply_tag`: takes an array with the value's axes, and returns it laid out like the source."""
         squeezed = self._squeezed_source_axes()
         order = self._kept_source_axes() + squeezed
-        lengths = zip(array.shape, self.places, strict=True)
+        lengths = zip(array.shape, self.source_axes, strict=True)
         shape = [length for length, source_axis in lengths if source_axis is not None]
         return array.reshape(shape + [1] * len(squeezed)).transpose([order.index(axis) for axis in sorted(order)])
 
     def _kept_source_axes(self) -> list[int]:
-        return [source_axis for source_axis in self.places if source_axis is not None]
+        return [source_axis for source_axis in self.source_axes if source_axis is not None]
 
     def _squeezed_source_axes(self) -> list[int]:
-        return [source_axis for source_axis in range(len(self.source.shape)) if source_axis not in self.places]
+        return [source_axis for source_axis in range(len(self.source.shape)) if source_axis not in self.source_axes]
 
 
 def channels_last_order(rank: int) -> tuple[int, ...]:

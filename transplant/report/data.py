@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from transplant._support.notes import Note, NoteKind, notes_of_kind
 from transplant._support.versions import newer_than_tested
 from transplant.parity.findings import GradientError, LayerError, OutputComparison, ValidationResult
-from transplant.parity.measure import TOLERANCE
+from transplant.parity.metrics.measure import TOLERANCE
 from transplant.report.images import OutputImages
 from transplant.report.verdict import Verdict, VerdictKind
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from transplant.parity.findings import LayerError
-from transplant.parity.measure import TOLERANCE
+from transplant.parity.metrics.measure import TOLERANCE
 from transplant.report.markup import Markup, format_error, tag
 
 # These are SVG coordinates: the size of the whole drawing, and the edges of the area that holds the points.

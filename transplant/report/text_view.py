@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from transplant.parity.findings import GradientError
-from transplant.parity.measure import NOISE_FACTOR
+from transplant.parity.metrics.measure import NOISE_FACTOR
 from transplant.report.data import Port, ReportData
 
 _MAX_LISTED_GRADIENTS = 10

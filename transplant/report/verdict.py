@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from transplant._support.notes import Severity
-from transplant.parity.measure import TOLERANCE
+from transplant.parity.metrics.measure import TOLERANCE
 
 
 class VerdictKind(StrEnum):

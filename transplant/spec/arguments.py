@@ -46,7 +46,7 @@ class NameResolver:
     expression: Callable[[str], Expression]
 
 
-def choices(annotation: object) -> list[object]:
+def union_members(annotation: object) -> list[object]:
     """Return the members of a union type, or a list of just the annotation if it is not a union."""
     return list(get_args(annotation)) if get_origin(annotation) in (Union, types.UnionType) else [annotation]
 
@@ -63,7 +63,7 @@ def describe(annotation: object) -> str:
             return "a list"
         return _TYPE_DESCRIPTIONS.get(choice, "anything")
 
-    return " or ".join(dict.fromkeys(map(describe_member, choices(annotation))))
+    return " or ".join(dict.fromkeys(map(describe_member, union_members(annotation))))
 
 
 def coerce(name: str, given: object, annotation: object, scope: NameResolver) -> object:
@@ -74,7 +74,7 @@ def coerce(name: str, given: object, annotation: object, scope: NameResolver) ->
     Raises:
         SpecError: No allowed type fits. The message names the argument as `name`.
     """
-    options = choices(annotation)
+    options = union_members(annotation)
     item_type = _item_type(options)
     if Any in options or (type(given) in options and type(given) is not str):
         return given
@@ -98,7 +98,7 @@ def _coerce_text(name: str, text: str, annotation: object, scope: NameResolver) 
 
     The order is: a literal word, a string, a quoted tuple, a tensor, None, a boolean, a size expression, a number.
     """
-    options = choices(annotation)
+    options = union_members(annotation)
     item_type = _item_type(options)
     words = literal_words(options)
     lower = text.lower()
@@ -122,7 +122,7 @@ def _coerce_text(name: str, text: str, annotation: object, scope: NameResolver) 
     if lower in _BOOLEAN_WORDS and bool in options:
         return _BOOLEAN_WORDS[lower]
     is_misspelled_word = bool(words) and text.isalpha()
-    if (Size in options or Size in choices(item_type)) and not is_misspelled_word:
+    if (Size in options or Size in union_members(item_type)) and not is_misspelled_word:
         return scope.expression(text)
     number = _quoted_number(text)
     if number is not None:

@@ -60,8 +60,8 @@ def _read_array(path: Path, key: str) -> Array:
             keys = [name.removesuffix(".npy") for name in archive.namelist()]
             if key not in keys:
                 raise SpecError(f"{path} holds no array for 'key: {key}'.{did_you_mean(key, keys)}")
-            if archive.getinfo(f"{key}.npy").file_size > limits.TENSOR_BYTES:
-                raise SpecError(f"'{key}' in {path} passes the limit of {limits.TENSOR_BYTES // 2**30} GiB.")
+            if archive.getinfo(f"{key}.npy").file_size > limits.MAX_TENSOR_BYTES:
+                raise SpecError(f"'{key}' in {path} passes the limit of {limits.MAX_TENSOR_BYTES // 2**30} GiB.")
             array: Array = np.lib.format.read_array(archive.open(f"{key}.npy"), allow_pickle=False)
     except SpecError:
         raise

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from transplant._support.files import text_of
+from transplant._support.files import decode_text
 from transplant.errors import SpecError
 from transplant.spec import limits
 
@@ -80,7 +80,7 @@ def read_text(path: Path) -> str:
             "Put large constants in an .npz file."
         )
     try:
-        return text_of(data)
+        return decode_text(data)
     except UnicodeDecodeError as problem:
         line = data[: problem.start].count(b"\n") + 1
         raise SpecError(f"{path}:{line}: This is not UTF-8 or UTF-16 text. Save the config as UTF-8.") from problem

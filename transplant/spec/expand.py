@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from transplant import registry
 from transplant._support.trees import as_list, leaves
 from transplant.errors import SpecError, did_you_mean
-from transplant.ir import Expression, Graph, GraphValue, Node, Scope, body_of
+from transplant.ir import Expression, Graph, GraphValue, Node, Scope, make_body
 from transplant.registry.control import BODY_KEYS, IF, WHILE
 from transplant.registry.values import Arguments
 from transplant.spec import calls, limits
@@ -216,7 +216,7 @@ class _Expansion:
         else:
             node = self.add_node(layer, inputs, frame)
             results = node.outputs
-            is_source = not node.form.mapping.tensor_parameters
+            is_source = not node.alias.mapping.tensor_parameters
         if layer.outputs:
             frame.define(layer.outputs, results)
         elif layer.name and results:
@@ -265,19 +265,19 @@ class _Expansion:
         missing = [key for key in BODY_KEYS[layer.type] if key not in layer.bodies]
         if missing:
             raise SpecError(f"{layer.type} needs '{missing[0]}', as in {missing[0]}: {{layers: [...], outputs: [y]}}.")
-        form = IF if layer.type == IF.name else WHILE
-        arguments, _ = calls.bind(form, inputs, layer.arguments, functools.partial(self.resolver, frame))
+        alias = IF if layer.type == IF.name else WHILE
+        arguments, _ = calls.bind(alias, inputs, layer.arguments, functools.partial(self.resolver, frame))
         carried = arguments.get("carried", [])
         bodies = [self.expand_body(key, block, len(carried), frame, params) for key, block in layer.bodies.items()]
         counts = [len(body.outputs) for body in bodies]
-        if form is WHILE and counts != [len(carried) + 1]:
+        if alias is WHILE and counts != [len(carried) + 1]:
             raise SpecError(f"The body must give the next condition, and then its {len(carried)} carried tensor(s).")
         if len(set(counts)) > 1:
             raise SpecError(f"'then' gives {counts[0]} tensor(s), and 'else' {counts[1]}. They must give as many.")
         outputs = [GraphValue() for _ in range(len(carried) or counts[0])]
         where = f"{self.file}:{layer.line}"
-        label = frame.prefix + (layer.name or form.name.lower())
-        self.nodes.append(Node(form, arguments, outputs, frame.scopes, where, None, label, bodies=bodies))
+        label = frame.prefix + (layer.name or alias.name.lower())
+        self.nodes.append(Node(alias, arguments, outputs, frame.scopes, where, None, label, bodies=bodies))
         return self.nodes[-1]
 
     def expand_body(self, key: str, block: Block, carried_count: int, caller: _BlockFrame, params: Arguments) -> Graph:
@@ -292,7 +292,7 @@ class _Expansion:
         self.nodes = []
         self.add_layers(block.layers, frame)
         outputs = [self.read(str(name), frame) for name in substitute(block.outputs or [PREVIOUS], params)]
-        body = body_of(inputs, self.nodes, outputs, key)
+        body = make_body(inputs, self.nodes, outputs, key)
         self.nodes = outer_nodes
         return body
 
@@ -310,21 +310,21 @@ class _Expansion:
     def add_node(self, layer: Layer, inputs: list[GraphValue] | None, frame: _BlockFrame) -> Node:
         """Add the node of a module or a function. `inputs` is None if the layer does not list any."""
         given = dict(layer.arguments)
-        form = calls.choose_form(registry.find(layer.type, self.spec.blocks), given, len(inputs or []))
+        alias = calls.choose_form(registry.find(layer.type, self.spec.blocks), given, len(inputs or []))
         in_place = given.pop("inplace", False)
         if type(in_place) is not bool:
             raise calls.ArgumentError("inplace", "'inplace' must be true or false.")
-        if form.name == "tensor":
+        if alias.name == "tensor":
             given = load_constant(given, self.spec.folder)
         if inputs is None:
-            inputs = frame.previous[:1] if calls.needs_input(form, given) else []
-        arguments, module_arguments = calls.bind(form, inputs, given, functools.partial(self.resolver, frame))
+            inputs = frame.previous[:1] if calls.needs_input(alias, given) else []
+        arguments, module_arguments = calls.bind(alias, inputs, given, functools.partial(self.resolver, frame))
         # A layer without a name reads its weights under the path of the enclosing block.
         name = frame.prefix + layer.name if layer.name else frame.prefix[:-1]
-        label = name if layer.name else frame.prefix + form.name.lower()
+        label = name if layer.name else frame.prefix + alias.name.lower()
         outputs = [GraphValue() for _ in layer.outputs or [SKIPPED]]
         node = Node(
-            form, arguments, outputs, frame.scopes, f"{self.file}:{layer.line}", name, label, [], module_arguments
+            alias, arguments, outputs, frame.scopes, f"{self.file}:{layer.line}", name, label, [], module_arguments
         )
         self.track_memory(node, in_place)
         self.nodes.append(node)
@@ -337,7 +337,7 @@ class _Expansion:
         """
         tensors = list(leaves(node.arguments, GraphValue))
         self.check_not_overwritten(tensors)
-        is_view = node.form.mapping.view
+        is_view = node.alias.mapping.view
         if tensors and (in_place or is_view):
             sharing = self.aliases.setdefault(tensors[0], [tensors[0]])
             if not is_view:

@@ -17,7 +17,9 @@ from transplant.spec import limits
 
 # Matches a tensor's name, which may hold dots, before `.shape`, `.size`, `.numel` or `.item`.
 _TENSOR_NAME = re.compile(r"(?<![\w.])([\w.]+?)\.(?=(?:shape|size|numel|item)\b(?!\.))")
-_OPERATOR_NAMES = {kind: sign for sign, kind in (sizes.SIGNS | sizes.COMPARISONS | sizes.JOINS).items()}
+_OPERATOR_NAMES = {
+    kind: sign for sign, kind in (sizes.ARITHMETIC_OPERATORS | sizes.COMPARISONS | sizes.BOOLEAN_OPERATORS).items()
+}
 
 
 def parse_expression(
@@ -52,7 +54,7 @@ def parse_expression(
         """Convert one syntax node. Anything that a size expression cannot hold raises ValueError."""
         match node:
             case None:  # This is the open end of a slice.
-                return sizes.NOTHING
+                return sizes.OPEN_END
             case ast.Constant(value=int() | float() as number):
                 return sympy.Integer(number) if isinstance(number, int) else sympy.Float(number)
             case ast.Name(id=name) if name in axes:

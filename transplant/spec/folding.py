@@ -28,7 +28,7 @@ from transplant.registry.control import BODY_KEYS
 from transplant.registry.values import Arguments
 from transplant.spec.model import Block, Layer
 from transplant.spec.parse import LAYER_KEYS
-from transplant.spec.wiring import BlockCall, LayerWriter, NodeOrBlockCall, relative, with_inner_steps
+from transplant.spec.wiring import BlockCall, LayerWriter, NodeOrBlockCall, relative_path, with_inner_steps
 
 
 @dataclass(eq=False)
@@ -130,7 +130,7 @@ class Folding:
             return None
         for step in with_inner_steps(steps, self.inner_steps):
             needs_its_name = step.keys or isinstance(step, BlockCall)
-            if needs_its_name and relative(step.name or "", path) is None:
+            if needs_its_name and relative_path(step.name or "", path) is None:
                 return None  # It reads weights from outside the module, which a block cannot name.
         if any(step.name == path for step in steps) and any(step.keys for step in steps):
             return None  # A layer has the module's own name, which it would lose inside a block.
@@ -158,7 +158,7 @@ class Folding:
             return self.blocks[step.type].params
         if step.type == "tensor":
             return {}
-        mapping = step.form.mapping
+        mapping = step.alias.mapping
         defaults = {}
         for name, parameter in mapping.signature.parameters.items():
             has_default = parameter.default is not inspect.Parameter.empty and parameter.default is not None
@@ -194,7 +194,7 @@ class Folding:
     def new_block_name(self, class_name: str) -> str:
         """Name a block after its module's class. The name must differ from every layer type, whatever the case."""
         stem = re.sub(r"\W", "", class_name) or "Block"
-        taken = {word.lower() for word in (*registry.forms(), *self.blocks, "Sequential", *BODY_KEYS)}
+        taken = {word.lower() for word in (*registry.all_aliases(), *self.blocks, "Sequential", *BODY_KEYS)}
         return next(name for name in _numbered_names(stem, "_") if name.lower() not in taken)
 
 

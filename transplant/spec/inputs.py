@@ -38,7 +38,7 @@ def parse_inputs(section: Fields, state: Fields | None = None) -> dict[str, Inpu
             if isinstance(axis, str):
                 limit = bounds.get(axis, Bounds())
                 size = sizes.setdefault(axis, default_size(position, limit))
-                if not limit.allow(size):
+                if not limit.allows(size):
                     message = f"'{axis}' is {size} here, but must be {str(limit) or 'at least 1'}."
                     raise fields[name].error("example", message)
         described.example = [sizes[axis] if isinstance(axis, str) else axis for axis in described.shape]
@@ -85,9 +85,9 @@ def described_inputs(described: Arguments, origin: str) -> dict[str, Input]:
 def check_example_size(described: Input) -> None:
     """Refuse an example shape that would take too much memory or has too many axes."""
     bits = int(re.sub(r"\D", "", described.dtype) or 8)  # Only `bool` has no number in its name.
-    if len(described.example) > 16 or math.prod(described.example) * bits // 8 > limits.TENSOR_BYTES:
+    if len(described.example) > 16 or math.prod(described.example) * bits // 8 > limits.MAX_TENSOR_BYTES:
         raise SpecError(
-            f"An example of shape {described.example} passes the limit of {limits.TENSOR_BYTES // 2**30} GiB "
+            f"An example of shape {described.example} passes the limit of {limits.MAX_TENSOR_BYTES // 2**30} GiB "
             "and 16 axes. Name the large axes, and give a smaller example."
         )
 
@@ -119,7 +119,7 @@ def with_sizes(inputs: dict[str, Input], sizes: dict[str, int]) -> dict[str, Inp
     for axis, size in sizes.items():
         if axis not in bounds:
             raise SpecError(f"--size: No input has a dynamic axis '{axis}'.{did_you_mean(axis, bounds)}")
-        if not bounds[axis].allow(size):
+        if not bounds[axis].allows(size):
             raise SpecError(f"--size: '{axis}' must be {str(bounds[axis]) or 'at least 1'}, not {size}.")
     resized = {
         name: replace(

@@ -25,7 +25,7 @@ class Bounds:
     multiple_of: int = 1
     enforce: bool = False  # Whether the converted model fails at other sizes, where its results would be wrong.
 
-    def allow(self, size: int) -> bool:
+    def allows(self, size: int) -> bool:
         """Return whether the axis may have this size."""
         return self.min <= size <= (self.max or size) and size % self.multiple_of == 0
 

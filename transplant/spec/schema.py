@@ -7,11 +7,11 @@ import inspect
 from typing import Any, get_origin
 
 from transplant import registry
-from transplant.registry import Form
+from transplant.registry import Alias
 from transplant.registry.control import BODY_KEYS
 from transplant.registry.dtypes import DTYPE_ALIASES, DTYPES
 from transplant.registry.layout import Layout
-from transplant.spec.arguments import choices, describe, literal_words
+from transplant.spec.arguments import describe, literal_words, union_members
 from transplant.spec.calls import spec_arguments
 from transplant.spec.model import VERSION
 from transplant.spec.parse import LAYER_KEYS
@@ -44,7 +44,7 @@ def _argument_schema(annotation: object) -> dict[str, object]:
     """Return the schema of an argument with this annotation."""
     if annotation is Any:
         return {}
-    options = choices(annotation)
+    options = union_members(annotation)
     words = literal_words(options)
     # Text is always possible: a tensor, a size expression, a $parameter, or Python notation such as None or 1e-5.
     types = [
@@ -55,25 +55,25 @@ def _argument_schema(annotation: object) -> dict[str, object]:
     return {"type": types, "description": describe(annotation), **({"examples": words} if words else {})}
 
 
-def _layer_rule(forms: list[Form]) -> dict[str, object]:
+def _layer_rule(aliases: list[Alias]) -> dict[str, object]:
     """Return the rule that lists the allowed arguments if a layer's `type` is one of these names of a mapping."""
-    arguments = {name: _argument_schema(annotation) for name, annotation in spec_arguments(forms[0]).items()}
-    for name, parameter in forms[0].mapping.signature.parameters.items():
+    arguments = {name: _argument_schema(annotation) for name, annotation in spec_arguments(aliases[0]).items()}
+    for name, parameter in aliases[0].mapping.signature.parameters.items():
         if name in arguments and parameter.default is not inspect.Parameter.empty:
             arguments[name]["default"] = parameter.default
-    extra = ("inplace", "file", "key") if forms[0].name == "tensor" else ("inplace",)
+    extra = ("inplace", "file", "key") if aliases[0].name == "tensor" else ("inplace",)
     common = f"^({'|'.join((*LAYER_KEYS, *extra))})$"
     return {
-        "if": {"properties": {"type": {"enum": [form.name for form in forms]}}, "required": ["type"]},
+        "if": {"properties": {"type": {"enum": [alias.name for alias in aliases]}}, "required": ["type"]},
         "then": {"properties": arguments, "patternProperties": {common: True}, "additionalProperties": False},
     }
 
 
 def _layer_schema() -> dict[str, object]:
     """Return the schema of one layer, with a rule for the arguments of each mapping."""
-    forms_by_mapping: dict[object, list[Form]] = {}
-    for form in registry.forms().values():
-        forms_by_mapping.setdefault((form.mapping, form.is_module), []).append(form)
+    forms_by_mapping: dict[object, list[Alias]] = {}
+    for alias in registry.all_aliases().values():
+        forms_by_mapping.setdefault((alias.mapping, alias.is_module), []).append(alias)
     body = {"properties": {"inputs": _NAMES, "layers": _LAYERS, "outputs": _NAMES}}
     return {
         "type": "object",
@@ -81,7 +81,9 @@ def _layer_schema() -> dict[str, object]:
         "properties": {
             "name": _NAME,
             # Any other string is allowed too, because it may name a block.
-            "type": {"anyOf": [{"enum": sorted([*registry.forms(), "Sequential", *BODY_KEYS])}, {"type": "string"}]},
+            "type": {
+                "anyOf": [{"enum": sorted([*registry.all_aliases(), "Sequential", *BODY_KEYS])}, {"type": "string"}]
+            },
             "inputs": _NAMES,
             "outputs": _NAMES,
             "repeat": {"type": ["integer", "string", "object"]},
@@ -89,7 +91,7 @@ def _layer_schema() -> dict[str, object]:
             "layers": _LAYERS,
             **{key: body for keys in BODY_KEYS.values() for key in keys},
         },
-        "allOf": [_layer_rule(forms) for forms in forms_by_mapping.values()],
+        "allOf": [_layer_rule(aliases) for aliases in forms_by_mapping.values()],
     }
 
 

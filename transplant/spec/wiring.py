@@ -67,7 +67,7 @@ def escape_dollars(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def relative(path: str, prefix: str) -> str | None:
+def relative_path(path: str, prefix: str) -> str | None:
     """Return `path` relative to the module at `prefix`: "" for that module itself, and None for one outside it."""
     if not prefix or path == prefix:
         return path[len(prefix) :]
@@ -76,7 +76,7 @@ def relative(path: str, prefix: str) -> str | None:
 
 def _is_source(step: NodeOrBlockCall) -> bool:
     """Return whether the step reads no tensor, as a constant or a Parameter. Such a layer is never `previous`."""
-    return isinstance(step, Node) and not step.form.mapping.tensor_parameters
+    return isinstance(step, Node) and not step.alias.mapping.tensor_parameters
 
 
 def with_inner_steps(
@@ -127,7 +127,9 @@ class LayerWriter:
         self.names = dict(inputs)
         self.taken = {PREVIOUS, SKIPPED, *reserved, *inputs.values()}
         self.last_suffix: dict[str, int] = defaultdict(int)
-        self.module_names = {relative(step.name, prefix) for step in with_inner_steps(steps, inner_steps) if step.name}
+        self.module_names = {
+            relative_path(step.name, prefix) for step in with_inner_steps(steps, inner_steps) if step.name
+        }
         self.used: set[GraphValue] = set()
         self.previous: GraphValue | None = next(iter(inputs), None)
         self.layers, self.outputs = self.write_steps(steps, results, may_return_last=bool(prefix))
@@ -180,7 +182,7 @@ class LayerWriter:
         is_block_call = isinstance(step, BlockCall)
         if inputs != [self.previous] and (inputs or is_block_call):
             layer.inputs = [self.reference(value, prefer_previous=is_block_call) for value in inputs]
-        elif inputs and isinstance(step, Node) and not calls.needs_input(step.form, arguments):
+        elif inputs and isinstance(step, Node) and not calls.needs_input(step.alias, arguments):
             layer.inputs = [PREVIOUS]  # An optional input does not default to the previous result.
         self.name_layer(layer, step, is_chained)
         return layer
@@ -191,7 +193,7 @@ class LayerWriter:
         A step with weights must keep its module's name, which is their key in the checkpoint. That name also
         names the result where it can. It cannot if the module is called a second time, or has several results.
         """
-        name = relative(step.name, self.prefix) if step.name else None
+        name = relative_path(step.name, self.prefix) if step.name else None
         if name in self.taken and not step.keys:
             name = None
         # A name that later layers refer to must be one that a size expression can hold.
@@ -217,10 +219,10 @@ class LayerWriter:
         """
         if isinstance(step, BlockCall):
             return step.inputs, step.arguments
-        parameters = step.form.mapping.signature.parameters
+        parameters = step.alias.mapping.signature.parameters
         rest = dict(step.arguments)
         inputs = []
-        for slot in calls.tensor_slots(step.form, {}):
+        for slot in calls.tensor_slots(step.alias, {}):
             given = as_list(rest.get(slot))
             is_list = isinstance(rest.get(slot), list)
             are_tensors = bool(given) and all(isinstance(item, GraphValue) for item in given)

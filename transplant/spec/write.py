@@ -127,7 +127,9 @@ def save(spec: Spec, path: Path, force: bool) -> None:
     check_destinations([path, constants_path], [], lambda _: False)
     stamps.check_replaceable(path, force)
     if constants:
-        stamps.check_unnamed(constants_path, force, f"It would hold the constants of {path}: give that another name")
+        stamps.check_default_output(
+            constants_path, force, f"It would hold the constants of {path}: give that another name"
+        )
     with staging() as stage:
         stage(path).write_text(stamps.stamped(text), encoding="utf-8")
         if constants:

@@ -13,15 +13,15 @@ import torch
 
 from transplant._support.trees import as_list
 from transplant._support.types import Model, Variable
-from transplant.build.builder import Build
+from transplant.build.builder import BuiltModel
 from transplant.errors import TransplantError, UnsupportedError, first_line
 from transplant.ir import Node
-from transplant.parity import measure
+from transplant.parity.metrics import measure
 from transplant.parity.plan import Plan
 from transplant.parity.references.torch_reference import to_keras_inputs
-from transplant.reference.program import Mode, Observer, Program, Values
+from transplant.reference.program import Observer, Program, RunMode, TensorsByValue
 from transplant.reference.sample import Sample
-from transplant.reference.torch_forms import doubled, from_numpy, to_numpy
+from transplant.reference.torch_forms import from_numpy, to_double_precision, to_numpy
 
 # The gradient of a lone number, such as a PReLU's slope, may be near zero by chance for one cotangent, but not for all.
 DRAWS = 3
@@ -37,7 +37,7 @@ class Differentiator:
         keys: The canonical keys of the weights that PyTorch trains.
     """
 
-    def __init__(self, plan: Plan, build: Build, sample: Sample, keys: Sequence[str]) -> None:
+    def __init__(self, plan: Plan, build: BuiltModel, sample: Sample, keys: Sequence[str]) -> None:
         self._plan = plan
         self._build = build
         self._sample = sample
@@ -75,13 +75,13 @@ class Differentiator:
                 results.append(None)
         return results
 
-    def spec_gradients(self, observe: Observer | None = None, mode: Mode = Mode.PLAIN) -> GradientsByKey:
+    def spec_gradients(self, observe: Observer | None = None, mode: RunMode = RunMode.PLAIN) -> GradientsByKey:
         """Differentiates the spec's graph in PyTorch. `observe` may replace each node's results during the run."""
         program = self._plan.program
         weights = self._plan.weights
         leaves = {}
         for key in self._keys:
-            weight = doubled(weights[key]) if mode is Mode.DOUBLE else weights[key]
+            weight = to_double_precision(weights[key]) if mode is RunMode.DOUBLE else weights[key]
             leaves[key] = weight.detach().requires_grad_()
         tensors = {key: leaves.get(weights.canonical(key), weights[key]) for key in weights}
         with _torch_gradients_enabled():
@@ -115,15 +115,15 @@ class Differentiator:
             id(build.values[value].source): tf.constant(x) for value, x in zip(graph_inputs, arrays, strict=True)
         }
 
-        def adopt_keras_results(node: Node, tensors: Values) -> None:
+        def adopt_keras_results(node: Node, tensors: TensorsByValue) -> None:
             for step in build.steps[node]:
                 step.replay(keras_tensors)
             for value in node.outputs:
                 built = build.values[value]
                 if built.is_stored or not tensors[value].is_floating_point():
                     continue
-                keras_result = built.view_of(np.asarray(keras_tensors[id(built.source)].numpy()))
-                if measure.agree([to_numpy(tensors[value])], [keras_result]):
+                keras_result = built.apply_tag(np.asarray(keras_tensors[id(built.source)].numpy()))
+                if measure.outputs_agree([to_numpy(tensors[value])], [keras_result]):
                     # Writing through `detach` changes the clone's numbers, and keeps its place in autograd's graph.
                     tensors[value] = tensors[value].clone()
                     tensors[value].detach().copy_(from_numpy(keras_result))

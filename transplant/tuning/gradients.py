@@ -13,17 +13,17 @@ import numpy as np
 
 from transplant._support.backend import full_precision
 from transplant._support.types import Model
-from transplant.build.builder import Build
+from transplant.build.builder import BuiltModel
 from transplant.errors import TransplantError
-from transplant.export.fed_draws import fed_draws
-from transplant.parity import measure
+from transplant.export.noise_injection import injected_noise
 from transplant.parity.findings import GradientError
 from transplant.parity.inputs.selection import is_users_sample
+from transplant.parity.metrics import measure
 from transplant.parity.plan import Plan
 from transplant.reference.binding import frozen_keys
-from transplant.reference.program import Mode
+from transplant.reference.program import RunMode
 from transplant.reference.sample import Sample
-from transplant.registry.rules import Transfer
+from transplant.registry.rules import WeightTransfer
 from transplant.tuning.differentiation import DRAWS, Differentiator, GradientsByKey
 from transplant.tuning.variables import MatchedVariable, match_variables
 
@@ -38,8 +38,8 @@ class _GradientPair(NamedTuple):
 
 
 @full_precision()
-@fed_draws()
-def compare_gradients(plan: Plan, build: Build, model: Model) -> list[GradientError]:
+@injected_noise()
+def compare_gradients(plan: Plan, build: BuiltModel, model: Model) -> list[GradientError]:
     """Returns the worst comparison of each weight, over the example and the user's own inputs.
 
     Args:
@@ -78,7 +78,7 @@ class _GradientComparator:
     """
 
     def __init__(
-        self, plan: Plan, build: Build, sample: Sample, keys: list[str], matches: list[MatchedVariable]
+        self, plan: Plan, build: BuiltModel, sample: Sample, keys: list[str], matches: list[MatchedVariable]
     ) -> None:
         self._weights = plan.weights
         self._has_original = plan.ground_truth.original is not None
@@ -184,16 +184,16 @@ class _GradientComparator:
     def _float64_magnitudes(self) -> dict[str, float]:
         """The largest magnitude of each gradient in float64. It is empty if some operator has no float64 kernel."""
         with contextlib.suppress(TransplantError):
-            gradients = self._differentiator.spec_gradients(mode=Mode.DOUBLE)
+            gradients = self._differentiator.spec_gradients(mode=RunMode.DOUBLE)
             return {key: _largest_magnitude(gradient) for key, gradient in gradients.items()}
         return {}
 
 
 def _pair_with_sources(
-    transfer: Transfer, source_gradients: list[np.ndarray], variable_gradient: np.ndarray
+    transfer: WeightTransfer, source_gradients: list[np.ndarray], variable_gradient: np.ndarray
 ) -> list[_GradientPair]:
     """Pairs the gradient of each tensor that fills a variable with its part of that variable's gradient."""
-    expected_parts = transfer.parts(source_gradients)
+    expected_parts = transfer.rearrange(source_gradients)
     if transfer.rule.merge == "stack":
         actual_parts = np.split(variable_gradient.ravel(), len(expected_parts))
     else:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from transplant.errors import TransplantError
-from transplant.registry.rules import Transfer
-from transplant.registry.values import Stored
+from transplant.registry.rules import WeightTransfer
+from transplant.registry.values import StoredTensor
 from transplant.tuning.variables import MatchedVariable
 
 
@@ -29,15 +29,15 @@ class _TensorUpdate(NamedTuple):
         other_terms: What other tensors add to each of them, if the variable is a sum.
     """
 
-    tensor: Stored
+    tensor: StoredTensor
     mask: np.ndarray
     flat_indices: np.ndarray
     other_terms: np.ndarray | None = None
 
 
 def changed_tensors(
-    matches: Sequence[MatchedVariable], round_to_stored: Callable[[Stored, np.ndarray], np.ndarray]
-) -> dict[Stored, np.ndarray]:
+    matches: Sequence[MatchedVariable], round_to_stored: Callable[[StoredTensor, np.ndarray], np.ndarray]
+) -> dict[StoredTensor, np.ndarray]:
     """Returns the new numbers of each PyTorch tensor that a changed variable comes from.
 
     Args:
@@ -47,9 +47,9 @@ def changed_tensors(
     Raises:
         TransplantError: A constant has changed, or two copies of one tensor have changed in different ways.
     """
-    changed: dict[Stored, np.ndarray] = {}
+    changed: dict[StoredTensor, np.ndarray] = {}
     for transfer, variable in matches:
-        before = transfer.array()
+        before = transfer.read()
         after = np.array(variable.numpy()).reshape(before.shape)
         is_nan_in_both = (after != after) & (before != before)
         has_changed = (after != before) & ~is_nan_in_both
@@ -72,10 +72,10 @@ def changed_tensors(
     return changed
 
 
-def _find_updates(transfer: Transfer, has_changed: np.ndarray) -> list[_TensorUpdate]:
+def _find_updates(transfer: WeightTransfer, has_changed: np.ndarray) -> list[_TensorUpdate]:
     """Traces the changed numbers of one variable back to the tensors that its rule reads."""
     tensors = [value.source for value in transfer.values]
-    indices = transfer.parts([np.arange(math.prod(tensor.shape)).reshape(tensor.shape) for tensor in tensors])
+    indices = transfer.rearrange([np.arange(math.prod(tensor.shape)).reshape(tensor.shape) for tensor in tensors])
     if transfer.rule.merge == "stack":
         updates = []
         for row, (tensor, tensor_indices) in enumerate(zip(tensors, indices, strict=True)):
@@ -85,19 +85,19 @@ def _find_updates(transfer: Transfer, has_changed: np.ndarray) -> list[_TensorUp
                 updates.append(_TensorUpdate(tensor, mask, tensor_indices[has_changed[row]]))
         return updates
     # A sum, such as that of an LSTM's two biases, cannot be split again. Its first term takes the whole change.
-    others = transfer.parts([tensor.read() for tensor in tensors])[1:]
+    others = transfer.rearrange([tensor.read() for tensor in tensors])[1:]
     other_terms = sum(others[1:], others[0])[has_changed] if others else None
     return [_TensorUpdate(tensors[0], has_changed, indices[0][has_changed], other_terms)]
 
 
-def _check_round_trip(matches: Sequence[MatchedVariable], changed: dict[Stored, np.ndarray]) -> None:
+def _check_round_trip(matches: Sequence[MatchedVariable], changed: dict[StoredTensor, np.ndarray]) -> None:
     """Checks that the rules turn the new tensors into the tuned variables, which fails if copies have drifted apart."""
     for transfer, variable in matches:
         tensors = [value.source for value in transfer.values]
         changed_sources = [tensor for tensor in tensors if tensor in changed]
         if not changed_sources:
             continue
-        refilled = transfer.merged([changed[tensor] if tensor in changed else tensor.read() for tensor in tensors])
+        refilled = transfer.apply([changed[tensor] if tensor in changed else tensor.read() for tensor in tensors])
         if not np.array_equal(refilled.ravel(), variable.numpy().ravel(), equal_nan=True):
             raise TransplantError(
                 f"'{changed_sources[0].key}' is one tensor in PyTorch, but its copies in Keras, such as "

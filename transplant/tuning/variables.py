@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from transplant._support.types import Layer, Model, Variable
-from transplant.build.builder import Build, squeezed
+from transplant.build.builder import BuiltModel, squeezed_shape
 from transplant.errors import TransplantError
-from transplant.registry.rules import Transfer
+from transplant.registry.rules import WeightTransfer
 
 _CONSTANT_MARK = "_constant"  # The builder puts this into the name of a layer that holds a constant.
 
@@ -18,7 +18,7 @@ _CONSTANT_MARK = "_constant"  # The builder puts this into the name of a layer t
 class MatchedVariable(NamedTuple):
     """A variable of the user's model, with the weight rule and the checkpoint's tensors that filled it."""
 
-    transfer: Transfer
+    transfer: WeightTransfer
     variable: Variable
 
 
@@ -49,7 +49,7 @@ def merge_lora_adapters(model: Model) -> None:
             second_factor.assign(0 * second_factor)
 
 
-def match_variables(build: Build, model: Model) -> list[MatchedVariable]:
+def match_variables(build: BuiltModel, model: Model) -> list[MatchedVariable]:
     """Returns each variable of `model` that a weight rule filled in the build, with that rule.
 
     Raises:
@@ -84,7 +84,7 @@ def match_variables(build: Build, model: Model) -> list[MatchedVariable]:
 
 def _check_same_shape(slot: _WeightSlot, built: Variable | None, loaded: Variable | None) -> None:
     """Refuses a variable that only one side has, or whose shapes differ in more than axes of length 1."""
-    if built is not None and loaded is not None and squeezed(built) == squeezed(loaded):
+    if built is not None and loaded is not None and squeezed_shape(built) == squeezed_shape(loaded):
         return
 
     def describe(variable: Variable | None) -> str:
@@ -104,7 +104,9 @@ def _find_slot_of_earlier_release(
     Among the unmatched variables of the right shape, it prefers a layer that is named for the weight's key, and then
     one that is named for an operator in the weight's module.
     """
-    unmatched = [slot for slot in loaded if slot not in built and squeezed(loaded[slot]) == squeezed(variable)]
+    unmatched = [
+        slot for slot in loaded if slot not in built and squeezed_shape(loaded[slot]) == squeezed_shape(variable)
+    ]
     module_path = key.rpartition(".")[0]
     for prefix in (key, f"{module_path}.".lstrip("."), ""):
         for slot in unmatched:

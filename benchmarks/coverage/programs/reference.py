@@ -30,6 +30,7 @@ _INEXACT = {
     *("mean", "sum", "cumsum", "std", "var", "linalg_vector_norm", "avg_pool2d", "native_layer_norm"),
     *("addmm", "mm", "bmm", "div", "pow", "tanh", "tanh_", "sigmoid", "silu", "_softmax"),
 }
+_SUMS = {"mean", "sum", "std", "var", "linalg_vector_norm", "native_layer_norm"}
 
 
 class Raised(Enum):
@@ -116,17 +117,27 @@ def distance(expected: Outcome, got: Outcome) -> float:
     return worst
 
 
+def _in_float64(func: torch._ops.OpOverload, args: Sequence[object], kwargs: dict) -> object:
+    """Runs a float32 operator in float64, so that no step inside it overflows."""
+    if args[0].dtype != torch.float32 or kwargs.get("dtype"):
+        return func(*args, **kwargs)
+    result = func(*pytree.tree_map_only(Tensor, Tensor.double, args), **kwargs)
+    return pytree.tree_map_only(Tensor, Tensor.float, result)
+
+
 class _Perturbation(TorchDispatchMode):
     """Moves the results of inexact operators in their last bits. Python's own numbers stay exact.
 
-    It also takes the liberty that docs/deployment.md gives the files: denormal numbers count as zero. Noise almost
-    never lands on one exact number, so in every second run `==` also holds for floats that are a last bit apart.
+    It also takes the two liberties that docs/deployment.md gives the files. Denormal numbers count as zero, and in
+    every third run no step inside a sum overflows. Noise almost never lands on one exact number, so in every second
+    run `==` also holds for floats that are a last bit apart.
     """
 
     def __init__(self, seed: int) -> None:
         super().__init__()
         self.generator = torch.Generator().manual_seed(seed)
         self.rounds_to_ties = seed % 2 == 1
+        self.sums_in_float64 = seed % 3 == 2
 
     def perturb_(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
@@ -139,12 +150,15 @@ class _Perturbation(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name == "eq" and self.rounds_to_ties and args[0].is_floating_point() and args[0].numel():
             return func(*args) | ((args[0] - args[1]).abs() <= _NOISE * args[0].nan_to_num(0, 0, 0).abs().max())
-        if name == "native_layer_norm":
+        if name in ("native_layer_norm", "std", "var"):
             # It subtracts a mean, so its rounding error is relative to its input, which may be far larger than that.
             args = (self.perturb_(args[0].clone()), *args[1:])
         torch.set_flush_denormal(True)
         try:
-            result = func(*args, **(kwargs or {}))
+            if name in _SUMS and self.sums_in_float64:
+                result = _in_float64(func, args, kwargs or {})
+            else:
+                result = func(*args, **(kwargs or {}))
         finally:
             torch.set_flush_denormal(False)
         if name in _INEXACT:

@@ -133,6 +133,7 @@ def writes_an_item_around_a_branch(x):
 
 
 CASES = {
+    "fewer_items_than_one_part": lambda x: torch.stack([part.mean(1) for part in x.split(6, 1)], 1),
     **{case.__name__: case for case in (writes_the_first_item, writes_an_item_around_a_branch)},
     **{case.__name__: case for case in (running, backwards, in_chunks, with_a_stride, nested, filters, until_small)},
     **{case.__name__: case for case in (returns_from_inside, converges, grows, counts_in_python, pairs)},

@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from transplant._support.torch_private import memory_of
+from transplant._support.torch_private import storage_id
 from transplant.capture import locations
 from transplant.capture.control.replay import ReplayLog, WriteScope
 from transplant.capture.control.signals import TraceRefusal
@@ -52,7 +52,7 @@ def test_a_scope_saves_only_older_tensors_before_their_first_write(log):
         older[:1].add_(1)
         older.add_(1)
     saved = log.scopes[0].saved
-    assert {storage: contents.tolist() for storage, contents in saved.items()} == {memory_of(older): [1, 1]}
+    assert {storage: contents.tolist() for storage, contents in saved.items()} == {storage_id(older): [1, 1]}
 
 
 def test_the_caller_is_found_at_any_depth_of_the_hook(log):

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from transplant._support.torch_private import schema_of
-from transplant.capture.lower.decomposition import tangled_writes
+from transplant.capture.lower.decomposition import find_aliased_mutations
 from transplant.capture.lower.functionalize import functionalize_writes
 
 pytestmark = pytest.mark.unit
@@ -53,7 +53,7 @@ VIEWS = {
 def test_a_write_reaches_the_base_and_its_other_views(name):
     function = writing_through(VIEWS[name])
     program = program_of(function)
-    assert tangled_writes(program.graph)
+    assert find_aliased_mutations(program.graph)
     assert functionalize_writes(program)
     schemas = [schema_of(node.target) for node in program.graph_module.graph.nodes]
     assert not any(schema.is_mutable for schema in schemas if schema)
@@ -72,7 +72,7 @@ def test_a_write_reaches_the_base_and_its_other_views(name):
 def test_other_writes_are_left_to_pytorch(function):
     program = program_of(function)
     before = program.graph_module.code
-    assert tangled_writes(program.graph)
+    assert find_aliased_mutations(program.graph)
     assert not functionalize_writes(program)
     assert program.graph_module.code == before
 
@@ -82,4 +82,4 @@ def test_a_write_that_later_nodes_read_directly_needs_no_rewrite():
         written = aten.relu_.default(x)
         return aten.mul.Tensor(written, aten.sym_size.int(x, 0))
 
-    assert not tangled_writes(program_of(function).graph)
+    assert not find_aliased_mutations(program_of(function).graph)

@@ -4,7 +4,7 @@ import pytest
 import sympy
 from helpers.ir_graphs import value
 
-from transplant.capture.lower.symbols import SizeTranslator, by_axis_names
+from transplant.capture.lower.symbols import SizeTranslator, make_axis_renamer
 from transplant.errors import UnsupportedError
 from transplant.ir import sizes
 
@@ -62,5 +62,5 @@ def test_a_scalar_of_an_item_is_its_source_only_in_the_same_dtype(translator, dt
 
 
 def test_axes_of_one_name_become_equal():
-    rename = by_axis_names({S0: "time", S1: "time"})
+    rename = make_axis_renamer({S0: "time", S1: "time"})
     assert rename(S0 - S1 + 2) == 2 and rename(7) == 7

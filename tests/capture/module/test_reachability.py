@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from transplant.capture.module.reachability import ArrayContainer, Reachable, Snapshot, same_numbers
+from transplant.capture.module.reachability import ArrayContainer, Reachable, Snapshot, have_same_values
 
 pytestmark = pytest.mark.unit
 
@@ -92,10 +92,10 @@ def test_an_array_counts_as_changed_only_while_its_values_differ():
 def test_iterators_are_found_but_files_are_not(tmp_path):
     numbers = iter([1])
     with open(tmp_path / "log", "w") as file:
-        assert Reachable([numbers, file]).iterators == {id(numbers)}
+        assert Reachable([numbers, file]).iterator_ids == {id(numbers)}
 
 
 def test_same_numbers_takes_nan_as_equal_and_minds_dtype_and_shape():
     x = torch.tensor([1.0, torch.nan])
-    assert same_numbers(x, x.clone())
-    assert not any(same_numbers(x, other) for other in (x.double(), x[None], x.flip(0)))
+    assert have_same_values(x, x.clone())
+    assert not any(have_same_values(x, other) for other in (x.double(), x[None], x.flip(0)))

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transplant.capture.numpy.hooks import traced_arrays
-from transplant.capture.numpy.ndarray import Array
+from transplant.capture.numpy.ndarray import TracedArray
 from transplant.errors import UnsupportedError
 
 pytestmark = pytest.mark.unit
@@ -16,11 +16,11 @@ VALUES = np.sin(np.arange(12, dtype="float32")).reshape(3, 4)
 
 def assert_like_numpy(case):
     """Compares the result, and also the argument afterwards, which shows what a write has reached."""
-    real, traced = VALUES.copy(), Array(torch.tensor(VALUES))
+    real, traced = VALUES.copy(), TracedArray(torch.tensor(VALUES))
     expected = case(real)
     with traced_arrays():
         result = case(traced)
-    result = result.tensor.numpy() if isinstance(result, Array) else np.asarray(result)
+    result = result.tensor.numpy() if isinstance(result, TracedArray) else np.asarray(result)
     np.testing.assert_allclose(result, expected, rtol=1e-6, strict=True)
     np.testing.assert_allclose(traced.tensor.numpy(), real, rtol=1e-6)
 
@@ -70,7 +70,7 @@ def test_options(name):
 )
 def test_an_option_that_would_change_the_result_is_refused(case):
     with traced_arrays(), pytest.raises(UnsupportedError, match="is not reproduced"):
-        case(Array(torch.tensor(VALUES)))
+        case(TracedArray(torch.tensor(VALUES)))
 
 
 BOUNDS = st.none() | st.integers(-5, 5)
@@ -79,4 +79,4 @@ SLICES = st.builds(slice, BOUNDS, BOUNDS, st.sampled_from([None, 2, -1, -2]))
 
 @given(st.tuples(SLICES, SLICES) | st.tuples(st.just(...), SLICES) | st.tuples(st.none(), SLICES))
 def test_slices_in_both_directions(index):
-    np.testing.assert_array_equal(Array(torch.tensor(VALUES))[index].tensor.numpy(), VALUES[index], strict=True)
+    np.testing.assert_array_equal(TracedArray(torch.tensor(VALUES))[index].tensor.numpy(), VALUES[index], strict=True)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from transplant.capture.overrides.functions import FunctionOverrides
-from transplant.capture.overrides.random_numbers import drawn_by_torch
+from transplant.capture.overrides.random_numbers import draws_routed_to_torch
 from transplant.errors import UnsupportedError
 
 pytestmark = pytest.mark.unit
@@ -68,7 +68,7 @@ DRAWS = {
 def test_a_draw_comes_from_pytorch_and_has_the_real_type_and_shape(name):
     results = []
     for _ in range(2):
-        with torch.random.fork_rng([]), drawn_by_torch([]):
+        with torch.random.fork_rng([]), draws_routed_to_torch([]):
             torch.manual_seed(0)
             before = torch.get_rng_state()
             results.append(DRAWS[name]())
@@ -80,5 +80,5 @@ def test_a_draw_comes_from_pytorch_and_has_the_real_type_and_shape(name):
 
 
 def test_randint_between_arrays_is_refused():
-    with drawn_by_torch([]), pytest.raises(UnsupportedError, match="arrays as bounds"):
+    with draws_routed_to_torch([]), pytest.raises(UnsupportedError, match="arrays as bounds"):
         np.random.randint([1, 2], 9)

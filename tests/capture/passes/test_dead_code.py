@@ -3,7 +3,7 @@
 import pytest
 from helpers.ir_graphs import branch, graph, loop, node, out, types, value
 
-from transplant.capture.passes.dead_code import prune
+from transplant.capture.passes.dead_code import remove_dead_code
 from transplant.ir import sizes
 
 pytestmark = pytest.mark.unit
@@ -16,7 +16,7 @@ def length_of(tensor):
 
 def pruned(nodes, *outputs):
     result = graph([X, CONDITION], nodes, outputs)
-    prune(result)
+    remove_dead_code(result)
     return result.nodes
 
 

@@ -6,7 +6,7 @@ import pytest
 from helpers.ir_graphs import branch, node, out, types, value
 
 from transplant.capture.lower.translate import StoredKeys
-from transplant.capture.passes.merge_modes import merge_phase, merge_training
+from transplant.capture.passes.merge_modes import merge_training, merge_warm_up_step
 from transplant.errors import UnsupportedError
 from transplant.ir import sizes
 
@@ -68,7 +68,7 @@ def test_a_size_expression_of_the_variant_reads_the_merged_graph():
 
 def test_a_warm_up_step_is_chosen_by_the_last_input():
     main = trace(("relu", {}))
-    merge_phase(main, trace(("neg", {})), 2)
+    merge_warm_up_step(main, trace(("neg", {})), 2)
     test, _, relu, neg, switch = main.nodes
     assert (test.type, test.arguments) == ("eq", {"input": main.inputs[-1], "other": 2})
     assert switch.arguments == {"condition": out(test), "input": out(neg), "other": out(relu)}

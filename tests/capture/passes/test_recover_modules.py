@@ -5,7 +5,7 @@ from helpers.ir_graphs import node, out, value
 from torch import nn
 
 from transplant.capture.lower.translate import StoredKeys
-from transplant.capture.passes.recover_modules import lift, with_declarations
+from transplant.capture.passes.recover_modules import declare_stored_tensors, recover_modules
 from transplant.ir import Scope
 
 pytestmark = pytest.mark.unit
@@ -32,7 +32,7 @@ class Model(nn.ModuleDict):
         return (Scope(path, type(self[path]).__name__, path),)
 
     def recover(self, *nodes):
-        lift(list(nodes), self.stored, self)
+        recover_modules(list(nodes), self.stored, self)
         return [(recovered.type, recovered.name) for recovered in nodes]
 
 
@@ -96,7 +96,7 @@ def test_a_tensor_is_declared_once_and_before_the_whole_call_that_reads_it():
     relu = node("relu", input=value(3), scopes=scopes)
     scale = node("mul", input=out(relu), other=gamma, scopes=scopes)
     shift = node("add", input=out(scale), other=offset, scopes=scopes)
-    nodes = with_declarations([relu, scale, shift], [out(shift), offset], stored)
+    nodes = declare_stored_tensors([relu, scale, shift], [out(shift), offset], stored)
     assert [(declared.type, declared.name, declared.scopes) for declared in nodes] == [
         ("Buffer", "offset", ()),
         ("relu", None, scopes),
@@ -108,5 +108,5 @@ def test_a_tensor_is_declared_once_and_before_the_whole_call_that_reads_it():
 
 def test_a_tensor_that_is_only_returned_is_declared():
     table = value(3)
-    (declared,) = with_declarations([], [table], {table: StoredKeys(("a.table",), False)})
+    (declared,) = declare_stored_tensors([], [table], {table: StoredKeys(("a.table",), False)})
     assert (declared.type, declared.keys, declared.outputs) == ("Buffer", ["a.table"], [table])

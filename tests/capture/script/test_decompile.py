@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 
-from transplant.capture.script.decompile import python_function
+from transplant.capture.script.decompile import decompile_graph
 from transplant.errors import UnsupportedError
 
 pytestmark = [pytest.mark.unit, pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")]
@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.unit, pytest.mark.filterwarnings("ignore::FutureWarnin
 
 def both(source):
     scripted = torch.jit.CompilationUnit(source + "\n").f
-    return scripted, python_function(scripted.inlined_graph, scripted.schema)
+    return scripted, decompile_graph(scripted.inlined_graph, scripted.schema)
 
 
 SOURCES = {

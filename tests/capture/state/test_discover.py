@@ -8,7 +8,7 @@ from torch import nn
 
 from transplant.capture.module.flatten import from_names
 from transplant.capture.module.prepared import PreparedModule
-from transplant.capture.state.discover import watched
+from transplant.capture.state.discover import discover_state
 from transplant.capture.state.lifted import CannotLiftState, StateRequest
 from transplant.spec.model import Input, State
 
@@ -31,7 +31,7 @@ def discover(step, start):
     """Return the flat module, and the shape of each state tensor by name."""
     flat = from_names(PreparedModule(Remembering(step, start)), ["x"])
     with flat.prepared.applied():
-        found = watched(flat, {"x": Input(["batch", 3], [2, 3])}, [X], seed=0)
+        found = discover_state(flat, {"x": Input(["batch", 3], [2, 3])}, [X], seed=0)
     return flat, {name: described.shape for name, described in found.inputs.items() if name != "x"}
 
 

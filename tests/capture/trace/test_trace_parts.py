@@ -11,9 +11,9 @@ from torch.nn.utils import prune
 import transplant
 from transplant.capture import locations
 from transplant.capture.trace import leaf_modules
-from transplant.capture.trace.constant_folding import fixed_value
+from transplant.capture.trace.constant_folding import fold_constant
+from transplant.capture.trace.constant_propagation import ConstantPropagation, ConstantTensor
 from transplant.capture.trace.export import guards_recorded
-from transplant.capture.trace.known_values import ConstantPropagation, Known
 from transplant.capture.trace.stock_modules import shape_rule_for
 
 pytestmark = pytest.mark.unit
@@ -38,8 +38,8 @@ def test_a_guard_is_the_users_if_only_marked_functions_lie_between():
 
     entry = locations.model_entry(lambda x: forward(x))
     make_fx(entry, tracing_mode="symbolic")(torch.ones(9))
-    assert [(guard.condition.rhs, guard.is_users) for guard in guards] == [(3, False), (4, True), (5, True)]
-    assert guards[2].place.endswith("`bool(x.shape[0] > 5)`")
+    assert [(guard.condition.rhs, guard.is_from_user_code) for guard in guards] == [(3, False), (4, True), (5, True)]
+    assert guards[2].location.endswith("`bool(x.shape[0] > 5)`")
 
 
 def overwritten_through_a_view(x):
@@ -60,15 +60,15 @@ def overwritten_through_a_view(x):
 )
 def test_only_a_tensor_that_is_the_same_on_every_call_is_folded(compute, numbers):
     found = []
-    make_fx(lambda x: found.append(fixed_value(compute(x))), tracing_mode="fake")(torch.ones(2))
+    make_fx(lambda x: found.append(fold_constant(compute(x))), tracing_mode="fake")(torch.ones(2))
     assert (found[0] and found[0].numbers) == numbers
 
 
 def test_known_values_spread_only_through_calls_on_constants():
-    grid, x = torch.tensor([2, 3]).as_subclass(Known), torch.ones(2)
+    grid, x = torch.tensor([2, 3]).as_subclass(ConstantTensor), torch.ones(2)
     with ConstantPropagation():
         results = [torch.arange(2), grid * 2, torch.arange(2), grid * x]
-    assert [type(result) is Known for result in results] == [False, True, True, False]
+    assert [type(result) is ConstantTensor for result in results] == [False, True, True, False]
 
 
 def shapes_in(result):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transplant.export.generating.sampling import Sampling
-from transplant.export.generating.settings import Settings
+from transplant.export.generating.settings import GenerationSettings
 
 pytestmark = pytest.mark.unit
 
@@ -34,7 +34,7 @@ def test_penalties_and_bans(text, size, penalty):
         transformers.ForcedBOSTokenLogitsProcessor(5),
     ]
     expected = transformers.LogitsProcessorList(steps)(torch.tensor([text]), torch.tensor(SCORES[None]))[0]
-    settings = Settings(
+    settings = GenerationSettings(
         eos_token_id=[20],
         forced_bos_token_id=5,
         bad_words_ids=words,
@@ -55,7 +55,7 @@ def test_biases_and_the_encoders_tokens(text, encoded, size):
         transformers.ExponentialDecayLengthPenalty((2, 1.4), [20, 21], 3),
     ]
     expected = transformers.LogitsProcessorList(steps)(torch.tensor([text]), torch.tensor(SCORES[None]))[0]
-    settings = Settings(
+    settings = GenerationSettings(
         eos_token_id=[20, 21],
         sequence_bias=biases,
         encoder_repetition_penalty=1.7,

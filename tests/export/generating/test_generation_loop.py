@@ -10,7 +10,7 @@ from transplant.errors import TransplantError
 from transplant.export.generating import generator
 from transplant.export.generating.sampling import Sampling
 from transplant.export.generating.served import ServedFile, ServedSignature
-from transplant.export.generating.settings import SETTINGS
+from transplant.export.generating.settings import SETTINGS_ENTRY
 
 pytestmark = pytest.mark.unit
 
@@ -31,7 +31,7 @@ def generate(monkeypatch):
     def run(inputs, count, **settings):
         declared = {"input_ids": TOKENS, "attention_mask": TOKENS}
         signatures = {"prefill": ServedSignature(declared, prefill), "decode": ServedSignature(declared, predict)}
-        file = ServedFile(signatures, {SETTINGS: json.dumps(settings)})
+        file = ServedFile(signatures, {SETTINGS_ENTRY: json.dumps(settings)})
         monkeypatch.setattr(generator, "open_served", lambda path: file)
         *_, texts = generator.Generator(Path("fake")).texts(inputs, count, Sampling(), None)
         return texts.tolist()

@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 
-from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant, fixed_shape, is_open, memory_of
+from transplant.export.ir.graph import (
+    InferenceGraph,
+    OpNode,
+    OpValue,
+    can_fuse_into,
+    constant,
+    memory_key,
+    reshape_operand_for,
+)
 from transplant.export.ir.inspection import to_text, verify, verify_replacement
 
 pytestmark = pytest.mark.unit
@@ -49,13 +57,13 @@ def test_a_weight_and_its_transpose_count_as_one_with_two_uses(x):
 def test_only_a_single_reader_may_fuse_into_a_node_without_activation(x):
     once, twice, activated = apply("Conv", x), apply("Conv", x), apply("Conv", x, activation="Relu")
     InferenceGraph([x], [once, twice, twice, activated]).count_uses()
-    assert [is_open(y, "Conv") for y in (once, twice, activated)] == [True, False, False]
+    assert [can_fuse_into(y, "Conv") for y in (once, twice, activated)] == [True, False, False]
 
 
 def test_the_memory_key_ignores_axes_of_length_one_but_not_the_order():
     array = np.ones((2, 3))
-    assert memory_of(array) == memory_of(array[None, :, None])
-    assert memory_of(array) not in (memory_of(array.T), memory_of(array.copy()))
+    assert memory_key(array) == memory_key(array[None, :, None])
+    assert memory_key(array) not in (memory_key(array.T), memory_key(array.copy()))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +71,7 @@ def test_the_memory_key_ignores_axes_of_length_one_but_not_the_order():
     [((2, 3), [2, 3]), ((None, 3), [-1, 3]), ((None, None), None), ((None, 0), None), (None, None)],
 )
 def test_the_constant_for_a_reshape(shape, expected):
-    result = fixed_shape(OpValue("float32", shape))
+    result = reshape_operand_for(OpValue("float32", shape))
     assert (result and result.array.tolist()) == expected
 
 

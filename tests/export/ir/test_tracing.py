@@ -6,9 +6,9 @@ import tensorflow as tf
 
 from transplant.errors import InternalError
 from transplant.export.ir.graph import InferenceGraph, OpValue, constant
-from transplant.export.ir.passes import Pass, Rewriting
+from transplant.export.ir.passes import Pass, Rewriter
 from transplant.export.ir.replay import replay
-from transplant.export.ir.tracing import OperatorTracer, fused, refine, trace
+from transplant.export.ir.tracing import OperatorTracer, make_op, refine_shape, trace
 
 pytestmark = pytest.mark.unit
 
@@ -63,12 +63,12 @@ def test_an_assertion_that_a_result_waits_for_is_kept():
 )
 def test_refining_a_shape(known, learned, expected):
     value = OpValue("float32", known)
-    refine(value, learned)
+    refine_shape(value, learned)
     assert value.shape == expected
 
 
 def rewritten(graph, *passes, limit=np.inf):
-    rewriting = Rewriting(limit)
+    rewriting = Rewriter(limit)
     with OperatorTracer().as_default():
         rewriting.run(graph, [list(passes)])
     return rewriting.log
@@ -103,7 +103,7 @@ def test_a_dense_layer_is_replayed_on_the_table_that_it_is_tied_to():
     table, ids = np.ones((5, 3), "float32"), OpValue("int32", (2,))
     with OperatorTracer().as_default():
         rows = trace(tf.gather, constant(table), ids)
-        scores = fused("Dense", [rows, constant(table.T), constant(np.zeros(5, "float32"))], (2, 5))
+        scores = make_op("Dense", [rows, constant(table.T), constant(np.zeros(5, "float32"))], (2, 5))
     matrices = []
 
     def read(value):

@@ -139,7 +139,7 @@ def claims(tmp_path_factory):
     for name, model, options in cases():
         found[folder / f"{name}.tflite"] = claim_of_new_file(folder, name, model, options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flatbuffer, "MAX_INSIDE", 0)
+        patch.setattr(flatbuffer, "MAX_INLINE_WEIGHT_BYTES", 0)
         found[folder / "weights_after.tflite"] = claim_of_new_file(folder, "weights_after", NETWORKS["dense"](), {})
     return found
 

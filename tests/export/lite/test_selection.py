@@ -6,8 +6,8 @@ import tensorflow as tf
 from helpers.builtin_graphs import RELU, dense, floats, graph_of, noise, unary
 
 from transplant.export.ir.graph import OpValue, constant
-from transplant.export.ir.passes import Rewriting
-from transplant.export.ir.tracing import OperatorTracer, fused, trace
+from transplant.export.ir.passes import Rewriter
+from transplant.export.ir.tracing import OperatorTracer, make_op, trace
 from transplant.export.lite.builtin_node import BuiltinNode
 from transplant.export.lite.builtin_ops import BUILTINS
 from transplant.export.lite.selection import SELECTION
@@ -19,14 +19,14 @@ pytestmark = pytest.mark.unit
 def selected(x, build):
     with OperatorTracer().as_default():
         graph = graph_of(x, build(x))
-        Rewriting().run(graph, [[SELECTION]])
+        Rewriter().run(graph, [[SELECTION]])
     return graph.outputs[0].node
 
 
 def test_a_convolution_gets_its_options_and_the_layout_of_its_kernel():
     weights = [constant(noise(2, 3, 4, 5)), constant(noise(5))]
     attrs = {"strides": (2, 1), "dilations": (1, 1), "padding": "SAME", "activation": "Relu"}
-    node = selected(floats(1, 8, 8, 4), lambda x: fused("Conv", [x, *weights], (1, 4, 8, 5), **attrs))
+    node = selected(floats(1, 8, 8, 4), lambda x: make_op("Conv", [x, *weights], (1, 4, 8, 5), **attrs))
     assert isinstance(node, BuiltinNode) and (node.op, node.inputs[1].shape) == ("CONV_2D", (5, 2, 3, 4))
     assert [node.option(name) for name in ("strideH", "strideW", "fusedActivationFunction")] == [2, 1, RELU]
 

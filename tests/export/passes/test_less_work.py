@@ -3,7 +3,7 @@
 import keras
 import pytest
 import tensorflow as tf
-from helpers.export_checks import GRAPH_FILES, Function, chain, check, lean_nodes, randomized
+from helpers.export_checks import GRAPH_FILES, Function, chain, check, optimized_nodes, randomized
 from keras import layers as L
 
 
@@ -23,7 +23,7 @@ def decoder(before, after, **options):
 def test_doubled_pixels_are_not_convolved(before, after, file, tmp_path):
     model = decoder(before, after)
     check(model, tmp_path / file, sizes=(1, 3))
-    assert not lean_nodes(model, "ResizeNearestNeighbor")
+    assert not optimized_nodes(model, "ResizeNearestNeighbor")
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def encoder(pick, norm_axis=-1):
 def test_only_the_picked_token_is_computed(file, tmp_path):
     model = encoder(lambda x: x[:, -2])
     check(model, tmp_path / file)
-    assert [node.output.shape for node in lean_nodes(model, "Dense")] == [(None, 6), (None, 4)]
+    assert [node.output.shape for node in optimized_nodes(model, "Dense")] == [(None, 6), (None, 4)]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,11 @@ def result():
 def plant(monkeypatch, rule):
     planted = Pass("planted", "")
     planted.on("Tanh")(rule)
-    monkeypatch.setattr(pipelines, "LEAN", [*pipelines.LEAN[:2], [planted], *pipelines.LEAN[2:]])
+    monkeypatch.setattr(
+        pipelines,
+        "COMMON_OPTIMIZATIONS",
+        [*pipelines.COMMON_OPTIMIZATIONS[:2], [planted], *pipelines.COMMON_OPTIMIZATIONS[2:]],
+    )
 
 
 def other_numbers(node):
@@ -38,7 +42,7 @@ def test_the_pass_that_makes_a_file_differ_is_named(result, file, monkeypatch):
 
 
 def test_a_pass_that_never_settles(result, monkeypatch):
-    plant(monkeypatch, lambda node: node.but())
+    plant(monkeypatch, lambda node: node.output_with())
     with pytest.raises(transplant.InternalError, match=r"still change the graph after \d+ rounds.*'planted'"):
         result.save("model.pb")
 

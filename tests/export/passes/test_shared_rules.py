@@ -16,12 +16,12 @@ from transplant.export.passes import (
     duplicates,
     folding,
     for_tensorflow,
-    known_lists,
     less_work,
     linear,
     long_sums,
     simplify,
     subpixel,
+    unrolled_lists,
 )
 from transplant.export.passes.winograd import costs, rules
 from transplant.layers.kernels import accumulation
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.unit
 
 IMAGE = (1, 6, 7, 4)
 ONE_PIXEL_AROUND = [[0, 0], [1, 1], [1, 1], [0, 0]]
-CANONICAL = [simplify.SIMPLIFY, linear.LINEAR_FORMS]
+CANONICAL = [simplify.SIMPLIFY, linear.CANONICAL_LINEAR]
 
 
 def conv(x, padding="SAME", strides=1, size=3):
@@ -166,7 +166,7 @@ def test_duplicates(case):
     dilated_in_1d=removes("SpaceToBatchND", lambda x: tf.nn.convolution(x, weights(3, 4, 2), dilations=2), (1, 9, 4)),
 )
 def test_canonical_linear_operators(case):
-    case.check(linear.LINEAR_FORMS)
+    case.check(linear.CANONICAL_LINEAR)
 
 
 def test_groups_in_3d_are_convolved_separately():
@@ -176,7 +176,7 @@ def test_groups_in_3d_are_convolved_separately():
     kernel = weights(2, 2, 2, 2, 4)
     block_diagonal = np.concatenate([kernel * [1, 1, 0, 0], kernel * [0, 0, 1, 1]], 3, dtype="float32")
     case = becomes("Split Conv Conv ConcatV2", lambda x: convolve(x, kernel), (1, 3, 3, 3, 4))
-    case.check(linear.LINEAR_FORMS, reference=lambda x: convolve(x, block_diagonal))
+    case.check(linear.CANONICAL_LINEAR, reference=lambda x: convolve(x, block_diagonal))
 
 
 def test_the_dilation_of_a_volume_is_written_into_its_kernel():
@@ -189,7 +189,7 @@ def test_the_dilation_of_a_volume_is_written_into_its_kernel():
     case = becomes(
         "Conv", lambda x: tf.nn.conv3d(x, kernel, [1] * 5, "VALID", dilations=[1, 2, 2, 2, 1]), (1, 3, 3, 3, 1)
     )
-    graph = case.check(linear.LINEAR_FORMS, reference=lambda x: by_corners(x)[..., None])
+    graph = case.check(linear.CANONICAL_LINEAR, reference=lambda x: by_corners(x)[..., None])
     assert graph.nodes()[0].inputs[1].shape == (3, 3, 3, 1, 1)
 
 
@@ -257,7 +257,7 @@ def test_folding(case):
     small_kernel=unchanged(lambda x: x @ weights(8, 8), (2, 3, 8)),
 )
 def test_for_tensorflow(case):
-    case.check(for_tensorflow.FOR_TENSORFLOW, for_tensorflow.PRODUCTS_BY_CONVOLUTION, prepare=CANONICAL)
+    case.check(for_tensorflow.FOR_TENSORFLOW, for_tensorflow.DENSE_AS_CONVOLUTION, prepare=CANONICAL)
 
 
 def written_list(x, indices):
@@ -281,7 +281,7 @@ def list_item(x, index):
     stack_along_another_axis=unchanged(lambda x: tf.stack([tf.sin(x), tf.exp(x)], 1)[-1], (3,)),
 )
 def test_lists_of_unrolled_loops(case):
-    case.check(known_lists.KNOWN_LISTS)
+    case.check(unrolled_lists.UNROLLED_LISTS)
 
 
 def upsample(x):
@@ -306,7 +306,7 @@ def test_less_work(case):
     float64_of_the_model=unchanged(lambda x: tf.cast(tf.reduce_sum(tf.cast(x, tf.float64), 0), tf.float32), (None, 2)),
 )
 def test_sums_in_float32(case):
-    case.check(long_sums.NARROW_SUMS)
+    case.check(long_sums.FLOAT32_SUMS)
 
 
 @cases(
@@ -320,7 +320,7 @@ def test_sums_in_float32(case):
     attention=unchanged(lambda scores, values: tf.nn.softmax(scores) @ values, (2, None), (None, 3)),
 )
 def test_long_sums_and_products(case):
-    case.check(long_sums.long_sums(), long_sums.LONG_PRODUCTS)
+    case.check(long_sums.long_sums_pass(), long_sums.LONG_MATMULS)
 
 
 @cases(
@@ -331,7 +331,7 @@ def test_long_sums_and_products(case):
     short_norm=unchanged(normalize, (2, 64)),
 )
 def test_centring(case):
-    case.check(long_sums.centring())
+    case.check(long_sums.centring_pass())
 
 
 @given(st.integers(1, 10**7), st.sampled_from([64, 256, 1024]))

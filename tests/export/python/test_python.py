@@ -108,8 +108,8 @@ def test_custom_layers_run_save_and_load_without_torch_or_transplant():
 @pytest.mark.parametrize("nested", [False, True])
 def test_shared_layers_and_tied_weights(nested, monkeypatch):
     if nested:
-        monkeypatch.setattr(nesting, "_DEEPEST_FLAT_MODEL", 3)
-        monkeypatch.setattr(nesting, "_STEPS_IN_A_PART", 3)
+        monkeypatch.setattr(nesting, "_MAX_FLAT_DEPTH", 3)
+        monkeypatch.setattr(nesting, "_STEPS_PER_PART", 3)
     cell = nn.Sequential(nn.Linear(6, 6), nn.Tanh())
     model = Net(
         lambda m, ids: m.head(m.fixed(m.cell(m.cell(m.cell(m.table(ids)))))),

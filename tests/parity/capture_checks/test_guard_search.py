@@ -15,7 +15,7 @@ START = {"h": 20, "w": 24}
 
 def violations(*conditions, h=None):
     """Returns the sizes that violate the last of these conditions of the user's code."""
-    guards = [SimpleNamespace(condition=condition, is_users=True) for condition in conditions]
+    guards = [SimpleNamespace(condition=condition, is_from_user_code=True) for condition in conditions]
     trace = SimpleNamespace(guards=guards, axes={H: "h", W: "w"})
     return list(find_violations(trace, guards[-1], START, {"h": h or Bounds(), "w": Bounds()}))
 

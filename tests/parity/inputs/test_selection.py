@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers.fake_reference import FakeReference, noise
 
-from transplant.export.options import ErrorLimits, Names
+from transplant.export.options import ErrorLimits, PortNames
 from transplant.parity.inputs.chaining import MethodReference, find_later_calls, find_links
 from transplant.parity.inputs.selection import LossyCriteria, SampleSelector, select_stream
 from transplant.reference.sample import Origin
@@ -17,7 +17,7 @@ def identity(inputs):
 
 
 def select(reference, calibration=(), checks_usefulness=True):
-    methods = {"main": MethodReference(reference, Names(["x"], ["y"]))}
+    methods = {"main": MethodReference(reference, PortNames(["x"], ["y"]))}
     criteria = LossyCriteria(ErrorLimits(0.3, checks_usefulness), calibration, methods, "main")
     return SampleSelector(reference, [(None, 5)]).samples_for_lossy_file(criteria, outputs=[0])
 
@@ -51,7 +51,7 @@ def test_a_stream_feeds_its_state_back():
 
 def method(inputs, outputs):
     reference = FakeReference(lambda arrays: [arrays[0]] * len(outputs), [noise(1, 5)] * len(inputs))
-    return MethodReference(reference, Names(inputs, outputs))
+    return MethodReference(reference, PortNames(inputs, outputs))
 
 
 def test_outputs_are_linked_by_name():

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transplant.errors import TransplantError
-from transplant.parity import measure
+from transplant.parity.metrics import measure
 
 pytestmark = pytest.mark.unit
 
@@ -45,7 +45,7 @@ def test_one_number_off_by_a_hundredth_fails_at_any_magnitude(seed, power, index
 def test_large_numbers_do_not_hide_an_error_in_small_ones():
     expected = noise(16, 2) * np.array([1000, 1], "float32")
     actual = expected + np.array([0, 0.01], "float32")
-    assert measure.agree([expected], [actual])
+    assert measure.outputs_agree([expected], [actual])
     assert not measured(expected, actual)[0].passed
 
 

@@ -124,8 +124,10 @@ def test_links_are_written_through(result):
 def test_a_checkpoint_that_is_rewritten_meanwhile(name, monkeypatch):
     write_project(model := nn.Linear(300, 200), torch.randn(2, 300))
     safetensors.torch.save_file(model.state_dict(), "model.safetensors")
-    start = torch_validator.Verifier.__init__
-    monkeypatch.setattr(torch_validator.Verifier, "__init__", lambda *given: os.truncate(name, 0) or start(*given))
+    start = torch_validator.TorchValidator.__init__
+    monkeypatch.setattr(
+        torch_validator.TorchValidator, "__init__", lambda *given: os.truncate(name, 0) or start(*given)
+    )
     assert f"{name} changed during the conversion" in run(f"convert {name} config.yaml", status=2).err
     assert "model.keras" not in files_here()
 

@@ -36,10 +36,10 @@ class Codec(nn.Module):
 EXAMPLES = {"encode": (R(2, 301),), "decode": (R(2, 203), R(2, 1))}
 
 
-@pytest.mark.parametrize("most_inside", [flatbuffer.MAX_INSIDE, 0], ids=["flatbuffer", "weights after it"])
+@pytest.mark.parametrize("most_inside", [flatbuffer.MAX_INLINE_WEIGHT_BYTES, 0], ids=["flatbuffer", "weights after it"])
 @torch.no_grad()
 def test_one_file_with_a_signature_each(most_inside, tmp_path, monkeypatch):
-    monkeypatch.setattr(flatbuffer, "MAX_INSIDE", most_inside)
+    monkeypatch.setattr(flatbuffer, "MAX_INLINE_WEIGHT_BYTES", most_inside)
     bundle = transplant.convert_methods(model := Codec(), EXAMPLES)
     bundle.save(tmp_path / "m.tflite", tmp_path / "saved")
     lite, saved = Interpreter(str(tmp_path / "m.tflite")), tf.saved_model.load(tmp_path / "saved")

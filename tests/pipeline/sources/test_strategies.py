@@ -13,14 +13,14 @@ from transplant.capture.attempt import (
     NeedsInterpreter,
     NeedsSeparatePaths,
     NoMapping,
-    UnlikeEdge,
+    UnmergeableEdgeCase,
 )
 from transplant.capture.control.floats import NeedsExactFloats
 from transplant.capture.control.symbolic.axes import axis_symbol
-from transplant.capture.state.lifted import MoreState, StateRequest
+from transplant.capture.state.lifted import NeedsMoreState, StateRequest
 from transplant.errors import InternalError, SpecError, UnsupportedError
-from transplant.parity.branches import OtherPath
-from transplant.parity.training import UnlikeTraining
+from transplant.parity.capture_checks.size_guards import PathMismatch
+from transplant.parity.capture_checks.training_mode import TrainingModeMismatch
 from transplant.pipeline.sources.strategies import MAX_ATTEMPTS, first_plan, next_attempts
 from transplant.spec.model import Input
 
@@ -39,26 +39,26 @@ def needs_interpreter(condition=None):
 
 
 def other_path(h, w, may_be_a_slice=False):
-    return OtherPath("differs", {"h": h, "w": w}, may_be_a_slice)
+    return PathMismatch("differs", {"h": h, "w": w}, may_be_a_slice)
 
 
 CASES = {
     "no mapping ends the search": (FIRST, NoMapping(), []),
-    "more state drops chosen sizes": (RESIZED, MoreState(PEAK, "peak"), [Attempt(state=PEAK)]),
+    "more state drops chosen sizes": (RESIZED, NeedsMoreState(PEAK, "peak"), [Attempt(state=PEAK)]),
     "exact floats": (
         INTERPRETED,
         NeedsExactFloats(frozenset("t")),
         [replace(INTERPRETED, has_exact_floats=True, state=StateRequest(float64_names=frozenset("t")))],
     ),
     "exact slices": (INTERPRETED, NeedsExactSlices(), [replace(INTERPRETED, has_exact_slices=True)]),
-    "training noise": (FIRST, UnlikeTraining(), [Attempt(keeps_training_noise=False)]),
+    "training noise": (FIRST, TrainingModeMismatch(), [Attempt(keeps_training_noise=False)]),
     "separate paths": (
-        replace(INTERPRETED, kept_apart=frozenset("a")),
+        replace(INTERPRETED, unmerged_branches=frozenset("a")),
         NeedsSeparatePaths("", "b"),
-        [replace(INTERPRETED, kept_apart=frozenset("ab"))],
+        [replace(INTERPRETED, unmerged_branches=frozenset("ab"))],
     ),
-    "an edge case": (INTERPRETED, UnlikeEdge(), [Attempt(CaptureMode.USUAL_PATHS)]),
-    "an edge case again": (Attempt(CaptureMode.USUAL_PATHS), UnlikeEdge(), []),
+    "an edge case": (INTERPRETED, UnmergeableEdgeCase(), [Attempt(CaptureMode.USUAL_PATHS)]),
+    "an edge case again": (Attempt(CaptureMode.USUAL_PATHS), UnmergeableEdgeCase(), []),
     "any refusal gets the interpreter": (FIRST, UnsupportedError(), [INTERPRETED]),
     "but only once": (INTERPRETED, UnsupportedError(), []),
     "and not at other sizes": (RESIZED, UnsupportedError(), []),
@@ -119,28 +119,28 @@ def test_only_a_refusal_is_retried(error):
 
 
 def test_the_search_is_depth_first():
-    planner = Scripted(needs_interpreter(H >= 6), UnlikeEdge(), UnsupportedError())
+    planner = Scripted(needs_interpreter(H >= 6), UnmergeableEdgeCase(), UnsupportedError())
     assert planner.search() == "a plan"
     assert planner.attempts == [FIRST, INTERPRETED, Attempt(CaptureMode.USUAL_PATHS), Attempt(minima=(("h", 6),))]
 
 
 def test_a_discovery_drops_the_attempts_that_were_proposed_without_it():
-    planner = Scripted(needs_interpreter(H >= 6), MoreState(PEAK, "peak"), UnsupportedError("last"))
+    planner = Scripted(needs_interpreter(H >= 6), NeedsMoreState(PEAK, "peak"), UnsupportedError("last"))
     with pytest.raises(UnsupportedError, match="last"):
         planner.search()
     assert planner.attempts == [FIRST, INTERPRETED, replace(INTERPRETED, state=PEAK)]
 
 
 def test_no_attempt_is_made_twice():
-    planner = Scripted(*[MoreState(PEAK, "peak")] * 3)
-    with pytest.raises(MoreState):
+    planner = Scripted(*[NeedsMoreState(PEAK, "peak")] * 3)
+    with pytest.raises(NeedsMoreState):
         planner.search()
     assert planner.attempts == [FIRST, Attempt(state=PEAK)]
 
 
 def test_the_number_of_attempts_is_limited():
-    planner = Scripted(*(MoreState(StateRequest(frozenset([str(n)])), "x") for n in range(2 * MAX_ATTEMPTS)))
-    with pytest.raises(MoreState):
+    planner = Scripted(*(NeedsMoreState(StateRequest(frozenset([str(n)])), "x") for n in range(2 * MAX_ATTEMPTS)))
+    with pytest.raises(NeedsMoreState):
         planner.search()
     assert len(planner.attempts) == MAX_ATTEMPTS
 

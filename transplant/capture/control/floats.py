@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 import sympy
 import torch
 
-from transplant._support.torch_private import is_from_values
+from transplant._support.torch_private import is_data_dependent
 from transplant.capture.control.symbolic.numbers import dtype_of, expression_of
 from transplant.capture.state.lifted import StateLeaf
 from transplant.errors import UnsupportedError
@@ -51,7 +51,9 @@ class CarriedFloats:
     def are_unmeasured(self, *numbers: object) -> bool:
         """Return whether these numbers depend on no float that was read from a tensor."""
         symbols = {symbol for number in numbers for symbol in expression_of(number).free_symbols}
-        return all(symbol.is_integer or symbol in self.unmeasured or not is_from_values(symbol) for symbol in symbols)
+        return all(
+            symbol.is_integer or symbol in self.unmeasured or not is_data_dependent(symbol) for symbol in symbols
+        )
 
     def dtype_for(self, *values: object) -> torch.dtype:
         """Return the dtype in which to carry these tensors, or these numbers, through a branch or a loop."""

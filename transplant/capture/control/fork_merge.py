@@ -27,7 +27,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from transplant._support.torch_private import is_from_values, memory_of, node_of, traced_graph
+from transplant._support.torch_private import is_data_dependent, node_of, storage_id, traced_graph
 from transplant.capture.control.code_regions import CodeRegion, ExitKind
 from transplant.capture.control.floats import is_short_fraction
 from transplant.capture.control.markers import OPERATORS, UNKNOWN_SIZE
@@ -168,7 +168,7 @@ class ArmMerger:
         """
         if true_end.exit is not false_end.exit:
             raise Unmergeable("only one side leaves the function or the loop")
-        if self._fork.location in self._path.kept_apart and not self._region.is_last_resort:
+        if self._fork.location in self._path.unmerged_branches and not self._region.is_last_resort:
             raise Unmergeable("a later write has another effect on each side")
         states = [true_end.state, false_end.state]
         if self._region.live_after is None:  # The model's call has ended, so only its result counts.
@@ -216,8 +216,8 @@ class ArmMerger:
         """
         if not isinstance(general, Tensor):
             return True
-        storage = memory_of(general)
-        return storage == memory_of(special) or not self._replay.existed_before(storage, self._fork.start_time)
+        storage = storage_id(general)
+        return storage == storage_id(special) or not self._replay.existed_before(storage, self._fork.start_time)
 
     def _keep_only(self, general: int, differences: list[StateDifference]) -> None:
         """End the fork without a `merge`. Each tensor of the arm `general` may now alias what the dropped one did."""
@@ -407,6 +407,6 @@ def _survives_float32(*numbers: object) -> bool:
     if dtype_of(*numbers) != torch.float32:
         return True
     expressions = list(map(expression_of, numbers))
-    if any(map(is_from_values, expressions)):
+    if any(map(is_data_dependent, expressions)):
         return True
     return all(expression.is_number and is_short_fraction(expression) for expression in expressions)

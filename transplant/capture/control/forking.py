@@ -20,16 +20,16 @@ An arm that raises an error is not merged. It becomes a run-time check, and the 
 
 import torch
 
-from transplant._support.torch_private import GuardOnDataDependentSymNode, memory_of, module_calls
+from transplant._support.torch_private import GuardOnDataDependentSymNode, save_module_stack, storage_id
 from transplant.capture import locations
 from transplant.capture.control.code_regions import CodeRegion, RegionResult
 from transplant.capture.control.fork_merge import ArmMerger, Fork, PathEnd, TracedArm
 from transplant.capture.control.markers import OPERATORS
 from transplant.capture.control.path_state import PathState, PredicateOwner
-from transplant.capture.control.python import text
 from transplant.capture.control.replay import WriteScope
 from transplant.capture.control.side_effects import SideEffectSnapshot
 from transplant.capture.control.signals import Rewind, TraceRefusal, Unmergeable, escape_if_ours
+from transplant.capture.control.symbolic import text
 from transplant.capture.control.symbolic.numbers import as_tensor, expression_of
 from transplant.capture.control.symbolic.path_conditions import negation
 from transplant.errors import TransplantError, first_line
@@ -57,11 +57,11 @@ class ForkRunner(PredicateOwner):
         self.forks: list[Fork] = []
         self._start_time = path.replay.cursor
         self._start_position = path.position
-        self._restore_module_calls = module_calls()
+        self._restore_module_calls = save_module_stack()
         self._forks_passed = 0  # By the current run.
         self._path_count = 1
 
-    @locations.machinery
+    @locations.tracer_internal
     def run(self) -> RegionResult:
         """Trace all paths, leave the merged state in the Python objects, and return the merged result.
 
@@ -78,7 +78,7 @@ class ForkRunner(PredicateOwner):
             for fork in reversed(self.forks):
                 if problem.condition is None:
                     predicate = self._guards.expand_abbreviations(expression_of(fork.predicate))
-                    problem.condition = self._guards.axes.named(predicate)
+                    problem.condition = self._guards.axes.in_axis_names(predicate)
             raise
 
     def _run_all_paths(self) -> RegionResult:
@@ -192,13 +192,13 @@ class ForkRunner(PredicateOwner):
         """End the fork's current arm: record what it has left, and undo its writes to older tensors."""
         scope = fork.scopes[-1]
         end_position = self._path.position
-        self._guards.stretches[fork.segments[-1]].facts = end_position.facts
+        self._guards.segments[fork.segments[-1]].facts = end_position.facts
 
         # Undoing the writes also changes the views of the written tensors, so the merge needs copies of those.
         preserved = {}
         if scope.saved and isinstance(outcome, PathEnd):
             for tensor in outcome.state.tensors():
-                if memory_of(tensor) in scope.saved:
+                if storage_id(tensor) in scope.saved:
                     preserved[id(tensor)] = tensor.clone()
 
         # A write in the false arm cannot make stale what the true arm has made, since only one of them runs.
@@ -251,7 +251,7 @@ def _pytorch_raises_too(error: Exception) -> bool:
     if isinstance(error, AttributeError) and error.name and type(error.obj) in (int, float, type(None)):
         return True
     code = locations.raising_code(error)
-    return code is not None and locations.is_users(code.co_filename)
+    return code is not None and locations.is_user_file(code.co_filename)
 
 
 def _failure_message(error: Exception, location: str) -> str:

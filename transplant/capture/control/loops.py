@@ -28,7 +28,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from transplant._support.torch_private import memory_of, module_calls, pytree
+from transplant._support.torch_private import pytree, save_module_stack, storage_id
 from transplant.capture import locations
 from transplant.capture.control.aliases import AliasedWrite
 from transplant.capture.control.code_regions import CodeRegion, ExitKind
@@ -106,7 +106,7 @@ class LoopTracer:
         self._growing_lists: dict[ObjectPath, TensorList] = {}  # Each with a sample of its items.
         self._new_variables: dict[ObjectPath, object] = {}  # Each with a sample of its value.
 
-    @locations.machinery
+    @locations.tracer_internal
     def run(self, has_iteration: object) -> None:
         """Emit the loop, and leave its results in the model's Python objects.
 
@@ -121,7 +121,7 @@ class LoopTracer:
         self._always_runs = bool(self._path.decide(has_iteration))
         for _ in range(_MAX_TRIES):
             outer_position = self._path.position
-            restore_module_calls = module_calls()
+            restore_module_calls = save_module_stack()
             stale_before = dict(self._replay.aliases.stale)
             scope = WriteScope(self._replay.cursor)
             try:
@@ -222,7 +222,7 @@ class LoopTracer:
         checks_pass = attach_checks(entered[-1], path.checks)
         next_condition = as_tensor(has_next)
         next_values = [changed.get(place, same) for place, same in zip(self._carried, body_inputs, strict=False)]
-        self._guards.stretches[body_segment].facts = self._guards.facts
+        self._guards.segments[body_segment].facts = self._guards.facts
         non_empty_axes = [[path.decide(length >= 1) for length in value.shape] for value in next_values]
         written = path.close_scope(scope, outer_position)
         ends = [next_condition, *next_values, *(written[storage] for storage in self._carried_storages), checks_pass]
@@ -294,13 +294,13 @@ class LoopTracer:
         """
         replay = self._replay
         aliases = replay.aliases
-        end_storages = {place: memory_of(end) for place, end in self._end_values.items() if isinstance(end, Tensor)}
+        end_storages = {place: storage_id(end) for place, end in self._end_values.items() if isinstance(end, Tensor)}
         state = self._snapshot.read_state()
         items = [item for place in self._growing_lists for item in state.items_at(place)]
-        appended = set(map(memory_of, tensors_in(items)))
+        appended = set(map(storage_id, tensors_in(items)))
         # A branch in the body has already joined what it appends, and has left those items as aliases.
         for rows in tensors_in([item for item in items if isinstance(item, TensorList)]):
-            appended.update(aliases.aliases_of(memory_of(rows)))
+            appended.update(aliases.aliases_of(storage_id(rows)))
 
         def is_reachable_elsewhere(storage: int) -> bool:
             is_carried_twice = list(end_storages.values()).count(storage) > 1
@@ -312,7 +312,7 @@ class LoopTracer:
             aliases.check_next_iteration(body_start, outer_stale)
             for place, body_input in zip(self._carried, body_inputs, strict=False):
                 # This iteration's end value is the next one's input, so the body's write reaches it then.
-                is_written = aliases.last_written.get(memory_of(body_input), -1) >= body_start
+                is_written = aliases.last_written.get(storage_id(body_input), -1) >= body_start
                 if is_written and place in end_storages and is_reachable_elsewhere(end_storages[place]):
                     return True
             return not appended.isdisjoint(scope.saved)

@@ -26,14 +26,14 @@ import sympy
 import torch
 from torch import Tensor
 
-from transplant._support.torch_private import is_from_values, memory_of
+from transplant._support.torch_private import is_data_dependent, storage_id
 from transplant.capture import locations
 from transplant.capture.control.code_regions import CodeRegion, RegionResult
 from transplant.capture.control.forking import ForkRunner
 from transplant.capture.control.path_state import PathState, PredicateOwner
-from transplant.capture.control.python.text import SymbolicTexts
 from transplant.capture.control.signals import Rewind, TraceRefusal, Unmergeable
 from transplant.capture.control.symbolic.numbers import as_tensor, expression_of
+from transplant.capture.control.symbolic.text import SymbolicTexts
 
 _MAX_SPECIALIZED_VALUES = 16
 
@@ -117,7 +117,7 @@ class PathExplorer(PathState):
             raise Rewind
         assert isinstance(owner, ForkRunner)
         expression = self.guards.expand_abbreviations(expression_of(predicate))
-        if not is_from_values(expression):
+        if not is_data_dependent(expression):
             self.note_size_predicate(expression)
         return owner.choose_arm(predicate)
 
@@ -135,9 +135,9 @@ class PathExplorer(PathState):
         if decided is not None:
             return decided
         # A predicate on an input's axis is not asserted here. That axis gets a minimum instead.
-        is_data_dependent = is_from_values(expression_of(predicate))
-        self.has_edge_cases |= is_data_dependent
-        if not (is_data_dependent and self.excludes_edge_cases):
+        reads_values = is_data_dependent(expression_of(predicate))
+        self.has_edge_cases |= reads_values
+        if not (reads_values and self.excludes_edge_cases):
             return self.branch_on(predicate)
         location = locations.without_folder(locations.here())
         self.require(as_tensor(predicate), f"PyTorch gives results of another kind, since {edge_case} at {location}")
@@ -177,11 +177,11 @@ class PathExplorer(PathState):
             the original. The caller must then branch.
         """
         origin = locations.here()
-        if origin in self.kept_apart:
+        if origin in self.unmerged_branches:
             return None
         selected = select()
         for candidate in candidates:
-            self.replay.aliases.note_alias(memory_of(selected), memory_of(candidate), origin)
+            self.replay.aliases.note_alias(storage_id(selected), storage_id(candidate), origin)
         return selected
 
     def check_may_advance(self, iterator: object) -> None:
@@ -189,7 +189,7 @@ class PathExplorer(PathState):
 
         Each arm of a branch must start from the same objects, and an iterator cannot be put back.
         """
-        if any(id(iterator) in runner.snapshot.iterators for runner in self.fork_runners):
+        if any(id(iterator) in runner.snapshot.iterator_ids for runner in self.fork_runners):
             raise TraceRefusal(
                 "takes an item from an iterator that is older than this call or this branch", "Use a list and an index."
             )

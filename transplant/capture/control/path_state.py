@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
-from transplant._support.torch_private import memory_of
+from transplant._support.torch_private import storage_id
 from transplant.capture import locations
 from transplant.capture.control.floats import CarriedFloats
 from transplant.capture.control.markers import OPERATORS
@@ -72,7 +72,7 @@ class PathState:
         guards: Holds the path condition, and evaluates predicates under it.
         replay: The log of the calls into PyTorch.
         floats: Chooses the dtype that carries a Python float.
-        kept_apart: The lines of the branches and loops where an earlier attempt has met an `AliasedWrite`.
+        unmerged_branches: The lines of the branches and loops where an earlier attempt has met an `AliasedWrite`.
         before_control_flow: Is called before a branch or a loop is added to the graph.
         checks: The run-time checks since the innermost arm or loop body began.
         owners: The running pieces of code, from the outside in.
@@ -84,7 +84,7 @@ class PathState:
     guards: GuardEvaluator
     replay: ReplayLog
     floats: CarriedFloats
-    kept_apart: frozenset[str]
+    unmerged_branches: frozenset[str]
     before_control_flow: Callable[[], None]
     checks: tuple[RuntimeCheck, ...] = field(default=(), init=False)
     owners: list[PredicateOwner] = field(default_factory=list, init=False)
@@ -135,8 +135,8 @@ class PathState:
 
         def append_segment() -> int:
             location = locations.here(with_code=False)
-            self.guards.stretches.append(TraceSegment(self.guards.facts, self.guards.is_conditional, location))
-            return len(self.guards.stretches) - 1
+            self.guards.segments.append(TraceSegment(self.guards.facts, self.guards.is_conditional, location))
+            return len(self.guards.segments) - 1
 
         return self.replay.once(append_segment)
 
@@ -160,10 +160,10 @@ class PathState:
 
         `origin` is the model's line with the branch or the loop that has joined them.
         """
-        item_storages = list(map(memory_of, tensors_in(items)))
+        item_storages = list(map(storage_id, tensors_in(items)))
         for column in joined.columns:
             for storage in item_storages:
-                self.replay.aliases.note_alias(memory_of(column.rows), storage, origin)
+                self.replay.aliases.note_alias(storage_id(column.rows), storage, origin)
 
     def open_scope(self, scope: WriteScope) -> None:
         """Begin an arm or a loop body, which starts without pending checks."""

@@ -13,7 +13,7 @@ code makes the same calls on each run. `side_effects` puts the Python objects ba
 its own decisions through `ReplayLog.once`.
 
 Since it sees every call, the log also saves a tensor's contents before an arm writes to it, and feeds the
-`AliasTracker`. A *storage* is the integer from `memory_of`, which a tensor shares with its views. A *time* is a
+`AliasTracker`. A *storage* is the integer from `storage_id`, which a tensor shares with its views. A *time* is a
 position in the log.
 """
 
@@ -29,7 +29,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from transplant._support.torch_private import memory_of, set_grad_enabled
+from transplant._support.torch_private import set_grad_enabled, storage_id
 from transplant._support.trees import leaves
 from transplant.capture import locations
 from transplant.capture.control.aliases import AliasTracker
@@ -194,7 +194,7 @@ class ReplayLog(TorchFunctionMode):
         operand_storages = self._register([args, kwargs], _BEFORE_THE_TRACE)
         if name not in _NOT_READING:
             self.aliases.note_reads(operand_storages, self.cursor)
-        for storage in map(memory_of, written_by_call(func, args, kwargs)):
+        for storage in map(storage_id, written_by_call(func, args, kwargs)):
             self.aliases.note_write(storage, self.cursor)
             if any(storage not in scope.saved for scope in self._scopes_younger_than(storage)):
                 entry.overwritten[storage] = self.owner_of(storage).clone()
@@ -218,7 +218,7 @@ class ReplayLog(TorchFunctionMode):
             The storages of all tensors in the tree.
         """
         # The order is reversed, so that the first tensor with each storage is the one that stays in the dict.
-        tensors = {memory_of(tensor): tensor for tensor in reversed(list(leaves(tree, Tensor)))}
+        tensors = {storage_id(tensor): tensor for tensor in reversed(list(leaves(tree, Tensor)))}
         for storage, tensor in tensors.items():
             self._owners.setdefault(storage, _StorageOwner(tensor, time))
         shapes = [list(tensor.shape) for tensor in tensors.values()]
@@ -253,7 +253,7 @@ class ReplayLog(TorchFunctionMode):
         """
         for originals in arms:
             first_result_by_original: dict[int, int] = {}
-            for merged, original in zip(map(memory_of, results), map(memory_of, originals), strict=True):
+            for merged, original in zip(map(storage_id, results), map(storage_id, originals), strict=True):
                 if self.existed_before(original, start) or self.aliases.aliases_of(original):
                     self.aliases.note_alias(merged, original, origin)
                 first_result = first_result_by_original.setdefault(original, merged)

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from transplant.capture.control.symbolic.numbers import NUMBERS
 from transplant.capture.module.reachability import (
     ArrayContainer,
-    Contents,
+    ContainerContents,
     MutableContainer,
     Reachable,
     SequenceContainer,
@@ -57,7 +57,7 @@ class SideEffectSnapshot(Snapshot):
 
     Attributes:
         containers: The containers, by their `container_key`.
-        iterators: The `id` of each reachable iterator. Those cannot be restored.
+        iterator_ids: The `id` of each reachable iterator. Those cannot be restored.
         tensors: The reachable tensors.
     """
 
@@ -68,7 +68,7 @@ class SideEffectSnapshot(Snapshot):
         self.containers: dict[object, MutableContainer] = {
             container_key(container.owner, container.keys): container for container in containers
         }
-        self.iterators = reachable.iterators
+        self.iterator_ids = reachable.iterator_ids
         self.tensors = reachable.tensors
         super().__init__(self.containers.values())
 
@@ -104,10 +104,10 @@ class ObjectState:
         copied_contents: What those held when `with_copies_recorded` was called.
     """
 
-    contents: dict[object, Contents]
+    contents: dict[object, ContainerContents]
     snapshot: SideEffectSnapshot
     copies: tuple[object, ...] = ()
-    copied_contents: dict[object, Contents] = field(default_factory=dict)
+    copied_contents: dict[object, ContainerContents] = field(default_factory=dict)
 
     @property
     def result(self) -> object:
@@ -127,7 +127,7 @@ class ObjectState:
         tensors = [*self.snapshot.tensors, *Reachable(*new_roots).tensors]
         return list({id(tensor): tensor for tensor in tensors}.values())
 
-    def parts_of(self, value: object) -> Contents | None:
+    def parts_of(self, value: object) -> ContainerContents | None:
         """Return the items and attributes that a value has in this state, by key. It is None for an atomic value.
 
         A container of the snapshot gives its recorded contents, and not what the real object holds by now.
@@ -189,7 +189,7 @@ class ObjectState:
 
         A loop needs this. It applies a state and then runs its body, which may change the copies in place.
         """
-        recorded: dict[object, Contents] = {}
+        recorded: dict[object, ContainerContents] = {}
         for made in self.copies:
             for container in (made, getattr(made, "__dict__", None)):
                 if isinstance(container, dict):
@@ -213,12 +213,12 @@ class ObjectState:
         return {name for name in names if first.get(name, _UNBOUND) is not second.get(name, _UNBOUND)}
 
 
-def _values_without_builtins(variables: Contents) -> Iterator[object]:
+def _values_without_builtins(variables: ContainerContents) -> Iterator[object]:
     """Return the values of a dict, without the `__builtins__` that `exec` adds to the interpreter's variables."""
     return (value for name, value in variables.items() if name != "__builtins__")
 
 
-def _read_items(value: object) -> Contents | None:
+def _read_items(value: object) -> ContainerContents | None:
     """Return the current items of a sequence, a slice or a dict, by key. Any other value gives None."""
     if isinstance(value, list | tuple | collections.deque):
         return dict(enumerate(value))
@@ -229,7 +229,7 @@ def _read_items(value: object) -> Contents | None:
     return None
 
 
-def _copy_with_parts(original: object, parts: Contents) -> object:
+def _copy_with_parts(original: object, parts: ContainerContents) -> object:
     """Return an object of the original's type that holds these parts, which are in the form that `parts_of` gives."""
     attributes: Any = parts.pop(_ATTRIBUTES, None)
     if isinstance(original, slice):

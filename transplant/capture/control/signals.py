@@ -6,9 +6,9 @@ the user: the tracer handles each one, or turns it into an ordinary error once t
 
 import sympy
 
-from transplant._support.stages import fault
+from transplant._support.stages import internal_error
 from transplant.capture import locations
-from transplant.capture.state.lifted import MoreState
+from transplant.capture.state.lifted import NeedsMoreState
 from transplant.errors import InternalError, first_line
 
 _DEFAULT_ADVICE = "Convert the parts before and after it, or give that module a mapping (docs/mappings.md)."
@@ -82,10 +82,10 @@ class Escape(BaseException):
 def escape_if_ours(error: BaseException) -> None:
     """Raise `Escape` if a caught error comes from transplant, and not from something that the model has done.
 
-    That is so for a bug in the tracer, and for `MoreState`, which asks for another attempt. Without this, such an error
-    would pass for one that PyTorch raises in that arm, or for a reason to refuse the model.
+    That is so for a bug in the tracer, and for `NeedsMoreState`, which asks for another attempt. Without this, such an
+    error would pass for one that PyTorch raises in that arm, or for a reason to refuse the model.
     """
-    if isinstance(error, InternalError | MoreState):
+    if isinstance(error, InternalError | NeedsMoreState):
         raise Escape(error) from error
-    if isinstance(error, Exception) and locations.is_own_fault(error):
-        raise Escape(fault("tracing the model", f"{type(error).__name__}: {first_line(error)}")) from error
+    if isinstance(error, Exception) and locations.is_internal_error(error):
+        raise Escape(internal_error("tracing the model", f"{type(error).__name__}: {first_line(error)}")) from error

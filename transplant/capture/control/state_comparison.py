@@ -21,7 +21,7 @@ from transplant.capture.control.side_effects import ObjectPath, ObjectState
 from transplant.capture.control.signals import Unmergeable
 from transplant.capture.control.symbolic.numbers import NUMBERS, dtype_of, expression_of
 from transplant.capture.control.tensor_lists import TensorList, holds_tensor_list
-from transplant.capture.module.reachability import Contents, SequenceContainer, are_identical
+from transplant.capture.module.reachability import ContainerContents, SequenceContainer, are_identical
 
 
 class StateDifference(NamedTuple):
@@ -76,7 +76,7 @@ class StateComparison:
                 yield from self._compare_parts((key,), first, second, is_list)
 
     def _compare_parts(
-        self, path: ObjectPath, first: Contents, second: Contents, is_list: bool
+        self, path: ObjectPath, first: ContainerContents, second: ContainerContents, is_list: bool
     ) -> Iterator[StateDifference]:
         """Compare the items of two containers at this path, key by key."""
         first_items = list(first.values())

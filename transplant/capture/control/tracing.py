@@ -21,16 +21,16 @@ import sympy
 from torch import Tensor
 
 from transplant._support.patches import patched_all
-from transplant._support.torch_private import divisions_by_a_zero_hint, memory_of
+from transplant._support.torch_private import divisions_by_a_zero_hint, storage_id
 from transplant.capture.attempt import (
     Attempt,
     CaptureMode,
     NeedsExactSlices,
     NeedsSeparatePaths,
-    Outputs,
     SizeDependent,
+    TracedOutputs,
     Tracer,
-    UnlikeEdge,
+    UnmergeableEdgeCase,
 )
 from transplant.capture.control.aliases import AliasedWrite
 from transplant.capture.control.code_regions import CodeRegion, ExitKind, RegionResult
@@ -41,23 +41,23 @@ from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.path_state import attach_checks
 from transplant.capture.control.python.calls import CallInterceptor
 from transplant.capture.control.python.failures import CaughtFailures
+from transplant.capture.control.python.number_overrides import NumberOverrides
 from transplant.capture.control.python.sequences import SymbolicSequence
 from transplant.capture.control.python.tensor_overrides import TensorOverrides
 from transplant.capture.control.replay import ReplayLog
 from transplant.capture.control.signals import Escape, TraceRefusal, Unmergeable
 from transplant.capture.control.symbolic.axes import TracedAxes
 from transplant.capture.control.symbolic.guards import GuardEvaluator
-from transplant.capture.control.symbolic.number_overrides import NumberOverrides
 from transplant.capture.control.tensor_lists import TensorList
 from transplant.capture.module.flatten import FlatModule
-from transplant.capture.overrides.slices import Slices
+from transplant.capture.overrides.slices import SliceClamping
 from transplant.capture.state.writes import WriteLog
-from transplant.capture.trace.constant_folding import Untrained
+from transplant.capture.trace.constant_folding import FrozenTensors
 
 _RECURSION_LIMIT = 20_000  # Each of the model's frames takes a dozen of the interpreter's.
 
 
-class Interpreter(Tracer):
+class AllPathsTracer(Tracer):
     """Traces every path of the model's Python code.
 
     Args:
@@ -78,10 +78,10 @@ class Interpreter(Tracer):
         tensors: Sequence[Tensor],
         axes: TracedAxes,
         attempt: Attempt,
-        stored: Untrained,
+        stored: FrozenTensors,
         note_guard: Callable[[sympy.Basic, bool], None],
         notes: list[str],
-        slices: Slices,
+        slices: SliceClamping,
     ) -> None:
         self._flat = flat
         self._stored = stored
@@ -95,7 +95,7 @@ class Interpreter(Tracer):
             guards=self._guards,
             replay=self._replay,
             floats=CarriedFloats(in_float64=attempt.has_exact_floats),
-            kept_apart=attempt.kept_apart,
+            unmerged_branches=attempt.unmerged_branches,
             before_control_flow=self._require_exact_slices,
             note_size_predicate=self._note_size_predicate,
             excludes_edge_cases=attempt.mode is CaptureMode.USUAL_PATHS,
@@ -134,7 +134,7 @@ class Interpreter(Tracer):
             stack.enter_context(self._replay)
             yield
         # What has been assumed outside of all branches holds in each segment that lies outside of them.
-        for segment in self._guards.stretches:
+        for segment in self._guards.segments:
             if not segment.is_conditional:
                 segment.facts = self._guards.facts
         self._guards.is_retracing = True
@@ -157,18 +157,19 @@ class Interpreter(Tracer):
         finally:
             sys.setrecursionlimit(recursion_limit)
 
-    def run(self, call: Callable[[], Outputs]) -> Outputs:
+    def run(self, call: Callable[[], TracedOutputs]) -> TracedOutputs:
         """Trace one call of the model down all its paths, as the outermost code region, and return the merged outputs.
 
         Raises:
             NeedsSeparatePaths: A write in place cannot be traced after the merge of some branch.
-            UnlikeEdge: The outputs of two paths cannot be merged, and one of the paths may be a degenerate case.
+            UnmergeableEdgeCase: The outputs of two paths cannot be merged, and one of the paths may be a degenerate
+                case.
             SizeDependent: The model is refused for any other reason.
         """
 
         def run_model() -> RegionResult:
             outputs = call()
-            self._replay.aliases.note_reads(map(memory_of, outputs.values()), self._replay.cursor)
+            self._replay.aliases.note_reads(map(storage_id, outputs.values()), self._replay.cursor)
             return RegionResult(ExitKind.RETURN, outputs)
 
         try:
@@ -178,14 +179,14 @@ class Interpreter(Tracer):
         except Unmergeable as problem:
             advice = "Make both sides give tensors of the same kind, or give the axis that decides a number."
             message = str(TraceRefusal(f"has two sides after which {problem.reason}", advice, problem.location))
-            error = UnlikeEdge(message) if self._explorer.has_edge_cases else SizeDependent(message)
+            error = UnmergeableEdgeCase(message) if self._explorer.has_edge_cases else SizeDependent(message)
             error.condition = problem.condition
             raise error from None
         except TraceRefusal as refusal:
             error = SizeDependent(str(refusal))
             error.condition = refusal.condition
             raise error from refusal.__cause__
-        return cast(Outputs, result.value)
+        return cast(TracedOutputs, result.value)
 
     def open_conditions(self) -> list[Tensor]:
         """Return the conditions of the branches that the running path is still inside."""
@@ -195,7 +196,7 @@ class Interpreter(Tracer):
         """Return the storages that a write to another tensor reaches on some paths."""
         return set(self._replay.aliases.stale)
 
-    def finished(self, outputs: Outputs) -> tuple[Tensor, ...]:
+    def finish_outputs(self, outputs: TracedOutputs) -> tuple[Tensor, ...]:
         """Return the graph's outputs, with the run-time checks attached to the first.
 
         Raises:
@@ -208,9 +209,9 @@ class Interpreter(Tracer):
         return attach_checks(first, self._explorer.checks), *others
 
 
-def traced_outputs(flat: FlatModule, tensors: Sequence[Tensor], log: WriteLog) -> Outputs:
+def traced_outputs(flat: FlatModule, tensors: Sequence[Tensor], log: WriteLog) -> TracedOutputs:
     """Call the model once, and return the tensors among its results by path. Refuse a list of dynamic length."""
-    results = flat.traced_results(tensors, log)
+    results = flat.call_model_in_trace(tensors, log)
     if any(isinstance(result, TensorList | SymbolicSequence) for _, result in results):
         raise TraceRefusal("returns a list of dynamic length", "Stack its items, or give the axis a number.")
     return {path: result for path, result in results if isinstance(result, Tensor)}

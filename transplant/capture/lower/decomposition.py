@@ -39,7 +39,7 @@ _NEVER_DECOMPOSED = (
 )
 
 
-def tangled_writes(graph: fx.Graph) -> set[fx.Node]:
+def find_aliased_mutations(graph: fx.Graph) -> set[fx.Node]:
     """Finds the in-place writes that cannot simply be read as their out-of-place variants, `relu_` as `relu`.
 
     Export already makes the later readers of a written tensor read the result of the write. It does not do so for the
@@ -99,7 +99,7 @@ def _equals_out_of_place_variant(node: fx.Node) -> bool:
     return not promotes_first_tensor(node) and operator_name(node) != schema.name
 
 
-def refuse_own_control_flow(program: ExportedProgram) -> None:
+def refuse_unexplored_control_flow(program: ExportedProgram) -> None:
     """Raises `UnsupportedError` if the graph holds control flow that only the path explorer can capture.
 
     That is a higher-order operator such as `torch.cond`, or a `squeeze` whose result's rank depends on the data. The
@@ -120,7 +120,7 @@ def _is_data_dependent_squeeze(node: fx.Node) -> bool:
     if lengths and len(node.args) > 1:
         lengths = [lengths[axis] for axis in as_list(node.args[1])]
     return any(
-        isinstance(length, torch.SymInt) and torch_private.is_from_values(length.node.expr) for length in lengths
+        isinstance(length, torch.SymInt) and torch_private.is_data_dependent(length.node.expr) for length in lengths
     )
 
 
@@ -204,7 +204,7 @@ def _protect_dropouts(program: ExportedProgram) -> None:
     A new trace would erase a dropout that does nothing, but fine-tuning needs it. A dropout that shares mutated memory
     is left alone, because the opaque operator returns a copy and would hide the aliasing.
     """
-    mutated = tangled_writes(program.graph)
+    mutated = find_aliased_mutations(program.graph)
     for node in program.graph.nodes:
         if node.op != "call_function" or operator_name(node) not in _DROPOUTS or node in mutated:
             continue

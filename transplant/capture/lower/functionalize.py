@@ -21,7 +21,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from transplant._support.torch_private import OpOverload, memory_of, name_of, schema_of
+from transplant._support.torch_private import OpOverload, name_of, schema_of, storage_id
 from transplant.capture.lower.fx_nodes import first_argument, is_size_query, promotes_first_tensor, replace_graph
 
 aten = torch.ops.aten
@@ -150,7 +150,7 @@ def _memory_of_result(node: fx.Node) -> int | None:
     example = node.meta.get("val")
     if isinstance(example, list | tuple) and example:
         example = example[0]
-    return memory_of(example) if isinstance(example, torch.Tensor) else None
+    return storage_id(example) if isinstance(example, torch.Tensor) else None
 
 
 def _writes_values(node: fx.Node) -> bool:

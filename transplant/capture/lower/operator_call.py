@@ -15,11 +15,11 @@ from transplant._support.torch_private import FunctionSchema
 from transplant._support.trees import leaves, map_leaves
 from transplant.errors import UnsupportedError
 from transplant.reference import torch_forms
-from transplant.registry import Form, admits, takes_list
+from transplant.registry import Alias, admits, takes_list
 from transplant.registry.layout import Layout
 from transplant.registry.sizes import Size
 from transplant.registry.values import Arguments, Value
-from transplant.spec.arguments import choices
+from transplant.spec.arguments import union_members
 
 # These arguments say where and how a result is stored or computed. They never change its values.
 _IGNORED_ARGUMENTS = {
@@ -102,7 +102,7 @@ def match_mapping(op: OperatorCall) -> MappingCall | ir.GraphValue | None:
     entry = registry.operators().get(op.qualified_name)
     if entry is None:
         return None
-    if isinstance(entry, Form):
+    if isinstance(entry, Alias):
         return _checked_call(entry, _rename_arguments(entry, op), op.at_default)
     rewritten = entry(op, *op.positional)
     if isinstance(rewritten, ir.GraphValue):
@@ -113,12 +113,12 @@ def match_mapping(op: OperatorCall) -> MappingCall | ir.GraphValue | None:
     return _checked_call(registry.find(layer_type), arguments, op.at_default)
 
 
-def _checked_call(form: Form, given: Arguments, at_default: set[str]) -> MappingCall:
+def _checked_call(alias: Alias, given: Arguments, at_default: set[str]) -> MappingCall:
     """Checks the arguments against the mapping's signature, and leaves out those that equal its defaults.
 
     An argument that the mapping does not know is allowed only if it is among `at_default`.
     """
-    parameters = form.mapping.signature.parameters
+    parameters = alias.mapping.signature.parameters
     arguments = {}
     for name, argument in given.items():
         if name not in parameters:
@@ -126,14 +126,14 @@ def _checked_call(form: Form, given: Arguments, at_default: set[str]) -> Mapping
                 continue
             raise UnsupportedError(f"its argument '{name}' is not reproduced")
         parameter = parameters[name]
-        argument = _shorten_list(form, name, argument)
+        argument = _shorten_list(alias, name, argument)
         if parameter.default is parameter.empty or not _means_default(argument, parameter.default):
             _check_type(name, argument, parameter.annotation)
             arguments[name] = argument
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise UnsupportedError(f"this overload lacks '{name}'")
-    return MappingCall(form.name, arguments)
+    return MappingCall(alias.name, arguments)
 
 
 def _means_default(argument: object, default: object) -> bool:
@@ -141,16 +141,16 @@ def _means_default(argument: object, default: object) -> bool:
     return argument is None or (argument == default and isinstance(argument, bool) == isinstance(default, bool))
 
 
-def _rename_arguments(form: Form, op: OperatorCall) -> Arguments:
+def _rename_arguments(alias: Alias, op: OperatorCall) -> Arguments:
     """Returns the call's arguments under the mapping's names.
 
     ATen sometimes has another name for a required argument, such as `mat2` for `other`. An argument that the mapping
     does not know takes the name of the mapping's parameter at the same position, if that is required and still free.
     """
-    parameters = list(form.mapping.signature.parameters.values())
+    parameters = list(alias.mapping.signature.parameters.values())
     renamed = {}
     for index, (name, argument) in enumerate(op.arguments.items()):
-        if name not in form.mapping.signature.parameters and index < len(parameters):
+        if name not in alias.mapping.signature.parameters and index < len(parameters):
             parameter = parameters[index]
             if parameter.default is parameter.empty and parameter.name not in op.arguments:
                 name = parameter.name
@@ -158,18 +158,18 @@ def _rename_arguments(form: Form, op: OperatorCall) -> Arguments:
     return renamed
 
 
-def _shorten_list(form: Form, name: str, argument: object) -> object:
+def _shorten_list(alias: Alias, name: str, argument: object) -> object:
     """Writes a list argument as a person would in a spec: `stride=[2, 2]` as 2, `dim=[1]` as 1, `stride=[]` as None."""
     if not isinstance(argument, list):
         return argument
-    parameter = form.mapping.signature.parameters[name]
+    parameter = alias.mapping.signature.parameters[name]
     if not argument and parameter.default is None and name == "stride":
         return None
-    takes_a_number = bool({int, float} & set(choices(parameter.annotation)))
-    is_per_spatial_axis = form.mapping.layout.needs == Layout.CHANNELS_LAST
+    takes_a_number = bool({int, float} & set(union_members(parameter.annotation)))
+    is_per_spatial_axis = alias.mapping.layout.needs == Layout.CHANNELS_LAST
     is_one_axis = name == "dim" and len(argument) == 1
     is_uniform = len(set(argument)) == 1 and type(argument[0]) in (int, float)
-    if takes_a_number and is_uniform and (is_per_spatial_axis or is_one_axis) and form.name not in _UNPOOLINGS:
+    if takes_a_number and is_uniform and (is_per_spatial_axis or is_one_axis) and alias.name not in _UNPOOLINGS:
         return argument[0]
     return argument
 
@@ -184,5 +184,5 @@ def _check_type(name: str, argument: object, annotation: object) -> None:
         raise UnsupportedError(f"its argument '{name}' depends on a dynamic size; give that axis a number")
     if list(leaves(argument, complex)) or (isinstance(argument, list) and not takes_list(annotation)):
         raise UnsupportedError(f"its argument '{name}' is of a kind that is not reproduced")
-    if choices(annotation) == [Value] and not isinstance(argument, ir.GraphValue):
+    if union_members(annotation) == [Value] and not isinstance(argument, ir.GraphValue):
         raise UnsupportedError(f"its argument '{name}' is a number, where only a tensor is reproduced")

@@ -144,7 +144,9 @@ class SizeTranslator:
         operands = [self._formula(operand, own_input) for operand in size.args]
         if class_name == "PowByNatural" and not size.args[1].is_number:
             return sizes.apply("int", sizes.apply(name, *operands))
-        if name in sizes.SIGNS:  # These are binary, but sympy's sums and products have any number of terms.
+        if (
+            name in sizes.ARITHMETIC_OPERATORS
+        ):  # These are binary, but sympy's sums and products have any number of terms.
             return functools.reduce(functools.partial(sizes.apply, name), operands)
         return sizes.apply(name, *operands)
 
@@ -154,7 +156,7 @@ def _times_ratio(size: sympy.Expr, ratio: sympy.Rational) -> sympy.Expr:
     return size * ratio.p if ratio.q == 1 else sizes.apply("//", size * ratio.p, ratio.q)
 
 
-def by_axis_names(axes: Mapping[sympy.Expr, str]) -> Callable[[sympy.Expr], sympy.Expr]:
+def make_axis_renamer(axes: Mapping[sympy.Expr, str]) -> Callable[[sympy.Expr], sympy.Expr]:
     """Returns a function that rewrites a length in terms of the inputs' axis names: `s0 - 2` becomes `time - 2`.
 
     Export gives each dynamic axis a symbol of its own. After this rewriting, axes with the same name compare equal.

@@ -28,7 +28,7 @@ from transplant.capture.lower.symbols import SizeTranslator
 from transplant.capture.trace import leaf_modules
 from transplant.capture.trace.leaf_modules import LEAF_CALL_OPERATOR
 from transplant.errors import UnsupportedError
-from transplant.ir import Graph, GraphValue, Node, Scope, body_of
+from transplant.ir import Graph, GraphValue, Node, Scope, make_body
 from transplant.reference import torch_forms
 from transplant.registry.control import IF, WHILE
 from transplant.registry.values import Arguments
@@ -37,7 +37,7 @@ _MODEL_PREFIX = "model."  # Export traces a wrapper that holds the user's model 
 
 
 @dataclass(frozen=True)
-class Unmapped:
+class UnmappedOperator:
     """One call of an operator that has no mapping, or whose arguments its mapping cannot take.
 
     Attributes:
@@ -84,7 +84,7 @@ class Translation:
         self.inputs: list[GraphValue] = []
         self.nodes: list[Node] = []
         self.stored: dict[GraphValue, StoredKeys] = {}
-        self.unmapped: list[Unmapped] = []
+        self.unmapped: list[UnmappedOperator] = []
         self._sizes = SizeTranslator()
         # The translated result of each FX node: a graph value, a number, a sympy expression, or a list of those.
         self._results: dict[fx.Node, Any] = {}
@@ -183,7 +183,7 @@ class Translation:
             scopes = _scopes_of(node)
             module = scopes[-1].path if scopes else ""
             name = operator_name(node).replace("::", ".")
-            self.unmapped.append(Unmapped(name, node.target, module, locations.of_node(node), reason))
+            self.unmapped.append(UnmappedOperator(name, node.target, module, locations.of_node(node), reason))
         return result
 
     def _add_mapping_call(
@@ -224,20 +224,20 @@ class Translation:
         """Adds the node for a module that was traced as one opaque operator, and names it after the module."""
         tensors, call_id = args
         call = leaf_modules.CALLS[call_id]
-        added = self._add_node(node, call.form.name, leaf_modules.layer_arguments(call, tensors), outputs)
-        added.keys = [f"{call.path}.{key}".lstrip(".") for key in call.twin.state_dict()]
+        added = self._add_node(node, call.alias.name, leaf_modules.layer_arguments(call, tensors), outputs)
+        added.keys = [f"{call.path}.{key}".lstrip(".") for key in call.module_copy.state_dict()]
         added.name = call.path
 
     def _add_node(self, origin: fx.Node, layer_type: str, arguments: Arguments, outputs: list[GraphValue]) -> Node:
         """Appends a node with the module scopes and source line of `origin`. Symbolic sizes become size expressions."""
-        form = registry.find(layer_type)
+        alias = registry.find(layer_type)
         own_input = None
-        if form.mapping.tensor_parameters:
-            own_input = next(leaves(arguments.get(form.mapping.tensor_parameters[0]), GraphValue), None)
+        if alias.mapping.tensor_parameters:
+            own_input = next(leaves(arguments.get(alias.mapping.tensor_parameters[0]), GraphValue), None)
         if layer_type == "reshape":
             arguments = {**arguments, "shape": _with_inferred_length(arguments["shape"])}
         arguments = map_leaves(arguments, sympy.Basic, lambda size: self._sizes.translate(size, own_input))
-        node = Node(form, arguments, outputs, _scopes_of(origin), locations.of_node(origin, with_code=False))
+        node = Node(alias, arguments, outputs, _scopes_of(origin), locations.of_node(origin, with_code=False))
         self.nodes.append(node)
         return node
 
@@ -260,7 +260,7 @@ class Translation:
         arguments: Arguments = {"condition": self._results[condition]}
         if operator_name(closer) == regions.MERGE:
             _, _, then_results, else_results, *_ = closer.args
-            form = IF
+            alias = IF
             bodies = [
                 self._translate_body(regions.BodyId(closer, 0), [], then_results, "then"),
                 self._translate_body(regions.BodyId(closer, 1), [], else_results, "else"),
@@ -268,12 +268,12 @@ class Translation:
         else:
             _, initial_values, body_inputs, body_outputs, *_ = closer.args
             arguments["carried"] = [self._results[value] for value in initial_values]
-            form = WHILE
+            alias = WHILE
             bodies = [self._translate_body(regions.BodyId(closer, 0), body_inputs, body_outputs, "body")]
         # The guard evaluator has noted the line of the `if` or `while` statement under the first marker's id.
         first_marker = closer.args[-1][0]
-        where = condition.meta["val"].fake_mode.shape_env.judge.stretches[first_marker].where
-        self.nodes.append(Node(form, arguments, outputs, _scopes_of(closer), where, bodies=bodies))
+        where = condition.meta["val"].fake_mode.shape_env.guard_evaluator.segments[first_marker].where
+        self.nodes.append(Node(alias, arguments, outputs, _scopes_of(closer), where, bodies=bodies))
 
     def _translate_body(self, body: regions.BodyId, inputs: list[fx.Node], outputs: list[fx.Node], name: str) -> Graph:
         """Translates one body, which lies directly inside the current region, into a graph of its own."""
@@ -283,7 +283,7 @@ class Translation:
         with self._sizes.nested_scope():
             self._translate_region()
         self.nodes, self._region = outer_nodes, outer_region
-        return body_of(
+        return make_body(
             map(self._results.__getitem__, inputs), body_nodes, map(self._results.__getitem__, outputs), name
         )
 

@@ -21,11 +21,11 @@ from transplant._support.torch_private import is_exporting, pytree
 from transplant.capture import locations
 from transplant.capture.module.mutated_weights import cloned_weights
 from transplant.capture.module.prepared import PreparedModule
-from transplant.capture.overrides.random_numbers import drawn_by_torch
+from transplant.capture.overrides.random_numbers import draws_routed_to_torch
 from transplant.capture.state.lifted import LiftedState
 from transplant.capture.state.writes import WriteLog
 from transplant.errors import SpecError, TransplantError, did_you_mean
-from transplant.reference.draws import FedDraws
+from transplant.reference.draws import NoiseInjection
 from transplant.reference.torch_forms import from_numpy, one_thread
 from transplant.spec.model import Cut, next_of
 
@@ -81,10 +81,10 @@ class FlatModule(nn.Module):
         Whatever the call writes into the model is rolled back. Random operators get a fixed sequence of numbers, which
         the converted model can be given too.
         """
-        with self.prepared.rolled_back(), FedDraws() if self.may_draw_random else contextlib.nullcontext():
+        with self.prepared.rolled_back(), NoiseInjection() if self.may_draw_random else contextlib.nullcontext():
             return tuple(leaf.clone() for _, leaf in self.call_model(tensors) if isinstance(leaf, torch.Tensor))
 
-    def traced_results(self, tensors: Sequence[torch.Tensor], log: WriteLog) -> FlatResults:
+    def call_model_in_trace(self, tensors: Sequence[torch.Tensor], log: WriteLog) -> FlatResults:
         """Call the model inside torch.export. What it writes into itself is recorded in `log`, and then rolled back."""
         with self.prepared.rolled_back(), cloned_weights(self.model, self.prepared.mutated_keys):
             return self.call_model(tensors, log)
@@ -116,7 +116,7 @@ class FlatModule(nn.Module):
         """
         args, kwargs = self.unflatten_inputs(tensors)
         may_draw = self.may_draw_random or is_exporting()  # A trace also takes the paths that no eager run has taken.
-        with drawn_by_torch(self.prepared.model_globals()) if may_draw else contextlib.nullcontext():
+        with draws_routed_to_torch(self.prepared.model_globals()) if may_draw else contextlib.nullcontext():
             if self.cut.outputs:
                 return list(flatten_result(self._call_for_chosen_outputs(args, kwargs)))
             return list(flatten_result(self._call_method(args, kwargs)))

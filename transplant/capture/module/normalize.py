@@ -16,8 +16,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from transplant.capture.module.quantized import float_equivalent
-from transplant.capture.script.module import plain_twin
-from transplant.checkpoints.selection import is_counter
+from transplant.capture.script.module import unscript_module
+from transplant.checkpoints.selection import is_batch_norm_counter
 from transplant.errors import TransplantError, UnsupportedError
 
 # PyTorch's own reparametrizations become plain weights, as they do when a checkpoint is read.
@@ -52,7 +52,7 @@ def _unwrap(module: nn.Module) -> nn.Module:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             module = module.module
         elif isinstance(module, torch.jit.ScriptModule):
-            return plain_twin(module)
+            return unscript_module(module)
         elif "_orig_mod" in module._modules:
             module = module._orig_mod
         else:
@@ -192,7 +192,7 @@ def non_buffer_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+def state_dict_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """Return the module's `state_dict` without the entries that are no tensors, such as extra state."""
     return {key: tensor for key, tensor in module.state_dict().items() if torch.is_tensor(tensor)}
 
@@ -208,7 +208,7 @@ def tied_keys(module: nn.Module) -> dict[str, str]:
     for key, tensor in module.state_dict(keep_vars=True).items():
         if torch.is_tensor(tensor):
             first_key = first_keys.setdefault(id(tensor), key)
-            if key != first_key and not is_counter(key):
+            if key != first_key and not is_batch_norm_counter(key):
                 tied[key] = first_key
     return tied
 
@@ -216,7 +216,7 @@ def tied_keys(module: nn.Module) -> dict[str, str]:
 def key_aliases(module: nn.Module) -> dict[str, tuple[str, ...]]:
     """Map each tensor's key in the `state_dict` to all the keys of that tensor, in the order of the `state_dict`."""
     tied = tied_keys(module)
-    first_keys = {key: tied.get(key, key) for key in tensors_of(module)}
+    first_keys = {key: tied.get(key, key) for key in state_dict_tensors(module)}
     groups = defaultdict(list)
     for key, first_key in first_keys.items():
         groups[first_key].append(key)

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from transplant._support.torch_private import OperatorWatch, OpOverload, schema_of
+from transplant._support.torch_private import OperatorInterceptor, OpOverload, schema_of
 from transplant._support.trees import leaves
 from transplant.capture.module import normalize
 from transplant.capture.module.reachability import has_ordinary_values
 
 
-class ParameterGuard(OperatorWatch):
+class ParameterGuard(OperatorInterceptor):
     """A context that backs up a guarded tensor before its first in-place write, and restores its values on exit.
 
     It guards the model's parameters and plain tensor attributes, and with `with_buffers` also its buffers.

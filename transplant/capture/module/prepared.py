@@ -24,7 +24,7 @@ from transplant.capture.module.reachability import (
     TensorOrArray,
     copy_values,
     has_ordinary_values,
-    same_numbers,
+    have_same_values,
 )
 
 GlobalName = tuple[dict[str, object], str]  # the globals of a Python module, and a name that is looked up in them
@@ -121,7 +121,7 @@ class PreparedModule:
             finally:
                 snapshot.restore()
                 for array, saved in saved_values:
-                    if not same_numbers(array, saved):
+                    if not have_same_values(array, saved):
                         target = array if isinstance(array, np.ndarray) else array.data
                         target[...] = saved
 
@@ -174,7 +174,7 @@ class PreparedModule:
         self.containers += [
             container for container in reachable.containers if (id(container.owner), str(container.keys)) not in known
         ]
-        self.iterator_ids |= reachable.iterators
+        self.iterator_ids |= reachable.iterator_ids
         arrays = [array for array in reachable.arrays.values() if has_ordinary_values(array)]
         self._tensors |= {id(array): array for array in arrays if isinstance(array, torch.Tensor)}
         # Parameters are too large to copy for each run. `ParameterGuard` finds those that are written.

@@ -26,7 +26,7 @@ from transplant._support import torch_private
 from transplant.capture import locations
 from transplant.capture.state.sentinels import Sentinel
 
-Contents = dict[Any, object]  # what a container holds, by key, index or attribute name
+ContainerContents = dict[Any, object]  # what a container holds, by key, index or attribute name
 TensorOrArray: TypeAlias = torch.Tensor | np.ndarray
 _Children = Iterator[tuple[str, object]]  # the objects that one object refers to, each with its path
 
@@ -51,14 +51,14 @@ class MutableContainer:
     path: str
     keys: Iterable[str] | None = None
 
-    def read(self) -> Contents:
+    def read(self) -> ContainerContents:
         """Return a shallow copy of what the object holds now."""
         if not dict.__len__(self.owner):
             return {}
         items = dict(self._dict_class.items(self.owner))
         return items if self.keys is None else {key: items[key] for key in self.keys if key in items}
 
-    def write(self, contents: Contents) -> None:
+    def write(self, contents: ContainerContents) -> None:
         """Change the object in place, so that it holds exactly these contents."""
         for key in self.read():
             self._dict_class.__delitem__(self.owner, key)
@@ -70,7 +70,7 @@ class MutableContainer:
         return self.path if key in _MODULE_DICTS else f"{self.path}.{key}".lstrip(".")
 
     @property
-    def _dict_class(self) -> type[Contents]:
+    def _dict_class(self) -> type[ContainerContents]:
         """The built-in class whose methods access the owner. A subclass's own methods may compute or forbid things."""
         return collections.OrderedDict if isinstance(self.owner, collections.OrderedDict) else dict
 
@@ -78,10 +78,10 @@ class MutableContainer:
 class SequenceContainer(MutableContainer):
     """The items of a list, a deque or a set. Their keys are their positions."""
 
-    def read(self) -> Contents:
+    def read(self) -> ContainerContents:
         return dict(enumerate(self.owner))
 
-    def write(self, contents: Contents) -> None:
+    def write(self, contents: ContainerContents) -> None:
         """Replace all items in place by the values of `contents`, in their order."""
         self.owner.clear()
         if isinstance(self.owner, set):
@@ -96,7 +96,7 @@ class SequenceContainer(MutableContainer):
 class AttributeContainer(MutableContainer):
     """Attributes that no writable dict holds: those of a class, those in `__slots__`, or a closure cell's contents."""
 
-    def read(self) -> Contents:
+    def read(self) -> ContainerContents:
         """Return all attributes of a class, or those attributes in `keys` that any other object has now."""
         if isinstance(self.owner, type):  # The names that start with "_abc_" are caches of `isinstance`.
             return {key: value for key, value in vars(self.owner).items() if not key.startswith("_abc_")}
@@ -105,7 +105,7 @@ class AttributeContainer(MutableContainer):
         except ValueError:  # A closure cell whose variable is not assigned yet raises this.
             return {}
 
-    def write(self, contents: Contents) -> None:
+    def write(self, contents: ContainerContents) -> None:
         """Delete the attributes that `contents` lacks, and set those that differ. The others may be read-only."""
         current = self.read()
         for key in current.keys() - contents.keys():
@@ -124,7 +124,7 @@ class GlobalsContainer(MutableContainer):
 
     keys: Iterable[str]
 
-    def read(self) -> Contents:
+    def read(self) -> ContainerContents:
         """Look up only these names. That is quicker than the base class, which copies the whole dict first."""
         return {key: self.owner[key] for key in self.keys if key in self.owner}
 
@@ -145,15 +145,15 @@ class ArrayContainer(MutableContainer):
             if isinstance(array, np.ndarray) and has_ordinary_values(array)
         ]
 
-    def read(self) -> Contents:
+    def read(self) -> ContainerContents:
         """Return a copy of the array. Equal values give the same copy again, because snapshots compare by identity."""
         for copy in self._copies:
-            if same_numbers(copy, self.owner):
+            if have_same_values(copy, self.owner):
                 return {"numbers": copy}
         self._copies.append(self.owner.copy())
         return {"numbers": self._copies[-1]}
 
-    def write(self, contents: Contents) -> None:
+    def write(self, contents: ContainerContents) -> None:
         self.owner[...] = contents["numbers"]
 
     def path_of(self, key: object) -> str:
@@ -197,7 +197,7 @@ class Reachable:
         return [value for value in self._visited.values() if isinstance(value, torch.Tensor)]
 
     @property
-    def iterators(self) -> set[int]:
+    def iterator_ids(self) -> set[int]:
         """The ids of the iterators and generators that were found. Open files do not count."""
         return {
             key
@@ -278,7 +278,7 @@ class Reachable:
         that it mentions. A library's function is not entered, but a function that it wraps as a decorator is.
         """
         code = function.__code__
-        if not locations.is_users(code.co_filename):
+        if not locations.is_user_file(code.co_filename):
             yield code.co_name, getattr(function, "__wrapped__", None)
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -326,7 +326,7 @@ def _is_user_defined(class_or_module: type | types.ModuleType) -> bool:
         module = sys.modules.get(str(class_or_module.__module__))
     if module is None or module.__name__ == "__main__":
         return True
-    return module.__name__ != "numpy" and locations.is_users(vars(module).get("__file__") or "<built in>")
+    return module.__name__ != "numpy" and locations.is_user_file(vars(module).get("__file__") or "<built in>")
 
 
 class Snapshot:
@@ -347,12 +347,12 @@ class Snapshot:
             container.write(self.contents[container])
 
 
-def are_identical(one: Contents, other: Contents) -> bool:
+def are_identical(one: ContainerContents, other: ContainerContents) -> bool:
     """Return whether both have the same keys, and the same object under each key. Equal objects are not enough."""
     return len(one) == len(other) and all(key in other and other[key] is value for key, value in one.items())
 
 
-def same_numbers(one: TensorOrArray, other: TensorOrArray) -> bool:
+def have_same_values(one: TensorOrArray, other: TensorOrArray) -> bool:
     """Return whether two tensors, or two arrays, have the same shape, dtype and values. NaN counts as equal to NaN."""
     if one.shape != other.shape or one.dtype != other.dtype:
         return False

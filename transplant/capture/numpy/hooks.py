@@ -1,6 +1,6 @@
 """Patches NumPy and PyTorch during a trace, so that data can pass between tensors and arrays and stay traced.
 
-An array that comes from a traced tensor or from a dynamic size becomes an `Array`, which holds a tensor. All other
+An array that comes from a traced tensor or from a dynamic size becomes a `TracedArray`, which holds a tensor. All other
 arrays stay real, and end up as constants.
 """
 
@@ -19,8 +19,8 @@ from transplant._support.torch_private import FakeTensor, is_fake, outside_expor
 from transplant.capture.numpy.conversion import SYMBOLIC_SIZES, as_tensor, has_leaf, map_arguments, numpy_dtype
 from transplant.capture.numpy.functions import FUNCTIONS
 from transplant.capture.numpy.ndarray import (
-    Array,
-    Listed,
+    TracedArray,
+    TracedList,
     TracedScalar,
     call_function,
     call_ufunc,
@@ -29,7 +29,7 @@ from transplant.capture.numpy.ndarray import (
 )
 from transplant.registry.values import Arguments
 
-_WRAPPERS = (Array, Listed)
+_WRAPPERS = (TracedArray, TracedList)
 _TRACED = (*_WRAPPERS, FakeTensor, *SYMBOLIC_SIZES)
 _TENSOR_CONSTRUCTORS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
@@ -75,7 +75,7 @@ def _import_override(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     def call(*args: object, **kwargs: object) -> Tensor:
         array = args[0] if args else kwargs.get("ext_tensor")
-        if isinstance(array, Array):
+        if isinstance(array, TracedArray):
             return array.tensor[...]  # It is a new object, so that `unsqueeze_` on it leaves the array's shape alone.
         return function(*args, **kwargs)
 
@@ -104,11 +104,11 @@ def _unwrap_index_arguments(args: Sequence[object]) -> Sequence[object]:
 
 
 def _tolist_override(tolist: Callable[[Tensor], object]) -> Callable[[Tensor], object]:
-    """Wraps `Tensor.tolist`, so that an int64 vector of dynamic length gives a `Listed` of that length."""
+    """Wraps `Tensor.tolist`, so that an int64 vector of dynamic length gives a `TracedList` of that length."""
 
     def call(tensor: Tensor) -> object:
         if tensor.ndim == 1 and isinstance(tensor.shape[0], torch.SymInt) and tensor.dtype == torch.int64:
-            return Listed(tensor.clone())
+            return TracedList(tensor.clone())
         return tolist(tensor)
 
     return call
@@ -124,10 +124,10 @@ def _size_astype(size: torch.SymInt | torch.SymFloat, dtype: object, *, copy: bo
     return TracedScalar(as_tensor(as_tensor(size), dtype))
 
 
-def _tensor_to_array(tensor: Tensor, force: bool = False) -> Array | np.ndarray:
+def _tensor_to_array(tensor: Tensor, force: bool = False) -> TracedArray | np.ndarray:
     """Implements `Tensor.numpy`. A traced tensor gives a traced array, and a real one gives a real array."""
     if is_fake(tensor):
-        return Array(tensor.detach())
+        return TracedArray(tensor.detach())
     with outside_export():  # It is a constant from outside the module.
         array: np.ndarray = tensor.numpy(force=force)
         return array
@@ -163,5 +163,5 @@ def _construct_tensor(constructor: Callable[..., object], args: Sequence[Tensor]
         options["dtype"] = options.get("dtype") or template.dtype
     data, *other_args = args or [options.pop("data")]
     tensor = torch.as_tensor(as_tensor(unwrap_tensors(data))[...], *other_args, **options)
-    shares_memory = constructor is torch.as_tensor and type(data) is Array
+    shares_memory = constructor is torch.as_tensor and type(data) is TracedArray
     return (tensor if shares_memory else tensor.clone()).requires_grad_(requires_grad)

@@ -85,18 +85,18 @@ def call_function(name: str, args: Sequence[object], kwargs: Arguments) -> Any:
         result = FUNCTIONS[name](*unwrap_tensors(tuple(args)), **unwrap_tensors(kwargs))
         if out is not None:
             # A real array cannot take traced values, and with another dtype NumPy would compute in that one.
-            if type(out) is not Array or out.tensor.dtype != result.dtype:
+            if type(out) is not TracedArray or out.tensor.dtype != result.dtype:
                 raise NotImplementedError("with 'out'")
             out.writable_tensor().copy_(result.clone())
             return out
-    source = next((argument for argument in (*args, *kwargs.values()) if isinstance(argument, Array)), None)
+    source = next((argument for argument in (*args, *kwargs.values()) if isinstance(argument, TracedArray)), None)
     if name in _REVERSING_FUNCTIONS and source is not None:
         return source.wrap_reversed(result)
     may_be_view = name in _VIEW_FUNCTIONS
     if name in _FUNCTIONS_WITH_COPY_OPTION and "copy" in kwargs:
         may_be_view = not kwargs["copy"]
     if may_be_view:
-        return map_arguments(result, Tensor, Array if source is None else source.wrap_view)
+        return map_arguments(result, Tensor, TracedArray if source is None else source.wrap_view)
     return map_arguments(result, Tensor, _wrap_copy)
 
 
@@ -131,7 +131,7 @@ def call_ufunc(_: object, ufunc: np.ufunc, method: str, *operands: object, **opt
     if "out" not in options:
         return result.detach().clone() if has_tensor_operand else _wrap_copy(result)
     (out,) = options["out"]
-    if not isinstance(out, Array):
+    if not isinstance(out, TracedArray):
         refuse_reading_values()
     out.writable_tensor().copy_(result)
     return out
@@ -139,12 +139,12 @@ def call_ufunc(_: object, ufunc: np.ufunc, method: str, *operands: object, **opt
 
 def unwrap_tensors(tree: object) -> Any:
     """Returns nested arguments with each traced array, scalar or list replaced by its tensor."""
-    return map_arguments(tree, (Array, Listed), lambda wrapper: wrapper.tensor)
+    return map_arguments(tree, (TracedArray, TracedList), lambda wrapper: wrapper.tensor)
 
 
-def _wrap_copy(tensor: Tensor) -> "Array":
+def _wrap_copy(tensor: Tensor) -> "TracedArray":
     """Wraps a copy of a result. Like NumPy, it gives a scalar in place of an array without axes."""
-    return Array(tensor.clone()) if tensor.ndim else TracedScalar(tensor.clone())
+    return TracedArray(tensor.clone()) if tensor.ndim else TracedScalar(tensor.clone())
 
 
 class _ReversedSource(NamedTuple):
@@ -154,7 +154,7 @@ class _ReversedSource(NamedTuple):
     version: int
 
 
-class Array(NDArrayOperatorsMixin):
+class TracedArray(NDArrayOperatorsMixin):
     """A traced `np.ndarray`. It holds a tensor, and passes `isinstance(array, np.ndarray)`.
 
     NumPy can view an array backwards (`a[::-1]`), but PyTorch must copy it. The two differ only after a write. So such
@@ -167,7 +167,7 @@ class Array(NDArrayOperatorsMixin):
     def __init__(self, tensor: Tensor, reversed_sources: Sequence[_ReversedSource] = ()) -> None:
         self._tensor = tensor
         self._reversed_sources = reversed_sources
-        self._indexed_items: list[Array] = []
+        self._indexed_items: list[TracedArray] = []
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -186,14 +186,14 @@ class Array(NDArrayOperatorsMixin):
             raise _unsupported("Writing to a reversed view of an array", "Copy the view")
         return self._tensor
 
-    def wrap_view(self, tensor: Tensor) -> "Array":
+    def wrap_view(self, tensor: Tensor) -> "TracedArray":
         """Wraps a result that may be a view of this array. If it is, it inherits this array's reversed sources."""
         is_view = tensor.untyped_storage() is self._tensor.untyped_storage()
-        return Array(tensor, self._reversed_sources if is_view else ())
+        return TracedArray(tensor, self._reversed_sources if is_view else ())
 
-    def wrap_reversed(self, tensor: Tensor) -> "Array":
+    def wrap_reversed(self, tensor: Tensor) -> "TracedArray":
         """Wraps a flipped copy of this array, which in NumPy would be a view."""
-        return Array(tensor, [*self._reversed_sources, _ReversedSource(self._tensor, version_of(self._tensor))])
+        return TracedArray(tensor, [*self._reversed_sources, _ReversedSource(self._tensor, version_of(self._tensor))])
 
     def __array_function__(
         self, function: Callable[..., object], types: object, args: Sequence[object], kwargs: Arguments
@@ -223,7 +223,7 @@ class Array(NDArrayOperatorsMixin):
 
     def astype(
         self, dtype: object, order: str = "K", casting: str = "unsafe", subok: bool = True, copy: bool = True
-    ) -> "Array":
+    ) -> "TracedArray":
         """Converts the dtype. `casting` needs no check, because the real run has passed it."""
         if order != "K":
             return call_function("asarray", (self, dtype, order), {"copy": copy})  # type: ignore[no-any-return]
@@ -237,7 +237,7 @@ class Array(NDArrayOperatorsMixin):
     def transpose(self, *axes: object) -> object:
         return call_function("transpose", (self, axes[0] if len(axes) == 1 else axes), {})
 
-    def flatten(self, order: str = "C") -> "Array":
+    def flatten(self, order: str = "C") -> "TracedArray":
         with _refusing_unimplemented("flatten"):
             require_c_order(order)
         return _wrap_copy(self.tensor.flatten())
@@ -260,7 +260,7 @@ class Array(NDArrayOperatorsMixin):
     def tolist(self) -> object:
         return self.tensor.tolist()
 
-    def __getitem__(self, index: object) -> "Array":
+    def __getitem__(self, index: object) -> "TracedArray":
         """Indexes by NumPy's rules: slices give a view, and integers for all axes give a scalar."""
         parts = _normalize_index(index)
         if any(map(_has_negative_step, parts)):
@@ -272,7 +272,7 @@ class Array(NDArrayOperatorsMixin):
         self._indexed_items.append(item)
         return item
 
-    def _index_backwards(self, parts: tuple[Any, ...]) -> "Array":
+    def _index_backwards(self, parts: tuple[Any, ...]) -> "TracedArray":
         """Applies an index with negative steps, which PyTorch lacks, by flipping those axes and slicing them forwards.
 
         Position `i` of an axis is position `-1 - i` of the flipped one, so `a[3:0:-2]` is `flip(a)[-4:-1:2]`.
@@ -305,7 +305,7 @@ class Array(NDArrayOperatorsMixin):
             raise TypeError("len() of unsized object")
         return self._tensor.shape[0]
 
-    def __iter__(self) -> Iterator["Array"]:
+    def __iter__(self) -> Iterator["TracedArray"]:
         return (self[position] for position in range(self._tensor.shape[0]))
 
     def __bool__(self) -> bool:
@@ -351,7 +351,7 @@ class _ConvertsForTorch:
         return func(*plain_args, **plain_kwargs)
 
 
-class TracedScalar(Array, _ConvertsForTorch):
+class TracedScalar(TracedArray, _ConvertsForTorch):
     """A traced NumPy scalar, such as the result of `a.sum()`. It is immutable, and PyTorch treats it as a number."""
 
     @property  # type: ignore[misc]
@@ -382,10 +382,10 @@ for _name in (
     "xor",
     "or",
 ):
-    setattr(TracedScalar, f"__i{_name}__", getattr(Array, f"__{_name}__"))
+    setattr(TracedScalar, f"__i{_name}__", getattr(TracedArray, f"__{_name}__"))
 
 
-class Listed(UserList[Any], _ConvertsForTorch):
+class TracedList(UserList[Any], _ConvertsForTorch):
     """The result of `tolist()` for an int64 vector of dynamic length. It passes `isinstance(result, list)`.
 
     Models often pass such a list straight on, for example as the lengths of a packed sequence. Those functions use the

@@ -24,7 +24,7 @@ from transplant.capture import locations
 from transplant.capture.module.quantized import pt2e_override
 from transplant.capture.overrides.sizes import SIZE_OVERRIDES
 from transplant.capture.overrides.strides import STRIDE_OVERRIDES
-from transplant.capture.trace.constant_folding import fixed_value
+from transplant.capture.trace.constant_folding import fold_constant
 from transplant.capture.trace.custom_ops import SymbolicLength, define
 from transplant.errors import UnsupportedError
 from transplant.registry.values import Arguments
@@ -321,7 +321,7 @@ def _get_requires_grad(tensor: Tensor) -> bool:
 
 def _tensor_to_bool(tensor: Tensor) -> bool:
     """Overrides `bool(tensor)`. A tensor that is computed from constants alone is evaluated, and needs no branch."""
-    constant = fixed_value(tensor) if tensor.numel() == 1 else None
+    constant = fold_constant(tensor) if tensor.numel() == 1 else None
     if constant is None:
         return bool(tensor)
     return bool(next(leaves(constant.numbers, (int, float, complex))))

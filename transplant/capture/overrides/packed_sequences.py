@@ -110,7 +110,7 @@ def _refusing_packed_input(forward: Callable[..., object]) -> Callable[..., obje
     @functools.wraps(forward)
     def checked_forward(self: nn.Module, input: object, hx: object = None) -> object:
         if isinstance(input, PackedSequence):
-            raise refusal(
+            raise unsupported_packed_sequence(
                 f"its {type(self).__name__} has other tensors or another forward than PyTorch's. Make pruning and "
                 "parametrizations permanent, or hold a plain layer as a submodule."
             )
@@ -119,7 +119,7 @@ def _refusing_packed_input(forward: Callable[..., object]) -> Callable[..., obje
     return checked_forward
 
 
-def through_layer(
+def run_recurrent_layer(
     layer: Callable[..., Any], batch_first: bool, input: PackedSequence, hx: object = None
 ) -> tuple[PackedSequence, object]:
     """Runs a recurrent layer on a packed sequence, and returns the packed output and the final state.
@@ -136,7 +136,7 @@ def through_layer(
     return _pack(padded_output, input.batch_sizes, input.sorted_indices, input.unsorted_indices), final_state
 
 
-def refusal(reason: str) -> UnsupportedError:
+def unsupported_packed_sequence(reason: str) -> UnsupportedError:
     """Returns the error for a use of a packed sequence that cannot be traced. It names the model's running line."""
     location = locations.describe(locations.model_frames())
     at_location = f" at {location}" if location else ""
@@ -224,7 +224,7 @@ def _unpack(sequence: PackedSequence) -> _PaddedBatch:
     if origin and origin.data_version == version_of(data) and all(map(operator.is_, origin.other_fields, sequence[1:])):
         return origin.padded
     if batch_sizes not in _LAYOUTS or (sorted_indices is None) != (unsorted_indices is None):
-        raise refusal(
+        raise unsupported_packed_sequence(
             "its batch_sizes or indices are not those of a packing function. Pass the model a padded batch and its "
             "lengths, and call pack_padded_sequence in forward."
         )

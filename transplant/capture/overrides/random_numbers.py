@@ -20,7 +20,7 @@ from transplant.capture import locations
 from transplant.capture.trace.custom_ops import SymbolicLength
 from transplant.errors import UnsupportedError
 
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+GENERATOR_CLASSES = (random.Random, np.random.RandomState, np.random.Generator)
 _STATE_FUNCTIONS = ("seed", "getstate", "setstate", "get_state", "set_state")  # They draw nothing.
 
 
@@ -140,7 +140,9 @@ def _make_override(function: Callable[..., object]) -> Callable[..., object] | N
     return draw
 
 
-def drawn_by_torch(model_globals: Iterable[tuple[dict[str, Any], str]]) -> contextlib.AbstractContextManager[None]:
+def draws_routed_to_torch(
+    model_globals: Iterable[tuple[dict[str, Any], str]],
+) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which the model's calls of `random` and `np.random` draw from PyTorch.
 
     Args:
@@ -176,13 +178,13 @@ def _requiring_a_seed(default_rng: Callable[..., object]) -> Callable[..., objec
     return make_generator
 
 
-def state_of(generator: object) -> bytes:
+def generator_state(generator: object) -> bytes:
     """Returns a snapshot of a Python or NumPy generator, which changes with each draw. `SystemRandom` has no state."""
     return b"" if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
 
 
 @contextlib.contextmanager
-def seeds_noted(found: list[str]) -> Iterator[None]:
+def seed_calls_recorded(found: list[str]) -> Iterator[None]:
     """Replaces the functions that seed a global generator by one that only appends the model's line to `found`.
 
     A model that sets a seed draws the same numbers on every call. The converted model has another generator, and could

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from transplant._support.torch_private import tell_item
+from transplant._support.torch_private import set_item_memo
 from transplant._support.trees import as_list, leaves, per_axis
 from transplant.capture.trace.custom_ops import SymbolicLength, define
 
@@ -164,7 +164,7 @@ def _div(input: Tensor | SymbolicLength, other: Tensor | SymbolicLength, **optio
     if isinstance(input, torch.SymInt) and isinstance(other, int | torch.SymInt):
         mode = options.get("rounding_mode")
         if mode == "floor" or (mode == "trunc" and input >= 0 and other > 0):
-            tell_item(result, input // other)
+            set_item_memo(result, input // other)
     return result
 
 

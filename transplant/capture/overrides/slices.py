@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from transplant._support.torch_private import is_from_values, statically_known_true
+from transplant._support.torch_private import is_data_dependent, statically_known_true
 from transplant.capture.trace.custom_ops import SymbolicLength
 from transplant.registry.values import Arguments
 
@@ -32,7 +32,7 @@ def axes_indexed_by(index: object) -> int:
     return 0 if index is None or isinstance(index, bool) else 1
 
 
-class Slices(TorchFunctionMode):
+class SliceClamping(TorchFunctionMode):
     """A function mode that clamps the bounds of the slices in `tensor[...]`.
 
     Args:
@@ -93,7 +93,7 @@ def _depends_on_dynamic_size(part: slice, length: SymbolicLength) -> bool:
     if not bounds or not all(isinstance(bound, int | torch.SymInt) for bound in bounds):
         return False
     symbolic = [number for number in (*bounds, length) if isinstance(number, torch.SymInt)]
-    return bool(symbolic) and not any(is_from_values(number.node.expr) for number in symbolic)
+    return bool(symbolic) and not any(is_data_dependent(number.node.expr) for number in symbolic)
 
 
 def _takes_first_or_last_items(part: slice) -> bool:

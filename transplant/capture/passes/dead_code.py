@@ -11,7 +11,7 @@ no side effects, so whatever no output depends on can go. If only `a` is read af
 import sympy
 
 from transplant._support.trees import leaves
-from transplant.ir import Expression, Graph, GraphValue, Node, body_of, sizes
+from transplant.ir import Expression, Graph, GraphValue, Node, make_body, sizes
 from transplant.registry.control import IF
 
 # These are cheap, and neither they nor their gradients fail or overflow in the arm that is not chosen.
@@ -22,7 +22,7 @@ _SAFE_TO_SPECULATE = {
 _MAX_SPECULATED_NODES = 6  # in both arms together
 
 
-def prune(graph: Graph) -> None:
+def remove_dead_code(graph: Graph) -> None:
     """Removes, in place, the nodes that no output depends on, and the unread results of branches and loops."""
     needed = set(graph.outputs.values())
     live = []
@@ -31,7 +31,7 @@ def prune(graph: Graph) -> None:
             continue
         if node.bodies:
             read_results = {index for index, value in enumerate(node.outputs) if value in needed}
-            if node.form is IF:
+            if node.alias is IF:
                 _prune_branch(node, read_results)
             else:
                 _prune_loop(node, read_results)
@@ -48,10 +48,10 @@ def _prune_branch(node: Node, kept: set[int]) -> None:
     """Reduces an `If` node to the results at the indices `kept`, and marks it as a select if what remains allows it."""
     node.outputs = _at_indices(node.outputs, kept)
     node.bodies = [
-        body_of([], arm.nodes, _at_indices(list(arm.outputs.values()), kept), arm.name) for arm in node.bodies
+        make_body([], arm.nodes, _at_indices(list(arm.outputs.values()), kept), arm.name) for arm in node.bodies
     ]
     for arm in node.bodies:
-        prune(arm)
+        remove_dead_code(arm)
     if _can_run_as_select(node):
         node.arguments["select"] = True
 
@@ -89,12 +89,12 @@ def _prune_loop(node: Node, read_results: set[int]) -> None:
     while True:
         body_outputs = [next_condition, *_at_indices(next_values, kept)]
         # In a body that declares no inputs, the carried values that it reads show up as outer values.
-        read = body_of([], body.nodes, body_outputs, body.name).outer_values()
+        read = make_body([], body.nodes, body_outputs, body.name).outer_values()
         read_inputs = {index for index, value in enumerate(body_inputs) if value in read}
         if read_inputs <= kept:
             break
         kept |= read_inputs
     node.outputs = _at_indices(node.outputs, kept)
     node.arguments["carried"] = _at_indices(node.arguments["carried"], kept)
-    node.bodies = [body_of(_at_indices(body_inputs, kept), body.nodes, body_outputs, body.name)]
-    prune(node.bodies[0])
+    node.bodies = [make_body(_at_indices(body_inputs, kept), body.nodes, body_outputs, body.name)]
+    remove_dead_code(node.bodies[0])

@@ -38,7 +38,7 @@ def merge_training(main: Translation, training: Translation) -> None:
     _merge(main, training, [], make_switch)
 
 
-def merge_phase(main: Translation, warm_up: Translation, number: int) -> None:
+def merge_warm_up_step(main: Translation, warm_up: Translation, number: int) -> None:
     """Merges the trace of a warm-up step into `main`. It is chosen when the last input, the phase, equals `number`."""
     is_this_step = GraphValue("bool")
     test = Node(registry.find("eq"), {"input": main.inputs[-1], "other": number}, [is_this_step])

@@ -7,7 +7,7 @@ Export inlines every module, and passes its parameters to a function. This pass 
 
 A call with weights is replaced only if PyTorch's own class, constructed with the call's arguments, holds exactly those
 tensors under the same names and with the same shapes. The module then computes the same function of the same
-checkpoint. Any other call stays a function, and `with_declarations` adds a node for each tensor that it reads.
+checkpoint. Any other call stays a function, and `declare_stored_tensors` adds a node for each tensor that it reads.
 """
 
 import inspect
@@ -21,15 +21,15 @@ from transplant import registry
 from transplant._support.patches import warnings_ignored
 from transplant._support.trees import leaves
 from transplant.capture.lower.translate import StoredKeys
-from transplant.checkpoints.selection import is_counter
+from transplant.checkpoints.selection import is_batch_norm_counter
 from transplant.ir import Expression, GraphValue, Node, Scope
 from transplant.reference import torch_forms
-from transplant.registry import Form, Shapes
+from transplant.registry import Alias, Shapes
 from transplant.registry.values import Arguments
-from transplant.spec.wiring import relative
+from transplant.spec.wiring import relative_path
 
 
-def lift(nodes: list[Node], stored: dict[GraphValue, StoredKeys], model: nn.Module) -> None:
+def recover_modules(nodes: list[Node], stored: dict[GraphValue, StoredKeys], model: nn.Module) -> None:
     """Gives the nodes the types and names of the model's modules, in place.
 
     Args:
@@ -43,11 +43,11 @@ def lift(nodes: list[Node], stored: dict[GraphValue, StoredKeys], model: nn.Modu
         path, _, name = key.rpartition(".")
         shapes_by_module[path][name] = tuple(getattr(tensor, "shape", ()))  # Extra state need not be a tensor.
     for node in nodes:
-        if not node.form.is_module and node.form.mapping.weights:
+        if not node.alias.is_module and node.alias.mapping.weights:
             _recover_weighted_module(node, stored, shapes_by_module)
         elif node.name is not None:  # It was traced as a leaf module, so it already has its type and name.
             shapes = {key[len(node.name) :].lstrip("."): tuple(state[key].shape) for key in node.keys}
-            node.arguments = _without_inferable_arguments(node.form, shapes, node.arguments)
+            node.arguments = _without_inferable_arguments(node.alias, shapes, node.arguments)
     childless = {path for path, module in model.named_modules(remove_duplicate=False) if not any(module.children())}
     calls = [node for node in nodes if node.type != "tensor"]
     for scope, members in itertools.groupby(calls, _innermost_scope):
@@ -59,18 +59,18 @@ def _innermost_scope(node: Node) -> Scope | None:
     return node.scopes[-1] if node.scopes else None
 
 
-def _module_form(function: Form, input_rank: int) -> Form | None:
+def _module_form(function: Alias, input_rank: int) -> Alias | None:
     """Returns the module class of a function's mapping: `Conv2d` for `conv2d`.
 
     If the function's name holds no number of spatial axes, the input's rank decides: `batch_norm` of a rank-4 tensor
     gives `BatchNorm2d`.
     """
     spatial_rank = function.spatial_rank or max(input_rank - 2, 1)
-    modules = (form for form in function.mapping.forms if form.is_module)
+    modules = (alias for alias in function.mapping.aliases if alias.is_module)
     return next((module for module in modules if module.spatial_rank in (None, spatial_rank)), None)
 
 
-def _takes_arguments(module: Form, arguments: Arguments) -> bool:
+def _takes_arguments(module: Alias, arguments: Arguments) -> bool:
     """Whether the module's constructor or its `forward` has a parameter for each of these arguments."""
     constructor = inspect.signature(torch_forms.target_of(module))
     return {*constructor.parameters, *torch_forms.forward_parameters(module)}.issuperset(arguments)
@@ -84,11 +84,11 @@ def _recover_weighted_module(
     The node stays as it is if a weight is computed, or is stored under another name than the class uses, or if an
     argument depends on a dynamic size.
     """
-    weight_names = [name.rstrip("?") for name in node.form.mapping.weights]
+    weight_names = [name.rstrip("?") for name in node.alias.mapping.weights]
     weights = {name: node.arguments[name] for name in weight_names if node.arguments.get(name) is not None}
     other_arguments = {name: argument for name, argument in node.arguments.items() if name not in weight_names}
     first_input = next(leaves(other_arguments, GraphValue))
-    module = _module_form(node.form, len(first_input.shape))
+    module = _module_form(node.alias, len(first_input.shape))
     if module is None or not weights or not all(weight in stored for weight in weights.values()):
         return
     if any(leaves(other_arguments, Expression)) or not _takes_arguments(module, other_arguments):
@@ -98,7 +98,7 @@ def _recover_weighted_module(
     for path in _owning_modules(node, weights, stored):
         flags = _constructor_flags(module, shapes_by_module[path], constants, weights, parameter_names)
         if flags is not None:
-            node.form = module
+            node.alias = module
             node.name = path
             node.arguments = _without_inferable_arguments(module, shapes_by_module[path], {**other_arguments, **flags})
             node.keys = [f"{path}.{name}".lstrip(".") for name in weights]
@@ -119,7 +119,7 @@ def _owning_modules(node: Node, weights: dict[str, GraphValue], stored: dict[Gra
 
 
 def _constructor_flags(
-    module: Form, shapes: Shapes, arguments: Arguments, weights: dict[str, GraphValue], parameter_names: list[str]
+    module: Alias, shapes: Shapes, arguments: Arguments, weights: dict[str, GraphValue], parameter_names: list[str]
 ) -> dict[str, bool] | None:
     """Finds the constructor flags, such as `affine=False`, with which the module class holds exactly these weights.
 
@@ -136,8 +136,14 @@ def _constructor_flags(
 
     def tensors_with(flags: dict[str, bool]) -> dict[str, Tensor]:
         with warnings_ignored():
-            instance = torch_forms.construct(module, torch_forms.told_arguments(module, shapes, {**arguments, **flags}))
-        return {name: tensor for name, tensor in instance.state_dict(keep_vars=True).items() if not is_counter(name)}
+            instance = torch_forms.construct(
+                module, torch_forms.constructor_arguments(module, shapes, {**arguments, **flags})
+            )
+        return {
+            name: tensor
+            for name, tensor in instance.state_dict(keep_vars=True).items()
+            if not is_batch_norm_counter(name)
+        }
 
     flags: dict[str, bool] = {}
     try:
@@ -154,13 +160,13 @@ def _constructor_flags(
     return flags if all(isinstance(tensors[name], nn.Parameter) for name in parameter_names) else None
 
 
-def _without_inferable_arguments(module: Form, shapes: Shapes, arguments: Arguments) -> Arguments:
+def _without_inferable_arguments(module: Alias, shapes: Shapes, arguments: Arguments) -> Arguments:
     """Drops each argument that would get the same value if it were omitted, from the weights' shapes or by default."""
     parameters = module.mapping.signature.parameters
     kept = dict(arguments)
     for name, argument in arguments.items():
         others = {other: given for other, given in kept.items() if other != name}
-        implied = torch_forms.told_arguments(module, shapes, others)
+        implied = torch_forms.constructor_arguments(module, shapes, others)
         if name in implied:
             is_redundant = argument == implied[name]
         else:
@@ -183,18 +189,20 @@ def _name_module_call(nodes: list[Node], scope: Scope, stored: dict[GraphValue, 
     for node in nodes:
         if weights_and_views.intersection(node.reads()):
             main = node
-            if node.form.mapping.view:
+            if node.alias.mapping.view:
                 weights_and_views.update(node.outputs)
     main.name = scope.path
-    function = main.form
-    module = next((form for form in function.mapping.forms if form.is_module and form.name == scope.kind), None)
+    function = main.alias
+    module = next((alias for alias in function.mapping.aliases if alias.is_module and alias.name == scope.kind), None)
     if module is None or function.mapping.weights:
         return
     if function.spatial_rank in (None, module.spatial_rank) and _takes_arguments(module, main.arguments):
-        main.form = module
+        main.alias = module
 
 
-def with_declarations(nodes: list[Node], outputs: list[GraphValue], stored: dict[GraphValue, StoredKeys]) -> list[Node]:
+def declare_stored_tensors(
+    nodes: list[Node], outputs: list[GraphValue], stored: dict[GraphValue, StoredKeys]
+) -> list[Node]:
     """Returns the nodes with a `Parameter` or `Buffer` node added for each stored tensor that is still read directly.
 
         y = mul(x, scale.gamma)    ->    gamma = Parameter named "scale.gamma";  y = mul(x, gamma)
@@ -226,12 +234,12 @@ def _insert_declaration(
     """
     paths = ["", *(scope.path for scope in reader_scopes)]
     depth, key = next(
-        (depth, key) for depth in reversed(range(len(paths))) for key in tensor.keys if relative(key, paths[depth])
+        (depth, key) for depth in reversed(range(len(paths))) for key in tensor.keys if relative_path(key, paths[depth])
     )
     position = len(ordered)
     if depth < len(reader_scopes):
         deeper_call = reader_scopes[: depth + 1]
         while position > 0 and ordered[position - 1].scopes[: depth + 1] == deeper_call:
             position -= 1
-    form = registry.find("Parameter" if tensor.is_parameter else "Buffer")
-    ordered.insert(position, Node(form, {}, [value], reader_scopes[:depth], where, name=key, keys=[key]))
+    alias = registry.find("Parameter" if tensor.is_parameter else "Buffer")
+    ordered.insert(position, Node(alias, {}, [value], reader_scopes[:depth], where, name=key, keys=[key]))

@@ -148,7 +148,7 @@ _INTEGER_ARITHMETIC: dict[str, Callable[..., object]] = {
 _file_numbers = itertools.count()
 
 
-def python_function(graph: torch.Graph, schema: FunctionSchema) -> Callable[..., object]:
+def decompile_graph(graph: torch.Graph, schema: FunctionSchema) -> Callable[..., object]:
     """Decompiles a TorchScript graph into a Python function that takes the graph's inputs by position.
 
     Args:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from transplant._support.torch_private import FunctionSchema, is_exporting
-from transplant.capture.script.decompile import python_function
+from transplant.capture.script.decompile import decompile_graph
 from transplant.errors import UnsupportedError
 
 
@@ -63,7 +63,7 @@ class _UnscriptedModule(nn.Module):
         return [own.get(item.data_ptr(), item) if isinstance(item, torch.Tensor) else item for item in attribute]
 
 
-def plain_twin(script: torch.jit.ScriptModule) -> nn.Module:
+def unscript_module(script: torch.jit.ScriptModule) -> nn.Module:
     """Returns an ordinary module that computes the same as a TorchScript module, which stays unchanged.
 
     The result is in eval mode, on the CPU and in float32. It runs the decompiled code only while export traces it, or
@@ -79,7 +79,7 @@ def plain_twin(script: torch.jit.ScriptModule) -> nn.Module:
     for submodule in script.modules():
         if submodule._c.hasattr("training"):  # A frozen module has none.
             submodule._c.setattr("training", False)
-    function = python_function(script.forward.inlined_graph, script.forward.schema)
+    function = decompile_graph(script.forward.inlined_graph, script.forward.schema)
     signature = _python_signature(script.forward.schema)
 
     def forward(self: nn.Module, *args: object, **kwargs: object) -> object:

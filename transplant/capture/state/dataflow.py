@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx
 
 from transplant._support import torch_private
-from transplant._support.torch_private import memory_of, name_of, node_of, schema_of
+from transplant._support.torch_private import name_of, node_of, schema_of, storage_id
 from transplant._support.trees import as_list, leaves
 from transplant.capture.control.symbolic.equivalence import is_random
 from transplant.capture.control.symbolic.numbers import SYMBOLIC
@@ -149,7 +149,7 @@ class Dataflow:
         if isinstance(value, SYMBOLIC):
             return self._look_up_expression(value.node.expr)
         if isinstance(argument, fx.Node) and isinstance(value, Tensor):
-            contents = self._storages.get(memory_of(value), Provenance())
+            contents = self._storages.get(storage_id(value), Provenance())
             return _operator_result("view", [contents, self._views[argument]]) if argument in self._views else contents
         if isinstance(value, list | tuple | dict):
             items = value.values() if isinstance(value, dict) else value
@@ -206,7 +206,7 @@ class Dataflow:
         source_tensor = next(leaves(source.meta.get("val"), Tensor), None)
         if result_tensor is None or source_tensor is None:
             return False
-        return memory_of(result_tensor) == memory_of(source_tensor)
+        return storage_id(result_tensor) == storage_id(source_tensor)
 
     def _record_view(self, node: fx.Node, source: fx.Node) -> None:
         """Record how a view selects from its storage: as `source` does, followed by this operator with its arguments.
@@ -226,7 +226,7 @@ class Dataflow:
     def _record_result(self, value: object, provenance: Provenance) -> None:
         """Assign a provenance to a new tensor or number, and to the data-dependent symbols that it introduces."""
         if isinstance(value, Tensor):
-            self._storages[memory_of(value)] = provenance
+            self._storages[storage_id(value)] = provenance
             numbers: object = list(value.shape)
         else:
             numbers = value
@@ -235,7 +235,7 @@ class Dataflow:
             if not provenance.is_input_dependent:
                 provenance = provenance._replace(outline=provenance.earlier_paths)
         for number in leaves(numbers, SYMBOLIC):
-            for symbol in filter(torch_private.is_from_values, number.node.expr.free_symbols):
+            for symbol in filter(torch_private.is_data_dependent, number.node.expr.free_symbols):
                 self._symbols.setdefault(symbol, provenance)
 
     def _result_of(self, node: fx.Node) -> Provenance:
@@ -303,7 +303,7 @@ class Dataflow:
         for target in as_list(node.kwargs.get("out", node.args[0])):
             if not _is_tensor_node(target):
                 continue
-            storage = memory_of(target.meta["val"])
+            storage = storage_id(target.meta["val"])
             if target in self._views:
                 old_contents = self._storages.get(storage, Provenance())
                 self._storages[storage] = _operator_result("write", [old_contents, self._result_of(node)])

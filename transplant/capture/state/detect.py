@@ -26,7 +26,7 @@ from transplant.capture import locations
 from transplant.capture.module.flatten import FlatModule, FlatResults
 from transplant.capture.module.parameter_guard import ParameterGuard
 from transplant.capture.module.reachability import (
-    Contents,
+    ContainerContents,
     MutableContainer,
     Reachable,
     SequenceContainer,
@@ -34,14 +34,14 @@ from transplant.capture.module.reachability import (
     TensorOrArray,
     copy_values,
     has_ordinary_values,
-    same_numbers,
+    have_same_values,
 )
-from transplant.capture.overrides.random_numbers import seeds_noted
+from transplant.capture.overrides.random_numbers import seed_calls_recorded
 from transplant.capture.state.lifted import CannotLiftState, cannot_lift_state
 from transplant.capture.state.sentinels import GrowingContainer, Sentinel, SentinelRead
 from transplant.capture.state.taint import TaintTracker
 from transplant.errors import TransplantError, UnsupportedError, first_line
-from transplant.reference.draws import FedDraws
+from transplant.reference.draws import NoiseInjection
 from transplant.reference.torch_forms import Preconditions
 
 # Taint labels are the paths of values in the model, and these two.
@@ -90,10 +90,10 @@ def run_and_detect_state(
         HasState: A call reads something that an earlier call wrote.
         UnsupportedError: The results vary for an unknown reason, or the model draws from a seed that it sets itself.
     """
-    with warnings_ignored(), torch.random.fork_rng([]), Preconditions(), FedDraws() as draws:
+    with warnings_ignored(), torch.random.fork_rng([]), Preconditions(), NoiseInjection() as draws:
         flat.may_draw_random = True
         seed_locations: list[str] = []
-        with flat.prepared.rolled_back(), ParameterGuard(flat.model) as guard, seeds_noted(seed_locations):
+        with flat.prepared.rolled_back(), ParameterGuard(flat.model) as guard, seed_calls_recorded(seed_locations):
             calls = _CallSequence(flat)
             try:
                 first_results = calls.run_first(example)
@@ -145,7 +145,7 @@ def _require_same_results(first: FlatResults, later: FlatResults, written: list[
     """
     first_tensors = list(leaves(first, torch.Tensor))
     later_tensors = list(leaves(later, torch.Tensor))
-    are_equal = _are_equal_up_to_rounding if written else same_numbers
+    are_equal = _are_equal_up_to_rounding if written else have_same_values
     if len(first_tensors) == len(later_tensors) and all(map(are_equal, first_tensors, later_tensors)):
         return
     if written:
@@ -159,7 +159,7 @@ def _require_same_results(first: FlatResults, later: FlatResults, written: list[
 
 def _are_equal_up_to_rounding(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Return whether two tensors are equal, or are floats that differ by at most 1e-5 of the first's largest value."""
-    if same_numbers(one, other):
+    if have_same_values(one, other):
         return True
     if one.shape != other.shape or not one.is_floating_point():
         return False
@@ -211,7 +211,7 @@ def _is_unchanged(before: TensorOrArray | None, now: TensorOrArray) -> bool:
     """Return whether two recorded values are the same. Tensors on the same memory are, so they are not compared."""
     if isinstance(now, torch.Tensor) and isinstance(before, torch.Tensor) and now.is_set_to(before):
         return True
-    return type(before) is type(now) and same_numbers(before, now)
+    return type(before) is type(now) and have_same_values(before, now)
 
 
 class _CallSequence:
@@ -325,8 +325,8 @@ class _CallSequence:
 
 
 def _sentinels_for(
-    container: MutableContainer, contents: Contents, changed: set[str], growing: dict[int, GrowingContainer]
-) -> Contents:
+    container: MutableContainer, contents: ContainerContents, changed: set[str], growing: dict[int, GrowingContainer]
+) -> ContainerContents:
     """Return a sentinel for each item of one container that needs one, by the item's key.
 
     Args:
@@ -335,7 +335,7 @@ def _sentinels_for(
         changed: The paths of the values that differ from call to call. Tensors among them need no sentinel.
         growing: The sentinel for each container that grows, by the id of that container.
     """
-    sentinels: Contents = {}
+    sentinels: ContainerContents = {}
     for key, value in contents.items():
         if id(value) in growing:
             sentinels[key] = growing[id(value)]

@@ -11,9 +11,9 @@ import torch
 from transplant.capture.module.flatten import FlatModule, FlatResults
 from transplant.capture.state.detect import HasState, run_and_detect_state
 from transplant.capture.state.infer import infer_state
-from transplant.capture.state.lifted import MoreState, StateRequest
+from transplant.capture.state.lifted import NeedsMoreState, StateRequest
 from transplant.reference import samples
-from transplant.reference.samples import Sizes, Tensors
+from transplant.reference.samples import InputTensors, Sizes
 from transplant.spec.model import Input, axis_sizes
 
 
@@ -29,13 +29,13 @@ class Discovery:
     """
 
     inputs: dict[str, Input]
-    example: Tensors
+    example: InputTensors
     results: FlatResults
     request: StateRequest
 
 
-def watched(
-    flat: FlatModule, inputs: dict[str, Input], example: Tensors, seed: int, request: StateRequest | None = None
+def discover_state(
+    flat: FlatModule, inputs: dict[str, Input], example: InputTensors, seed: int, request: StateRequest | None = None
 ) -> Discovery:
     """Find the model's state by eager runs, and set `flat.lifted_state` so that it becomes inputs and outputs.
 
@@ -54,7 +54,7 @@ def watched(
     generator = torch.Generator().manual_seed(seed)
     request = request or StateRequest()
 
-    def draw_inputs(descriptions: dict[str, Input], like: Tensors, sizes: Sizes) -> Tensors:
+    def draw_inputs(descriptions: dict[str, Input], like: InputTensors, sizes: Sizes) -> InputTensors:
         """Draw preprocessed random inputs at these sizes, with values that are distributed as in `like`."""
         shapes = samples.shapes_at(descriptions, sizes)
         return [
@@ -64,7 +64,7 @@ def watched(
 
     preprocessed = list(map(samples.preprocess, inputs.values(), example))
     all_inputs = inputs
-    state_example: Tensors = []
+    state_example: InputTensors = []
     while True:
         flat.lifted_state = None
         if request.paths:
@@ -83,7 +83,7 @@ def watched(
             if request.paths.issuperset(found.paths):
                 raise
             request |= StateRequest(paths=frozenset(found.paths))
-        except MoreState as found:
+        except NeedsMoreState as found:
             if set(request.phases).issuperset(found.request.phases):
                 raise
             request |= found.request

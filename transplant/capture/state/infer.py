@@ -19,7 +19,7 @@ from torch import Tensor
 from transplant._support.patches import warnings_ignored
 from transplant.capture.module.flatten import FlatModule
 from transplant.capture.module.parameter_guard import ParameterGuard
-from transplant.capture.module.reachability import MutableContainer, Reachable, SequenceContainer, same_numbers
+from transplant.capture.module.reachability import MutableContainer, Reachable, SequenceContainer, have_same_values
 from transplant.capture.state.lifted import (
     LiftedState,
     Phase,
@@ -32,8 +32,8 @@ from transplant.capture.state.lifted import (
 )
 from transplant.errors import TransplantError, first_line
 from transplant.reference import samples
-from transplant.reference.draws import FedDraws
-from transplant.reference.samples import Sizes, Tensors
+from transplant.reference.draws import NoiseInjection
+from transplant.reference.samples import InputTensors, Sizes
 from transplant.reference.torch_forms import dtype_name
 from transplant.spec.model import Input, State, axis_sizes
 
@@ -54,7 +54,7 @@ class InferredState:
 
     lifted_state: LiftedState
     inputs: dict[str, Input]
-    example: Tensors
+    example: InputTensors
 
 
 class _ResizedRun(NamedTuple):
@@ -65,14 +65,14 @@ class _ResizedRun(NamedTuple):
 
 
 @contextlib.contextmanager
-def streaming(flat: FlatModule) -> Iterator[Callable[[Tensors], Tensors]]:
+def streaming(flat: FlatModule) -> Iterator[Callable[[InputTensors], InputTensors]]:
     """Yield a function that calls the model as its user would, with no state lifted and no rollback between calls.
 
     The function takes the model's own inputs and returns copies of its output tensors. What the calls have written is
     rolled back at the end of the block.
     """
 
-    def call(inputs: Tensors) -> Tensors:
+    def call(inputs: InputTensors) -> InputTensors:
         results = flat.call_model([x.clone() for x in inputs])
         return [leaf.clone() for _, leaf in results if isinstance(leaf, Tensor)]
 
@@ -82,7 +82,7 @@ def streaming(flat: FlatModule) -> Iterator[Callable[[Tensors], Tensors]]:
         mock.patch.object(flat, "lifted_state", None),
         flat.prepared.rolled_back(),
         ParameterGuard(flat.model),
-        FedDraws(),
+        NoiseInjection(),
     ):
         yield call
 
@@ -91,8 +91,8 @@ def infer_state(
     flat: FlatModule,
     request: StateRequest,
     inputs: dict[str, Input],
-    example: Tensors,
-    draw_frame: Callable[[Sizes], Tensors],
+    example: InputTensors,
+    draw_frame: Callable[[Sizes], InputTensors],
 ) -> InferredState:
     """Find the tensors that represent the requested state, with their phases, shapes and starting values.
 
@@ -206,7 +206,7 @@ def _describe_start(leaf: StateLeaf, start: Tensor, example: Tensor, checkpoint_
     return State(first_element.item() if is_uniform else start.tolist(), shape)
 
 
-def _find_slots(flat: FlatModule, paths: Collection[str], example: Tensors) -> list[Slot]:
+def _find_slots(flat: FlatModule, paths: Collection[str], example: InputTensors) -> list[Slot]:
     """Return the slots that hold the values at these paths.
 
     A slot must be writable before the first call, so its container must exist by then. And it is never an item of a
@@ -261,7 +261,7 @@ class _StreamRecorder:
     slots: list[Slot]
     float64_names: Collection[str]
 
-    def run_until_steady(self, frames: list[Tensors]) -> tuple[list[SlotContents], Tensors]:
+    def run_until_steady(self, frames: list[InputTensors]) -> tuple[list[SlotContents], InputTensors]:
         """Call the model on one frame after another, until several calls have led to no new phase.
 
         Returns:
@@ -288,7 +288,7 @@ class _StreamRecorder:
         longest = max(self.slots, key=lambda slot: sum(leaf.name.startswith(slot.path) for leaf in last_leaves))
         raise cannot_lift_state(longest.path, f"it still grows after {MAX_PHASES} calls")
 
-    def state_after(self, frames: list[Tensors]) -> dict[StateLeaf, Tensor]:
+    def state_after(self, frames: list[InputTensors]) -> dict[StateLeaf, Tensor]:
         """Return the state tensors after a call on each frame, or an empty dict if the model fails on one of them."""
         with contextlib.suppress(Exception), streaming(self.flat) as call:
             for frame in frames:
@@ -309,7 +309,11 @@ def _distinct_phases(history: list[SlotContents]) -> list[Phase]:
 
 
 def _equivalent_steady_start(
-    flat: FlatModule, lifted_state: LiftedState, history: list[SlotContents], frame: Tensors, expected: Tensors
+    flat: FlatModule,
+    lifted_state: LiftedState,
+    history: list[SlotContents],
+    frame: InputTensors,
+    expected: InputTensors,
 ) -> dict[StateLeaf, Tensor] | None:
     """Return starting tensors in the steady phase that give the same first call as the module's own start, or None.
 
@@ -344,7 +348,7 @@ def _equivalent_steady_start(
             candidate[leaf] = initial_values.get(leaf.name, torch.zeros(())).to(leaf.dtype).expand(shape).clone()
         with torch.no_grad():
             results = flat(*(x.clone() for x in frame), *candidate.values())
-        if all(itertools.starmap(same_numbers, zip(results, [*expected, *after_first_call.values()], strict=True))):
+        if all(itertools.starmap(have_same_values, zip(results, [*expected, *after_first_call.values()], strict=True))):
             return candidate
     return None
 

@@ -26,18 +26,20 @@ import torch
 from torch import Tensor
 
 from transplant._support.torch_private import pytree
-from transplant.capture.attempt import NeedsInterpreter, NeedsSeparatePaths, Outputs, Tracer
+from transplant.capture.attempt import NeedsInterpreter, NeedsSeparatePaths, TracedOutputs, Tracer
 from transplant.capture.control.signals import escape_if_ours
 from transplant.capture.control.symbolic.numbers import NUMBERS, as_tensor
 from transplant.capture.module.flatten import FlatModule
-from transplant.capture.module.reachability import ArrayContainer, Contents, SequenceContainer
+from transplant.capture.module.reachability import ArrayContainer, ContainerContents, SequenceContainer
 from transplant.capture.state.dataflow import EARLIER_VALUE, INPUT, SIZE, Dataflow, Provenance, Role, Taint
 from transplant.capture.state.lifted import cannot_lift_state
 from transplant.capture.state.sentinels import GrowingContainer, SentinelRead
 from transplant.capture.state.writes import Write, WriteLog
 from transplant.errors import UnsupportedError
 
-ModelCall = Callable[[Sequence[Tensor]], Outputs]  # runs one path of the model on these inputs, and logs its writes
+ModelCall = Callable[
+    [Sequence[Tensor]], TracedOutputs
+]  # runs one path of the model on these inputs, and logs its writes
 _MAX_LATER_CALLS = 6  # Each call may reach a write that only the call before has made possible.
 
 
@@ -172,7 +174,7 @@ class LaterCalls:
             if not isinstance(write.container, ArrayContainer):
                 value = pytree.tree_map_only((Tensor, *NUMBERS), functools.partial(placeholder_for, path), value)
             if write.key is None:
-                write.container.write(cast(Contents, value))
+                write.container.write(cast(ContainerContents, value))
             else:
                 write.container.write(write.container.read() | {write.key: value})
 

@@ -131,7 +131,7 @@ def cannot_lift_state(path: str, reason: str) -> CannotLiftState:
     )
 
 
-class MoreState(CannotLiftState):
+class NeedsMoreState(CannotLiftState):
     """The model has more state than is lifted now, so the caller should lift it and try again.
 
     The user sees the message only if the request was met already, so that trying again would not help.
@@ -276,7 +276,7 @@ class LiftedState:
         A leaf that the new phase does not have keeps its tensor from the old `state`.
 
         Raises:
-            MoreState: The call has left the slots in a phase that is not known yet.
+            NeedsMoreState: The call has left the slots in a phase that is not known yet.
         """
         phase, tensors = read_slots(self.slots, self.float64_names)
         if phase not in self.phases:
@@ -284,7 +284,7 @@ class LiftedState:
                 (leaf, tuple(length if isinstance(length, int) else None for length in tensor.shape))
                 for leaf, tensor in tensors.items()
             )
-            raise MoreState(StateRequest(phases=(RarePhase(phase, shapes),)), self.slots[0].path)
+            raise NeedsMoreState(StateRequest(phases=(RarePhase(phase, shapes),)), self.slots[0].path)
         values = pytree.tree_leaves([slot.read() for slot in self.slots])
         numbers = {
             leaf: value

@@ -10,7 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from transplant._support import torch_private
-from transplant._support.torch_private import OperatorWatch, OpOverload
+from transplant._support.torch_private import OperatorInterceptor, OpOverload
 from transplant._support.trees import leaves
 from transplant.capture.module.parameter_guard import mutated_arguments
 
@@ -18,7 +18,7 @@ TaintLabels = frozenset[str]
 _OVERWRITING_OPERATORS = ("aten::copy_", "aten::fill_", "aten::zero_")
 
 
-class TaintTracker(OperatorWatch):
+class TaintTracker(OperatorInterceptor):
     """A context in which each operator passes the labels of its inputs on to its results.
 
     Labels belong to a storage and not to a tensor, so all views of a tensor share them.

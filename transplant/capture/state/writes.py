@@ -14,18 +14,18 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from transplant._support.torch_private import memory_of
+from transplant._support.torch_private import storage_id
 from transplant._support.trees import leaves
 from transplant.capture import locations
 from transplant.capture.module.reachability import (
     ArrayContainer,
-    Contents,
+    ContainerContents,
     MutableContainer,
     Reachable,
     SequenceContainer,
     Snapshot,
 )
-from transplant.capture.overrides.random_numbers import GENERATORS, state_of, unsupported_draw
+from transplant.capture.overrides.random_numbers import GENERATOR_CLASSES, generator_state, unsupported_draw
 from transplant.capture.state.lifted import MISSING
 from transplant.errors import UnsupportedError
 from transplant.registry.values import Arguments
@@ -102,10 +102,12 @@ class WriteLog:
         """
         reachable = Reachable(model)
         snapshot = Snapshot([*reachable.containers, *ArrayContainer.of(reachable)])
-        generators = [(generator, state_of(generator)) for generator in reachable.instances_of(GENERATORS)]
+        generators = [
+            (generator, generator_state(generator)) for generator in reachable.instances_of(GENERATOR_CLASSES)
+        ]
         yield
         for generator, state in generators:
-            if state_of(generator) != state:
+            if generator_state(generator) != state:
                 raise unsupported_draw(f"a {type(generator).__name__} of its own")
         conditions = tuple(self.open_conditions())
         for container in snapshot.changed():
@@ -113,11 +115,11 @@ class WriteLog:
         written_storages = self.in_place_mode.written_storages | self.possibly_written()
         for container, contents in snapshot.contents.items():
             for key, value in contents.items():
-                if any(memory_of(tensor) in written_storages for tensor in _tensors_through_tuples(value)):
+                if any(storage_id(tensor) in written_storages for tensor in _tensors_through_tuples(value)):
                     self.writes.append(Write(container.path_of(key), container, key, value, value, conditions))
 
     def _assignments(
-        self, container: MutableContainer, before: Contents, conditions: tuple[Tensor, ...]
+        self, container: MutableContainer, before: ContainerContents, conditions: tuple[Tensor, ...]
     ) -> Iterator[Write]:
         """Yield a `Write` for each item that differs from `before`.
 
@@ -177,11 +179,11 @@ class _InPlaceWriteMode(TorchFunctionMode):
     ) -> object:
         """Run a PyTorch function, and record the storages that it writes, a batch norm's mode, or a no-op cast."""
         kwargs = kwargs or {}
-        self.written_storages.update(map(memory_of, written_by_call(func, args, kwargs)))
+        self.written_storages.update(map(storage_id, written_by_call(func, args, kwargs)))
         if func is functional.batch_norm:
             arguments = inspect.signature(func).bind(*args, **kwargs).arguments
             if arguments["running_mean"] is not None:
-                self._check_batch_norm_mode(memory_of(arguments["running_mean"]), bool(arguments.get("training")))
+                self._check_batch_norm_mode(storage_id(arguments["running_mean"]), bool(arguments.get("training")))
         result = func(*args, **kwargs)
         if func is Tensor.to and isinstance(args[0], Tensor) and isinstance(result, Tensor):
             asks_for_a_copy = kwargs.get("copy") or any(argument is True for argument in args)

@@ -4,7 +4,7 @@ Export traces with fake tensors, which have no values. But a condition on a tens
 dynamic size reaches has only one possible answer, so it needs no branch. torchvision's `Normalize` tests
 `(std == 0).any()` like that, and so does a model that keeps a switch in a buffer.
 
-`control/tracing.py` and `overrides/functions.py` call `fixed_value` when the model asks for a tensor's values.
+`control/tracing.py` and `overrides/functions.py` call `fold_constant` when the model asks for a tensor's values.
 """
 
 import operator
@@ -17,10 +17,10 @@ from torch import fx
 from transplant._support.torch_private import get_proxy_mode, get_proxy_slot, is_fake, outside_export, schema_of
 
 # The buffers and frozen parameters of a model, each as a pair of the traced fake tensor and the real one.
-Untrained = Sequence[tuple[torch.Tensor, torch.Tensor]]
+FrozenTensors = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
 
-class Fixed(NamedTuple):
+class FoldedConstant(NamedTuple):
     """The values of a constant tensor.
 
     Attributes:
@@ -32,7 +32,7 @@ class Fixed(NamedTuple):
     is_stored: bool
 
 
-def fixed_value(tensor: torch.Tensor, stored: Untrained = ()) -> Fixed | None:
+def fold_constant(tensor: torch.Tensor, stored: FrozenTensors = ()) -> FoldedConstant | None:
     """Return the values of a traced tensor if they are the same on every call, and otherwise None.
 
     The part of the graph that leads to the tensor is run on real tensors. That is valid if this part starts only from
@@ -48,7 +48,7 @@ def fixed_value(tensor: torch.Tensor, stored: Untrained = ()) -> Fixed | None:
         if is_fake(tensor):
             return None
         with outside_export():
-            return Fixed(tensor.tolist(), is_stored=False)
+            return FoldedConstant(tensor.tolist(), is_stored=False)
 
     values: dict[fx.Node, torch.Tensor] = {}
     for traced, real in stored:
@@ -71,7 +71,7 @@ def fixed_value(tensor: torch.Tensor, stored: Untrained = ()) -> Fixed | None:
             else:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.get)
                 values[node] = node.target(*args, **kwargs)
-        return None if is_fake(values[result_node]) else Fixed(values[result_node].tolist(), is_stored)
+        return None if is_fake(values[result_node]) else FoldedConstant(values[result_node].tolist(), is_stored)
 
 
 def _constant_ancestors(result: fx.Node, stored_nodes: Collection[fx.Node]) -> set[fx.Node] | None:

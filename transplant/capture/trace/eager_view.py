@@ -53,7 +53,7 @@ def _false_for_user_code(flag: Callable[[], bool]) -> Callable[[], bool]:
             is_wrapper = code.co_name.startswith("is_") or locations.is_relay(code)
             if not is_wrapper:
                 is_trusted = locations.package_of(frame) == _TRUSTED_PACKAGE
-                return flag() and (is_trusted or not locations.is_users(code.co_filename))
+                return flag() and (is_trusted or not locations.is_user_file(code.co_filename))
         return flag()
 
     return read_flag

@@ -27,19 +27,19 @@ from transplant._support.torch_private import (
     without_tensor_meta,
 )
 from transplant.capture import locations
-from transplant.capture.attempt import Attempt, CaptureMode, MergedAxes, NeedsInterpreter, Outputs, Tracer
+from transplant.capture.attempt import Attempt, CaptureMode, MergedAxes, NeedsInterpreter, TracedOutputs, Tracer
 from transplant.capture.control.signals import Escape
 from transplant.capture.control.symbolic.axes import TracedAxes
-from transplant.capture.control.tracing import Interpreter, traced_outputs
+from transplant.capture.control.tracing import AllPathsTracer, traced_outputs
 from transplant.capture.module.flatten import FlatModule
 from transplant.capture.module.precision import redundant_module_moves_skipped
 from transplant.capture.numpy.hooks import traced_arrays
 from transplant.capture.overrides.functions import FunctionOverrides
 from transplant.capture.overrides.packed_sequences import packed_sequences
-from transplant.capture.overrides.slices import Slices
+from transplant.capture.overrides.slices import SliceClamping
 from transplant.capture.state.writes import WriteLog
+from transplant.capture.trace.constant_propagation import ConstantPropagation
 from transplant.capture.trace.eager_view import as_if_eager
-from transplant.capture.trace.known_values import ConstantPropagation
 from transplant.capture.trace.straight_line import SinglePathTracer
 from transplant.errors import TransplantError, UnsupportedError, first_line
 from transplant.reference import samples
@@ -54,13 +54,13 @@ class Guard:
 
     Attributes:
         condition: A sympy expression over export's symbols.
-        place: The source location of the model's line that led to it.
-        is_users: Whether the model's own code tested it. If not, an operator's shape rule did.
+        location: The source location of the model's line that led to it.
+        is_from_user_code: Whether the model's own code tested it. If not, an operator's shape rule did.
     """
 
     condition: sympy.Basic
-    place: str
-    is_users: bool
+    location: str
+    is_from_user_code: bool
 
 
 @dataclass
@@ -97,7 +97,7 @@ class TraceContext:
     tracer: Tracer
     log: WriteLog
 
-    def call(self, tensors: Sequence[Tensor] | None = None) -> Outputs:
+    def call(self, tensors: Sequence[Tensor] | None = None) -> TracedOutputs:
         """Run one path of the model, on `inputs` by default. Pass this method to `tracer.run` to trace all paths."""
         return traced_outputs(self.flat, self.inputs if tensors is None else tensors, self.log)
 
@@ -124,7 +124,7 @@ def export(flat: FlatModule, example: Sequence[Tensor], inputs: dict[str, Input]
     """
 
     def trace_one_call(trace: TraceContext) -> tuple[Tensor, ...]:
-        return trace.tracer.finished(trace.tracer.run(trace.call))
+        return trace.tracer.finish_outputs(trace.tracer.run(trace.call))
 
     run = _ExportRun(flat, inputs, attempt, trace_one_call)
     exported = run.export(example)
@@ -201,7 +201,7 @@ class _ExportRun:
         self._real_frozen_tensors = _frozen_tensors(flat.model)
         bounds = axis_bounds(inputs)
         sizes = axis_sizes(inputs) | dict(attempt.sizes)
-        self._enlarged_axes = [axis for axis, size in sizes.items() if size == 1 and bounds[axis].allow(2)]
+        self._enlarged_axes = [axis for axis, size in sizes.items() if size == 1 and bounds[axis].allows(2)]
         self.exported = Exported([], sizes | dict.fromkeys(self._enlarged_axes, 2))
 
     def export(self, example: Sequence[Tensor]) -> Exported:
@@ -226,7 +226,7 @@ class _ExportRun:
         except Escape as signal:
             raise signal.args[0] from signal.__cause__
         except Exception as problem:
-            if locations.is_own_fault(problem):
+            if locations.is_internal_error(problem):
                 raise
             raise _export_failure(problem, self._enlarged_axes) from problem
         self.exported.program = program
@@ -260,14 +260,14 @@ class _ExportRun:
         exported = self.exported
         shape_env = tensors[0].fake_mode.shape_env
         axes = TracedAxes(self.inputs, tensors)
-        slices = Slices(self.attempt.has_exact_slices, lambda: len(exported.guards))
+        slices = SliceClamping(self.attempt.has_exact_slices, lambda: len(exported.guards))
         tracer: Tracer
         if self.attempt.mode is CaptureMode.ONE_PATH:
             tracer = SinglePathTracer(self.flat, axes, shape_env)
         else:
             fake_tensors = _frozen_tensors(self.flat.model)  # By now, export has put fake tensors into the model.
             frozen = [(fake_tensors[key], real) for key, real in self._real_frozen_tensors.items()]
-            tracer = Interpreter(
+            tracer = AllPathsTracer(
                 self.flat, tensors, axes, self.attempt, frozen, self._add_guard_once, exported.notes, slices
             )
         log = WriteLog(tracer.open_conditions, tracer.possibly_written)
@@ -279,21 +279,21 @@ class _ExportRun:
             tracer.tracing(),
         ):
             results = self.body(TraceContext(self.flat, tensors, tracer, log))
-        exported.needed_bounds = axes.needed
+        exported.needed_bounds = axes.needed_bounds
         exported.written = {write.path for write in log.writes}
         exported.has_guessed_slices = slices.has_guessed
         return results
 
-    def _add_guard_once(self, condition: sympy.Basic, is_users: bool) -> None:
+    def _add_guard_once(self, condition: sympy.Basic, is_from_user_code: bool) -> None:
         """Record a condition that the interpreter has met, unless it is recorded already."""
         if all(guard.condition != condition for guard in self.exported.guards):
-            self.exported.guards.append(Guard(condition, locations.here(), is_users))
+            self.exported.guards.append(Guard(condition, locations.here(), is_from_user_code))
 
     def _add_exports_guard(self, guard: Guard) -> None:
         """Record a guard that export itself has added, and remember the line if the model's own code caused it."""
         self.exported.guards.append(guard)
-        if guard.is_users:
-            self.user_guard_locations.append(guard.place)
+        if guard.is_from_user_code:
+            self.user_guard_locations.append(guard.location)
 
 
 class _RootModule(torch.nn.Module):
@@ -351,7 +351,7 @@ def _frozen_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
 
 def _equates_two_axes(guard: Guard, exported: Exported) -> bool:
     """Return whether a guard is an equation that a shape rule has made between two different dynamic axes."""
-    if guard.is_users or not guard.condition.is_Equality:
+    if guard.is_from_user_code or not guard.condition.is_Equality:
         return False
     return len({exported.axes.get(symbol) for symbol in guard.condition.free_symbols}) > 1
 
@@ -362,10 +362,10 @@ def _fixed_axis_error(specialized: _SpecializedAxis, guards: list[Guard]) -> Uns
     That is the line of the first guard of the form `symbol == size`, or else that of the last equation.
     """
     name, axis, size = specialized
-    equations = [guard for guard in guards if guard.condition.is_Equality and guard.place]
+    equations = [guard for guard in guards if guard.condition.is_Equality and guard.location]
     exact = [guard for guard in equations if guard.condition.lhs.is_Symbol and guard.condition.rhs == size]
     suspects = exact or equations[-1:]
-    at_location = f", at {suspects[0].place}" if suspects else ""
+    at_location = f", at {suspects[0].location}" if suspects else ""
     return UnsupportedError(
         f"The model fixes the axis '{axis}' of '{name}' at {size}{at_location}. "
         "Give that axis a number, or change the model so that it works at any size."

@@ -29,7 +29,7 @@ from transplant.capture.trace.custom_ops import SymbolicLength
 from transplant.capture.trace.stock_modules import TRACEABLE_FORWARDS, shape_rule_for
 from transplant.errors import UnsupportedError
 from transplant.reference import packing, torch_forms
-from transplant.registry import Form
+from transplant.registry import Alias
 from transplant.registry.values import Arguments
 
 TableValue = TypeVar("TableValue")
@@ -71,16 +71,16 @@ class LeafCall:
     """One traced call of a leaf module.
 
     Attributes:
-        form: The registry's entry for the module's class.
+        alias: The registry's entry for the module's class.
         path: The module's path in the model.
-        twin: A copy of the module that keeps its real weights. Export puts fake ones into the module itself.
+        module_copy: A copy of the module that keeps its real weights. Export puts fake ones into the module itself.
         argument_template: The call's positional and keyword arguments, without their tensors.
         result_template: The call's result, without its tensors. `run` sets it.
     """
 
-    form: Form
+    alias: Alias
     path: str
-    twin: nn.Module
+    module_copy: nn.Module
     argument_template: _Template
     result_template: _Template = field(init=False, repr=False)
 
@@ -96,7 +96,7 @@ class LeafCall:
             forward: The function to call in place of the module's own `forward`.
         """
         args, kwargs = self.arguments(tensors)
-        self.result_template, results = _Template.split((forward or self.twin.forward)(*args, **kwargs))
+        self.result_template, results = _Template.split((forward or self.module_copy.forward)(*args, **kwargs))
         return results
 
 
@@ -118,9 +118,9 @@ def _fake_results(tensors: list[torch.Tensor], call: int) -> list[torch.Tensor]:
     running the module on the fake tensors. The last may specialize a dynamic size.
     """
     leaf_call = CALLS[call]
-    rule = shape_rule_for(leaf_call.twin)
+    rule = shape_rule_for(leaf_call.module_copy)
     if rule:
-        return leaf_call.run(tensors, functools.partial(rule, leaf_call.twin))
+        return leaf_call.run(tensors, functools.partial(rule, leaf_call.module_copy))
     try:
         shapes = _infer_shapes_by_running(leaf_call, tensors)
     except Exception:  # The module may reject the sizes or the values that we try.
@@ -181,31 +181,35 @@ def look_up_by_class(module: nn.Module, by_class_path: dict[str, TableValue]) ->
     return None
 
 
-def leaf_forms() -> dict[str, Form]:
+def leaf_aliases() -> dict[str, Alias]:
     """Return the registry's entries for leaf modules, by the dotted path of their class."""
-    return {_class_path(form): form for form in registry.forms().values() if form.is_module and form.mapping.whole}
+    return {
+        _class_path(alias): alias
+        for alias in registry.all_aliases().values()
+        if alias.is_module and alias.mapping.whole
+    }
 
 
-def _class_path(form: Form) -> str:
+def _class_path(alias: Alias) -> str:
     """Return the dotted path of a leaf module's class. A mapping may give that path itself, as its `whole` option."""
-    if isinstance(form.mapping.whole, str):
-        return form.mapping.whole
-    cls = torch_forms.target_of(form)
+    if isinstance(alias.mapping.whole, str):
+        return alias.mapping.whole
+    cls = torch_forms.target_of(alias)
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def _has_nonstandard_tensors(module: nn.Module, form: Form) -> bool:
+def _has_nonstandard_tensors(module: nn.Module, alias: Alias) -> bool:
     """Return whether one of PyTorch's modules holds other tensors than its class creates, as after pruning or LoRA.
 
     Its mapping would then read the wrong weights, so it cannot be a leaf. The test builds a new module with the same
     arguments, and compares the keys and shapes of the two `state_dict`s.
     """
-    if not form.mapping.weights or not _class_path(form).startswith("torch.nn."):
+    if not alias.mapping.weights or not _class_path(alias).startswith("torch.nn."):
         return False
     shapes = {key: tuple(tensor.shape) for key, tensor in module.state_dict().items()}
     try:
-        arguments = _arguments_from_attributes(module, form, set())
-        standard = torch_forms.construct(form, torch_forms.told_arguments(form, shapes, arguments))
+        arguments = _arguments_from_attributes(module, alias, set())
+        standard = torch_forms.construct(alias, torch_forms.constructor_arguments(alias, shapes, arguments))
     except Exception:
         return True
     return shapes != {key: tuple(tensor.shape) for key, tensor in standard.state_dict().items()}
@@ -218,15 +222,15 @@ def leaf_modules_replaced(model: nn.Module) -> Iterator[None]:
     The modules in `TRACEABLE_FORWARDS` get their traceable `forward` here too. The block must also cover the
     translation of the traced graph, because the entries of `CALLS` that were added in it are deleted at its end.
     """
-    forms = leaf_forms()
+    aliases = leaf_aliases()
     first_id = next(_call_ids)
     replaced = []
     for path, module in model.named_modules():
         if "forward" in vars(module):  # The user has given this instance a `forward` of its own.
             continue
-        form = look_up_by_class(module, forms)
-        if form and not _has_nonstandard_tensors(module, form):
-            forward: Callable[..., object] | None = _opaque_forward(form, path, _copy_sharing_tensors(module))
+        alias = look_up_by_class(module, aliases)
+        if alias and not _has_nonstandard_tensors(module, alias):
+            forward: Callable[..., object] | None = _opaque_forward(alias, path, _copy_sharing_tensors(module))
         else:
             make_traceable_forward = look_up_by_class(module, TRACEABLE_FORWARDS)
             forward = make_traceable_forward(module) if make_traceable_forward else None
@@ -256,7 +260,7 @@ def _copy_sharing_tensors(module: nn.Module) -> nn.Module:
     return duplicate
 
 
-def _opaque_forward(form: Form, path: str, module_copy: nn.Module) -> Callable[..., object]:
+def _opaque_forward(alias: Alias, path: str, module_copy: nn.Module) -> Callable[..., object]:
     """Return the replacement for a leaf module's `forward`, which records each call and emits the opaque operator."""
 
     def forward(*args: object, **kwargs: object) -> object:
@@ -264,13 +268,13 @@ def _opaque_forward(form: Form, path: str, module_copy: nn.Module) -> Callable[.
         if not any(isinstance(argument, nn.utils.rnn.PackedSequence) for argument in (*args, *kwargs.values())):
             return emit_call(args, kwargs)
         if not isinstance(module_copy, nn.RNNBase):
-            raise packed_sequences.refusal(
+            raise packed_sequences.unsupported_packed_sequence(
                 f"the mapping of '{path}' takes tensors. Pass it a padded batch and its lengths."
             )
         taking_lengths = copy.copy(module_copy)
         taking_lengths.forward = functools.partial(packing.run_packed, module_copy.forward, module_copy.batch_first)
-        layer = _opaque_forward(form, path, taking_lengths)
-        return packed_sequences.through_layer(layer, module_copy.batch_first, *args, **kwargs)
+        layer = _opaque_forward(alias, path, taking_lengths)
+        return packed_sequences.run_recurrent_layer(layer, module_copy.batch_first, *args, **kwargs)
 
     @torch.overrides.wrap_torch_function(lambda *arguments: pytree.tree_leaves(arguments))
     def emit_call(args: object, kwargs: object) -> object:
@@ -280,7 +284,7 @@ def _opaque_forward(form: Form, path: str, module_copy: nn.Module) -> Callable[.
         """
         template, tensors = _Template.split((args, kwargs))
         call_id = next(_call_ids)
-        CALLS[call_id] = call = LeafCall(form, path, module_copy, template)
+        CALLS[call_id] = call = LeafCall(alias, path, module_copy, template)
         results = torch.ops.transplant.leaf_call(tensors, call_id)
         return call.result_template.fill(results)
 
@@ -297,21 +301,21 @@ def layer_arguments(call: LeafCall, tensors: Sequence[object]) -> Arguments:
     Raises:
         UnsupportedError: The call passes an argument that the mapping does not have, at another value than its default.
     """
-    form = call.form
+    alias = call.alias
     args, kwargs = call.arguments(tensors)
-    signature = inspect.signature(call.twin.forward)
-    mapping_names = {name_in_forward: name for name, name_in_forward in torch_forms.forward_parameters(form).items()}
+    signature = inspect.signature(call.module_copy.forward)
+    mapping_names = {name_in_forward: name for name, name_in_forward in torch_forms.forward_parameters(alias).items()}
     arguments = {}
     for index, (name, value) in enumerate(signature.bind(*args, **kwargs).arguments.items()):
         if name in mapping_names or index == 0:  # The first argument is the mapping's first tensor, whatever its name.
-            mapping_name = mapping_names.get(name, form.mapping.tensor_parameters[0])
+            mapping_name = mapping_names.get(name, alias.mapping.tensor_parameters[0])
             arguments[mapping_name] = list(value) if type(value) is tuple else value
         elif value is not signature.parameters[name].default:
-            raise UnsupportedError(f"the mapping of {form.name} does not reproduce its argument '{name}'")
-    return arguments | _arguments_from_attributes(call.twin, form, set(arguments))
+            raise UnsupportedError(f"the mapping of {alias.name} does not reproduce its argument '{name}'")
+    return arguments | _arguments_from_attributes(call.module_copy, alias, set(arguments))
 
 
-def _arguments_from_attributes(module: nn.Module, form: Form, passed: set[str]) -> Arguments:
+def _arguments_from_attributes(module: nn.Module, alias: Alias, passed: set[str]) -> Arguments:
     """Read a mapping's constructor arguments, such as `hidden_size`, from the module's attributes of the same names.
 
     Those are the mapping's parameters except its weights, the parameters of `forward`, and the `passed` ones. The
@@ -320,9 +324,9 @@ def _arguments_from_attributes(module: nn.Module, form: Form, passed: set[str]) 
     Raises:
         UnsupportedError: The module has no attribute with a plain value for a parameter that the mapping needs.
     """
-    mapping = form.mapping
+    mapping = alias.mapping
     weights = (name.rstrip("?") for name in mapping.weights)
-    supplied_otherwise = {registry.ALL_WEIGHTS, *weights, *torch_forms.forward_parameters(form), *passed}
+    supplied_otherwise = {registry.ALL_WEIGHTS, *weights, *torch_forms.forward_parameters(alias), *passed}
     parameters = [name for name in mapping.signature.parameters if name not in supplied_otherwise]
     optional = [*mapping.told, *mapping.switches]
     arguments = {}

@@ -19,17 +19,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from transplant._support.patches import Patch, patched_all
-from transplant._support.torch_private import ShapeEnv, is_from_values
+from transplant._support.torch_private import ShapeEnv, is_data_dependent
 from transplant._support.trees import leaves
 from transplant.capture import locations
-from transplant.capture.attempt import NeedsInterpreter, Outputs, Tracer
-from transplant.capture.control import handlers
-from transplant.capture.control.python import bytecode, text
+from transplant.capture.attempt import NeedsInterpreter, TracedOutputs, Tracer
+from transplant.capture.control.python import bytecode, handlers
+from transplant.capture.control.python.number_overrides import DIVISIONS, REFLECTED_DIVISIONS
+from transplant.capture.control.python.sequences import splits_into_dynamic_count
+from transplant.capture.control.symbolic import text
 from transplant.capture.control.symbolic.axes import TracedAxes
 from transplant.capture.control.symbolic.guards import expression_of
-from transplant.capture.control.symbolic.number_overrides import DIVISIONS, REFLECTED_DIVISIONS
 from transplant.capture.control.symbolic.numbers import SYMBOLIC
-from transplant.capture.control.symbolic.path_conditions import value_range_from
+from transplant.capture.control.symbolic.path_conditions import integer_range_from
 from transplant.capture.module.flatten import FlatModule
 from transplant.registry.values import Arguments
 
@@ -74,7 +75,7 @@ class SinglePathTracer(Tracer, TorchFunctionMode):
             if self.refusal:  # Native code may have swallowed the signal, or replaced it with another error.
                 raise self.refusal from None
 
-    def run(self, call: Callable[[], Outputs]) -> Outputs:
+    def run(self, call: Callable[[], TracedOutputs]) -> TracedOutputs:
         """Call the model once. There is only one path, or else a hook stops the trace."""
         return call()
 
@@ -91,7 +92,9 @@ class SinglePathTracer(Tracer, TorchFunctionMode):
         Tests with `is` and `except` clauses cannot be hooked, so they are looked for in the bytecode of the calling
         frames. A tensor may be turned into text only for an error or a log message, and then a dummy text is returned.
         """
-        user_frames = [frame for frame in locations.running_frames() if locations.is_users(frame.f_code.co_filename)]
+        user_frames = [
+            frame for frame in locations.running_frames() if locations.is_user_file(frame.f_code.co_filename)
+        ]
         if user_frames and bytecode.tests_identity_of_numbers(user_frames[0].f_code):
             self._stop("tests the identity or the type of a number")
         is_attribute_read = getattr(func, "__name__", "") == "__get__"  # such as `x.shape`, which cannot fail
@@ -99,6 +102,8 @@ class SinglePathTracer(Tracer, TorchFunctionMode):
             self._stop("catches the errors of an operator")
         if func in (Tensor.item, Tensor.tolist) and args[0].dtype == torch.bool and locations.calling_user_frame():
             self._stop("takes a truth value from a tensor")
+        if func in (torch.split, Tensor.split) and splits_into_dynamic_count(*args, **kwargs or {}):
+            self._stop("splits a dynamic axis into a number of parts that depends on its length")
         if func in (Tensor.__format__, Tensor.__repr__):
             frame = locations.calling_user_frame()
             if frame and not bytecode.builds_a_message(frame.f_code, frame.f_lasti):
@@ -146,17 +151,17 @@ class SinglePathTracer(Tracer, TorchFunctionMode):
             result = compare(number, other)
             if result is NotImplemented or not locations.is_called_by_user():
                 return result
-            if isinstance(number, torch.SymFloat) and is_from_values(number.node.expr):
+            if isinstance(number, torch.SymFloat) and is_data_dependent(number.node.expr):
                 self._stop("compares a value of a tensor")  # It may be NaN, which sympy's reasoning ignores.
             condition = expression_of(result)
             data_dependent_ranges = {
-                symbol: value_range_from(self.shape_env.var_to_range[symbol])
+                symbol: integer_range_from(self.shape_env.var_to_range[symbol])
                 for symbol in condition.free_symbols
-                if is_from_values(symbol)
+                if is_data_dependent(symbol)
             }
-            answer = self.axes.decide(condition, (), data_dependent_ranges | self.axes.spans)
+            answer = self.axes.decide(condition, (), data_dependent_ranges | self.axes.ranges)
             if answer is None:
-                self._stop("has a condition that depends on the inputs", self.axes.named(condition))
+                self._stop("has a condition that depends on the inputs", self.axes.in_axis_names(condition))
             return answer
 
         return hooked
@@ -184,7 +189,7 @@ class SinglePathTracer(Tracer, TorchFunctionMode):
         @locations.relay
         def hooked(number: object, *format_spec: str) -> object:
             frame = locations.caller()
-            if not locations.is_users(frame.f_code.co_filename):
+            if not locations.is_user_file(frame.f_code.co_filename):
                 return format_number(number, *format_spec)
             if not bytecode.builds_a_message(frame.f_code, frame.f_lasti):
                 self._stop("turns a number that depends on the inputs into text")
@@ -217,7 +222,7 @@ class SinglePathTracer(Tracer, TorchFunctionMode):
             if locations.is_called_by_user():
                 if len(args) == 1 and isinstance(args[0], Iterator):
                     args = (list(args[0]),)  # Looking at the items must not use them up.
-                has_tensor_values = any(is_from_values(number.node.expr) for number in leaves(args, torch.SymFloat))
+                has_tensor_values = any(is_data_dependent(number.node.expr) for number in leaves(args, torch.SymFloat))
                 if has_tensor_values or any(x.is_floating_point() for x in leaves(args, Tensor)):
                     self._stop("takes the maximum or the minimum of a tensor's values")
             return extremum(*args, **kwargs)

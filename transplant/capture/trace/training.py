@@ -29,7 +29,7 @@ from transplant.capture.module.parameter_guard import ParameterGuard
 from transplant.capture.trace import leaf_modules
 from transplant.checkpoints.messages import listed
 from transplant.errors import first_line
-from transplant.reference.draws import FedDraws
+from transplant.reference.draws import NoiseInjection
 from transplant.registry.values import Arguments
 
 _DROPOUT_FUNCTIONS = (
@@ -117,11 +117,11 @@ def observe_training(flat: FlatModule, example: Sequence[torch.Tensor], hints: T
 
 def _user_modules(model: nn.Module) -> list[nn.Module]:
     """Return the submodules whose training behaviour no mapping knows: all but stock layers and leaf modules."""
-    leaf_forms = leaf_modules.leaf_forms()
+    leaf_aliases = leaf_modules.leaf_aliases()
     return [
         module
         for module in model.modules()
-        if leaf_modules.look_up_by_class(module, leaf_forms) is None
+        if leaf_modules.look_up_by_class(module, leaf_aliases) is None
         and not isinstance(module, _STOCK_LAYERS)
         and not type(module).__module__.startswith("torch.")
     ]
@@ -201,7 +201,7 @@ def in_training(flat: FlatModule, is_recording: bool = False) -> Iterator[_Dropo
 def _run_and_count_random_calls(flat: FlatModule, example: Sequence[torch.Tensor], mode: _DropoutDisabled) -> int:
     """Run the model once inside the active `mode`, and return how often it drew random numbers or asked for dropout."""
     stack = mode.module_stack
-    with contextlib.ExitStack() as hooks, warnings_ignored(), FedDraws() as draws:
+    with contextlib.ExitStack() as hooks, warnings_ignored(), NoiseInjection() as draws:
         # The hooks must return None, or else their results would replace the module's inputs or outputs.
         for path, module in flat.model.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(lambda *_, path=path: stack.append(path)))

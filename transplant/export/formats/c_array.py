@@ -14,7 +14,7 @@ from transplant._support.stamps import stamped
 from transplant.export.formats import tflite
 from transplant.export.lite.serialize.summary import operators
 from transplant.export.lite.targets.micro_kernels import resolver_lines
-from transplant.export.options import Names, Signature, Target
+from transplant.export.options import PortNames, Signature, Target
 from transplant.export.runner import Runner
 
 pipeline = tflite.pipeline
@@ -56,7 +56,7 @@ def read_flatbuffer(path: Path) -> bytes:
     return bytes.fromhex(initializer.decode().replace("0x", "").replace(",", ""))
 
 
-def load(path: Path, names: Names, key: str) -> Runner:
+def load(path: Path, names: PortNames, key: str) -> Runner:
     """Loads the array through a temporary .tflite file, which is removed when the runner is closed."""
     with contextlib.ExitStack() as cleanup:
         tflite_path = cleanup.enter_context(temporary_folder(f"the model in {path.name}")) / "model.tflite"

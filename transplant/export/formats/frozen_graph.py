@@ -15,7 +15,7 @@ import tensorflow as tf
 from transplant.errors import TransplantError
 from transplant.export import pipelines
 from transplant.export.ir.replay import replay
-from transplant.export.options import Names, Signature
+from transplant.export.options import PortNames, Signature
 from transplant.export.runner import Runner, require_names
 
 v1 = tf.compat.v1
@@ -57,7 +57,7 @@ def _flat_control_flow() -> Iterator[None]:
             v1.enable_control_flow_v2()
 
 
-def load(path: Path, names: Names, key: str) -> Runner:
+def load(path: Path, names: PortNames, key: str) -> Runner:
     """Imports the GraphDef into a TensorFlow 1 session. The format has no signatures, so `key` is not used."""
     graph_def = v1.GraphDef.FromString(path.read_bytes())
     placeholders = [node.name for node in graph_def.node if node.op == "Placeholder"]

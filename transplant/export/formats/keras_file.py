@@ -15,7 +15,7 @@ import keras
 import transplant.layers  # noqa: F401 (the import registers the custom layers)
 from transplant._support.files import temporary_folder
 from transplant._support.stamps import stamp_binary
-from transplant.export.options import Names, Signature
+from transplant.export.options import PortNames, Signature
 from transplant.export.runner import Runner, keras_runner
 
 # Newer Keras releases write these arguments, which Keras 3.8 rejects. At these values they change nothing.
@@ -76,7 +76,7 @@ def _remove_newer_arguments(model_config: str) -> str:
     return json.dumps(json.loads(model_config, object_hook=clean))
 
 
-def load(path: Path, names: Names, key: str) -> Runner:
+def load(path: Path, names: PortNames, key: str) -> Runner:
     """Loads the Keras model, which the runner offers as `model`. The format has no signatures, so `key` is not used."""
     with temporary_folder(f"an unpacked copy of {path.name}") as folder:
         if path.suffix == ".keras" and _is_uncompressed_archive(path):

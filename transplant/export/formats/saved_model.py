@@ -19,7 +19,7 @@ from transplant.export import pipelines
 from transplant.export.ir.graph import InferenceGraph, OpValue
 from transplant.export.ir.replay import replay
 from transplant.export.ir.weights import DistinctArrays
-from transplant.export.options import RESET, Names, Signature
+from transplant.export.options import RESET, PortNames, Signature
 from transplant.export.runner import Runner, require_names
 
 # Larger constants become variables, which are stored outside the protocol buffer and its limit of 2 GB.
@@ -87,7 +87,7 @@ class _StateStore:
 
     def variables_of(self, signature: Signature, graph: InferenceGraph) -> list[tf.Variable]:
         """Returns the variables that feed the graph's last inputs, and makes those that do not exist yet."""
-        first = len(signature.outer_names.inputs)
+        first = len(signature.external_names.inputs)
         names = signature.names.inputs[first:]
         for name, value, start in zip(names, graph.inputs[first:], signature.options.state or (), strict=True):
             if name not in self.variables:
@@ -116,7 +116,7 @@ def write(path: Path, *signatures: Signature) -> list[list[str]]:
     functions = {}
     report_lines = []
     for signature, graph in zip(signatures, graphs, strict=True):
-        input_names, output_names = signature.outer_names
+        input_names, output_names = signature.external_names
         specs = [
             tf.TensorSpec(value.shape, value.dtype, name)
             for name, value in zip(_temporary_names(input_names), graph.inputs, strict=False)
@@ -136,7 +136,7 @@ def write(path: Path, *signatures: Signature) -> list[list[str]]:
     metadata = signatures[0].options.metadata
     module.metadata = {name: tf.Variable(content, trainable=False) for name, content in metadata.items()}
     tf.saved_model.save(module, str(path), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
-    _rename_inputs(path, {signature.key: signature.outer_names.inputs for signature in signatures})
+    _rename_inputs(path, {signature.key: signature.external_names.inputs for signature in signatures})
     return report_lines
 
 
@@ -214,7 +214,7 @@ def _rename_keys(message_map: MutableMapping[str, Any], new_names: dict[str, str
         message_map[new_names[name]].CopyFrom(message)
 
 
-def load(path: Path, names: Names, key: str) -> Runner:
+def load(path: Path, names: PortNames, key: str) -> Runner:
     """Loads the SavedModel, and returns a runner of its signature `key`."""
     module = tf.saved_model.load(str(path))
     require_names("signature", [key], list(module.signatures))

@@ -16,8 +16,16 @@ from transplant._support.quiet import quiet
 from transplant._support.stages import stage
 from transplant._support.types import Model, PathLike
 from transplant.errors import TransplantError
-from transplant.export.options import CALIBRATED, DEVICES, SERVING, Names, Options, Quantization, Signature
-from transplant.export.runner import RunFunction, Runner, cause, fits, names_of
+from transplant.export.options import (
+    CALIBRATED_MODES,
+    DEVICE_TARGETS,
+    SERVING,
+    Options,
+    PortNames,
+    Quantization,
+    Signature,
+)
+from transplant.export.runner import RunFunction, Runner, error_cause, io_names_of, shapes_fit
 from transplant.export.save_options import flag_name
 
 _MAX_BUFFER_BYTES = 2**31 - 1  # Protocol buffers and flatbuffers count bytes in a signed 32-bit integer.
@@ -76,9 +84,9 @@ class Format:
     def is_folder(self) -> bool:
         return not self.suffix
 
-    def choose_names(self, model: Model, wanted: Names | None) -> Names:
+    def choose_names(self, model: Model, wanted: PortNames | None) -> PortNames:
         """Returns the names of a file's inputs and outputs: each wanted name that it can hold, else the model's."""
-        keras_names = names_of(model)
+        keras_names = io_names_of(model)
         if wanted is None or self.is_keras:
             return keras_names
 
@@ -89,7 +97,7 @@ class Format:
             ]
 
         taken_by_inputs = [] if self.naming is Naming.SIGNATURE else wanted.inputs
-        return Names(
+        return PortNames(
             choose(wanted.inputs, keras_names.inputs, taken=[]),
             choose(wanted.outputs, keras_names.outputs, taken=taken_by_inputs),
         )
@@ -154,7 +162,7 @@ def check_request(path: PathLike, options: Options, weight_bytes: int) -> None:
         if _is_requested(option, options) and option not in file_format.options:
             suffixes = _list_suffixes([other for other in FORMATS if option in other.options])
             raise TransplantError(f"{flag_name(option)} does not apply to '{name}'. Drop it, or use {suffixes}.")
-    if options.target in DEVICES and file_format.is_folder:
+    if options.target in DEVICE_TARGETS and file_format.is_folder:
         raise TransplantError(f"--target {options.target} does not apply to '{name}'. Use .tflite or .cc.")
     _check_calibration(options, weight_bytes)
     if file_format.max_weight_bytes is not None and weight_bytes > file_format.max_weight_bytes:
@@ -180,7 +188,7 @@ def _check_calibration(options: Options, weight_bytes: int) -> None:
     """Checks that there are calibration samples exactly when the quantization mode needs them."""
     mode = options.quantize
     has_samples = len(options.calibration) > 0
-    if mode not in CALIBRATED:
+    if mode not in CALIBRATED_MODES:
         if has_samples:
             raise TransplantError(
                 "Calibration samples are used only by --quantize int8 and int16x8. Add one, or drop them."
@@ -217,7 +225,7 @@ def write_signatures(models: Mapping[str, tuple[Model, Options]], path: PathLike
     for key, (model, options) in models.items():
         check_request(path, options, weight_bytes=0)
         declared = [tuple(x.shape) for x in model.inputs]
-        if options.static_shapes is not None and not fits(options.static_shapes, declared):
+        if options.static_shapes is not None and not shapes_fit(options.static_shapes, declared):
             raise TransplantError(f"The static shapes {list(options.static_shapes)} do not fit the inputs, {declared}.")
         signatures.append(Signature(key, model, options, file_format.choose_names(model, options.names)))
 
@@ -226,7 +234,7 @@ def write_signatures(models: Mapping[str, tuple[Model, Options]], path: PathLike
             lines_by_signature = importlib.import_module(file_format.module).write(Path(path), *signatures)
         except Exception as problem:
             if isinstance(problem, OSError) or re.search(_DISK_ERRORS, str(problem)):
-                raise TransplantError(f"Cannot write '{Path(path).name}': {cause(problem)}") from problem
+                raise TransplantError(f"Cannot write '{Path(path).name}': {error_cause(problem)}") from problem
             raise
 
     report_lines = {}
@@ -236,7 +244,7 @@ def write_signatures(models: Mapping[str, tuple[Model, Options]], path: PathLike
     return report_lines
 
 
-def describe_renamings(wanted: Names, actual: Names, where: str) -> list[str]:
+def describe_renamings(wanted: PortNames, actual: PortNames, where: str) -> list[str]:
     """Returns a sentence for each input and output that lacks its wanted name. `where` is "here" or "in Keras"."""
     sentences = []
     for role, wanted_names, actual_names in zip(("input", "output"), wanted, actual, strict=True):
@@ -267,14 +275,14 @@ def load(path: PathLike, input_names: Sequence[str], output_names: Sequence[str]
     file_format = format_of(path)
     if not Path(path).exists():
         raise TransplantError(f"Cannot load '{path}': it does not exist.")
-    names = Names(list(input_names), list(output_names))
+    names = PortNames(list(input_names), list(output_names))
     try:
         with quiet():
             return cast(Runner, importlib.import_module(file_format.module).load(Path(path), names, key))
     except TransplantError:
         raise
     except Exception as problem:
-        raise TransplantError(f"Cannot load '{Path(path).name}': {cause(problem)}") from problem
+        raise TransplantError(f"Cannot load '{Path(path).name}': {error_cause(problem)}") from problem
 
 
 def _list_suffixes(formats: Sequence[Format]) -> str:

@@ -25,7 +25,7 @@ from transplant.export.lite.serialize.summary import describe_file
 from transplant.export.lite.serialize.variables import StateVariables
 from transplant.export.lite.targets import final_passes, gpu_rules, micro_kernels
 from transplant.export.lite.versions import EXTERNAL_WEIGHTS_SINCE, OLDEST_RELEASE, oldest_release_for, parse_release
-from transplant.export.options import RESET, Names, Options, Signature, Target
+from transplant.export.options import RESET, Options, PortNames, Signature, Target
 from transplant.export.runner import Runner, require_names
 
 pipeline = pipelines.tflite
@@ -138,7 +138,7 @@ def _with_state_inside(signatures: Sequence[Signature], graphs: Sequence[Inferen
     in_file = []
     for signature, graph in zip(signatures, graphs, strict=True):
         stateful = variables.keep_state_inside(graph, signature.names.inputs, signature.options.state)
-        in_file.append(SignatureGraph(signature.key, stateful, *signature.outer_names))
+        in_file.append(SignatureGraph(signature.key, stateful, *signature.external_names))
     if variables.names:
         in_file.append(SignatureGraph(RESET, variables.reset_graph, [], []))
     return in_file
@@ -157,7 +157,7 @@ def _micro_resolver_code(in_file: Sequence[SignatureGraph]) -> str:
     return " ".join(micro_kernels.resolver_lines(builtins))
 
 
-def load(path: Path, names: Names, key: str) -> Runner:
+def load(path: Path, names: PortNames, key: str) -> Runner:
     """Open a file in LiteRT, and return a runner of the signature `key`. `names` orders its inputs and outputs."""
     path = path.absolute()  # the worker process may have another working directory
     ports_by_key = isolated(open_file, path)

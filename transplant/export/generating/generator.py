@@ -16,8 +16,8 @@ from transplant._support.quiet import quiet
 from transplant.errors import TransplantError, did_you_mean
 from transplant.export.generating.sampling import Sampling
 from transplant.export.generating.served import open_served
-from transplant.export.generating.settings import SETTINGS, Settings
-from transplant.export.runner import cause, fits
+from transplant.export.generating.settings import SETTINGS_ENTRY, GenerationSettings
+from transplant.export.runner import error_cause, shapes_fit
 
 GenerationState = dict[str, np.ndarray]  # the arrays that the signatures read and write, by name
 _RESERVED_STEPS = 64  # The runtime's memory is grown for this many tokens at a time.
@@ -36,9 +36,9 @@ class Generator:
 
     def __init__(self, path: Path) -> None:
         self.signatures, self.metadata = open_served(path)
-        if SETTINGS not in self.metadata:
+        if SETTINGS_ENTRY not in self.metadata:
             raise TransplantError(f"{path} was not converted for generation. Convert the model with --generate.")
-        self.settings = Settings(**json.loads(self.metadata[SETTINGS]))
+        self.settings = GenerationSettings(**json.loads(self.metadata[SETTINGS_ENTRY]))
         self.has_encoder = "encode" in self.signatures
         self.inputs = self.signatures["encode" if self.has_encoder else "prefill"].inputs
         self._ids_name = "decoder_input_ids" if self.has_encoder else "input_ids"  # the input that takes the text
@@ -119,7 +119,11 @@ class Generator:
             raise TransplantError(f"The model needs {' and '.join(missing)}.")
         for name, array in state.items():
             shape, dtype = accepted[name]
-            if not array.size or not fits([array.shape], [shape]) or not np.can_cast(array.dtype, dtype, "same_kind"):
+            if (
+                not array.size
+                or not shapes_fit([array.shape], [shape])
+                or not np.can_cast(array.dtype, dtype, "same_kind")
+            ):
                 raise TransplantError(
                     f"'{name}' is {array.dtype} {array.shape}, but the model takes {dtype} {shape}, not empty."
                 )
@@ -188,7 +192,7 @@ class Generator:
                 outputs = run(**inputs)
         except Exception as problem:
             raise TransplantError(
-                f"The model fails in '{key}': {cause(problem)}\nIs a token outside its vocabulary, or the text longer "
-                "than it has positions for?"
+                f"The model fails in '{key}': {error_cause(problem)}\nIs a token outside its vocabulary, or the "
+                "text longer than it has positions for?"
             ) from problem
         state.update((name.removesuffix("_next"), output) for name, output in outputs.items())

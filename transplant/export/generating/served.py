@@ -10,7 +10,7 @@ import numpy as np
 
 from transplant._support.quiet import quiet
 from transplant.errors import TransplantError
-from transplant.export.runner import cause
+from transplant.export.runner import error_cause
 
 _MAX_THREADS = 8  # More threads do not help, because a token then waits for memory.
 
@@ -42,7 +42,7 @@ def open_served(path: Path) -> ServedFile:
         with quiet():
             return _open_cached(path.resolve(), file.stat().st_mtime_ns, file.stat().st_ino)
     except (ValueError, OSError, RuntimeError) as problem:
-        raise TransplantError(f"Cannot load '{path.name}': {cause(problem)}") from problem
+        raise TransplantError(f"Cannot load '{path.name}': {error_cause(problem)}") from problem
 
 
 def close_served() -> None:

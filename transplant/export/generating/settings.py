@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 # These are the names of two entries in the file's metadata.
-SETTINGS = "generation.json"
-TOKENIZER = "tokenizer.json"
+SETTINGS_ENTRY = "generation.json"
+TOKENIZER_ENTRY = "tokenizer.json"
 
 
 @dataclass(frozen=True)
-class Settings:
+class GenerationSettings:
     """The generation config of a file. The names of the fields are stored in the file.
 
     All fields but two have the names and meanings that they have in transformers' `GenerationConfig`.

@@ -19,10 +19,10 @@ from transplant._support.tensorflow_private import inner_operators
 from transplant._support.trees import as_list
 from transplant.export.ir import bodies, unpooling
 from transplant.export.ir.graph import InferenceGraph, OpValue, constant
-from transplant.export.ir.tracing import eager_constant, fused, tensor_of, trace, tracer, value_of
+from transplant.export.ir.tracing import eager_constant, make_op, tensor_of, trace, tracer, value_of
 from transplant.export.options import Options
 from transplant.layers import Formula, If, MaxPool, MaxUnpool, While
-from transplant.layers.kernels.accumulation import in_double
+from transplant.layers.kernels.accumulation import to_float64_accumulator
 from transplant.layers.kernels.reduction import softmax
 from transplant.layers.kernels.spatial import reshaped
 from transplant.layers.kernels.table import dims
@@ -157,7 +157,7 @@ def _lower_convolution(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
         shape = (shape[0], 1, *shape[1:])
     op = "Depthwise" if hasattr(layer, "depth_multiplier") else "Conv"
     attrs = {"strides": strides, "dilations": dilations, "padding": layer.padding.upper()}
-    y = fused(op, [value_of(x), constant(kernel), bias], shape, **attrs)
+    y = make_op(op, [value_of(x), constant(kernel), bias], shape, **attrs)
     return trace(lambda y: layer.activation(tf.squeeze(y, [1]) if layer.rank == 1 else y), y)
 
 
@@ -169,7 +169,7 @@ def _lower_dense(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
     if layer.quantization_mode or x.dtype != tf.float32:
         return None
     bias = _weight_constant(layer.bias) if layer.use_bias else constant(np.zeros(layer.units, "float32"))
-    y = fused("Dense", [value_of(x), _weight_constant(layer.kernel), bias], (*x.shape[:-1], layer.units))
+    y = make_op("Dense", [value_of(x), _weight_constant(layer.kernel), bias], (*x.shape[:-1], layer.units))
     return trace(layer.activation, y)
 
 
@@ -193,7 +193,7 @@ def _lower_layer_norm(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
         return None
     axes = sorted(axis % x.shape.rank for axis in layer.axis)
     weight_shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)][axes[0] :]
-    y = fused("Normalize", [value_of(x)], tuple(x.shape), axes=axes, epsilon=layer.epsilon)
+    y = make_op("Normalize", [value_of(x)], tuple(x.shape), axes=axes, epsilon=layer.epsilon)
     for weight, combine in ((layer.gamma, tf.multiply), (layer.beta, tf.add)):
         if weight is not None:
             y = trace(combine, y, constant(_weight_constant(weight).array.reshape(weight_shape)))
@@ -205,7 +205,7 @@ def _lower_prelu(layer: keras.Layer, x: tf.Tensor) -> OpValue:
     slopes = _weight_constant(layer.alpha)
     if x.dtype == tf.float32 and np.ptp(slopes.array) == 0:
         return trace(tf.nn.leaky_relu, x, float(slopes.array.flat[0]))
-    return fused("Prelu", [value_of(x), slopes], tuple(x.shape))
+    return make_op("Prelu", [value_of(x), slopes], tuple(x.shape))
 
 
 def _lower_upsampling(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
@@ -235,16 +235,16 @@ def _lower_global_average(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
     """
     if x.dtype != tf.float32 or layer.compute_dtype != "float64" or layer.data_format != "channels_last":
         return None
-    return value_of(in_double(tf.reduce_mean(x, list(range(1, x.shape.rank - 1)), layer.keepdims)))
+    return value_of(to_float64_accumulator(tf.reduce_mean(x, list(range(1, x.shape.rank - 1)), layer.keepdims)))
 
 
 # The key is the exact class, because a subclass may compute something else.
 _DIRECT_LOWERINGS: dict[type, Callable[..., OpValue | list[OpValue] | None]] = {
     If: functools.partial(bodies.read_if_layer, _read_body),
     While: functools.partial(bodies.read_while_layer, _read_body),
-    MaxPool: unpooling.noting_windows,
-    MaxUnpool: unpooling.by_gathers,
-    Formula: unpooling.by_gathers,
+    MaxPool: unpooling.record_pooling_windows,
+    MaxUnpool: unpooling.unpool_by_gathers,
+    Formula: unpooling.unpool_by_gathers,
     keras.layers.Conv1D: _lower_convolution,
     keras.layers.Conv2D: _lower_convolution,
     keras.layers.Conv3D: _lower_convolution,

@@ -27,7 +27,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 OpShape: TypeAlias = tuple[int | None, ...]  # None is a dynamic length
-LINEAR = ("Conv", "Depthwise", "ConvTranspose", "Dense")  # the fused operators that have a kernel and a bias
+LINEAR_OPS = ("Conv", "Depthwise", "ConvTranspose", "Dense")  # the fused operators that have a kernel and a bias
 
 
 @dataclass(eq=False, repr=False)
@@ -47,7 +47,7 @@ class OpValue:
         zero_point: The integer that stands for zero in a quantized tensor.
         block_scales: Set for an int4 matrix: the scale of each block of each row. `array` then holds two numbers in
             each byte.
-        stand_in: The tensor that represents this value in the tracer's TensorFlow graph, for shape inference.
+        tracer_tensor: The tensor that represents this value in the tracer's TensorFlow graph, for shape inference.
     """
 
     dtype: str
@@ -58,7 +58,7 @@ class OpValue:
     scales: Any = None
     zero_point: int = 0
     block_scales: "OpValue | None" = None
-    stand_in: Any = None
+    tracer_tensor: Any = None
 
     @property
     def op(self) -> str | None:
@@ -86,7 +86,7 @@ def constant(array: ArrayLike, dtype: str | None = None) -> OpValue:
     return OpValue(array.dtype.name, array.shape, array)
 
 
-def memory_of(array: np.ndarray) -> Hashable:
+def memory_key(array: np.ndarray) -> Hashable:
     """Return a key that is equal for views that read the same memory in the same order.
 
     This recognizes a shared weight without reading its numbers. Axes of length 1 do not count, so `w` and `w[None]`
@@ -96,7 +96,7 @@ def memory_of(array: np.ndarray) -> Hashable:
     return array.ctypes.data, layout, array.dtype
 
 
-def fixed_shape(value: OpValue) -> OpValue | None:
+def reshape_operand_for(value: OpValue) -> OpValue | None:
     """Return the constant operand with which a Reshape gives this value's shape, or None if there is none.
 
     A -1 can stand for one dynamic axis, but not for two, and it is ambiguous beside an axis of length 0.
@@ -140,7 +140,7 @@ class OpNode:
         outputs = [OpValue(value.dtype, value.shape) for value in self.outputs]
         return dataclasses.replace(self, inputs=list(inputs or self.inputs), attrs=self.attrs | attrs, outputs=outputs)
 
-    def but(self, inputs: Sequence[OpValue] | None = None, **attrs: object) -> OpValue:
+    def output_with(self, inputs: Sequence[OpValue] | None = None, **attrs: object) -> OpValue:
         """Return the output of a copy of this node that has other inputs or further attributes."""
         return self.copy(inputs, **attrs).output
 
@@ -225,7 +225,7 @@ class InferenceGraph:
             value.uses = reads_by_address[value.array.ctypes.data]
 
 
-def is_open(x: OpValue, *ops: str) -> bool:
+def can_fuse_into(x: OpValue, *ops: str) -> bool:
     """Return whether the reader of `x` can be fused into the node that computes `x`.
 
     That node must be one of `ops`, have no fused activation yet, and have no other reader.

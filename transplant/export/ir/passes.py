@@ -15,7 +15,7 @@ from typing import TypeAlias
 from transplant._support.stages import dump, is_debugging, stage
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.inspection import to_text, verify, verify_replacement
-from transplant.export.ir.tracing import refine, tracer
+from transplant.export.ir.tracing import refine_shape, tracer
 
 Replacement: TypeAlias = OpValue | Sequence[OpValue] | None  # for a node's outputs; None leaves the node as it is
 RewriteRule: TypeAlias = Callable[[OpNode], Replacement]
@@ -55,7 +55,7 @@ class Pass:
 Pipeline: TypeAlias = list[list[Pass]]
 
 
-class Rewriting:
+class Rewriter:
     """Runs passes on a graph in place, and logs each rewrite. It must be used inside an `OperatorTracer`.
 
     One rewrite is one rule that fires on one node, or one call of a pass's `on_graph`.
@@ -84,12 +84,12 @@ class Rewriting:
                     if graph_pass.on_graph and self._may_rewrite():
                         self.log.append(f"the pass '{graph_pass.name}'")
                         graph_pass.on_graph(graph)
-                self.settle(graph, step)
+                self.run_to_fixed_point(graph, step)
                 if is_debugging():
                     verify(graph)
             dump(names[0] if len(step) == 1 else f"{names[0]}..{names[-1]}", lambda: to_text(graph))
 
-    def settle(self, graph: InferenceGraph, step: list[Pass]) -> None:
+    def run_to_fixed_point(self, graph: InferenceGraph, step: list[Pass]) -> None:
         """Apply the rules of these passes to the graph and its bodies, until none of them fires any more.
 
         Each round visits the nodes in topological order, so a rule sees inputs that are already rewritten. The nodes
@@ -110,7 +110,7 @@ class Rewriting:
             for node in graph.nodes():
                 node.inputs = [replaced.get(value, value) for value in node.inputs]
                 for body in node.bodies:
-                    self.settle(body, step)
+                    self.run_to_fixed_point(body, step)
                 replaced |= self._apply_first_rule(node, rules_for(node.op) if self._may_rewrite() else [])
             graph.outputs = [replaced.get(value, value) for value in graph.outputs]
             if not replaced:
@@ -135,7 +135,7 @@ class Rewriting:
                     raise
             self.log.append(_describe_rewrite(owner, rule, node))
             for old, new in replaced.items():
-                refine(new, old.shape)
+                refine_shape(new, old.shape)
                 new.uses += old.uses
             return replaced
         return {}

@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 import tensorflow as tf
 
-from transplant.export.ir.graph import LINEAR, InferenceGraph, OpNode, OpValue, constant, memory_of
+from transplant.export.ir.graph import LINEAR_OPS, InferenceGraph, OpNode, OpValue, constant, memory_key
 from transplant.export.ir.tracing import call_op
-from transplant.layers.control import repeat_while, shielded
+from transplant.layers.control import repeat_while, with_optimizer_barriers
 from transplant.layers.kernels.elementwise import gelu_tanh, require
 from transplant.layers.kernels.table import dims
 
@@ -33,14 +33,16 @@ def replay(graph: InferenceGraph, inputs: Sequence[tf.Tensor], read: ConstantRea
 
     def tensor_for(value: OpValue) -> tf.Tensor:
         if value not in tensors:  # so it is a constant
-            key = memory_of(value.array), value.shape
+            key = memory_key(value.array), value.shape
             if key not in constants:
                 constants[key] = read(value)
             tensors[value] = constants[key]
         return tensors[value]
 
     nodes = graph.nodes()
-    tables = {memory_of(node.inputs[0].array) for node in nodes if node.op == "GatherV2" and node.inputs[0].is_constant}
+    tables = {
+        memory_key(node.inputs[0].array) for node in nodes if node.op == "GatherV2" and node.inputs[0].is_constant
+    }
     for node in nodes:
         with tf.name_scope(_scope_name(node.layer)):
             built = _share_table(node, tables)
@@ -60,12 +62,12 @@ def _share_table(node: OpNode, tables: set[Hashable]) -> OpNode:
     """Make a dense layer whose kernel is the transpose of an embedding table read that table, so it is stored once.
 
     `Dense(x, table.T, bias)` -> `Dense(x, table, bias, transpose_b=True)`. Any other node is returned as it is.
-    `tables` holds the `memory_of` of each table.
+    `tables` holds the `memory_key` of each table.
     """
     if node.op != "Dense":
         return node
     x, kernel, bias = node.inputs
-    if kernel.is_constant and memory_of(kernel.array.T) in tables:
+    if kernel.is_constant and memory_key(kernel.array.T) in tables:
         return node.copy([x, constant(kernel.array.T), bias], transpose_b=True)
     return node
 
@@ -73,11 +75,13 @@ def _share_table(node: OpNode, tables: set[Hashable]) -> OpNode:
 def _build_node(node: OpNode, inputs: list[tf.Tensor], read: ConstantReader) -> list[tf.Tensor]:
     """Add the TensorFlow operators of one node, and return the tensors of its outputs."""
     if node.op == "If":
-        then, otherwise = (lambda body=body: replay(body, shielded(inputs[1:]), read) for body in node.bodies)
+        then, otherwise = (
+            lambda body=body: replay(body, with_optimizer_barriers(inputs[1:]), read) for body in node.bodies
+        )
         return list(tf.nest.flatten(tf.cond(inputs[0], then, otherwise)))
     if node.op == "While":
         return _build_loop(node.bodies[0], node.bodies[1], inputs, read)
-    if node.op in LINEAR:
+    if node.op in LINEAR_OPS:
         return [_build_linear(node, *inputs)]
     if node.op in EXPANSIONS:
         return [EXPANSIONS[node.op](*inputs, **node.attrs)]
@@ -97,7 +101,7 @@ def _build_loop(
     step_without_concat = InferenceGraph(step.inputs, [new_rows.get(index, y) for index, y in enumerate(step.outputs)])
     return repeat_while(
         lambda state: replay(condition, state, read)[0],
-        lambda state: replay(step_without_concat, shielded(state), read),
+        lambda state: replay(step_without_concat, with_optimizer_barriers(state), read),
         inputs,
         [x.shape for x in step.inputs],
         new_rows,
@@ -194,7 +198,7 @@ def _gelu(x: tf.Tensor, approximate: bool) -> tf.Tensor:
     return gelu_tanh(x) if approximate else x * (tf.math.erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
 
 
-# The product of each operator in `LINEAR`, without its bias and activation.
+# The product of each operator in `LINEAR_OPS`, without its bias and activation.
 _PRODUCTS: dict[str, Callable[..., tf.Tensor]] = {
     "Conv": _convolve,
     "Depthwise": _convolve_depthwise,

@@ -22,10 +22,10 @@ import tensorflow as tf
 from transplant._support import tensorflow_private as private
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpShape, OpValue, constant
 from transplant.layers.kernels.accumulation import ACCUMULATOR
-from transplant.layers.kernels.reduction import SHIFT
+from transplant.layers.kernels.reduction import SOFTMAX_SHIFT
 from transplant.registry.values import Arguments
 
-SMALL = 64  # Shape inference sees the numbers of a constant that has at most this many elements.
+MAX_SMALL_CONSTANT_SIZE = 64  # Shape inference sees the numbers of a constant that has at most this many elements.
 # These operators give their inputs unchanged. A variable's handle is read as a constant, so its read is one of them.
 _PASS_THROUGH = (
     "Identity",
@@ -37,7 +37,7 @@ _PASS_THROUGH = (
     "ReadVariableOp",
 )
 # A kernel tells the passes why it uses an operator by giving it one of these names. The node then has that `role`.
-_ROLE_IN_NAME = re.compile(rf"(?:^|/)({ACCUMULATOR}|{SHIFT})(?:_\d+)?$")
+_ROLE_IN_NAME = re.compile(rf"(?:^|/)({ACCUMULATOR}|{SOFTMAX_SHIFT})(?:_\d+)?$")
 
 _op_definition = functools.cache(private.definition_of)
 
@@ -49,24 +49,24 @@ class OperatorTracer(private.FuncGraph):
 
     Attributes:
         max_unrolled_steps: A loop of known length is unrolled if it has fewer steps than this.
-        most_axes: The highest rank that the target accepts. The passes that lower ranks read it.
+        max_rank: The highest rank that the target accepts. The passes that lower ranks read it.
         layer: The name of the Keras layer to which new nodes are attributed.
         kept_assertions: The `Assert` operators that have become `Require` nodes.
         values: The value of each tensor that has been read, by the tensor's `ref()`.
-        windows: For the indices that a max pooling gives, the input positions that each of its windows covers.
+        pooling_windows: For the indices that a max pooling gives, the input positions that each of its windows covers.
             `unpooling.py` writes and reads this.
         eager_constants: The constant for each variable or eager tensor, by the identity of the handle or the tensor.
             So a tied weight stays one value.
     """
 
-    def __init__(self, max_unrolled_steps: int = 0, most_axes: int = 8) -> None:
+    def __init__(self, max_unrolled_steps: int = 0, max_rank: int = 8) -> None:
         super().__init__("tracer")
         self.max_unrolled_steps = max_unrolled_steps
-        self.most_axes = most_axes
+        self.max_rank = max_rank
         self.layer = ""
         self.kept_assertions: set[tf.Operation] = set()
         self.values: dict[Hashable, OpValue] = {}
-        self.windows: dict[OpValue, np.ndarray] = {}
+        self.pooling_windows: dict[OpValue, np.ndarray] = {}
         self.eager_constants: dict[int, OpValue] = {}
 
 
@@ -89,13 +89,13 @@ def trace(function: Callable[..., object], *arguments: object) -> OpValue | Any:
 
 def tensor_of(value: OpValue) -> tf.Tensor:
     """Return the tensor that represents a value in the active tracer: a small constant as it is, else a placeholder."""
-    if value.stand_in is None or value.stand_in.graph is not tracer():
-        if value.is_constant and value.array.size <= SMALL:
-            value.stand_in = tf.constant(value.array, value.dtype)
+    if value.tracer_tensor is None or value.tracer_tensor.graph is not tracer():
+        if value.is_constant and value.array.size <= MAX_SMALL_CONSTANT_SIZE:
+            value.tracer_tensor = tf.constant(value.array, value.dtype)
         else:
-            value.stand_in = tf.compat.v1.placeholder(value.dtype, value.shape)
-        tracer().values[value.stand_in.ref()] = value
-    return value.stand_in
+            value.tracer_tensor = tf.compat.v1.placeholder(value.dtype, value.shape)
+        tracer().values[value.tracer_tensor.ref()] = value
+    return value.tracer_tensor
 
 
 def value_of(tensor: tf.Tensor) -> OpValue:
@@ -103,12 +103,12 @@ def value_of(tensor: tf.Tensor) -> OpValue:
     return _read_tensors([tf.convert_to_tensor(tensor)], tracer().values)[0]
 
 
-def fused(op: str, inputs: Sequence[OpValue], shape: OpShape | None, **attrs: object) -> OpValue:
+def make_op(op: str, inputs: Sequence[OpValue], shape: OpShape | None, **attrs: object) -> OpValue:
     """Make a node without tracing it, as a fused operator needs. Return its output, in the first input's dtype."""
     return OpNode(op, list(inputs), attrs, [OpValue(inputs[0].dtype, shape)], tracer().layer).output
 
 
-def activated(x: OpValue, activation: str | None) -> OpValue:
+def apply_activation(x: OpValue, activation: str | None) -> OpValue:
     """Apply a node's fused `activation`, such as "Relu", as a node of its own. With None, return `x`."""
     return trace(lambda y: call_op(activation, [y], {})[0], x) if activation else x
 
@@ -138,7 +138,7 @@ def call_op(op: str, tensors: Sequence[tf.Tensor], attrs: Arguments) -> list[tf.
     return list(tf.nest.flatten(private.apply_op(op, **operands, **explicit)))
 
 
-def refine(value: OpValue, shape: OpShape | None) -> None:
+def refine_shape(value: OpValue, shape: OpShape | None) -> None:
     """Fill in the unknown parts of a value's shape from `shape`, which describes the same tensor.
 
     For example, a value of shape (None, 3) and the shape (2, None) give (2, 3). A shape of another rank is ignored.
@@ -150,15 +150,15 @@ def refine(value: OpValue, shape: OpShape | None) -> None:
             return
         shape = tuple(other if size is None else size for size, other in zip(value.shape, shape, strict=True))
     value.shape = shape
-    if value.stand_in is not None:
-        value.stand_in.set_shape(shape)
+    if value.tracer_tensor is not None:
+        value.tracer_tensor.set_shape(shape)
 
 
 def eager_constant(tensor: tf.Tensor) -> OpValue:
     """Return the constant for an eager tensor, or for the variable of a handle. Each tensor always gets the same."""
     constants = tracer().eager_constants
     if id(tensor) not in constants:
-        constants[id(tensor)] = constant(private.numbers_of(tensor))
+        constants[id(tensor)] = constant(private.numpy_view(tensor))
     return constants[id(tensor)]
 
 
@@ -207,7 +207,7 @@ def _read_tensors(tensors: Sequence[tf.Tensor], values: dict[Hashable, OpValue])
             tracer().kept_assertions.add(assertion)
             results = [_guard_with_assertion(*results, *(values[x.ref()] for x in assertion.inputs))]
         for tensor, value in zip(op.outputs, results, strict=True):
-            refine(value, _shape_of(tensor))
+            refine_shape(value, _shape_of(tensor))
             values[tensor.ref()] = value
     return [values[tensor.ref()] for tensor in tensors]
 
@@ -220,7 +220,7 @@ def _guard_with_assertion(x: OpValue, condition: OpValue, *data: OpValue) -> OpV
     if condition.is_constant and condition.array:
         return x
     texts = [value.array.item() for value in data if value.is_constant and value.dtype == "object" and not value.rank]
-    return fused("Require", [x, condition], x.shape, message=b" ".join(texts).decode())
+    return make_op("Require", [x, condition], x.shape, message=b" ".join(texts).decode())
 
 
 def _read_op(op: tf.Operation, inputs: list[OpValue]) -> list[OpValue]:
@@ -255,8 +255,8 @@ def _read_op(op: tf.Operation, inputs: list[OpValue]) -> list[OpValue]:
     # The operator is added again if it lies in an inner function, or if its folded inputs may reveal more of a shape.
     if op.graph is not tracer() or not all(x.shape.is_fully_defined() for x in outputs):
         outputs = call_op(op.type, [tensor_of(x) for x in inputs], attrs)
-    values = [OpValue(x.dtype.name, _shape_of(x), stand_in=x) for x in outputs]
-    tracer().values.update((value.stand_in.ref(), value) for value in values)
+    values = [OpValue(x.dtype.name, _shape_of(x), tracer_tensor=x) for x in outputs]
+    tracer().values.update((value.tracer_tensor.ref(), value) for value in values)
     return OpNode(op.type, inputs, attrs, values, tracer().layer).outputs
 
 
@@ -291,7 +291,7 @@ def _fold(op: tf.Operation, inputs: list[OpValue], attrs: dict[str, object]) -> 
             arrays[0] = np.array([-1 if size is None else size for size in shape], inputs[0].dtype)
     if any(array is None for array in arrays):
         return None
-    results = private.run_now(op.type, len(op.outputs), arrays, attrs)
+    results = private.execute_eagerly(op.type, len(op.outputs), arrays, attrs)
     if selects_lengths and np.any(results[0] < 0):
         return None  # it has selected a dynamic length
     return results

@@ -21,14 +21,14 @@ from transplant._support.formula_tree import FormulaTree, KernelCall, Var
 from transplant.export.ir.graph import OpValue, constant
 from transplant.export.ir.tracing import trace, tracer, value_of
 from transplant.layers import Formula, MaxPool, MaxUnpool
-from transplant.layers.kernels.pooling import pooling_slides, sliding_windows
+from transplant.layers.kernels.pooling import axis_windows, pooling_slides
 from transplant.layers.kernels.pooling_windows import window_positions
 from transplant.layers.kernels.spatial import precomputed
 
 _MAX_WINDOWS_PER_PIXEL = 9  # Each one costs two gathers over the whole output.
 
 
-def noting_windows(layer: MaxPool, inputs: tf.Tensor) -> list[OpValue] | None:
+def record_pooling_windows(layer: MaxPool, inputs: tf.Tensor) -> list[OpValue] | None:
     """Reads a max pooling that returns indices, and records in the tracer which pixels each window covers.
 
     Returns:
@@ -42,10 +42,10 @@ def noting_windows(layer: MaxPool, inputs: tf.Tensor) -> list[OpValue] | None:
     # One row for each window, with the flat index of each pixel in it. Each round of the loop adds one spatial axis.
     window_pixels = np.zeros((1, 1), "int32")
     for slide in pooling_slides(x, layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode):
-        along_axis = precomputed(window_positions, precomputed(sliding_windows, slide), None)
+        along_axis = precomputed(window_positions, precomputed(axis_windows, slide), None)
         combined = window_pixels[:, None, :, None] * slide.n + along_axis[:, None]
         window_pixels = combined.reshape(len(window_pixels) * len(along_axis), -1)
-    tracer().windows[indices] = window_pixels
+    tracer().pooling_windows[indices] = window_pixels
     return [maxima, indices]
 
 
@@ -78,8 +78,8 @@ def _is_unpooling(layer: Formula) -> bool:
     return False
 
 
-def by_gathers(layer: MaxUnpool | Formula, inputs: list[tf.Tensor]) -> OpValue | None:
-    """Reads an unpooling as gathers, if `noting_windows` has seen the pooling that made its indices.
+def unpool_by_gathers(layer: MaxUnpool | Formula, inputs: list[tf.Tensor]) -> OpValue | None:
+    """Reads an unpooling as gathers, if `record_pooling_windows` has seen the pooling that made its indices.
 
     The layer is a `Formula` where the output size is dynamic in the Keras model. That size may be fixed by now,
     because the model is saved with fixed input sizes.
@@ -91,7 +91,7 @@ def by_gathers(layer: MaxUnpool | Formula, inputs: list[tf.Tensor]) -> OpValue |
     if isinstance(layer, Formula) and not _is_unpooling(layer):
         return None
     x, indices = inputs[:2]
-    window_pixels = tracer().windows.get(value_of(indices))
+    window_pixels = tracer().pooling_windows.get(value_of(indices))
     if window_pixels is None or not x.shape[1:].is_fully_defined():
         return None
     output_shape = layer(inputs).shape

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from transplant.export.ir.graph import memory_of
+from transplant.export.ir.graph import memory_key
 
 _FINGERPRINT_SIZE = 64  # elements
 
@@ -26,7 +26,7 @@ class DistinctArrays:
         """Return the index of the equal array in `arrays`, or None if there is none."""
         for index in self._indices_by_fingerprint[_fingerprint(array)]:
             known = self.arrays[index]
-            if memory_of(known) == memory_of(array) or _have_equal_bits(known.squeeze(), array.squeeze()):
+            if memory_key(known) == memory_key(array) or _have_equal_bits(known.squeeze(), array.squeeze()):
                 return index
         return None
 

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
-from transplant.export.ir.passes import Pass, Replacement, Rewriting
+from transplant.export.ir.passes import Pass, Replacement, Rewriter
 from transplant.export.ir.tracing import OperatorTracer, trace
 from transplant.export.passes.simplify import SIMPLIFY
 from transplant.layers.kernels.elementwise import gelu_tanh
@@ -52,7 +52,7 @@ def _templates() -> list[OpValue]:
     with OperatorTracer().as_default():
         x = OpValue("float32", (None,))
         graph = InferenceGraph([x], [trace(pattern.decomposition, x) for pattern in _PATTERNS])
-        Rewriting().settle(graph, [SIMPLIFY])
+        Rewriter().run_to_fixed_point(graph, [SIMPLIFY])
     return graph.outputs
 
 

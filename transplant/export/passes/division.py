@@ -8,7 +8,7 @@ DivNoNan where the quotient is rounded or compared.
 
 import numpy as np
 
-from transplant.export.ir.graph import LINEAR, InferenceGraph, OpNode, OpValue
+from transplant.export.ir.graph import LINEAR_OPS, InferenceGraph, OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement
 
 PLAIN_DIVISION = Pass("plain-division", "DivNoNan(x, 7) -> RealDiv(x, 7)")
@@ -43,7 +43,7 @@ def _protect_sensitive_divisions(graph: InferenceGraph) -> None:
     """
     sensitive: set[OpValue] = set()
     for node in reversed(list(graph.all_nodes())):
-        has_sensitive_result = bool(sensitive.intersection(node.outputs)) and node.op not in LINEAR
+        has_sensitive_result = bool(sensitive.intersection(node.outputs)) and node.op not in LINEAR_OPS
         casts_to_integer = node.op == "Cast" and "int" in node.output.dtype
         if has_sensitive_result or casts_to_integer or node.op in _ROUNDING_OR_COMPARING:
             sensitive.update(node.inputs)

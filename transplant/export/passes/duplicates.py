@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from transplant._support import tensorflow_private as private
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.passes import Pass
-from transplant.export.ir.tracing import SMALL, refine
+from transplant.export.ir.tracing import MAX_SMALL_CONSTANT_SIZE, refine_shape
 
 
 def _merge_duplicates(graph: InferenceGraph) -> None:
@@ -34,7 +34,7 @@ def _merge_duplicates(graph: InferenceGraph) -> None:
             candidates.append(node)
             continue
         for old, new in zip(node.outputs, original.outputs, strict=True):
-            refine(new, old.shape)  # the later one may know more of the shape
+            refine_shape(new, old.shape)  # the later one may know more of the shape
             replaced[old] = new
     graph.outputs = [replaced.get(value, value) for value in graph.outputs]
 
@@ -58,7 +58,7 @@ def _comparison_key(value: OpValue) -> Hashable:
     A small constant is compared by its bytes, which tell 0.0 from -0.0. Any other value is compared by identity,
     because hashing a weight would copy it.
     """
-    if value.is_constant and value.array.size <= SMALL:
+    if value.is_constant and value.array.size <= MAX_SMALL_CONSTANT_SIZE:
         return value.dtype, value.shape, value.array.tobytes()
     return value
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transplant.export.ir.graph import LINEAR, OpNode, OpValue, constant, is_open
+from transplant.export.ir.graph import LINEAR_OPS, OpNode, OpValue, can_fuse_into, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.passes.simplify import RESHAPES
 
@@ -48,21 +48,21 @@ def fold_scale_or_shift_of_output(node: OpNode) -> Replacement:
         Conv(x, w, b) + t  ->  Conv(x, w, b + t)
     """
     x, other = node.inputs
-    if not is_open(x, *LINEAR):
+    if not can_fuse_into(x, *LINEAR_OPS):
         return None
     numbers = _per_channel_constant(other, x)
     if numbers is None:
         return None
     source, kernel, bias, *rest = x.node.inputs
     if node.op == "AddV2":
-        return x.node.but([source, kernel, constant(bias.array + numbers), *rest])
+        return x.node.output_with([source, kernel, constant(bias.array + numbers), *rest])
     if not kernel.is_constant or _is_tied(kernel):
         return None
     # A kernel ends in (inputs, outputs). A depthwise one ends in (inputs, multiplier), a transposed one in
     # (outputs, inputs).
     scale_shape = {"Depthwise": kernel.shape[-2:], "ConvTranspose": (-1, 1)}.get(x.node.op, (-1,))
     scaled_kernel = constant(kernel.array * numbers.reshape(scale_shape))
-    return x.node.but([source, scaled_kernel, constant(bias.array * numbers), *rest])
+    return x.node.output_with([source, scaled_kernel, constant(bias.array * numbers), *rest])
 
 
 @FOLDING.on("Dense", "Conv")
@@ -91,9 +91,9 @@ def fold_layer_norm_weights(node: OpNode) -> Replacement:
     if numbers is None:
         return None
     if x.op == "Mul":
-        return None if _is_tied(kernel) else node.but([source, constant(kernel.array * numbers[:, None]), bias])
+        return None if _is_tied(kernel) else node.output_with([source, constant(kernel.array * numbers[:, None]), bias])
     shift_by_tap = (numbers @ kernel.array).reshape(-1, *bias.shape)
-    return node.but([source, kernel, constant(bias.array + shift_by_tap.sum(0))])
+    return node.output_with([source, kernel, constant(bias.array + shift_by_tap.sum(0))])
 
 
 def _reads_no_padding(node: OpNode) -> bool:
@@ -111,7 +111,7 @@ def fuse_relu(node: OpNode) -> Replacement:
         Relu(Conv(x, w, b))  ->  Conv(x, w, b, activation=Relu)
     """
     x = node.inputs[0]
-    return x.node.but(activation=node.op) if is_open(x, *LINEAR) else None
+    return x.node.output_with(activation=node.op) if can_fuse_into(x, *LINEAR_OPS) else None
 
 
 @FOLDING.on("AddV2", "Mul", "Relu", "Relu6")
@@ -128,7 +128,7 @@ def move_before_crop(node: OpNode) -> Replacement:
     if x.op not in ("StridedSlice", "Slice") or x.uses > 1:
         return None
     uncropped = x.node.inputs[0]
-    if not is_open(uncropped, *LINEAR):
+    if not can_fuse_into(uncropped, *LINEAR_OPS):
         return None
     attrs = x.node.attrs
     if attrs.get("shrink_axis_mask") or attrs.get("new_axis_mask") or uncropped.shape[-1] != x.shape[-1]:
@@ -139,7 +139,7 @@ def move_before_crop(node: OpNode) -> Replacement:
     moved = OpNode(
         node.op, [uncropped, *others], node.attrs, [OpValue(uncropped.dtype, uncropped.shape)], node.layer
     ).output
-    return x.node.but([moved, *x.node.inputs[1:]])
+    return x.node.output_with([moved, *x.node.inputs[1:]])
 
 
 def _is_same_padding(pad: OpNode, spans: Sequence[int], strides: Sequence[int]) -> bool:
@@ -175,7 +175,7 @@ def fold_padding_into_convolution(node: OpNode) -> Replacement:
         return None
     spans = [(size - 1) * step + 1 for size, step in zip(kernel.shape, node.attrs["dilations"], strict=False)]
     if _is_same_padding(x.node, spans, node.attrs["strides"]):
-        return node.but([x.node.inputs[0], kernel, bias], padding="SAME")
+        return node.output_with([x.node.inputs[0], kernel, bias], padding="SAME")
     return None
 
 
@@ -222,7 +222,7 @@ def match_halved_max_pool(doubling: OpNode) -> UnhalvedMaxPool | None:
         return None
     result = source
     for link in reversed(chain):
-        result = link.but([result, *link.inputs[1:]])
+        result = link.output_with([result, *link.inputs[1:]])
     return UnhalvedMaxPool(source, result)
 
 
@@ -263,7 +263,7 @@ def fold_padding_into_max_pool(node: OpNode) -> Replacement:
         return None
     spans = node.attrs["ksize"][1:-1]
     if _is_same_padding(x.node, spans, node.attrs["strides"][1:-1]):
-        return node.but([source], padding=b"SAME")
+        return node.output_with([source], padding=b"SAME")
     if fill and is_nonnegative and amounts.is_constant and (amounts.array.max(1) < [1, *spans, 1]).all():
-        return node.but([x.node.becomes("Pad", [source, amounts])])
+        return node.output_with([x.node.becomes("Pad", [source, amounts])])
     return None

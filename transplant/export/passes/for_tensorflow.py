@@ -8,13 +8,13 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import OpNode, constant, is_open
+from transplant.export.ir.graph import OpNode, can_fuse_into, constant
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import fused, trace
+from transplant.export.ir.tracing import make_op, trace
 from transplant.layers.kernels.accumulation import MAX_PLAIN_SUM
 
 FOR_TENSORFLOW = Pass("for-tensorflow", "Mean(x, [1, 2]) -> AvgPool(x)")
-PRODUCTS_BY_CONVOLUTION = Pass("dense-as-convolution", "Dense(x[batch, length]) -> Conv(x, 1x1)")
+DENSE_AS_CONVOLUTION = Pass("dense-as-convolution", "Dense(x[batch, length]) -> Conv(x, 1x1)")
 # The numbers of elements at which a kernel is worth packing. A smaller one gains nothing, and the packed copy of a
 # larger one takes too much memory.
 _PACKED_SIZES = range(2**14, 2**22)
@@ -53,16 +53,18 @@ def fold_activation_factors(node: OpNode) -> Replacement:
     x, kernel, bias = node.inputs
     if x.uses > 1 or not kernel.is_constant:
         return None
-    if x.op == "HardSwish" and not is_open(x.node.inputs[0], "Conv", "Depthwise"):
-        return node.but([trace(lambda x: x * tf.nn.relu6(x + 3), *x.node.inputs), constant(kernel.array / 6), bias])
+    if x.op == "HardSwish" and not can_fuse_into(x.node.inputs[0], "Conv", "Depthwise"):
+        return node.output_with(
+            [trace(lambda x: x * tf.nn.relu6(x + 3), *x.node.inputs), constant(kernel.array / 6), bias]
+        )
     if x.op == "Gelu" and not x.node.attrs["approximate"]:
         scaled = trace(lambda x: x * math.sqrt(0.5), *x.node.inputs)
         y = trace(lambda u: u * (tf.math.erf(u) + 1), scaled)
-        return node.but([y, constant(kernel.array * math.sqrt(0.5)), bias])
+        return node.output_with([y, constant(kernel.array * math.sqrt(0.5)), bias])
     return None
 
 
-@PRODUCTS_BY_CONVOLUTION.on("Dense")
+@DENSE_AS_CONVOLUTION.on("Dense")
 def dense_as_convolution(node: OpNode) -> Replacement:
     """Computes a dense layer on a sequence or an image by a 1x1 convolution, which is the same arithmetic.
 
@@ -79,5 +81,5 @@ def dense_as_convolution(node: OpNode) -> Replacement:
     image = x if x.rank == 4 else trace(tf.expand_dims, x, 1)
     window = {"strides": (1, 1), "dilations": (1, 1), "padding": "VALID", **node.attrs}
     shape = (*image.shape[:-1], kernel.shape[1])
-    y = fused("Conv", [image, constant(kernel.array[None, None]), bias], shape, **window)
+    y = make_op("Conv", [image, constant(kernel.array[None, None]), bias], shape, **window)
     return y if x.rank == 4 else trace(tf.squeeze, y, [1])

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import activated, fused, trace
+from transplant.export.ir.tracing import apply_activation, make_op, trace
 from transplant.layers.kernels.table import dim
 
 LESS_WORK = Pass("less-work", "Dense(x)[:, 0] -> Dense(x[:, 0])")
@@ -58,10 +58,10 @@ def fuse_upsampling_into_convolution(node: OpNode) -> Replacement:
     if not others:
         return node.becomes("ConvTranspose", inputs, **node.attrs | {"strides": (2, 2)})
 
-    from_small = fused("ConvTranspose", inputs, node.output.shape, **window | {"strides": (2, 2)})
+    from_small = make_op("ConvTranspose", inputs, node.output.shape, **window | {"strides": (2, 2)})
     other_weights = constant(np.delete(kernel.array, channels, 2)), constant(np.zeros_like(bias.array))
-    from_others = fused("Conv", [trace(tf.concat, others, 3), *other_weights], node.output.shape, **window)
-    return activated(trace(tf.add, from_small, from_others), node.attrs.get("activation"))
+    from_others = make_op("Conv", [trace(tf.concat, others, 3), *other_weights], node.output.shape, **window)
+    return apply_activation(trace(tf.add, from_small, from_others), node.attrs.get("activation"))
 
 
 def _is_per_token(node: OpNode) -> bool:

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import fused, tensor_of, trace, value_of
+from transplant.export.ir.tracing import make_op, tensor_of, trace, value_of
 
-LINEAR_FORMS = Pass("canonical-linear", "MatMul(x, weights) -> Dense(x, weights, zeros)")
+CANONICAL_LINEAR = Pass("canonical-linear", "MatMul(x, weights) -> Dense(x, weights, zeros)")
 
 
 def _zero_bias(node: OpNode) -> OpValue:
@@ -30,7 +30,7 @@ def _window_attrs(node: OpNode) -> dict[str, object]:
     return window | {"padding": node.attrs["padding"].decode()}
 
 
-@LINEAR_FORMS.on("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+@CANONICAL_LINEAR.on("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 def canonicalize_convolution(node: OpNode) -> Replacement:
     """Replaces a TensorFlow convolution by the fused operator, with a bias of zeros.
 
@@ -51,7 +51,7 @@ def canonicalize_convolution(node: OpNode) -> Replacement:
     return node.becomes(op, [x, kernel, _zero_bias(node)], **window)
 
 
-@LINEAR_FORMS.on("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+@CANONICAL_LINEAR.on("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 def canonicalize_transposed_convolution(node: OpNode) -> Replacement:
     """Replaces TensorFlow's transposed convolution, a convolution's input gradient, by the fused operator.
 
@@ -64,7 +64,7 @@ def canonicalize_transposed_convolution(node: OpNode) -> Replacement:
     return node.becomes("ConvTranspose", [x, kernel, _zero_bias(node), shape], **_window_attrs(node))
 
 
-@LINEAR_FORMS.on("MatMul", "BatchMatMulV2", "BatchMatMulV3")
+@CANONICAL_LINEAR.on("MatMul", "BatchMatMulV2", "BatchMatMulV3")
 def canonicalize_matmul(node: OpNode) -> Replacement:
     """Replaces a product with a constant float32 matrix by a dense layer.
 
@@ -83,7 +83,7 @@ def canonicalize_matmul(node: OpNode) -> Replacement:
     return node.becomes("Dense", [x, kernel, _zero_bias(node)])
 
 
-@LINEAR_FORMS.on("Conv")
+@CANONICAL_LINEAR.on("Conv")
 def grouped_convolution_as_depthwise(node: OpNode) -> Replacement:
     """Replaces a 2-D grouped convolution by a depthwise one, which is faster, if each group reads a single channel.
 
@@ -99,7 +99,7 @@ def grouped_convolution_as_depthwise(node: OpNode) -> Replacement:
     return node.becomes("Depthwise", [x, kernel, bias], **node.attrs)
 
 
-@LINEAR_FORMS.on("BatchToSpaceND")
+@CANONICAL_LINEAR.on("BatchToSpaceND")
 def recover_dilation(node: OpNode) -> Replacement:
     """Recovers a dilated convolution from the three operators that `tf.nn.convolution` computes it with.
 
@@ -138,7 +138,7 @@ def recover_dilation(node: OpNode) -> Replacement:
         losses = [(taps - 1) * dilation for taps, dilation in zip(weights[0].shape, dilations, strict=False)]
         lengths = [None if size is None else size - loss for size, loss in zip(x.shape[1:-1], losses, strict=True)]
         shape = (x.shape[0], *lengths, y.shape[-1])
-        result = tensor_of(fused(convolution.op, [value_of(x), *weights], shape, **attrs | {"dilations": dilations}))
+        result = tensor_of(make_op(convolution.op, [value_of(x), *weights], shape, **attrs | {"dilations": dilations}))
         if is_1d:
             result = tf.squeeze(result, [1])
         if crops.is_constant and not crops.array.any():
@@ -149,7 +149,7 @@ def recover_dilation(node: OpNode) -> Replacement:
     return trace(convolve, x, amounts, crops)
 
 
-@LINEAR_FORMS.on("Conv", "ConvTranspose")
+@CANONICAL_LINEAR.on("Conv", "ConvTranspose")
 def write_dilation_into_kernel(node: OpNode) -> Replacement:
     """Replaces the dilation of a 3-D or a transposed convolution, which no CPU kernel has, by zeros between the taps.
 
@@ -163,10 +163,10 @@ def write_dilation_into_kernel(node: OpNode) -> Replacement:
     spans = [(size - 1) * step + 1 for size, step in zip(kernel.shape, dilations, strict=False)]
     spread = np.zeros((*spans, *kernel.shape[-2:]), kernel.dtype)
     spread[tuple(slice(None, None, step) for step in dilations)] = kernel.array
-    return node.but([x, constant(spread), *rest], dilations=(1,) * len(dilations))
+    return node.output_with([x, constant(spread), *rest], dilations=(1,) * len(dilations))
 
 
-@LINEAR_FORMS.on("Conv")
+@CANONICAL_LINEAR.on("Conv")
 def split_3d_groups(node: OpNode) -> Replacement:
     """Computes each group of a 3-D convolution separately, because no CPU kernel has groups in 3-D.
 
@@ -179,4 +179,4 @@ def split_3d_groups(node: OpNode) -> Replacement:
     groups = x.shape[-1] // kernel.shape[-2]
     shape = (*node.output.shape[:-1], kernel.shape[-1] // groups)
     parts = [trace(lambda whole: tf.split(whole, groups, -1), value) for value in node.inputs]
-    return trace(tf.concat, [fused("Conv", part, shape, **node.attrs) for part in zip(*parts, strict=True)], -1)
+    return trace(tf.concat, [make_op("Conv", part, shape, **node.attrs) for part in zip(*parts, strict=True)], -1)

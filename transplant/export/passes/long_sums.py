@@ -20,10 +20,10 @@ from transplant.export.ir.replay import normalize
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
 from transplant.layers.kernels.accumulation import ACCUMULATOR, MAX_PLAIN_SUM
 from transplant.layers.kernels.spatial import all_static, reshaped
-from transplant.layers.kernels.table import Length, dim, dims
+from transplant.layers.kernels.table import AxisLength, dim, dims
 
-NARROW_SUMS = Pass("float32-sums", "Cast(Sum(Cast(x, float64)), float32) -> Sum(x), where a kernel made the casts")
-LONG_PRODUCTS = Pass("long-matmuls", "MatMul(x[8, 60000], y) -> Sum(MatMul(x[60, 8, 1000], y in blocks), 0)")
+FLOAT32_SUMS = Pass("float32-sums", "Cast(Sum(Cast(x, float64)), float32) -> Sum(x), where a kernel made the casts")
+LONG_MATMULS = Pass("long-matmuls", "MatMul(x[8, 60000], y) -> Sum(MatMul(x[60, 8, 1000], y in blocks), 0)")
 # XNNPACK adds along the trailing axes in many lanes at once, so such a sum stays accurate up to this many numbers.
 MAX_TRAILING_SUM = 2**13
 BLOCK_LENGTH = 256  # One stage adds at most this many numbers.
@@ -63,7 +63,7 @@ def _in_float32(x: OpValue) -> OpValue:
     return trace(tf.cast, x, tf.float32) if x.dtype == "float64" else x
 
 
-@NARROW_SUMS.on("Cast")
+@FLOAT32_SUMS.on("Cast")
 def sum_in_float32(node: OpNode) -> Replacement:
     """Removes the float64 casts that a Keras layer put around a long sum or matrix product.
 
@@ -101,7 +101,7 @@ def _long_axes(node: OpNode, max_trailing_sum: float) -> list[int] | None:
 def _reduce_stage(op: str, x: tf.Tensor, axes: Sequence[int], keep_dims: bool = True) -> tf.Tensor:
     """Emits a Sum or a Mean that is marked as a stage, so that no rule splits it again."""
     result = value_of(call_op(op, [x, tf.constant(axes, tf.int32)], {"keep_dims": keep_dims})[0])
-    return tensor_of(result.node.but(is_stage=True) if result.node else result)
+    return tensor_of(result.node.output_with(is_stage=True) if result.node else result)
 
 
 def block_lengths(length: int, block: int) -> list[int]:
@@ -116,7 +116,7 @@ def block_lengths(length: int, block: int) -> list[int]:
     return [first, *block_lengths(-(-length // first), block)]
 
 
-def _dynamic_block_lengths(length: tf.Tensor, block: int) -> list[Length]:
+def _dynamic_block_lengths(length: tf.Tensor, block: int) -> list[AxisLength]:
     """Splits a dynamic length into three positive factors, whose product is a little more than the length.
 
     The first two are at most `block`. The number of stages is fixed, because it is part of the graph.
@@ -172,7 +172,7 @@ def _reduce_in_stages(node: OpNode, axes: Sequence[int], block: int) -> OpValue:
     return trace(reduce, node.inputs[0])
 
 
-def centring(max_trailing_sum: float = MAX_TRAILING_SUM) -> Pass:
+def centring_pass(max_trailing_sum: float = MAX_TRAILING_SUM) -> Pass:
     """Returns the pass that keeps `x - mean(x)` accurate when the mean is long and the deviations are small.
 
     It must run before the pass that splits long sums, which would hide the pattern.
@@ -209,14 +209,14 @@ def centring(max_trailing_sum: float = MAX_TRAILING_SUM) -> Pass:
         if "is_centred" in node.attrs or not axes:
             return None
         if all(x.shape[axis] for axis in axes):
-            return node.but([x, _reduce_in_stages(mean.node, axes, CENTRING_BLOCK_LENGTH)])
-        centred = node.but(is_centred=True)
-        return node.but([centred, mean.node.but([centred, constant(axes, "int32")])], is_centred=True)
+            return node.output_with([x, _reduce_in_stages(mean.node, axes, CENTRING_BLOCK_LENGTH)])
+        centred = node.output_with(is_centred=True)
+        return node.output_with([centred, mean.node.output_with([centred, constant(axes, "int32")])], is_centred=True)
 
     return rules
 
 
-def long_sums(max_trailing_sum: float = MAX_TRAILING_SUM) -> Pass:
+def long_sums_pass(max_trailing_sum: float = MAX_TRAILING_SUM) -> Pass:
     """Returns the pass that splits long sums and means into stages.
 
     Args:
@@ -245,7 +245,7 @@ def _holds_attention_weights(x: OpValue, depth: int = 6) -> bool:
     return is_passed_on and depth > 0 and any(_holds_attention_weights(source, depth - 1) for source in x.node.inputs)
 
 
-@LONG_PRODUCTS.on("MatMul", "BatchMatMulV2")
+@LONG_MATMULS.on("MatMul", "BatchMatMulV2")
 def matmul_in_blocks(node: OpNode) -> Replacement:
     """Splits the long inner axis of a matrix product into blocks, and adds up the blocks' products.
 
@@ -289,6 +289,6 @@ def matmul_in_blocks(node: OpNode) -> Replacement:
     def multiply(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         x_blocks, y_blocks = split_into_blocks(x, x_inner_axis), split_into_blocks(y, y_inner_axis)
         products = value_of(tf.matmul(x_blocks, y_blocks, transposes_x, transposes_y))
-        return tf.reduce_sum(tensor_of(products.node.but(is_stage=True)), -3)
+        return tf.reduce_sum(tensor_of(products.node.output_with(is_stage=True)), -3)
 
     return trace(multiply, x, y)

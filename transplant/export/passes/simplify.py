@@ -9,9 +9,9 @@ from typing import cast
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import OpNode, OpValue, constant, fixed_shape
+from transplant.export.ir.graph import OpNode, OpValue, constant, reshape_operand_for
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import activated, call_op, trace
+from transplant.export.ir.tracing import apply_activation, call_op, trace
 from transplant.layers.kernels.table import dims
 
 SIMPLIFY = Pass("simplify", "Transpose(Transpose(x)) -> x")
@@ -57,7 +57,7 @@ def move_constant_second(node: OpNode) -> Replacement:
         Mul(2, x)  ->  Mul(x, 2)
     """
     first, second = node.inputs
-    return node.but([second, first]) if first.is_constant and not second.is_constant else None
+    return node.output_with([second, first]) if first.is_constant and not second.is_constant else None
 
 
 @SIMPLIFY.on("AddV2", "Mul", "RealDiv", "Pow")
@@ -71,7 +71,7 @@ def remove_neutral_constant(node: OpNode) -> Replacement:
     if not other.is_constant or x.shape is None or x.shape != node.output.shape:
         return None
     neutral = 0 if node.op == "AddV2" else 1
-    return activated(x, node.attrs.get("activation")) if np.all(other.array == neutral) else None
+    return apply_activation(x, node.attrs.get("activation")) if np.all(other.array == neutral) else None
 
 
 @SIMPLIFY.on("Cast")
@@ -183,7 +183,7 @@ def simplify_transpose(node: OpNode) -> Replacement:
     if not order.is_constant or x.shape is None:
         return None
     if x.op == "Transpose" and x.node.inputs[1].is_constant:
-        return node.but([x.node.inputs[0], constant(x.node.inputs[1].array[order.array])])
+        return node.output_with([x.node.inputs[0], constant(x.node.inputs[1].array[order.array])])
     if list(order.array) == list(range(x.rank)):
         return x
     moved = [axis for axis in order.array if x.shape[axis] != 1]
@@ -213,7 +213,7 @@ def simplify_reshape(node: OpNode) -> Replacement:
 
 def _reshape_to_output(node: OpNode, x: OpValue) -> OpValue | None:
     """Reshapes `x` to the shape of the node's output. Returns None if no constant can express that shape."""
-    shape = fixed_shape(node.output)
+    shape = reshape_operand_for(node.output)
     if shape is None:
         return None
     return x if node.output.shape == x.shape else node.becomes("Reshape", [x, shape])
@@ -241,7 +241,7 @@ def remove_index_wrapping(node: OpNode) -> Replacement:
     if steep.op != "LeakyRelu" or steep.node.attrs["alpha"] < rows + 1:
         return None
     ids = _skip_cast(steep.node.inputs[0])
-    return node.but([table, ids, axis]) if ids.dtype in ("int32", "int64") else None
+    return node.output_with([table, ids, axis]) if ids.dtype in ("int32", "int64") else None
 
 
 def _is_result_of(value: OpValue, op: str, x: OpValue, number: int) -> bool:
@@ -350,7 +350,9 @@ def move_before_squeeze(node: OpNode) -> Replacement:
             return None
     vectors = [constant(other.array.reshape(other.shape[-1:])) for other in others]
     moved = trace(lambda *xs: tf.squeeze(call_op(node.op, xs, node.attrs)[0], [1]), x.node.inputs[0], *vectors)
-    return activated(moved, node.attrs.get("activation"))  # `lite/optimize/xnnpack.py` may have fused one already.
+    return apply_activation(
+        moved, node.attrs.get("activation")
+    )  # `lite/optimize/xnnpack.py` may have fused one already.
 
 
 @SIMPLIFY.on("ExpandDims")

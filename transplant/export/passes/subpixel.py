@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from transplant.export.ir.graph import OpNode, constant
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import fused, trace
+from transplant.export.ir.tracing import make_op, trace
 
 SUBPIXEL = Pass("subpixel", "ConvTranspose(x, stride 2) -> DepthToSpace(Conv(Pad(x)))")
 
@@ -53,7 +53,7 @@ def transposed_convolution_as_subpixel(node: OpNode) -> Replacement:
     padded = trace(tf.pad, x, [[0, 0], *margins, [0, 0]])
     inputs = [padded, constant(weights), constant(np.tile(bias.array, strides[0] * strides[1]))]
     attrs = node.attrs | {"strides": (1, 1), "padding": "VALID"}
-    blocks = fused("Conv", inputs, (x.shape[0], *block_counts, weights.shape[-1]), **attrs)
+    blocks = make_op("Conv", inputs, (x.shape[0], *block_counts, weights.shape[-1]), **attrs)
 
     def shuffle_and_crop(y: tf.Tensor) -> tf.Tensor:
         if strides[0] == strides[1] > 1:

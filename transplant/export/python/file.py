@@ -11,7 +11,7 @@ import keras
 
 from transplant._support.stamps import stamp_binary, stamped
 from transplant.errors import TransplantError
-from transplant.export.options import Names, Signature
+from transplant.export.options import PortNames, Signature
 from transplant.export.python import is_generated, weights_beside
 from transplant.export.python.module import module_text
 from transplant.export.runner import Runner, keras_runner
@@ -29,7 +29,7 @@ def write(path: Path, signature: Signature) -> list[list[str]]:
     return [[f"Its weights are in {weights_beside(path).name}."]]
 
 
-def load(path: Path, names: Names, key: str) -> Runner:
+def load(path: Path, names: PortNames, key: str) -> Runner:
     """Runs a generated module, and returns a runner for its model. Any other Python file is refused, and not run."""
     if not is_generated(path):
         raise TransplantError(f"{path} does not begin as the source that transplant writes does, so it is not run.")

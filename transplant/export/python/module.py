@@ -21,7 +21,7 @@ from transplant.export.python.functions import block_functions
 from transplant.export.python.library import Library
 from transplant.export.python.text import Code, NameAllocator, call_lines, literal, snake_case
 from transplant.layers import Attention, Formula, RotaryEmbedding
-from transplant.layers.control import Control
+from transplant.layers.control import ControlFlowLayer
 from transplant.layers.precision import exact_layers
 
 _RESERVED_NAMES = (*TEMPORARY_NAMES, "build_model", "load_model", "name", "index", "self")
@@ -71,14 +71,16 @@ class _ModuleWriter:
                 self.library.copy(kind)
         self.formulas = FormulaClasses([layer for layer in layers if type(layer) is Formula], self.library)
         factory = ConstructorFactory(self.library, self.formulas, exact_layers(model))
-        self.constructors = {layer: factory.for_layer(layer) for layer in layers if not isinstance(layer, Control)}
+        self.constructors = {
+            layer: factory.for_layer(layer) for layer in layers if not isinstance(layer, ControlFlowLayer)
+        }
 
         self.names = NameAllocator([*self.library.names, *self.formulas.names.taken, *_RESERVED_NAMES])
         for inner in self.calls:
             if inner is not model:
                 self.constructors[inner] = Constructor(self.names.take(f"build_{inner.name}"), {}, frozenset())
         for layer in layers:
-            if isinstance(layer, Control):
+            if isinstance(layer, ControlFlowLayer):
                 self.constructors[layer] = self._control_constructor(layer)
 
         self.shared = {
@@ -91,14 +93,14 @@ class _ModuleWriter:
         calls = layer_calls(functional_of(model))
         for call in calls:
             self.roots[call.layer] = root
-            if isinstance(call.layer, Control):
+            if isinstance(call.layer, ControlFlowLayer):
                 for body in call.layer.bodies.values():
                     self._collect_calls(body, body)
             if isinstance(call.layer, keras.Model) and call.layer not in self.calls:
                 self._collect_calls(call.layer, root)
         self.calls[model] = calls
 
-    def _control_constructor(self, layer: Control) -> Constructor:
+    def _control_constructor(self, layer: ControlFlowLayer) -> Constructor:
         """Returns the constructor of an If or While layer, which calls the functions that build its bodies."""
         options = {key: f"{self.constructors[body].callee}({literal(body.name)})" for key, body in layer.bodies.items()}
         if getattr(layer, "appended", ()):

@@ -17,7 +17,7 @@ ACCUMULATOR = "accumulator"
 MAX_PLAIN_SUM = 1024  # Up to this many numbers are added in float32.
 
 
-def in_double(x: Tensor) -> Tensor:
+def to_float64_accumulator(x: Tensor) -> Tensor:
     """Cast to float64 for accumulating."""
     return tf.cast(x, tf.float64, name=ACCUMULATOR)
 
@@ -39,7 +39,7 @@ def reduce_sum(input_tensor: Tensor, axis: int | Sequence[int] | None = None, ke
     """Compute `tf.reduce_sum`, in float64 if the sum may be long."""
     x = tf.convert_to_tensor(input_tensor)
     if is_long_sequential_sum(x, axis):
-        return tf.cast(tf.reduce_sum(in_double(x), axis, keepdims), x.dtype)
+        return tf.cast(tf.reduce_sum(to_float64_accumulator(x), axis, keepdims), x.dtype)
     return tf.reduce_sum(x, axis, keepdims)
 
 
@@ -48,7 +48,7 @@ def reduce_mean(input_tensor: Tensor, axis: int | Sequence[int] | None = None, k
     """Compute `tf.reduce_mean`, in float64 if the sum may be long."""
     x = tf.convert_to_tensor(input_tensor)
     if is_long_sequential_sum(x, axis):
-        return tf.cast(tf.reduce_mean(in_double(x), axis, keepdims), x.dtype)
+        return tf.cast(tf.reduce_mean(to_float64_accumulator(x), axis, keepdims), x.dtype)
     return tf.reduce_mean(x, axis, keepdims)
 
 
@@ -56,14 +56,18 @@ def reduce_mean(input_tensor: Tensor, axis: int | Sequence[int] | None = None, k
 def cumsum(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """Return the running sum. Like PyTorch's, it accumulates in float64."""
     x = tf.convert_to_tensor(x)
-    return tf.cast(tf.cumsum(in_double(x) if x.dtype == tf.float32 else x, axis, exclusive, reverse), x.dtype)
+    return tf.cast(
+        tf.cumsum(to_float64_accumulator(x) if x.dtype == tf.float32 else x, axis, exclusive, reverse), x.dtype
+    )
 
 
 @kernel
 def cumprod(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """Return the running product. Like PyTorch's, it accumulates in float64."""
     x = tf.convert_to_tensor(x)
-    return tf.cast(tf.math.cumprod(in_double(x) if x.dtype == tf.float32 else x, axis, exclusive, reverse), x.dtype)
+    return tf.cast(
+        tf.math.cumprod(to_float64_accumulator(x) if x.dtype == tf.float32 else x, axis, exclusive, reverse), x.dtype
+    )
 
 
 @kernel
@@ -71,7 +75,7 @@ def long_matmul(x: Tensor, y: Tensor, transpose_a: bool = False, transpose_b: bo
     """Multiply matrices in float64. In float32, oneDNN's Gram matrix of a 1080p image is 2e-2 off."""
     if x.dtype != tf.float32:
         return tf.matmul(x, y, transpose_a, transpose_b)
-    return tf.cast(tf.matmul(in_double(x), in_double(y), transpose_a, transpose_b), x.dtype)
+    return tf.cast(tf.matmul(to_float64_accumulator(x), to_float64_accumulator(y), transpose_a, transpose_b), x.dtype)
 
 
 @kernel
@@ -79,4 +83,4 @@ def long_einsum(equation: str, x: Tensor, y: Tensor) -> Tensor:
     """Compute an einsum in float64, because a long float32 contraction loses accuracy."""
     if x.dtype != tf.float32:
         return tf.einsum(equation, x, y)
-    return tf.cast(tf.einsum(equation, in_double(x), in_double(y)), x.dtype)
+    return tf.cast(tf.einsum(equation, to_float64_accumulator(x), to_float64_accumulator(y)), x.dtype)

@@ -10,7 +10,7 @@ from transplant.layers.kernels.indexing import flat_vector, gather_elements, pos
 from transplant.layers.kernels.reduction import first_largest
 from transplant.layers.kernels.shaping import reshape, with_known_lengths
 from transplant.layers.kernels.sorting import scan_by_doubling, search_sorted, sorted_positions
-from transplant.layers.kernels.table import Length, Tensor, TensorOrNumber, dim, dims, kernel
+from transplant.layers.kernels.table import AxisLength, Tensor, TensorOrNumber, dim, dims, kernel
 
 
 def _shift_forward(x: Tensor, axis: int) -> Tensor:
@@ -23,7 +23,7 @@ def _lexical_order(rows: Tensor) -> Tensor:
     if rows.shape[1] == 1:
         return tf.cast(sorted_positions(rows[:, 0], 0), tf.int32)
 
-    def step(column: Length, order: Tensor) -> tuple[Length, Tensor]:
+    def step(column: AxisLength, order: Tensor) -> tuple[AxisLength, Tensor]:
         keys = tf.gather(tf.gather(rows, column, axis=1), order)
         return column - 1, with_known_lengths(tf.gather(order, sorted_positions(keys, 0)), order.shape)
 
@@ -68,7 +68,7 @@ def mode_position(x: Tensor, axis: int) -> Tensor:
 
 
 @kernel
-def sum_into_bins(weights: Tensor, bins: Tensor, count: Length) -> Tensor:
+def sum_into_bins(weights: Tensor, bins: Tensor, count: AxisLength) -> Tensor:
     """Add each weight to its bin, of `count` bins. A weight whose bin number is out of range is dropped."""
     bins = tf.cast(bins, tf.int32)
     inside = tf.where((bins >= 0) & (bins < count), bins, count)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from transplant.layers.kernels.table import KERNELS, Length, Tensor, TensorOrNumber, dims, kernel
+from transplant.layers.kernels.table import KERNELS, AxisLength, Tensor, TensorOrNumber, dims, kernel
 
 # TensorFlow's own functions serve where they agree with PyTorch's.
 KERNELS.update(
@@ -71,7 +71,7 @@ def cast_like(x: TensorOrNumber, like: Tensor) -> Tensor:
 
 
 @kernel
-def broadcast_leading(x: Tensor, lengths: Sequence[Sequence[Length]]) -> Tensor:
+def broadcast_leading(x: Tensor, lengths: Sequence[Sequence[AxisLength]]) -> Tensor:
     """Broadcast each leading axis of `x` against the lengths that `lengths[axis]` lists.
 
     It tiles, because `tf.tile` takes any number of axes. A dynamic axis is repeated only if it turns out to have

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from transplant.layers.kernels.reduction import first_largest
 from transplant.layers.kernels.shaping import broadcast_to, reshape, with_known_lengths
-from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
+from transplant.layers.kernels.table import AxisLength, Tensor, dim, dims, kernel
 
 
 def matrix_stack(x: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def unstacked(stack: Tensor, like: Tensor) -> Tensor:
     return tf.cast(result, like.dtype) if result.dtype.is_floating else result
 
 
-def counted_loop(count: Length, step: Callable[..., list[Tensor]], *state: Tensor) -> list[Tensor]:
+def counted_loop(count: AxisLength, step: Callable[..., list[Tensor]], *state: Tensor) -> list[Tensor]:
     """Run `state = step(i, *state)` for i from 0 to `count - 1`, and return the state. Its shapes must not change."""
     if any(0 in part.shape.as_list() for part in state):
         return list(state)
@@ -40,7 +40,7 @@ def counted_loop(count: Length, step: Callable[..., list[Tensor]], *state: Tenso
     return list(tf.while_loop(lambda number, *_: number < count, advance, [tf.constant(0), *state])[1:])
 
 
-def diagonal_length(x: Tensor) -> Length:
+def diagonal_length(x: Tensor) -> AxisLength:
     """Return the smaller of the numbers of rows and columns."""
     lengths = dims(x)[-2:]
     return tf.minimum(*lengths) if any(map(tf.is_tensor, lengths)) else min(lengths)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from transplant.layers.kernels.spatial import (
-    greatest_length,
     known_equal,
+    max_length,
     reshaped,
     set_static_lengths,
     to_accumulation_dtype,
 )
-from transplant.layers.kernels.table import KERNELS, Length, Tensor, dim, dims, kernel
+from transplant.layers.kernels.table import KERNELS, AxisLength, Tensor, dim, dims, kernel
 
 KERNELS.update(conj=tf.math.conj, imag=tf.math.imag, real=tf.math.real)
 
@@ -24,17 +24,17 @@ def complex_from(real: Tensor, imag: Tensor) -> Tensor:
 
 
 @kernel
-def fit_last_axis(x: Tensor, length: Length) -> Tensor:
+def fit_last_axis(x: Tensor, length: AxisLength) -> Tensor:
     """Cut the last axis to `length`, or pad it with zeros at the end."""
     if known_equal(dim(x, -1), length):
         return x
-    missing = greatest_length(length - dim(x, -1), 0)
+    missing = max_length(length - dim(x, -1), 0)
     filled = x if known_equal(missing, 0) else tf.pad(x, [*[[0, 0]] * (len(x.shape) - 1), [0, missing]])
     return set_static_lengths(filled[..., :length], [*dims(x)[:-1], length])
 
 
 @kernel
-def fourier(x: Tensor, kind: str, n: Length, power: float = 0) -> Tensor:
+def fourier(x: Tensor, kind: str, n: AxisLength, power: float = 0) -> Tensor:
     """Apply "fft", "ifft", "rfft" or "irfft" for a signal of length `n`, and scale the result by `n ** power`."""
     x = fit_last_axis(x if x.dtype.is_complex else to_accumulation_dtype(x), n // 2 + 1 if kind == "irfft" else n)
     transform = {"fft": tf.signal.fft, "ifft": tf.signal.ifft, "rfft": tf.signal.rfft, "irfft": tf.signal.irfft}[kind]
@@ -75,14 +75,14 @@ def overlap_add(frames: Tensor, hop: int) -> Tensor:
     return fit_last_axis(total, (count - 1) * hop + length)
 
 
-def _window_phases(length: Length, periodic: bool, dtype: str) -> Tensor:
+def _window_phases(length: AxisLength, periodic: bool, dtype: str) -> Tensor:
     """Return each sample's position in a window, from 0 to 1. A window of one sample is at its peak, 0.5."""
-    span = tf.cast(greatest_length(length - (0 if periodic else 1), 1), dtype)
+    span = tf.cast(max_length(length - (0 if periodic else 1), 1), dtype)
     return tf.cast(tf.range(length), dtype) / span + tf.cast(tf.equal(length, 1), dtype) / 2
 
 
 @kernel
-def cosine_window(length: Length, periodic: bool, dtype: str, weights: Sequence[float]) -> Tensor:
+def cosine_window(length: AxisLength, periodic: bool, dtype: str, weights: Sequence[float]) -> Tensor:
     """Return the window `sum(weights[k] * cos(2 pi k t))`, such as Hann's, Hamming's or Blackman's."""
     angles = _window_phases(length, periodic, dtype) * (2 * math.pi)
     terms = [weight * tf.cos(order * angles) for order, weight in enumerate(weights[1:], 1)]
@@ -91,6 +91,6 @@ def cosine_window(length: Length, periodic: bool, dtype: str, weights: Sequence[
 
 
 @kernel
-def triangular_window(length: Length, periodic: bool, dtype: str) -> Tensor:
+def triangular_window(length: AxisLength, periodic: bool, dtype: str) -> Tensor:
     """Return Bartlett's window."""
     return 1 - tf.abs(2 * _window_phases(length, periodic, dtype) - 1)

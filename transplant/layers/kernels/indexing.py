@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from transplant.layers.kernels.elementwise import cast_like
 from transplant.layers.kernels.shaping import broadcast_to, reshape, with_known_lengths
-from transplant.layers.kernels.table import Length, Tensor, TensorOrNumber, dim, dims, kernel
+from transplant.layers.kernels.table import AxisLength, Tensor, TensorOrNumber, dim, dims, kernel
 
 # Which indices are valid. "unsigned" allows [0, length), and "signed" allows [-length, length). None is for
 # signed indices that are known to be valid, and checks nothing.
@@ -20,7 +20,7 @@ IndexBounds: TypeAlias = Literal["unsigned", "signed"] | None
 
 
 @kernel
-def checked_index(index: Tensor, length: Length) -> Tensor:
+def checked_index(index: Tensor, length: AxisLength) -> Tensor:
     """Return the index as int32, or fail at run time if it lies outside [0, length).
 
     The failure comes from an out-of-range gather, because not every format keeps assertions.
@@ -29,14 +29,14 @@ def checked_index(index: Tensor, length: Length) -> Tensor:
     return tf.cast(index, tf.int32) + tf.gather([0], tf.cast(is_outside, tf.int32))
 
 
-def _wrap_negative(index: Tensor, length: Length, bounds: IndexBounds) -> Tensor:
+def _wrap_negative(index: Tensor, length: AxisLength, bounds: IndexBounds) -> Tensor:
     """Make negative indices count from the end, unless the bounds are "unsigned"."""
     if bounds is None or index.dtype != tf.int64:  # Narrowing could bring a huge index into range.
         index = tf.cast(index, tf.int32)
     return index if bounds == "unsigned" else tf.where(index < 0, index + tf.cast(length, index.dtype), index)
 
 
-def _checked_positions(index: Tensor, length: Length, bounds: IndexBounds) -> Tensor:
+def _checked_positions(index: Tensor, length: AxisLength, bounds: IndexBounds) -> Tensor:
     """Wrap negative indices, and check the range unless `bounds` is None.
 
     The check cannot be left to TensorFlow. Once axes are flattened, an index past its own axis lands in the next
@@ -46,7 +46,7 @@ def _checked_positions(index: Tensor, length: Length, bounds: IndexBounds) -> Te
     return checked_index(index, length) if bounds else index
 
 
-def _flat_index(indices: Sequence[Tensor], lengths: Sequence[Length]) -> Tensor:
+def _flat_index(indices: Sequence[Tensor], lengths: Sequence[AxisLength]) -> Tensor:
     """Combine one index for each axis into a row-major index over axes of these lengths."""
     places = indices[0]
     for index, length in zip(indices[1:], lengths[1:], strict=False):
@@ -123,7 +123,7 @@ def fill_masked(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return tf.where(mask, reshape(tf.gather(supply, taken), dims(x)), x)
 
 
-def _segment_max(rows: Tensor, places: Tensor, count: Length) -> Tensor:
+def _segment_max(rows: Tensor, places: Tensor, count: AxisLength) -> Tensor:
     """Return the maximum of the rows that each of `count` places receives, with NaN and minus infinity kept."""
     best = tf.math.unsorted_segment_max(rows, places, count)
     if not rows.dtype.is_floating:
@@ -135,7 +135,7 @@ def _segment_max(rows: Tensor, places: Tensor, count: Length) -> Tensor:
     return tf.where(tf.equal(kind, 1), best, tf.where(kind > 1, cast_like(math.nan, rows), cast_like(-math.inf, rows)))
 
 
-def _segment_min(rows: Tensor, places: Tensor, count: Length) -> Tensor:
+def _segment_min(rows: Tensor, places: Tensor, count: AxisLength) -> Tensor:
     if rows.dtype.is_floating:
         return -_segment_max(-rows, places, count)
     return tf.math.unsorted_segment_min(rows, places, count)
@@ -146,7 +146,7 @@ def _per_row(vector: Tensor, rows: Tensor) -> Tensor:
     return reshape(vector, [dim(vector, 0)] + [1] * (len(rows.shape) - 1))
 
 
-def _segment_mean(rows: Tensor, places: Tensor, count: Length) -> Tensor:
+def _segment_mean(rows: Tensor, places: Tensor, count: AxisLength) -> Tensor:
     """Return the mean of the rows that each of `count` places receives. An integer mean is rounded down."""
     total = tf.math.unsorted_segment_sum(rows, places, count)
     members = tf.maximum(tf.math.unsorted_segment_sum(tf.ones_like(places), places, count), 1)

@@ -17,12 +17,12 @@ from transplant.layers.kernels.factorizations import (
 from transplant.layers.kernels.indexing import gather_elements
 from transplant.layers.kernels.shaping import broadcast_to, slice_axis, with_known_lengths
 from transplant.layers.kernels.sorting import sorted_positions
-from transplant.layers.kernels.table import Length, Tensor, TensorOrNumber, dim, dims, kernel
+from transplant.layers.kernels.table import AxisLength, Tensor, TensorOrNumber, dim, dims, kernel
 
 MAX_JACOBI_SWEEPS = 30  # About ten are usually needed.
 
 
-def _identity_matrix(size: Length, dtype: tf.DType) -> Tensor:
+def _identity_matrix(size: AxisLength, dtype: tf.DType) -> Tensor:
     return tf.cast(tf.equal(tf.range(size)[:, None], tf.range(size)), dtype)
 
 

@@ -8,19 +8,19 @@ import tensorflow as tf
 from transplant.layers.kernels.spatial import (
     all_static,
     flatten_around,
-    greatest_length,
     known_equal,
+    max_length,
     precomputed,
     reshaped,
     set_static_lengths,
 )
-from transplant.layers.kernels.table import Length, Tensor, TensorOrNumber, dims, kernel
+from transplant.layers.kernels.table import AxisLength, Tensor, TensorOrNumber, dims, kernel
 
 PAD_MODES = ("constant", "reflect", "replicate", "circular")
 MAX_PADDED_AXES = 5  # This is TFLite's limit.
 
 
-def check_padding(amounts: Sequence[Sequence[Length]], mode: str, value: TensorOrNumber | None) -> None:
+def check_padding(amounts: Sequence[Sequence[AxisLength]], mode: str, value: TensorOrNumber | None) -> None:
     """Raise a ValueError for padding arguments that are wrong for any input."""
     if mode not in PAD_MODES:
         raise ValueError(f"`mode` must be one of {', '.join(PAD_MODES)}. Received: {mode!r}")
@@ -31,7 +31,7 @@ def check_padding(amounts: Sequence[Sequence[Length]], mode: str, value: TensorO
         raise ValueError(f"`amounts` must hold one [before, after] pair of integers an axis. Received: {amounts}")
 
 
-def padded_sources(n: Length, before: Length, after: Length, mode: str) -> Tensor:
+def padded_sources(n: AxisLength, before: AxisLength, after: AxisLength, mode: str) -> Tensor:
     """For an axis of length `n`, return the input position that each position of the padded axis copies."""
     positions = tf.range(n + before + after) - before
     if mode == "replicate":
@@ -44,7 +44,7 @@ def padded_sources(n: Length, before: Length, after: Length, mode: str) -> Tenso
     return start + (positions - start) % (end - start)
 
 
-def pad_with_value(x: Tensor, amounts: list[list[Length]], value: TensorOrNumber | None) -> Tensor:
+def pad_with_value(x: Tensor, amounts: list[list[AxisLength]], value: TensorOrNumber | None) -> Tensor:
     """Pad with a constant, after cropping by the negative amounts. A tensor of many axes is padded axis by axis."""
     if x.dtype in (tf.bool, tf.uint8, tf.int8, tf.int16):  # TFLite pads small integers only when they are quantized.
         return tf.cast(pad_with_value(tf.cast(x, tf.int32), amounts, tf.cast(value, x.dtype)), x.dtype)
@@ -55,21 +55,21 @@ def pad_with_value(x: Tensor, amounts: list[list[Length]], value: TensorOrNumber
                 shape[axis] += before + after
                 x = reshaped(pad_with_value(flatten_around(x, axis), [[0, 0], [before, after], [0, 0]], value), shape)
         return x
-    cuts = [[greatest_length(-amount, 0) for amount in pair] for pair in amounts]
+    cuts = [[max_length(-amount, 0) for amount in pair] for pair in amounts]
     if not all(known_equal(cut, 0) for pair in cuts for cut in pair):
         sizes = [
             -1 if known_equal(after, 0) else n - before - after
             for n, (before, after) in zip(dims(x), cuts, strict=True)
         ]
         x = tf.slice(x, [before for before, _ in cuts], sizes)
-    margins = [[greatest_length(amount, 0) for amount in pair] for pair in amounts]
+    margins = [[max_length(amount, 0) for amount in pair] for pair in amounts]
     if all(known_equal(margin, 0) for pair in margins for margin in pair):
         return x
     filler = tf.cast(value, x.dtype) if tf.is_tensor(value) else x.dtype.as_numpy_dtype(value)
     return tf.pad(x, margins, constant_values=filler)
 
 
-def fits_mirror_pad(x: Tensor, amounts: Sequence[Sequence[Length]]) -> bool:
+def fits_mirror_pad(x: Tensor, amounts: Sequence[Sequence[AxisLength]]) -> bool:
     """Return whether TensorFlow's own reflection serves. Otherwise each padded axis takes a gather."""
     is_plain = x.dtype == tf.float32 and len(x.shape) <= 4 and 0 not in x.shape
     return is_plain and all_static(amounts) and min(map(min, amounts)) >= 0
@@ -77,7 +77,7 @@ def fits_mirror_pad(x: Tensor, amounts: Sequence[Sequence[Length]]) -> bool:
 
 @kernel
 def pad(
-    x: Tensor, amounts: Sequence[Sequence[Length]], mode: str = "constant", value: TensorOrNumber | None = 0
+    x: Tensor, amounts: Sequence[Sequence[AxisLength]], mode: str = "constant", value: TensorOrNumber | None = 0
 ) -> Tensor:
     """Pad by one [before, after] pair for every axis of `x`. A negative amount crops."""
     check_padding(amounts, mode, value)

@@ -19,23 +19,23 @@ from transplant.layers.kernels.spatial import (
     reshaped,
     set_static_lengths,
 )
-from transplant.layers.kernels.table import AxisLengths, Length, Tensor, dim, dims, kernel
+from transplant.layers.kernels.table import AxisLength, AxisLengths, Tensor, dim, dims, kernel
 
 
-def image_dims(x: Tensor) -> list[Length]:
+def image_dims(x: Tensor) -> list[AxisLength]:
     """Return the batch, height, width and channels of a channels-last image."""
     if len(x.shape) != 4:
         raise ValueError(f"Expected (batch, height, width, channels). Received a tensor of shape {x.shape}.")
     return dims(x)
 
 
-def swapped_order(outer: Length, inner: Length) -> Tensor:
+def swapped_order(outer: AxisLength, inner: AxisLength) -> Tensor:
     """Return the indices that transpose a flattened (outer, inner) matrix to (inner, outer)."""
     places = tf.range(outer * inner)
     return places % outer * inner + places // outer
 
 
-def swap_channel_factors(x: Tensor, outer: Length, inner: Length) -> Tensor:
+def swap_channel_factors(x: Tensor, outer: AxisLength, inner: AxisLength) -> Tensor:
     """Reorder a last axis that is a flattened (outer, inner) into a flattened (inner, outer)."""
     if known_equal(outer, 1) or known_equal(inner, 1):
         return x
@@ -103,7 +103,7 @@ def fold(
     return set_static_lengths(image, [batch, *sizes, channels])
 
 
-def check_shuffle_factor(factor: int, divisor: int, lengths: list[Length]) -> None:
+def check_shuffle_factor(factor: int, divisor: int, lengths: list[AxisLength]) -> None:
     """Raise a ValueError unless the factor is a positive int, and each static length a multiple of `divisor`."""
     if not isinstance(factor, int) or factor < 1:
         raise ValueError(f"`factor` must be a positive Python int. Received: {factor}")

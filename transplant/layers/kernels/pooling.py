@@ -22,31 +22,31 @@ from transplant.layers.kernels.spatial import (
     spatial_lengths,
     to_accumulation_dtype,
 )
-from transplant.layers.kernels.table import AxisLengths, Length, Tensor, dims, kernel
+from transplant.layers.kernels.table import AxisLength, AxisLengths, Tensor, dims, kernel
 
 
 class SlidingWindow(NamedTuple):
     """How a window of `size` elements moves along one axis of length `n`, in the terms of PyTorch's pooling."""
 
-    n: Length
-    size: Length
-    stride: Length
-    padding: Length
-    dilation: Length
+    n: AxisLength
+    size: AxisLength
+    stride: AxisLength
+    padding: AxisLength
+    dilation: AxisLength
     ceil_mode: bool
 
     @property
-    def span(self) -> Length:
+    def span(self) -> AxisLength:
         """The distance that a window covers, with its dilation."""
         return (self.size - 1) * self.dilation + 1
 
     @property
-    def overhang(self) -> Length:
+    def overhang(self) -> AxisLength:
         """How far a window may pass the end. With `ceil_mode` it must still start before the end."""
         return min_length(self.padding + self.stride - 1, self.span - 1) if self.ceil_mode else self.padding
 
     @property
-    def out(self) -> Length:
+    def out(self) -> AxisLength:
         """The number of windows, which is the output's length."""
         return (self.n + (self.padding + self.overhang - self.span + self.stride)) // self.stride
 
@@ -69,7 +69,7 @@ class SlidingWindow(NamedTuple):
 
 
 def make_sliding_windows(
-    lengths: list[Length],
+    lengths: list[AxisLength],
     kernel_size: AxisLengths,
     stride: AxisLengths | None,
     padding: AxisLengths,
@@ -106,7 +106,7 @@ def pooling_slides(
     return slides
 
 
-def sliding_windows(slide: SlidingWindow) -> AxisWindows:
+def axis_windows(slide: SlidingWindow) -> AxisWindows:
     """Return the positions that each window holds inside the axis, without those in the padding."""
     starts = tf.range(slide.out) * slide.stride - slide.padding
     skipped = (tf.maximum(-starts, 0) + slide.dilation - 1) // slide.dilation
@@ -183,10 +183,10 @@ def max_pool_with_indices(
     """Return the maxima and PyTorch's indices of them, which are flat over the spatial axes."""
     slides = pooling_slides(x, kernel_size, stride, padding, dilation, ceil_mode)
     for slide in slides:
-        if all_static(slide) and precomputed(sliding_windows, slide).count.min() < 1:
+        if all_static(slide) and precomputed(axis_windows, slide).count.min() < 1:
             raise ValueError(f"With `dilation` {dilation}, a window holds only padding on an axis of length {slide.n}.")
     shape = [x.shape[0], *(slide.out for slide in slides), x.shape[-1]]
-    results = window_maxima(x, [precomputed(sliding_windows, slide) for slide in slides])
+    results = window_maxima(x, [precomputed(axis_windows, slide) for slide in slides])
     return [set_static_lengths(result, shape) for result in results]
 
 
@@ -195,7 +195,7 @@ def average_correction(slide: SlidingWindow, count_include_pad: bool, dtype: tf.
     if count_include_pad:
         divisors = tf.minimum(slide.n + 2 * slide.padding - tf.range(slide.out) * slide.stride, slide.size)
     else:
-        divisors = sliding_windows(slide).count
+        divisors = axis_windows(slide).count
     return tf.cast(slide.size, dtype) / tf.cast(divisors, dtype)
 
 
@@ -228,7 +228,7 @@ def avg_pool(
         y = builtin_pool(tf.nn.avg_pool2d, y, slides, 0)
     else:
         for axis, slide in enumerate(slides, 1):
-            y = window_sums(y, axis, precomputed(sliding_windows, slide))
+            y = window_sums(y, axis, precomputed(axis_windows, slide))
         y /= tf.cast(area, y.dtype)
     if divisor_override is not None:
         y *= tf.cast(area, y.dtype) / divisor_override

@@ -19,10 +19,10 @@ from transplant.layers.kernels.spatial import (
     spatial_lengths,
     to_accumulation_dtype,
 )
-from transplant.layers.kernels.table import Length, Tensor, dims, kernel
+from transplant.layers.kernels.table import AxisLength, Tensor, dims, kernel
 
 
-def adaptive_sizes(x: Tensor, output_size: Length | Sequence[Length | None]) -> list[Length]:
+def adaptive_sizes(x: Tensor, output_size: AxisLength | Sequence[AxisLength | None]) -> list[AxisLength]:
     """Return the output's length on each spatial axis. None in `output_size` keeps the input's."""
     lengths = spatial_lengths(x)
     wanted = per_axis("output_size", output_size, len(lengths))
@@ -30,7 +30,7 @@ def adaptive_sizes(x: Tensor, output_size: Length | Sequence[Length | None]) -> 
     return lengths_per_axis("output_size", sizes, len(lengths))
 
 
-def adaptive_windows(n: Length, out: Length) -> AxisWindows:
+def adaptive_windows(n: AxisLength, out: AxisLength) -> AxisWindows:
     """Return the `out` windows that PyTorch's adaptive pooling lays over an axis of length `n`."""
     # Window i runs from floor(i * n / out) to ceil((i + 1) * n / out). The product can outgrow int32 and TFLite
     # cannot divide int64, so a float32 guess is corrected by what it leaves over.
@@ -42,7 +42,7 @@ def adaptive_windows(n: Length, out: Length) -> AxisWindows:
     return AxisWindows(first, count, 1, tf.reduce_max(count))
 
 
-def even_windows(x: Tensor, sizes: list[Length]) -> list[int] | None:
+def even_windows(x: Tensor, sizes: list[AxisLength]) -> list[int] | None:
     """Return the window's size on each axis if the output sizes are known to divide the input's, or else None."""
     pairs = list(zip(spatial_lengths(x), sizes, strict=True))
     return [n // out for n, out in pairs] if all_static(pairs) and not any(n % out for n, out in pairs) else None
@@ -63,7 +63,7 @@ def mean_along(x: Tensor, axis: int) -> Tensor:
 
 
 @kernel
-def adaptive_avg_pool(x: Tensor, output_size: Length | Sequence[Length | None]) -> Tensor:
+def adaptive_avg_pool(x: Tensor, output_size: AxisLength | Sequence[AxisLength | None]) -> Tensor:
     """Compute PyTorch's adaptive average pooling, as ordinary pooling where the windows are even."""
     sizes = adaptive_sizes(x, output_size)
     y = to_accumulation_dtype(x)
@@ -83,7 +83,7 @@ def adaptive_avg_pool(x: Tensor, output_size: Length | Sequence[Length | None]) 
 
 @kernel
 def adaptive_max_pool(
-    x: Tensor, output_size: Length | Sequence[Length | None], return_indices: bool = False
+    x: Tensor, output_size: AxisLength | Sequence[AxisLength | None], return_indices: bool = False
 ) -> Tensor | list[Tensor]:
     """Compute PyTorch's adaptive max pooling. With `return_indices`, return [values, indices]."""
     sizes = adaptive_sizes(x, output_size)

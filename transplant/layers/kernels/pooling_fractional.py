@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from transplant.layers.kernels.indexing import gather_elements
 from transplant.layers.kernels.shaping import reshape
-from transplant.layers.kernels.table import Length, Tensor, dims, kernel
+from transplant.layers.kernels.table import AxisLength, Tensor, dims, kernel
 
 
-def _fractional_starts(shifts: Tensor, n: Length, size: int, out: int) -> Tensor:
+def _fractional_starts(shifts: Tensor, n: AxisLength, size: int, out: int) -> Tensor:
     """Return where the `out` windows begin on an axis of length `n`, for each shift. The last ends with the axis."""
     numbers = tf.range(out)
     pitch = tf.cast(n - size, shifts.dtype) / tf.cast(max(out - 1, 1), shifts.dtype)

@@ -6,7 +6,7 @@ from transplant.layers.kernels.elementwise import exact_quotient
 from transplant.layers.kernels.patches import image_dims
 from transplant.layers.kernels.sampling import pixel_rows
 from transplant.layers.kernels.spatial import lengths_per_axis, reshaped, set_static_lengths, to_accumulation_dtype
-from transplant.layers.kernels.table import AxisLengths, Length, Tensor, dim, kernel
+from transplant.layers.kernels.table import AxisLength, AxisLengths, Tensor, dim, kernel
 
 
 def nearest_pixel(coordinate: Tensor) -> Tensor:
@@ -15,7 +15,7 @@ def nearest_pixel(coordinate: Tensor) -> Tensor:
     return whole + tf.cast(2 * (coordinate - tf.cast(whole, coordinate.dtype)), tf.int32)
 
 
-def region_bins(low: Tensor, high: Tensor, bins: Tensor, count: Length, n: Length) -> tuple[Tensor, Tensor]:
+def region_bins(low: Tensor, high: Tensor, bins: Tensor, count: AxisLength, n: AxisLength) -> tuple[Tensor, Tensor]:
     """Return the first pixel and the length of each region's bins along one axis, cut to the image.
 
     Args:

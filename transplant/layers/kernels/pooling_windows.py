@@ -15,7 +15,7 @@ from transplant.layers.kernels.spatial import (
     precomputed,
     reshaped,
 )
-from transplant.layers.kernels.table import Length, Tensor, dim, dims
+from transplant.layers.kernels.table import AxisLength, Tensor, dim, dims
 
 MAX_UNROLLED_TAPS = 8
 
@@ -25,8 +25,8 @@ class AxisWindows(NamedTuple):
 
     first: Tensor
     count: Tensor
-    step: Length
-    taps: Length
+    step: AxisLength
+    taps: AxisLength
 
 
 class AxisMaxima(NamedTuple):
@@ -43,7 +43,7 @@ def window_position(windows: AxisWindows, tap: int) -> tuple[Tensor, Tensor]:
     return windows.first + number * windows.step, number
 
 
-def window_positions(windows: AxisWindows, filler: Length | None) -> Tensor:
+def window_positions(windows: AxisWindows, filler: AxisLength | None) -> Tensor:
     """Return all positions as (windows, taps). A short window is filled up with `filler`, or else with its last."""
     taps = tf.range(windows.taps)
     first = tf.expand_dims(windows.first, 1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from transplant.layers.kernels.elementwise import require
-from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
+from transplant.layers.kernels.table import AxisLength, Tensor, dim, dims, kernel
 
 
 @kernel
@@ -96,7 +96,7 @@ def recur_within(
 
 
 @kernel
-def checked_lengths(lengths: Tensor, most: Length, falling: bool) -> Tensor:
+def checked_lengths(lengths: Tensor, most: AxisLength, falling: bool) -> Tensor:
     """Return the lengths, or fail unless PyTorch could pack them: from 1 to `most`, and sorted if `falling`."""
     is_wrong = (lengths < 1) | (lengths > tf.cast(most, lengths.dtype))
     if falling:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from transplant.layers.kernels.accumulation import reduce_mean, reduce_sum
-from transplant.layers.kernels.table import KERNELS, Length, Tensor, dim, kernel
+from transplant.layers.kernels.table import KERNELS, AxisLength, Tensor, dim, kernel
 
 # This names the maximum that a softmax subtracts. Export may let it skip a NaN, because the sum after it does not.
-SHIFT = "softmax_shift"
+SOFTMAX_SHIFT = "softmax_shift"
 
 KERNELS.update(
     einsum=tf.einsum,
@@ -23,7 +23,7 @@ KERNELS.update(
 
 
 @kernel
-def count_along(x: Tensor, axes: Sequence[int]) -> Length:
+def count_along(x: Tensor, axes: Sequence[int]) -> AxisLength:
     """Return the number of elements that a reduction over these axes combines."""
     return math.prod(dim(x, axis) for axis in axes)
 
@@ -33,7 +33,7 @@ def softmax(x: Tensor, axis: int) -> Tensor:
     """Compute the softmax along a non-negative axis, without the transposes that TensorFlow's own would add."""
     if axis == len(x.shape) - 1 and len(x.shape) <= 5:  # oneDNN's kernel takes no more axes.
         return tf.nn.softmax(x)
-    powers = tf.exp(x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True, name=SHIFT)))
+    powers = tf.exp(x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True, name=SOFTMAX_SHIFT)))
     return powers / reduce_sum(powers, axis, keepdims=True)
 
 
@@ -42,14 +42,14 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
     """Compute the logarithm of the softmax along a non-negative axis."""
     if axis == len(x.shape) - 1:
         return tf.nn.log_softmax(x)
-    shifted = x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True, name=SHIFT))
+    shifted = x - tf.stop_gradient(tf.reduce_max(x, axis, keepdims=True, name=SOFTMAX_SHIFT))
     return shifted - tf.math.log(reduce_sum(tf.exp(shifted), axis, keepdims=True))
 
 
 @kernel
 def log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     """Compute `log(sum(exp(x)))` without overflow. An infinite maximum is not subtracted, which would give NaN."""
-    peak = tf.stop_gradient(tf.reduce_max(x, axes, keepdims=True, name=SHIFT))
+    peak = tf.stop_gradient(tf.reduce_max(x, axes, keepdims=True, name=SOFTMAX_SHIFT))
     peak = tf.where(tf.abs(peak) < math.inf, peak, tf.zeros_like(peak))
     total = tf.math.log(reduce_sum(tf.exp(x - peak), axes, keepdims=True)) + peak
     return total if keepdims else tf.squeeze(total, axes)

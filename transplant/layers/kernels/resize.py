@@ -22,7 +22,7 @@ from transplant.layers.kernels.spatial import (
     spatial_lengths,
     to_accumulation_dtype,
 )
-from transplant.layers.kernels.table import AxisLengths, Length, Tensor, TensorOrNumber, kernel
+from transplant.layers.kernels.table import AxisLength, AxisLengths, Tensor, TensorOrNumber, kernel
 
 # Each mode with the number of spatial axes that it needs. Those that take any number take no `align_corners`.
 RESIZE_MODES = {
@@ -38,7 +38,7 @@ RESIZE_MODES = {
 
 
 @kernel
-def scaled_length(n: Length, factor: float) -> Length:
+def scaled_length(n: AxisLength, factor: float) -> AxisLength:
     """Return Python's `int(n * factor)`, also for a dynamic `n`.
 
     Python rounds the product to a float64 before it truncates, so `int(10 * 0.7)` is 7 although 0.7 is stored as
@@ -81,11 +81,11 @@ def check_resize_mode(mode: str, align_corners: bool | None, antialias: bool) ->
 
 
 def resize_targets(
-    lengths: list[Length],
+    lengths: list[AxisLength],
     size: AxisLengths | None,
     scale_factor: float | Sequence[float] | None,
     recompute: bool | None,
-) -> tuple[list[Length], list[float | None]]:
+) -> tuple[list[AxisLength], list[float | None]]:
     """Return the output's lengths, and for each axis the scale factor that places its samples.
 
     The factor is None where the ratio of the two lengths places them, or gives the same places.
@@ -131,7 +131,7 @@ def resize(
 
 @kernel
 def resize_by_factors(
-    x: Tensor, sizes: list[Length], factors: list[TensorOrNumber | None], mode: str, corners: bool, antialias: bool
+    x: Tensor, sizes: list[AxisLength], factors: list[TensorOrNumber | None], mode: str, corners: bool, antialias: bool
 ) -> Tensor:
     """Resize to `sizes`, with the samples placed by `factors`, whatever the sizes are.
 
@@ -148,7 +148,7 @@ def resize_by_factors(
     return set_static_lengths(y, [x.shape[0], *sizes, x.shape[-1]])
 
 
-def resize_nearest(x: Tensor, sizes: list[Length], factors: list[float | None], exact: bool) -> Tensor:
+def resize_nearest(x: Tensor, sizes: list[AxisLength], factors: list[float | None], exact: bool) -> Tensor:
     """Resize by copying the nearest pixel. `exact` selects the mode "nearest-exact"."""
     if factors == [None, None] and not exact and x.dtype.is_floating:
         return tf.raw_ops.ResizeNearestNeighbor(images=x, size=sizes)
@@ -161,7 +161,7 @@ def resize_nearest(x: Tensor, sizes: list[Length], factors: list[float | None], 
 
 
 def resize_by_interpolation(
-    x: Tensor, sizes: list[Length], factors: list[float | None], mode: str, corners: bool, antialias: bool
+    x: Tensor, sizes: list[AxisLength], factors: list[float | None], mode: str, corners: bool, antialias: bool
 ) -> Tensor:
     """Resize with a linear, cubic or antialiasing filter, one axis at a time from the last."""
     if mode == "bilinear" and not antialias and x.dtype == tf.float32 and (corners or factors == [None, None]):

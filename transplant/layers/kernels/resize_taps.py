@@ -10,12 +10,12 @@ import math
 
 import tensorflow as tf
 
-from transplant.layers.kernels.table import Length, Tensor
+from transplant.layers.kernels.table import AxisLength, Tensor
 
 ANTIALIAS_RADII = {"bilinear": 1.0, "bicubic": 2.0, "lanczos": 3.0}
 
 
-def source_step(n: Length, out: Length, factor: float | None, corners: bool, dtype: tf.DType) -> Tensor:
+def source_step(n: AxisLength, out: AxisLength, factor: float | None, corners: bool, dtype: tf.DType) -> Tensor:
     """Return the distance in the input between two neighbouring pixels of the output."""
     if corners:
         return tf.cast((n - 1) * tf.minimum(out - 1, 1), dtype) / tf.cast(tf.maximum(out - 1, 1), dtype)
@@ -24,13 +24,13 @@ def source_step(n: Length, out: Length, factor: float | None, corners: bool, dty
     return tf.cast(1 / factor, dtype) if tf.is_tensor(factor) else tf.constant(1 / factor, dtype)
 
 
-def source_coordinates(step: Tensor, out: Length, corners: bool) -> Tensor:
+def source_coordinates(step: Tensor, out: AxisLength, corners: bool) -> Tensor:
     """Return the position in the input at which each of the `out` output pixels samples it."""
     positions = tf.cast(tf.range(out), step.dtype)
     return step * positions if corners else step * (positions + 0.5) - 0.5
 
 
-def nearest_sources(n: Length, out: Length, factor: float | None, exact: bool, small: Tensor | bool) -> Tensor:
+def nearest_sources(n: AxisLength, out: AxisLength, factor: float | None, exact: bool, small: Tensor | bool) -> Tensor:
     """Return the input pixel that each output pixel copies. `exact` selects the mode "nearest-exact".
 
     PyTorch has one CPU kernel for `small` two-dimensional outputs and one for all others, and they differ at some
@@ -54,7 +54,7 @@ def nearest_sources(n: Length, out: Length, factor: float | None, exact: bool, s
 
 
 def linear_taps(
-    n: Length, out: Length, factor: float | None, corners: bool, dtype: tf.DType
+    n: AxisLength, out: AxisLength, factor: float | None, corners: bool, dtype: tf.DType
 ) -> list[tuple[Tensor, Tensor]]:
     """Return (input pixels, weights) for the left and for the right neighbour of each output pixel."""
     step = source_step(n, out, factor, corners, dtype)
@@ -74,7 +74,7 @@ def cubic_weight(distance: Tensor, a: float) -> Tensor:
 
 
 def cubic_taps(
-    n: Length, out: Length, factor: float | None, corners: bool, dtype: tf.DType
+    n: AxisLength, out: AxisLength, factor: float | None, corners: bool, dtype: tf.DType
 ) -> list[tuple[Tensor, Tensor]]:
     """Return (input pixels, weights) for each of the four neighbours. The border pixels are repeated outwards."""
     coordinates = source_coordinates(source_step(n, out, factor, corners, dtype), out, corners)
@@ -98,7 +98,7 @@ def antialias_filter(distance: Tensor, mode: str) -> Tensor:
 
 
 def antialias_taps(
-    n: Length, out: Length, factor: float | None, corners: bool, mode: str, dtype: tf.DType
+    n: AxisLength, out: AxisLength, factor: float | None, corners: bool, mode: str, dtype: tf.DType
 ) -> tuple[Tensor, Tensor]:
     """Return the input pixels and the weights, both (out, taps), of a filter that widens as the axis shrinks."""
     step = source_step(n, out, factor, corners, dtype)

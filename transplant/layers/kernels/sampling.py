@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from transplant.layers.kernels.resize_taps import cubic_weight
 from transplant.layers.kernels.spatial import add_trailing_axes, reshaped, spatial_lengths, to_accumulation_dtype
-from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
+from transplant.layers.kernels.table import AxisLength, Tensor, dim, dims, kernel
 
 GRID_MODES = ("bilinear", "nearest", "bicubic")
 GRID_PADDING_MODES = ("zeros", "border", "reflection")
@@ -25,13 +25,13 @@ class PixelTap(NamedTuple):
     weight: Tensor
 
 
-def pixel_rows(x: Tensor, width: Length) -> Tensor:
+def pixel_rows(x: Tensor, width: AxisLength) -> Tensor:
     """Reshape `x` to rows of `width` channels, and append a row of zeros for the samples that fall outside."""
     return tf.pad(tf.reshape(x, [-1, width]), [[0, 1], [0, 0]])
 
 
 def read_pixels(
-    rows: Tensor, origins: Tensor, lengths: list[Length], taps: list[list[PixelTap]], pitch: Length = 1
+    rows: Tensor, origins: Tensor, lengths: list[AxisLength], taps: list[list[PixelTap]], pitch: AxisLength = 1
 ) -> Tensor:
     """Interpolate: sum the weighted pixels over every combination of one tap for each axis.
 
@@ -88,7 +88,7 @@ def grid_boundary(length: Tensor, padding_mode: str, corners: bool) -> Callable[
     return {"zeros": lambda coordinates: coordinates, "border": clip, "reflection": reflect}[padding_mode]
 
 
-def grid_taps(unit: Tensor, n: Length, mode: str, padding_mode: str, corners: bool) -> list[PixelTap]:
+def grid_taps(unit: Tensor, n: AxisLength, mode: str, padding_mode: str, corners: bool) -> list[PixelTap]:
     """Return the taps for grid coordinates `unit`, which run from -1 to 1 over an axis of length `n`."""
     length = tf.cast(n, unit.dtype)
     coordinates = (unit + 1) * ((length - 1) / 2) if corners else (unit + 1) * (length / 2) - 0.5

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from transplant.layers.kernels.spatial import greatest_length, reshaped
-from transplant.layers.kernels.table import Length, Tensor, dim, kernel
+from transplant.layers.kernels.spatial import max_length, reshaped
+from transplant.layers.kernels.table import AxisLength, Tensor, dim, kernel
 
 
 @kernel
-def affine_grid(theta: Tensor, lengths: Sequence[Length], align_corners: bool) -> Tensor:
+def affine_grid(theta: Tensor, lengths: Sequence[AxisLength], align_corners: bool) -> Tensor:
     """Apply `theta`, of shape (batch, axes, axes + 1), to the coordinates of every pixel of an output.
 
     The result is (batch, *lengths, axes), with the last spatial axis' coordinate first.
@@ -20,6 +20,6 @@ def affine_grid(theta: Tensor, lengths: Sequence[Length], align_corners: bool) -
     for column, axis in enumerate(reversed(range(len(lengths)))):
         n = lengths[axis]
         from_centre = 2 * (places // math.prod(lengths[axis + 1 :]) % n) - (n - 1)
-        extent = tf.cast(greatest_length(n - 1, 1) if align_corners else n, theta.dtype)
+        extent = tf.cast(max_length(n - 1, 1) if align_corners else n, theta.dtype)
         grid += (tf.cast(from_centre, theta.dtype) / extent)[:, None] * theta[:, None, :, column]
     return reshaped(grid, [dim(theta, 0), *lengths, len(lengths)])

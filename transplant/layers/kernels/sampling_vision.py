@@ -15,12 +15,14 @@ from transplant.layers.kernels.spatial import (
     set_static_lengths,
     to_accumulation_dtype,
 )
-from transplant.layers.kernels.table import AxisLengths, Length, Tensor, dim, kernel
+from transplant.layers.kernels.table import AxisLength, AxisLengths, Tensor, dim, kernel
 
 MAX_UNROLLED_SAMPLES = 2
 
 
-def region_taps(start: Tensor, cell: Tensor, count: Tensor, sample: Tensor, cells: Tensor, n: Length) -> list[PixelTap]:
+def region_taps(
+    start: Tensor, cell: Tensor, count: Tensor, sample: Tensor, cells: Tensor, n: AxisLength
+) -> list[PixelTap]:
     """Return the taps on one axis for one of the samples that `roi_align` takes in each cell of each region.
 
     Args:

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from transplant.layers.kernels.elementwise import broadcast_leading, cast, require
-from transplant.layers.kernels.table import KERNELS, Length, Tensor, TensorOrNumber, dim, dims, kernel
+from transplant.layers.kernels.table import KERNELS, AxisLength, Tensor, TensorOrNumber, dim, dims, kernel
 
 KERNELS.update(concat=tf.concat, reverse=tf.reverse, transpose=tf.transpose)
 
 
-def with_known_lengths(x: Tensor, shape: Sequence[Length]) -> Tensor:
+def with_known_lengths(x: Tensor, shape: Sequence[AxisLength]) -> Tensor:
     """Record the static part of a shape on `x`, because TensorFlow's own inference sometimes drops it."""
     x.set_shape([length if isinstance(length, int) and length >= 0 else None for length in shape])
     return x
 
 
-def shape_vector(shape: Sequence[Length]) -> Tensor:
+def shape_vector(shape: Sequence[AxisLength]) -> Tensor:
     """Convert a list of static and dynamic lengths to an int32 vector."""
     return tf.stack(list(shape)) if any(map(tf.is_tensor, shape)) else tf.constant(shape, tf.int32)
 
 
 @kernel
-def reshape(x: Tensor, shape: Sequence[Length]) -> Tensor:
+def reshape(x: Tensor, shape: Sequence[AxisLength]) -> Tensor:
     return with_known_lengths(tf.reshape(x, shape_vector(shape)), shape)
 
 
@@ -35,30 +35,30 @@ def with_length(x: Tensor, axis: int, length: int) -> Tensor:
 
 
 @kernel
-def broadcast_to(x: Tensor, shape: Sequence[Length]) -> Tensor:
+def broadcast_to(x: Tensor, shape: Sequence[AxisLength]) -> Tensor:
     if len(shape) > 5:  # TensorFlow's own kernel broadcasts at most five axes.
         x = broadcast_leading(reshape(x, [1] * (len(shape) - len(x.shape)) + dims(x)), [[length] for length in shape])
     return with_known_lengths(tf.broadcast_to(x, shape_vector(shape)), shape)
 
 
 @kernel
-def tile(x: Tensor, repeats: Sequence[Length]) -> Tensor:
+def tile(x: Tensor, repeats: Sequence[AxisLength]) -> Tensor:
     shape = [length * count for length, count in zip(dims(x), repeats, strict=True)]
     return with_known_lengths(tf.tile(x, shape_vector(repeats)), shape)
 
 
 @kernel
-def fill(shape: Sequence[Length], value: TensorOrNumber, dtype: str) -> Tensor:
+def fill(shape: Sequence[AxisLength], value: TensorOrNumber, dtype: str) -> Tensor:
     return with_known_lengths(tf.fill(shape_vector(shape), cast(value, dtype)), shape)
 
 
 @kernel
-def arange(count: Length) -> Tensor:
+def arange(count: AxisLength) -> Tensor:
     return tf.range(count)
 
 
 @kernel
-def evenly_spaced(start: Tensor, end: Tensor, steps: Length) -> Tensor:
+def evenly_spaced(start: Tensor, end: Tensor, steps: AxisLength) -> Tensor:
     """Compute `torch.linspace`. As there, the second half counts back from the end, so that both ends are exact."""
     positions = tf.range(steps)
     step = (end - start) / tf.cast(tf.maximum(steps - 1, 1), start.dtype)
@@ -68,7 +68,7 @@ def evenly_spaced(start: Tensor, end: Tensor, steps: Length) -> Tensor:
 
 
 @kernel
-def slice_axis(x: Tensor, axis: int, start: Length | None, stop: Length | None, step: int = 1) -> Tensor:
+def slice_axis(x: Tensor, axis: int, start: AxisLength | None, stop: AxisLength | None, step: int = 1) -> Tensor:
     """Return `x[start:stop:step]` along one axis, by Python's rules."""
     shape = list(x.shape)
     known = shape[axis] is not None and not tf.is_tensor(start) and not tf.is_tensor(stop)
@@ -77,14 +77,14 @@ def slice_axis(x: Tensor, axis: int, start: Length | None, stop: Length | None, 
 
 
 @kernel
-def select_axis(x: Tensor, axis: int, index: Length) -> Tensor:
+def select_axis(x: Tensor, axis: int, index: AxisLength) -> Tensor:
     """Return `x[index]` along one axis, which the result lacks."""
     shape = [length for position, length in enumerate(x.shape) if position != axis]
     return with_known_lengths(x[(slice(None),) * axis + (index,)], shape)
 
 
 @kernel
-def write_slice(x: Tensor, src: Tensor, axis: int, start: Length, step: int) -> Tensor:
+def write_slice(x: Tensor, src: Tensor, axis: int, start: AxisLength, step: int) -> Tensor:
     """Return `x` after `x[start::step] = src` along one axis, as far as `src` reaches."""
     length = dim(x, axis)
     count = dim(src, axis)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from transplant.layers.kernels.indexing import gather_elements, positions_along, take_along
 from transplant.layers.kernels.reduction import log_sum_exp
 from transplant.layers.kernels.shaping import broadcast_to, with_known_lengths
-from transplant.layers.kernels.table import Length, Tensor, dim, dims, kernel
+from transplant.layers.kernels.table import AxisLength, Tensor, dim, dims, kernel
 
 
 def _integer_keys(x: Tensor, descending: bool) -> Tensor:
@@ -26,7 +26,7 @@ def _integer_keys(x: Tensor, descending: bool) -> Tensor:
 
 
 @kernel
-def sorted_positions(x: Tensor, axis: int, descending: bool = False, count: Length | None = None) -> Tensor:
+def sorted_positions(x: Tensor, axis: int, descending: bool = False, count: AxisLength | None = None) -> Tensor:
     """Return the indices of a stable sort along an axis, or only the first `count` of them."""
     order = list(range(len(x.shape)))
     order[axis], order[-1] = order[-1], order[axis]
@@ -81,7 +81,7 @@ def scan_by_doubling(
     positions = tf.range(length)
     broadcasting = positions_along(state[0], axis)
 
-    def step(distance: Length, later: list[Tensor]) -> tuple[Length, list[Tensor]]:
+    def step(distance: AxisLength, later: list[Tensor]) -> tuple[AxisLength, list[Tensor]]:
         earlier = [tf.gather(other, tf.maximum(positions - distance, 0), axis=axis) for other in later]
         pairs = zip(combine(earlier, later), later, strict=True)
         joined = [with_known_lengths(tf.where(broadcasting >= distance, new, old), old.shape) for new, old in pairs]

@@ -11,17 +11,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from transplant.layers.kernels.table import Length, Tensor, dims
+from transplant.layers.kernels.table import AxisLength, Tensor, dims
 
 
-def spatial_lengths(x: Tensor) -> list[Length]:
+def spatial_lengths(x: Tensor) -> list[AxisLength]:
     """Return the lengths of a channels-last tensor's 1 to 3 spatial axes."""
     if not 3 <= len(x.shape) <= 5:
         raise ValueError(f"Expected a batch, 1 to 3 spatial axes and channels. Received a tensor of shape {x.shape}.")
     return dims(x)[1:-1]
 
 
-def lengths_like(x: Tensor, like: Tensor) -> list[Length]:
+def lengths_like(x: Tensor, like: Tensor) -> list[AxisLength]:
     """Return the spatial lengths of `like`, which must have the rank of `x`."""
     if len(like.shape) != len(x.shape):
         raise ValueError(f"`like` must have as many axes as the input, {x.shape}. Received shape {like.shape}.")
@@ -36,7 +36,7 @@ def per_axis(name: str, value: object, rank: int) -> list[Any]:
     return values * rank if len(values) == 1 else values
 
 
-def lengths_per_axis(name: str, value: object, rank: int, minimum: int = 1) -> list[Length]:
+def lengths_per_axis(name: str, value: object, rank: int, minimum: int = 1) -> list[AxisLength]:
     """Expand an argument as `per_axis` does, and check that each static value is an integer of at least `minimum`."""
     lengths = per_axis(name, value, rank)
     for length in lengths:
@@ -50,17 +50,17 @@ def all_static(*lengths: object) -> bool:
     return not any(tf.is_tensor(length) for length in tf.nest.flatten(lengths))
 
 
-def known_equal(a: Length, b: Length) -> bool:
+def known_equal(a: AxisLength, b: AxisLength) -> bool:
     """Return whether two lengths are static and equal."""
     return all_static(a, b) and a == b
 
 
-def min_length(a: Length, b: Length) -> Length:
+def min_length(a: AxisLength, b: AxisLength) -> AxisLength:
     """Return the smaller length. It stays a Python int if both are static."""
     return min(a, b) if all_static(a, b) else tf.minimum(a, b)
 
 
-def greatest_length(a: Length, b: Length) -> Length:
+def max_length(a: AxisLength, b: AxisLength) -> AxisLength:
     """Return the larger length. It stays a Python int if both are static."""
     return max(a, b) if all_static(a, b) else tf.maximum(a, b)
 
@@ -77,13 +77,13 @@ def precomputed(table: Callable[..., Any], *arguments: object) -> Any:
         return tf.nest.map_structure(lambda part: part.numpy() if tf.is_tensor(part) else part, table(*arguments))
 
 
-def set_static_lengths(x: Tensor, lengths: Sequence[Length]) -> Tensor:
+def set_static_lengths(x: Tensor, lengths: Sequence[AxisLength]) -> Tensor:
     """Record the static ones of `lengths` as the shape of `x`, where TensorFlow cannot infer them."""
     x.set_shape([None if tf.is_tensor(length) else length for length in lengths])
     return x
 
 
-def reshaped(x: Tensor, lengths: Sequence[Length]) -> Tensor:
+def reshaped(x: Tensor, lengths: Sequence[AxisLength]) -> Tensor:
     """Reshape `x`, and keep the static lengths in its shape. Each length is given; -1 is not allowed."""
     return set_static_lengths(tf.reshape(x, list(lengths)), lengths)
 

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 Tensor: TypeAlias = tf.Tensor
 TensorOrNumber: TypeAlias = tf.Tensor | float
-Length: TypeAlias = tf.Tensor | int  # A static size is a Python int, and a dynamic one an int32 scalar.
-AxisLengths: TypeAlias = Length | Sequence[Length]  # This is one length for all spatial axes, or one for each.
+AxisLength: TypeAlias = tf.Tensor | int  # A static size is a Python int, and a dynamic one an int32 scalar.
+AxisLengths: TypeAlias = AxisLength | Sequence[AxisLength]  # This is one length for all spatial axes, or one for each.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 KERNELS: dict[str, Callable[..., Any]] = {}
@@ -27,13 +27,13 @@ def kernel(function: Function) -> Function:
 
 
 @kernel
-def dim(x: Tensor, axis: int) -> Length:
+def dim(x: Tensor, axis: int) -> AxisLength:
     """Return the length of one axis. A static length is a Python int, which leaves no arithmetic in the graph."""
     size = x.shape[axis]
     return tf.shape(x)[axis] if size is None else size
 
 
 @kernel
-def dims(x: Tensor) -> list[Length]:
+def dims(x: Tensor) -> list[AxisLength]:
     """Return the lengths of all axes, as `dim` does."""
     return [dim(x, axis) for axis in range(len(x.shape))]

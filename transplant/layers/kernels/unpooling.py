@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from transplant.layers.kernels.spatial import add_trailing_axes, lengths_per_axis, reshaped, spatial_lengths
-from transplant.layers.kernels.table import AxisLengths, Length, Tensor, dim, kernel
+from transplant.layers.kernels.table import AxisLength, AxisLengths, Tensor, dim, kernel
 
 
 def unpooled_sizes(
@@ -15,7 +15,7 @@ def unpooled_sizes(
     stride: AxisLengths | None,
     padding: AxisLengths,
     output_size: AxisLengths | None,
-) -> list[Length]:
+) -> list[AxisLength]:
     """Return the output's spatial lengths: `output_size`, or else the smallest ones that pool to those of `x`."""
     lengths = spatial_lengths(x)
     rank = len(lengths)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from transplant.capture.locations import Location, describe, is_users
+from transplant.capture.locations import Location, describe, is_user_file
 
 
 def find_divergence(first_run: Callable[[], object], second_run: Callable[[], object]) -> str:
@@ -36,7 +36,7 @@ def _record_lines(run: Callable[[], object]) -> list[Location]:
     def trace(frame: FrameType, event: str, _: object) -> Any:
         if event == "line":
             lines.append((frame.f_code.co_filename, frame.f_lineno))
-        return trace if is_users(frame.f_code.co_filename) else None  # None turns off line events in this frame.
+        return trace if is_user_file(frame.f_code.co_filename) else None  # None turns off line events in this frame.
 
     earlier_trace = sys.gettrace()
     sys.settrace(trace)

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import sympy
 
-from transplant._support.torch_private import evaluated
+from transplant._support.torch_private import evaluate_expression
 from transplant.capture.trace.export import Exported, Guard
 from transplant.reference.samples import Sizes
 from transplant.spec.model import Bounds
@@ -26,7 +26,7 @@ _ROUND_STEPS = (1, 2, 8, 32)
 def is_violated(trace: Exported, guard: Guard, sizes: Sizes) -> bool:
     """Returns whether the guard's condition is false at these sizes. One that cannot be evaluated counts as true."""
     try:
-        return not evaluated(guard.condition, {symbol: sizes[axis] for symbol, axis in trace.axes.items()})
+        return not evaluate_expression(guard.condition, {symbol: sizes[axis] for symbol, axis in trace.axes.items()})
     except (ArithmeticError, AssertionError, NameError, TypeError, ValueError):
         return False
 
@@ -44,8 +44,8 @@ def find_violations(trace: Exported, guard: Guard, start: Sizes, bounds: Mapping
     it, several axes are changed together.
     """
     earlier_guards = []
-    if guard.is_users:
-        earlier_guards = [other for other in trace.guards[: trace.guards.index(guard)] if other.is_users]
+    if guard.is_from_user_code:
+        earlier_guards = [other for other in trace.guards[: trace.guards.index(guard)] if other.is_from_user_code]
 
     def reaches_guard(sizes: Sizes) -> bool:
         return not any(is_violated(trace, other, sizes) for other in earlier_guards)
@@ -55,7 +55,7 @@ def find_violations(trace: Exported, guard: Guard, start: Sizes, bounds: Mapping
         for sizes in _violations_along(axis, trace, guard, start, bounds):
             has_reached_guard = has_reached_guard or reaches_guard(sizes)
             yield sizes
-    if has_reached_guard or not guard.is_users:
+    if has_reached_guard or not guard.is_from_user_code:
         return
 
     axes = _axes_in(trace, [guard, *earlier_guards])
@@ -66,7 +66,7 @@ def find_violations(trace: Exported, guard: Guard, start: Sizes, bounds: Mapping
     all_equal = [(size,) * len(axes) for size in _candidate_sizes(axes[0], [guard], start, bounds, scan=True)]
 
     def is_wanted(sizes: Sizes) -> bool:
-        is_allowed = all(bounds[axis].allow(sizes[axis]) for axis in axes)
+        is_allowed = all(bounds[axis].allows(sizes[axis]) for axis in axes)
         return is_allowed and is_violated(trace, guard, sizes) and reaches_guard(sizes)
 
     for rows in (combinations, all_equal):
@@ -82,8 +82,8 @@ def _violations_along(
     def violates(size: int) -> bool:
         return is_violated(trace, guard, {**start, axis: size})
 
-    sizes = _candidate_sizes(axis, [guard], start, bounds, scan=guard.is_users)
-    if is_threshold(guard) and not guard.is_users:
+    sizes = _candidate_sizes(axis, [guard], start, bounds, scan=guard.is_from_user_code)
+    if is_threshold(guard) and not guard.is_from_user_code:
         # Right at its threshold, a shape rule's two cases agree. So sizes whose neighbours violate it too come first.
         sizes.sort(key=lambda size: not (violates(size - 1) and violates(size + 1)))
     for step in _ROUND_STEPS:
@@ -119,4 +119,4 @@ def _candidate_sizes(
         candidates.update(range(1, _MAX_SCANNED_SIZE + 1))
         candidates.update(size * 2**power for power in range(16))
         candidates.add(bounds[axis].max or size)
-    return sorted(filter(bounds[axis].allow, candidates), key=lambda other: (abs(other - size), other))
+    return sorted(filter(bounds[axis].allows, candidates), key=lambda other: (abs(other - size), other))

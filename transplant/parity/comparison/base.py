@@ -4,7 +4,7 @@ import numpy as np
 
 from transplant._support.backend import full_precision
 from transplant.errors import first_line
-from transplant.export.runner import RunFunction, in_four_axes
+from transplant.export.runner import RunFunction, merge_to_four_axes
 from transplant.parity.findings import RunFailure, ValidationResult
 from transplant.parity.references.base import ReferenceModel
 from transplant.reference.sample import Origin, Sample
@@ -56,7 +56,7 @@ class Comparator:
 def _to_original_axes(output: np.ndarray, expected: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     """Undoes the transposition to Keras' axes, after splitting the first axes again if a GPU file has merged them."""
     keras_shape = expected.transpose(axes).shape
-    if len(keras_shape) > 4 and output.shape == in_four_axes(keras_shape):
+    if len(keras_shape) > 4 and output.shape == merge_to_four_axes(keras_shape):
         output = output.reshape(keras_shape)
     return output.transpose(np.argsort(axes))
 

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from transplant._support.stages import fault, stage
+from transplant._support.stages import internal_error, stage
 from transplant._support.trees import leaves
-from transplant.build.builder import Build
+from transplant.build.builder import BuiltModel
 from transplant.errors import TransplantError, first_line
 from transplant.ir import Node
-from transplant.parity import measure
 from transplant.parity.findings import LayerError
-from transplant.parity.oracle import Oracle
+from transplant.parity.metrics import measure
+from transplant.parity.references.ground_truth import GroundTruth
 from transplant.parity.references.lockstep import Lockstep
-from transplant.reference.program import Program, Values
+from transplant.reference.program import Program, TensorsByValue
 from transplant.reference.sample import Origin, Sample
 from transplant.reference.torch_forms import to_numpy
 from transplant.registry.rules import COPY
@@ -37,7 +37,7 @@ class Diagnosis(NamedTuple):
     explanation: str
 
 
-def diagnose(ground_truth: Oracle, build: Build, sample: Sample, is_captured: bool) -> Diagnosis:
+def diagnose(ground_truth: GroundTruth, build: BuiltModel, sample: Sample, is_captured: bool) -> Diagnosis:
     """Explains why the Keras model differs on this sample.
 
     Either the spec already differs from the original in PyTorch, or some Keras layer differs from its node. To find
@@ -94,13 +94,15 @@ def diagnose(ground_truth: Oracle, build: Build, sample: Sample, is_captured: bo
     )
 
 
-def _diagnose_wrong_spec(ground_truth: Oracle, sample: Sample, is_captured: bool) -> Diagnosis:
+def _diagnose_wrong_spec(ground_truth: GroundTruth, sample: Sample, is_captured: bool) -> Diagnosis:
     """Explains a sample on which the spec, run in PyTorch, already differs from the original or from a recording."""
     is_recorded = sample.origin is Origin.RECORDED
     node = _find_first_unlike_original(ground_truth, sample) if ground_truth.original and not is_recorded else None
     about_layer = f" The first named layer that differs is {node.title}." if node else ""
     if is_captured and not is_recorded:
-        raise fault("capturing the model", f"The captured graph differs from the model on {sample.label}.{about_layer}")
+        raise internal_error(
+            "capturing the model", f"The captured graph differs from the model on {sample.label}.{about_layer}"
+        )
     truth = f"the outputs recorded in {sample.label}" if is_recorded else "the original model"
     return Diagnosis(
         node,
@@ -110,7 +112,7 @@ def _diagnose_wrong_spec(ground_truth: Oracle, sample: Sample, is_captured: bool
 
 
 @torch.no_grad()
-def _find_first_unlike_original(ground_truth: Oracle, sample: Sample) -> Node | None:
+def _find_first_unlike_original(ground_truth: GroundTruth, sample: Sample) -> Node | None:
     """Returns the first node whose result matches no call of the original's submodule of the same name."""
     original = ground_truth.original
     assert original is not None
@@ -128,10 +130,10 @@ def _find_first_unlike_original(ground_truth: Oracle, sample: Sample) -> Node | 
 
     differing: list[Node] = []
 
-    def compare(node: Node, tensors: Values) -> None:
+    def compare(node: Node, tensors: TensorsByValue) -> None:
         recorded = results_by_path.get(node.label)
         result = to_numpy(tensors[node.outputs[0]])
-        if recorded and not any(measure.agree([expected], [result]) for expected in recorded):
+        if recorded and not any(measure.outputs_agree([expected], [result]) for expected in recorded):
             differing.append(node)
 
     with contextlib.suppress(TransplantError):
@@ -140,7 +142,7 @@ def _find_first_unlike_original(ground_truth: Oracle, sample: Sample) -> Node | 
 
 
 @stage("measuring the layers")
-def measure_layer_errors(program: Program, build: Build, sample: Sample) -> list[LayerError]:
+def measure_layer_errors(program: Program, build: BuiltModel, sample: Sample) -> list[LayerError]:
     """Returns the accumulated error after each layer, in the order of execution."""
     lockstep = Lockstep(program, build)
     with contextlib.suppress(Exception):  # If some layer fails to run, the layers before it are still reported.
@@ -163,7 +165,7 @@ def measure_layer_errors(program: Program, build: Build, sample: Sample) -> list
         layers.append(
             LayerError(
                 name=node.label,
-                type=node.form.name,
+                type=node.alias.name,
                 where=node.where,
                 keras_layers=tuple(f"{layer.name} ({type(layer).__name__})" for layer in keras_layers),
                 shape=node.outputs[0].example,

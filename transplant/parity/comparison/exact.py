@@ -16,9 +16,9 @@ import numpy as np
 
 from transplant._support.notes import Note, NoteKind
 from transplant.export.runner import RunFunction
-from transplant.parity import measure
 from transplant.parity.comparison.base import Comparator, describe_sample
 from transplant.parity.findings import OutputComparison, RunFailure, SampleOutputs
+from transplant.parity.metrics import measure
 from transplant.parity.metrics.noise import RoundingNoise
 from transplant.parity.references.base import ReferenceModel
 from transplant.reference.sample import Origin, Sample

@@ -14,13 +14,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from transplant._support.parts import loss
+from transplant._support.error_measures import lossy_error
 from transplant.export.options import ErrorLimits
 from transplant.export.runner import RunFunction
-from transplant.parity import usefulness
 from transplant.parity.comparison.base import Comparator, describe_sample
 from transplant.parity.findings import OutputComparison, RunFailure, SampleOutputs
 from transplant.parity.inputs.chaining import ChainedCall
+from transplant.parity.metrics import usefulness
 from transplant.parity.references.base import ReferenceModel
 from transplant.reference.sample import Origin, Sample
 
@@ -81,7 +81,7 @@ class LossyComparator(Comparator):
         if isinstance(outputs, RunFailure):
             return math.inf
         errors = [
-            loss(sample.expected[index], outputs[index], _length_axes(self._reference.describe_output(index)))
+            lossy_error(sample.expected[index], outputs[index], _length_axes(self._reference.describe_output(index)))
             for index in self.measured_outputs
         ]
         return max(errors, default=0)
@@ -182,7 +182,7 @@ class LossyComparator(Comparator):
         row = replace(
             rows[0],
             sample=label,
-            error=loss(pooled_expected, pooled_actual, unsliced=(0,)),
+            error=lossy_error(pooled_expected, pooled_actual, unsliced=(0,)),
             agreement=_mean_top_1_share(expected, actual, output.class_axis),
             limit=limit,
         )
@@ -197,7 +197,7 @@ class LossyComparator(Comparator):
 
     def _rows_by_shape(
         self,
-        output: usefulness.Output,
+        output: usefulness.OutputDescription,
         samples: list[Sample],
         expected: list[np.ndarray],
         actual: list[np.ndarray],
@@ -214,7 +214,7 @@ class LossyComparator(Comparator):
             if all(actual[index].shape == shape for index in indices):
                 expected_stack = np.stack([expected[index] for index in indices])
                 actual_stack = np.stack([actual[index] for index in indices])
-                error = loss(expected_stack, actual_stack, [axis + 1 for axis in _length_axes(output)])
+                error = lossy_error(expected_stack, actual_stack, [axis + 1 for axis in _length_axes(output)])
                 agreement = _top_1_share(expected_stack, actual_stack, output.class_axis)
             rows.append(
                 OutputComparison(self._subject, label, output.name, error, None, agreement=agreement, limit=limit)
@@ -222,7 +222,7 @@ class LossyComparator(Comparator):
         return rows
 
 
-def _length_axes(output: usefulness.Output) -> list[int]:
+def _length_axes(output: usefulness.OutputDescription) -> list[int]:
     """Returns the dynamic axes after the batch. Their positions all hold the same kind of number, with one scale."""
     return [axis for axis in output.free_axes if axis != 0]
 

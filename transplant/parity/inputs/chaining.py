@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from transplant.errors import TransplantError
-from transplant.export.options import Names
+from transplant.export.options import PortNames
 from transplant.parity.references.base import ReferenceModel
 from transplant.reference.sample import Sample
 from transplant.spec.model import next_of
@@ -24,7 +24,7 @@ class MethodReference(NamedTuple):
     """The reference for one signature, with the names that the original gives to its inputs and outputs."""
 
     reference: ReferenceModel
-    names: Names
+    names: PortNames
 
 
 @dataclass(frozen=True)

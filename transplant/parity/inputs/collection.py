@@ -12,10 +12,10 @@ import torch
 
 from transplant._support.notes import Note, NoteKind
 from transplant.errors import SpecError
-from transplant.parity.oracle import Oracle
+from transplant.parity.references.ground_truth import GroundTruth
 from transplant.reference import samples
 from transplant.reference.sample import Origin, Sample, outputs_without_numbers
-from transplant.reference.samples import Tensors
+from transplant.reference.samples import InputTensors
 from transplant.spec.model import axis_sizes
 
 # These changes are tried on the example's floats when an output holds no finite number to compare, as after the
@@ -30,8 +30,8 @@ _INPUT_REPAIRS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def collect_samples(
-    ground_truth: Oracle,
-    example: Tensors,
+    ground_truth: GroundTruth,
+    example: InputTensors,
     input_files: Sequence[Path],
     reference_files: Sequence[Path],
     starting_state: dict[str, torch.Tensor],
@@ -68,7 +68,7 @@ def collect_samples(
     return notes + _add_second_sizes(ground_truth)
 
 
-def _read_recording(ground_truth: Oracle, path: Path, starting_state: dict[str, torch.Tensor]) -> Sample:
+def _read_recording(ground_truth: GroundTruth, path: Path, starting_state: dict[str, torch.Tensor]) -> Sample:
     """Reads one recorded call. Its inputs are the original's, so the config's `preprocess` is undone on them."""
     output_names = list(ground_truth.program.graph.outputs)
     inputs, outputs = samples.read_arrays(path, ground_truth.inputs, output_names, starting_state)
@@ -79,7 +79,7 @@ def _read_recording(ground_truth: Oracle, path: Path, starting_state: dict[str, 
     return Sample(path.name, ground_truth.cast_inputs(path, raw_inputs), outputs, origin=Origin.RECORDED)
 
 
-def _add_repaired_examples(ground_truth: Oracle) -> None:
+def _add_repaired_examples(ground_truth: GroundTruth) -> None:
     """Adds variants of the example as samples, if they give finite numbers in an output that has had none."""
     example = ground_truth.example.inputs
     if not any(x.is_floating_point() for x in example):
@@ -95,7 +95,7 @@ def _add_repaired_examples(ground_truth: Oracle) -> None:
                 ground_truth.samples.append(sample)
 
 
-def _add_second_sizes(ground_truth: Oracle) -> list[Note]:
+def _add_second_sizes(ground_truth: GroundTruth) -> list[Note]:
     """Adds samples until each dynamic axis has had a second size. Returns a note for each axis that took none."""
     sizes = axis_sizes(ground_truth.inputs)
     unchanged_axes = set(sizes)

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from transplant.errors import TransplantError
 from transplant.export.options import ErrorLimits
-from transplant.export.runner import fits, in_four_axes
+from transplant.export.runner import merge_to_four_axes, shapes_fit
 from transplant.parity.inputs.chaining import MethodReference, chain_call, find_links
+from transplant.parity.metrics.usefulness import MIN_OBSERVATIONS
 from transplant.parity.references.base import InputTensor, ReferenceModel
-from transplant.parity.usefulness import MIN_OBSERVATIONS
 from transplant.reference.sample import Origin, Sample
 
 CalibrationSamples = Sequence[Sequence[InputTensor]]
@@ -124,7 +124,9 @@ class SampleSelector:
     def _fits(self, inputs: Sequence[InputTensor]) -> bool:
         """Returns whether the file takes these inputs. A file for the GPU takes at most four axes, with some merged."""
         shapes = [[x.shape[axis] for axis in axes] for x, axes in zip(inputs, self._reference.input_axes, strict=True)]
-        return fits(shapes, self._input_shapes) or fits(list(map(in_four_axes, shapes)), self._input_shapes)
+        return shapes_fit(shapes, self._input_shapes) or shapes_fit(
+            list(map(merge_to_four_axes, shapes)), self._input_shapes
+        )
 
 
 def select_stream(reference: ReferenceModel, calibration: CalibrationSamples) -> SelectedSamples:

@@ -11,18 +11,18 @@ from transplant.capture.state.infer import streaming
 from transplant.capture.state.lifted import cannot_lift_state
 from transplant.checkpoints import Weights
 from transplant.errors import CheckpointError, SpecError
-from transplant.parity import measure
-from transplant.parity.oracle import Oracle
+from transplant.parity.metrics import measure
+from transplant.parity.references.ground_truth import GroundTruth
 from transplant.reference import samples
 from transplant.reference.sample import Origin, Sample
-from transplant.reference.samples import Tensors
+from transplant.reference.samples import InputTensors
 from transplant.reference.torch_forms import from_numpy, to_numpy
 from transplant.spec.model import Spec, next_of
 
 _STEADY_CALLS = 8  # A stream has this many calls after the model's warm-up steps, if it has any.
 
 
-def read_starting_state(spec: Spec, weights: Weights) -> Tensors:
+def read_starting_state(spec: Spec, weights: Weights) -> InputTensors:
     """Returns the first call's state. The spec gives each as numbers or as a checkpoint's key, to be broadcast."""
     tensors = []
     for name, state in spec.state.items():
@@ -38,7 +38,9 @@ def read_starting_state(spec: Spec, weights: Weights) -> Tensors:
     return tensors
 
 
-def run_stream(ground_truth: Oracle, starting_state: Tensors, frames: list[Tensors], label: str) -> list[Sample]:
+def run_stream(
+    ground_truth: GroundTruth, starting_state: InputTensors, frames: list[InputTensors], label: str
+) -> list[Sample]:
     """Runs PyTorch on each frame in turn, feeding the state back. Returns one sample for each call."""
     stream = []
     state = starting_state
@@ -50,7 +52,7 @@ def run_stream(ground_truth: Oracle, starting_state: Tensors, frames: list[Tenso
     return stream
 
 
-def draw_stream(ground_truth: Oracle, spec: Spec, starting_state: Tensors) -> list[Sample]:
+def draw_stream(ground_truth: GroundTruth, spec: Spec, starting_state: InputTensors) -> list[Sample]:
     """Returns a stream that begins with the example's frame, and goes on with frames drawn like it.
 
     Raises:
@@ -73,12 +75,12 @@ def draw_stream(ground_truth: Oracle, spec: Spec, starting_state: Tensors) -> li
         with streaming(original) as call_module:
             for sample, frame in zip(stream, frames, strict=True):
                 outputs = [to_numpy(y) for y in call_module(ground_truth.preprocess(frame))]
-                if not measure.agree(outputs, sample.expected[: -len(starting_state)]):
+                if not measure.outputs_agree(outputs, sample.expected[: -len(starting_state)]):
                     raise cannot_lift_state(lifted_state.slots[0].path, "a stream of calls then gives other results")
     return stream
 
 
-def _check_state_can_be_fed_back(ground_truth: Oracle, spec: Spec) -> None:
+def _check_state_can_be_fed_back(ground_truth: GroundTruth, spec: Spec) -> None:
     """Checks that each output `NAME_next` has the dtype, the rank and the fixed sizes of the input `NAME`."""
     for name in spec.state:
         described = spec.inputs[name]

@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from transplant._support.types import Model
-from transplant.export.runner import names_of
-from transplant.parity import measure, usefulness
+from transplant.export.runner import io_names_of
+from transplant.parity.metrics import measure, usefulness
 from transplant.parity.metrics.noise import RoundingNoise
 from transplant.reference.sample import Origin, Sample
 
@@ -100,7 +100,7 @@ class ReferenceModel(ABC):
 
     @functools.cached_property
     def output_names(self) -> list[str]:
-        return names_of(self.keras_model).outputs
+        return io_names_of(self.keras_model).outputs
 
     @property
     def stream(self) -> list[Sample]:
@@ -119,7 +119,7 @@ class ReferenceModel(ABC):
         count = len(state)
         return [*inputs[:-count], *map(self.output_to_input, state, inputs[-count:])]
 
-    def describe_output(self, index: int) -> usefulness.Output:
+    def describe_output(self, index: int) -> usefulness.OutputDescription:
         """Finds an output's dynamic axes, and the axis where its class scores would lie.
 
         That is the channel axis for an image, and the last axis for anything else of rank 2 or more.
@@ -132,4 +132,4 @@ class ReferenceModel(ABC):
         if rank > 1:
             is_image = axes != tuple(range(rank)) or rank > 3
             class_axis = self.channel_axis % rank if is_image else rank - 1
-        return usefulness.Output(self.output_names[index], free_axes, class_axis)
+        return usefulness.OutputDescription(self.output_names[index], free_axes, class_axis)

@@ -12,9 +12,9 @@ import tensorflow as tf
 from transplant._support.backend import full_precision
 from transplant._support.keras_private import calls_in, run_layers
 from transplant.errors import TransplantError
-from transplant.export.fed_draws import fed_draws
+from transplant.export.noise_injection import injected_noise
 from transplant.export.runner import keras_runner
-from transplant.parity import measure
+from transplant.parity.metrics import measure
 from transplant.parity.metrics.noise import RoundingNoise, finite_magnitudes, perturb
 from transplant.parity.references.base import InputTensor, ReferenceModel
 from transplant.reference.sample import Origin, Sample
@@ -80,7 +80,7 @@ class KerasReference(ReferenceModel):
 
     def make_sample(self, label: str, inputs: Sequence[InputTensor]) -> Sample:
         arrays = [np.asarray(x) for x in inputs]
-        with full_precision(), fed_draws():
+        with full_precision(), injected_noise():
             return Sample(label, arrays, self._runner(arrays))
 
     def rounding_noise(self, sample: Sample, includes_flips: bool = False) -> RoundingNoise:
@@ -197,7 +197,7 @@ class _KerasNoise(RoundingNoise):
 
     def rerun(self) -> list[tuple[np.ndarray, np.ndarray]]:
         try:
-            with full_precision(), fed_draws():
+            with full_precision(), injected_noise():
                 inputs = [self._perturb(tf.constant(x)) for x in self._sample.inputs]
                 outputs = self._perturbing(self._model)(inputs)
         except tf.errors.OpError:

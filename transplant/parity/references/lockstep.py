@@ -14,13 +14,13 @@ import torch
 
 from transplant._support.backend import full_precision, load_keras
 from transplant._support.types import KerasTensor
-from transplant.build.builder import Build
-from transplant.export.fed_draws import fed_draws
+from transplant.build.builder import BuiltModel
+from transplant.export.noise_injection import injected_noise
 from transplant.ir import GraphValue, Node
-from transplant.parity import measure
+from transplant.parity.metrics import measure
 from transplant.parity.references.torch_noise import TorchNoise, find_jumps
-from transplant.reference.program import Program, Values
-from transplant.reference.samples import Tensors
+from transplant.reference.program import Program, TensorsByValue
+from transplant.reference.samples import InputTensors
 from transplant.reference.torch_forms import from_numpy, to_numpy
 
 _FADED_MAGNITUDE = 1e-30  # A tensor below this is close to 1e-38, under which TensorFlow rounds to zero.
@@ -43,10 +43,12 @@ class Lockstep:
         faded: With `isolate`, the nodes whose results are so small that TensorFlow rounds some of them to zero.
     """
 
-    def __init__(self, program: Program, build: Build, isolate: bool = False, noise: TorchNoise | None = None) -> None:
+    def __init__(
+        self, program: Program, build: BuiltModel, isolate: bool = False, noise: TorchNoise | None = None
+    ) -> None:
         self.errors: dict[Node, float] = {}
         self.near_ties = 0
-        self.adopted: Values = {}
+        self.adopted: TensorsByValue = {}
         self.faded: set[Node] = set()
         self._program = program
         self._build = build
@@ -56,14 +58,14 @@ class Lockstep:
         self._last_user = self._find_last_users()
 
     @torch.no_grad()
-    def run(self, inputs: Tensors) -> list[np.ndarray]:
+    def run(self, inputs: InputTensors) -> list[np.ndarray]:
         """Runs both sides, and returns PyTorch's outputs, with Keras' choices at near-ties."""
         graph_inputs = self._program.graph.inputs.values()
         for value, model_input, tensor in zip(graph_inputs, self._build.model.inputs, inputs, strict=True):
             self._feed_keras(value, tensor)
             # If an axis has enforced bounds, the graph's input is the result of that check, and not the model's input.
             self._keras_tensors[id(model_input)] = self._keras_tensors[id(self._build.values[value].source)]
-        with full_precision(), fed_draws():
+        with full_precision(), injected_noise():
             return [to_numpy(output) for output in self._program.run(inputs, self._after_torch_node)]
 
     def _find_last_users(self) -> dict[int, Node]:
@@ -80,7 +82,7 @@ class Lockstep:
                 last_user[key] = max(last_user.get(key, node), node, key=position.__getitem__)
         return last_user
 
-    def _after_torch_node(self, node: Node, tensors: Values) -> None:
+    def _after_torch_node(self, node: Node, tensors: TensorsByValue) -> None:
         """Runs the Keras layers of the node that PyTorch has just run, and compares the results."""
         for step in self._build.steps[node]:
             step.replay(self._keras_tensors)
@@ -107,7 +109,7 @@ class Lockstep:
             if self._last_user.get(id(tensor)) is node:
                 self._keras_tensors.pop(id(tensor), None)
 
-    def _adopt_choices(self, node: Node, tensors: Values) -> None:
+    def _adopt_choices(self, node: Node, tensors: TensorsByValue) -> None:
         """Lets PyTorch's operator choose again on Keras' operands, if those equal its own up to rounding.
 
         Another choice is then possible only between candidates that are equal up to rounding. A wrong rule for exact
@@ -125,7 +127,7 @@ class Lockstep:
             return from_numpy(keras_operands[value]) if value in keras_operands else tensors[value]
 
         results = self._program.call(node, look_up)
-        if node.form.mapping.open_ties and len(node.outputs) > 1:
+        if node.alias.mapping.open_ties and len(node.outputs) > 1:
             candidates = from_numpy(next(iter(keras_operands.values())))
             results[1] = self._choose_indices(node, candidates, values=results[0], torch_indices=results[1])
 
@@ -171,13 +173,13 @@ class Lockstep:
     def _feed_keras(self, value: GraphValue, tensor: torch.Tensor) -> None:
         """Gives the Keras side PyTorch's tensor for a value of the graph, in the order in which Keras stores it."""
         built = self._build.values[value]
-        array = built.source_of(to_numpy(tensor))
+        array = built.undo_tag(to_numpy(tensor))
         self._keras_tensors[id(built.source)] = load_keras().ops.convert_to_tensor(array, built.dtype)
 
     def _read_keras(self, value: GraphValue) -> np.ndarray:
         """Returns what Keras has computed for a value of the graph, in PyTorch's axes."""
         built = self._build.values[value]
-        return built.view_of(np.asarray(self._keras_tensors[id(built.source)].numpy()))
+        return built.apply_tag(np.asarray(self._keras_tensors[id(built.source)].numpy()))
 
 
 def _has_faded(tensor: torch.Tensor) -> bool:
@@ -185,7 +187,7 @@ def _has_faded(tensor: torch.Tensor) -> bool:
 
 
 @torch.no_grad()
-def has_near_tie(program: Program, inputs: Tensors, noise: TorchNoise) -> bool:
+def has_near_tie(program: Program, inputs: InputTensors, noise: TorchNoise) -> bool:
     """Returns whether some choice in PyTorch flips when its operands move by a rounding error.
 
     This needs only PyTorch, so it serves for files whose inner choices cannot be read, such as a .tflite file.
@@ -193,10 +195,10 @@ def has_near_tie(program: Program, inputs: Tensors, noise: TorchNoise) -> bool:
     generator = torch.Generator().manual_seed(0)
     has_flipped = False
 
-    def nudged_operand(tensors: Values, share: float, value: GraphValue) -> torch.Tensor:
+    def nudged_operand(tensors: TensorsByValue, share: float, value: GraphValue) -> torch.Tensor:
         return _nudge(tensors[value], share, generator)
 
-    def try_to_flip(node: Node, tensors: Values) -> None:
+    def try_to_flip(node: Node, tensors: TensorsByValue) -> None:
         nonlocal has_flipped
         if has_flipped or not node.is_discrete:
             return

@@ -16,11 +16,11 @@ import torch
 from transplant._support.trees import leaves
 from transplant.errors import TransplantError
 from transplant.ir import GraphValue, Node
-from transplant.parity import measure
+from transplant.parity.metrics import measure
 from transplant.parity.metrics.noise import PERTURBATION, RoundingNoise, finite_magnitudes, perturb
 from transplant.reference.binding import BARE_TENSORS
-from transplant.reference.program import Mode, Program, Values
-from transplant.reference.samples import Tensors
+from transplant.reference.program import Program, RunMode, TensorsByValue
+from transplant.reference.samples import InputTensors
 from transplant.reference.torch_forms import to_numpy
 
 # The second rerun is the one in float64. It is the slowest, and the first rerun is often enough.
@@ -41,8 +41,8 @@ _ACCURATE_NEAR_ZERO = (
 class _RecordedChoice(NamedTuple):
     """One call, in the unperturbed run, of an operator that makes a choice, such as argmax or a comparison."""
 
-    operands: Tensors
-    results: Tensors
+    operands: InputTensors
+    results: InputTensors
 
 
 class TorchNoise(RoundingNoise):
@@ -57,7 +57,7 @@ class TorchNoise(RoundingNoise):
     def __init__(
         self,
         program: Program,
-        inputs: Tensors,
+        inputs: InputTensors,
         adopted: Mapping[GraphValue, torch.Tensor] | None = None,
         includes_flips: bool = False,
     ) -> None:
@@ -78,7 +78,7 @@ class TorchNoise(RoundingNoise):
         original is no rounding noise.
         """
 
-        def record_choice(node: Node, tensors: Values) -> None:
+        def record_choice(node: Node, tensors: TensorsByValue) -> None:
             if self.includes_flips or not node.is_discrete:
                 return
             tensors.update({value: self._adopted[value] for value in node.outputs if value in self._adopted})
@@ -104,11 +104,11 @@ class TorchNoise(RoundingNoise):
             return []
         return list(zip(unperturbed, map(to_numpy, outputs), strict=True))
 
-    def _run_again(self, in_float64: bool) -> Tensors:
+    def _run_again(self, in_float64: bool) -> InputTensors:
         """Runs the graph in float64 or with perturbed results, and repeats the recorded choices in their order."""
         remaining_choices = {node: iter(calls) for node, calls in self._choices.items()}
 
-        def after_node(node: Node, tensors: Values) -> None:
+        def after_node(node: Node, tensors: TensorsByValue) -> None:
             choice = next(remaining_choices[node], None) if node in remaining_choices else None
             if choice is not None:
                 self._repeat_choice(node, tensors, choice)
@@ -116,10 +116,10 @@ class TorchNoise(RoundingNoise):
                 self._perturb_results(node, tensors)
 
         if in_float64:
-            return self._program.run_observed(self._inputs, after_node, Mode.DOUBLE)
+            return self._program.run_observed(self._inputs, after_node, RunMode.DOUBLE)
         return self._program.run_observed([self._perturb(x) for x in self._inputs], after_node)
 
-    def _repeat_choice(self, node: Node, tensors: Values, choice: _RecordedChoice) -> None:
+    def _repeat_choice(self, node: Node, tensors: TensorsByValue, choice: _RecordedChoice) -> None:
         """Puts the unperturbed run's result back wherever this run chose otherwise, and records the operands' noise."""
         errors = [
             measure.relative_error(to_numpy(recorded), to_numpy(tensors[value]))
@@ -137,9 +137,9 @@ class TorchNoise(RoundingNoise):
                 has_jumped = find_jumps(recorded, result, max(measure.TOLERANCE, _JUMP_FACTOR * noise))
                 tensors[value] = torch.where(has_jumped, recorded.to(result.dtype), result)
 
-    def _perturb_results(self, node: Node, tensors: Values) -> None:
+    def _perturb_results(self, node: Node, tensors: TensorsByValue) -> None:
         """Perturbs the results of a node that computes. The nodes inside a branch or a loop are visited separately."""
-        if node.bodies or node.form.mapping.view or node.type in _EXACT_TYPES:
+        if node.bodies or node.alias.mapping.view or node.type in _EXACT_TYPES:
             return
         operands = [tensors[value] for value in leaves(node.arguments, GraphValue)]
         for value in node.outputs:
@@ -152,7 +152,7 @@ class TorchNoise(RoundingNoise):
                         perturbed = torch.where(torch.isin(result, operand), result, perturbed)
             tensors[value] = perturbed
 
-    def _rounding_floor(self, node: Node, operands: Tensors, result: torch.Tensor) -> float:
+    def _rounding_floor(self, node: Node, operands: InputTensors, result: torch.Tensor) -> float:
         """Returns the magnitude at which a layer rounds even those of its results that are near zero.
 
         Large terms may cancel inside a layer with weights, and kernels approximate functions such as `erf` to an
@@ -162,7 +162,7 @@ class TorchNoise(RoundingNoise):
             return 0.0
         if self._program.has_weights(node):
             return float(finite_magnitudes(to_numpy(result)).mean())
-        takes_one_tensor = len(node.form.mapping.tensor_parameters) == 1
+        takes_one_tensor = len(node.alias.mapping.tensor_parameters) == 1
         keeps_shape = [x.shape for x in operands] == [result.shape]
         if not (takes_one_tensor and keeps_shape) or node.type.lower().replace("_", "") in _ACCURATE_NEAR_ZERO:
             return 0.0

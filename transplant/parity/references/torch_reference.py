@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch import Tensor
 
-from transplant.build.builder import Build
+from transplant.build.builder import BuiltModel
 from transplant.errors import TransplantError
-from transplant.parity import measure
-from transplant.parity.oracle import Oracle
+from transplant.parity.metrics import measure
 from transplant.parity.references import lockstep
 from transplant.parity.references.base import NearTieReplay, ReferenceModel
+from transplant.parity.references.ground_truth import GroundTruth
 from transplant.parity.references.torch_noise import TorchNoise
 from transplant.reference.sample import Sample
 from transplant.reference.torch_forms import from_numpy, to_numpy
 
 
-def to_keras_inputs(build: Build, inputs: Sequence[Tensor]) -> list[np.ndarray]:
+def to_keras_inputs(build: BuiltModel, inputs: Sequence[Tensor]) -> list[np.ndarray]:
     """Returns copies of PyTorch's inputs, as contiguous arrays in the axes that the built Keras model takes."""
     return [np.array(to_numpy(x).transpose(axes), order="C") for x, axes in zip(inputs, build.input_axes, strict=True)]
 
@@ -27,7 +27,7 @@ class TorchReference(ReferenceModel):
 
     channel_axis = 1
 
-    def __init__(self, ground_truth: Oracle, build: Build) -> None:
+    def __init__(self, ground_truth: GroundTruth, build: BuiltModel) -> None:
         program = ground_truth.program
         self._ground_truth = ground_truth
         self._program = program

@@ -11,15 +11,15 @@ import torch
 from transplant import checkpoints
 from transplant._support.stamps import stamp_binary
 from transplant._support.state_dict_private import with_versions
-from transplant.checkpoints.bundles import is_extra_state
 from transplant.checkpoints.messages import listed
 from transplant.checkpoints.storage import unreadable_kind
+from transplant.checkpoints.weight_sets import is_extra_state
 from transplant.errors import TransplantError, first_line
 from transplant.parity.plan import Plan
 from transplant.pipeline.job import Job
 from transplant.reference import binding
 from transplant.reference.torch_forms import dtype_name, from_numpy
-from transplant.registry.values import Stored
+from transplant.registry.values import StoredTensor
 
 
 class OriginalCheckpoint:
@@ -49,7 +49,7 @@ class OriginalCheckpoint:
         for key in plan.weights:
             self._tied_keys[plan.weights.canonical(key)].append(key)
 
-    def file_keys_of(self, tensor: Stored) -> list[str]:
+    def file_keys_of(self, tensor: StoredTensor) -> list[str]:
         """Returns all the file keys under which one of the model's tensors is stored.
 
         Raises:
@@ -67,7 +67,7 @@ class OriginalCheckpoint:
         memories = {_memory_of(self.tensors[file_keys[0]]) for file_keys in sources}
         return [key for key, stored in self.tensors.items() if _memory_of(stored) in memories]
 
-    def round_to_stored(self, tensor: Stored, numbers: np.ndarray) -> np.ndarray:
+    def round_to_stored(self, tensor: StoredTensor, numbers: np.ndarray) -> np.ndarray:
         """Rounds new numbers of a tensor to the narrowest dtype in which the file stores it, such as float16."""
         key = min(self.file_keys_of(tensor), key=lambda file_key: self.tensors[file_key].element_size())
         dtype = self.tensors[key].dtype
@@ -80,7 +80,7 @@ class OriginalCheckpoint:
             self.narrow_dtypes.add(dtype_name(dtype))
         return np.asarray(rounded.numpy())
 
-    def make_state_dict(self, changed: Mapping[Stored, np.ndarray]) -> dict[str, object]:
+    def make_state_dict(self, changed: Mapping[StoredTensor, np.ndarray]) -> dict[str, object]:
         """Returns a copy of the original's weights with these tensors changed.
 
         Keys that shared a tensor still do. The original's extra state and module versions are kept.

@@ -17,10 +17,10 @@ from transplant._support.notes import Note, NoteKind
 from transplant.build.builder import build
 from transplant.checkpoints.messages import counted
 from transplant.errors import TransplantError
-from transplant.parity import measure
+from transplant.parity.metrics import measure
 from transplant.parity.plan import Plan
 from transplant.parity.references.torch_reference import to_keras_inputs
-from transplant.pipeline.attempts import built
+from transplant.pipeline.attempts import build_first_accepted
 from transplant.pipeline.job import Job
 from transplant.pipeline.restore.checkpoint import OriginalCheckpoint, write_state_dict
 from transplant.pipeline.sources.keras_model import in_full_precision
@@ -63,7 +63,7 @@ def restore(job: Job, plan: Plan, tuned_path: Path, output: Path) -> str:
         _log.info("Writing %s", output)
         staged = stage(output)
         write_state_dict(original.make_state_dict(changed), staged)
-        validator = built(replace(job, checkpoint=staged, key=original.key).attempts(), tuned.layout)
+        validator = build_first_accepted(replace(job, checkpoint=staged, key=original.key).attempts(), tuned.layout)
         validator.check_runner(tuned.runner, str(tuned_path))
         if original.narrow_dtypes:
             error = max(map(measure.relative_error, outputs_before_rounding, tuned.runner(tuned.example)))
@@ -87,7 +87,7 @@ def _load_and_match(plan: Plan, tuned_path: Path) -> _TunedModel:
     candidates = []
     problems = []
     for layout in Layout:
-        (fresh,) = build([plan.part], layout)
+        (fresh,) = build([plan.build_input], layout)
         if runner is None:
             runner = export.load(tuned_path, [x.name for x in fresh.model.inputs], list(fresh.model.output_names))
             merge_lora_adapters(runner.model)

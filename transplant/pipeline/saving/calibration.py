@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from transplant._support.array_files import ArrayFile
-from transplant._support.extras import extra
+from transplant._support.extras import import_optional
 from transplant._support.notes import Note, NoteKind
 from transplant.errors import TransplantError, first_line
-from transplant.export.options import Pixels
+from transplant.export.options import PixelNormalization
 from transplant.parity.inputs.selection import CalibrationSamples
 from transplant.parity.references.base import InputTensor
 
@@ -26,7 +26,7 @@ _MIN_SAMPLES_FOR_OUTLIERS = 4
 
 
 def read_samples(
-    path: Path, example_shapes: Mapping[str, tuple[int, ...]], pixels: Mapping[int, Pixels]
+    path: Path, example_shapes: Mapping[str, tuple[int, ...]], pixels: Mapping[int, PixelNormalization]
 ) -> list[list[np.ndarray]]:
     """Reads samples from an .npz file or from a folder of images.
 
@@ -55,7 +55,7 @@ def _read_stacks(path: Path, example_shapes: Mapping[str, tuple[int, ...]]) -> l
 
 
 def _read_image_folder(
-    path: Path, example_shapes: Mapping[str, tuple[int, ...]], pixels: Mapping[int, Pixels]
+    path: Path, example_shapes: Mapping[str, tuple[int, ...]], pixels: Mapping[int, PixelNormalization]
 ) -> list[list[np.ndarray]]:
     """Reads the images in a folder and below it, for a model with one input of (batch, channel, height, width)."""
     shapes = list(example_shapes.values())
@@ -76,8 +76,8 @@ def _read_image_folder(
 
 def _read_image(file: Path, channels: int, height: int, width: int) -> np.ndarray:
     """Returns an image as (height, width, channel): turned upright, cropped in the middle, and resized."""
-    pil_image = extra("PIL.Image", "A folder of pictures")
-    pil_operations = extra("PIL.ImageOps", "A folder of pictures")
+    pil_image = import_optional("PIL.Image", "A folder of pictures")
+    pil_operations = import_optional("PIL.ImageOps", "A folder of pictures")
     try:
         with pil_image.open(file) as opened:
             upright = pil_operations.exif_transpose(opened).convert("RGB" if channels == 3 else "L")

@@ -49,4 +49,6 @@ def check_outputs(
         if file.suffix in _SOURCE_SUFFIXES:
             stamps.check_replaceable(file, force)
         elif file not in paths:
-            stamps.check_unnamed(file, force, "It would hold the weights of the .py file: give that another name")
+            stamps.check_default_output(
+                file, force, "It would hold the weights of the .py file: give that another name"
+            )

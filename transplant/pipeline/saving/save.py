@@ -16,12 +16,12 @@ from pathlib import Path
 from transplant import export
 from transplant._support.files import staging
 from transplant._support.notes import Note, NoteKind, notes_of_kind
-from transplant._support.stages import fault
+from transplant._support.stages import internal_error
 from transplant._support.types import Model
 from transplant.errors import ParityError, TransplantError, UnsupportedError
-from transplant.export.fed_draws import fed_draws
 from transplant.export.generating.served import close_served
-from transplant.export.options import CALIBRATED, DEVICES, SERVING, Pixels, Signature, Target
+from transplant.export.noise_injection import injected_noise
+from transplant.export.options import CALIBRATED_MODES, DEVICE_TARGETS, SERVING, PixelNormalization, Signature, Target
 from transplant.export.save_options import SaveOptions
 from transplant.parity.findings import ValidationResult
 from transplant.parity.inputs.chaining import MethodReference, find_links
@@ -47,7 +47,7 @@ class SignatureSource:
 
     validator: Validator
     calibration: CalibrationSamples
-    pixels: Mapping[int, Pixels] = field(default_factory=dict)
+    pixels: Mapping[int, PixelNormalization] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Saver:
         The real file's numbers cannot be compared. So a temporary copy is written too, with the reference's fixed
         numbers injected in place of the draws. The result has that copy's comparisons, and the real file's notes.
         """
-        with tempfile.TemporaryDirectory(dir=staged.parent) as folder, fed_draws():
+        with tempfile.TemporaryDirectory(dir=staged.parent) as folder, injected_noise():
             results = self._write_and_validate(path, Path(folder, staged.name), has_injected_noise=True)
         for key, real_result in self._write_and_validate(path, staged).items():
             results[key].notes = real_result.notes
@@ -187,7 +187,7 @@ class Saver:
             else:  # A stateful file that draws its own numbers need only load. Its copy has been compared.
                 result = ValidationResult(subject, notes=notes)
         result.notes += prepared.calibration_notes
-        if options.target in DEVICES:
+        if options.target in DEVICE_TARGETS:
             on_device = DeviceValidator(
                 validator, signature, result, prepared.calibration, self._methods, has_injected_noise
             )
@@ -226,8 +226,8 @@ def _with_trial_samples(prepared: _PreparedSignature) -> _PreparedSignature:
     It does so for a device target, to meet `max_error`, and to calibrate a model with trained scales and no samples.
     """
     options = prepared.options
-    lacks_calibration = options.quantize in CALIBRATED and not prepared.calibration
-    if not (options.target in DEVICES or options.max_error or lacks_calibration):
+    lacks_calibration = options.quantize in CALIBRATED_MODES and not prepared.calibration
+    if not (options.target in DEVICE_TARGETS or options.max_error or lacks_calibration):
         return prepared
     reference = prepared.validator.reference
     selector = SampleSelector(reference, options.static_shapes or [x.shape for x in reference.keras_model.inputs])
@@ -240,16 +240,16 @@ def _with_trial_samples(prepared: _PreparedSignature) -> _PreparedSignature:
 def _load_staged_file(staged: Path, path: Path, signature: Signature) -> Iterator[export.Runner]:
     """Loads a file that transplant has just written, so a failure to load is an `InternalError`."""
     _log.info("Checking %s, loaded again", path)
-    from transplant._support.keras_private import filled_later
+    from transplant._support.keras_private import deferred_initialization
 
     try:
         # A loaded Keras model shares the memory of equal weights with the built one.
-        with filled_later(like=signature.model.variables):
-            runner = export.load(staged, *signature.outer_names, signature.key)
+        with deferred_initialization(like=signature.model.variables):
+            runner = export.load(staged, *signature.external_names, signature.key)
     except UnsupportedError:
         raise
     except TransplantError as problem:
-        raise fault(f"loading '{path}' again", str(problem)) from problem
+        raise internal_error(f"loading '{path}' again", str(problem)) from problem
     with contextlib.closing(runner):
         yield runner
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from transplant._support.trees import as_list
 from transplant._support.types import PathLike
-from transplant.export.options import Pixels
+from transplant.export.options import PixelNormalization
 from transplant.parity.inputs.streams import read_starting_state, run_stream
 from transplant.parity.plan import Plan
 from transplant.pipeline.saving.calibration import read_samples
 from transplant.pipeline.saving.save import SignatureSource
-from transplant.pipeline.validation.torch_validator import Verifier
-from transplant.reference.samples import Tensors, check_shapes
+from transplant.pipeline.validation.torch_validator import TorchValidator
+from transplant.reference.samples import InputTensors, check_shapes
 from transplant.reference.torch_forms import from_numpy
 from transplant.spec.model import Input
 
@@ -22,7 +22,7 @@ from transplant.spec.model import Input
 _MIN_PIXEL_DIVISOR = 16
 
 
-def make_signature_source(validator: Verifier, calibration: Sequence[object] | PathLike) -> SignatureSource:
+def make_signature_source(validator: TorchValidator, calibration: Sequence[object] | PathLike) -> SignatureSource:
     """Reads and checks the calibration samples, which are given as in `Result.save`."""
     plan = validator.plan
     pixels = _find_image_inputs(plan)
@@ -36,12 +36,12 @@ def make_signature_source(validator: Verifier, calibration: Sequence[object] | P
     return SignatureSource(validator, _complete_samples(plan, [_to_tensors(sample) for sample in calibration]), pixels)
 
 
-def _to_tensors(sample: object) -> Tensors:
+def _to_tensors(sample: object) -> InputTensors:
     """Turns a tensor, an array, or a tuple of them into a list of tensors on the CPU."""
     return [x.detach().cpu() if hasattr(x, "detach") else from_numpy(x) for x in as_list(sample)]
 
 
-def _complete_samples(plan: Plan, samples: list[Tensors]) -> list[Tensors]:
+def _complete_samples(plan: Plan, samples: list[InputTensors]) -> list[InputTensors]:
     """Checks the samples' shapes, and casts them to the model's dtypes.
 
     If the samples lack a stateful model's state, they are taken to be consecutive calls. Each then gets the state that
@@ -60,12 +60,12 @@ def _complete_samples(plan: Plan, samples: list[Tensors]) -> list[Tensors]:
     return [call.inputs for call in run_stream(plan.ground_truth, starting_state, frames, label="")]
 
 
-def _find_image_inputs(plan: Plan) -> dict[int, Pixels]:
+def _find_image_inputs(plan: Plan) -> dict[int, PixelNormalization]:
     """Returns the normalization of each input that is known to be an image, by the input's index."""
     pixels = {}
     for index, (name, described) in enumerate(plan.spec.inputs.items()):
         if _takes_raw_pixels(described):
-            pixels[index] = Pixels()
+            pixels[index] = PixelNormalization()
         elif name in plan.pixels:
             pixels[index] = plan.pixels[name]
     return pixels

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from transplant._support.notes import Note, NoteKind
-from transplant._support.torch_private import OperatorWatch, OpOverload
+from transplant._support.torch_private import OperatorInterceptor, OpOverload
 from transplant._support.trees import leaves
 from transplant.capture.module import normalize
 from transplant.errors import TransplantError
@@ -58,7 +58,7 @@ def _why_class_is_needed(source: Source, digest: str, plan_of: Callable[[nn.Modu
     if _eval_reads_weights(model):
         return "its `eval()` computes with the weights"
     _log.info("Trying a second set of weights")
-    tensors = normalize.tensors_of(model)
+    tensors = normalize.state_dict_tensors(model)
     # The source may name a model that exists already, which must get its own weights back.
     saved = copy.deepcopy(tensors)
     try:
@@ -96,12 +96,14 @@ def _eval_reads_weights(model: nn.Module) -> bool:
     return detector.has_read
 
 
-class _WeightReadDetector(OperatorWatch):
+class _WeightReadDetector(OperatorInterceptor):
     """Sets `has_read` when an operator is given a tensor of the model's state_dict, or a view of one."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._addresses = {x.untyped_storage().data_ptr() for x in normalize.tensors_of(model).values() if x.numel()}
+        self._addresses = {
+            x.untyped_storage().data_ptr() for x in normalize.state_dict_tensors(model).values() if x.numel()
+        }
         self.has_read = False
 
     def on_call(self, func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:

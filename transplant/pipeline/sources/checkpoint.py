@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from transplant import checkpoints
-from transplant._support.stages import fault
-from transplant._support.torch_private import unguarded
+from transplant._support.stages import internal_error
+from transplant._support.torch_private import module_without_guards
 from transplant.capture.module import flatten as flattening
 from transplant.capture.module.prepared import PreparedModule
 from transplant.errors import CheckpointError, InvalidInputs, TransplantError
@@ -35,7 +35,7 @@ def plan_model(
         described: One `--input` description for each input. One without a name takes that of `forward`'s argument.
         sizes: The example's size of each dynamic axis, where that is not the default.
     """
-    from transplant.pipeline.sources.module import plan_flat
+    from transplant.pipeline.sources.module import plan_flat_module
 
     prepared = PreparedModule(model)
     argument_names = flattening.positional_names(prepared.model, len(described))
@@ -48,15 +48,17 @@ def plan_model(
     inputs = with_sizes(described_inputs(fields_by_name, "--input"), sizes)
     flat = flattening.from_names(prepared, list(inputs))
     flat.cut = cut
-    plan = plan_on_drawn_example(inputs, validation.seed, lambda example: plan_flat(flat, example, inputs, validation))
+    plan = plan_on_drawn_example(
+        inputs, validation.seed, lambda example: plan_flat_module(flat, example, inputs, validation)
+    )
     # Validating a Keras model would show a wrong capture too, but `transplant init` builds none.
     for sample in plan.ground_truth.samples:
         if not plan.ground_truth.spec_agrees(sample):
-            raise fault("capturing the model", f"The captured graph differs from the model on {sample.label}.")
+            raise internal_error("capturing the model", f"The captured graph differs from the model on {sample.label}.")
     return plan
 
 
-def plan_on_drawn_example(inputs: dict[str, Input], seed: int, plan_on: Callable[[samples.Tensors], Plan]) -> Plan:
+def plan_on_drawn_example(inputs: dict[str, Input], seed: int, plan_on: Callable[[samples.InputTensors], Plan]) -> Plan:
     """Draws an example from the inputs' description, and makes the plan with it.
 
     If some operator's precondition rejects that example, a second one is drawn with more cautious values.
@@ -90,14 +92,14 @@ def attempts_for_exported_program(
     path: Path, trust_pickle: bool, validation: ValidationInputs, cut: Cut
 ) -> Iterator[Callable[[], Plan]]:
     """Returns the attempts to plan a .pt2 file, which carries its own example inputs and dynamic axes."""
-    from transplant.pipeline.sources.module import attempts
+    from transplant.pipeline.sources.module import plan_attempts
 
     program = checkpoints.read_exported_program(path, trust_pickle)
     if not program.example_inputs:
         raise CheckpointError(f"{path} holds no example inputs. Export it again, and leave `example_inputs` set.")
     shapes, bounds = _read_dynamic_axes(program)
     args, kwargs = program.example_inputs
-    return attempts(unguarded(program), args, kwargs, shapes, bounds, validation, cut)
+    return plan_attempts(module_without_guards(program), args, kwargs, shapes, bounds, validation, cut)
 
 
 def _read_dynamic_axes(

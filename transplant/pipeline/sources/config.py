@@ -26,21 +26,21 @@ from transplant import checkpoints
 from transplant._support.notes import Note, NoteKind, notes_of_kind
 from transplant.capture.module import flatten as flattening
 from transplant.capture.module.prepared import PreparedModule
-from transplant.capture.state.discover import watched
+from transplant.capture.state.discover import discover_state
 from transplant.checkpoints import Checkpoint, Weights
-from transplant.checkpoints.accounting import fits
+from transplant.checkpoints.accounting import matches_pattern
 from transplant.checkpoints.messages import listed
 from transplant.errors import CheckpointError, SpecError
-from transplant.ir import Graph, with_inner
-from transplant.parity.as_given import check_as_given
+from transplant.ir import Graph, walk_nodes
+from transplant.parity.capture_checks.float_types import check_original_precision
 from transplant.parity.plan import Plan, ValidationInputs, make_plan
 from transplant.pipeline.sources import user_code
 from transplant.pipeline.sources.checkpoint import plan_on_drawn_example
 from transplant.pipeline.sources.model_class import ClassLoader
 from transplant.reference import binding, samples
-from transplant.spec.cutting import keep_outputs
 from transplant.spec.digest import architecture_digest
 from transplant.spec.model import CapturedFrom, Cut, Input, Output, Source, Spec, next_of
+from transplant.spec.output_selection import keep_outputs
 
 _log = logging.getLogger("transplant")
 
@@ -167,7 +167,7 @@ class _ConfigPlanner:
         spec, graph = self._cut_graph()
         weights = self._checkpoint.select(binding.needed_keys(graph), self._key, binding.transposed_keys(graph))
         extra_state = self._checkpoint.extra_state_keys(weights)
-        unapplied = [key for key in extra_state if not any(fits(pattern, key) for pattern in spec.ignore)]
+        unapplied = [key for key in extra_state if not any(matches_pattern(pattern, key) for pattern in spec.ignore)]
         if unapplied:
             raise CheckpointError(
                 f"{self._checkpoint.path} holds the extra state {listed(unapplied)}, which only the model's class can "
@@ -176,7 +176,9 @@ class _ConfigPlanner:
             )
         # The accounting of tensors would report a pattern for extra state as one that matches nothing.
         tensor_patterns = [
-            pattern for pattern in spec.ignore if fits(pattern, *weights) or not fits(pattern, *extra_state)
+            pattern
+            for pattern in spec.ignore
+            if matches_pattern(pattern, *weights) or not matches_pattern(pattern, *extra_state)
         ]
         plan = self._plan_graph(replace(spec, ignore=tensor_patterns), graph, weights, original=None)
         self._notes += notes_of_kind(NoteKind.WEIGHTS, weights.notes)
@@ -191,46 +193,46 @@ class _ConfigPlanner:
             if spec.state:
                 self._lift_declared_state(flat)
         plan = self._plan_graph(spec, graph, weights, flat)
-        self._notes += notes_of_kind(NoteKind.PRECISION, check_as_given(plan.ground_truth, None))
+        self._notes += notes_of_kind(NoteKind.PRECISION, check_original_precision(plan.ground_truth, None))
         return plan
 
     def _plan_graph(self, spec: Spec, graph: Graph, weights: Weights, original: flattening.FlatModule | None) -> Plan:
-        def plan_on(example: samples.Tensors) -> Plan:
+        def plan_on(example: samples.InputTensors) -> Plan:
             return make_plan(spec, graph, weights, example, original, self._validation)
 
         return plan_on_drawn_example(spec.inputs, self._validation.seed, plan_on)
 
     def _lift_declared_state(self, flat: flattening.FlatModule) -> None:
         """Turns the class's state into inputs and outputs, and checks that the config declares the same state."""
-        from transplant.pipeline.sources.module import plan_flat
+        from transplant.pipeline.sources.module import plan_flat_module
 
         inputs = self._config.forward_inputs
         example = self._draw_example()
         declared = list(self._spec.state)
-        found = list(watched(flat, inputs, example, self._validation.seed).inputs)[len(inputs) :]
+        found = list(discover_state(flat, inputs, example, self._validation.seed).inputs)[len(inputs) :]
         if found != declared:  # State that only rare inputs write shows in a trace alone.
-            found = list(plan_flat(flat, example, inputs, self._validation).spec.state)
+            found = list(plan_flat_module(flat, example, inputs, self._validation).spec.state)
         if found != declared:
             raise SpecError(f"The state of the model's class is {found}, but the config's is {declared}.")
 
     def _plan_by_capture(self, flat: flattening.FlatModule) -> Plan:
         """Captures the loaded class, and applies what the config says about anything but the layers."""
-        from transplant.pipeline.sources.module import plan_flat
+        from transplant.pipeline.sources.module import plan_flat_module
 
         spec = self._spec
         inputs = self._config.forward_inputs
         flat.cut = self._cut_in_class_names(flat) if self._cut.outputs else self._cut
         plan = plan_on_drawn_example(
-            inputs, self._validation.seed, lambda example: plan_flat(flat, example, inputs, self._validation)
+            inputs, self._validation.seed, lambda example: plan_flat_module(flat, example, inputs, self._validation)
         )
-        binding.check_patterns(spec, plan.weights)
+        binding.check_frozen_patterns(spec, plan.weights)
         frozen_in_class = plan.spec.frozen
         if self._config.graph:
             self._rename_outputs(plan, dict(zip(flat.cut.outputs, self._cut.outputs, strict=True)))
             # The config decides which tensors are frozen, except for those that its own layers do not read.
-            layer_names = {node.name for node in with_inner(self._config.graph.nodes)}
+            layer_names = {node.name for node in walk_nodes(self._config.graph.nodes)}
             unread = [key for key in plan.weights if layer_names.isdisjoint((key, key.rpartition(".")[0]))]
-            frozen_in_class = [pattern for pattern in frozen_in_class if fits(pattern, *unread)]
+            frozen_in_class = [pattern for pattern in frozen_in_class if matches_pattern(pattern, *unread)]
         plan.spec = replace(plan.spec, frozen=frozen_in_class + spec.frozen, plugins=spec.plugins, path=spec.path)
         return plan
 
@@ -270,7 +272,7 @@ class _ConfigPlanner:
             return cut
         inputs = self._config.forward_inputs
         with flat.prepared.applied():
-            observed = watched(flat, inputs, self._draw_example(), self._validation.seed)
+            observed = discover_state(flat, inputs, self._draw_example(), self._validation.seed)
         flat.lifted_state = None  # The run was only for the names.
         class_names = flattening.output_names(observed.results, [])
         state_count = len(observed.inputs) - len(inputs)
@@ -292,7 +294,7 @@ class _ConfigPlanner:
             keep_outputs(spec, graph, self._cut.outputs)
         return spec, graph
 
-    def _draw_example(self) -> samples.Tensors:
+    def _draw_example(self) -> samples.InputTensors:
         return samples.draw_example(self._config.forward_inputs, torch.Generator().manual_seed(self._validation.seed))
 
 

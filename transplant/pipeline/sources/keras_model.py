@@ -18,8 +18,8 @@ from transplant._support.notes import Note, NoteKind
 from transplant._support.trees import as_list
 from transplant._support.types import PathLike
 from transplant.errors import TransplantError
-from transplant.export.options import SERVING, Names
-from transplant.export.runner import fits, names_of
+from transplant.export.options import SERVING, PortNames
+from transplant.export.runner import io_names_of, shapes_fit
 from transplant.export.save_options import SaveOptions
 from transplant.parity.references.keras_reference import KerasReference
 from transplant.pipeline.saving.calibration import read_samples
@@ -61,7 +61,7 @@ def export_keras(
 
     with in_full_precision(model) as was_mixed:
         reference = KerasReference(model, example_arrays, seed, tolerance)
-        names = names_of(model)
+        names = io_names_of(model)
         if options.stateful:
             state_count = _count_state(names)
             if not state_count or not example_arrays:
@@ -125,7 +125,7 @@ def _first_item_of_batch(model: keras.Model, arrays: list[np.ndarray]) -> list[n
     return [x[:1] if declared.shape[:1] == (None,) else x for x, declared in zip(arrays, model.inputs, strict=True)]
 
 
-def _count_state(names: Names) -> int:
+def _count_state(names: PortNames) -> int:
     """Counts the last inputs `NAME` whose outputs `NAME_next` come last, in the same order.
 
     The first input and the first output are never state, since a file needs at least one of each.
@@ -138,7 +138,7 @@ def _count_state(names: Names) -> int:
     return count
 
 
-def _describe_ports(model: keras.Model, names: Names) -> list[Port]:
+def _describe_ports(model: keras.Model, names: PortNames) -> list[Port]:
     inputs = zip(names.inputs, model.inputs, strict=True)
     outputs = zip(names.outputs, model.outputs, strict=True)
     return [
@@ -161,7 +161,7 @@ def _to_input_arrays(model: keras.Model, origin: str, sample: object) -> list[np
     arrays = [np.asarray(x) for x in as_list(sample)]
     shapes = [x.shape for x in arrays]
     declared_shapes = [x.shape for x in model.inputs]
-    if not fits(shapes, declared_shapes):
+    if not shapes_fit(shapes, declared_shapes):
         raise TransplantError(
             f"{origin}: The model takes inputs of shapes {declared_shapes}, not {shapes}. Use Keras' axes."
         )

@@ -7,11 +7,11 @@ read it, the converted `decode` would keep using the value from the time of its 
 import itertools
 from collections.abc import Mapping
 
-from transplant.capture.module.reachability import same_numbers
+from transplant.capture.module.reachability import have_same_values
 from transplant.capture.state.infer import streaming
 from transplant.errors import UnsupportedError
 from transplant.parity.plan import Plan
-from transplant.reference.samples import Tensors
+from transplant.reference.samples import InputTensors
 
 
 def check_independent(plans: Mapping[str, Plan]) -> None:
@@ -32,14 +32,14 @@ def check_independent(plans: Mapping[str, Plan]) -> None:
         with streaming(reading_module) as call_reader, streaming(writing_module) as call_writer:
             call_writer(_fresh_inputs(writer))
             after_writer = call_reader(_fresh_inputs(reader))
-        if len(alone) != len(after_writer) or not all(map(same_numbers, alone, after_writer)):
+        if len(alone) != len(after_writer) or not all(map(have_same_values, alone, after_writer)):
             raise UnsupportedError(
                 f"'{reader_name}' reads what '{writer_name}' leaves in the module, and as a signature it would not see "
                 f"that. Let '{writer_name}' return it, and '{reader_name}' take it as an argument."
             )
 
 
-def _fresh_inputs(plan: Plan) -> Tensors:
+def _fresh_inputs(plan: Plan) -> InputTensors:
     """Returns a sample's inputs without the state. It avoids the example, whose results the module may still hold."""
     samples = plan.ground_truth.samples
     inputs = samples[1].inputs if len(samples) > 1 else samples[0].inputs

@@ -18,10 +18,10 @@ from transplant._support.notes import Note, NoteKind, notes_of_kind
 from transplant._support.state_dict_private import load_hooks_of, versions_of, with_versions
 from transplant.capture.module import normalize
 from transplant.checkpoints import Checkpoint, Expected, Weights, account
-from transplant.checkpoints.accounting import fits
+from transplant.checkpoints.accounting import matches_pattern
 from transplant.checkpoints.messages import listed
 from transplant.checkpoints.reparametrized import whole_key
-from transplant.checkpoints.selection import is_counter, without_wrappers
+from transplant.checkpoints.selection import is_batch_norm_counter, without_wrappers
 from transplant.errors import CheckpointError, first_line
 
 _LOADING_METHODS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
@@ -101,11 +101,11 @@ class ClassLoader:
 
     def _select_weights(self, model: nn.Module) -> Weights:
         """Picks the checkpoint's set of weights that fits the model, and adds the model's other names for them."""
-        keys = list(normalize.tensors_of(model))
+        keys = list(normalize.state_dict_tensors(model))
         transposed = [
             f"{path}.weight" for path, module in model.named_modules() if getattr(module, "transposed", None) is True
         ]
-        weights = self.checkpoint.select([key for key in keys if not is_counter(key)], self.key, transposed)
+        weights = self.checkpoint.select([key for key in keys if not is_batch_norm_counter(key)], self.key, transposed)
         unwrapped_keys = {key: without_wrappers(key) for key in keys if key not in weights}
         return weights.with_ties({**normalize.tied_keys(model), **self.tied, **unwrapped_keys})
 
@@ -125,7 +125,7 @@ class ClassLoader:
             raise
         except Exception as problem:
             # A shape that differs is the usual cause, and the accounting explains it best.
-            self._account_for_tensors(model, weights, wanted=normalize.tensors_of(model))
+            self._account_for_tensors(model, weights, wanted=normalize.state_dict_tensors(model))
             raise CheckpointError(
                 f"{self.name} fails to load {weights.origin}: {type(problem).__name__}: {first_line(problem)}"
             ) from problem
@@ -133,7 +133,9 @@ class ClassLoader:
             missing += _find_unloaded_parameters(model, initial_fingerprints, weights)
 
         absent_and_unused = [key for key in missing if key not in weights and self._is_unused(key)]
-        missing = [key for key in dict.fromkeys(missing) if key not in absent_and_unused and not is_counter(key)]
+        missing = [
+            key for key in dict.fromkeys(missing) if key not in absent_and_unused and not is_batch_norm_counter(key)
+        ]
         accepted = [key for key in offered_keys if key not in unexpected]
         loaded = [key for key in accepted if key in weights]
         # The accounting raises for a missing key that the checkpoint lacks. Any that remain were offered and skipped.
@@ -164,7 +166,7 @@ class ClassLoader:
 
     def _account_for_tensors(self, model: nn.Module, weights: Weights, wanted: Collection[str]) -> list[str]:
         """Checks that the checkpoint holds the wanted keys in the model's shapes, and only ignored ones besides."""
-        tensors = {key: x for key, x in normalize.tensors_of(model).items() if not nn.parameter.is_lazy(x)}
+        tensors = {key: x for key, x in normalize.state_dict_tensors(model).items() if not nn.parameter.is_lazy(x)}
         parameters = dict(model.named_parameters(remove_duplicate=False))
         expected = {}
         for key in wanted:
@@ -174,7 +176,11 @@ class ClassLoader:
         # A pattern for the class's own tensors is about the layers, and is checked with them.
         known_keys = [*tensors, *self.checkpoint.other_keys(weights)]
         left_over = [key for key in weights if key not in expected]
-        patterns = [pattern for pattern in self.ignore if fits(pattern, *left_over) or not fits(pattern, *known_keys)]
+        patterns = [
+            pattern
+            for pattern in self.ignore
+            if matches_pattern(pattern, *left_over) or not matches_pattern(pattern, *known_keys)
+        ]
         return account(weights, expected, patterns)
 
     def _check_extra_state_was_taken(self, weights: Weights, accepted: Collection[str]) -> None:
@@ -182,7 +188,7 @@ class ClassLoader:
         left_over = [
             key
             for key in self.checkpoint.extra_state_keys(weights)
-            if key not in accepted and not any(fits(pattern, key) for pattern in self.ignore)
+            if key not in accepted and not any(matches_pattern(pattern, key) for pattern in self.ignore)
         ]
         if left_over:
             raise CheckpointError(
@@ -191,7 +197,7 @@ class ClassLoader:
             )
 
     def _is_unused(self, key: str) -> bool:
-        return any(fits(pattern, key) for pattern in self.unused)
+        return any(matches_pattern(pattern, key) for pattern in self.unused)
 
 
 def _load_state_dict(model: nn.Module, state: OrderedDict[str, object]) -> _LoadOutcome:
@@ -244,7 +250,7 @@ def _find_unloaded_parameters(model: nn.Module, initial: dict[str, torch.Tensor]
 
 def _fill_with_nan(model: nn.Module, keys: Collection[str]) -> None:
     """Fills these float tensors with NaN, so that the conversion fails if one that seemed unused is used after all."""
-    for key, tensor in normalize.tensors_of(model).items():
+    for key, tensor in normalize.state_dict_tensors(model).items():
         if key in keys and tensor.is_floating_point():
             tensor.fill_(torch.nan)
 
@@ -254,7 +260,7 @@ def _remove_reparametrizations(model: nn.Module, weights: Weights) -> None:
 
     That is the case where the model has parts such as `weight_g` and `weight_v`, and the checkpoint only `weight`.
     """
-    model_keys = normalize.tensors_of(model)
+    model_keys = normalize.state_dict_tensors(model)
     removals = (
         parametrize.remove_parametrizations,
         nn.utils.remove_weight_norm,

@@ -1,8 +1,8 @@
 """The entry point for a live `nn.Module`: captures it, checks the captured spec against it, and returns a plan.
 
-`attempts` describes the example's inputs, and offers one way to make a plan for each choice of dynamic axes. Each of
-those calls `plan_flat`, which is also where a config or a checkpoint arrives once its model class is loaded.
-`plan_flat` runs the module eagerly, and then lets `strategies.py` choose attempts at capture until one succeeds.
+`plan_attempts` describes the example's inputs, and offers one way to make a plan for each choice of dynamic axes. Each
+of those calls `plan_flat_module`, which is also where a config or a checkpoint arrives once its model class is loaded.
+`plan_flat_module` runs the module eagerly, and then lets `strategies.py` choose attempts at capture until one succeeds.
 """
 
 import contextlib
@@ -13,30 +13,30 @@ from dataclasses import replace
 
 import torch
 
+from transplant._support.error_measures import lossy_error
 from transplant._support.notes import NoteKind, notes_of_kind
-from transplant._support.parts import loss
-from transplant._support.stages import fault
+from transplant._support.stages import internal_error
 from transplant.capture.attempt import Attempt, NoMapping
 from transplant.capture.capture import capture
 from transplant.capture.module import flatten as flattening
 from transplant.capture.module import normalize
 from transplant.capture.module.parameter_guard import ParameterGuard
 from transplant.capture.module.prepared import PreparedModule
-from transplant.capture.state.discover import watched
+from transplant.capture.state.discover import discover_state
 from transplant.capture.state.lifted import CannotLiftState, StateRequest
 from transplant.capture.trace.training import observe_training, training_hints_recorded
 from transplant.checkpoints import Weights
 from transplant.errors import InternalError, InvalidInputs, SpecError, UnsupportedError
-from transplant.ir import with_inner
-from transplant.parity.as_given import check_as_given, run_as_given
-from transplant.parity.branches import check_branches, check_samples
-from transplant.parity.oracle import Oracle
+from transplant.ir import walk_nodes
+from transplant.parity.capture_checks.float_types import check_original_precision, run_in_original_precision
+from transplant.parity.capture_checks.size_guards import check_samples_pass_runtime_checks, check_size_guards
+from transplant.parity.capture_checks.training_mode import TrainingModeMismatch, matches_in_training_mode
+from transplant.parity.inputs.branch_coverage import BranchCoverage
 from transplant.parity.plan import Plan, ValidationInputs, make_plan
-from transplant.parity.sides import Sides
-from transplant.parity.training import UnlikeTraining, trains_alike
+from transplant.parity.references.ground_truth import GroundTruth
 from transplant.pipeline.sources.strategies import first_plan
 from transplant.reference import samples
-from transplant.reference.samples import Tensors
+from transplant.reference.samples import InputTensors
 from transplant.reference.torch_forms import dtype_name, to_numpy
 from transplant.registry.values import Arguments
 from transplant.spec.inputs import described_inputs
@@ -48,7 +48,7 @@ InputShapes = Sequence[Sequence[int | str] | None]
 _MAX_LAYOUT_ERROR = 0.01  # A larger difference between a strided and a contiguous input is not caused by rounding.
 
 
-def attempts(
+def plan_attempts(
     module: torch.nn.Module | PreparedModule,
     args: Sequence[object],
     kwargs: Mapping[str, object],
@@ -92,7 +92,7 @@ def attempts(
             name: _describe_input(x, shape, axes) for name, x, shape in zip(tensors, example, chosen, strict=True)
         }
         inputs = described_inputs(descriptions, "shapes")
-        yield functools.partial(plan_flat, flat, example, inputs, validation_inputs, original_example)
+        yield functools.partial(plan_flat_module, flat, example, inputs, validation_inputs, original_example)
 
 
 def _check_shapes_and_axes(shapes: InputShapes | None, axes: Mapping[str, object], input_names: list[str]) -> None:
@@ -109,7 +109,7 @@ def _check_shapes_and_axes(shapes: InputShapes | None, axes: Mapping[str, object
         raise SpecError(f"'axes' bounds '{unknown.pop()}', which 'shapes' does not name.")
 
 
-def _refuse_dependence_on_strides(flat: flattening.FlatModule, views: Tensors) -> None:
+def _refuse_dependence_on_strides(flat: flattening.FlatModule, views: InputTensors) -> None:
     """Refuse a model that gives other results for these views than for contiguous copies of them.
 
     `as_strided` can see how an input lies in memory, and what lies around it. A converted model gets only its values.
@@ -119,7 +119,7 @@ def _refuse_dependence_on_strides(flat: flattening.FlatModule, views: Tensors) -
     with contextlib.suppress(RuntimeError), torch.no_grad(), ParameterGuard(flat.model):
         # Unlike `clone`, a deep copy keeps the strides and all of the storage.
         pairs = zip(flat(*copy.deepcopy(views)), flat(*contiguous), strict=True)
-        if not all(loss(to_numpy(a), to_numpy(b)) < _MAX_LAYOUT_ERROR for a, b in pairs):
+        if not all(lossy_error(to_numpy(a), to_numpy(b)) < _MAX_LAYOUT_ERROR for a, b in pairs):
             raise UnsupportedError(
                 "The model's results depend on how the example lies in memory, as with `as_strided` on a slice. "
                 "Pass a contiguous clone of it."
@@ -166,12 +166,12 @@ def value_range_of(example: torch.Tensor) -> list[float] | None:
     return [low, high] if max(-low, high) < 2**62 else None  # Drawing from a wider range would overflow.
 
 
-def plan_flat(
+def plan_flat_module(
     flat: flattening.FlatModule,
     example: list[torch.Tensor],
     inputs: dict[str, Input],
     validation_inputs: ValidationInputs,
-    original_example: Tensors | None = None,
+    original_example: InputTensors | None = None,
 ) -> Plan:
     """Capture a model with one choice of dynamic axes, and check the spec against it at other sizes too.
 
@@ -189,7 +189,7 @@ def plan_flat(
     if flat.prepared.precision.weight_dtypes:
         # A run in the model's own dtypes records what it asks of `torch.finfo`, for the runs in float32 to repeat.
         with ParameterGuard(flat.model):
-            run_as_given(flat, original_example or list(map(samples.preprocess, inputs.values(), example)))
+            run_in_original_precision(flat, original_example or list(map(samples.preprocess, inputs.values(), example)))
     with flat.prepared.applied():
         planner = _ModulePlanner(flat, example, inputs, validation_inputs, original_example)
         try:
@@ -217,12 +217,12 @@ class _ModulePlanner:
     def __init__(
         self,
         flat: flattening.FlatModule,
-        example: Tensors,
+        example: InputTensors,
         inputs: dict[str, Input],
         validation_inputs: ValidationInputs,
-        original_example: Tensors | None,
+        original_example: InputTensors | None,
     ) -> None:
-        """Keep the arguments of `plan_flat`, and make the first eager runs."""
+        """Keep the arguments of `plan_flat_module`, and make the first eager runs."""
         self.flat = flat
         self.example = example
         self.inputs = inputs
@@ -234,7 +234,9 @@ class _ModulePlanner:
     def _run_eagerly(self, known_state: StateRequest | None = None) -> None:
         """Run the model to find and lift its state, starting from `known_state`, and to see how it trains."""
         with training_hints_recorded() as hints:
-            self.discovery = watched(self.flat, self.inputs, self.example, self.validation_inputs.seed, known_state)
+            self.discovery = discover_state(
+                self.flat, self.inputs, self.example, self.validation_inputs.seed, known_state
+            )
         self.preprocessed_example = list(
             map(samples.preprocess, self.discovery.inputs.values(), self.discovery.example)
         )
@@ -256,15 +258,15 @@ class _ModulePlanner:
         output_names = flattening.output_names(self.discovery.results, about_outputs)
         notes = notes_of_kind(NoteKind.GRAPH, [*about_outputs, *flattening.notes_on_omitted_inputs(flat)])
 
-        def check_capture(ground_truth: Oracle, coverage: Sides) -> None:
+        def check_capture(ground_truth: GroundTruth, coverage: BranchCoverage) -> None:
             """Compare the graph with the model in its own dtypes, at sizes where a guard fails, and in training."""
             state_example = self.discovery.example[len(self.example) :]
             original_example = self.original_example and [*self.original_example, *state_example]
-            notes.extend(notes_of_kind(NoteKind.PRECISION, check_as_given(ground_truth, original_example)))
-            check_branches(captured, ground_truth, coverage.offer)
-            check_samples(ground_truth)
-            if not trains_alike(ground_truth):
-                raise UnlikeTraining("The captured graph is not the model in training mode.")
+            notes.extend(notes_of_kind(NoteKind.PRECISION, check_original_precision(ground_truth, original_example)))
+            check_size_guards(captured, ground_truth, coverage.offer)
+            check_samples_pass_runtime_checks(ground_truth)
+            if not matches_in_training_mode(ground_truth):
+                raise TrainingModeMismatch("The captured graph is not the model in training mode.")
 
         try:
             with flat.prepared.rolled_back(), torch.no_grad():
@@ -273,8 +275,8 @@ class _ModulePlanner:
                 captured = capture(flat, self.preprocessed_example, inputs, output_names, attempt, self.training)
                 notes += [*notes_of_kind(NoteKind.TRAINING, self.training.notes), *captured.notes]
             # The trace may have found a random operator on a path that the eager runs have not taken.
-            operators = (node for node in with_inner(captured.graph.nodes) if not node.bodies)
-            flat.may_draw_random |= any(node.form.mapping.random for node in operators)
+            operators = (node for node in walk_nodes(captured.graph.nodes) if not node.bodies)
+            flat.may_draw_random |= any(node.alias.mapping.random for node in operators)
             weights = Weights(flat.prepared.weights())
             example = self.discovery.example
             plan = make_plan(
@@ -283,7 +285,7 @@ class _ModulePlanner:
         except InvalidInputs as problem:  # An arm that failed only while it was traced has become a run-time check.
             raise UnsupportedError(f"The model cannot be traced for the example: {problem}") from problem
         except SpecError as problem:  # We wrote this spec, so a mistake in it is our bug.
-            raise fault("running the captured graph in PyTorch", str(problem)) from problem
+            raise internal_error("running the captured graph in PyTorch", str(problem)) from problem
         plan.notes[:0] = notes
         plan.is_captured = True
         return plan

@@ -5,14 +5,14 @@ an attempt is refused, `next_attempts` proposes others from the type of the refu
 
     refusal               the next attempt
     NoMapping             none
-    MoreState             lifts that state too
+    NeedsMoreState             lifts that state too
     NeedsExactFloats      carries Python floats in float64
     NeedsExactSlices      clamps the bounds of every slice
-    UnlikeTraining        leaves out the random operators of training mode
+    TrainingModeMismatch        leaves out the random operators of training mode
     MergedAxes            traces at sizes at which the axes differ
     NeedsSeparatePaths    keeps the arms of that branch apart, and then the fallbacks
-    OtherPath             traces at the sizes at which the graph was wrong, and then the fallbacks
-    UnlikeEdge            turns edge cases into run-time errors, and then the fallbacks
+    PathMismatch             traces at the sizes at which the graph was wrong, and then the fallbacks
+    UnmergeableEdgeCase            turns edge cases into run-time errors, and then the fallbacks
     any other             the fallbacks: the interpreter, exact slices, filled caches, a minimum for an axis
 
 An `InternalError` is a bug in transplant and no refusal, so it ends the search at once. `--debug` prints the outcome of
@@ -37,16 +37,16 @@ from transplant.capture.attempt import (
     NeedsSeparatePaths,
     NoMapping,
     SizeDependent,
-    UnlikeEdge,
+    UnmergeableEdgeCase,
 )
 from transplant.capture.control.floats import NeedsExactFloats
 from transplant.capture.control.symbolic.axes import axis_symbol
-from transplant.capture.control.symbolic.enumeration import simplified
-from transplant.capture.state.lifted import MoreState
+from transplant.capture.control.symbolic.enumeration import simplify_by_enumeration
+from transplant.capture.state.lifted import NeedsMoreState
 from transplant.errors import InternalError, UnsupportedError, first_line
-from transplant.parity.branches import OtherPath
+from transplant.parity.capture_checks.size_guards import PathMismatch
+from transplant.parity.capture_checks.training_mode import TrainingModeMismatch
 from transplant.parity.plan import Plan
-from transplant.parity.training import UnlikeTraining
 from transplant.reference import samples
 from transplant.spec.model import Input, axis_sizes
 
@@ -55,7 +55,7 @@ _MAX_OTHER_SIZES = 3
 _MAX_SUGGESTED_SIZE = 2**20
 _COMMON_MULTIPLES = (2, 3, 4, 7, 8, 14, 16, 32, 64, 128)  # the values that are tried for a `multiple_of` bound
 # These refusals tell a fact about the model that holds for every attempt.
-_DISCOVERIES = (MoreState, NeedsExactFloats, NeedsExactSlices, UnlikeTraining, NoMapping)
+_DISCOVERIES = (NeedsMoreState, NeedsExactFloats, NeedsExactSlices, TrainingModeMismatch, NoMapping)
 
 
 class _SuggestedBounds(NamedTuple):
@@ -105,7 +105,7 @@ def next_attempts(
     match refusal:
         case NoMapping():
             return
-        case MoreState(request=request):
+        case NeedsMoreState(request=request):
             # The new state may have axes of its own, so sizes that were chosen without it are dropped.
             yield replace(attempt, state=attempt.state | request, sizes=())
             return
@@ -115,7 +115,7 @@ def next_attempts(
         case NeedsExactSlices():
             yield replace(attempt, has_exact_slices=True)
             return
-        case UnlikeTraining():
+        case TrainingModeMismatch():
             yield replace(attempt, keeps_training_noise=False)
             return
         case MergedAxes():
@@ -125,13 +125,13 @@ def next_attempts(
                 yield replace(attempt, sizes=tuple(sizes.items()))
             return
         case NeedsSeparatePaths(origin=origin):
-            yield replace(attempt, kept_apart=attempt.kept_apart | {origin})
-        case OtherPath(sizes=sizes) if not attempt.sizes and not attempt.minima:
+            yield replace(attempt, unmerged_branches=attempt.unmerged_branches | {origin})
+        case PathMismatch(sizes=sizes) if not attempt.sizes and not attempt.minima:
             # A shape rule may have had a special case for the example, such as a feature map of one pixel.
             has_same_axes = sizes.keys() == axis_sizes(inputs).keys()
             if has_same_axes and samples.is_small(inputs, sizes) and 1 not in sizes.values():
                 yield replace(attempt, sizes=tuple(sizes.items()))
-        case UnlikeEdge() if attempt.mode is CaptureMode.EVERY_PATH:
+        case UnmergeableEdgeCase() if attempt.mode is CaptureMode.EVERY_PATH:
             yield replace(attempt, mode=CaptureMode.USUAL_PATHS)
     yield from _fallback_attempts(attempt, refusal, inputs, has_caches)
 
@@ -149,7 +149,7 @@ def _fallback_attempts(
         yield replace(attempt, mode=CaptureMode.EVERY_PATH)
     if not is_at_example_sizes:
         return
-    if isinstance(refusal, OtherPath) and refusal.may_be_a_slice:
+    if isinstance(refusal, PathMismatch) and refusal.may_be_a_slice:
         yield replace(attempt, has_exact_slices=True)
     # Code that fills a cache may be untraceable, while the code that reads it is not.
     if attempt.mode is not CaptureMode.ONE_PATH and has_caches and not attempt.minima:
@@ -180,7 +180,7 @@ def _minima_avoiding(refusal: UnsupportedError, inputs: dict[str, Input]) -> dic
     asking, but only suggested in the final error.
     """
     example_sizes = axis_sizes(inputs)
-    if isinstance(refusal, OtherPath):
+    if isinstance(refusal, PathMismatch):
         changed = {axis: refusal.sizes[axis] for axis, size in example_sizes.items() if refusal.sizes[axis] != size}
         if all(size < example_sizes[axis] for axis, size in changed.items()):
             return {axis: size + 1 for axis, size in changed.items()}
@@ -210,7 +210,7 @@ def _bounds_avoiding(refusal: UnsupportedError, inputs: dict[str, Input]) -> _Su
 
     def holds_between(low: int, high: float, *assumptions: sympy.Basic) -> bool:
         """Return whether the condition is provably true for every size from `low` to `high`, given the assumptions."""
-        return simplified(condition, assumptions, {symbol: (low, high)}) is sympy.true
+        return simplify_by_enumeration(condition, assumptions, {symbol: (low, high)}) is sympy.true
 
     if holds_between(size, sympy.oo):
         return _SuggestedBounds(axis, {"min": _first_true(1, size, lambda low: holds_between(low, sympy.oo))})

@@ -85,7 +85,7 @@ def _import_lone_file(path: Path) -> ModuleType:
 
 def load_plugins(names: Iterable[str], folder: Path) -> None:
     """Imports each plug-in, which registers its mappings as a side effect."""
-    registry.forms()  # The built-in mappings are loaded first, so that a clash of names is blamed on the plug-in.
+    registry.all_aliases()  # The built-in mappings are loaded first, so that a clash of names is blamed on the plug-in.
     for name in names:
         import_user_module(name, folder)
 

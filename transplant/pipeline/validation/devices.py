@@ -21,8 +21,8 @@ from transplant.errors import ParityError, TransplantError, UnsupportedError
 from transplant.export import Runner
 from transplant.export.formats import c_array
 from transplant.export.isolation import isolated
-from transplant.export.options import CALIBRATED, RESET, GpuPrecision, Signature, Target
-from transplant.export.runner import in_four_axes
+from transplant.export.options import CALIBRATED_MODES, RESET, GpuPrecision, Signature, Target
+from transplant.export.runner import merge_to_four_axes
 from transplant.parity.findings import ValidationResult
 from transplant.parity.inputs.chaining import MethodReference
 from transplant.parity.inputs.selection import CalibrationSamples, LossyCriteria
@@ -87,7 +87,7 @@ class DeviceValidator:
             isolated(micro.open_file, content, arena_bytes)
         except RuntimeError as problem:
             raise UnsupportedError(f"TFLite Micro cannot run {self.cpu_result.subject}: {problem}") from problem
-        output_count = len(self.signature.outer_names.outputs)
+        output_count = len(self.signature.external_names.outputs)
         runner = Runner(
             lambda arrays: isolated(micro.run, arrays, output_count),
             list(self._input_shapes()),
@@ -171,19 +171,19 @@ class DeviceValidator:
             reasons = [f"  {reason}" for reason in opened.rejections]
             raise UnsupportedError("\n".join([f"The GPU accelerator rejects {subject}:", *reasons, advice]))
 
-        input_names, output_names = self.signature.outer_names
+        input_names, output_names = self.signature.external_names
 
         def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
             results = isolated(gpu.run, self.signature.key, dict(zip(input_names, arrays, strict=True)))
             return [results[name] for name in output_names]
 
-        shapes: list[tuple[int | None, ...]] = [in_four_axes(shape) for shape in self._input_shapes()]
+        shapes: list[tuple[int | None, ...]] = [merge_to_four_axes(shape) for shape in self._input_shapes()]
         reset = functools.partial(isolated, gpu.run, RESET, {})
         return Runner(run, shapes, close=lambda: isolated(gpu.close_file), reset=reset)
 
     def _driver_ignores_float16(self, runner: Runner) -> bool:
         """Detects a driver without float16. It computes in float32, so its results do not fit float16."""
-        if self.signature.options.quantize in CALIBRATED:
+        if self.signature.options.quantize in CALIBRATED_MODES:
             return False  # The outputs are scaled integers, whose bits show nothing.
         try:
             outputs = [y for y in self._run_example(runner) if y.dtype.kind == "f"]
@@ -225,7 +225,7 @@ class DeviceValidator:
 
     def _input_shapes(self) -> list[tuple[int, ...]]:
         """Returns the file's static input shapes, without those of the state that it keeps inside."""
-        return list(self.signature.options.static_shapes or ())[: len(self.signature.outer_names.inputs)]
+        return list(self.signature.options.static_shapes or ())[: len(self.signature.external_names.inputs)]
 
 
 def _find_arena_size(content: bytes) -> int:

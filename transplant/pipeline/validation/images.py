@@ -1,6 +1,6 @@
 """Picks the outputs that are images, and has them drawn for the HTML report."""
 
-from transplant.build.builder import Build
+from transplant.build.builder import BuiltModel
 from transplant.parity.findings import SampleOutputs
 from transplant.parity.plan import Plan
 from transplant.registry.values import Value, channels_last_order
@@ -9,7 +9,7 @@ from transplant.report.images import OutputImages, draw_output
 _MAX_DRAWN_OUTPUTS = 8
 
 
-def draw_image_outputs(plan: Plan, build: Build, subject: str, illustration: SampleOutputs) -> list[OutputImages]:
+def draw_image_outputs(plan: Plan, build: BuiltModel, subject: str, illustration: SampleOutputs) -> list[OutputImages]:
     """Draws the real-valued outputs of rank 4 that a convolution, pooling or resize has made image-like."""
     sample, outputs = illustration
     drawn = []
@@ -30,14 +30,14 @@ def draw_image_outputs(plan: Plan, build: Build, subject: str, illustration: Sam
     return drawn
 
 
-def _find_image_order(build: Build, output: Value) -> list[int] | None:
+def _find_image_order(build: BuiltModel, output: Value) -> list[int] | None:
     """Returns the transposition that turns an output into (batch, channel, height, width), or None if it is no image.
 
     The model may have permuted an image before returning it. A permutation makes no new Keras tensor, so the first
     image-like value of the same Keras tensor shows which axis is which.
     """
-    images = (value for value in build.values.values() if value.image and None not in value.places)
+    images = (value for value in build.values.values() if value.image and None not in value.source_axes)
     image = next((value for value in images if value.source is output.source), None)
-    if image is None or set(image.places) != set(output.places):
+    if image is None or set(image.source_axes) != set(output.source_axes):
         return None
-    return [output.places.index(stored_axis) for stored_axis in image.places]
+    return [output.source_axes.index(stored_axis) for stored_axis in image.source_axes]

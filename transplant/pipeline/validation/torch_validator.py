@@ -11,9 +11,9 @@ from dataclasses import replace
 from transplant import export
 from transplant._support.notes import Note, NoteKind, notes_of_kind
 from transplant._support.types import Model
-from transplant.build.builder import Build
+from transplant.build.builder import BuiltModel
 from transplant.errors import ParityError
-from transplant.export.runner import keras_runner, names_of
+from transplant.export.runner import io_names_of, keras_runner
 from transplant.ir import Node
 from transplant.parity.comparison.diagnosis import Diagnosis, diagnose, measure_layer_errors
 from transplant.parity.findings import ValidationResult
@@ -32,17 +32,17 @@ _MAX_EAGER_BYTES = 2**30
 _MAX_QUOTED_CHARACTERS = 1000
 
 
-class Verifier(Validator):
+class TorchValidator(Validator):
     """A validator for a Keras model that was built from a plan, so that it can name the layer that differs.
 
     Each `check_` method adds its result to `report`, or raises a `ParityError` that carries a report of its own.
     """
 
-    def __init__(self, plan: Plan, build: Build) -> None:
+    def __init__(self, plan: Plan, build: BuiltModel) -> None:
         self.plan = plan
         self.build = build
         graph = plan.program.graph
-        original_names = export.Names(list(graph.inputs), list(graph.outputs))
+        original_names = export.PortNames(list(graph.inputs), list(graph.outputs))
         report = Report(
             oracle=plan.ground_truth.description,
             ports=_describe_ports(plan, build),
@@ -106,21 +106,21 @@ class Verifier(Validator):
         return self._make_error(result, diagnosis.explanation, report)
 
 
-def _collect_notes(plan: Plan, build: Build, original_names: export.Names) -> list[Note]:
+def _collect_notes(plan: Plan, build: BuiltModel, original_names: export.PortNames) -> list[Note]:
     """Gathers the notes of all stages so far, in the order in which the report shows them."""
     notes = list(plan.notes)
     for axis, bounds in axis_bounds(plan.spec.inputs).items():
         if str(bounds):
             consequence = " Every file fails at other sizes." if bounds.enforce else ""
             notes.append(Note(NoteKind.SIZE_LIMIT, f"'{axis}' must be {bounds}.{consequence}"))
-    renamings = export.describe_renamings(original_names, names_of(build.model), "in Keras")
+    renamings = export.describe_renamings(original_names, io_names_of(build.model), "in Keras")
     notes += notes_of_kind(NoteKind.RENAMED, renamings)
     notes += plan.sample_notes
     notes += notes_of_kind(NoteKind.TRAINING, build.notes)
     return notes
 
 
-def _describe_ports(plan: Plan, build: Build) -> list[Port]:
+def _describe_ports(plan: Plan, build: BuiltModel) -> list[Port]:
     """Describes the Keras model's inputs and outputs. An input's dynamic axes have their names from the spec."""
     model = build.model
     ports = []
@@ -141,4 +141,4 @@ def _describe_culprit(node: Node) -> Culprit:
     file, _, number = node.where.rpartition(":")
     linecache.checkcache(file)
     line = linecache.getline(file, int(number)) if number.isdigit() else ""
-    return Culprit(node.label, node.form.name, node.where, line.strip()[:_MAX_QUOTED_CHARACTERS])
+    return Culprit(node.label, node.alias.name, node.where, line.strip()[:_MAX_QUOTED_CHARACTERS])

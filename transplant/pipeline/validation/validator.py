@@ -19,8 +19,8 @@ from transplant import export
 from transplant._support.notes import Note, NoteKind
 from transplant._support.types import Model
 from transplant.errors import ParityError, TransplantError
-from transplant.export.fed_draws import fed_draws
-from transplant.export.runner import RunFunction, keras_runner, names_of
+from transplant.export.noise_injection import injected_noise
+from transplant.export.runner import RunFunction, io_names_of, keras_runner
 from transplant.parity.comparison.base import describe_sample
 from transplant.parity.comparison.exact import ExactComparator
 from transplant.parity.comparison.lossy import LossyComparator
@@ -51,13 +51,13 @@ class Validator:
     """
 
     def __init__(
-        self, reference: ReferenceModel, report: Report, original_names: export.Names, runs_as_graph: bool = False
+        self, reference: ReferenceModel, report: Report, original_names: export.PortNames, runs_as_graph: bool = False
     ) -> None:
         """With `runs_as_graph`, a Keras model is run inside `tf.function`, which frees each activation early."""
         self.reference = reference
         self.report = report
         self.original_names = original_names
-        self._keras_names = names_of(reference.keras_model)
+        self._keras_names = io_names_of(reference.keras_model)
         self._runs_as_graph = runs_as_graph
         report.tolerance = reference.tolerance
 
@@ -105,7 +105,7 @@ class Validator:
             )
         is_keras_model = runner.model is not None
         if is_keras_model and reference.draws_random_numbers:
-            runner = replace(runner, run=fed_draws()(runner.run))
+            runner = replace(runner, run=injected_noise()(runner.run))
         elif is_keras_model and self._runs_as_graph:
             runner = keras_runner(runner.model, *self._keras_names, as_graph=True)
         self._require_numbers(ValidationResult(subject, notes=list(notes)), samples)
@@ -127,7 +127,7 @@ class Validator:
             may_shrink = len(samples) == len(reference.samples)
             comparator.compare(samples, resample=functools.partial(reference.resample, may_shrink=may_shrink))
         if result.failed_sample:
-            with fed_draws():
+            with injected_noise():
                 raise self._diagnose(result, result.failed_sample, runner.model, blame)
         self._require_clear_outputs(comparator)
         return result

@@ -49,7 +49,7 @@ def test_the_model_is_the_imported_code(tmp_path):
 
 @pytest.mark.parametrize("file", ["<ipython-input-3-0a1b2c>", "<string>", "<stdin>", "/tmp/ipykernel_1/2.py"])
 def test_typed_code_is_the_users(file):
-    assert locations.is_users(file)
+    assert locations.is_user_file(file)
 
 
 def test_a_loop_in_a_notebook_cell(tmp_path):

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._sympy.functions import FloatPow, FloorDiv, IntTrueDiv, Max, Min, PythonMod, ToFloat
 
-from transplant._support.torch_private import evaluated
-from transplant.capture.control.symbolic.enumeration import simplified
+from transplant._support.torch_private import evaluate_expression
+from transplant.capture.control.symbolic.enumeration import simplify_by_enumeration
 from transplant.capture.control.symbolic.thresholds import as_threshold
 
 pytestmark = pytest.mark.unit
@@ -33,25 +33,25 @@ conditions = st.builds(lambda sign, a, b: sign(a, b), st.sampled_from([sympy.Eq,
 @given(conditions, conditions)
 def test_a_simplified_condition_keeps_its_value(condition, fact):
     facts = (fact,) if fact.free_symbols else ()
-    result = simplified(condition, facts, SPANS)
+    result = simplify_by_enumeration(condition, facts, SPANS)
     for size in (*range(1, 400, 7), 4097, 10**5 + 3, 10**7):
-        if all(evaluated(own, {n: size}) for own in facts):
-            assert evaluated(result, {n: size}) == evaluated(condition, {n: size})
+        if all(evaluate_expression(own, {n: size}) for own in facts):
+            assert evaluate_expression(result, {n: size}) == evaluate_expression(condition, {n: size})
 
 
 def test_a_padding_of_zero_means_whole_windows():
     pad = PythonMod(7 - PythonMod(n, 7), 7)
-    assert simplified(sympy.Eq(7 * FloorDiv(n, 7), n), (pad <= 0,), SPANS) is sympy.true
-    assert simplified(sympy.Eq(14 * FloorDiv(n, 14), n), (pad <= 0,), SPANS) is not sympy.true
+    assert simplify_by_enumeration(sympy.Eq(7 * FloorDiv(n, 7), n), (pad <= 0,), SPANS) is sympy.true
+    assert simplify_by_enumeration(sympy.Eq(14 * FloorDiv(n, 14), n), (pad <= 0,), SPANS) is not sympy.true
 
 
 def test_sides_that_agree_only_near_the_threshold():
-    assert simplified(FloorDiv(n, 256), (n > 256,), SPANS) == FloorDiv(n, 256)
+    assert simplify_by_enumeration(FloorDiv(n, 256), (n > 256,), SPANS) == FloorDiv(n, 256)
 
 
 def test_a_square_grid_of_a_known_area():
     facts = sympy.Eq(FloorDiv(n, 14) * FloorDiv(m, 14), 16), sympy.Eq(n, m)
-    assert simplified(FloorDiv(n, 14), facts, SPANS) == 4
+    assert simplify_by_enumeration(FloorDiv(n, 14), facts, SPANS) == 4
 
 
 def test_a_float_of_one_size_becomes_a_threshold():

@@ -6,8 +6,8 @@ import pytest
 import sympy
 import torch
 
-from transplant.capture.control.python.text import SymbolicTexts, mask_placeholders
 from transplant.capture.control.signals import TraceRefusal
+from transplant.capture.control.symbolic.text import SymbolicTexts, mask_placeholders
 
 pytestmark = pytest.mark.unit
 

@@ -8,7 +8,7 @@ import sympy
 import torch
 from helpers.ir_graphs import GraphBuilder, branch, graph, node, out, types, value
 
-from transplant.capture.passes.fusion.patterns import find_idioms
+from transplant.capture.passes.fusion.patterns import fuse_patterns
 from transplant.ir import sizes
 
 pytestmark = pytest.mark.unit
@@ -21,7 +21,7 @@ def g():
 
 def fused(g, *outputs):
     result = graph(g.inputs, g.nodes, outputs)
-    find_idioms(result, g.stored, {})
+    fuse_patterns(result, g.stored, {})
     g.assert_computes_the_same(result)
     return result.nodes
 
@@ -252,12 +252,12 @@ def test_axes_of_one_name_count_as_equal():
         x = value(first)
         total = node("add", input=x, other=0, like=value(second))
         result = graph([x], [total], [out(total)])
-        find_idioms(result, [], dict(zip((first, second), names, strict=True)))
+        fuse_patterns(result, [], dict(zip((first, second), names, strict=True)))
         assert types(result.nodes) == expected
 
 
 def test_patterns_apply_inside_a_branch(g):
     x, condition = g.input(4), value(dtype="bool")
     choice = branch(condition, g.nodes, [g.mul(x, g.sigmoid(x))], [], [x])
-    find_idioms(graph([x, condition], [choice], choice.outputs), [], {})
+    fuse_patterns(graph([x, condition], [choice], choice.outputs), [], {})
     assert types(choice.bodies[0].nodes) == ["silu"]

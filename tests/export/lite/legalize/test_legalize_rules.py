@@ -28,7 +28,7 @@ from transplant.export.lite.legalize import (
     tensor_lists,
 )
 from transplant.layers.kernels import accumulation as accumulation_kernels
-from transplant.layers.kernels.reduction import SHIFT
+from transplant.layers.kernels.reduction import SOFTMAX_SHIFT
 
 pytestmark = pytest.mark.unit
 
@@ -48,7 +48,7 @@ def max_rank_around(graph, op):
 
 
 def test_a_scan_loses_its_accumulator():
-    becomes("Cumsum", accumulation_kernels.cumsum, (4,)).check(accumulation.NARROW_SCANS)
+    becomes("Cumsum", accumulation_kernels.cumsum, (4,)).check(accumulation.FLOAT32_SCANS)
 
 
 @cases(
@@ -104,14 +104,14 @@ def branch(x):
 
 
 def test_the_arms_of_a_branch_hide_their_dynamic_shapes():
-    graph = becomes("Sum Greater If", branch, (None,)).check(control_flow.LATE_SHAPES)
+    graph = becomes("Sum Greater If", branch, (None,)).check(control_flow.DEFERRED_SHAPES)
     assert [operators(arm)[-2:] for arm in graph.nodes()[-1].bodies] == [["Reshape", "Exp"], ["Reshape", "Neg"]]
-    unchanged(branch, (3,)).check(control_flow.LATE_SHAPES)
+    unchanged(branch, (3,)).check(control_flow.DEFERRED_SHAPES)
 
 
 def test_float64_is_demoted():
     case = becomes("Cast Exp Sin Cast", lambda x: tf.cast(tf.sin(tf.exp(in_float64(x))), tf.float32), (3,))
-    graph = case.check(demote_float64.singles(checks_range=False))
+    graph = case.check(demote_float64.demotion_pass(checks_range=False))
     assert all(node.output.dtype == "float32" for node in graph.nodes())
     assert graph.notes[0].startswith(demote_float64.NOTE)
 
@@ -127,7 +127,7 @@ def test_float64_is_demoted():
 )
 def test_only_a_harmful_overflow_or_underflow_is_checked(function, is_checked):
     graph = rewrite(
-        lambda x: tf.cast(function(in_float64(x)), tf.float32), [(3,)], [demote_float64.singles(True)]
+        lambda x: tf.cast(function(in_float64(x)), tf.float32), [(3,)], [demote_float64.demotion_pass(True)]
     ).graph
     assert ("Require" in operators(graph)) == is_checked
 
@@ -142,7 +142,7 @@ def test_only_a_harmful_overflow_or_underflow_is_checked(function, is_checked):
     ids=["rounding", "comparison of sizes", "constant beyond float32"],
 )
 def test_float64_is_kept_where_it_matters(function):
-    graph = rewrite(function, [Random((), "int32")], [demote_float64.singles(False)]).graph
+    graph = rewrite(function, [Random((), "int32")], [demote_float64.demotion_pass(False)]).graph
     assert all(node.inputs[0].dtype == "float64" for node in graph.nodes() if node.op != "Cast")
 
 
@@ -157,7 +157,7 @@ def test_float64_is_kept_where_it_matters(function):
     vector=unchanged(lambda n: tf.cast(in_float64(n) * 0.1, tf.int32), Random((3,), "int32")),
 )
 def test_emulated_float64(case):
-    case.check(emulate_float64.DOUBLES, tolerance=0)
+    case.check(emulate_float64.EMULATE_FLOAT64, tolerance=0)
 
 
 @cases(
@@ -167,7 +167,7 @@ def test_emulated_float64(case):
     from_float32=unchanged(lambda x: in_float64(x) + 0.1, ()),
 )
 def test_carried_float64(case):
-    case.check(carried_float64.CARRIED_DOUBLES, tolerance=0)
+    case.check(carried_float64.CARRIED_FLOAT64, tolerance=0)
 
 
 @cases(
@@ -222,7 +222,7 @@ def test_linear_algebra(case):
     computed_power=adds("BroadcastTo", tf.pow, (3,), np.array([2], "float32")),
 )
 def test_non_finite(case):
-    case.check(non_finite.EXTREMES)
+    case.check(non_finite.NON_FINITE)
 
 
 def halved_max_pool(x):
@@ -248,7 +248,7 @@ def test_pooling(case):
     ),
     maximum=adds("Sum", lambda x: tf.reduce_max(x, 1), (2, 3)),
     minimum=adds("Sum", lambda x: tf.reduce_min(x, 1), (2, 3)),
-    softmax_shift=unchanged(lambda x: tf.reduce_max(x, 1, name=SHIFT), (2, 3)),
+    softmax_shift=unchanged(lambda x: tf.reduce_max(x, 1, name=SOFTMAX_SHIFT), (2, 3)),
 )
 def test_keeping_nan(case):
     case.check(pooling.KEEPING_NAN)

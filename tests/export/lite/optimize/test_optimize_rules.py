@@ -11,7 +11,7 @@ from transplant.export.passes import linear, simplify
 pytestmark = pytest.mark.unit
 
 IMAGE = (1, 9, 10, 2)
-CANONICAL = [simplify.SIMPLIFY, linear.LINEAR_FORMS]
+CANONICAL = [simplify.SIMPLIFY, linear.CANONICAL_LINEAR]
 
 
 def depthwise(x, size, stride=1, multiplier=1):
@@ -46,7 +46,7 @@ def two_levels(x):
     two_inputs=unchanged(lambda x, y: [x @ weights(3, 4), y @ weights(3, 2)], (5, 3), (5, 3)),
 )
 def test_merged_matmuls(case):
-    case.check(merge_matmuls.MERGED_PRODUCTS, prepare=CANONICAL)
+    case.check(merge_matmuls.MERGE_MATMULS, prepare=CANONICAL)
 
 
 @cases(
@@ -57,7 +57,7 @@ def test_merged_matmuls(case):
 )
 def test_batch_loop(case, monkeypatch):
     monkeypatch.setattr(batch_loop, "_MIN_ACTIVATION", 32)
-    case.check(batch_loop.ONE_BY_ONE)
+    case.check(batch_loop.BATCH_LOOP)
 
 
 def resize(x, size):

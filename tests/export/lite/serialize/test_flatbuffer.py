@@ -41,7 +41,7 @@ def test_a_dynamic_length_can_be_resized():
 
 def test_large_weights_lie_after_the_flatbuffer(path, monkeypatch):
     graph, x = two_dense_layers(), noise(2, 33)
-    monkeypatch.setattr(flatbuffer, "MAX_INSIDE", 100)
+    monkeypatch.setattr(flatbuffer, "MAX_INLINE_WEIGHT_BYTES", 100)
     flatbuffer.save(path, [SignatureGraph("key", graph, ["x"], ["y"])], {})
     (offset,) = [
         buffer.offset for buffer in schema.ModelT.InitFromPackedBuf(path.read_bytes()).buffers if buffer.offset

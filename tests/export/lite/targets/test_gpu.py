@@ -101,7 +101,7 @@ def test_six_axes_become_four(order, is_full, axis):
         {"serving_default": (result.model, transplant.export.Options(static_shapes=[(180,)], target="gpu"))}, "m.tflite"
     ).values()
     assert "nothing hinders it" in "\n".join(lines)
-    result._verifier.check_runner(result._verifier.load(Path("m.tflite")), "m.tflite")
+    result._validator.check_runner(result._validator.load(Path("m.tflite")), "m.tflite")
 
 
 def test_a_norm_that_would_overflow_is_rescaled(saved):

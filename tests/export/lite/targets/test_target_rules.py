@@ -8,7 +8,7 @@ import tensorflow as tf
 from helpers.pass_checks import Random, adds, becomes, cases, fused_op, removes, rewrite, unchanged, weights
 
 from transplant.errors import UnsupportedError
-from transplant.export.lite.targets import four_axes, gpu_forms, half_precision, micro_kernels, narrow
+from transplant.export.lite.targets import demote_int64, four_axes, gpu_lowering, half_precision, micro_kernels
 from transplant.export.passes import linear, simplify
 from transplant.layers.kernels.elementwise import root_of_sum
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.unit
 IMAGE = (1, 4, 5, 2)
 RANK_5 = (2, 3, 4, 2, 3)
 MASK = Random((2, 3, 4), "bool")
-CANONICAL = [simplify.SIMPLIFY, linear.LINEAR_FORMS]
+CANONICAL = [simplify.SIMPLIFY, linear.CANONICAL_LINEAR]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def pointwise_depthwise(x, multiplier):
     equal_stacks=unchanged(tf.matmul, (5, 2, 3), (5, 3, 4)),
 )
 def test_for_gpu(case):
-    case.check(gpu_forms.FOR_GPU, prepare=[linear.LINEAR_FORMS], max_rank=4)
+    case.check(gpu_lowering.FOR_GPU, prepare=[linear.CANONICAL_LINEAR], max_rank=4)
 
 
 @cases(
@@ -108,7 +108,7 @@ def test_for_gpu(case):
     truth_value=unchanged(lambda x: tf.reshape(x, []), Random((1, 1), "bool")),
 )
 def test_scalar_outputs(case):
-    case.check(gpu_forms.SCALAR_OUTPUTS)
+    case.check(gpu_lowering.SCALAR_OUTPUTS)
 
 
 def rms(x):
@@ -122,12 +122,12 @@ def rms(x):
     sum_of_cubes=unchanged(lambda x: tf.sqrt(tf.reduce_sum(x**3.0, 1)), (2, 8)),
 )
 def test_rescaled_norms(case):
-    case.check(half_precision.rescaled_norms(()))
+    case.check(half_precision.rescaled_norms_pass(()))
 
 
 def test_a_mean_of_squares_is_rescaled_in_an_overflowing_layer():
     unnamed_layer = ""
-    adds("Max", rms, (2, 8)).check(half_precision.rescaled_norms([unnamed_layer]))
+    adds("Max", rms, (2, 8)).check(half_precision.rescaled_norms_pass([unnamed_layer]))
 
 
 @cases(
@@ -161,10 +161,10 @@ def test_each_kernel_is_registered_once():
 
 def test_int64_becomes_int32():
     case = becomes("AddV2 Minimum", lambda x: tf.minimum(x + 1, 2**40), Random((3,), "int64"))
-    graph = case.check(narrow.NARROW)
+    graph = case.check(demote_int64.DEMOTE_INT64)
     assert {x.dtype for node in graph.nodes() for x in (*node.inputs, *node.outputs)} == {"int32"}
 
 
 def test_a_constant_beyond_int32_is_refused():
     with pytest.raises(UnsupportedError, match="beyond 32 bits"):
-        rewrite(lambda x: x + 2**40, [Random((3,), "int64")], [narrow.NARROW])
+        rewrite(lambda x: x + 2**40, [Random((3,), "int64")], [demote_int64.DEMOTE_INT64])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import transplant
-from transplant.parity import usefulness
+from transplant.parity.metrics import usefulness
 
 R = torch.randn
 
@@ -69,7 +69,7 @@ def test_top_classes_count_only_in_class_scores():
 
     def agreement(name, expected):
         got = expected + 0.45 * random.standard_normal(expected.shape)
-        return usefulness.agreement(usefulness.Output(name, (0,), 1), [expected], [got], is_real=True)
+        return usefulness.agreement(usefulness.OutputDescription(name, (0,), 1), [expected], [got], is_real=True)
 
     assert usefulness.is_too_low(*agreement("output_0", scores))
     assert agreement("sentence_embedding", scores) is None
@@ -81,7 +81,7 @@ def test_the_variation_error_ignores_offset_and_unit(offset, unit, share):
     varying = np.random.default_rng(0).uniform(-1, 1, (40, 1))
     varying -= varying.mean()
     expected, got = offset + unit * varying, offset + unit * varying * (1 + share)
-    found = usefulness.variation_error(usefulness.Output("y", (0,), 1), [expected], [got], is_real=True)
+    found = usefulness.variation_error(usefulness.OutputDescription("y", (0,), 1), [expected], [got], is_real=True)
     assert found == pytest.approx(share, rel=1e-3)
 
 

@@ -111,7 +111,7 @@ def test_a_driver_without_float16_is_named(monkeypatch):
 
 
 def test_without_a_driver_the_last_line_says_so(monkeypatch):
-    monkeypatch.setattr(devices, "isolated", lambda *_: gpu.Opened(has_driver=False, rejections=[]))
+    monkeypatch.setattr(devices, "isolated", lambda *_: gpu.OpenOutcome(has_driver=False, rejections=[]))
     result = transplant.convert(nn.Linear(5, 7), (R(3, 5),))
     result.save("m.tflite", target="gpu")
     assert "m.tflite was checked on the CPU only" in str(result.report).splitlines()[-1]

@@ -38,7 +38,7 @@ from transplant.capture.control.symbolic.numbers import (
     expression_of,
 )
 from transplant.capture.control.tensor_lists import holds_tensor_list
-from transplant.capture.numpy.ndarray import Array
+from transplant.capture.numpy.ndarray import TracedArray
 
 _PLAIN_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 # These functions of `math` are computed by the tensor function of the same name.
@@ -232,7 +232,7 @@ def _are_like_tensors(one: object, other: object) -> bool:
 def _may_be_nan(number: object) -> bool:
     """Return whether a number depends on a float that has passed through a tensor. One made of integers is no NaN."""
     symbols = expression_of(number).free_symbols
-    return any(not symbol.is_integer and torch_private.is_from_values(symbol) for symbol in symbols)
+    return any(not symbol.is_integer and torch_private.is_data_dependent(symbol) for symbol in symbols)
 
 
 def _number_functions() -> dict[Callable[..., object], Callable[..., object]]:
@@ -268,7 +268,7 @@ def _number_override(function: Callable[..., object], symbolic_version: Callable
 
 def _read_number(value: object) -> object:
     """Return the number in a tensor or a traced array of one element. Any other value is returned as it is."""
-    if isinstance(value, Array):
+    if isinstance(value, TracedArray):
         value = value.tensor
     return value.item() if isinstance(value, Tensor) else value
 

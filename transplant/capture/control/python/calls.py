@@ -31,11 +31,11 @@ from transplant.capture.control.python.failures import CaughtFailures
 from transplant.capture.control.python.hooks import ExpressionHooks, specialize_bool
 from transplant.capture.control.python.sequences import FIX_THE_LENGTH, has_dynamic_length
 from transplant.capture.control.python.source import source_of
-from transplant.capture.control.python.text import ComparedText, text_refusal
 from transplant.capture.control.signals import TraceRefusal
 from transplant.capture.control.symbolic.numbers import contains_symbolic
+from transplant.capture.control.symbolic.text import ComparedText, text_refusal
 from transplant.capture.control.tensor_lists import holds_tensor_list
-from transplant.capture.script.decompile import python_function
+from transplant.capture.script.decompile import decompile_graph
 
 _NEVER_INTERPRETED_PACKAGES = ("numpy", "sympy", "scipy", "typing_extensions")
 # These overridden functions may get a text with a placeholder. The others would look at its characters.
@@ -127,7 +127,7 @@ class CallInterceptor:
         if type(function) is functools.partial:
             return functools.partial(self.resolve(function.func), *function.args, **function.keywords)
         if isinstance(function, torch.jit.ScriptFunction):
-            return self.resolve(python_function(function.inlined_graph, function.schema))
+            return self.resolve(decompile_graph(function.inlined_graph, function.schema))
         if hasattr(function, "cache_info") and hasattr(function, "__wrapped__"):
             return self.resolve(function.__wrapped__)  # An `lru_cache` would keep a traced tensor.
 
@@ -226,7 +226,7 @@ def _is_model_function(function: object) -> TypeGuard[types.FunctionType]:
     if str(inner.__module__).partition(".")[0] in _NEVER_INTERPRETED_PACKAGES:
         return False
     file = inner.__code__.co_filename
-    return locations.is_users(file) or file == plain_python.__file__
+    return locations.is_user_file(file) or file == plain_python.__file__
 
 
 def _with_plain_bools(function: Callable[..., object]) -> Callable[..., object]:

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.python.sequences import FIX_THE_LENGTH, as_symbolic_sequence
-from transplant.capture.control.python.text import ComparedText
 from transplant.capture.control.signals import TraceRefusal
 from transplant.capture.control.symbolic.numbers import contains_symbolic, expression_of
+from transplant.capture.control.symbolic.text import ComparedText
 from transplant.capture.control.tensor_lists import holds_tensor_list
 
 _MAPPINGS = (Mapping, nn.ModuleDict, nn.ParameterDict)

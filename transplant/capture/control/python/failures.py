@@ -28,9 +28,9 @@ from torch import Tensor
 from transplant._support import torch_private
 from transplant._support.trees import leaves
 from transplant.capture import locations
-from transplant.capture.control.handlers import is_inside_a_native_handler
 from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.python import bytecode
+from transplant.capture.control.python.handlers import is_inside_a_native_handler
 from transplant.capture.control.signals import NeedsSpecialization, TraceRefusal
 from transplant.capture.control.symbolic.numbers import SYMBOLIC, as_tensor, expression_of
 from transplant.capture.control.symbolic.rebuilding import can_rebuild, rebuild

@@ -17,8 +17,8 @@ from transplant.capture.control.python.containers import CONTAINER_TYPES, Contai
 from transplant.capture.control.python.interpreter import InterpreterFrame
 from transplant.capture.control.python.sequences import as_symbolic_sequence, has_dynamic_length
 from transplant.capture.control.python.source import FunctionSource
-from transplant.capture.control.python.text import ComparedText
 from transplant.capture.control.symbolic.numbers import SYMBOLIC
+from transplant.capture.control.symbolic.text import ComparedText
 from transplant.capture.state.sentinels import Sentinel
 
 

@@ -28,10 +28,10 @@ import torch
 from transplant._support.torch_private import GuardOnDataDependentSymNode
 from transplant.capture import locations
 from transplant.capture.control.code_regions import CodeRegion, ExitKind, RegionResult
-from transplant.capture.control.handlers import may_suppress
 from transplant.capture.control.loops import LoopTracer
 from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.path_state import ExceptionHandler
+from transplant.capture.control.python.handlers import may_suppress
 from transplant.capture.control.python.sequences import SymbolicSequence, as_symbolic_sequence, symbolic_range
 from transplant.capture.control.python.source import FunctionSource
 from transplant.capture.control.python.syntax import JUMPS, walk_scope
@@ -382,7 +382,9 @@ class InterpreterFrame:
         explorer = self._explorer
         body = self._region(loop.run_iteration, node, self._liveness.between_iterations[node], loop.counter)
         # An earlier attempt has found that the loop writes to a tensor that its first iteration shares with older ones.
-        must_peel = bool(explorer.kept_apart) and self._call_at_line(node, locations.here) in explorer.kept_apart
+        must_peel = (
+            bool(explorer.unmerged_branches) and self._call_at_line(node, locations.here) in explorer.unmerged_branches
+        )
         peeled = 0
         while True:
             is_certain = explorer.decide(has_next)

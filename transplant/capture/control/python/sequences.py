@@ -19,13 +19,13 @@ from typing import NoReturn, cast
 import torch
 from torch import Tensor
 
-from transplant._support.torch_private import is_from_values
+from transplant._support.torch_private import is_data_dependent
 from transplant.capture import locations
 from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.signals import TraceRefusal
 from transplant.capture.control.symbolic.numbers import BoolLike, IntLike, as_tensor, contains_symbolic, expression_of
 from transplant.capture.control.tensor_lists import TensorColumn, TensorList, holds_tensor_list
-from transplant.capture.numpy.ndarray import Array, Listed
+from transplant.capture.numpy.ndarray import TracedArray, TracedList
 
 FIX_THE_LENGTH = "Give that axis a number, or walk through it with `for`."  # The advice of several refusals.
 
@@ -127,9 +127,9 @@ def as_symbolic_sequence(value: object) -> SymbolicSequence | None:
     if holds_tensor_list(value):
         tensor_list = TensorList.of(value)
         return SymbolicSequence(tensor_list.count, tensor_list.item)
-    if isinstance(value, Listed):
+    if isinstance(value, TracedList):
         return symbolic_tolist(value.tensor)
-    tensor = value.tensor if isinstance(value, Array) else value
+    tensor = value.tensor if isinstance(value, TracedArray) else value
     if isinstance(tensor, Tensor) and tensor.ndim and isinstance(tensor.shape[0], torch.SymInt):
         return SymbolicSequence(tensor.shape[0], cast(Tensor, value).__getitem__)
     return None
@@ -165,7 +165,7 @@ def symbolic_split(
     The function and the method have different names for the size, so both are accepted.
     """
     sizes = split_size_or_sections if split_size is None else split_size
-    if isinstance(sizes, Listed):
+    if isinstance(sizes, TracedList):
         return _split_by_lengths(tensor, sizes.tensor, dim)
     if holds_tensor_list(sizes):
         return _split_by_lengths(tensor, TensorList.of(sizes).columns[0].rows, dim)
@@ -201,7 +201,7 @@ def _split_into_single_items(explorer: PathExplorer, tensor: Tensor, dim: int) -
     """
     length = tensor.shape[dim]
     edge_case = "`split(1)` meets an empty axis"
-    if is_from_values(expression_of(length)):
+    if is_data_dependent(expression_of(length)):
         if not explorer.branch_on_usual_case(length >= 1, edge_case):
             return (tensor,)
     elif not explorer.decide(length >= 1):

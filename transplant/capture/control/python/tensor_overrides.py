@@ -25,11 +25,11 @@ from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.python.builtins import BuiltinOverrides
 from transplant.capture.control.python.failures import CaughtFailures
 from transplant.capture.control.python.interpreter import is_interpreted, truth_of
+from transplant.capture.control.python.number_overrides import NumberOverrides
 from transplant.capture.control.python.sequences import has_dynamic_length, symbolic_tolist
-from transplant.capture.control.symbolic.number_overrides import NumberOverrides
 from transplant.capture.control.symbolic.numbers import IntLike, contains_symbolic
 from transplant.capture.overrides.slices import axes_indexed_by
-from transplant.capture.trace.constant_folding import Fixed, Untrained, fixed_value
+from transplant.capture.trace.constant_folding import FoldedConstant, FrozenTensors, fold_constant
 from transplant.registry.values import Arguments
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -53,7 +53,7 @@ class TensorOverrides:
         failures: CaughtFailures,
         numbers: NumberOverrides,
         builtins: BuiltinOverrides,
-        stored: Untrained,
+        stored: FrozenTensors,
         is_interpreter_frame: Callable[[FrameType], bool],
     ) -> None:
         self._explorer = explorer
@@ -101,18 +101,18 @@ class TensorOverrides:
         The tracer's own calls, such as those that merge two arms, cannot fail in a way that the model catches.
         """
         for frame in self._replay.calling_frames():
-            if locations.is_users(frame.f_code.co_filename):
+            if locations.is_user_file(frame.f_code.co_filename):
                 return True
             if self._is_interpreter_frame(frame) and not locations.is_relay(frame.f_code):
                 return False
         return False
 
-    def _constant_values(self, tensor: Tensor) -> Fixed | None:
+    def _constant_values(self, tensor: Tensor) -> FoldedConstant | None:
         """Return a tensor's real numbers if no input and no trained weight reaches it, or else None.
 
         If they come from a buffer, a run-time check makes the converted model fail once that buffer holds others.
         """
-        constant = self._replay.once(lambda: fixed_value(tensor, self._stored))
+        constant = self._replay.once(lambda: fold_constant(tensor, self._stored))
         if constant and constant.is_stored:
             location = locations.without_folder(locations.here(with_code=False))
             message = f"The model was converted for other numbers in the buffer that {location} reads."

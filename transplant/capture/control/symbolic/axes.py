@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import sympy
 import torch
 
-from transplant.capture.control.symbolic.enumeration import simplified
+from transplant.capture.control.symbolic.enumeration import simplify_by_enumeration
 from transplant.capture.control.symbolic.path_conditions import (
     UNBOUNDED,
     IntegerRange,
@@ -35,8 +35,8 @@ class TracedAxes:
         lengths: The traced size of each axis, by its name.
         names: The name of each axis, by its symbol.
         example: The size at which each symbol is traced.
-        spans: The range of each symbol, from the declared bounds.
-        needed: The axes whose bounds have decided a condition. Every file must enforce those bounds.
+        ranges: The range of each symbol, from the declared bounds.
+        needed_bounds: The axes whose bounds have decided a condition. Every file must enforce those bounds.
     """
 
     def __init__(self, inputs: dict[str, Input], tensors: Sequence[torch.Tensor]) -> None:
@@ -48,15 +48,15 @@ class TracedAxes:
                     torch._check(self.lengths.setdefault(str(axis), length) == length)
         self.names = {length.node.expr: axis for axis, length in self.lengths.items()}
         self.example = {length.node.expr: sympy.Integer(length.node.hint) for length in self.lengths.values()}
-        self.needed: set[str] = set()
+        self.needed_bounds: set[str] = set()
 
-        self.spans: dict[sympy.Symbol, IntegerRange] = {}
+        self.ranges: dict[sympy.Symbol, IntegerRange] = {}
         self._divisibility: PathCondition = ()
         self._bounded: set[sympy.Symbol] = set()
         all_bounds = axis_bounds(inputs)
         for symbol, axis in self.names.items():
             bounds = all_bounds[axis]
-            self.spans[symbol] = bounds.min, bounds.max or sympy.oo
+            self.ranges[symbol] = bounds.min, bounds.max or sympy.oo
             if bounds.multiple_of > 1:
                 self._divisibility += (sympy.Eq(sympy.Mod(symbol, bounds.multiple_of), 0),)
             if str(bounds):  # Bounds that allow every size have an empty description.
@@ -80,10 +80,10 @@ class TracedAxes:
         if answer is None and bounded_symbols:
             answer = _prove(condition, facts + self._divisibility, ranges)
             if answer is not None:
-                self.needed.update(self.names[symbol] for symbol in bounded_symbols)
+                self.needed_bounds.update(self.names[symbol] for symbol in bounded_symbols)
         return answer
 
-    def named(self, condition: sympy.Basic) -> sympy.Basic | None:
+    def in_axis_names(self, condition: sympy.Basic) -> sympy.Basic | None:
         """Return the condition or its negation, whichever holds for the example, with the axes' names as symbols.
 
         A refusal carries this, so that a bound that avoids the refused branch can be found. The result is None if the
@@ -106,5 +106,5 @@ def _prove(condition: sympy.Basic, facts: PathCondition, ranges: Mapping[sympy.S
     """Decide a condition by interval analysis, or else by enumerating sizes. Return None if neither succeeds."""
     answer = analysis_for(condition, facts, ranges).truth_value(condition)
     if answer is None and all(ranges.get(symbol, UNBOUNDED) != UNBOUNDED for symbol in symbols_of(condition)):
-        return {sympy.true: True, sympy.false: False}.get(simplified(condition, facts, ranges))
+        return {sympy.true: True, sympy.false: False}.get(simplify_by_enumeration(condition, facts, ranges))
     return answer

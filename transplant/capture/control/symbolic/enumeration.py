@@ -44,7 +44,7 @@ class _QuasiLinear(NamedTuple):
     threshold: Fraction = Fraction(0)
 
 
-def simplified(
+def simplify_by_enumeration(
     expression: sympy.Basic, facts: PathCondition, ranges: Mapping[sympy.Symbol, IntegerRange]
 ) -> sympy.Basic:
     """Replace each part of the expression that has only one possible value under the path condition by that value."""

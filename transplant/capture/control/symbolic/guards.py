@@ -24,11 +24,11 @@ import sympy
 import torch
 
 from transplant._support.patches import patched
-from transplant._support.torch_private import ShapeEnv, SymNode, is_from_values
+from transplant._support.torch_private import ShapeEnv, SymNode, is_data_dependent
 from transplant.capture import locations
 from transplant.capture.control.signals import NeedsSpecialization, TraceRefusal
 from transplant.capture.control.symbolic.axes import TracedAxes
-from transplant.capture.control.symbolic.enumeration import simplified
+from transplant.capture.control.symbolic.enumeration import simplify_by_enumeration
 from transplant.capture.control.symbolic.numbers import expression_of
 from transplant.capture.control.symbolic.path_conditions import (
     IntegerRange,
@@ -37,11 +37,11 @@ from transplant.capture.control.symbolic.path_conditions import (
     SymbolValues,
     analysis_for,
     conjuncts,
+    integer_range_from,
     is_linear,
     satisfy_nearby,
     symbols_of,
     value_at,
-    value_range_from,
 )
 
 _MAX_EXPRESSION_NODES = 24  # A size with a longer expression is abbreviated.
@@ -81,7 +81,7 @@ class GuardEvaluator:
         ranges: The range that each symbol has on every path.
         example: The value that each input size and each abbreviation has in the example.
         choice_symbols: The integers that a branch picks among a few constants, as in `k = 3 if c else 5`.
-        stretches: The segments of the graph. A marker operator holds an index into this list.
+        segments: The segments of the graph. A marker operator holds an index into this list.
         is_retracing: Whether the first trace has ended.
     """
 
@@ -93,7 +93,7 @@ class GuardEvaluator:
         self.ranges: dict[sympy.Symbol, IntegerRange] = {}
         self.example: SymbolValues = dict(axes.example)
         self.choice_symbols: set[sympy.Symbol] = set()
-        self.stretches: list[TraceSegment] = []
+        self.segments: list[TraceSegment] = []
         self.is_retracing = False
         self._note_assumption = note_assumption
         self._abbreviations: dict[sympy.Expr, torch.SymInt] = {}  # By the long expression that each one stands for.
@@ -102,9 +102,9 @@ class GuardEvaluator:
 
         self._evaluate_by_export = environment.evaluate_expr
         environment.evaluate_expr = self._evaluate
-        environment.judge = self
+        environment.guard_evaluator = self
         self.record_new_symbols()
-        self.ranges |= axes.spans
+        self.ranges |= axes.ranges
 
     def record_new_symbols(self) -> None:
         """Copy the ranges of the symbols that export has created since the last call.
@@ -114,7 +114,7 @@ class GuardEvaluator:
         export_ranges = self.environment.var_to_range
         new_count = len(export_ranges) - len(self.ranges)
         for symbol in itertools.islice(reversed(export_ranges), new_count):
-            self.ranges.setdefault(symbol, value_range_from(export_ranges[symbol]))
+            self.ranges.setdefault(symbol, integer_range_from(export_ranges[symbol]))
 
     def abbreviate(self, size: torch.SymInt) -> torch.SymInt:
         """Return a new symbol in place of a size whose expression is long or contains floats, or else the size itself.
@@ -182,7 +182,9 @@ class GuardEvaluator:
     def simplify(self, expression: sympy.Basic, facts: PathCondition) -> sympy.Basic:
         """Replace the parts that these facts leave only one value, without the help of the declared bounds."""
         facts = tuple(map(self.expand_abbreviations, facts))
-        return simplified(self.expand_abbreviations(expression), facts, self.axes.without_bounds(self.ranges))
+        return simplify_by_enumeration(
+            self.expand_abbreviations(expression), facts, self.axes.without_bounds(self.ranges)
+        )
 
     @contextlib.contextmanager
     def dry_run(self, extra_facts: Sequence[sympy.Basic]) -> Iterator[list[sympy.Basic]]:
@@ -213,7 +215,7 @@ class GuardEvaluator:
     def resume_segment(self, marker: int) -> None:
         """While the graph is traced again, restore the path condition of the segment that begins at this marker."""
         if self.is_retracing:
-            segment = self.stretches[marker]
+            segment = self.segments[marker]
             self.facts = segment.facts
             self.is_conditional = segment.is_conditional
 
@@ -233,8 +235,8 @@ class GuardEvaluator:
             TraceRefusal: The guard cannot be evaluated, or the number has no single value.
             NeedsSpecialization: The number would have a single value after one more branch.
         """
-        is_data_dependent = is_from_values(expression)
-        if not symbols_of(expression) or not (is_data_dependent or self.is_conditional):
+        reads_values = is_data_dependent(expression)
+        if not symbols_of(expression) or not (reads_values or self.is_conditional):
             return self._evaluate_by_export(expression, hint, fx_node, size_oblivious, fallback_value, **options)
         if not expression.is_Boolean and not expression.is_Relational:
             return self._constant_value(expression)
@@ -245,9 +247,9 @@ class GuardEvaluator:
             proved = self.environment._maybe_evaluate_static(expression)
         if proved is not None:
             return sympy.sympify(bool(proved))
-        if is_data_dependent and fallback_value is not None:  # The shape rule has an answer that is always safe.
+        if reads_values and fallback_value is not None:  # The shape rule has an answer that is always safe.
             return sympy.sympify(fallback_value)
-        if is_data_dependent and isinstance(expression, sympy.Eq | sympy.Ne) and not expression.rhs.is_number:
+        if reads_values and isinstance(expression, sympy.Eq | sympy.Ne) and not expression.rhs.is_number:
             # An operator checks that two sizes fit. They are taken to be equal, and the operator fails otherwise.
             self.note_guess(sympy.Eq(*expression.args))
             return sympy.sympify(expression.is_Equality)
@@ -257,7 +259,7 @@ class GuardEvaluator:
             raise TraceRefusal(f"calls an operator that must know whether {expression}, and that depends on the inputs")
         guess = expression if answer else sympy.Not(expression)
         self.note_guess(guess)
-        if not is_data_dependent and not is_dry_run:
+        if not reads_values and not is_dry_run:
             self._note_assumption(guess)
         return answer
 
@@ -273,7 +275,7 @@ class GuardEvaluator:
         value = number.xreplace(self._analysis(number).constants)
         if value.is_number:
             return value
-        if is_from_values(number):
+        if is_data_dependent(number):
             raise TraceRefusal("needs a fixed number, and gets one that depends on a tensor's values")
         raise TraceRefusal("needs a fixed number, and gets a dynamic size", "Give that axis a number.")
 
@@ -301,14 +303,14 @@ class GuardEvaluator:
         """Return a symbol's value in the example, or else one in its range that is unlikely to be a special case."""
         if symbol in self.example:
             return self.example[symbol]
-        low, high = self.ranges.get(symbol) or value_range_from(self.environment.var_to_range[symbol])
+        low, high = self.ranges.get(symbol) or integer_range_from(self.environment.var_to_range[symbol])
         below_the_maximum = high - 1 if high > 2 else high
         return sympy.Integer(max(low, min(_GENERIC_SIZE, below_the_maximum)))
 
 
 def evaluator_of(environment: ShapeEnv) -> GuardEvaluator | None:
     """Return the evaluator that is installed in a shape environment. A straight-line trace has none."""
-    return getattr(environment, "judge", None)
+    return getattr(environment, "guard_evaluator", None)
 
 
 @contextlib.contextmanager
@@ -323,7 +325,7 @@ def checks_by_guard_evaluator() -> Iterator[None]:
     @locations.relay
     def expect_true(node: SymNode, *file_and_line: object) -> bool:
         guards = evaluator_of(node.shape_env)
-        if guards is None or not (guards.is_conditional or is_from_values(node.expr)) or not node.expr.free_symbols:
+        if guards is None or not (guards.is_conditional or is_data_dependent(node.expr)) or not node.expr.free_symbols:
             return bool(check_by_export(node, *file_and_line))
         proved = guards.truth_value(node.expr)
         if proved is not None:

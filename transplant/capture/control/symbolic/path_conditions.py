@@ -184,7 +184,7 @@ def _bound_expression(number: sympy.Expr, ranges: tuple[tuple[sympy.Symbol, Inte
         return number, number
     try:
         torch_ranges = {symbol: _to_torch_range(symbol, limits) for symbol, limits in ranges}
-        return value_range_from(bound_sympy(number, torch_ranges))
+        return integer_range_from(bound_sympy(number, torch_ranges))
     except _SYMPY_ERRORS:
         return UNBOUNDED
 
@@ -206,7 +206,7 @@ def _to_torch_range(symbol: sympy.Symbol, limits: IntegerRange) -> ValueRanges:
     )
 
 
-def value_range_from(ranges: ValueRanges) -> IntegerRange:
+def integer_range_from(ranges: ValueRanges) -> IntegerRange:
     """Convert PyTorch's range to ours. A limit that is no integer, or is near the end of int64, counts as infinite."""
 
     def limit_or(limit: sympy.Expr, infinity: sympy.Expr) -> sympy.Expr:

@@ -13,7 +13,7 @@ from typing import cast
 
 import sympy
 
-from transplant._support.torch_private import evaluated
+from transplant._support.torch_private import evaluate_expression
 from transplant.capture.control.symbolic.operators import operator_name
 
 _MAX_SIZE = 2**31 - 1
@@ -52,7 +52,7 @@ def as_threshold(comparison: sympy.Basic, lower_bound: Callable[[sympy.Expr], fl
     symbol = sympy.Symbol("size", integer=True)
 
     def evaluate(expression: sympy.Basic, size: int) -> float:
-        return cast(float, evaluated(expression.xreplace({integer: symbol}), {symbol: size}))
+        return cast(float, evaluate_expression(expression.xreplace({integer: symbol}), {symbol: size}))
 
     try:
         # These operands are monotonic themselves, so it is enough to look at both ends of the range.

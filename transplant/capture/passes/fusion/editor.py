@@ -9,7 +9,7 @@ import torch
 
 from transplant import registry
 from transplant._support.trees import leaves, map_leaves
-from transplant.capture.lower.symbols import by_axis_names
+from transplant.capture.lower.symbols import make_axis_renamer
 from transplant.capture.passes.fusion.probing import evaluate_nodes
 from transplant.ir import Expression, Graph, GraphValue, Node
 
@@ -39,7 +39,7 @@ class GraphEditor:
     def __init__(self, graph: Graph, stored: Collection[GraphValue], axes: Mapping[sympy.Expr, str]) -> None:
         self.stored = stored
         self._graph = graph
-        self._in_axis_names = by_axis_names(axes)
+        self._in_axis_names = make_axis_renamer(axes)
         self._producers: dict[GraphValue, Node] = {}
         # Among the readers of a value, None means that the graph returns it.
         self._readers: dict[GraphValue, set[Node | None]] = defaultdict(set)

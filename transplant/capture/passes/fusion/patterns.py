@@ -33,7 +33,7 @@ _FUSIONS: list[FusionPattern] = [
 ]
 
 
-def find_idioms(graph: Graph, stored: Collection[GraphValue], axes: Mapping[sympy.Expr, str]) -> None:
+def fuse_patterns(graph: Graph, stored: Collection[GraphValue], axes: Mapping[sympy.Expr, str]) -> None:
     """Applies all fusion patterns, in place, to the graph and to the bodies of its branches and loops.
 
     Args:
@@ -43,7 +43,7 @@ def find_idioms(graph: Graph, stored: Collection[GraphValue], axes: Mapping[symp
     """
     for node in graph.nodes:
         for body in node.bodies:
-            find_idioms(body, stored, axes)
+            fuse_patterns(body, stored, axes)
     _apply_patterns(GraphEditor(graph, stored, axes), _SIMPLIFICATIONS, graph.nodes)
     _apply_patterns(GraphEditor(graph, stored, axes), _FUSIONS, reversed(graph.nodes))
 

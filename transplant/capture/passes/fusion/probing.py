@@ -26,7 +26,7 @@ def evaluate_nodes(nodes: Sequence[Node], inputs: Mapping[GraphValue, torch.Tens
             if node.type == "reshape":
                 result: object = _reshape_last_axes(node, tensors[node.arguments["input"]])
             else:
-                result = torch_forms.call_function(node.form, node.resolve(tensors.__getitem__))
+                result = torch_forms.call_function(node.alias, node.resolve(tensors.__getitem__))
             tensors.update(zip(node.outputs, leaves(result, torch.Tensor), strict=False))
     except (RuntimeError, IndexError, TypeError):
         return torch.tensor(math.nan)

@@ -14,7 +14,7 @@ from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
 from transplant.export.passes.long_sums import BLOCK_LENGTH, block_lengths, remove_float64_accumulator
 
-NARROW_SCANS = Pass(
+FLOAT32_SCANS = Pass(
     "float32-scans", "Cast(Cumsum(Cast(x, float64)), float32) -> Cumsum(x), where a kernel made the casts"
 )
 EXACT_SCANS = Pass("exact-scans", "Cumsum(x) -> Cumsum(x in int64 steps) * step + Cumsum(what the steps leave over)")
@@ -23,7 +23,7 @@ MAX_PLAIN_SCAN = 64  # A scan of up to this many numbers is accurate enough in f
 FIXED_POINT_BITS = 32  # The largest number gets this many bits, which leaves room in int64 for the sum of any tensor.
 
 
-@NARROW_SCANS.on("Cast")
+@FLOAT32_SCANS.on("Cast")
 def scan_in_float32(node: OpNode) -> Replacement:
     """Removes the float64 casts that a Keras layer put around a scan or a long einsum.
 
@@ -45,7 +45,7 @@ def _axis_longer_than(node: OpNode, limit: int) -> int | None:
 def _scan_stage(node: OpNode, x: tf.Tensor, axis: int) -> tf.Tensor:
     """Emits the node's scan on another tensor, marked as a stage so that no rule rewrites it again."""
     result = value_of(call_op(node.op, [x, tf.constant(axis)], node.attrs)[0])
-    return tensor_of(result.node.but(is_stage=True))
+    return tensor_of(result.node.output_with(is_stage=True))
 
 
 def _finite_or_zero(x: tf.Tensor) -> tf.Tensor:
@@ -112,7 +112,7 @@ def compensate_cumprod(node: OpNode) -> Replacement:
         errors = ((high * x_high - products) + high * x_low + low * x_high + low * x_low) / products
         # A larger error comes from an overflow or an underflow in these steps.
         drift = value_of(tf.cumsum(tf.where(tf.abs(errors) < 1e-3, errors, 0.0), axis))
-        return products * (1 + tensor_of(drift.node.but(is_stage=True)))
+        return products * (1 + tensor_of(drift.node.output_with(is_stage=True)))
 
     return trace(corrected, node.inputs[0])
 

@@ -85,6 +85,6 @@ def _float64_sources(value: OpValue) -> list[OpValue]:
     return found
 
 
-CARRIED_DOUBLES = Pass(
+CARRIED_FLOAT64 = Pass(
     "carried-float64", "AddV2(t, 0.1) in float64 -> int64 arithmetic on its bits", _emulate_carried_scalars
 )

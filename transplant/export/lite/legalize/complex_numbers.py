@@ -59,7 +59,7 @@ def _split_complex(value: OpValue) -> list[OpValue] | None:
 def _make_complex(real: OpValue, imaginary: OpValue) -> OpValue:
     """Joins two parts of one shape. The node is marked, so that `_split_complex` need not broadcast them."""
     joined = trace(tf.complex, real, imaginary)
-    return joined.node.but(is_broadcast=True) if joined.node else joined
+    return joined.node.output_with(is_broadcast=True) if joined.node else joined
 
 
 @COMPLEX.on(*PARTWISE, *PRODUCTS, *DECOMPOSITIONS, "Shape")

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from transplant.export.ir.graph import InferenceGraph, OpValue
 from transplant.export.ir.passes import Pass
-from transplant.export.ir.tracing import fused, trace, tracer
+from transplant.export.ir.tracing import make_op, trace, tracer
 
 
 def _defer_shape_inference(graph: InferenceGraph) -> None:
@@ -40,11 +40,11 @@ def _hide_shapes(body: InferenceGraph, condition: OpValue) -> None:
     for x in body.inputs:
         if not x.is_static:
             run_time_shape = trace(lambda x, zero: tf.shape(x) + zero, x, zero)
-            hidden[x] = fused("Reshape", [x, run_time_shape], x.shape)
+            hidden[x] = make_op("Reshape", [x, run_time_shape], x.shape)
     for node in nodes:
         node.inputs = [hidden.get(x, x) for x in node.inputs]
 
 
-LATE_SHAPES = Pass(
+DEFERRED_SHAPES = Pass(
     "deferred-shapes", "If(c, x) -> If(c, x, c), whose arms read Reshape(x, Shape(x) + 0 * c)", _defer_shape_inference
 )

@@ -114,7 +114,7 @@ def _cast_to_float64(value: OpValue) -> OpValue:
     return OpNode("Cast", [value], attrs, [OpValue("float64", value.shape)], value.node.layer).output
 
 
-def singles(checks_range: bool) -> Pass:
+def demotion_pass(checks_range: bool) -> Pass:
     """Returns the pass that demotes float64 arithmetic to float32.
 
     Args:

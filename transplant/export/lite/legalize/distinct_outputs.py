@@ -1,8 +1,8 @@
 """Gives each output of a graph a tensor of its own. In a .tflite file, the tensor carries the output's name."""
 
-from transplant.export.ir.graph import InferenceGraph, fixed_shape
+from transplant.export.ir.graph import InferenceGraph, reshape_operand_for
 from transplant.export.ir.passes import Pass
-from transplant.export.ir.tracing import fused, tracer
+from transplant.export.ir.tracing import make_op, tracer
 
 
 def separate_outputs(graph: InferenceGraph, is_loop_body: bool = False) -> None:
@@ -18,11 +18,11 @@ def separate_outputs(graph: InferenceGraph, is_loop_body: bool = False) -> None:
             continue
         if value.node is None or value in graph.outputs[:position]:
             tracer().layer = value.node.layer if value.node else "output"
-            shape = fixed_shape(value)
+            shape = reshape_operand_for(value)
             if shape is None:
-                shape = fused("Shape", [value], (value.rank,))
+                shape = make_op("Shape", [value], (value.rank,))
                 shape.dtype = "int32"
-            graph.outputs[position] = fused("Reshape", [value, shape], value.shape)
+            graph.outputs[position] = make_op("Reshape", [value, shape], value.shape)
     for node in graph.nodes():
         for body in node.bodies:
             separate_outputs(body, is_loop_body=node.op == "While" and body is node.bodies[1])

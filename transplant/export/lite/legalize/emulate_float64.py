@@ -17,7 +17,7 @@ from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import tensor_of, value_of
 from transplant.layers.kernels.table import Tensor
 
-DOUBLES = Pass("emulate-float64", "Cast(RealDiv(n, m) in float64, int32) -> long division in int64")
+EMULATE_FLOAT64 = Pass("emulate-float64", "Cast(RealDiv(n, m) in float64, int32) -> long division in int64")
 _POWERS = 2 ** np.arange(63, dtype="int64")
 _ZERO_EXPONENT = -2000  # Zero has this exponent. It is below all others, so a sum never aligns to it.
 
@@ -255,7 +255,7 @@ def emulate_condition(condition: OpValue, emulated: dict[OpValue, SoftFloat]) ->
     return result
 
 
-@DOUBLES.on("Cast")
+@EMULATE_FLOAT64.on("Cast")
 def emulate_cast(node: OpNode) -> Replacement:
     """Emulates the float64 scalar arithmetic whose result is cast to an integer or to float32.
 

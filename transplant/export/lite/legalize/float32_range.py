@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
-from transplant.export.ir.tracing import fused, trace, tracer
+from transplant.export.ir.tracing import make_op, trace, tracer
 from transplant.export.lite.legalize.non_finite import value_range
 
 MESSAGE = "The model computes in float64, and for these inputs its numbers do not fit this file's float32."
@@ -158,5 +158,5 @@ def fail_beyond_float32(graph: InferenceGraph, demoted: Collection[OpValue]) -> 
 def _require(output: OpValue, condition: OpValue) -> OpValue:
     """Returns a copy of the output that fails unless the condition holds."""
     if output.op == "Cast" and output.dtype == "float64":  # Only a cast can write float64, so the check goes before it.
-        return output.node.but([_require(output.node.inputs[0], condition)])
-    return fused("Require", [output, condition], output.shape, message=MESSAGE)
+        return output.node.output_with([_require(output.node.inputs[0], condition)])
+    return make_op("Require", [output, condition], output.shape, message=MESSAGE)

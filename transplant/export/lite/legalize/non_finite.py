@@ -16,7 +16,7 @@ from transplant.export.ir.passes import Pass, Replacement, RewriteRule
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
 from transplant.layers.kernels.table import Tensor
 
-EXTREMES = Pass("non-finite", "Rsqrt(x) -> 1 / Sqrt(x), where x may be 0")
+NON_FINITE = Pass("non-finite", "Rsqrt(x) -> 1 / Sqrt(x), where x may be 0")
 ValueRange = tuple[float, float]  # the lowest and the highest possible value
 UNBOUNDED = (-math.inf, math.inf)
 MIN_NORMAL_FLOAT32 = float(np.finfo("float32").tiny)  # The kernels read less than this as zero.
@@ -91,7 +91,7 @@ def _on_unguarded(*ops: str) -> Callable[[RewriteRule], RewriteRule]:
         def once(node: OpNode) -> Replacement:
             return rule(node) if node.output.dtype == "float32" and "is_guarded" not in node.attrs else None
 
-        return EXTREMES.on(*ops)(once)
+        return NON_FINITE.on(*ops)(once)
 
     return register
 
@@ -99,7 +99,7 @@ def _on_unguarded(*ops: str) -> Callable[[RewriteRule], RewriteRule]:
 def _emit_guarded(op: str, *operands: Tensor) -> Tensor:
     """Emits the plain operator, marked as guarded so that no rule of this pass rewrites it again."""
     result = value_of(call_op(op, operands, {})[0])
-    return tensor_of(result.node.but(is_guarded=True) if result.node else result)
+    return tensor_of(result.node.output_with(is_guarded=True) if result.node else result)
 
 
 def _with_nans_of(result: Tensor, *operands: Tensor) -> Tensor:

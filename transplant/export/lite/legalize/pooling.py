@@ -11,9 +11,9 @@ from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 from transplant.export.lite.legalize.non_finite import value_range
 from transplant.export.passes.folding import match_halved_max_pool
-from transplant.layers.kernels.reduction import SHIFT
-from transplant.layers.kernels.spatial import greatest_length
-from transplant.layers.kernels.table import Length, Tensor, dim
+from transplant.layers.kernels.reduction import SOFTMAX_SHIFT
+from transplant.layers.kernels.spatial import max_length
+from transplant.layers.kernels.table import AxisLength, Tensor, dim
 
 POOLING = Pass("pooling", "MaxPool(x, size 2, stride 3) -> StridedSlice(MaxPool(x, size 2, stride 1))")
 KEEPING_NAN = Pass("keeping-nan", "AvgPool(x) -> (AvgPool(x) - AvgPool(-x)) / 2")
@@ -26,9 +26,9 @@ def _is_plain_pooling(node: OpNode) -> bool:
     return is_image and node.output.dtype == "float32" and node.attrs["padding"] in (b"VALID", b"SAME")
 
 
-def _same_padding_before(length: Length, size: int, stride: int) -> Length:
+def _same_padding_before(length: AxisLength, size: int, stride: int) -> AxisLength:
     """Returns how many elements "SAME" padding puts in front of an axis, for a window of `size`."""
-    return greatest_length(size - 1 - (length - 1) % stride, 0) // 2
+    return max_length(size - 1 - (length - 1) % stride, 0) // 2
 
 
 @POOLING.on("AddV2")
@@ -97,8 +97,8 @@ def keep_nan_in_average_pool(node: OpNode) -> Replacement:
     if not _is_plain_pooling(node) or node.attrs.get("is_guarded"):
         return None
     if value_range(x)[0] >= 0:  # Then only a NaN gives a negative average, and -inf * 0 is NaN.
-        return trace(lambda average: average + tf.minimum(average, 0.0) * 0.0, node.but(is_guarded=True))
-    averages = (node.but([signed], is_guarded=True) for signed in (x, trace(tf.negative, x)))
+        return trace(lambda average: average + tf.minimum(average, 0.0) * 0.0, node.output_with(is_guarded=True))
+    averages = (node.output_with([signed], is_guarded=True) for signed in (x, trace(tf.negative, x)))
     return trace(lambda average, opposite: (average - opposite) * 0.5, *averages)
 
 
@@ -114,7 +114,7 @@ def keep_nan_in_max_and_min(node: OpNode) -> Replacement:
         Max(x)  ->  Maximum(Max(x), -Sum(Abs(x)))
     """
     x, axes = node.inputs
-    if x.dtype != "float32" or node.attrs.get("is_guarded") or node.attrs.get("role") == SHIFT:
+    if x.dtype != "float32" or node.attrs.get("is_guarded") or node.attrs.get("role") == SOFTMAX_SHIFT:
         return None
 
     def corrected(extreme: Tensor, x: Tensor, axes: Tensor) -> Tensor:
@@ -123,7 +123,7 @@ def keep_nan_in_max_and_min(node: OpNode) -> Replacement:
         # On x86 a NaN wins only as the second operand, and XNNPACK swaps the operands if there is one element.
         return choose(bound, choose(extreme, bound))
 
-    return trace(corrected, node.but(is_guarded=True), x, axes)
+    return trace(corrected, node.output_with(is_guarded=True), x, axes)
 
 
 @DROPPING_NAN.on("Add", "AddV2")

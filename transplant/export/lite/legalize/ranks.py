@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from transplant.export.ir.graph import OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import activated, call_op, fused, tensor_of, trace, tracer, value_of
+from transplant.export.ir.tracing import apply_activation, call_op, make_op, tensor_of, trace, tracer, value_of
 from transplant.export.lite.builtin_ops import BUILTINS, ELEMENTWISE
-from transplant.layers.kernels.table import Length, dims
+from transplant.layers.kernels.table import AxisLength, dims
 
 RANKS = Pass("ranks", "Less(x, y) of rank 6 -> Reshape(Less(Reshape(x), Reshape(y)))")
 FOR_OLD_RUNTIMES = Pass("for-old-runtimes", "Mul(x, y) of rank 5 -> Reshape(Mul(Reshape(x), Reshape(BroadcastTo(y))))")
@@ -23,7 +23,7 @@ FOR_OLD_RUNTIMES = Pass("for-old-runtimes", "Mul(x, y) of rank 5 -> Reshape(Mul(
 
 def max_rank_of(node: OpNode) -> int:
     """Returns the highest rank that both the node's builtin and the target take."""
-    return min(BUILTINS[node.op].max_rank, tracer().most_axes)
+    return min(BUILTINS[node.op].max_rank, tracer().max_rank)
 
 
 def exceeds_max_rank(node: OpNode) -> bool:
@@ -32,10 +32,10 @@ def exceeds_max_rank(node: OpNode) -> bool:
     return are_ranks_known and max(x.rank for x in (*node.inputs, *node.outputs)) > max_rank_of(node)
 
 
-def _broadcast_shape(shapes: Sequence[Sequence[Length]]) -> list[Length]:
+def _broadcast_shape(shapes: Sequence[Sequence[AxisLength]]) -> list[AxisLength]:
     """Returns the shape that these shapes broadcast to. A size stays a Python int wherever that is possible."""
 
-    def broadcast_size(size: Length, other: Length) -> Length:
+    def broadcast_size(size: AxisLength, other: AxisLength) -> AxisLength:
         if isinstance(size, int):
             return other if size == 1 else size
         return broadcast_size(other, size) if isinstance(other, int) else tf.where(tf.equal(size, 1), other, size)
@@ -79,10 +79,10 @@ def _run_flat(node: OpNode) -> OpValue:
         shape = _broadcast_shape([dims(x) for x in inputs])
         vectors = [tf.reshape(x if x.shape.num_elements() == 1 else tf.broadcast_to(x, shape), [-1]) for x in inputs]
         if node.op == "Prelu":
-            return tf.reshape(tensor_of(fused(node.op, [value_of(x) for x in vectors], (None,))), shape)
+            return tf.reshape(tensor_of(make_op(node.op, [value_of(x) for x in vectors], (None,))), shape)
         return tf.reshape(call_op(node.op, vectors, node.attrs)[0], shape)
 
-    return activated(trace(flat, *node.inputs), node.attrs.get("activation"))
+    return apply_activation(trace(flat, *node.inputs), node.attrs.get("activation"))
 
 
 @RANKS.on("Bitcast")

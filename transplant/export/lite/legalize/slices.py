@@ -15,7 +15,7 @@ from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 from transplant.export.lite.legalize.ranks import apply_along_axis, exceeds_max_rank, max_rank_of
-from transplant.layers.kernels.table import Length, dims
+from transplant.layers.kernels.table import AxisLength, dims
 
 SLICES = Pass("slices", "x[..., None, 2] -> ExpandDims(Squeeze(x[:, :, 2:3]))")
 
@@ -70,7 +70,9 @@ def _has_bit(node: OpNode, mask: str, entry: int) -> bool:
     return bool(node.attrs[f"{mask}_mask"] >> entry & 1)
 
 
-def _decode(node: OpNode, x: tf.Tensor, begin: list[Length], end: list[Length], step: list[Length]) -> _DecodedSlice:
+def _decode(
+    node: OpNode, x: tf.Tensor, begin: list[AxisLength], end: list[AxisLength], step: list[AxisLength]
+) -> _DecodedSlice:
     """Interprets the entries of a StridedSlice of `x`, according to the node's masks."""
     slices: list[slice] = []
     dropped_axes: list[int] = []
@@ -94,7 +96,7 @@ def _decode(node: OpNode, x: tf.Tensor, begin: list[Length], end: list[Length], 
     return _DecodedSlice(slices, dropped_axes, added_axes)
 
 
-def _slice_of_one(x: tf.Tensor, axis: int, index: Length) -> slice:
+def _slice_of_one(x: tf.Tensor, axis: int, index: AxisLength) -> slice:
     """Returns the slice that takes only this index of the axis. For -1, it must not end at 0."""
     if isinstance(index, int):
         return slice(index, index + 1 or None)
@@ -146,7 +148,7 @@ def fix_bounds_for_xnnpack(node: OpNode) -> Replacement:
             end[axis] = clipped_stop
     if begin == bounds[0].array.tolist() and end == bounds[1].array.tolist():
         return None
-    return node.but([x, constant(begin, "int32"), constant(end, "int32"), bounds[2]])
+    return node.output_with([x, constant(begin, "int32"), constant(end, "int32"), bounds[2]])
 
 
 def _hide_from_xnnpack(node: OpNode) -> OpValue:
@@ -154,4 +156,4 @@ def _hide_from_xnnpack(node: OpNode) -> OpValue:
     x, begin, *others = node.inputs
     begin = constant(begin.array, "int32")
     computed = OpNode("Maximum", [begin, begin], {}, [OpValue("int32", begin.shape)], node.layer).output
-    return node.but([x, computed, *others])
+    return node.output_with([x, computed, *others])

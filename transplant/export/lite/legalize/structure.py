@@ -116,7 +116,7 @@ def broadcast_atan2_operands(node: OpNode) -> Replacement:
     def broadcast(*pair: tf.Tensor) -> list[tf.Tensor]:
         return [tf.broadcast_to(part, tf.broadcast_dynamic_shape(*map(tf.shape, pair))) for part in pair]
 
-    return node.but(as_list(trace(broadcast, y, x)), is_broadcast=True)
+    return node.output_with(as_list(trace(broadcast, y, x)), is_broadcast=True)
 
 
 @STRUCTURE.on("ReverseV2")

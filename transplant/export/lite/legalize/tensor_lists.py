@@ -7,8 +7,8 @@ module on the list operators.
 import tensorflow as tf
 
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
-from transplant.export.ir.passes import Pass, Replacement, Rewriting
-from transplant.export.ir.tracing import fused, tensor_of, trace, value_of
+from transplant.export.ir.passes import Pass, Replacement, Rewriter
+from transplant.export.ir.tracing import make_op, tensor_of, trace, value_of
 from transplant.layers.kernels.table import dim, dims
 
 _LIST_OPERATORS = Pass("list-operators", "TensorListGetItem(list, i) -> GatherV2(stack, i)")
@@ -33,8 +33,8 @@ def _lower_lists(graph: InferenceGraph) -> None:
     for value, item in items.items():
         value.dtype = item.dtype
         value.shape = (None,) * (item.rank + 1)
-        value.stand_in = None  # The tracer's tensor for this value still has the old dtype.
-    Rewriting().settle(graph, [_LIST_OPERATORS])
+        value.tracer_tensor = None  # The tracer's tensor for this value still has the old dtype.
+    Rewriter().run_to_fixed_point(graph, [_LIST_OPERATORS])
 
 
 def _lists_of(node: OpNode) -> list[OpValue]:
@@ -121,6 +121,6 @@ def set_item_as_update(node: OpNode) -> Replacement:
     def update(stack: tf.Tensor, index: tf.Tensor, item: tf.Tensor) -> tf.Tensor:
         stack = tf.broadcast_to(stack, [dim(stack, 0), *dims(item)])
         inputs = [stack, tf.expand_dims(item, 0), tf.stack([index, *[0] * item.shape.rank])]
-        return tensor_of(fused("DynamicUpdateSlice", [value_of(x) for x in inputs], tuple(stack.shape)))
+        return tensor_of(make_op("DynamicUpdateSlice", [value_of(x) for x in inputs], tuple(stack.shape)))
 
     return trace(update, *node.inputs) if not node.attrs.get("resize_if_index_out_of_bounds") else None

@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from transplant.export.ir.graph import LINEAR, InferenceGraph, OpNode, OpValue, constant
+from transplant.export.ir.graph import LINEAR_OPS, InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass
-from transplant.export.ir.tracing import fused, trace, tracer
+from transplant.export.ir.tracing import make_op, trace, tracer
 from transplant.export.lite.builtin_ops import ELEMENTWISE
 
 _MIN_ACTIVATION = 2**18  # From this many elements in one item's activation, a whole batch's no longer fit the cache.
@@ -37,7 +37,7 @@ def _slices_whole_batch(node: OpNode) -> bool:
 # assume that every computed tensor has the batch as its first axis.
 _IS_PER_ITEM: dict[str, Callable[[OpNode], bool]] = {
     **dict.fromkeys(ELEMENTWISE, lambda node: all(x.is_constant or x.rank == node.output.rank for x in node.inputs)),
-    **dict.fromkeys(LINEAR, lambda node: all(x.is_constant for x in node.inputs[1:])),
+    **dict.fromkeys(LINEAR_OPS, lambda node: all(x.is_constant for x in node.inputs[1:])),
     **dict.fromkeys(("Gelu", "HardSwish", "Prelu", "MaxPool", "AvgPool", "DepthToSpace", "SpaceToDepth"), _always),
     **dict.fromkeys(("ResizeBilinear", "ResizeNearestNeighbor", "Softmax", "Squeeze", "ExpandDims"), _always),
     **dict.fromkeys(("Mean", "Max", "Sum", "ConcatV2"), lambda node: _excludes_batch_axis(node.inputs[-1].array, node)),
@@ -109,11 +109,11 @@ def _build_body(graph: InferenceGraph, inputs: list[OpValue]) -> InferenceGraph:
 
     def write_item(buffer: OpValue, item: OpValue) -> OpValue:
         start = trace(lambda index: tf.stack([index, *[0] * (item.rank - 1)]), index)
-        return fused("DynamicUpdateSlice", [buffer, item, start], buffer.shape)
+        return make_op("DynamicUpdateSlice", [buffer, item, start], buffer.shape)
 
     next_index = trace(tf.add, index, 1)
     updated = [write_item(buffer, items[y]) for buffer, y in zip(buffers, graph.outputs, strict=True)]
     return InferenceGraph(inputs, [next_index, batch_size, batch, *updated])
 
 
-ONE_BY_ONE = Pass("batch-loop", "Conv(x[batch]) -> While(i < batch): y[i] = Conv(x[i])", _loop_over_batch)
+BATCH_LOOP = Pass("batch-loop", "Conv(x[batch]) -> While(i < batch): y[i] = Conv(x[i])", _loop_over_batch)

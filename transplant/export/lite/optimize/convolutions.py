@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from transplant.export.ir.graph import OpNode, constant
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import activated, fused, trace
+from transplant.export.ir.tracing import apply_activation, make_op, trace
 from transplant.layers.kernels.shaping import reshape
 from transplant.layers.kernels.table import dim, dims
 
@@ -38,7 +38,9 @@ def split_7x7_depthwise(node: OpNode) -> Replacement:
         return None
     terms = []
     for rows, columns in (np.s_[::2, 1:6:1], np.s_[1::2, ::1], np.s_[::2, ::6]):
-        terms.append(node.but([x, constant(kernel.array[rows, columns]), bias], dilations=(rows.step, columns.step)))
+        terms.append(
+            node.output_with([x, constant(kernel.array[rows, columns]), bias], dilations=(rows.step, columns.step))
+        )
         bias = constant(np.zeros_like(bias.array))
     return trace(tf.add_n, terms)
 
@@ -78,9 +80,9 @@ def split_large_depthwise(node: OpNode) -> Replacement:
     for (tap_rows, rows), (tap_columns, columns) in itertools.product(row_bands, column_bands):
         part = trace(operator.itemgetter((slice(None), rows, columns)), x)
         weights = constant(kernel.array[tap_rows, tap_columns])
-        terms.append(fused("Depthwise", [part, weights, bias], node.output.shape, **attrs))
+        terms.append(make_op("Depthwise", [part, weights, bias], node.output.shape, **attrs))
         bias = constant(np.zeros_like(bias.array))
-    return activated(trace(tf.add_n, terms), activation)
+    return apply_activation(trace(tf.add_n, terms), activation)
 
 
 def _bands(taps: int, band_taps: int, dilation: int) -> list[tuple[slice, slice]]:
@@ -130,7 +132,7 @@ def split_3d_convolution(node: OpNode) -> Replacement:
     for tap, weights in enumerate(kernel.array):
         planes = trace(take_planes, padded, tap * dilation)
         shape = (planes.shape[0], *node.output.shape[2:])
-        terms.append(fused("Conv", [planes, constant(weights), bias], shape, **attrs))
+        terms.append(make_op("Conv", [planes, constant(weights), bias], shape, **attrs))
         bias = constant(np.zeros_like(bias.array))
-    total = activated(trace(tf.add_n, terms), node.attrs.get("activation"))
+    total = apply_activation(trace(tf.add_n, terms), node.attrs.get("activation"))
     return trace(restore_depth, total, padded)

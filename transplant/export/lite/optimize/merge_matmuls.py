@@ -8,7 +8,7 @@ import numpy as np
 from transplant._support.trees import as_list
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass
-from transplant.export.ir.tracing import fused, trace, tracer
+from transplant.export.ir.tracing import make_op, trace, tracer
 
 # A larger kernel keeps the threads busy on its own, and the merged copy would take too much memory.
 _MAX_KERNEL_ELEMENTS = 2**20
@@ -49,10 +49,8 @@ def _merged_results(x: OpValue, nodes: list[OpNode]) -> list[OpValue]:
     kernel = constant(np.concatenate([node.inputs[1].array for node in nodes], -1))
     bias = constant(np.concatenate([node.inputs[2].array for node in nodes], -1))
     offsets = np.cumsum([0, *(node.output.shape[-1] for node in nodes)]).tolist()
-    merged = fused("Dense", [x, kernel, bias], (*x.shape[:-1], offsets[-1]))
+    merged = make_op("Dense", [x, kernel, bias], (*x.shape[:-1], offsets[-1]))
     return as_list(trace(lambda y: [y[..., start:stop] for start, stop in itertools.pairwise(offsets)], merged))
 
 
-MERGED_PRODUCTS = Pass(
-    "merge-matmuls", "Dense(x, a), Dense(x, b) -> the halves of Dense(x, [a, b])", _merge_dense_layers
-)
+MERGE_MATMULS = Pass("merge-matmuls", "Dense(x, a), Dense(x, b) -> the halves of Dense(x, [a, b])", _merge_dense_layers)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import OpNode, constant, fixed_shape, is_open
+from transplant.export.ir.graph import OpNode, can_fuse_into, constant, reshape_operand_for
 from transplant.export.ir.passes import Pass, Replacement, RewriteRule
 from transplant.export.ir.tracing import trace
 from transplant.export.lite.legalize.ranks import exceeds_max_rank
@@ -49,8 +49,8 @@ def fuse_relu_into_arithmetic(node: OpNode) -> Replacement:
         Relu(AddV2(x, y))  ->  AddV2(x, y, activation=Relu)
     """
     x = node.inputs[0]
-    if is_open(x, "AddV2", "Mul") and not exceeds_max_rank(x.node):
-        return x.node.but(activation=node.op)
+    if can_fuse_into(x, "AddV2", "Mul") and not exceeds_max_rank(x.node):
+        return x.node.output_with(activation=node.op)
     return None
 
 
@@ -61,7 +61,7 @@ def squeeze_or_expand_as_reshape(node: OpNode) -> Replacement:
     Example:
         Squeeze(x[?, 1, 8], [1])  ->  Reshape(x, [-1, 8])
     """
-    shape = fixed_shape(node.output)
+    shape = reshape_operand_for(node.output)
     return None if shape is None else node.becomes("Reshape", [node.inputs[0], shape])
 
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from transplant._support.parts import parts_of, rms, rms_error
+from transplant._support.error_measures import part_masks, rms, rms_error
 from transplant.export.lite.quantization.params import QuantParams
-from transplant.export.lite.runtime.interpreter import from_port, invoke, transparent
+from transplant.export.lite.runtime.interpreter import from_port, inspectable_interpreter, invoke
 
 InputArrays = Sequence[np.ndarray]  # one sample: an array for each input of the file
 INTEGER_DTYPES = ("int8", "int16")
@@ -70,7 +70,7 @@ def calibrate_tensors(
     content: bytes, samples: Sequence[InputArrays], requests: Mapping[int, TensorRequest]
 ) -> dict[int, dict[str, TensorCalibration]]:
     """Run a float file on all samples. Return the calibration of each requested tensor, by index and then by dtype."""
-    interpreter = transparent(content)
+    interpreter = inspectable_interpreter(content)
     observers = {index: TensorObserver(request) for index, request in requests.items()}
     for sample in samples:
         invoke(interpreter, sample)
@@ -160,15 +160,15 @@ def best_clipped_params(histogram: np.ndarray, low: float, high: float) -> Quant
 def survives_rounding(tensor: np.ndarray, params: QuantParams, by_slices: bool) -> bool:
     """Return whether rounding with `params` leaves a small relative error in every part of the tensor.
 
-    A part is a group of numbers of like magnitude, as `parts_of` finds them. With `by_slices`, the slices along each
+    A part is a group of numbers of like magnitude, as `part_masks` finds them. With `by_slices`, the slices along each
     axis can form parts too, such as scores beside box coordinates. Without it, a sample of the numbers is enough.
     """
     if by_slices:
-        parts = parts_of(tensor)
+        parts = part_masks(tensor)
     else:
         odd_stride = (tensor.size // _ENOUGH_NUMBERS) | 1
         tensor = tensor.ravel()[::odd_stride]
-        parts = parts_of(tensor, range(tensor.ndim))
+        parts = part_masks(tensor, range(tensor.ndim))
     error = rms_error(tensor, params.round_trip(tensor), parts)
     return error <= (_MAX_ERROR if len(parts) == 1 else _MAX_ERROR_OF_A_PART)
 
@@ -186,7 +186,7 @@ def _keeps_variation(samples: np.ndarray, params: QuantParams) -> bool:
 
 def largest_magnitudes(content: bytes, samples: Sequence[InputArrays], indices: Sequence[int]) -> dict[int, float]:
     """Return the largest magnitude that each of these tensors reaches. A mask's fill is ignored: it may be infinite."""
-    interpreter = transparent(content)
+    interpreter = inspectable_interpreter(content)
     largest = dict.fromkeys(indices, 0.0)
     for sample in samples:
         invoke(interpreter, sample)
@@ -215,8 +215,8 @@ def tensor_errors(
     `counterparts` maps the index of a tensor in the float file to the index of the same tensor in the quantized file,
     with its parameters there. A tensor whose shape differs between the two runs is left out of the result.
     """
-    exact_interpreter = transparent(exact)
-    quantized_interpreter = transparent(quantized)
+    exact_interpreter = inspectable_interpreter(exact)
+    quantized_interpreter = inspectable_interpreter(quantized)
     invoke(exact_interpreter, sample)
     invoke(quantized_interpreter, sample)
     errors = {}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transplant._support.parts import loss
+from transplant._support.error_measures import lossy_error
 from transplant.export.ir.graph import InferenceGraph, OpValue
 from transplant.export.isolation import isolated
 from transplant.export.lite.quantization.calibration import InputArrays, run_samples, tensor_errors
@@ -150,6 +150,6 @@ def worst_output_error(expected: list[list[np.ndarray]], got: list[list[np.ndarr
         for index, (wanted, given) in enumerate(zip(expected_outputs, got_outputs, strict=True)):
             groups[index, wanted.shape, given.shape].append((wanted, given))
     return max(
-        loss(np.stack([wanted for wanted, _ in pairs]), np.stack([given for _, given in pairs]))
+        lossy_error(np.stack([wanted for wanted, _ in pairs]), np.stack([given for _, given in pairs]))
         for pairs in groups.values()
     )

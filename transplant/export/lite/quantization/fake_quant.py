@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import fused, trace
+from transplant.export.ir.tracing import make_op, trace
 from transplant.export.lite.builtin_node import builtin_like, builtin_shape_of
 from transplant.export.lite.quantization.integer_kernels import KernelKind, data_inputs, kernel_kind
 from transplant.export.lite.quantization.params import QuantParams
@@ -55,7 +55,7 @@ def fuse_fake_quantize(node: OpNode) -> Replacement:
         return None
     if high - low < 255:
         x = trace(lambda x: tf.minimum(tf.maximum(x, (low - zero) * scale), (high - zero) * scale), x)
-    return fused("FakeQuant", [x], x.shape, params=QuantParams(scale, int(zero - low) - 128))
+    return make_op("FakeQuant", [x], x.shape, params=QuantParams(scale, int(zero - low) - 128))
 
 
 @DROP_DYNAMIC_FAKE_QUANT.on("Dense")
@@ -76,7 +76,7 @@ def drop_rounding_of_input(node: OpNode) -> Replacement:
     selected = gradient_term.node.inputs[0]
     if rounded.op != "Mul" or rounded.node.inputs[1].is_constant or selected.op != "SelectV2":
         return None
-    return node.but([selected.node.inputs[1], *node.inputs[1:]])
+    return node.output_with([selected.node.inputs[1], *node.inputs[1:]])
 
 
 @FAKE_QUANT_AS_COPY.on("FakeQuant")

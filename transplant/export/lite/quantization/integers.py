@@ -26,8 +26,8 @@ from transplant.export.lite.quantization.integer_kernels import FIXED_OUTPUT_PAR
 from transplant.export.lite.quantization.params import QuantParams
 from transplant.export.lite.quantization.weight_rounding import CONVOLUTIONS_AND_DENSE, WEIGHTED_BUILTINS
 from transplant.export.lite.serialize.flatbuffer import content_of, tensor_indices
-from transplant.export.options import Options, Pixels, Quantization
-from transplant.export.runner import fits
+from transplant.export.options import Options, PixelNormalization, Quantization
+from transplant.export.runner import shapes_fit
 
 _MAX_CLIPPING_SAMPLES = 16  # on which the file is compared with and without clipping
 _RAW_PIXEL_PARAMS = QuantParams(1.0, -128)  # They hold the integers from 0 to 255 exactly.
@@ -74,7 +74,9 @@ class IntegerQuantizer:
                 int8[value] = TensorCalibration(measured.params, is_quantizable=value.op in FIXED_OUTPUT_PARAMS)
         for index, pixels in self._options.pixels.items():
             image = self._graph.inputs[index]
-            if pixels == Pixels() and image in int8:  # the input takes pixels as they are, without normalization
+            if (
+                pixels == PixelNormalization() and image in int8
+            ):  # the input takes pixels as they are, without normalization
                 int8[image] = TensorCalibration(_RAW_PIXEL_PARAMS, is_quantizable=True)
         for value, params in trained_params(self._graph).items():
             int8[value] = TensorCalibration(params, is_quantizable=True)
@@ -112,7 +114,7 @@ def _checked_sample(number: int, sample: InputArrays, graph: InferenceGraph) -> 
     """Return a calibration sample in the graph's dtypes. Raise TransplantError if it has wrong shapes or holds NaN."""
     declared = [x.shape for x in graph.inputs]
     shapes = [np.shape(x) for x in sample]
-    if not fits(shapes, declared):
+    if not shapes_fit(shapes, declared):
         raise TransplantError(f"Calibration sample {number} has shapes {shapes}, but the model takes {declared}.")
     if any(np.isnan(x).any() for x in sample):
         raise TransplantError(f"Calibration sample {number} holds NaN. Drop it.")

@@ -35,4 +35,4 @@ def mark_saturating_padding(node: OpNode) -> Replacement:
     padded = node.inputs[0]
     if padded.op != "PadV2" or padded.node.attrs.get("saturates") or padded.node.inputs[2].array != -np.inf:
         return None
-    return node.but([padded.node.but(saturates=True)])
+    return node.output_with([padded.node.output_with(saturates=True)])

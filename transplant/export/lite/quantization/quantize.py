@@ -21,7 +21,7 @@ from transplant.export.lite.quantization.error_budget import (
 from transplant.export.lite.quantization.integers import IntegerQuantizer
 from transplant.export.lite.quantization.weight_only import describe_weight_errors, quantize_weights
 from transplant.export.lite.serialize.summary import count_names
-from transplant.export.options import CALIBRATED, Options, Quantization, Target
+from transplant.export.options import CALIBRATED_MODES, Options, Quantization, Target
 
 
 def quantization(options: Options) -> Pass:
@@ -34,14 +34,14 @@ def _quantize_graph(graph: InferenceGraph, options: Options) -> None:
     """Replace the graph's contents by their quantized form, and add notes on what that loses."""
     kept_float = _layers_kept_float(graph, options)
     quantizer: Quantizer
-    if options.quantize in CALIBRATED:
+    if options.quantize in CALIBRATED_MODES:
         quantizer = IntegerQuantizer(graph, options).quantize
     else:
         quantizer = functools.partial(quantize_weights, graph, options)
     raised = _raised_for_max_error(graph, quantizer, kept_float, options)
     result = quantizer(LayerPrecisions((*kept_float, *raised.float32), raised.int16))
 
-    if options.quantize in CALIBRATED:
+    if options.quantize in CALIBRATED_MODES:
         graph.notes += _describe_activation_errors(graph, result, options)
     else:
         graph.notes += describe_weight_errors(result.graph)

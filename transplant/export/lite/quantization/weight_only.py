@@ -12,7 +12,7 @@ from collections.abc import Hashable
 import numpy as np
 from ai_edge_litert.schema_py_generated import ActivationFunctionType
 
-from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant, memory_of
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant, memory_key
 from transplant.export.lite.builtin_node import BuiltinNode, BuiltinOptions, builtin_like, builtin_value
 from transplant.export.lite.quantization import int4
 from transplant.export.lite.quantization.error_budget import (
@@ -92,7 +92,7 @@ class _WeightQuantizer:
 
     def _float16_weight(self, weight: OpValue, layer: str) -> OpValue:
         """Return `_stored_in_float16(weight)`, and the same value for every reader of that weight."""
-        key = memory_of(weight.array), weight.shape
+        key = memory_key(weight.array), weight.shape
         if key not in self._float16_weights:
             self._float16_weights[key] = weight, _stored_in_float16(weight, layer)
         _, converted = self._float16_weights[key]
@@ -208,10 +208,10 @@ def _int8_lookup(gather: BuiltinNode, levels: OpValue, scales: np.ndarray, error
     ids = gather.inputs[1]
     shape = gather.output.shape
     levels.scales = np.ones(1, "float32")
-    row_levels = gather.but([levels, ids], **{_WEIGHT_ERROR: error})
+    row_levels = gather.output_with([levels, ids], **{_WEIGHT_ERROR: error})
     row_levels.dtype = "int8"
     row_levels.scales = levels.scales
-    row_scales = gather.but([constant(scales), ids])
+    row_scales = gather.output_with([constant(scales), ids])
     if shape is not None:
         row_scales.shape = (*shape[: ids.rank], *scales.shape[1:])
     rows = builtin_value("DEQUANTIZE", [row_levels], "float32", shape, gather.layer)

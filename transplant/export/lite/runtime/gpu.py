@@ -19,7 +19,7 @@ from transplant._support.native_log import native_log
 from transplant.export.lite.runtime.interpreter import from_port, to_port
 
 
-class Opened(NamedTuple):
+class OpenOutcome(NamedTuple):
     """The outcome of `open_file`. The file can be run if there is a driver and there are no rejections."""
 
     has_driver: bool
@@ -29,7 +29,7 @@ class Opened(NamedTuple):
 _open_files: list[tuple[CompiledModel, Interpreter]] = []  # at most one; its interpreter only describes the ports
 
 
-def open_file(path: Path, is_half: bool) -> Opened:
+def open_file(path: Path, is_half: bool) -> OpenOutcome:
     """Close the open file, and compile this one for the GPU. It computes in float16 if `is_half`, else in float32.
 
     The accelerator tells only in its log whether it has found a driver, and why it rejects a file.
@@ -42,10 +42,10 @@ def open_file(path: Path, is_half: bool) -> Opened:
             model = CompiledModel.from_file(str(path), options=options)
         except RuntimeError:
             has_driver = "Selected adapter" in log()
-            return Opened(has_driver, _rejections_in(log()) if has_driver else [])
+            return OpenOutcome(has_driver, _rejections_in(log()) if has_driver else [])
     without_delegates = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     _open_files.append((model, Interpreter(str(path), experimental_op_resolver_type=without_delegates)))
-    return Opened(True, [])
+    return OpenOutcome(True, [])
 
 
 def run(key: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -44,7 +44,7 @@ def from_port(array: np.ndarray, port: PortDetails) -> np.ndarray:
     return (array.astype("float32") - zero_point) * np.float32(scale) if scale else array
 
 
-def transparent(content: bytes) -> Interpreter:
+def inspectable_interpreter(content: bytes) -> Interpreter:
     """Return an interpreter in which every tensor can be read after a run. It uses no XNNPACK and reuses no memory."""
     return Interpreter(
         model_content=content,

@@ -17,13 +17,15 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from transplant._support.tensorflow_private import definition_of, value_to_attr_value
-from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, memory_of
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, memory_key
 from transplant.export.ir.weights import DistinctArrays
 from transplant.export.lite.builtin_node import BuiltinNode, BuiltinOptions, tensor_type
 from transplant.export.lite.versions import operator_version
 from transplant.export.options import SERVING
 
-MAX_INSIDE = 2**31 - 2**27  # bytes of weights inside the flatbuffer, which counts in a signed 32-bit integer
+MAX_INLINE_WEIGHT_BYTES = (
+    2**31 - 2**27
+)  # bytes of weights inside the flatbuffer, which counts in a signed 32-bit integer
 _ALIGNMENT = 16  # bytes; kernels read the weights in place, with vector instructions
 _MAX_ALWAYS_INSIDE = 2**10  # bytes; an array up to this size stays inside the flatbuffer of even the largest file
 _BYTES_PER_TENSOR = 512  # a generous estimate of what the tables take
@@ -52,7 +54,7 @@ def save(path: Path, signatures: Sequence[SignatureGraph], metadata: Mapping[str
     """
     model = _FlatbufferWriter(signatures, metadata)
     external = []
-    if sum(buffer.array.nbytes for buffer in model.buffers) > MAX_INSIDE:
+    if sum(buffer.array.nbytes for buffer in model.buffers) > MAX_INLINE_WEIGHT_BYTES:
         external = [x for x in model.buffers if x.array.nbytes > _MAX_ALWAYS_INSIDE and x.array.ndim > 1]
     if external:
         # The offsets depend on the flatbuffer's length. Every offset takes the same room, so a trial pack gives it.
@@ -79,8 +81,8 @@ def content_of(graph: InferenceGraph) -> bytes:
 def may_need_external_weights(graphs: Sequence[InferenceGraph]) -> bool:
     """Return whether the weights may be too large for a flatbuffer. `save` merges equal ones, so they may still fit."""
     operands = (x for graph in graphs for node in graph.all_nodes() for x in node.inputs)
-    sizes = {memory_of(x.array): x.array.nbytes for x in operands if x.is_constant}
-    return bool(sum(sizes.values()) > MAX_INSIDE)
+    sizes = {memory_key(x.array): x.array.nbytes for x in operands if x.is_constant}
+    return bool(sum(sizes.values()) > MAX_INLINE_WEIGHT_BYTES)
 
 
 def tensor_indices(graph: InferenceGraph) -> dict[OpValue, int]:

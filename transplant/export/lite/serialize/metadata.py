@@ -14,7 +14,7 @@ import numpy as np
 
 from transplant.errors import TransplantError
 from transplant.export.ir.graph import InferenceGraph, OpValue
-from transplant.export.options import Pixels, Signature
+from transplant.export.options import PixelNormalization, Signature
 
 MetadataTable: TypeAlias = dict[int, "MetadataField"]
 MetadataField: TypeAlias = "int | str | np.ndarray | MetadataTable | list[MetadataTable]"
@@ -46,7 +46,7 @@ def task_metadata(graph: InferenceGraph, signature: Signature) -> tuple[dict[str
     options = signature.options
     if options.labels is None and not options.pixels:
         return {}, []
-    input_names, output_names = signature.outer_names
+    input_names, output_names = signature.external_names
     inputs, lines = [], []
     for index, (name, x) in enumerate(zip(input_names, graph.inputs, strict=False)):  # the graph may also take state
         pixels = options.pixels.get(index)
@@ -82,15 +82,15 @@ def append_labels(path: Path, labels: Sequence[str]) -> None:
         archive.writestr(zipfile.ZipInfo(_LABELS_FILE), "".join(f"{label}\n" for label in labels))
 
 
-def _is_describable_image(x: OpValue, pixels: Pixels) -> bool:
+def _is_describable_image(x: OpValue, pixels: PixelNormalization) -> bool:
     """Return whether the metadata can describe this input: a batch of grey or RGB images, with the channels last.
 
     An app gives an integer input its pixels as they are, so only a float input can ask for a normalization.
     """
-    return x.rank == 4 and x.shape[-1] in (1, 3) and (x.dtype == "float32" or pixels == Pixels())
+    return x.rank == 4 and x.shape[-1] in (1, 3) and (x.dtype == "float32" or pixels == PixelNormalization())
 
 
-def _differs_by_channel(pixels: Pixels) -> bool:
+def _differs_by_channel(pixels: PixelNormalization) -> bool:
     return len(set(pixels.mean)) > 1 or len(set(pixels.std)) > 1
 
 
@@ -99,7 +99,7 @@ def _feature_table(name: str) -> MetadataTable:
     return {_TENSOR_NAME: name, _TENSOR_CONTENT: {_UNION_TYPE: _FEATURE_CONTENT, _UNION_VALUE: {}}}
 
 
-def _image_table(name: str, x: OpValue, pixels: Pixels) -> MetadataTable:
+def _image_table(name: str, x: OpValue, pixels: PixelNormalization) -> MetadataTable:
     """Return the table of an input that takes images, with the mean and the deviation that an app must apply."""
     image: MetadataTable = {_IMAGE_COLOR_SPACE: _RGB if x.shape[-1] == 3 else _GRAYSCALE}
     normalization: MetadataTable = {

@@ -11,7 +11,7 @@ from transplant.export.ir.graph import InferenceGraph, OpNode
 from transplant.export.ir.passes import Pass
 from transplant.export.lite.builtin_node import BuiltinNode
 from transplant.export.lite.targets import four_axes, micro_kernels
-from transplant.export.options import DEVICES, Options
+from transplant.export.options import DEVICE_TARGETS, Options
 
 
 def builtins_only(options: Options) -> Pass:
@@ -27,7 +27,7 @@ def refuse_flex_operators(graph: InferenceGraph, options: Options) -> None:
             operators_by_layer[node.layer].append(f"{node.op} ({_data_dtype(node)})")
     if not operators_by_layer:
         return
-    if options.target in DEVICES:
+    if options.target in DEVICE_TARGETS:
         advice = "Cut the model before them with --outputs."
     elif options.allow_flex:
         advice = "--quantize cannot calibrate Flex operators, even with --allow-flex. Use float16 or dynamic."

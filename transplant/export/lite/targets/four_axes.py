@@ -14,10 +14,10 @@ import tensorflow as tf
 
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import fused, trace
+from transplant.export.ir.tracing import make_op, trace
 from transplant.export.lite.builtin_ops import ELEMENTWISE
 from transplant.export.lite.legalize.ranks import exceeds_max_rank
-from transplant.export.runner import in_four_axes
+from transplant.export.runner import merge_to_four_axes
 
 FOUR_AXES = Pass("four-axes", "Transpose(x[1, 8, 8, 2, 3], [0, 1, 2, 4, 3]) -> Transpose(x[64, 2, 3], [0, 2, 1])")
 MAX_AXES = 4
@@ -32,7 +32,7 @@ def reshape_to(x: OpValue, shape: tuple[int, ...] | list[int]) -> OpValue:
     """Returns `x` with this static shape. A constant is reshaped at once, without a node."""
     if x.is_constant:
         return constant(x.array.reshape(shape))
-    return fused("Reshape", [x, constant(shape, "int32")], tuple(shape))
+    return make_op("Reshape", [x, constant(shape, "int32")], tuple(shape))
 
 
 def _runs(shape: tuple[int, ...], role: Callable[[int], Hashable]) -> list[list[int]]:
@@ -60,7 +60,7 @@ def rebuild_in_shape(node: OpNode, inputs: list[OpValue], shape: tuple[int, ...]
         shape: The shape of the new node's result.
         attrs: The attributes that change.
     """
-    result = node.but(inputs, **attrs)
+    result = node.output_with(inputs, **attrs)
     result.shape = shape
     return reshape_to(result, node.output.shape)
 
@@ -96,7 +96,9 @@ def merge_elementwise_axes(node: OpNode) -> Replacement:
     shapes = [_shape_in_rank(x, len(result_shape)) for x in node.inputs]
     runs = _runs(result_shape, lambda axis: tuple(shape[axis] == 1 for shape in shapes))
     if len(runs) > MAX_AXES:
-        return node.but([x if math.prod(x.shape) == 1 else broadcast_by_tiling(x, result_shape) for x in node.inputs])
+        return node.output_with(
+            [x if math.prod(x.shape) == 1 else broadcast_by_tiling(x, result_shape) for x in node.inputs]
+        )
     ones = (1,) * (MAX_AXES - len(runs))
     inputs = [
         reshape_to(x, ones + _merged_shape(shape, runs)) if x.rank else x
@@ -257,8 +259,8 @@ def merge_ports(graph: InferenceGraph) -> list[str]:
             continue
         neighbours = [node for node in nodes if port in (*node.inputs, *node.outputs)]
         if all(node.op == "RESHAPE" for node in neighbours):
-            changes.append(f"{port.shape} is {in_four_axes(port.shape)}")
-            port.shape = in_four_axes(port.shape)
+            changes.append(f"{port.shape} is {merge_to_four_axes(port.shape)}")
+            port.shape = merge_to_four_axes(port.shape)
             if port.node:
                 port.node.inputs[1] = constant(port.shape, "int32")
     if not changes:

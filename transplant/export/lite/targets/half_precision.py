@@ -103,11 +103,11 @@ def _rescaled_root(op: str, match: SumOfSquares, x: tf.Tensor) -> tf.Tensor:
         total = call_op(match.combine, [total, match.epsilon / scale / scale], {})[0]
     if 0 < match.epsilon < MIN_NONZERO:
         total = _replace_zero(total)
-    root = tensor_of(value_of(call_op(op, [total], {})[0]).node.but(is_rescaled=True))
+    root = tensor_of(value_of(call_op(op, [total], {})[0]).node.output_with(is_rescaled=True))
     return root * scale if op == "Sqrt" else root / scale
 
 
-def rescaled_norms(overflowing: Collection[str]) -> Pass:
+def rescaled_norms_pass(overflowing: Collection[str]) -> Pass:
     """Returns the pass that keeps the sums of squares in norms within float16's range.
 
     It decomposes Normalize first, to see its mean of squares.
@@ -169,7 +169,7 @@ def remove_divisor_broadcast(node: OpNode) -> Replacement:
     x, divisor = node.inputs
     if divisor.op != "BroadcastTo" or not x.is_static or x.shape != node.output.shape:
         return None
-    return node.but([x, divisor.node.inputs[0]])
+    return node.output_with([x, divisor.node.inputs[0]])
 
 
 @LOST_EPSILONS.on("RealDiv", "Rsqrt")
@@ -188,4 +188,4 @@ def guard_tiny_epsilon(node: OpNode) -> Replacement:
     radicand = divisor.node.inputs[0] if divisor.op == "Sqrt" else divisor
     if not 0 < value_range(radicand)[0] < MIN_NONZERO:
         return None
-    return node.but([*others, trace(_replace_zero, divisor)], is_guarded=True)
+    return node.output_with([*others, trace(_replace_zero, divisor)], is_guarded=True)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from transplant.export.ir.graph import OpValue, constant
-from transplant.export.ir.tracing import fused, trace
+from transplant.export.ir.tracing import make_op, trace
 from transplant.export.passes.winograd.tiles import ConvolutionAxis, Tiling
 
 
@@ -38,7 +38,7 @@ def convolve_tiling_width(
     weights = weights.transpose(1, 2, 0, 3).reshape(rows.taps, 1, inputs, -1)
     # Each product gets a share of the bias. The output transform adds the shares up to 1 for every output.
     bias_shares = np.linalg.pinv(columns.output_transform).sum(1)
-    products = fused(
+    products = make_op(
         "Conv",
         [transformed, constant(weights, "float32"), constant(np.outer(bias_shares, bias).ravel(), "float32")],
         (x.shape[0], rows.outputs, columns.tiles, columns.products * outputs),

@@ -7,7 +7,7 @@ import numpy as np
 
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import activated, trace
+from transplant.export.ir.tracing import apply_activation, trace
 from transplant.export.passes.winograd import costs, lowering
 from transplant.export.passes.winograd.tiles import ConvolutionAxis, Tiling
 
@@ -81,7 +81,7 @@ def _make_pass(name: str, example: str, choose: TilingChooser, lower_both: Tiled
         else:
             y = lowering.convolve_tiling_width(x, kernel.array, bias.array, rows, choice.columns)
         cropped = trace(lambda y: y[:, : rows.outputs, : columns.outputs], y)
-        return activated(cropped, node.attrs.get("activation"))
+        return apply_activation(cropped, node.attrs.get("activation"))
 
     return winograd
 

@@ -213,7 +213,9 @@ def attempts(
     for shapes in (all_dynamic, _fix_axes(all_dynamic, example, keep="batch"), _fix_axes(all_dynamic, example)):
         if shapes not in tried:
             tried.append(shapes)
-            yield from accounted(source, module.attempts(prepared, (), keywords, shapes, {}, validation_inputs, cut))
+            yield from with_weight_checks(
+                source, module.plan_attempts(prepared, (), keywords, shapes, {}, validation_inputs, cut)
+            )
 
 
 def _fix_axes(
@@ -243,7 +245,7 @@ def _without_export_workarounds(source: Pretrained) -> Iterator[None]:
         yield
 
 
-def accounted(source: Pretrained, lazy_plans: Iterable[LazyPlan], prefix: str = "") -> Iterator[LazyPlan]:
+def with_weight_checks(source: Pretrained, lazy_plans: Iterable[LazyPlan], prefix: str = "") -> Iterator[LazyPlan]:
     """Wrap each attempt so that it refuses missing weights, and adds the model's notes and image normalization.
 
     transformers leaves a weight that the files lack at its random initial value, and goes on. That is an error

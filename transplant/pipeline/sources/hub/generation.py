@@ -15,8 +15,8 @@ import transformers
 from transplant._support.trees import as_list
 from transplant.capture.module.prepared import PreparedModule
 from transplant.errors import CheckpointError, UnsupportedError, first_line
-from transplant.export.generating.settings import SETTINGS, TOKENIZER, Settings
-from transplant.parity import measure
+from transplant.export.generating.settings import SETTINGS_ENTRY, TOKENIZER_ENTRY, GenerationSettings
+from transplant.parity.metrics import measure
 from transplant.parity.plan import ValidationInputs
 from transplant.pipeline.sources import module
 from transplant.pipeline.sources.hub import example, modalities
@@ -45,8 +45,8 @@ def methods(source: Pretrained, validation_inputs: ValidationInputs) -> dict[str
     for name, inputs in examples.items():
         keywords = {key: x.to(dtype) if x.is_floating_point() else x for key, (x, _) in inputs.items()}
         shapes = example.shapes_of(inputs)
-        attempts = module.attempts(prepared, (), keywords, shapes, {}, validation_inputs, Cut(), name)
-        attempts_by_step[name] = example.accounted(source, attempts, prefix="model.")
+        attempts = module.plan_attempts(prepared, (), keywords, shapes, {}, validation_inputs, Cut(), name)
+        attempts_by_step[name] = example.with_weight_checks(source, attempts, prefix="model.")
     return attempts_by_step
 
 
@@ -150,7 +150,7 @@ def _compare_with_generate(
     step = steps.prefill
     for expected, tokens in zip(reference.logits, reference.sequences[:, -_COMPARED_STEPS:].T, strict=True):
         results = step(**inputs)
-        if not measure.agree([to_numpy(expected)], [to_numpy(results.pop("logits"))]):
+        if not measure.outputs_agree([to_numpy(expected)], [to_numpy(results.pop("logits"))]):
             raise ValueError("transformers' own `generate` gives other logits.")
         inputs |= {name.removesuffix(next_of("")): x for name, x in results.items()}
         inputs[ids_name] = tokens[:, None].clone()
@@ -158,14 +158,14 @@ def _compare_with_generate(
     return inputs
 
 
-def settings_of(source: Pretrained) -> Settings:
+def settings_of(source: Pretrained) -> GenerationSettings:
     """Return the part of the model's generation config that transplant's `generate` follows."""
     config = source.model.generation_config
-    given = {field.name: getattr(config, field.name, None) for field in dataclasses.fields(Settings)}
+    given = {field.name: getattr(config, field.name, None) for field in dataclasses.fields(GenerationSettings)}
     given |= {name: as_list(given[name]) for name in ("eos_token_id", "forced_eos_token_id") if given[name] is not None}
     given["prompt"] = _decoder_prompt(source) if source.config.is_encoder_decoder else None
     given["short_context"] = _short_context(source)
-    return Settings(**{name: value for name, value in given.items() if value is not None})
+    return GenerationSettings(**{name: value for name, value in given.items() if value is not None})
 
 
 def _decoder_prompt(source: Pretrained) -> list[list[int]]:
@@ -229,8 +229,8 @@ def metadata(source: Pretrained) -> dict[str, bytes]:
         value = getattr(config, name, None)
         if value and (value is True or value != 1):  # One beam and a scale of 1 change nothing.
             source.notes.append(f"The generation config has {name}={value}, which `generate` does not follow.")
-    stored = {SETTINGS: json.dumps(dataclasses.asdict(settings_of(source)))}
+    stored = {SETTINGS_ENTRY: json.dumps(dataclasses.asdict(settings_of(source)))}
     backend = getattr(source.tokenizer, "backend_tokenizer", None)
     if backend:
-        stored[TOKENIZER] = backend.to_str()
+        stored[TOKENIZER_ENTRY] = backend.to_str()
     return {name: content.encode() for name, content in stored.items()}

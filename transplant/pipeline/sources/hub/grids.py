@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import nn
 
-from transplant.capture.trace.known_values import Known
+from transplant.capture.trace.constant_propagation import ConstantTensor
 from transplant.pipeline.sources.hub.inputs import ExampleInput, ExampleInputs, noise, setting
 from transplant.pipeline.sources.hub.loading import Pretrained
 
@@ -59,7 +59,7 @@ def fix_grid(source: Pretrained, sizes: Mapping[str, int]) -> dict[str, int]:
         fixed["pixel_attention_mask"] = torch.ones(1, height * width, dtype=torch.long)
     if "merge_sizes" in required:
         fixed["merge_sizes"] = torch.tensor([setting(source.config, "merge_size", "spatial_merge_size") or 1])
-    constants = {key: x.as_subclass(Known) for key, x in fixed.items()}
+    constants = {key: x.as_subclass(ConstantTensor) for key, x in fixed.items()}
     source.model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | constants), with_kwargs=True)
     source.patch_count = height * width
     source.notes.append(

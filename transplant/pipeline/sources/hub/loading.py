@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from transplant._support.extras import extra
+from transplant._support.extras import import_optional
 from transplant._support.files import temporary_folder
 from transplant.errors import CheckpointError, TransplantError, first_line
 from transplant.pipeline.sources.hub import downloads, sentences
@@ -88,7 +88,7 @@ def load(repository: Repository, generates: bool = False) -> Pretrained:
 
 def _import_safe_version(name: str, purpose: str) -> ModuleType:
     """Import timm or transformers, and refuse a version that can run a model's code without being asked to."""
-    library = extra(name, purpose)
+    library = import_optional(name, purpose)
     oldest = _OLDEST_SAFE[name]  # An installation without the `hub` extra may have any version.
     if _version_numbers(library.__version__) < _version_numbers(oldest):
         raise TransplantError(
@@ -160,7 +160,7 @@ def _load_with_adapter(
 
     As in transformers, a local folder holds its own base weights, and an adapter on the hub names its base model.
     """
-    extra("peft", f"{repository.path} has an adapter, which")
+    import_optional("peft", f"{repository.path} has an adapter, which")
     downloads.download_adapter(repository)
     base = repository
     if not repository.is_local:

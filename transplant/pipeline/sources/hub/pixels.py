@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from transplant.export.options import Pixels
+from transplant.export.options import PixelNormalization
 from transplant.pipeline.sources.hub.loading import Pretrained
 
 # The first two colours give each channel's mean and deviation. The others show whether that is all that happens.
@@ -11,18 +11,20 @@ _SIDE = 224
 _DIGITS = 6  # A processor computes in float32, so further digits are rounding.
 
 
-def pixels_of(source: Pretrained) -> Pixels | None:
+def pixels_of(source: Pretrained) -> PixelNormalization | None:
     """Return the mean and the standard deviation that normalize pixels from 0 to 255.
 
     The result is None if the model's files do not say, or if `(pixel - mean) / std` does not describe what they do.
     """
     timm_config = getattr(source.model, "pretrained_cfg", None)
     if timm_config and not source.config:
-        return Pixels(*(tuple(255 * float(number) for number in timm_config[key]) for key in ("mean", "std")))
+        return PixelNormalization(
+            *(tuple(255 * float(number) for number in timm_config[key]) for key in ("mean", "std"))
+        )
     return _measure_processor(source) if source.image_processor else None
 
 
-def _measure_processor(source: Pretrained) -> Pixels | None:
+def _measure_processor(source: Pretrained) -> PixelNormalization | None:
     """Run the image processor on images of one colour each, because its settings do not tell all that it does.
 
     EfficientNet's divides by the deviation twice, and MobileViT's swaps red and blue.
@@ -42,7 +44,7 @@ def _measure_processor(source: Pretrained) -> Pixels | None:
     mean = -black * std
     if not np.allclose(values * std + mean, _COLOURS, atol=0.01):
         return None
-    return Pixels(_rounded(mean), _rounded(std))
+    return PixelNormalization(_rounded(mean), _rounded(std))
 
 
 def _rounded(numbers: np.ndarray) -> tuple[float, ...]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from transplant._support.extras import extra
+from transplant._support.extras import import_optional
 from transplant.errors import CheckpointError, TransplantError, first_line
 
 HUB = "hf:"
@@ -29,7 +29,7 @@ def is_pretrained(path: Path) -> bool:
 
 
 def _hub_client() -> ModuleType:
-    return extra("huggingface_hub", "A model by its name")
+    return import_optional("huggingface_hub", "A model by its name")
 
 
 def needs_remote_code(problem: Exception) -> bool:

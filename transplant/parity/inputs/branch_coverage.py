@@ -16,11 +16,11 @@ import torch
 from transplant._support.notes import Note, NoteKind
 from transplant.errors import SpecError, TransplantError
 from transplant.ir import Node
-from transplant.parity import measure
-from transplant.parity.oracle import Oracle
+from transplant.parity.metrics import measure
+from transplant.parity.references.ground_truth import GroundTruth
 from transplant.reference import samples
 from transplant.reference.sample import Origin, Sample
-from transplant.reference.samples import Tensors
+from transplant.reference.samples import InputTensors
 from transplant.registry.control import IF
 from transplant.spec.model import axis_bounds, axis_sizes
 
@@ -46,22 +46,22 @@ class _BranchArm(NamedTuple):
     condition: bool
 
     def __str__(self) -> str:
-        if self.node.form is IF:
+        if self.node.alias is IF:
             return f"the {str(self.condition).lower()} side of the condition at {self.node.where}"
         return f"the body of the loop at {self.node.where}"
 
 
-class Sides:
+class BranchCoverage:
     """Tracks which arms no sample has taken yet, and adds samples that take them to the ground truth."""
 
-    def __init__(self, ground_truth: Oracle) -> None:
+    def __init__(self, ground_truth: GroundTruth) -> None:
         self._ground_truth = ground_truth
         self._program = ground_truth.program
         self._uncovered: list[_BranchArm] = []
         for node in self._program.all_nodes:
             if node.bodies:
                 self._uncovered.append(_BranchArm(node, True))
-                if node.form is IF:
+                if node.alias is IF:
                     self._uncovered.append(_BranchArm(node, False))
         for sample in ground_truth.samples:
             self._mark_covered(self._new_arms_taken_by(sample.inputs))
@@ -95,23 +95,23 @@ class Sides:
     def _mark_covered(self, arms: list[_BranchArm]) -> None:
         self._uncovered = [arm for arm in self._uncovered if arm not in arms]
 
-    def _new_arms_taken_by(self, inputs: Tensors) -> list[_BranchArm]:
+    def _new_arms_taken_by(self, inputs: InputTensors) -> list[_BranchArm]:
         """Runs the graph, and returns the uncovered arms that it takes. Inputs on which it fails take none."""
         if not self._uncovered:
             return []
         program = self._program
-        usual_limit = program.most_iterations
+        usual_limit = program.max_iterations
         program.reached = set()
-        program.most_iterations = _MAX_ITERATIONS
+        program.max_iterations = _MAX_ITERATIONS
         try:
             self._ground_truth.run_spec(inputs)
         except TransplantError:
             return []
         finally:
-            program.most_iterations = usual_limit
+            program.max_iterations = usual_limit
         return [arm for arm in self._uncovered if arm in program.reached]
 
-    def _candidate_inputs(self) -> Iterator[Tensors]:
+    def _candidate_inputs(self) -> Iterator[InputTensors]:
         """Yields the example with changed floats, then with constant integers, and then fresh inputs at many sizes."""
         example = self._ground_truth.example.inputs
         floats = [index for index, x in enumerate(example) if x.is_floating_point()]
@@ -131,7 +131,7 @@ class Sides:
         generator = self._ground_truth.generator
         sizes = axis_sizes(described)
         bounds = axis_bounds(described)
-        tiny_sizes = [{**sizes, axis: size} for axis in sizes for size in (1, 2, 3) if bounds[axis].allow(size)]
+        tiny_sizes = [{**sizes, axis: size} for axis in sizes for size in (1, 2, 3) if bounds[axis].allows(size)]
         for candidate in [*samples.other_sizes(described), *tiny_sizes, *[sizes] * _DRAWS_AT_EXAMPLE_SIZE]:
             shapes = samples.shapes_at(described, candidate)
             yield [samples.draw_like(x, shape, generator) for x, shape in zip(example, shapes, strict=True)]

@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from transplant._support.parts import local_scales, loss
+from transplant._support.error_measures import local_scales, lossy_error
 from transplant._support.patches import warnings_ignored
 from transplant.capture.module.flatten import FlatModule
 from transplant.errors import UnsupportedError, first_line
 from transplant.ir import Node
-from transplant.parity import measure
 from transplant.parity.findings import RunFailure
-from transplant.parity.oracle import Oracle
-from transplant.reference.program import Values
+from transplant.parity.metrics import measure
+from transplant.parity.references.ground_truth import GroundTruth
+from transplant.reference.program import TensorsByValue
 from transplant.reference.sample import Origin, Sample
-from transplant.reference.samples import Tensors
+from transplant.reference.samples import InputTensors
 from transplant.reference.torch_forms import to_numpy
 
 _MAX_FLIPPED_SHARE = 0.1  # In a model that makes choices, this share of an output may differ by flipped ones.
@@ -36,7 +36,7 @@ class _BoundedError(NamedTuple):
 
 
 @torch.no_grad()
-def run_as_given(flat: FlatModule, inputs: Tensors) -> list[np.ndarray] | RunFailure:
+def run_in_original_precision(flat: FlatModule, inputs: InputTensors) -> list[np.ndarray] | RunFailure:
     """Runs the module in its original precision. The inputs are tried as they are, and then in each weight dtype."""
     reason = ""
     for dtype in (None, *flat.prepared.precision.weight_dtypes):
@@ -49,7 +49,7 @@ def run_as_given(flat: FlatModule, inputs: Tensors) -> list[np.ndarray] | RunFai
     return RunFailure(reason)
 
 
-def check_as_given(ground_truth: Oracle, example: Tensors | None) -> list[str]:
+def check_original_precision(ground_truth: GroundTruth, example: InputTensors | None) -> list[str]:
     """Compares the float32 module with the module in its original precision, on the first two samples.
 
     Args:
@@ -71,7 +71,7 @@ def check_as_given(ground_truth: Oracle, example: Tensors | None) -> list[str]:
         if sample.origin is Origin.RECORDED:
             continue
         sample, inputs = _inputs_for_both_precisions(ground_truth, sample, example)
-        outputs = run_as_given(ground_truth.original, inputs)
+        outputs = run_in_original_precision(ground_truth.original, inputs)
         if isinstance(outputs, RunFailure):
             return [
                 f"The model {precision}. It is converted and checked in float32 only: as given, it fails "
@@ -94,8 +94,8 @@ def check_as_given(ground_truth: Oracle, example: Tensors | None) -> list[str]:
 
 
 def _inputs_for_both_precisions(
-    ground_truth: Oracle, sample: Sample, example: Tensors | None
-) -> tuple[Sample, Tensors]:
+    ground_truth: GroundTruth, sample: Sample, example: InputTensors | None
+) -> tuple[Sample, InputTensors]:
     """Returns the float32 sample to compare with, and the same inputs for the module in its original precision."""
     if not example:
         return sample, ground_truth.preprocess(sample.inputs)
@@ -108,7 +108,7 @@ def _inputs_for_both_precisions(
 
 
 def _measure_errors(
-    ground_truth: Oracle, sample: Sample, outputs: list[np.ndarray], dtype: torch.dtype
+    ground_truth: GroundTruth, sample: Sample, outputs: list[np.ndarray], dtype: torch.dtype
 ) -> list[_BoundedError]:
     """Compares the float32 sample with the `outputs` of the module in its original precision, which is `dtype`."""
     if dtype == torch.float64:
@@ -124,7 +124,9 @@ def _measure_errors(
     ]
 
 
-def _errors_against_float64(ground_truth: Oracle, sample: Sample, outputs: list[np.ndarray]) -> list[_BoundedError]:
+def _errors_against_float64(
+    ground_truth: GroundTruth, sample: Sample, outputs: list[np.ndarray]
+) -> list[_BoundedError]:
     """The limit is the tolerance, or a multiple of what the graph loses in float32 if that is still small."""
     errors = [measurement.error for measurement in ground_truth.measure_outputs(sample, outputs, sample.expected)]
     if not max(errors) > measure.TOLERANCE:
@@ -138,18 +140,18 @@ def _errors_against_float64(ground_truth: Oracle, sample: Sample, outputs: list[
 
 @torch.no_grad()
 def _errors_against_narrow_type(
-    ground_truth: Oracle, sample: Sample, outputs: list[np.ndarray], dtype: torch.dtype
+    ground_truth: GroundTruth, sample: Sample, outputs: list[np.ndarray], dtype: torch.dtype
 ) -> list[_BoundedError]:
     """The errors are rms errors. The limit is a multiple of what rounding each layer's result to `dtype` causes."""
     simulated = ground_truth.program.run_observed(sample.inputs, functools.partial(_round_results, dtype))
     results = []
     for expected, actual, rounded in zip(sample.expected, outputs, simulated, strict=True):
-        rounding_loss = max(loss(expected, to_numpy(rounded)), torch.finfo(dtype).eps)
-        results.append(_BoundedError(loss(expected, actual), measure.NOISE_FACTOR * rounding_loss))
+        rounding_loss = max(lossy_error(expected, to_numpy(rounded)), torch.finfo(dtype).eps)
+        results.append(_BoundedError(lossy_error(expected, actual), measure.NOISE_FACTOR * rounding_loss))
     return results
 
 
-def _round_results(dtype: torch.dtype, node: Node, tensors: Values) -> None:
+def _round_results(dtype: torch.dtype, node: Node, tensors: TensorsByValue) -> None:
     """Rounds a node's float32 results to `dtype` and back, so that the run loses what a run in that type would."""
     for value in node.outputs:
         if tensors[value].dtype == torch.float32:

@@ -40,7 +40,7 @@ def local_scales(tensor: np.ndarray) -> np.ndarray:
     return np.asarray(np.maximum(scales, magnitudes))
 
 
-def parts_of(tensor: np.ndarray, unsliced: Container[int] = ()) -> list[np.ndarray]:
+def part_masks(tensor: np.ndarray, unsliced: Container[int] = ()) -> list[np.ndarray]:
     """Return a boolean mask for each part of the tensor's finite numbers. The masks may overlap.
 
     First, numbers that are far larger than the rest, such as the fill value of an attention mask, become a part,
@@ -109,11 +109,11 @@ def rms_error(expected: np.ndarray, got: np.ndarray, parts: list[np.ndarray]) ->
     return float(np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max())
 
 
-def loss(expected: np.ndarray, got: np.ndarray, unsliced: Container[int] = ()) -> float:
+def lossy_error(expected: np.ndarray, got: np.ndarray, unsliced: Container[int] = ()) -> float:
     """Measure the error of a lossy result, such as a quantized model's.
 
     Returns:
-        For floats, the relative rms error of the worst part (see `parts_of`). For integers and booleans, the
+        For floats, the relative rms error of the worst part (see `part_masks`). For integers and booleans, the
         share of elements that differ. It is infinite if the shapes differ, or if a NaN or an infinity is not
         reproduced.
     """
@@ -124,7 +124,7 @@ def loss(expected: np.ndarray, got: np.ndarray, unsliced: Container[int] = ()) -
     is_non_finite = ~np.isfinite(expected)
     if not np.array_equal(expected[is_non_finite], got[is_non_finite], True):
         return math.inf
-    return rms_error(expected, got, parts_of(expected, unsliced))
+    return rms_error(expected, got, part_masks(expected, unsliced))
 
 
 def _distinct_magnitudes(magnitudes: np.ndarray) -> np.ndarray:

@@ -14,12 +14,12 @@ import torch
 from transplant._support.patches import warnings_ignored
 from transplant.capture.module.flatten import FlatModule
 from transplant.errors import SpecError, TransplantError, first_line
-from transplant.parity import measure
+from transplant.parity.metrics import measure
 from transplant.parity.references.torch_noise import TorchNoise
 from transplant.reference import samples
-from transplant.reference.program import Mode, Program
+from transplant.reference.program import Program, RunMode
 from transplant.reference.sample import Origin, Sample
-from transplant.reference.samples import Sizes, Tensors
+from transplant.reference.samples import InputTensors, Sizes
 from transplant.reference.torch_forms import dtype_name, to_numpy
 from transplant.spec.model import Input
 
@@ -34,7 +34,7 @@ class SpecOutcome(Enum):
     FAILS = auto()  # The spec raises an error for these inputs.
 
 
-class Oracle:
+class GroundTruth:
     """Computes the right outputs in PyTorch: with the original model if there is one, or else with the spec.
 
     All inputs are in PyTorch's axes, and are those that the converted model takes. If the config has a `preprocess`,
@@ -81,12 +81,12 @@ class Oracle:
             "to prove that too, pass --reference io.npz or name a 'source' in the config"
         )
 
-    def preprocess(self, inputs: Tensors) -> Tensors:
+    def preprocess(self, inputs: InputTensors) -> InputTensors:
         """Turns inputs of the converted model into those that the original takes. State inputs may be left off."""
         return list(map(samples.preprocess, self.inputs.values(), inputs))
 
     @torch.no_grad()
-    def run(self, inputs: Tensors) -> list[np.ndarray]:
+    def run(self, inputs: InputTensors) -> list[np.ndarray]:
         """Returns the right outputs for these inputs.
 
         Raises:
@@ -96,18 +96,18 @@ class Oracle:
             return list(self.run_spec(inputs))
         copies = [x.clone() for x in self.preprocess(inputs)]  # The model may write to its inputs.
         try:
-            with warnings_ignored(), self.program.checking(*self.program.all_nodes):
+            with warnings_ignored(), self.program.checking_preconditions(*self.program.all_nodes):
                 return [to_numpy(y) for y in self.original(*copies)]
         except Exception as problem:
             shapes = ", ".join(str(list(x.shape)) for x in inputs)
             raise SpecError(f"The PyTorch model fails on inputs of shape {shapes}: {first_line(problem)}") from problem
 
     @torch.no_grad()
-    def run_spec(self, inputs: Tensors, mode: Mode = Mode.PLAIN) -> list[np.ndarray]:
+    def run_spec(self, inputs: InputTensors, mode: RunMode = RunMode.PLAIN) -> list[np.ndarray]:
         """Returns the outputs of the spec's graph, run in PyTorch."""
         return [to_numpy(y) for y in self.program.run(inputs, mode=mode)]
 
-    def cast_inputs(self, origin: object, tensors: Tensors) -> Tensors:
+    def cast_inputs(self, origin: object, tensors: InputTensors) -> InputTensors:
         """Casts the user's tensors to the model's input dtypes, and refuses a cast that would change an integer.
 
         Args:
@@ -138,9 +138,9 @@ class Oracle:
                     for fresh, x, shape in zip(drawn, example, shapes, strict=True)
                 ]
             )
-        if any(map(samples.has_whole_columns, example)):
+        if any(map(samples.has_integer_columns, example)):
             # A column of whole numbers may index the batch, which may now be smaller. Zero is always a valid index.
-            candidates.append([x * ~samples.whole_columns(x) if samples.has_whole_columns(x) else x for x in drawn])
+            candidates.append([x * ~samples.integer_columns(x) if samples.has_integer_columns(x) else x for x in drawn])
         for inputs in candidates:
             with contextlib.suppress(SpecError):
                 return Sample(label, inputs, self.run(inputs), origin=Origin.DRAWN)
@@ -163,7 +163,7 @@ class Oracle:
         """Returns, for each output, the relative error of the spec in float32 against the spec in float64."""
         if sample not in self._float32_errors:
             try:
-                pairs = zip(self.run_spec(sample.inputs, Mode.DOUBLE), self.run_spec(sample.inputs), strict=True)
+                pairs = zip(self.run_spec(sample.inputs, RunMode.DOUBLE), self.run_spec(sample.inputs), strict=True)
                 self._float32_errors[sample] = [measure.relative_error(*pair) for pair in pairs]
             except TransplantError:  # Some operators have no float64 kernel.
                 self._float32_errors[sample] = [0.0] * len(sample.expected)
@@ -200,7 +200,7 @@ class Oracle:
         if sample.origin is Origin.RECORDED:
             # The recording may have been made in float64, with other choices at near-ties.
             with contextlib.suppress(TransplantError):
-                if self.outputs_match(sample, self.run_spec(sample.inputs, Mode.DOUBLE)):
+                if self.outputs_match(sample, self.run_spec(sample.inputs, RunMode.DOUBLE)):
                     return SpecOutcome.AGREES
         return SpecOutcome.DIFFERS
 

@@ -13,17 +13,17 @@ def may_suppress(context: object) -> bool:
     """Return whether a context manager of the user's may swallow an exception. `contextlib.suppress` is not covered."""
     generator = getattr(context, "gen", None)  # `contextlib.contextmanager` keeps its generator there.
     if generator is not None:
-        return locations.is_users(generator.gi_code.co_filename) and bytecode.swallows_at_a_yield(generator.gi_code)
+        return locations.is_user_file(generator.gi_code.co_filename) and bytecode.swallows_at_a_yield(generator.gi_code)
     return exit_may_suppress(getattr(type(context), "__exit__", None))
 
 
 def exit_may_suppress(method: object) -> bool:
     """Return whether this is an `__exit__` method of the user's that may return a true value."""
     code = getattr(method, "__code__", None)
-    return code is not None and locations.is_users(code.co_filename) and bytecode.may_return_true(code)
+    return code is not None and locations.is_user_file(code.co_filename) and bytecode.may_return_true(code)
 
 
 def is_inside_a_native_handler() -> bool:
     """Return whether a frame that Python itself runs, and not the interpreter, would swallow an operator's error."""
-    frames = (frame for frame in locations.running_frames() if locations.is_users(frame.f_code.co_filename))
+    frames = (frame for frame in locations.running_frames() if locations.is_user_file(frame.f_code.co_filename))
     return any(map(bytecode.swallows_input_errors, frames))

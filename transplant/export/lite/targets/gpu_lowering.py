@@ -14,7 +14,7 @@ import tensorflow as tf
 from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.replay import EXPANSIONS
-from transplant.export.ir.tracing import activated, trace
+from transplant.export.ir.tracing import apply_activation, trace
 from transplant.export.lite.builtin_ops import ELEMENTWISE
 from transplant.export.lite.targets.four_axes import MAX_AXES, broadcast_by_tiling, rebuild_in_shape, reshape_to
 
@@ -106,7 +106,7 @@ def broadcast_select_operands(node: OpNode) -> Replacement:
         return x if x.shape == shape or is_constant_scalar else broadcast_by_tiling(x, shape)
 
     inputs = list(map(broadcast, alternatives))
-    return None if inputs == alternatives else node.but([condition, *inputs])
+    return None if inputs == alternatives else node.output_with([condition, *inputs])
 
 
 @FOR_GPU.on(*ELEMENTWISE, "Cast")
@@ -148,7 +148,7 @@ def gather_bools_as_floats(node: OpNode) -> Replacement:
     x, *others = node.inputs
     if x.dtype != "bool":
         return None
-    gathered = node.but([trace(tf.cast, x, tf.float32), *others])
+    gathered = node.output_with([trace(tf.cast, x, tf.float32), *others])
     gathered.dtype = "float32"
     return trace(tf.greater, gathered, 0.5)
 
@@ -175,7 +175,7 @@ def align_broadcast_operands(node: OpNode) -> Replacement:
         return x if x.rank == len(shape) else reshape_to(x, (1,) * (len(shape) - x.rank) + x.shape)
 
     inputs = list(map(align, node.inputs))
-    return None if inputs == node.inputs else node.but(inputs)
+    return None if inputs == node.inputs else node.output_with(inputs)
 
 
 @FOR_GPU.on(*ELEMENTWISE)
@@ -226,7 +226,7 @@ def widen_1x1_depthwise(node: OpNode) -> Replacement:
         return None
     wider_input = trace(tf.pad, x, np.array([[0, 0], [0, 0], [0, 1], [0, 0]], "int64"))
     wider_kernel = trace(tf.pad, kernel, np.array([[0, 0], [0, 1], [0, 0], [0, 0]], "int64"))
-    return node.but([wider_input, wider_kernel, bias], padding="VALID", dilations=(1, 1))
+    return node.output_with([wider_input, wider_kernel, bias], padding="VALID", dilations=(1, 1))
 
 
 @FOR_GPU.on("AvgPool", "MaxPool")
@@ -245,7 +245,7 @@ def separate_padding_from_pooling(node: OpNode) -> Replacement:
     source = x.node.inputs[0]
     if node.op == "MaxPool" and source.node and source.node.attrs.get("activation", source.op) in ("Relu", "Relu6"):
         return None
-    return node.but([trace(tf.maximum, x, np.finfo("float32").min)])
+    return node.output_with([trace(tf.maximum, x, np.finfo("float32").min)])
 
 
 @FOR_GPU.on("Ceil")
@@ -301,7 +301,7 @@ def unfuse_transposed_convolution_activation(node: OpNode) -> Replacement:
         return None
     plain = node.copy()
     del plain.attrs["activation"]
-    return activated(plain.output, activation)
+    return apply_activation(plain.output, activation)
 
 
 @FOR_GPU.on("Squeeze", "ExpandDims")
@@ -421,7 +421,7 @@ def legalize_matmul(node: OpNode) -> Replacement:
     x_flag, y_flag = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
     if node.attrs[x_flag] or node.attrs[y_flag]:
         operands = [transpose(x) if node.attrs[x_flag] else x, transpose(y) if node.attrs[y_flag] else y]
-        return node.but(operands, **{x_flag: False, y_flag: False})
+        return node.output_with(operands, **{x_flag: False, y_flag: False})
     if x.is_constant and not y.is_constant:
         return transpose(trace(tf.matmul, transpose(y), transpose(x)))
     if x.shape[:-2] == y.shape[:-2]:
@@ -431,7 +431,7 @@ def legalize_matmul(node: OpNode) -> Replacement:
         matrix = reshape_to(y, y.shape[-2:] if y.is_constant else (1, *y.shape[-2:]))
         return reshape_to(trace(tf.matmul, rows, matrix), node.output.shape)
     batch_shape = node.output.shape[:-2]
-    return node.but([broadcast_by_tiling(operand, batch_shape + operand.shape[-2:]) for operand in (x, y)])
+    return node.output_with([broadcast_by_tiling(operand, batch_shape + operand.shape[-2:]) for operand in (x, y)])
 
 
 @SCALAR_OUTPUTS.on("Reshape")

@@ -1,6 +1,6 @@
 """Injects fixed noise in place of TensorFlow's random numbers, so that a random model can be compared with PyTorch.
 
-The validation gives PyTorch the same numbers, from `_support/fed_numbers.py`. The replacements take all arguments of
+The validation gives PyTorch the same numbers, from `_support/injected_noise.py`. The replacements take all arguments of
 `tf.random.normal` and `tf.random.uniform`, because `export_model` also meets layers that users have written.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from transplant._support.backend import load_keras
-from transplant._support.fed_numbers import COUNT, fed_numbers
+from transplant._support.injected_noise import NOISE_PERIOD, fixed_noise
 from transplant._support.patches import patched
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def fed_draws() -> Iterator[None]:
+def injected_noise() -> Iterator[None]:
     """Replace `tf.random.normal` and `tf.random.uniform` in all that is run or traced inside this context."""
     load_keras()
     import tensorflow as tf
@@ -61,4 +61,4 @@ def _fixed_noise(shape: "Tensor", is_normal: bool) -> "Tensor":
     import tensorflow as tf
 
     shape = tf.cast(shape, "int32")
-    return tf.reshape(tf.gather(fed_numbers(is_normal), tf.range(tf.reduce_prod(shape)) % COUNT), shape)
+    return tf.reshape(tf.gather(fixed_noise(is_normal), tf.range(tf.reduce_prod(shape)) % NOISE_PERIOD), shape)

@@ -10,10 +10,10 @@ from transplant.export.ir.graph import OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import trace
 
-KNOWN_LISTS = Pass("unrolled-lists", "TensorListGetItem(TensorListFromTensor(x), 2) -> x[2]")
+UNROLLED_LISTS = Pass("unrolled-lists", "TensorListGetItem(TensorListFromTensor(x), 2) -> x[2]")
 
 
-@KNOWN_LISTS.on("TensorListGetItem")
+@UNROLLED_LISTS.on("TensorListGetItem")
 def read_item_by_slice(node: OpNode) -> Replacement:
     """Reads an item of a list that was made from a tensor by slicing that tensor, if the index is a constant.
 
@@ -25,7 +25,7 @@ def read_item_by_slice(node: OpNode) -> Replacement:
     return trace(lambda x: x[int(index.array)], items.node.inputs[0]) if is_known else None
 
 
-@KNOWN_LISTS.on("TensorListStack")
+@UNROLLED_LISTS.on("TensorListStack")
 def stack_written_items(node: OpNode) -> Replacement:
     """Stacks a list's items directly, if every position of a new list was written at a constant index.
 
@@ -44,7 +44,7 @@ def stack_written_items(node: OpNode) -> Replacement:
     return trace(tf.stack, [written[index] for index in range(len(written))])
 
 
-@KNOWN_LISTS.on("StridedSlice")
+@UNROLLED_LISTS.on("StridedSlice")
 def pick_stacked_item(node: OpNode) -> Replacement:
     """Replaces one item of a stack by the value that was stacked there.
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transplant._support.parts import local_scales
+from transplant._support.error_measures import local_scales
 from transplant.errors import TransplantError
 from transplant.parity.metrics.noise import RoundingNoise, finite_magnitudes
 
@@ -87,7 +87,7 @@ def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
     return measure_difference(expected, actual).error
 
 
-def agree(expected: list[np.ndarray], actual: list[np.ndarray]) -> bool:
+def outputs_agree(expected: list[np.ndarray], actual: list[np.ndarray]) -> bool:
     """Returns whether each pair of arrays has a `relative_error` within the default tolerance."""
     if len(expected) != len(actual):
         return False

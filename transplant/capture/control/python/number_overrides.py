@@ -23,11 +23,12 @@ from transplant._support import torch_private
 from transplant._support.patches import Patch
 from transplant.capture import locations
 from transplant.capture.control.path_explorer import PathExplorer
-from transplant.capture.control.python import bytecode, text
+from transplant.capture.control.python import bytecode
 from transplant.capture.control.python.builtins import plain_type
 from transplant.capture.control.python.failures import CaughtFailures
 from transplant.capture.control.python.interpreter import is_interpreted
 from transplant.capture.control.signals import TraceRefusal
+from transplant.capture.control.symbolic import text
 from transplant.capture.control.symbolic.numbers import NUMBERS, SYMBOLIC, as_tensor, expression_of
 from transplant.capture.control.symbolic.rebuilding import can_rebuild, rebuild
 from transplant.capture.control.symbolic.thresholds import as_threshold
@@ -97,7 +98,7 @@ class NumberOverrides:
             if _is_user_frame(caller) and bytecode.formats_a_message(caller):
                 return plain_type(number)(text.UNKNOWN_NUMBER)
             is_for_the_model = _is_user_frame(caller) or self._is_interpreter_frame(caller)
-            if is_for_the_model or torch_private.is_from_values(expression_of(number)):
+            if is_for_the_model or torch_private.is_data_dependent(expression_of(number)):
                 value = by_forking(number)
                 if value is not None:
                     return value
@@ -220,4 +221,4 @@ class NumberOverrides:
 
 
 def _is_user_frame(frame: FrameType) -> bool:
-    return locations.is_users(frame.f_code.co_filename)
+    return locations.is_user_file(frame.f_code.co_filename)

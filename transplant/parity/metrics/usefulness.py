@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transplant._support.parts import are_probabilities, parts_of, rms
+from transplant._support.error_measures import are_probabilities, part_masks, rms
 
 MAX_VARIATION_ERROR = 0.5
 MIN_AGREEMENT = 0.7
@@ -29,7 +29,7 @@ _MIN_VOCABULARY = 1000
 _FEATURE_NAMES = re.compile("embed|hidden|feature|encoded|pool|latent", re.IGNORECASE)
 
 
-class Output(NamedTuple):
+class OutputDescription(NamedTuple):
     """Describes one output, in the original's axes.
 
     Attributes:
@@ -49,14 +49,14 @@ class TopClassAgreement(NamedTuple):
     decisions: int
 
 
-def is_vocabulary(output: Output, array: np.ndarray) -> bool:
+def is_vocabulary(output: OutputDescription, array: np.ndarray) -> bool:
     """Returns whether these are logits of so many classes that a user only picks among the top ones."""
     if "logits" not in output.name or output.class_axis is None or array.dtype.kind != "f":
         return False
     return bool(array.shape[output.class_axis] >= _MIN_VOCABULARY)
 
 
-def centre_vocabulary_logits(output: Output, array: np.ndarray) -> np.ndarray:
+def centre_vocabulary_logits(output: OutputDescription, array: np.ndarray) -> np.ndarray:
     """Subtracts each row's median from the logits of a vocabulary, and returns any other array as it is.
 
     The softmax ignores that offset, and it may be so large that it hides the errors that matter.
@@ -68,7 +68,7 @@ def centre_vocabulary_logits(output: Output, array: np.ndarray) -> np.ndarray:
 
 
 def variation_error(
-    output: Output, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], is_real: bool
+    output: OutputDescription, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], is_real: bool
 ) -> float | None:
     """Returns the rms error over the rms of the output's variation between inputs, in the part where that is largest.
 
@@ -95,15 +95,15 @@ def variation_error(
     errors = actual_rows - expected_rows
     if not is_real:
         errors -= errors.mean(0)
-    parts = parts_of(expected_rows, unsliced=(0,))
+    parts = part_masks(expected_rows, unsliced=(0,))
     if expected_rows[0].size <= _MAX_SEPARATE_COLUMNS and not are_probabilities(expected_rows):
-        parts += parts_of(variation, unsliced=(0,))  # Each of a regressor's few outputs may have its own unit.
+        parts += part_masks(variation, unsliced=(0,))  # Each of a regressor's few outputs may have its own unit.
     varying_parts = [part for part in parts if rms(variation[part]) > _MIN_VARIATION * rms(expected_rows[part])]
     return max((rms(errors[part]) / rms(variation[part]) for part in varying_parts), default=None)
 
 
 def agreement(
-    output: Output, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], is_real: bool
+    output: OutputDescription, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], is_real: bool
 ) -> TopClassAgreement | None:
     """Measures how often the file picks the original's top class, or one that all but ties with it.
 

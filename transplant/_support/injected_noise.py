@@ -9,14 +9,16 @@ import functools
 import numpy as np
 
 # The noise repeats after this many numbers. It is a prime, so that the period does not line up with a tensor's axes.
-COUNT = 65_537
+NOISE_PERIOD = 65_537
 
 
 @functools.cache
-def fed_numbers(is_normal: bool) -> np.ndarray:
+def fixed_noise(is_normal: bool) -> np.ndarray:
     """Return the fixed noise: standard normal, or else uniform in [0, 1).
 
     A random tensor of any shape is filled from the start of this vector, in the row-major order of PyTorch's axes.
     """
     generator = np.random.default_rng(0)
-    return generator.standard_normal(COUNT, "float32") if is_normal else generator.random(COUNT, "float32")
+    return (
+        generator.standard_normal(NOISE_PERIOD, "float32") if is_normal else generator.random(NOISE_PERIOD, "float32")
+    )

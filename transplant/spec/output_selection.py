@@ -39,5 +39,5 @@ def _results_of(path: str, graph: Graph) -> list[GraphValue]:
     for node in graph.nodes:
         if not is_inside(node):
             read_outside.update(node.operands())
-    inside = [node for node in graph.nodes if is_inside(node) and node.form.mapping.tensor_parameters]
+    inside = [node for node in graph.nodes if is_inside(node) and node.alias.mapping.tensor_parameters]
     return [value for node in inside for value in node.outputs if value in read_outside]

@@ -11,15 +11,15 @@ from dataclasses import replace
 
 from transplant.capture.capture import Captured
 from transplant.capture.state.infer import streaming
-from transplant.capture.state.lifted import MoreState, StateRequest
+from transplant.capture.state.lifted import NeedsMoreState, StateRequest
 from transplant.capture.trace.export import Guard
 from transplant.errors import InvalidInputs, TransplantError, UnsupportedError
 from transplant.parity.capture_checks.divergence import find_divergence
 from transplant.parity.capture_checks.guard_search import find_violations, is_threshold, is_violated
-from transplant.parity.oracle import Oracle, SpecOutcome
+from transplant.parity.references.ground_truth import GroundTruth, SpecOutcome
 from transplant.reference import samples
 from transplant.reference.sample import Sample
-from transplant.reference.samples import Sizes, Tensors
+from transplant.reference.samples import InputTensors, Sizes
 from transplant.reference.torch_forms import to_numpy
 from transplant.spec.model import Bounds, axis_bounds, axis_sizes
 
@@ -27,7 +27,7 @@ from transplant.spec.model import Bounds, axis_bounds, axis_sizes
 _MAX_SHAPE_RULE_TRIES = 6
 
 
-class OtherPath(UnsupportedError):
+class PathMismatch(UnsupportedError):
     """At some sizes the model takes another path than the captured graph.
 
     Attributes:
@@ -41,7 +41,7 @@ class OtherPath(UnsupportedError):
         self.may_be_a_slice = may_be_a_slice
 
 
-def check_branches(captured: Captured, ground_truth: Oracle, offer: Callable[[Sample], None]) -> None:
+def check_size_guards(captured: Captured, ground_truth: GroundTruth, offer: Callable[[Sample], None]) -> None:
     """Tests the captured graph on the other side of each guard, both within the axes' bounds and beyond them.
 
     A difference beyond a bound is no error. But the spec is then edited to enforce that bound, so that the converted
@@ -51,7 +51,7 @@ def check_branches(captured: Captured, ground_truth: Oracle, offer: Callable[[Sa
         offer: Is called with each new sample within the bounds on which the graph is right.
 
     Raises:
-        OtherPath: The graph differs from the model within the bounds.
+        PathMismatch: The graph differs from the model within the bounds.
     """
     inputs = captured.spec.inputs
     _GuardTester(captured, ground_truth, axis_bounds(inputs), offer).test_guards()
@@ -64,8 +64,8 @@ def check_branches(captured: Captured, ground_truth: Oracle, offer: Callable[[Sa
         try:
             _GuardTester(captured, ground_truth, wider_bounds, offer=None).test_guards()
             return
-        except OtherPath as mismatch:
-            exceeded_axes = {axis for axis in ignored_axes if not bounds[axis].allow(mismatch.sizes[axis])}
+        except PathMismatch as mismatch:
+            exceeded_axes = {axis for axis in ignored_axes if not bounds[axis].allows(mismatch.sizes[axis])}
         axes_to_enforce = exceeded_axes or ignored_axes
         for described in inputs.values():
             for axis in axes_to_enforce & described.axes.keys():
@@ -73,7 +73,7 @@ def check_branches(captured: Captured, ground_truth: Oracle, offer: Callable[[Sa
         ignored_axes = ignored_axes - axes_to_enforce
 
 
-def check_samples(ground_truth: Oracle) -> None:
+def check_samples_pass_runtime_checks(ground_truth: GroundTruth) -> None:
     """Refuses a graph whose run-time checks stop a sample that the original model accepts.
 
     Capture replaces an arm of a branch that it could not trace by a `require` node, which fails for inputs that would
@@ -89,7 +89,7 @@ def check_samples(ground_truth: Oracle) -> None:
 
 
 class _GuardTester:
-    """Runs the model and its graph at sizes within `bounds` that violate guards, and raises `OtherPath` if they differ.
+    """Runs the model and its graph at sizes within `bounds` that violate guards, and compares the two.
 
     Args:
         offer: Is called with each new sample on which the graph is right. It is None when `bounds` are wider than the
@@ -99,7 +99,7 @@ class _GuardTester:
     def __init__(
         self,
         captured: Captured,
-        ground_truth: Oracle,
+        ground_truth: GroundTruth,
         bounds: Mapping[str, Bounds],
         offer: Callable[[Sample], None] | None,
     ) -> None:
@@ -111,7 +111,7 @@ class _GuardTester:
         self._trace = captured.exported
         self._inputs = captured.spec.inputs
         self._example_sizes = axis_sizes(self._inputs)
-        self._shape_rule_guards = [guard for guard in self._trace.guards if not guard.is_users]
+        self._shape_rule_guards = [guard for guard in self._trace.guards if not guard.is_from_user_code]
         self._tried_sizes: set[tuple[int, ...]] = set()
 
     def test_guards(self) -> None:
@@ -124,13 +124,13 @@ class _GuardTester:
         start = self._example_sizes if traced_example else traced_sizes
 
         for guard in self._trace.guards:
-            if guard.is_users:
+            if guard.is_from_user_code:
                 for sizes in find_violations(self._trace, guard, start, self._bounds):
                     if samples.is_small(self._inputs, sizes):
                         self._compare_at(sizes, guard)
         # Export's shape rules assume that no dynamic size is 1, and record no guard for that.
         for axis in self._example_sizes:
-            if self._bounds[axis].allow(1):
+            if self._bounds[axis].allows(1):
                 self._compare_at({**start, axis: 1}, guard=None)
         self._test_shape_rules()
 
@@ -148,7 +148,7 @@ class _GuardTester:
             sizes = samples.sizes_of(self._inputs, sample.inputs)
             violated = [guard for guard in guards if is_violated(self._trace, guard, sizes)]
             if violated and not self._ground_truth.spec_agrees(sample):
-                raise self._make_refusal(violated[0].place, violated[0], sizes, "is not the captured graph")
+                raise self._make_refusal(violated[0].location, violated[0], sizes, "is not the captured graph")
 
     def _test_shape_rules(self) -> None:
         """Tests one violation of each guard of a shape rule, until the budget of tries is used up."""
@@ -167,14 +167,14 @@ class _GuardTester:
         if key in self._tried_sizes:
             return
         self._tried_sizes.add(key)
-        users_guard = guard if guard is not None and guard.is_users else None
+        users_guard = guard if guard is not None and guard.is_from_user_code else None
         is_example = sizes == self._example_sizes
         sample = self._ground_truth.example if is_example else self._ground_truth.draw_sample("", sizes)
 
         if sample is None:
             # The model rejects these sizes. If only a declared bound keeps the graph from running, it must be enforced.
             if self._is_beyond_declared_bounds and users_guard and self._graph_runs_out_of_bounds(sizes):
-                raise self._make_refusal(users_guard.place, guard, sizes, "fails")
+                raise self._make_refusal(users_guard.location, guard, sizes, "fails")
             return
 
         outcome = self._ground_truth.compare_spec(sample)
@@ -184,18 +184,18 @@ class _GuardTester:
                 self._offer(sample)
             return
 
-        location = users_guard.place if users_guard else self._find_divergence(sample.inputs)
+        location = users_guard.location if users_guard else self._find_divergence(sample.inputs)
         if not location and outcome is SpecOutcome.FAILS:
             return  # The model's code takes the traced path, and an error in the graph is at least no wrong result.
         if not location:
-            location = guard.place if guard else next(iter(self._captured.squeezes), "")
+            location = guard.location if guard else next(iter(self._captured.squeezes), "")
         raise self._make_refusal(location, guard, sizes, "gives other results than the captured graph")
 
     def _check_caches(self, sample: Sample) -> None:
         """Checks that a call at the sample's sizes leaves nothing behind that changes the example's result.
 
         Capture has taken what the model writes for a cache, such as a table that is rebuilt for longer inputs. If it
-        changes a later result, it is state, and `MoreState` asks for a capture that carries it.
+        changes a later result, it is state, and `NeedsMoreState` asks for a capture that carries it.
         """
         original = self._ground_truth.original
         written = self._trace.written
@@ -206,20 +206,20 @@ class _GuardTester:
             call(self._ground_truth.preprocess(sample.inputs))
             outputs = call(self._ground_truth.preprocess(example.inputs))
             if not self._ground_truth.outputs_match(example, list(map(to_numpy, outputs))):
-                raise MoreState(StateRequest(paths=frozenset(written)), min(written))
+                raise NeedsMoreState(StateRequest(paths=frozenset(written)), min(written))
 
     def _graph_runs_out_of_bounds(self, sizes: Sizes) -> bool:
         """Returns whether these sizes are beyond the declared bounds, and the graph gives a result there."""
-        if all(limits.allow(sizes[axis]) for axis, limits in axis_bounds(self._inputs).items()):
+        if all(limits.allows(sizes[axis]) for axis, limits in axis_bounds(self._inputs).items()):
             return False
         with contextlib.suppress(TransplantError):
             return bool(self._ground_truth.run_spec(self._resize_example(sizes)))
         return False
 
-    def _resize_example(self, sizes: Sizes) -> Tensors:
+    def _resize_example(self, sizes: Sizes) -> InputTensors:
         return list(map(samples.tiled, self._ground_truth.example.inputs, samples.shapes_at(self._inputs, sizes)))
 
-    def _find_divergence(self, inputs: Tensors) -> str:
+    def _find_divergence(self, inputs: InputTensors) -> str:
         """Returns the line at which the model's code leaves the traced path for these inputs, or "" if it does not."""
 
         def run_at_traced_sizes() -> None:
@@ -228,7 +228,7 @@ class _GuardTester:
 
         return find_divergence(run_at_traced_sizes, lambda: self._ground_truth.run(inputs))
 
-    def _make_refusal(self, location: str, guard: Guard | None, sizes: Sizes, outcome: str) -> OtherPath:
+    def _make_refusal(self, location: str, guard: Guard | None, sizes: Sizes, outcome: str) -> PathMismatch:
         """Writes the error, with a bound that would avoid these sizes. `outcome` says what the model does there."""
         changed = {axis: size for axis, size in sizes.items() if size != self._example_sizes[axis]} or sizes
         axis = next((axis for axis in changed if sizes[axis] != self._trace.sizes[axis]), next(iter(changed)))
@@ -240,7 +240,7 @@ class _GuardTester:
             )
         at_location = f" at {location}" if location else ""
         at_sizes = " and ".join(f"'{name}' at {size}" for name, size in changed.items())
-        return OtherPath(
+        return PathMismatch(
             f"The model depends on a dynamic size{at_location}: with {at_sizes} it {outcome}. {advice}.",
             sizes,
             self._trace.has_guessed_slices,
@@ -251,6 +251,6 @@ class _GuardTester:
         size = sizes[axis]
         if size <= self._example_sizes[axis]:
             return f"min: {size + 1}"
-        if guard and guard.is_users and not is_violated(self._trace, guard, {**sizes, axis: size - 1}):
+        if guard and guard.is_from_user_code and not is_violated(self._trace, guard, {**sizes, axis: size - 1}):
             return f"max: {size - 1}"
         return f"max: {self._example_sizes[axis]}"

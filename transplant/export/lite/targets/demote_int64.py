@@ -51,7 +51,7 @@ def _demote_values(values: list[OpValue]) -> None:
     for value in values:
         if value.dtype == "int64":
             value.dtype = "int32"
-            value.stand_in = None  # The tracer's tensor for this value still has the old dtype.
+            value.tracer_tensor = None  # The tracer's tensor for this value still has the old dtype.
 
 
-NARROW = Pass("demote-int64", "AddV2(x in int64, 1) -> AddV2(x in int32, 1)", _demote_int64)
+DEMOTE_INT64 = Pass("demote-int64", "AddV2(x in int64, 1) -> AddV2(x in int32, 1)", _demote_int64)
