@@ -18,7 +18,7 @@ from transplant.export.formats import table
 
 SIZES = [0.0, 1e-30, 0.5, 1.0, 2.0, 3.0, 20.0, 88.5, 200.0, 1e4, 1e10, 1e38, 3e38, math.inf]
 SPECIAL = [*SIZES, *(-size for size in SIZES), math.nan]
-NAMES = "cosh exp expm1 log log1p reciprocal rsqrt sqrt"
+NAMES = "cosh exp expm1 log log1p reciprocal rsqrt sigmoid sqrt tanh"
 SINGLES = {
     **{name: getattr(torch, name) for name in NAMES.split()},
     **{name: getattr(F, name) for name in ("celu", "softplus")},

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from transplant.export.ir.graph import OpNode, OpValue
+from transplant.export.ir.graph import LINEAR_OPS, OpNode, OpValue
 from transplant.export.ir.passes import Pass, Replacement, RewriteRule
 from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
 from transplant.layers.kernels.table import Tensor
@@ -187,6 +187,23 @@ def guard_exp(node: OpNode) -> Replacement:
         return _with_nans_of(power, x)
 
     return trace(guarded, *node.inputs)
+
+
+@_on_unguarded("Sigmoid")
+def guard_sigmoid(node: OpNode) -> Replacement:
+    """Clamps the operand of XNNPACK's sigmoid, whose AVX-512 kernel gives NaN from about 7e26, and for an infinity.
+
+    XNNPACK fuses the clamp into the operator before it, unless that one's result has other readers too. So a SiLU
+    right after a convolution or a dense layer is left alone: the clamp would slow every such network down, and a mask
+    cannot put an infinity there.
+
+    Example:
+        Sigmoid(x)  ->  Sigmoid(Minimum(Maximum(x, -2**64), 2**64))
+    """
+    (x,) = node.inputs
+    if _abs_range(value_range(x))[1] <= MAX_SAFE_OPERAND or (x.op in LINEAR_OPS and x.uses > 1):
+        return None
+    return trace(lambda x: _emit_guarded("Sigmoid", tf.minimum(tf.maximum(x, -MAX_SAFE_OPERAND), MAX_SAFE_OPERAND)), x)
 
 
 @_on_unguarded("Maximum", "Minimum")
