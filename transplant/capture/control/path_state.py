@@ -181,9 +181,10 @@ class PathState:
         return written
 
     def overwrite(self, contents: dict[int, Tensor]) -> None:
-        """Copy each tensor into the storage that is its key.
+        """Set the contents of existing tensors, to undo an arm's writes in place or to apply the merged ones.
 
-        These writes are the tracer's and not the model's, so the alias check ignores them.
+        `contents` gives the new values by `storage_id`. These writes are the tracer's and not the model's, so the
+        alias check's record of stale storages is put aside meanwhile: they neither fail that check nor add to it.
         """
         stale = dict(self.replay.aliases.stale)
         self.replay.aliases.stale = {}

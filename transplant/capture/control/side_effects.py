@@ -64,13 +64,14 @@ class SideEffectSnapshot(Snapshot):
     def __init__(self, variables: dict[str, object], *roots: object) -> None:
         self.variables = variables
         reachable = Reachable(*_values_without_builtins(variables), *roots)
-        containers = [*reachable.containers, *ArrayContainer.of(reachable), MutableContainer(variables, "")]
+        numpy_arrays = ArrayContainer.of(reachable)
+        containers = [*reachable.containers, *numpy_arrays, MutableContainer(variables, path="")]
         self.containers: dict[object, MutableContainer] = {
             container_key(container.owner, container.keys): container for container in containers
         }
         self.iterator_ids = reachable.iterator_ids
         self.tensors = reachable.tensors
-        super().__init__(self.containers.values())
+        super().__init__(self.containers.values())  # This records what each of them holds now.
 
     def contains(self, instance: object) -> bool:
         """Return whether a list, dict or object was reachable when the snapshot was taken."""
@@ -160,7 +161,8 @@ class ObjectState:
     def with_value(self, path: ObjectPath, new_value: object) -> "ObjectState":
         """Return a state that has `new_value` at a path of two or more keys.
 
-        No real object is changed: each list, dict or object on the way down is replaced by a copy.
+        No real object is changed: each list, dict or object on the way down is replaced by a copy. The new state
+        lists those in `copies`, so that `is_copy` can tell them from the model's own objects.
         """
         copies: list[object] = []
 

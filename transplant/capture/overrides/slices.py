@@ -114,7 +114,11 @@ def _clamp_slice(part: slice, length: SymbolicLength) -> slice | None:
 
 
 def _clamp_bound(bound: SymbolicLength, length: SymbolicLength) -> SymbolicLength:
-    """Returns the position on an axis that a slice's bound means, or NotImplemented if its sign is not known."""
+    """Returns an equivalent slice bound that lies within an axis of this length, without adding a guard.
+
+    The bounds -1, 0 and 1 stay as they are, and any other becomes a position from 0 to `length`. The result is
+    NotImplemented if the bound's sign is not known, since None would mean an open end.
+    """
     if type(bound) is int and abs(bound) <= 1:  # No dynamic axis is shorter than 1.
         return bound
     if statically_known_true(bound >= 0):

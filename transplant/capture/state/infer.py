@@ -81,8 +81,8 @@ def streaming(flat: FlatModule) -> Iterator[Callable[[InputTensors], InputTensor
         torch.no_grad(),
         mock.patch.object(flat, "lifted_state", None),
         flat.prepared.rolled_back(),
-        ParameterGuard(flat.model),
-        NoiseInjection(),
+        ParameterGuard(flat.model),  # It allows writes to the weights, and undoes them at the end.
+        NoiseInjection(),  # Every run draws the same random numbers.
     ):
         yield call
 

@@ -176,7 +176,9 @@ class NumberOverrides:
         return format_number
 
     def _text_for(self, number: object, format_spec: str, frame: FrameType) -> str:
-        """Return the text that a frame of the model's gets for a symbolic number, or for a whole tensor with None.
+        """Return the text that a frame of the model's gets for a symbolic number.
+
+        `number` is None where a whole tensor is turned into text.
 
         Interpreted code gets a placeholder, whose uses can be followed. Other code may use the text only in a message.
         """

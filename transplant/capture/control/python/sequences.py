@@ -37,7 +37,7 @@ class SymbolicSequence:
     Attributes:
         length: The number of items.
         item: Returns the item at an index, which must lie between 0 and the length.
-        has_test: Tells whether an index is below the length, where that has a simpler form than `index < length`.
+        has_test: The test that `has` applies to an index, if there is a simpler one than `index < length`.
         python_type: The type that the sequence has when the model really runs.
     """
 
@@ -190,7 +190,7 @@ def _split_evenly(tensor: Tensor, size: IntLike, dim: int) -> SymbolicSequence:
         start = starts.item(index)
         return tensor.narrow(dim, start, torch.sym_min(size, length - start))
 
-    return SymbolicSequence(starts.length, part, starts.has_test, tuple)
+    return SymbolicSequence(starts.length, part, has_test=starts.has_test, python_type=tuple)
 
 
 def _split_into_single_items(explorer: PathExplorer, tensor: Tensor, dim: int) -> object:
