@@ -38,6 +38,7 @@ from transplant.capture.control.python import (
     interpreter,
     liveness,
     number_overrides,
+    patterns,
     plain_python,
     sequences,
     source,
@@ -63,7 +64,7 @@ INTERPRETER_MODULES = (
     *(aliases, code_regions, floats, fork_merge, forking, loops, markers, path_explorer, path_state, replay),
     *(side_effects, signals, state_comparison, tensor_lists),
     *(builtins, bytecode, calls, containers, desugaring, failures, handlers, hooks, interception, interpreter),
-    *(liveness, number_overrides, plain_python, sequences, source, source_text, syntax),
+    *(liveness, number_overrides, patterns, plain_python, sequences, source, source_text, syntax),
     *(tensor_constructors, tensor_overrides),
     *(axes, enumeration, equivalence, guards, numbers, operators, path_conditions, rebuilding, text, thresholds),
 )

@@ -127,6 +127,7 @@ class SinglePathTracer(Tracer, TorchFunctionMode):
                 patches.append((cls, "__enter__", self._hook_enter(cls.__enter__, lambda context: True)))
         # A SymInt needs no hook here, because its `__bool__` makes a comparison.
         patches += [(cls, "__bool__", self._hook_conversion(cls.__bool__)) for cls in (torch.SymBool, torch.SymFloat)]
+        patches += [(cls, "__getattribute__", self._hook_class_lookup()) for cls in SYMBOLIC]
         hooks = {
             _COMPARISONS: self._hook_comparison,
             _CONVERSIONS: self._hook_conversion,
@@ -177,6 +178,21 @@ class SinglePathTracer(Tracer, TorchFunctionMode):
             if expression_of(number).free_symbols and locations.is_called_by_user():
                 self._stop("needs a plain number, and gets one that depends on the inputs")
             return convert(number)
+
+        return hooked
+
+    def _hook_class_lookup(self) -> Callable[..., object]:
+        """Return a `__getattribute__` that stops the trace if the user's code tries `case int()` on a symbolic number.
+
+        Python reads `__class__` before it lets a class pattern fail. That is the only sign of such a pattern that a
+        hook can see.
+        """
+
+        @locations.relay
+        def hooked(number: object, name: str) -> object:
+            if name == "__class__" and locations.is_called_by_user() and bytecode.matches_a_class(locations.caller()):
+                self._stop("tests the identity or the type of a number")
+            return object.__getattribute__(number, name)
 
         return hooked
 

@@ -56,6 +56,36 @@ PROGRAMS = {
         assert half != 3, "three"
         return half
     """,
+    "match_captures_and_guards": """
+        k = j = "unset"
+        match log.append("subject") or n:
+            case 0 | -1: return "zero"
+            case (1 | 2 | 3) as j if log.append(j) or j > 2: assert j != 3, "three"
+            case k if k % 2: log.append("odd")
+            case 4 | _ if n < 8: log.append("small")
+        return k, j
+    """,
+    "match_parts": """
+        a = b = "unset"
+        subjects = [(1, 2), (1, 3), [4, [5, 6, 7]], {"k": 1, "l": 2}, {"k": 2}, 2j, 3 + 1j, True, 1, None, "ab", (0, 9)]
+        match subjects[n]:
+            case (a, 2) | (0, a): log.append("pair")
+            case [_, [a, *b]]: log.append("nested")
+            case {"k": 1 as a, **b}: log.append("mapping")
+            case complex(real=0, imag=a) | bool(a): log.append("class")
+            case int() | None: log.append("plain")
+        return a, b
+    """,
+    "match_with_jumps": """
+        for i in range(4):
+            match n - i:
+                case 1: continue
+                case 3: break
+                case 7: return i
+            log.append(i)
+        else:
+            log.append("else")
+    """,
     "print_with_effects": """
         log += [1, 2]
         print(log.pop(), half := n // 2)

@@ -3,7 +3,7 @@
 A function of the model goes through these modules:
 
     source_text, source     find its text, and parse it
-    desugaring              reduces it to fewer kinds of statement
+    desugaring, patterns    reduce it to fewer kinds of statement
     liveness                finds the variables that are still read after each statement
     interception            inserts calls of the `hooks` into its expressions
     interpreter             runs `if`, `for`, `while`, `try` and `with`, and lets Python run all other statements
@@ -40,15 +40,21 @@ How to support one more construct
 ---------------------------------
 
 - If it can be written with `if`, `for` and `while`, add a case to `Desugarer.statement` that returns those statements.
-  `assert` is the example. Nothing else has to change.
+  `assert` is the shortest example. If it holds blocks, as `match` does, also add those to `syntax.child_blocks`, so
+  that they are desugared first.
 - If it is an expression that must treat symbolic values specially, add a `visit_...` method to `HookInserter` that
   wraps it in a call of a new hook, and add the hook to `ExpressionHooks.table`. `is` is the example.
 - If it is a statement that holds other statements, add a case to `InterpreterFrame._run_statement` that runs them
   with `_run_block`, one to `Liveness._analyze_statement`, and its blocks to `syntax.child_blocks`. `with` is the
   example.
 
-Then make sure that `source._can_interpret` does not turn the construct away. A new module must also be added to
-`control/interpreter_modules.py`.
+Then make sure that `source._can_interpret` does not turn the construct away. Python itself runs a function that is
+turned away, without any hooks and without a warning. If the construct binds a name that is no `ast.Name`, add it to
+`source._mangle_private_names`. A new module must also be added to `control/interpreter_modules.py`.
+
+The interpreter runs only if the first trace, in `trace/straight_line.py`, stops. That trace notices comparisons and
+conversions of symbolic numbers. If the construct inspects one in another way, as `is` and `case int()` do, add a
+reason to stop to `SinglePathTracer`.
 
 Where the test goes
 -------------------

@@ -4,7 +4,7 @@ Both tracers ask three questions about the model's frames that Python itself run
 
 - Would an error of the running operator be caught, so that the model goes on? (`swallows_input_errors`)
 - Does the text that is being formatted go only into a message, so that its content is harmless? (`builds_a_message`)
-- Does the function test a number's identity or exact type? (`tests_identity_of_numbers`)
+- Does the function test a number's identity or exact type? (`tests_identity_of_numbers`, `matches_a_class`)
 
 An *offset* is the position of an instruction in its code, as `frame.f_lasti` gives it.
 """
@@ -199,6 +199,11 @@ def formats_a_message(frame: FrameType) -> bool:
     instruction = _instructions(frame.f_code)[_index_at(frame.f_code, frame.f_lasti)]
     is_formatting = instruction.opname == "BINARY_OP" and instruction.argrepr == "%"
     return is_formatting and builds_a_message(frame.f_code, frame.f_lasti)
+
+
+def matches_a_class(frame: FrameType) -> bool:
+    """Return whether the frame is trying a class pattern of a `match`, such as `case int()`."""
+    return _instructions(frame.f_code)[_index_at(frame.f_code, frame.f_lasti)].opname == "MATCH_CLASS"
 
 
 def _source_range(instruction: dis.Instruction) -> tuple[_LineAndColumn, _LineAndColumn]:

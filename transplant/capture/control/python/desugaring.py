@@ -3,6 +3,7 @@
     assert c, "text"        ->      if not c: raise AssertionError("text")
     x: int = f()            ->      x = f()
     print(x.shape)          ->      (nothing)
+    match v: case 0: ...    ->      if v == 0: ...          (see `patterns`)
 
 A loop also loses its `else` clause and its `return` statements, and a long chain of early returns is flattened. Both
 rewrites record the way out in a new integer variable, because two arms can be merged if they differ in a number, but
@@ -12,6 +13,7 @@ not if only one of them returns.
 import ast
 import itertools
 
+from transplant.capture.control.python.patterns import MatchRewriter
 from transplant.capture.control.python.syntax import SCOPES, child_blocks, make_if, parse_statement, walk_scope
 
 _MAX_NESTED_RETURNS = 5
@@ -39,6 +41,8 @@ class Desugarer:
         match node:
             case ast.For() | ast.While():
                 return self._loop(node)
+            case ast.Match():
+                return MatchRewriter(self._new_match_variable).rewrite(node)
             case ast.AnnAssign(target=target, value=value):
                 return [ast.copy_location(ast.Assign([target], value), node)] if value else []
             case ast.Assert(test=test, msg=message):
@@ -51,6 +55,9 @@ class Desugarer:
             case ast.Expr(value=ast.Call(func=ast.Name(id="print"))) if not _may_have_effects(node):
                 return []
         return [node]
+
+    def _new_match_variable(self) -> str:
+        return f"_transplant_match{next(self._variable_numbers)}_"
 
     def _new_exit_variable(self) -> str:
         return f"_transplant_exit{next(self._variable_numbers)}_"

@@ -17,8 +17,10 @@ from transplant.capture.control.python.containers import CONTAINER_TYPES, Contai
 from transplant.capture.control.python.interpreter import InterpreterFrame
 from transplant.capture.control.python.sequences import as_symbolic_sequence, has_dynamic_length
 from transplant.capture.control.python.source import FunctionSource
+from transplant.capture.control.signals import TraceRefusal
 from transplant.capture.control.symbolic.numbers import SYMBOLIC
-from transplant.capture.control.symbolic.text import ComparedText
+from transplant.capture.control.symbolic.text import ComparedText, text_refusal
+from transplant.capture.numpy.ndarray import TracedArray
 from transplant.capture.state.sentinels import Sentinel
 
 
@@ -62,9 +64,26 @@ class ExpressionHooks:
         texts = self._explorer.texts
         return ComparedText(texts, value) if texts.occur_in(value) else value
 
-    def _wrap_match_subject(self, value: object) -> object:
-        """Prepare the subject of a `match`. A symbolic bool forks first, since `case True` compares by identity."""
-        return self._wrap_operand(specialize_bool(value))
+    def _wrap_match_subject(self, value: object, has_container_pattern: bool, has_class_pattern: bool) -> object:
+        """Prepare the subject of a `match` that Python runs, or refuse one that Python would take for something else.
+
+        A symbolic bool forks first, since `case True` compares by identity.
+        """
+        value = specialize_bool(value)
+        if not (has_container_pattern or has_class_pattern):
+            return self._wrap_operand(value)
+        if self._explorer.texts.occur_in(value):
+            raise text_refusal()
+        if isinstance(value, torch.Tensor):
+            return value
+        if has_dynamic_length(value) and not isinstance(value, TracedArray):
+            raise TraceRefusal("matches a pattern against a sequence of dynamic length", "Match its `len` instead.")
+        if has_class_pattern and plain_type(value) is not type(value):
+            raise TraceRefusal(
+                "matches a class pattern with arguments against a value that depends on the inputs",
+                "Write `case int() as n` for `case int(n)`, and read attributes in a guard.",
+            )
+        return value
 
     def _run_comprehension(
         self, native_form: types.FunctionType, items: object, loop_index: int, is_nested: bool

@@ -9,7 +9,7 @@ each such operand first passes through a hook, which returns it unchanged or ret
     a == b                  ->      operand(a) == operand(b)
     a is b                  ->      is(a, b)
     a, b = v                ->      a, b = unpack(v, 2)
-    match v: ...            ->      match subject(v): ...
+    match v: ...            ->      match subject(v, <the kinds of its patterns>): ...
     [f(v) for v in vs]      ->      comprehension(lambda items: [f(v) for v in items], vs, ...)
 
 Wherever it can, a hook only prepares an operand. The operation then still happens in the model's own frame, so that
@@ -92,9 +92,14 @@ class HookInserter(ast.NodeTransformer):
         return node
 
     def visit_Match(self, node: ast.Match) -> ast.AST:
-        """Wrap the subject of a `match` statement."""
+        """Wrap the subject of a `match` that Python runs: one that `patterns` has left, or one in an inner function."""
         self.generic_visit(node)
-        node.subject = _call_hook(SUBJECT_HOOK, node.subject, node.subject)
+        patterns = [inner for case in node.cases for inner in ast.walk(case.pattern)]
+        flags = [
+            ast.Constant(any(isinstance(pattern, kind) for pattern in patterns))
+            for kind in (ast.MatchSequence | ast.MatchMapping, ast.MatchClass)
+        ]
+        node.subject = _call_hook(SUBJECT_HOOK, node.subject, node.subject, *flags)
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:

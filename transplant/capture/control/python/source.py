@@ -151,15 +151,15 @@ def _statements_of(definition: ast.FunctionDef | ast.Lambda) -> list[ast.stmt]:
 def _can_interpret(definition: ast.AST, own_nodes: list[ast.AST]) -> bool:
     """Return whether the interpreter can run a function. `own_nodes` are the nodes in its own scope.
 
-    It cannot run a generator, a function that needs a real frame or binds variables outside itself, or a `match` or
-    `except*` that holds a jump. Python runs those as simple statements, from which no `return` or `break` can leave.
+    It cannot run a generator, a function that needs a real frame or binds variables outside itself, or an `except*`
+    that holds a jump. Python runs that as a simple statement, from which no `return` or `break` can leave.
     """
     for node in own_nodes:
         if isinstance(node, _NOT_INTERPRETED):
             return False
         if isinstance(node, ast.Name) and node.id in _NEEDING_A_REAL_FRAME:
             return False
-        if isinstance(node, ast.Match | ast.TryStar) and any(isinstance(inner, JUMPS) for inner in walk_scope(node)):
+        if isinstance(node, ast.TryStar) and any(isinstance(inner, JUMPS) for inner in walk_scope(node)):
             return False
     return not any(isinstance(node, ast.Nonlocal) for node in ast.walk(definition))
 
@@ -225,6 +225,10 @@ def _mangle_private_names(definition: ast.AST, class_name: str) -> None:
             node.attr = _mangled(node.attr, prefix)
         elif isinstance(node, ast.arg):
             node.arg = _mangled(node.arg, prefix)
+        elif isinstance(node, ast.MatchAs | ast.MatchStar) and node.name:
+            node.name = _mangled(node.name, prefix)
+        elif isinstance(node, ast.MatchMapping) and node.rest:
+            node.rest = _mangled(node.rest, prefix)
 
 
 def _mangled(name: str, class_name: str) -> str:

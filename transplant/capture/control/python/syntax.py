@@ -20,12 +20,14 @@ def walk_scope(node: ast.AST, stops: tuple[type, ...] = (*SCOPES, *COMPREHENSION
 
 
 def child_blocks(statement: ast.stmt) -> list[list[ast.stmt]]:
-    """Return the lists of statements that an `if`, a loop, a `with` or a `try` holds. They are no copies."""
+    """Return the lists of statements that an `if`, a loop, a `with`, a `try` or a `match` holds, not copies."""
     match statement:
         case ast.If() | ast.For() | ast.While():
             return [statement.body, statement.orelse]
         case ast.With():
             return [statement.body]
+        case ast.Match():
+            return [case.body for case in statement.cases]
         case ast.Try():
             handler_bodies = [handler.body for handler in statement.handlers]
             return [statement.body, statement.orelse, statement.finalbody, *handler_bodies]
