@@ -1,8 +1,7 @@
 """Replaces attributes of other libraries temporarily. All of transplant's monkey patches go through this module.
 
 Every patch acts only on the thread that installed it. Other threads keep seeing the original, so a program may go
-on
-using PyTorch or NumPy while a conversion runs.
+on using PyTorch or NumPy while a conversion runs. The one exception is `code_replaced`.
 """
 
 import builtins
@@ -149,6 +148,17 @@ def redirected(function: types.FunctionType, replacement: Callable[..., object])
     finally:
         function.__code__ = code
         function.__kwdefaults__ = keyword_defaults
+
+
+@contextlib.contextmanager
+def code_replaced(function: types.FunctionType, code: types.CodeType) -> Iterator[None]:
+    """Give a function other code inside the block. All threads run it, so for them it must act like the original."""
+    original = function.__code__
+    function.__code__ = code
+    try:
+        yield
+    finally:
+        function.__code__ = original
 
 
 def reads_reported(

@@ -1,5 +1,7 @@
 """Loops whose number of iterations is known only when the model runs."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -132,7 +134,23 @@ def writes_an_item_around_a_branch(x):
     return torch.stack(steps, 1)
 
 
+def neighbouring_frames(x):
+    state = x[:, 0]
+    for before, after in itertools.pairwise(x.unbind(1)):
+        state = state.tanh() + after - 2 * before
+    return state
+
+
+def neighbouring_indices(x):
+    steps = [x[:, 0]]
+    for count, (i, j) in enumerate(itertools.pairwise(range(0, x.shape[1], 2))):
+        steps.append(x[:, j] * count - x[:, i])
+    return torch.stack(steps, 1) * len(list(itertools.pairwise(x.unbind(1))))
+
+
 CASES = {
+    **{case.__name__: case for case in (neighbouring_frames, neighbouring_indices)},
+    "neighbouring_rows": lambda x: sum((b - 2 * a for a, b in itertools.pairwise(x)), x[0]),
     "fewer_items_than_one_part": lambda x: torch.stack([part.mean(1) for part in x.split(6, 1)], 1),
     **{case.__name__: case for case in (writes_the_first_item, writes_an_item_around_a_branch)},
     **{case.__name__: case for case in (running, backwards, in_chunks, with_a_stride, nested, filters, until_small)},

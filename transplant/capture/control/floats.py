@@ -101,7 +101,9 @@ class StateFloats:
     def note_numbers(self, numbers: dict[StateLeaf, object], is_next: bool) -> None:
         """Record the state's numbers as a call receives them, or with `is_next` as it leaves them for the next call.
 
-        The first attempt takes each received float for an unmeasured one. The attempt in float64 knows which are.
+        A float is *unmeasured* if no tensor's values reach it, as for `self.time += 0.1`. `finish` reads that off the
+        values that a call leaves, so the first attempt cannot know it yet, and takes each received float for one. In
+        the attempt in float64, exactly the unmeasured ones have that dtype.
         """
         for leaf, number in numbers.items():
             if leaf.dtype.is_floating_point and is_next:

@@ -37,6 +37,7 @@ from transplant.capture.control.python import (
     interception,
     interpreter,
     liveness,
+    native_code,
     number_overrides,
     patterns,
     plain_python,
@@ -65,7 +66,7 @@ INTERPRETER_MODULES = (
     *(side_effects, signals, state_comparison, tensor_lists),
     *(builtins, bytecode, calls, containers, desugaring, failures, handlers, hooks, interception, interpreter),
     *(liveness, number_overrides, patterns, plain_python, sequences, source, source_text, syntax),
-    *(tensor_constructors, tensor_overrides),
+    *(native_code, tensor_constructors, tensor_overrides),
     *(axes, enumeration, equivalence, guards, numbers, operators, path_conditions, rebuilding, text, thresholds),
 )
 _FILES = frozenset(module.__file__ for module in INTERPRETER_MODULES)

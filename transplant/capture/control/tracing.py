@@ -39,6 +39,8 @@ from transplant.capture.control.forking import ForkRunner
 from transplant.capture.control.interpreter_modules import is_interpreter_frame
 from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.path_state import attach_checks
+from transplant.capture.control.python import native_code
+from transplant.capture.control.python.builtins import plain_type
 from transplant.capture.control.python.calls import CallInterceptor
 from transplant.capture.control.python.failures import CaughtFailures
 from transplant.capture.control.python.number_overrides import NumberOverrides
@@ -142,7 +144,11 @@ class AllPathsTracer(Tracer):
 
     @contextlib.contextmanager
     def _overrides_installed(self) -> Iterator[None]:
-        """Send the model's `forward` methods, and its uses of tensors and symbolic numbers, to their overrides."""
+        """Send the model's `forward` methods, and its uses of tensors and symbolic numbers, to their overrides.
+
+        The replay log sees each call into PyTorch, so it gets the overrides of tensors. It belongs to this one trace,
+        and needs no restoring.
+        """
         failures = CaughtFailures(self._explorer)
         calls = CallInterceptor(self._explorer, failures)
         numbers = NumberOverrides(self._explorer, failures, is_interpreter_frame)
@@ -152,7 +158,9 @@ class AllPathsTracer(Tracer):
         recursion_limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(recursion_limit, _RECURSION_LIMIT))
         try:
-            with patched_all(numbers.patches() + calls.forward_patches()), divisions_by_a_zero_hint():
+            class_patches = native_code.class_pattern_patches(self._flat.prepared.functions, plain_type)
+            patches = numbers.patches() + calls.forward_patches() + class_patches
+            with calls.replaced_code, patched_all(patches), divisions_by_a_zero_hint():
                 yield
         finally:
             sys.setrecursionlimit(recursion_limit)

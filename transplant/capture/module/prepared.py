@@ -6,7 +6,9 @@ in `PreparedModule.rolled_back`, which undoes what `forward` has written.
 """
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator
+from types import FunctionType
 
 import numpy as np
 import torch
@@ -25,6 +27,7 @@ from transplant.capture.module.reachability import (
     copy_values,
     has_ordinary_values,
     have_same_values,
+    user_functions,
 )
 
 GlobalName = tuple[dict[str, object], str]  # the globals of a Python module, and a name that is looked up in them
@@ -51,6 +54,7 @@ class PreparedModule:
         self.model = normalize.unwrap_and_check(module)
         self.containers: list[MutableContainer] = []
         self.iterator_ids: set[int] = set()
+        self._found_functions: list[object] = []
         self.mutated_keys: list[str] = []
         self._tensors: dict[int, torch.Tensor] = {}  # by id: every tensor whose storage the snapshots record
         self._copied_per_run: list[TensorOrArray] = []  # the tensors and arrays whose values `rolled_back` saves
@@ -125,6 +129,11 @@ class PreparedModule:
                         target = array if isinstance(array, np.ndarray) else array.data
                         target[...] = saved
 
+    @functools.cached_property
+    def functions(self) -> list[FunctionType]:
+        """The user's functions that the model's code can reach. By the first trace, its local imports have run."""
+        return user_functions(self._found_functions)
+
     def model_globals(self) -> list[GlobalName]:
         """Return each global name that the model's code mentions, once, with the globals in which it is looked up."""
         found: dict[tuple[int, str], GlobalName] = {}
@@ -175,6 +184,7 @@ class PreparedModule:
             container for container in reachable.containers if (id(container.owner), str(container.keys)) not in known
         ]
         self.iterator_ids |= reachable.iterator_ids
+        self._found_functions += reachable.instances_of((FunctionType,))
         arrays = [array for array in reachable.arrays.values() if has_ordinary_values(array)]
         self._tensors |= {id(array): array for array in arrays if isinstance(array, torch.Tensor)}
         # Parameters are too large to copy for each run. `ParameterGuard` finds those that are written.

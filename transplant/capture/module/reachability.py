@@ -9,7 +9,10 @@ arm of a branch before it runs the other.
 """
 
 import collections
+import contextlib
+import dis
 import functools
+import importlib.util
 import io
 import sys
 import types
@@ -294,6 +297,57 @@ class Reachable:
             yield from self._add_container(GlobalsContainer(namespace, "", names))
         self._mentioned_names.update(names)
         yield from ((name, member) for name in names for member in self._deferred_members.pop(name, ()))
+
+
+def user_functions(found: Iterable[object]) -> list[types.FunctionType]:
+    """Return the user's functions among those that a walk has found, and the further ones that they can call.
+
+    `Reachable` does not follow `package.module.helper`, or an `import` inside a function. This does, for the Python
+    modules that are loaded by now.
+    """
+    functions: list[types.FunctionType] = []
+    seen: dict[int, object] = {}
+    pending = list(found)
+    while pending:
+        members: list[object] = []
+        for function in pending:
+            if isinstance(function, types.FunctionType) and id(function) not in seen:
+                seen[id(function)] = function
+                if locations.is_user_file(function.__code__.co_filename):
+                    functions.append(function)
+                    members += _members_of_modules(function)
+        roots = [member for member in members if id(member) not in seen]
+        pending = Reachable(*roots).instances_of((types.FunctionType,))
+    return functions
+
+
+def _members_of_modules(function: types.FunctionType) -> Iterator[object]:
+    """Yield the functions and classes that a function mentions, from the user's modules that it names or imports."""
+    names = _names_mentioned_in(function.__code__)
+    pending = [function.__globals__.get(name) for name in names]
+    for name in _imports_in(function.__code__):
+        with contextlib.suppress(ImportError):  # A relative import needs a package.
+            pending.append(sys.modules.get(importlib.util.resolve_name(name, function.__globals__.get("__package__"))))
+    seen = set()
+    while pending:
+        module = pending.pop()
+        if type(module) is types.ModuleType and module not in seen and _is_user_defined(module):
+            seen.add(module)
+            members = [vars(module).get(name) for name in names]
+            pending += members
+            yield from (member for member in members if issubclass(type(member), types.FunctionType | type))
+
+
+def _imports_in(code: types.CodeType) -> Iterator[str]:
+    """Yield the modules that the code and its nested functions import. A relative name has its leading dots."""
+    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
+        instructions = [item for item in dis.get_instructions(code) if item.opname != "EXTENDED_ARG"]
+        for level, instruction in zip(instructions, instructions[2:], strict=False):
+            if instruction.opname == "IMPORT_NAME":
+                yield "." * level.argval + instruction.argval
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _imports_in(constant)
 
 
 def _names_mentioned_in(code: types.CodeType) -> set[str]:

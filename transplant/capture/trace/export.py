@@ -28,6 +28,7 @@ from transplant._support.torch_private import (
 )
 from transplant.capture import locations
 from transplant.capture.attempt import Attempt, CaptureMode, MergedAxes, NeedsInterpreter, TracedOutputs, Tracer
+from transplant.capture.control.python import native_code
 from transplant.capture.control.signals import Escape
 from transplant.capture.control.symbolic.axes import TracedAxes
 from transplant.capture.control.tracing import AllPathsTracer, traced_outputs
@@ -274,6 +275,7 @@ class _ExportRun:
         with (
             guards_recorded(shape_env, self._add_exports_guard),
             as_if_eager(self.flat.prepared.model_globals()),
+            native_code.tests_replaced(self.flat.prepared.functions),
             log.in_place_mode,
             slices,
             tracer.tracing(),

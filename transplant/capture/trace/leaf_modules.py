@@ -208,7 +208,7 @@ def _has_nonstandard_tensors(module: nn.Module, alias: Alias) -> bool:
         return False
     shapes = {key: tuple(tensor.shape) for key, tensor in module.state_dict().items()}
     try:
-        arguments = _arguments_from_attributes(module, alias, set())
+        arguments = _arguments_from_attributes(module, alias, passed=set())
         standard = torch_forms.construct(alias, torch_forms.constructor_arguments(alias, shapes, arguments))
     except Exception:
         return True

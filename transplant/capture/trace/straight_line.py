@@ -23,9 +23,10 @@ from transplant._support.torch_private import ShapeEnv, is_data_dependent
 from transplant._support.trees import leaves
 from transplant.capture import locations
 from transplant.capture.attempt import NeedsInterpreter, TracedOutputs, Tracer
-from transplant.capture.control.python import bytecode, handlers
+from transplant.capture.control.python import bytecode, handlers, native_code
 from transplant.capture.control.python.number_overrides import DIVISIONS, REFLECTED_DIVISIONS
 from transplant.capture.control.python.sequences import splits_into_dynamic_count
+from transplant.capture.control.signals import TraceRefusal
 from transplant.capture.control.symbolic import text
 from transplant.capture.control.symbolic.axes import TracedAxes
 from transplant.capture.control.symbolic.guards import expression_of
@@ -71,6 +72,8 @@ class SinglePathTracer(Tracer, TorchFunctionMode):
         try:
             with contextlib.suppress(_StopTracing), patched_all(self._patches()), self:
                 yield
+        except TraceRefusal:  # It comes from `native_code`. The interpreter meets it again, and reports it.
+            self.refusal = self.refusal or NeedsInterpreter("matches a sequence of dynamic length", "")
         finally:
             if self.refusal:  # Native code may have swallowed the signal, or replaced it with another error.
                 raise self.refusal from None
@@ -127,7 +130,7 @@ class SinglePathTracer(Tracer, TorchFunctionMode):
                 patches.append((cls, "__enter__", self._hook_enter(cls.__enter__, lambda context: True)))
         # A SymInt needs no hook here, because its `__bool__` makes a comparison.
         patches += [(cls, "__bool__", self._hook_conversion(cls.__bool__)) for cls in (torch.SymBool, torch.SymFloat)]
-        patches += [(cls, "__getattribute__", self._hook_class_lookup()) for cls in SYMBOLIC]
+        patches += native_code.class_pattern_patches(self.flat.prepared.functions, self._stop_at_class_pattern)
         hooks = {
             _COMPARISONS: self._hook_comparison,
             _CONVERSIONS: self._hook_conversion,
@@ -181,20 +184,9 @@ class SinglePathTracer(Tracer, TorchFunctionMode):
 
         return hooked
 
-    def _hook_class_lookup(self) -> Callable[..., object]:
-        """Return a `__getattribute__` that stops the trace if the user's code tries `case int()` on a symbolic number.
-
-        Python reads `__class__` before it lets a class pattern fail. That is the only sign of such a pattern that a
-        hook can see.
-        """
-
-        @locations.relay
-        def hooked(number: object, name: str) -> object:
-            if name == "__class__" and locations.is_called_by_user() and bytecode.matches_a_class(locations.caller()):
-                self._stop("tests the identity or the type of a number")
-            return object.__getattribute__(number, name)
-
-        return hooked
+    def _stop_at_class_pattern(self, subject: object) -> NoReturn:
+        """Stop the trace, because the user's code tries a pattern such as `case int()` on a symbolic number."""
+        self._stop("tests the identity or the type of a number")
 
     def _hook_formatting(self, format_number: Callable[..., object]) -> Callable[..., object]:
         """Wrap a symbolic number's `__repr__` or `__format__`, so that the trace stops if user code uses the text.

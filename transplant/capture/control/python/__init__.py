@@ -18,6 +18,7 @@ While it runs, these follow what Python would otherwise do with a fixed value:
     number_overrides        overrides the methods of symbolic numbers
     sequences, containers   represent sequences of dynamic length, and look up symbolic keys
     failures, handlers      turn an error that the model catches into a branch
+    native_code             answers `is True`, `type(n)` and patterns in the functions that Python itself runs
     bytecode, syntax        are helpers that read bytecode and syntax trees
 
 How to support one more builtin
@@ -31,6 +32,8 @@ overrides of functions are listed in `BuiltinOverrides.table`, in `builtins.py`.
   If it raises an error for some numbers, add those to `_DOMAIN_ERRORS` in `failures.py`.
 - A function that loops over its argument, such as `math.prod`: write it with a `for` statement in `plain_python.py`,
   and register it as `sum` is registered. The interpreter then traces that loop like one of the model's.
+- A function that derives one sequence from another, such as `itertools.pairwise`: return a `SymbolicSequence`, with
+  its length and a function from an index to the item. `for` can then trace it. `_enumerate` is the example.
 - Any other function: write an override with the same parameters, and add it to the table. It returns `NotImplemented`
   for arguments that the real function can handle. `_len` is the shortest example.
 - A method of `Tensor` that turns values into Python objects: add it to `TensorOverrides.table`. That table also applies
@@ -49,12 +52,12 @@ How to support one more construct
   example.
 
 Then make sure that `source._can_interpret` does not turn the construct away. Python itself runs a function that is
-turned away, without any hooks and without a warning. If the construct binds a name that is no `ast.Name`, add it to
+turned away, with no hooks but those of `native_code`. If the construct binds a name that is no `ast.Name`, add it to
 `source._mangle_private_names`. A new module must also be added to `control/interpreter_modules.py`.
 
 The interpreter runs only if the first trace, in `trace/straight_line.py`, stops. That trace notices comparisons and
 conversions of symbolic numbers. If the construct inspects one in another way, as `is` and `case int()` do, add a
-reason to stop to `SinglePathTracer`.
+reason to stop to `SinglePathTracer`. It must cost nothing for other models: see `native_code.class_pattern_patches`.
 
 Where the test goes
 -------------------

@@ -86,6 +86,7 @@ class BuiltinOverrides:
             zip: _zip,
             enumerate: _enumerate,
             reversed: _reversed,
+            itertools.pairwise: _pairwise,
             map: self._map,
             next: self._next,
             **dict.fromkeys((set, frozenset), _set),
@@ -324,6 +325,19 @@ def _enumerate(iterable: object, start: int = 0) -> object:
     if sequence is None:
         return NotImplemented
     return SymbolicSequence(sequence.length, lambda index: (index + start, sequence.item(index)), sequence.has_test)
+
+
+def _pairwise(iterable: object) -> object:
+    """Override `itertools.pairwise` for a sequence of dynamic length. With fewer than two items, there is no pair."""
+    sequence = as_symbolic_sequence(iterable)
+    if sequence is None:
+        return NotImplemented
+    return SymbolicSequence(
+        length=torch.sym_max(sequence.length - 1, 0),
+        item=lambda index: (sequence.item(index), sequence.item(index + 1)),
+        has_test=lambda index: sequence.has(index + 1),
+        python_type=itertools.pairwise,
+    )
 
 
 def _set(items: object = ()) -> object:

@@ -86,12 +86,16 @@ def swallows_at_a_yield(code: CodeType) -> bool:
 
 
 def may_return_true(code: CodeType) -> bool:
-    """Return whether a function may return a true value. An `__exit__` that does so suppresses the exception."""
+    """Return whether a function may return a true value. An `__exit__` that does so suppresses the exception.
+
+    Only the return of a false constant counts as false. In `return flag or None`, a jump reaches the return from
+    elsewhere, so the constant before it proves nothing.
+    """
     for previous, instruction in itertools.pairwise(_instructions(code)):
         follows_a_false_constant = previous.opname == "LOAD_CONST" and not previous.argval
-        if instruction.opname == "RETURN_VALUE" and not follows_a_false_constant:
+        if instruction.opname == "RETURN_VALUE" and (instruction.is_jump_target or not follows_a_false_constant):
             return True
-        if instruction.opname == "RETURN_CONST" and instruction.argval:
+        if instruction.opname == "RETURN_CONST" and instruction.argval:  # Python 3.12 joins the two instructions.
             return True
     return False
 
@@ -199,6 +203,12 @@ def formats_a_message(frame: FrameType) -> bool:
     instruction = _instructions(frame.f_code)[_index_at(frame.f_code, frame.f_lasti)]
     is_formatting = instruction.opname == "BINARY_OP" and instruction.argrepr == "%"
     return is_formatting and builds_a_message(frame.f_code, frame.f_lasti)
+
+
+def has_class_pattern(code: CodeType) -> bool:
+    """Return whether the code, or that of an inner function, holds a class pattern such as `case int()`."""
+    inner_codes = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return dis.opmap["MATCH_CLASS"] in code.co_code[::2] or any(map(has_class_pattern, inner_codes))
 
 
 def matches_a_class(frame: FrameType) -> bool:

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from transplant._support.patches import Patch, patched
 from transplant.capture import locations
 from transplant.capture.control.path_explorer import PathExplorer
-from transplant.capture.control.python import plain_python
+from transplant.capture.control.python import native_code, plain_python
 from transplant.capture.control.python.builtins import BuiltinOverrides, is_instance
 from transplant.capture.control.python.containers import ContainerProxy
 from transplant.capture.control.python.failures import CaughtFailures
@@ -51,11 +51,13 @@ class CallInterceptor:
 
     Attributes:
         builtins: The overrides of builtin functions.
+        replaced_code: Restores the functions whose tests `native_code` has replaced. The tracer closes it.
     """
 
     def __init__(self, explorer: PathExplorer, failures: CaughtFailures) -> None:
         self._explorer = explorer
         self._failures = failures
+        self.replaced_code = contextlib.ExitStack()
         self._model_module_ids = set(map(id, explorer.model.modules()))
         self._hooks = ExpressionHooks(explorer, self.resolve)
         self.builtins = BuiltinOverrides(explorer, self.resolve)
@@ -135,6 +137,9 @@ class CallInterceptor:
             source = source_of(function)
             if source:
                 return functools.partial(self._hooks.interpret, function, source)
+            # The function may be new, or out of sight of the search for the model's functions.
+            self.replaced_code.enter_context(native_code.tests_replaced([function]))
+            native_code.refuse_remaining_tests(function)
         if isinstance(function, types.BuiltinFunctionType) and str(function.__module__).startswith("torch"):
             return _with_plain_bools(function)
 

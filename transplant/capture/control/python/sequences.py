@@ -8,11 +8,11 @@ that the interpreter can trace a loop over it:
         ...                                     frame = x.select(1, index)
                                                 ...
 
-The overrides in `builtins` create these sequences, and derive new ones for `zip`, `enumerate` and `reversed`.
+The overrides in `builtins` create these sequences, and derive new ones for `zip`, `enumerate`, `pairwise` and so on.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn, cast
 
@@ -94,6 +94,10 @@ class SymbolicSequence:
         if hasattr(list, name):
             self._refuse()
         raise AttributeError(name)
+
+
+# A sequence pattern then asks for the length, where `native_code` refuses it. Otherwise it would just fail.
+Sequence.register(SymbolicSequence)
 
 
 def symbolic_range(start: IntLike, stop: IntLike, step: IntLike = 1) -> SymbolicSequence:

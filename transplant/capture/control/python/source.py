@@ -20,6 +20,7 @@ from typing import NamedTuple
 from transplant.capture.control.python.desugaring import Desugarer
 from transplant.capture.control.python.interception import HookInserter
 from transplant.capture.control.python.liveness import Liveness
+from transplant.capture.control.python.native_code import original_code
 from transplant.capture.control.python.source_text import SourceLines, lines_compiled_to
 from transplant.capture.control.python.syntax import JUMPS, walk_scope
 
@@ -114,7 +115,7 @@ def source_of(function: types.FunctionType) -> FunctionSource | None:
     """Return a function's prepared source. It is None if the text is gone, or the interpreter cannot run it."""
     # The globals of an inner function that the interpreter has defined are the interpreter's own subclass of dict.
     is_defined_by_interpreter = type(function.__globals__) is not dict
-    return _source_of(function.__code__, function.__code__.co_filename, is_defined_by_interpreter)
+    return _source_of(original_code(function.__code__), function.__code__.co_filename, is_defined_by_interpreter)
 
 
 @functools.lru_cache(1024)
