@@ -80,14 +80,14 @@ class _Test:
     start: int
     end: int
     line: int
-    stand_in: object
+    answerer: object
     is_negated: bool = False  # This is true for `is not`.
 
     def replacement(self, constant_index: int) -> bytes | None:
-        """Return the new instructions, which load `stand_in` from this index, or None if they do not fit."""
+        """Return the new instructions, which load `answerer` from this index, or None if they do not fit."""
         load = ("LOAD_CONST", constant_index)
         new: _Instructions
-        match self.stand_in:
+        match self.answerer:
             case _IdenticalTo():
                 new = [load, ("CONTAINS_OP", self.is_negated), *_CONTAINS_CACHE]
             case _OfLength():
@@ -130,7 +130,7 @@ def _tests_in(code: CodeType) -> list[_Test]:
 
 def _replaceable_tests(code: CodeType, is_type_shadowed: bool) -> list[_Test]:
     """Return the tests of `_tests_in`, without the calls of `type` if the user has a global of that name."""
-    return [test for test in _tests_in(code) if not (is_type_shadowed and test.stand_in is _type)]
+    return [test for test in _tests_in(code) if not (is_type_shadowed and test.answerer is _type)]
 
 
 def _rewritten(code: CodeType, is_type_shadowed: bool) -> CodeType:
@@ -140,7 +140,7 @@ def _rewritten(code: CodeType, is_type_shadowed: bool) -> CodeType:
     for test in _replaceable_tests(code, is_type_shadowed):
         if replacement := test.replacement(len(constants)):
             instructions[test.start : test.end] = replacement
-            constants.append(test.stand_in)
+            constants.append(test.answerer)
     if all(new is old for new, old in itertools.zip_longest(constants, code.co_consts)):
         return code
     result = code.replace(co_code=bytes(instructions), co_consts=tuple(constants))

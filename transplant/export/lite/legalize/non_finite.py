@@ -191,11 +191,11 @@ def guard_exp(node: OpNode) -> Replacement:
 
 @_on_unguarded("Sigmoid")
 def guard_sigmoid(node: OpNode) -> Replacement:
-    """Clamps the operand of XNNPACK's sigmoid, whose AVX-512 kernel gives NaN from about 7e26, and for an infinity.
+    """Clamps the operand of XNNPACK's sigmoid, whose AVX-512 kernel gives NaN for finite numbers from about 7e26.
 
     XNNPACK fuses the clamp into the operator before it, unless that one's result has other readers too. So a SiLU
     right after a convolution or a dense layer is left alone: the clamp would slow every such network down, and a mask
-    cannot put an infinity there.
+    cannot put the lowest float there.
 
     Example:
         Sigmoid(x)  ->  Sigmoid(Minimum(Maximum(x, -2**64), 2**64))
