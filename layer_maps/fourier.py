@@ -92,7 +92,7 @@ def _register_shift(name: str, sign: int) -> None:
     @mapping(
         functions=f"torch.fft.{name}",
         aten=f"fft_{name}",
-        layout=along("dim", any_order_if_none=True),
+        layout=along("dim", whole=True),
         sample={"dim": [1, 2]},
     )
     def shift(ctx: Context, input: Value, dim: Ints | None = None) -> Value:

@@ -19,7 +19,7 @@ from transplant.mappings import (
     per_axis,
 )
 
-REDUCTION_LAYOUT = along("dim", any_order_if_none=True)
+REDUCTION_LAYOUT = along("dim", whole=True)
 AXES_SAMPLE = {"dim": [1, -1]}
 
 

@@ -42,7 +42,7 @@ def kthvalue(ctx: Context, input: Value, k: Length, dim: int = -1, keepdim: bool
 
 
 def _register_median(name: str, skips_nan: bool) -> None:
-    @mapping(functions=name, layout=along("dim", any_order_if_none=True), discrete=True, sample={"dim": 1})
+    @mapping(functions=name, layout=along("dim", whole=True), discrete=True, sample={"dim": 1})
     def median(ctx: Context, input: Value, dim: int | None = None, keepdim: bool = False) -> Value | list[Value]:
         x, axis = (ctx.call("flatten", input), 0) if dim is None else (input, dim)
         results = _values_and_indices(ctx, "median_position(x, axis, skips_nan)", x, axis, skips_nan=skips_nan)

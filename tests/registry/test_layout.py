@@ -85,7 +85,7 @@ def test_axis_arguments_are_remapped_and_a_reduced_result_is_restored():
 def test_without_an_axis_the_order_is_free_only_if_the_mapping_says_so():
     arguments = {"input": image(), "dim": None}
     assert along("dim").present(arguments, None).order == (0, 1, 2, 3)
-    assert along("dim", any_order_if_none=True).present(arguments, None).order == (0, 2, 3, 1)
+    assert along("dim", whole=True).present(arguments, None).order == (0, 2, 3, 1)
 
 
 def test_a_linear_layer_takes_any_order_that_ends_in_the_last_axis():

@@ -153,7 +153,7 @@ def count_axes_to_tile(shapes: Sequence[Sequence[int | Size]]) -> int:
     return run_starts[1 - MAX_BROADCAST_RUNS] if len(run_starts) > MAX_BROADCAST_RUNS else 0
 
 
-def along(*names: str, any_order_if_none: bool = False) -> LayoutPolicy:
+def along(*names: str, whole: bool = False) -> LayoutPolicy:
     """Returns the policy that presents tensors in their stored order, and remaps axis arguments to match.
 
     Only tensors with the first argument's rank are permuted. A result of lower rank is taken to have lost the named
@@ -161,7 +161,7 @@ def along(*names: str, any_order_if_none: bool = False) -> LayoutPolicy:
 
     Args:
         names: The arguments that hold an axis or a list of axes. They arrive as non-negative positions.
-        any_order_if_none: Whether the order is also free when such an argument is None or empty. That holds for a sum
+        whole: Whether the order is also free when such an argument is None or empty. That holds for a sum
             over all axes, but not for an `argmax` of the flattened tensor. Otherwise, the order is then PyTorch's.
     """
 
@@ -172,7 +172,7 @@ def along(*names: str, any_order_if_none: bool = False) -> LayoutPolicy:
             as_vectors = present(map_leaves(arguments, Value, lambda value: value.with_rank(1)), spatial_rank)
             return replace(as_vectors, restore=lambda result: result.squeeze(0) if result.shape == (1,) else result)
         axis_arguments = {name: arguments[name] for name in names if arguments[name] not in (None, [])}
-        if len(axis_arguments) == len(names) or any_order_if_none:
+        if len(axis_arguments) == len(names) or whole:
             order = _leading_operand([value for value in leaves(arguments, Value) if value.rank == rank]).order
         else:
             order = tuple(range(rank))
