@@ -182,14 +182,12 @@ def _softmax_axis(input: Value, dim: int | None) -> int:
 def softmax(ctx: Context, input: Value, dim: int | None = None, *, dtype: DType | None = None) -> Value:
     x = ctx.cast(input, dtype or input.dtype)
     axis = _softmax_axis(input, dim)
-    if x.shape[axis] != 1 and x.rank <= 5:  # With oneDNN, Keras' layer fails on more axes.
-        y = ctx.layer(ctx.layers.Softmax, x, axis=-1 if axis == x.rank - 1 else axis)
-    else:
-        y = ctx.formula("softmax(x, axis)", x=x, axis=axis)
-    if ctx.feeds_a_nan_test:  # oneDNN's softmax does not spread a NaN over its row.
-        template = "total = reduce_sum(x, axis, keepdims=True); where(not_equal(total, total), total, x)"
-        return ctx.formula(template, "keep_nan", x=y, axis=axis)
-    return y
+    if axis != x.rank - 1 or x.shape[axis] == 1 or x.rank > 5:  # With oneDNN, Keras' layer fails on more axes.
+        return ctx.formula("softmax(x, axis)", x=x, axis=axis)
+    # oneDNN's softmax leaves a NaN where it is, but PyTorch's spreads it over the row. A log-softmax does that too, and
+    # it only shifts the row, which does not change the softmax.
+    shifted = ctx.layer(ctx.layers.Activation, x, role="spread_nan", activation="log_softmax")
+    return ctx.layer(ctx.layers.Softmax, shifted, axis=-1)
 
 
 @mapping(modules="Softmax2d", layout=along())
@@ -199,9 +197,7 @@ def softmax_over_channels(ctx: Context, input: Value) -> Value:
 
 @mapping(modules="Softmin", functions="softmin", layout=along("dim"), sample={"dim": 1})
 def softmin(ctx: Context, input: Value, dim: int | None = None) -> Value:
-    if ctx.feeds_a_nan_test:
-        return softmax(ctx, ctx.call("neg", input), dim)
-    return ctx.formula("softmax(-x, axis)", x=input, axis=_softmax_axis(input, dim))
+    return softmax(ctx, ctx.call("neg", input), dim)
 
 
 @mapping(modules="LogSoftmax", functions="log_softmax", layout=along("dim"), sample={"dim": 1})

@@ -108,7 +108,16 @@ def test_nan_passes_operators_whose_operand_is_bounded(tmp_path):
     x = torch.randn(3, 19)
     x[0, 3], x[1, 18] = math.nan, -math.nan
     bounded = {name: lambda x, operator=operator: operator(x.softmax(1)) for name, operator in operators.items()}
-    assert_every_element_matches(bounded, [x], tmp_path, ["model.tflite"])
+    assert_every_element_matches(bounded, [x], tmp_path, [*FILES, "model.keras"])
+
+
+def test_a_softmax_spreads_nan_along_any_axis_and_stays_one_builtin(tmp_path):
+    x = torch.randn(3, 5, 19)
+    x[0, 1, 3], x[1, 4, 18], x[2, 0, 0] = math.nan, math.inf, -math.inf
+    operators = {"last": lambda x: x.softmax(2), "middle": lambda x: x.softmax(1), "min": lambda x: F.softmin(x, 2)}
+    assert_every_element_matches(operators, [x], tmp_path, [*FILES, "model.keras"])
+    transplant.convert(nn.Softmax(-1), (torch.randn(2, 7),)).save(tmp_path / "alone.tflite")
+    assert lite_operators(tmp_path / "alone.tflite") == ["SOFTMAX"]
 
 
 @pytest.mark.parametrize("find_nan", [torch.isnan, torch.isfinite, torch.nan_to_num, lambda y: y != y])

@@ -220,10 +220,17 @@ def _lower_upsampling(layer: keras.Layer, x: tf.Tensor) -> OpValue | None:
 
 
 def _lower_softmax(layer: keras.Layer, x: tf.Tensor, mask: tf.Tensor | None = None) -> OpValue | None:
-    """Lower a softmax over one axis through our own kernel. TensorFlow's would transpose, unless the axis is last."""
+    """Lower a softmax over one axis through our own kernel. TensorFlow's would transpose, unless the axis is last.
+
+    A converted model has a log-softmax before its softmax, which only spreads a NaN over the row. The two become one
+    node with the attribute `spreads_nan`. TFLite's kernel does that by itself, and `replay` emits both again.
+    """
     axis, *other_axes = as_list(layer.axis)
     if other_axes or mask is not None or axis is None:
         return None
+    if axis == -1 and x.shape.rank <= 5 and value_of(x).op == "LogSoftmax":
+        result = trace(tf.nn.softmax, *value_of(x).node.inputs)
+        return result.node.output_with(spreads_nan=True) if result.node else result
     return value_of(softmax(x, axis % x.shape.rank))
 
 

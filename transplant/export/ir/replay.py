@@ -85,6 +85,8 @@ def _build_node(node: OpNode, inputs: list[tf.Tensor], read: ConstantReader) -> 
         return [_build_linear(node, *inputs)]
     if node.op in EXPANSIONS:
         return [EXPANSIONS[node.op](*inputs, **node.attrs)]
+    if node.op == "Softmax" and "spreads_nan" in node.attrs:  # oneDNN's softmax alone would not.
+        return [tf.nn.softmax(tf.nn.log_softmax(*inputs))]
     results = call_op(node.op, inputs, node.attrs)
     return call_op(node.attrs["activation"], results, {}) if "activation" in node.attrs else results
 
