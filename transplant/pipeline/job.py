@@ -132,10 +132,10 @@ class Job:
             raise TransplantError("--generate sets the inputs and outputs: drop the options that name or size them.")
         source = self._load_pretrained(generates=True)
         from transplant.pipeline.result import Bundle
-        from transplant.pipeline.sources.hub import generation
+        from transplant.pipeline.sources.hub import generation, generation_settings
 
         methods = generation.methods(source, self._validation_inputs())
-        metadata = generation.metadata(source)
+        metadata = generation_settings.metadata(source)
         attempts = {name: map(self._recording_input_files, ways) for name, ways in methods.items()}
         validators = build_methods(attempts, Layout.TORCH)
         if validates:

@@ -11,7 +11,7 @@ from helpers.command_runs import run
 from helpers.tiny_models import tiny, tokens
 
 import transplant
-from transplant.pipeline.sources.hub.generation import settings_of
+from transplant.pipeline.sources.hub.generation_settings import settings_of
 from transplant.pipeline.sources.hub.loading import Pretrained
 
 PAIR = {
