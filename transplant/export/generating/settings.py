@@ -1,6 +1,7 @@
 """The part of a model's generation config that a file stores, and its effect on the scores of the next token."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,6 +39,10 @@ class GenerationSettings:
     encoder_repetition_penalty: float = 1.0
     encoder_no_repeat_ngram_size: int = 0
     exponential_decay_length_penalty: tuple[int, float] | None = None
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, bytes]) -> "GenerationSettings":
+        return cls(**json.loads(metadata[SETTINGS_ENTRY]))
 
     def adjust_scores(
         self,

@@ -10,6 +10,7 @@ import transformers
 from transplant._support.trees import as_list
 from transplant.errors import CheckpointError, UnsupportedError, first_line
 from transplant.export.generating.settings import SETTINGS_ENTRY, TOKENIZER_ENTRY, GenerationSettings
+from transplant.export.generating.tokenization import TEXT_ENTRY, TextFormat
 from transplant.pipeline.sources.hub.loading import Pretrained, quietly
 
 # These settings change which tokens transformers picks, but transplant's `generate` does not follow them.
@@ -87,8 +88,30 @@ def metadata(source: Pretrained) -> dict[str, bytes]:
         value = getattr(config, name, None)
         if value and (value is True or value != 1):  # One beam and a scale of 1 change nothing.
             source.notes.append(f"The generation config has {name}={value}, which `generate` does not follow.")
-    stored = {SETTINGS_ENTRY: json.dumps(dataclasses.asdict(settings_of(source)))}
+    settings = json.dumps(dataclasses.asdict(settings_of(source)))
+    return {SETTINGS_ENTRY: settings.encode(), **text_metadata(source)}
+
+
+def text_metadata(source: Pretrained) -> dict[str, bytes]:
+    """Return tokenizer.json and the `TextFormat` by their names in the metadata, if the model has a tokenizer."""
     backend = getattr(source.tokenizer, "backend_tokenizer", None)
-    if backend:
-        stored[TOKENIZER_ENTRY] = backend.to_str()
-    return {name: content.encode() for name, content in stored.items()}
+    if not backend:
+        return {}
+    described = json.dumps(dataclasses.asdict(text_format(source)))
+    return {TOKENIZER_ENTRY: backend.to_str().encode(), TEXT_ENTRY: described.encode()}
+
+
+def text_format(source: Pretrained) -> TextFormat:
+    """Return the chat template of a model that has a tokenizer.json, and what else transformers does to its texts."""
+    tokenizer = source.tokenizer
+    template = tokenizer.chat_template
+    if isinstance(template, dict):  # The others are for tools or documents.
+        template = template.get("default")
+    # Whether transformers cleans up spaces depends on its version and on the kind of tokenizer, so it is measured.
+    ids = tokenizer.backend_tokenizer.encode("Well , it is n't far . Is it ?", add_special_tokens=False).ids
+    return TextFormat(
+        chat_template=template,
+        special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+        escapes_special_tokens=bool(getattr(tokenizer, "sanitize_control_tokens", False)),
+        cleans_up_spaces=tokenizer.decode(ids, skip_special_tokens=True) != tokenizer.backend_tokenizer.decode(ids),
+    )
