@@ -19,8 +19,8 @@ from torch import nn
 
 import transplant
 from transplant._support.notes import Note, NoteKind
-from transplant.parity.findings import GradientError, LayerError, OutputComparison
-from transplant.report.data import Culprit, Port
+from transplant.parity.findings import GradientError, LayerError, OutputComparison, Port
+from transplant.report.data import Culprit
 from transplant.report.images import draw_output
 from transplant.report.report import Report
 

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from transplant._support.notes import FailureCause, Note, NoteKind, Severity
-from transplant.parity.findings import LayerError, OutputComparison, ValidationResult
-from transplant.report.data import Port
+from transplant.parity.findings import LayerError, OutputComparison, Port, ValidationResult
 from transplant.report.report import Report, merge_reports
 from transplant.report.verdict import VerdictKind
 
@@ -26,7 +25,7 @@ def make_report(error=1e-6, tolerance=1e-4, subject="m.tflite", missed_target=""
     [
         (make_report(), "passed", "info", "Parity passed."),
         (make_report(error=1), "failed", "error", "Parity failed."),
-        (make_report(error=1, failure_cause="It is wrong."), "failed", "error", "Parity failed. It is wrong."),
+        (make_report(error=1, failure_cause="It is wrong."), "failed", "error", "Parity failed."),
         (Report("PyTorch", []), "failed", "error", "Parity failed."),
         (make_report(missed_target="was not run"), "passed", "warning", "Parity passed. m.tflite was not run."),
         (
@@ -40,7 +39,7 @@ def make_report(error=1e-6, tolerance=1e-4, subject="m.tflite", missed_target=""
 def test_the_verdict(report, kind, severity, last_line):
     verdict = json.loads(report.to_json())["verdict"]
     assert (verdict["kind"], verdict["severity"]) == (kind, severity)
-    assert str(report).splitlines()[-1] == last_line
+    assert str(report).splitlines()[-1] == report.to_text(verbose=True).splitlines()[-1] == last_line
 
 
 @pytest.mark.parametrize(("tolerance", "severity"), [(1e-3, Severity.WARNING), (1e-5, Severity.INFO)])
@@ -60,7 +59,7 @@ def test_notes_are_texts_for_users_and_typed_for_scripts():
         {"subject": "m.tflite", "kind": "file", "severity": "info", "text": "1 kB"},
         {"subject": None, "kind": "weak_check", "severity": "warning", "text": "It proves <little>."},
     ]
-    assert "\n  1 kB\nNote: It proves <little>.\n" in str(report)
+    assert "\n  1 kB\nWarning: It proves <little>.\n" in report.to_text(verbose=True)
     assert '<li class="warning">It proves &lt;little&gt;.</li>' in report.to_html()
 
 

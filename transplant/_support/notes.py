@@ -53,12 +53,24 @@ _WARNING_KINDS = frozenset(
 )
 
 
+class Detail(str):
+    """Marks the text of a note that the summary leaves out, such as a count of operators. The full report has it.
+
+    It is a string so that it can lie among the plain lines that a format's writer returns. A text that states a limit
+    of the file must never be a detail.
+    """
+
+
 @dataclass(frozen=True)
 class Note:
     """One remark for the report. `text` is what the user reads."""
 
     kind: NoteKind
     text: str
+
+    @property
+    def is_detail(self) -> bool:
+        return isinstance(self.text, Detail)
 
     @property
     def severity(self) -> Severity:
@@ -71,6 +83,11 @@ class Note:
 def notes_of_kind(kind: NoteKind, texts: Iterable[str]) -> list[Note]:
     """Makes a note of each text. A caller uses this for a stage whose remarks are all of one kind."""
     return [Note(kind, text) for text in texts]
+
+
+def format_size(size_bytes: int) -> str:
+    """Returns a file's size as the report writes it: "3.4 kB", "270.2 MB"."""
+    return f"{size_bytes / 1e6:.1f} MB" if size_bytes >= 1e5 else f"{size_bytes / 1e3:.1f} kB"
 
 
 class FailureCause(Enum):

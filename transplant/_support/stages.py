@@ -2,6 +2,9 @@
 
 The public functions of the API and the commands run inside `stage`. A `TransplantError` passes through it. Any
 other exception is a bug in transplant, and becomes an `InternalError` that names the stage.
+
+A long step announces itself with an INFO message to the logger "transplant". If it can count its work, it also loops
+over `tracked(...)`. The command line shows both.
 """
 
 import functools
@@ -11,11 +14,11 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from transplant._support.patches import caller_undisturbed
 from transplant._support.versions import installed
@@ -23,6 +26,7 @@ from transplant.errors import InternalError, TransplantError, first_line
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Item = TypeVar("Item")
 DEBUG_VARIABLE = "TRANSPLANT_DEBUG"
 DUMP_VARIABLE = "TRANSPLANT_DUMP"
 # The serving distribution, which only loads and exports Keras models, lacks these modules.
@@ -33,6 +37,39 @@ _is_in_stage = ContextVar("is a stage running", default=False)
 # The number of new objects between garbage collections. At Python's default of 700, walking all the objects that
 # the libraries hold takes 6% of a conversion.
 _GC_THRESHOLD = 100_000
+
+
+class WorkCount(NamedTuple):
+    """How far the current step is, as in "12 of 340 layers"."""
+
+    done: int
+    total: int
+    unit: str
+
+
+CountListener = Callable[[WorkCount | None], None]  # It gets None when the counted work has ended.
+_count_listener: ContextVar[CountListener] = ContextVar("who is told of progress", default=lambda count: None)
+
+
+def tracked(items: Collection[Item], unit: str) -> Iterator[Item]:
+    """Yield the items, and tell the listener how many of them the caller has finished. `unit` is a plural noun."""
+    listener = _count_listener.get()
+    try:
+        for done, item in enumerate(items):
+            listener(WorkCount(done, len(items), unit))
+            yield item
+    finally:
+        listener(None)
+
+
+@contextmanager
+def listening_to_counts(listener: CountListener) -> Iterator[None]:
+    """Make this function the listener of each `tracked` loop inside the block."""
+    token = _count_listener.set(listener)
+    try:
+        yield
+    finally:
+        _count_listener.reset(token)
 
 
 def is_debugging() -> bool:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from transplant import ir
 from transplant._support.backend import load_keras
-from transplant._support.stages import stage
+from transplant._support.stages import stage, tracked
 from transplant._support.trees import leaves, map_leaves
 from transplant._support.types import Array, KerasTensor, Model, Variable
 from transplant.build.assemble import assemble
@@ -94,7 +94,7 @@ def build(parts: Sequence[BuildInput], layout: Layout, nested: bool = False) -> 
         for spec, program, weights in parts:
             checkpoint = _CheckpointTensors(weights, spec.frozen, stored_by_key)
             builders.append(_ModelBuilder(spec, program, checkpoint, layout, shared, loop_hints))
-            builders[-1].add_nodes(program.nodes)
+            builders[-1].add_nodes(tracked(program.nodes, "layers"))
         newly_tied = shared.duplicated_parameters() - tied
         if newly_tied:
             tied.update(newly_tied)

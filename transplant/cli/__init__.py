@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from unittest import mock
 
     from transplant._support.stages import DEBUG_VARIABLE, DUMP_VARIABLE, is_debugging, stage
-    from transplant.cli import commands, terminal
+    from transplant.cli import commands, reporting, terminal
 
     # The stages read these two flags from the environment, where a user of the Python API can set them too.
     environment = {}
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         environment[DUMP_VARIABLE] = options.dump
     try:
         with (
-            terminal.showing_progress(has_spinner=options.command != "generate"),  # It would garble the streamed text.
+            terminal.showing_progress(has_bar=options.command != "generate"),  # It would garble the streamed text.
             mock.patch.dict(os.environ, environment),
             stage(f"running `transplant {options.command}`"),
         ):
@@ -41,7 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except TransplantError as problem:
         if options.debug or is_debugging():
             terminal.show("".join(traceback.format_exception(problem)), sys.stderr)
-        terminal.show(str(problem) if isinstance(problem, ParityError) else f"error: {problem}", sys.stderr)
+        if isinstance(problem, ParityError):
+            terminal.show(reporting.describe_failure(problem, options), sys.stderr)
+        else:
+            terminal.show(f"error: {problem}", sys.stderr)
         terminal.show(f"See docs/errors.md#{problem.topic} in transplant's repository.", sys.stderr)
         return problem.exit_status
     except MemoryError:

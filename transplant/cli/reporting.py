@@ -1,4 +1,4 @@
-"""Implements `--report` and `--json`, whose files are written whether the check passes or fails."""
+"""Implements `--verbose`, and `--report` and `--json`, whose files are written whether the check passes or fails."""
 
 import contextlib
 import logging
@@ -12,6 +12,7 @@ from transplant.cli import terminal
 from transplant.cli.arguments import STANDARD_OUTPUT
 from transplant.errors import ParityError, TransplantError
 from transplant.report.report import Report
+from transplant.report.summary_view import DEFAULT_WIDTH
 
 _log = logging.getLogger("transplant")
 
@@ -45,15 +46,28 @@ def run_and_report(options: Namespace, work: Callable[[], Report], model_files: 
             terminal.show(failure.report.to_json(), sys.stdout)
         raise ParityError("\n".join([str(failure), *last_lines]), failure.report) from failure
 
+    text = _render(report, options)
     try:
         report_files = _write_reports(options, report)
     except TransplantError as problem:  # The model's files are in place by now, and the user should know.
-        raise TransplantError("\n".join([str(problem), str(report), *_list_written(model_files)])) from problem
-    text = "\n".join([str(report), *_list_written(model_files + report_files)])
+        raise TransplantError("\n".join([str(problem), text, *_list_written(model_files)])) from problem
+    text = "\n".join([text, *_list_written(model_files + report_files)])
     if prints_json:
         terminal.show(text, sys.stderr)
         return report.to_json()
     return text
+
+
+def describe_failure(failure: ParityError, options: Namespace) -> str:
+    """Returns the error's message, with the report in it rendered as the flags and the terminal ask."""
+    if failure.report is None:
+        return str(failure)
+    return str(failure).replace(str(failure.report), _render(failure.report, options), 1)
+
+
+def _render(report: Report, options: Namespace) -> str:
+    """Returns the summary or the full report. Some commands that print a report have no `--verbose`."""
+    return report.to_text(getattr(options, "verbose", False), terminal.columns() or DEFAULT_WIDTH)
 
 
 def _write_reports(options: Namespace, report: Report) -> list[Path]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These are all but the tab and the line feed.
+_TERMINALS_WITHOUT_CURSOR = ("dumb", "unknown")  # These cannot draw a line again.
 
 
 class _ProgressHandler(logging.Handler):
@@ -42,22 +43,26 @@ def show(text: str, stream: TextIO, end: str = "\n") -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Python's last flush would fail otherwise.
 
 
+def columns() -> int | None:
+    """Returns the width of the terminal, or None if standard output goes elsewhere or the terminal tells none."""
+    try:
+        return os.get_terminal_size(1).columns or None  # The progress bar replaces `sys.stdout` while it is shown.
+    except OSError:
+        return None
+
+
 @contextlib.contextmanager
-def showing_progress(has_spinner: bool = True) -> Iterator[None]:
+def showing_progress(has_bar: bool = True) -> Iterator[None]:
     """Shows each step that the logger "transplant" announces, and hides other libraries' warnings.
 
-    On a terminal the step is shown beside a spinner. Elsewhere each step is a line on standard error.
+    On a terminal, one line shows the step, a bar and the time so far. Elsewhere each step is a line on standard error.
     """
     logger = logging.getLogger("transplant")
     with contextlib.ExitStack() as stack:
-        if has_spinner and sys.stderr.isatty():
-            from rich.console import Console
-            from rich.text import Text
+        if has_bar and sys.stderr.isatty() and os.environ.get("TERM") not in _TERMINALS_WITHOUT_CURSOR:
+            from transplant.cli.progress import progress_line  # This imports rich, which other runs need not wait for.
 
-            # The spinner needs a descriptor of its own, because descriptor 2 is redirected to silence TensorFlow.
-            screen = stack.enter_context(os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="replace"))
-            status = stack.enter_context(Console(file=screen).status("Starting"))
-            handler = _ProgressHandler(lambda text: status.update(Text(text)))
+            handler = _ProgressHandler(stack.enter_context(progress_line(sys.stderr)).start_step)
         else:
             handler = _ProgressHandler(lambda text: show(f"{text} ...", sys.stderr))
         stack.enter_context(warnings.catch_warnings(action="ignore"))

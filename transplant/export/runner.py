@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ class Runner:
         close: Releases the file.
         input_dtypes: The dtypes that the file declares, if they can differ from the Keras model's.
         reset: Sets the state that the file keeps inside back to its initial value.
+        origin: For a file that the user has named, its path and the names under which it was found to load.
     """
 
     run: Callable[[list[np.ndarray]], Sequence[Any]]
@@ -41,6 +43,7 @@ class Runner:
     close: Callable[[], None] = lambda: None
     input_dtypes: Sequence[str] = ()
     reset: Callable[[], object] = lambda: None
+    origin: tuple[Path, PortNames] | None = None
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run the file on the Keras model's inputs, after merging axes and narrowing integers as the file needs.

@@ -1,9 +1,10 @@
 """The data that validation produces, and that `report/` renders.
 
-The fields of `OutputComparison`, `LayerError` and `GradientError` are keys of the JSON report, so they must keep
-their names.
+The fields of `Port`, `OutputComparison`, `LayerError` and `GradientError` are keys of the JSON report, so they must
+keep their names.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -18,6 +19,40 @@ class RunFailure(NamedTuple):
     """Takes the place of a model's outputs when running it raised an exception."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of the Keras model, or of a file.
+
+    Attributes:
+        role: "input" or "output".
+        shape: The shape in Keras' axes. A dynamic axis has a name, a formula such as "height - 2", or None.
+        axes: `keras_tensor = torch_tensor.transpose(axes)`. It is empty where the original is a Keras model.
+    """
+
+    role: str
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...]
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SubjectInterface:
+    """What a caller of one validated model or file sees.
+
+    Attributes:
+        ports: The inputs and outputs, with the names, dtypes and sizes that they have there.
+        is_keras: It is a Keras model, which can be trained.
+        size_bytes: The size of the file, with the files beside it. It is None for a model in memory.
+        output_names: Its own name for each output, by the name that the comparisons use.
+    """
+
+    ports: list[Port]
+    is_keras: bool = False
+    size_bytes: int | None = None
+    output_names: Mapping[str, str] = field(default_factory=dict)
 
 
 class Outcome(Enum):
@@ -44,6 +79,9 @@ class OutputComparison:
         limit: For a lossy file, the largest error that passes.
         variation_error: For a lossy file, its rms error over the output's variation between inputs.
         is_drowned: The original's own rounding noise is about as large as the output, so the row proves nothing.
+        kl_divergence: For a language model's lossy file, the mean KL divergence of its next-token distribution from
+            the original's, in nats. `agreement` is then the share of equal next tokens.
+        kl_limit: The largest divergence that passes. It is None if `max_error` replaces the default limits.
     """
 
     subject: str
@@ -57,6 +95,8 @@ class OutputComparison:
     limit: float | None = None
     variation_error: float | None = None
     is_drowned: bool = False
+    kl_divergence: float | None = None
+    kl_limit: float | None = None
 
     @property
     def is_lossy(self) -> bool:
@@ -76,6 +116,8 @@ class OutputComparison:
 
     def describe_usefulness(self) -> str:
         """Returns the further measures of a lossy file, each after a comma, or "" if there are none."""
+        if self.kl_divergence is not None:
+            return f", {self._describe_next_tokens()}"
         text = ""
         if self.variation_error is not None:
             text += f", {self.variation_error:.2g} of the variation between inputs"
@@ -83,10 +125,20 @@ class OutputComparison:
             text += f", top-1 agreement {self.agreement:.1%}"
         return text
 
-    def __str__(self) -> str:
+    def _describe_next_tokens(self) -> str:
+        assert self.kl_divergence is not None
+        text = f"next-token agreement {self.agreement:.1%}, KL divergence {self.kl_divergence:.2g}"
+        if self.kl_limit is None:
+            return text
+        return f"{text} {'<=' if self.kl_divergence <= self.kl_limit else '>'} {self.kl_limit:.2g}"
+
+    def describe_result(self) -> str:
+        """Returns the measured figures and their limits, as in "error 3.1e-07 <= 1.0e-04", or else the problem."""
         relation = "<=" if self.passed else ">"
         if self.is_drowned:
             result = "not compared, as the original's own rounding noise is too large there"
+        elif self.kl_divergence is not None:
+            result = self._describe_next_tokens() + (f": {self.problem}" if self.problem else "")
         elif self.problem:
             result = self.problem
         elif self.is_lossy:
@@ -96,7 +148,10 @@ class OutputComparison:
         if self.near_ties:
             noun = "near-tie" if self.near_ties == 1 else "near-ties"
             result += f", {self.near_ties} {noun} replayed"
-        return f"{self.output} on {self.sample}: {result}"
+        return result
+
+    def __str__(self) -> str:
+        return f"{self.output} on {self.sample}: {self.describe_result()}"
 
 
 class SampleOutputs(NamedTuple):
@@ -115,6 +170,8 @@ class ValidationResult:
         failed_sample: The sample on which the subject differs, or None if it passed.
         illustration: What the report draws images of: the sample that failed, or else the first.
         missed_target: Completes a sentence about a file that could not be fully checked on its device.
+        output_types: The dtype and the shape of each output in the subject's first run, in its own axes.
+        interface: Its inputs, outputs and size. The report lists none for a subject without this.
     """
 
     subject: str
@@ -123,6 +180,8 @@ class ValidationResult:
     failed_sample: Sample | None = None
     illustration: SampleOutputs | None = None
     missed_target: str = ""
+    output_types: list[tuple[str, tuple[int, ...]]] = field(default_factory=list)
+    interface: SubjectInterface | None = None
 
 
 @dataclass(frozen=True)

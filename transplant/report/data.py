@@ -7,27 +7,17 @@ from dataclasses import dataclass, field
 
 from transplant._support.notes import Note, NoteKind, notes_of_kind
 from transplant._support.versions import newer_than_tested
-from transplant.parity.findings import GradientError, LayerError, OutputComparison, ValidationResult
+from transplant.parity.findings import (
+    GradientError,
+    LayerError,
+    OutputComparison,
+    Port,
+    SubjectInterface,
+    ValidationResult,
+)
 from transplant.parity.metrics.measure import TOLERANCE
 from transplant.report.images import OutputImages
 from transplant.report.verdict import Verdict, VerdictKind
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or an output of the Keras model. The fields are keys of the JSON report.
-
-    Attributes:
-        role: "input" or "output".
-        shape: The shape in Keras' axes. A dynamic axis has its name, or None.
-        axes: `keras_tensor = torch_tensor.transpose(axes)`. It is empty where the original is a Keras model.
-    """
-
-    role: str
-    name: str
-    dtype: str
-    shape: tuple[int | str | None, ...]
-    axes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -58,6 +48,7 @@ class ReportData:
         failure_cause: The sentences that explain a failed check. It is None if no check has failed.
         draw_images: Renders the image outputs. Only the HTML page calls it.
         missed_targets: For each subject that could not be fully checked on its device, what was left out.
+        interfaces: The inputs and outputs of each subject, as they are there. `ports` has those of the Keras model.
     """
 
     oracle: str
@@ -73,6 +64,7 @@ class ReportData:
     draw_images: Callable[[], list[OutputImages]] = field(default=list, repr=False)
     tolerance: float = TOLERANCE
     missed_targets: dict[str, str] = field(default_factory=dict)
+    interfaces: dict[str, SubjectInterface] = field(default_factory=dict)
 
     def add_result(self, result: ValidationResult) -> None:
         """Adds the result of one subject, in place of any earlier result for a subject of that name."""
@@ -83,6 +75,17 @@ class ReportData:
         self.missed_targets = {name: reason for name, reason in self.missed_targets.items() if name != subject}
         if result.missed_target:
             self.missed_targets[subject] = result.missed_target
+        self.interfaces = {name: interface for name, interface in self.interfaces.items() if name != subject}
+        if result.interface:
+            self.interfaces[subject] = result.interface
+
+    @property
+    def subjects(self) -> list[str]:
+        """What was validated, in order. One signature of a file may have notes and no comparisons of its own."""
+        return list(dict.fromkeys([*self.subject_notes, *(row.subject for row in self.comparisons)]))
+
+    def comparisons_of(self, subject: str) -> list[OutputComparison]:
+        return [row for row in self.comparisons if row.subject == subject]
 
     @property
     def passed(self) -> bool:
@@ -93,7 +96,7 @@ class ReportData:
     @property
     def verdict(self) -> Verdict:
         if not self.passed:
-            return Verdict(VerdictKind.FAILED)
+            return Verdict(VerdictKind.FAILED, tolerance=self.tolerance)
         lossy_subjects = tuple(dict.fromkeys(row.subject for row in self.comparisons if row.is_lossy))
         kind = VerdictKind.WITHIN_LIMITS if lossy_subjects else VerdictKind.PASSED
         return Verdict(kind, lossy_subjects, self.tolerance, self.missed_targets)

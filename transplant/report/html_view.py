@@ -8,9 +8,9 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 
-from transplant.parity.findings import GradientError, LayerError, Outcome, OutputComparison
+from transplant.parity.findings import GradientError, LayerError, Outcome, OutputComparison, Port
 from transplant.report.assets import SCRIPT, STYLE
-from transplant.report.data import Port, ReportData
+from transplant.report.data import ReportData
 from transplant.report.images import OutputImages
 from transplant.report.markup import Markup, error_cell, format_error, number_cell, table, tag
 from transplant.report.plot import plot_layer_errors
@@ -79,6 +79,10 @@ def _comparisons_section(report: ReportData) -> Iterator[Markup]:
     headings = ["Model", "Inputs", "Output", "Error", "Tolerance", "Near-ties", "Result"]
     yield table("comparisons", headings, map(_comparison_row, report.comparisons))
     yield table("ports", ["Role", "Name", "Dtype", "Keras shape", "Transposition"], map(_port_row, report.ports))
+    for index, (subject, interface) in enumerate(report.interfaces.items()):
+        if interface.ports != report.ports:
+            headings = ["Role", f"Name in {subject}", "Dtype", "Shape", "Transposition"]
+            yield table(f"ports-{index + 1}", headings, map(_port_row, interface.ports))
     items = []
     for subject, notes in report.subject_notes.items():
         items += [tag("li", f"{subject}: {note}", class_=note.severity) for note in notes]

@@ -24,6 +24,11 @@ def render_json(report: ReportData) -> str:
         "tolerance": report.tolerance,
         "oracle": report.oracle,
         "ports": [asdict(port) for port in report.ports],
+        "files": {
+            subject: {"size_bytes": interface.size_bytes, "ports": [asdict(port) for port in interface.ports]}
+            for subject, interface in report.interfaces.items()
+            if interface.size_bytes is not None
+        },
         "outputs": report.outputs,
         "comparisons": [_row_entry(row) for row in report.comparisons],
         "near_ties": report.near_ties,

@@ -6,17 +6,22 @@ from dataclasses import replace
 from transplant.report.data import ReportData
 from transplant.report.html_view import render_html
 from transplant.report.json_view import render_json
-from transplant.report.text_view import render_text
+from transplant.report.summary_view import DEFAULT_WIDTH, render_summary
+from transplant.report.text_view import render_full_text
 
 
 class Report(ReportData):
     """What was compared with what, and how it came out.
 
-    `passed` is the verdict, and `outputs`, `layers` and `gradients` hold the errors. `str(report)` gives it as text.
+    `passed` is the verdict, and `outputs`, `layers` and `gradients` hold the errors. `str(report)` is a summary.
     """
 
     def __str__(self) -> str:
-        return render_text(self)
+        return self.to_text()
+
+    def to_text(self, verbose: bool = False, width: int = DEFAULT_WIDTH) -> str:
+        """Returns the summary, wrapped at `width` columns. With `verbose`, it returns every comparison and note."""
+        return render_full_text(self) if verbose else render_summary(self, width)
 
     def to_html(self) -> str:
         """Returns the report as one self-contained page."""
@@ -50,6 +55,9 @@ def merge_reports(reports: Mapping[str, Report]) -> Report:
         ]
         for subject, notes in report.subject_notes.items():
             merged.subject_notes[name_with_method(subject, method)] = notes
+        for subject, interface in report.interfaces.items():
+            output_names = {f"{method}.{name}": own_name for name, own_name in interface.output_names.items()}
+            merged.interfaces[name_with_method(subject, method)] = replace(interface, output_names=output_names)
         for subject, reason in report.missed_targets.items():
             merged.missed_targets[name_with_method(subject, method)] = reason
         merged.model_notes += [note for note in report.model_notes if note not in merged.model_notes]

@@ -1,60 +1,94 @@
-"""Renders the report as text. The command line prints it, and it is the message of a `ParityError`."""
+"""Renders the full report as text, for `--verbose`. It also holds the phrases that the summary shares with it.
 
-from collections.abc import Sequence
+Both texts begin with the verdict, and after a failure with its cause. Both end with the verdict and all that qualifies
+it, such as a tolerance that the user has raised.
+"""
 
-from transplant.parity.findings import GradientError
+from collections.abc import Iterable, Sequence
+
+from transplant._support.notes import Note, Severity, format_size
+from transplant.parity.findings import GradientError, Port
 from transplant.parity.metrics.measure import NOISE_FACTOR
-from transplant.report.data import Port, ReportData
+from transplant.report.data import ReportData
 
 _MAX_LISTED_GRADIENTS = 10
 
 
-def render_text(report: ReportData) -> str:
-    """Returns the inputs and outputs, each subject's comparisons, the gradients, the notes and last the verdict."""
-    lines = [_describe_port(port) for port in report.ports]
-    lines.append(f"Compared with {report.oracle}.")
-    for subject in dict.fromkeys(row.subject for row in report.comparisons):
-        lines += _describe_subject(report, subject)
-    if any(row.passed and (row.tolerance or 0) > report.tolerance for row in report.comparisons):
-        lines.append(f"A limit above {report.tolerance:g} is {NOISE_FACTOR} times the original's own rounding noise.")
+def render_full_text(report: ReportData) -> str:
+    """Returns every input and output, every comparison and every note. No line is wrapped."""
+    lines = [describe_outcome(report), f"Compared with {report.oracle}.", *map(_describe_port, report.ports)]
+    for subject in report.subjects:
+        lines.append(describe_subject(report, subject))
+        interface = report.interfaces.get(subject)
+        if interface and interface.ports != report.ports:
+            lines += [f"  {_describe_port(port)}" for port in interface.ports]
+        lines += [f"  {row}" for row in report.comparisons_of(subject)]
+        for note in report.subject_notes.get(subject, []):
+            lines.append(f"  {note}" if note.severity is Severity.INFO else f"  {label_note(note)}")
+    lines += explain_wider_limits(report)
     if report.has_choices:
         lines.append(f"Near-ties replayed: {report.near_ties}.")
-    if report.gradients:
-        lines += _describe_gradients(report.gradients)
-    lines += [f"Note: {note}" for note in report.general_notes]
-    lines.append(report.diagnosis or f"{report.verdict}.")
+    lines += describe_gradients(report.gradients)
+    lines += map(label_note, sorted(report.general_notes, key=lambda note: note.severity is Severity.INFO))
+    lines.append(f"{report.verdict}.")
     return "\n".join(lines)
 
 
-def format_shape(shape: Sequence[int | str | None]) -> str:
+def describe_outcome(report: ReportData) -> str:
+    """Returns the first line. After a failure it gives the cause or, if none was found, the first row that failed."""
+    if report.failure_cause:
+        return report.diagnosis
+    outcome = f"{report.verdict.kind.phrase}."
+    failed = next((row for row in report.comparisons if not row.passed), None)
+    return f"{outcome} {failed.subject} differs in {failed}." if failed else outcome
+
+
+def describe_subject(report: ReportData, subject: str) -> str:
+    """Returns the heading of one model or file, such as "model.tflite: matches, 4.2 MB"."""
+    rows = report.comparisons_of(subject)
+    facts = []
+    if not all(row.passed for row in rows):
+        facts.append("DIFFERS")
+    elif rows:
+        facts.append("quantized, so not exact" if any(row.is_lossy for row in rows) else "matches")
+    interface = report.interfaces.get(subject)
+    if interface and interface.size_bytes is not None:
+        facts.append(format_size(interface.size_bytes))
+    return f"{subject}: {', '.join(facts)}".rstrip()
+
+
+def label_note(note: Note) -> str:
+    return f"Note: {note}" if note.severity is Severity.INFO else f"Warning: {note}"
+
+
+def explain_wider_limits(report: ReportData) -> list[str]:
+    """Returns a sentence if some output has passed under a limit that is wider than the tolerance."""
+    if any(row.passed and (row.tolerance or 0) > report.tolerance for row in report.comparisons):
+        return [f"A limit above {report.tolerance:g} is {NOISE_FACTOR} times the original's own rounding noise."]
+    return []
+
+
+def format_shape(shape: Iterable[int | str | None]) -> str:
     """Returns a text such as "(batch, ?, 3)", with a question mark for a dynamic axis that has no name."""
     return f"({', '.join('?' if size is None else str(size) for size in shape)})"
 
 
+def is_transposed(port: Port) -> bool:
+    return list(port.axes) != sorted(port.axes)
+
+
 def _describe_port(port: Port) -> str:
     line = f"{port.role:6} {port.name}: {port.dtype} {format_shape(port.shape)}"
-    if len(port.axes) != len(port.shape):
-        return line  # The original is a Keras model, so there is no other order of axes to mention.
-    if list(port.axes) == sorted(port.axes):
-        return f"{line}, PyTorch's axes"
-    return f"{line}, channels-last, axes {port.axes}"
+    if is_transposed(port):
+        return f"{line}, channels-last, axes {port.axes}"
+    # The axes are unknown if the original is a Keras model, and a file for the GPU may have merged some.
+    return f"{line}, PyTorch's axes" if len(port.axes) == len(port.shape) else line
 
 
-def _describe_subject(report: ReportData, subject: str) -> list[str]:
-    """Returns a heading for one model or file, and under it its comparisons and its notes."""
-    rows = [row for row in report.comparisons if row.subject == subject]
-    if not all(row.passed for row in rows):
-        summary = "DIFFERS"
-    elif rows[0].is_lossy:
-        summary = "quantized, so not exact"
-    else:
-        summary = "matches"
-    notes = report.subject_notes.get(subject, [])
-    return [f"{subject}: {summary}", *(f"  {row}" for row in rows), *(f"  {note}" for note in notes)]
-
-
-def _describe_gradients(gradients: Sequence[GradientError]) -> list[str]:
+def describe_gradients(gradients: Sequence[GradientError]) -> list[str]:
     """Lists the first gradients that differ or, if all match, the one that is closest to its tolerance."""
+    if not gradients:
+        return []
     failed = [row for row in gradients if not row.passed]
     if failed:
         lines = [f"Gradients: {len(failed)} of {len(gradients)} DIFFER"]

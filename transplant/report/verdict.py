@@ -1,4 +1,4 @@
-"""The overall result of validation, which ends the text report and heads the HTML page."""
+"""The overall result of validation, which opens and ends the text report, and heads the HTML page."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +14,12 @@ class VerdictKind(StrEnum):
     PASSED = "passed"  # Everything that was validated is exact.
     WITHIN_LIMITS = "within_limits"  # Some file is lossy on purpose, and meets its limits.
     FAILED = "failed"
+
+    @property
+    def phrase(self) -> str:
+        if self is VerdictKind.WITHIN_LIMITS:
+            return "Not exact, but within the limit for quantized files"
+        return f"Parity {self}"
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,9 @@ class Verdict:
 
     def __str__(self) -> str:
         """Returns the verdict as one or more sentences, without the last full stop."""
-        if self.kind is VerdictKind.FAILED:
-            return "Parity failed"
+        text = self.kind.phrase
         if self.kind is VerdictKind.WITHIN_LIMITS:
-            text = f"Not exact, but within the limit for quantized files: {', '.join(self.lossy_subjects)}"
-        else:
-            text = "Parity passed"
+            text += f": {', '.join(self.lossy_subjects)}"
         if self.tolerance != TOLERANCE:
             text += f", at a tolerance of {self.tolerance:g} (the default is {TOLERANCE:g})"
         for subject, reason in self.missed_targets.items():

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from transplant._support.stages import dump, is_debugging, stage
+from transplant._support.stages import dump, is_debugging, stage, tracked
 from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue
 from transplant.export.ir.inspection import to_text, verify, verify_replacement
 from transplant.export.ir.tracing import refine_shape, tracer
@@ -76,7 +76,7 @@ class Rewriter:
 
     def run(self, graph: InferenceGraph, pipeline: Pipeline) -> None:
         """Run each step of the pipeline. Then verify the graph under `--debug`, and dump it under `--dump`."""
-        for step in pipeline:
+        for step in tracked(pipeline, "passes"):
             self.step_starts.append(len(self.log))
             names = [graph_pass.name for graph_pass in step]
             with stage(f"running the passes {', '.join(names)}"):

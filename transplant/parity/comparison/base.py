@@ -35,6 +35,8 @@ class Comparator:
         try:
             with full_precision():
                 outputs = self._run(self._reference.to_keras_inputs(sample.inputs))
+            if not self.result.output_types:
+                self.result.output_types = [(output.dtype.name, output.shape) for output in outputs]
             return [
                 _to_original_axes(output, expected, axes)
                 for output, expected, axes in zip(outputs, sample.expected, self._reference.output_axes, strict=True)

@@ -15,6 +15,7 @@ from dataclasses import replace
 import numpy as np
 
 from transplant._support.notes import Note, NoteKind
+from transplant._support.stages import tracked
 from transplant.export.runner import RunFunction
 from transplant.parity.comparison.base import Comparator, describe_sample
 from transplant.parity.findings import OutputComparison, RunFailure, SampleOutputs
@@ -40,7 +41,7 @@ class ExactComparator(Comparator):
             resample: Gives other inputs for a sample that has a near-tie. Pass it for a file that hides its choices.
         """
         has_hidden_choices = resample is not None or self._reference.has_hidden_choices
-        for sample in samples:
+        for sample in tracked(samples, "samples"):
             rows = self._compare_with_replay(sample)
             if has_hidden_choices and self._may_have_failed_by_near_tie(sample, rows):
                 sample, rows = self._avoid_near_ties(sample, rows, resample(sample) if resample else ())

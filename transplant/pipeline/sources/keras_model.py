@@ -16,16 +16,16 @@ from transplant._support.array_files import ArrayFile
 from transplant._support.keras_private import calls_in, inner_layers
 from transplant._support.notes import Note, NoteKind
 from transplant._support.trees import as_list
-from transplant._support.types import PathLike
+from transplant._support.types import KerasTensor, PathLike
 from transplant.errors import TransplantError
 from transplant.export.options import SERVING, PortNames
 from transplant.export.runner import io_names_of, shapes_fit
 from transplant.export.save_options import SaveOptions
+from transplant.parity.findings import Port
 from transplant.parity.references.keras_reference import KerasReference
 from transplant.pipeline.saving.calibration import read_samples
 from transplant.pipeline.saving.save import Saver, SignatureSource
 from transplant.pipeline.validation.validator import Validator
-from transplant.report.data import Port
 from transplant.report.report import Report
 from transplant.spec.model import next_of
 
@@ -139,11 +139,18 @@ def _count_state(names: PortNames) -> int:
 
 
 def _describe_ports(model: keras.Model, names: PortNames) -> list[Port]:
+    """A Keras model has no names for its axes, but by Keras' convention the first axis of an input is the batch."""
+    has_dynamic_batch = any(x.shape[:1] == (None,) for x in model.inputs)
+
+    def shape_of(tensor: KerasTensor) -> tuple[int | str | None, ...]:
+        shape = tuple(tensor.shape)
+        return ("batch", *shape[1:]) if has_dynamic_batch and shape[:1] == (None,) else shape
+
     inputs = zip(names.inputs, model.inputs, strict=True)
     outputs = zip(names.outputs, model.outputs, strict=True)
     return [
-        *(Port("input", name, x.dtype, tuple(x.shape), axes=()) for name, x in inputs),
-        *(Port("output", name, y.dtype, tuple(y.shape), axes=()) for name, y in outputs),
+        *(Port("input", name, x.dtype, shape_of(x), axes=()) for name, x in inputs),
+        *(Port("output", name, y.dtype, shape_of(y), axes=()) for name, y in outputs),
     ]
 
 

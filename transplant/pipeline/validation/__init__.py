@@ -7,4 +7,5 @@
 | `DeviceValidator` | Opens a file on the GPU or in TFLite Micro, and has the `Validator` check it there. |
 
 The measuring itself is done by the comparators in `parity/comparison/`, against a `ReferenceModel`.
+`axis_names.py`, `interfaces.py` and `images.py` prepare what the report shows of the inputs and outputs.
 """

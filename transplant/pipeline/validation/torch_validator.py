@@ -16,13 +16,14 @@ from transplant.errors import ParityError
 from transplant.export.runner import io_names_of, keras_runner
 from transplant.ir import Node
 from transplant.parity.comparison.diagnosis import Diagnosis, diagnose, measure_layer_errors
-from transplant.parity.findings import ValidationResult
+from transplant.parity.findings import SubjectInterface, ValidationResult
 from transplant.parity.plan import Plan
 from transplant.parity.references.torch_reference import TorchReference
+from transplant.pipeline.validation.axis_names import converted_ports
 from transplant.pipeline.validation.images import draw_image_outputs
 from transplant.pipeline.validation.validator import BlameFunction, Validator
 from transplant.reference.sample import Sample
-from transplant.report.data import Culprit, Port
+from transplant.report.data import Culprit
 from transplant.report.report import Report
 from transplant.spec.model import axis_bounds
 
@@ -45,7 +46,7 @@ class TorchValidator(Validator):
         original_names = export.PortNames(list(graph.inputs), list(graph.outputs))
         report = Report(
             oracle=plan.ground_truth.description,
-            ports=_describe_ports(plan, build),
+            ports=converted_ports(plan, build),
             measure_layers=functools.partial(measure_layer_errors, plan.program, build, plan.ground_truth.example),
             model_notes=_collect_notes(plan, build, original_names),
             has_choices=plan.program.has_choices,
@@ -60,7 +61,13 @@ class TorchValidator(Validator):
 
     def check_runner(self, runner: export.Runner, subject: str) -> None:
         """Validates a loaded model or file as exact. A deployment file may have been saved with `int32`."""
-        self.record(self.validate(runner, subject, may_be_int32=runner.model is None))
+        result = self.validate(runner, subject, may_be_int32=runner.model is None)
+        if runner.origin:
+            self.describe_file(result, *runner.origin, runner)
+        else:
+            output_names = {name: name for name in self.reference.output_names}
+            result.interface = SubjectInterface(self.report.ports, is_keras=True, output_names=output_names)
+        self.record(result)
 
     def check_gradients(self, model: Model) -> None:
         """Compares the gradients of the built model, or of one that was saved from it, with PyTorch's."""
@@ -118,17 +125,6 @@ def _collect_notes(plan: Plan, build: BuiltModel, original_names: export.PortNam
     notes += plan.sample_notes
     notes += notes_of_kind(NoteKind.TRAINING, build.notes)
     return notes
-
-
-def _describe_ports(plan: Plan, build: BuiltModel) -> list[Port]:
-    """Describes the Keras model's inputs and outputs. An input's dynamic axes have their names from the spec."""
-    model = build.model
-    ports = []
-    for tensor, described, axes in zip(model.inputs, plan.spec.inputs.values(), build.input_axes, strict=True):
-        ports.append(Port("input", tensor.name, tensor.dtype, tuple(described.shape[axis] for axis in axes), axes))
-    for name, tensor, axes in zip(model.output_names, model.outputs, build.output_axes, strict=True):
-        ports.append(Port("output", name, tensor.dtype, tuple(tensor.shape), axes))
-    return ports
 
 
 def _is_copy_of(loaded: Model, built: Model) -> bool:

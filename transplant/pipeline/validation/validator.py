@@ -24,10 +24,11 @@ from transplant.export.runner import RunFunction, io_names_of, keras_runner
 from transplant.parity.comparison.base import describe_sample
 from transplant.parity.comparison.exact import ExactComparator
 from transplant.parity.comparison.lossy import LossyComparator
-from transplant.parity.findings import OutputComparison, ValidationResult
+from transplant.parity.findings import OutputComparison, SubjectInterface, ValidationResult
 from transplant.parity.inputs.chaining import find_later_calls
 from transplant.parity.inputs.selection import LossyCriteria, SampleSelector, select_stream
 from transplant.parity.references.base import ReferenceModel
+from transplant.pipeline.validation.interfaces import file_ports, size_on_disk
 from transplant.reference.sample import Sample, outputs_without_numbers
 from transplant.report.report import Report
 
@@ -70,8 +71,21 @@ class Validator:
         names = export.format_of(path).choose_names(self.reference.keras_model, self.original_names)
         if names != self._keras_names:
             with contextlib.suppress(TransplantError):
-                return export.load(path, *names)
-        return export.load(path, *self._keras_names)
+                return replace(export.load(path, *names), origin=(path, names))
+        return replace(export.load(path, *self._keras_names), origin=(path, self._keras_names))
+
+    def describe_file(
+        self,
+        result: ValidationResult,
+        path: Path,
+        names: export.PortNames,
+        runner: export.Runner,
+        io_dtype: str | None = None,
+    ) -> None:
+        """Adds to a file's result what its callers see: its size, and its inputs and outputs under these names."""
+        ports = file_ports(self.report.ports, names, runner, result, io_dtype, self.reference.may_select_items)
+        output_names = dict(zip(self.reference.output_names, names.outputs, strict=False))
+        result.interface = SubjectInterface(ports, export.format_of(path).is_keras, size_on_disk(path), output_names)
 
     def validate(
         self,
@@ -282,6 +296,14 @@ class Validator:
 
     def _make_error(self, result: ValidationResult, cause: str, base: Report | None = None) -> ParityError:
         """Returns the error for a failed result. Its report is a copy of `base`, or of ours, with only that result."""
-        report = replace(base or self.report, comparisons=[], subject_notes={}, gradients=[], failure_cause=cause)
+        report = replace(
+            base or self.report,
+            comparisons=[],
+            subject_notes={},
+            missed_targets={},
+            interfaces={},
+            gradients=[],
+            failure_cause=cause,
+        )
         self.record(result, report)
         return ParityError(str(report), report)

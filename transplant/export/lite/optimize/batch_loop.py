@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from transplant._support.notes import Detail
 from transplant.export.ir.graph import LINEAR_OPS, InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass
 from transplant.export.ir.tracing import make_op, trace, tracer
@@ -94,7 +95,7 @@ def _loop_over_batch(graph: InferenceGraph) -> None:
     condition = InferenceGraph(condition_inputs, [trace(tf.less, *condition_inputs[:2])])
     loop = OpNode("While", initial, {}, new_loop_values(), tracer().layer, [condition, body])
     graph.outputs = loop.outputs[3:]
-    graph.notes.append("A batch is run one item after the other, which keeps the activations in the cache.")
+    graph.notes.append(Detail("A batch is run one item after the other, which keeps the activations in the cache."))
 
 
 def _build_body(graph: InferenceGraph, inputs: list[OpValue]) -> InferenceGraph:

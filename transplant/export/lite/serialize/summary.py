@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from transplant._support.notes import Detail, format_size
 from transplant.export.ir.graph import InferenceGraph
 from transplant.export.lite.builtin_node import BuiltinNode
 
@@ -32,5 +33,4 @@ def count_names(names: Iterable[str]) -> str:
 def describe_file(file_size: int, graph: InferenceGraph) -> str:
     """Return the report's first line about a signature: the file's size, and the graph's operators."""
     names = [node.op if isinstance(node, BuiltinNode) else f"Flex{node.op}" for node in graph.all_nodes()]
-    size = f"{file_size / 1e6:.1f} MB" if file_size >= 1e5 else f"{file_size / 1e3:.1f} kB"
-    return f"{size}, {len(names)} operators: {count_names(names)}"
+    return Detail(f"{format_size(file_size)}, {len(names)} operators: {count_names(names)}")
