@@ -222,3 +222,17 @@ def scatter_elements(
     rows = flat_vector(broadcast_to(src, dims(index)))
     places = flat_vector(_flat_element_index(x, index, axis, index, bounds))
     return reshape(_write_rows(flat_vector(x), places, rows, reduce, include_self), dims(x))
+
+
+@kernel
+def update_slice(x: Tensor, values: Tensor, start: Tensor, axis: int) -> Tensor:
+    """Return `x` with `values` written from the scalar position `start` on, along one axis. They must fit.
+
+    No size depends on `start`, so XLA can compile this. `export/passes/attention_cache.py` matches these operators, and
+    replaces them by the builtin that writes in place.
+    """
+    count = dim(values, axis)
+    offsets = tf.range(dim(x, axis)) - checked_index(start, dim(x, axis) - count + 1)
+    nearest = tf.minimum(tf.maximum(offsets, 0), count - 1)
+    is_written = reshape(tf.equal(offsets, nearest), [dim(x, axis)] + [1] * (len(x.shape) - 1 - axis))
+    return tf.where(is_written, tf.gather(values, nearest, axis=axis), x)
