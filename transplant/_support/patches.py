@@ -1,7 +1,8 @@
 """Replaces attributes of other libraries temporarily. All of transplant's monkey patches go through this module.
 
 Every patch acts only on the thread that installed it. Other threads keep seeing the original, so a program may go
-on using PyTorch or NumPy while a conversion runs. The one exception is `code_replaced`.
+on using PyTorch or NumPy while a conversion runs. The exceptions are `code_replaced` and `assigned`, whose
+replacements must act like the originals for other threads.
 """
 
 import builtins
@@ -92,7 +93,7 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
         inherited = getattr(owner, name, None) or getattr(builtins, name, None)
         switch = _ObjectSwitch(namespace.get(name, inherited), replacement)
     try:
-        with _assigned(owner, name, switch):
+        with assigned(owner, name, switch):
             yield
     finally:
         switch._retire()
@@ -108,7 +109,7 @@ def patched_all(patches: Iterable[Patch]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _assigned(owner: object, name: str, value: object) -> Iterator[None]:
+def assigned(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute or a dict entry for all threads. Afterwards restore it, or delete it if it is new."""
     namespace: Any = owner if isinstance(owner, dict) else vars(owner)
     before = namespace.get(name, _MISSING)
@@ -180,7 +181,7 @@ def reads_reported(
     def write(instance: Instance, value: object) -> None:
         vars(instance)[name] = value
 
-    return _assigned(kind, name, property(read, write))
+    return assigned(kind, name, property(read, write))
 
 
 class _ThreadMatcher:

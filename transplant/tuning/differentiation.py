@@ -101,7 +101,8 @@ class Differentiator:
         with original.prepared.applied(), _torch_gradients_enabled():
             inputs = tuple(x.clone() for x in self._plan.ground_truth.preprocess(self._sample.inputs))
             outputs = torch.func.functional_call(original, parameters, inputs)
-            return self._backpropagate(list(outputs), leaves)
+            with original.prepared.cuda.applied():  # The model may have a `backward` of its own.
+                return self._backpropagate(list(outputs), leaves)
 
     def spec_gradients_at_keras_activations(self) -> GradientsByKey:
         """Differentiates the spec with each layer's result replaced by Keras', where the two agree within tolerance.

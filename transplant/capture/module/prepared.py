@@ -16,6 +16,7 @@ from torch import nn
 
 from transplant._support.torch_private import is_exporting
 from transplant.capture.module import normalize
+from transplant.capture.module.cuda_code import CudaRedirection, with_portable_tensor_types
 from transplant.capture.module.parameter_guard import ParameterGuard
 from transplant.capture.module.precision import Precision
 from transplant.capture.module.reachability import (
@@ -47,6 +48,7 @@ class PreparedModule:
         mutated_keys: The paths of the parameters and plain tensor attributes that `forward` is known to overwrite.
         folded_paths: The paths of the submodules whose reparametrized weights are folded.
         precision: The float types that the original model uses.
+        cuda: Runs the model's code on the CPU where it asks for CUDA, and knows whether the model is meant for a GPU.
     """
 
     def __init__(self, module: object) -> None:
@@ -61,6 +63,8 @@ class PreparedModule:
         self._is_applied = False
         self._find_reachable_objects()
         original = self._take_snapshot()
+        is_on_gpu = any(tensor.is_cuda for tensor in self._tensors.values())
+        self.cuda = CudaRedirection.for_model(self._found_functions, is_on_gpu)
         try:
             self._to_cpu_eval(original)
             self._find_reachable_objects()
@@ -201,13 +205,31 @@ class PreparedModule:
         If that happens, the module is reset to `original`, every tensor gets a copy of its storage, and the switch is
         made again on those copies.
         """
-        with ParameterGuard(self.model, with_buffers=True) as guard:
+        self._move_to_cpu(copies=False)
+        with ParameterGuard(self.model, with_buffers=True) as guard, self.cuda.applied():
             normalize.to_cpu_eval(self.model)
         if guard.backups:
             original.restore()
-            for tensor in self._tensors.values():
-                tensor.data = tensor.data.clone()
-            normalize.to_cpu_eval(self.model)
+            self._move_to_cpu(copies=True)
+            with self.cuda.applied():
+                normalize.to_cpu_eval(self.model)
+
+    def _move_to_cpu(self, copies: bool) -> None:
+        """Give every tensor that the model can reach storage on the CPU, and replace the CUDA tensor types it holds.
+
+        The tensors stay the same objects, and their storage on a GPU is kept for the snapshot that restores it.
+
+        Args:
+            copies: Whether a tensor that is on the CPU already gets new storage too.
+        """
+        for tensor in self._tensors.values():
+            if copies or not tensor.is_cpu:
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = tensor.data.to("cpu", copy=True)
+        for container in self.containers:
+            portable = with_portable_tensor_types(container.read())
+            if portable is not None:
+                container.write(portable)
 
 
 def _find_narrow_parameters(model: nn.Module) -> dict[int, tuple[nn.Parameter, torch.Tensor]]:
@@ -230,5 +252,6 @@ class _StorageSnapshot(Snapshot):
         """Restore the containers, and give each tensor its recorded storage back. The values in it are not restored."""
         super().restore()
         for tensor, data in self._tensors_with_data:
-            if (tensor.data_ptr(), tensor.dtype, tensor.shape) != (data.data_ptr(), data.dtype, data.shape):
+            is_moved = tensor.device != data.device  # An empty tensor has the same address on every device.
+            if is_moved or (tensor.data_ptr(), tensor.dtype, tensor.shape) != (data.data_ptr(), data.dtype, data.shape):
                 tensor.data = data
