@@ -168,7 +168,6 @@ def llava():
 @torch.no_grad()
 def test_pictures_are_left_out_only_on_request():
     model, given = llava(), tokens(3, 13)
-    assert "--text-only" in run("convert hub --generate", 3).err
     result = transplant.convert_pretrained("hub", text_only=True)
     assert_same(keras_outputs(result, list(given.values())), [model(**given).logits.numpy()])
     assert "without its pictures" in str(result.report)

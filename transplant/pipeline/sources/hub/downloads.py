@@ -20,6 +20,7 @@ _OTHER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "merges.txt",
     "tokenizer.model",
     "spiece.model",

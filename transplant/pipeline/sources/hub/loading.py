@@ -38,6 +38,8 @@ class Pretrained:
         notes: Remarks for the report.
         patch_count: The number of patches in the image grid that `grids.fix_grid` has fixed, or else 0.
         text_only: Whether the user has asked to leave out the model's image and audio inputs.
+        load_processor: Loads transformers' processor, which joins the tokenizer and the image processor. It is None
+            without their files.
     """
 
     model: nn.Module
@@ -49,6 +51,7 @@ class Pretrained:
     notes: list[str] = field(default_factory=list)
     patch_count: int = 0
     text_only: bool = False
+    load_processor: Callable[[], Any] | None = None
 
 
 class _LoadedWeights(NamedTuple):
@@ -214,6 +217,14 @@ def _add_processors(source: Pretrained, transformers: ModuleType, repository: Re
         source.feature_extractor = try_to_load("AutoFeatureExtractor")
         if source.image_processor is None and source.feature_extractor is None:
             source.notes.append(f"The processor cannot be loaded, so it is left out: {problems['AutoImageProcessor']}")
+
+        def load_processor() -> object:
+            with repository.reading(), quietly(transformers):
+                return transformers.AutoProcessor.from_pretrained(
+                    str(repository.folder), trust_remote_code=repository.trust_remote_code
+                )
+
+        source.load_processor = load_processor
 
 
 def _use_built_in_attention(config: "PreTrainedConfig") -> None:
