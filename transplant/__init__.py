@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         convert_pretrained,
         export_model,
         generate,
+        generate_text,
         set_precision,
     )
 
@@ -28,6 +29,7 @@ __all__ = [
     "convert_pretrained",
     "export_model",
     "generate",
+    "generate_text",
     "set_precision",
 ]
 

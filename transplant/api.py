@@ -4,7 +4,6 @@ Each one checks its arguments, and hands the work to `pipeline/`. PyTorch and Te
 import, so each is imported only at the step that needs it.
 """
 
-import collections
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,13 +14,14 @@ from transplant._support.stages import entry_point
 from transplant._support.trees import as_list
 from transplant._support.types import Model, PathLike
 from transplant.errors import CheckpointError, SpecError, TransplantError, did_you_mean
+from transplant.export.generating.api import generate as generate
+from transplant.export.generating.api import generate_text as generate_text
 from transplant.pipeline.attempts import PlanAttempts, build_first_accepted, build_methods
 from transplant.pipeline.job import Job
 from transplant.registry.layout import Layout
 from transplant.spec.model import Cut
 
 if TYPE_CHECKING:
-    import numpy as np
     from torch import nn
 
     from transplant.pipeline.result import Bundle, Result
@@ -116,6 +116,11 @@ def convert_checkpoint(
         cut=_parse_cut(outputs, nested),
         tolerance=tolerance,
     )
+    if job.source:
+        raise SpecError(
+            f"Only the command line takes a class such as {config}. In Python, load the checkpoint into the class and "
+            "call `transplant.convert`, or name the class as 'source' in a config."
+        )
     return _run_job(job, _parse_layout(layout))
 
 
@@ -182,6 +187,7 @@ def convert_pretrained(
     outputs: Sequence[str] | None = None,
     tolerance: float | None = None,
     text_only: bool = False,
+    sizes: Mapping[str, int] | None = None,
 ) -> "Result | Bundle":
     """Converts a Hugging Face or timm model, whose own files name its class and describe its inputs.
 
@@ -192,6 +198,7 @@ def convert_pretrained(
         trust_remote_code: Lets the model's own repository run code.
         text_only: Converts a multimodal model without its images or sound. Without it, such a model gets them as
             inputs, or is refused.
+        sizes: As in `convert_checkpoint`.
         layout: As in `convert`, and so are the others.
     """
     job = Job(
@@ -202,43 +209,13 @@ def convert_pretrained(
         trust_remote_code=trust_remote_code,
         tolerance=tolerance,
         text_only=text_only,
+        sizes=dict(sizes or {}),
     )
     if not job.is_pretrained:
         raise CheckpointError(f"'{name}' is neither hf:NAME, timm:NAME nor a folder with a config.json.")
     if generate:
         return job.build_generation_bundle(validates=True)
     return _run_job(job, _parse_layout(layout))
-
-
-@entry_point("generating")
-def generate(
-    path: PathLike,
-    max_new_tokens: int = 64,
-    *,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int | None = None,
-    **inputs: object,
-) -> "np.ndarray":
-    """Runs a file that was converted with `generate=True`. It needs no PyTorch.
-
-    Args:
-        path: The .tflite file or SavedModel folder.
-        max_new_tokens: The most tokens to add. Generation stops sooner once every row has ended.
-        temperature, top_k, top_p: With any of them the tokens are drawn; otherwise the likeliest is taken.
-        seed: The seed of those draws.
-        inputs: `input_ids` and `attention_mask`, padded on the left for a decoder-only model; or `input_features`.
-            `decoder_input_ids` replace the prompt of an encoder-decoder's decoder.
-
-    Returns:
-        The ids of each row, its prompt or the decoder's first tokens included.
-    """
-    from transplant.export.generating.generator import Generator
-    from transplant.export.generating.sampling import Sampling
-
-    texts = Generator(Path(path)).texts(inputs, max_new_tokens, Sampling(temperature, top_k, top_p), seed)
-    return collections.deque(texts, maxlen=1)[0]  # The last step holds the whole text.
 
 
 @entry_point("exporting the model")

@@ -30,6 +30,10 @@ class InvalidInputs(SpecError):
     """An operator's precondition does not hold for these inputs."""
 
 
+class ExampleRejected(TransplantError):
+    """The user's model fails on the example inputs. Its own exception is the cause."""
+
+
 class CheckpointError(TransplantError):
     """The checkpoint cannot be read, or does not fit the model."""
 

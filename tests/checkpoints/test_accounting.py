@@ -36,7 +36,8 @@ def test_all_faults_are_listed_together():
     assert "the file has (2, 15), the model needs (2, 16) [config.yaml:9: head (Linear)]" in message
     assert "bn.bias: 1 NaN and 1 infinite of 3 values" in message
     assert "too large for float32" in message
-    assert "ignore: ['conv_1.weight']" in message
+    assert "'conv_1' has the tensors that the model's 'conv1' lacks" in message
+    assert "ignore: ['conv_1.weight']" not in message
 
 
 def test_infinities_can_be_allowed_but_nans_cannot():

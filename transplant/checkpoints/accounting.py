@@ -4,7 +4,8 @@ It runs after `Checkpoint.select`, which has put the tensors under the model's o
 """
 
 import heapq
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from transplant.checkpoints.weights import Weights
 from transplant.errors import CheckpointError, did_you_mean
 
 _MAX_LISTED_KEYS = 12  # This limits each section of the error message.
+_LAYER_TENSORS = ("weight", "running_mean", "running_var", "bias")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,38 @@ class Expected:
     shape: tuple[int, ...] | None
     where: str = ""
     may_be_infinite: bool = False
+
+
+class WeightsDoNotFit(CheckpointError):
+    """The checkpoint's tensors are not those that the model needs. The message has advice for a user with a config.
+
+    Attributes:
+        findings: The lines that say what differs.
+        is_another_model: Whether the model's layers are not those that the checkpoint was saved from.
+        ignorable: One unused key that no layer seems to need, if there is any.
+        only_lacks_tensors: Whether all that the checkpoint holds is fine.
+    """
+
+    def __init__(
+        self, findings: list[str], is_another_model: bool, ignorable: str | None, only_lacks_tensors: bool
+    ) -> None:
+        self.findings = findings
+        self.is_another_model = is_another_model
+        self.ignorable = ignorable
+        self.only_lacks_tensors = only_lacks_tensors
+        advice = "Check the config's layer names and arguments against `transplant inspect` of this file."
+        super().__init__(self.with_advice(advice, "`ignore: [{!r}]` in the config"))
+
+    def with_advice(self, about_the_model: str, how_to_ignore: str) -> str:
+        """Return the findings with the advice that applies. `how_to_ignore` has a place for the key."""
+        lines = list(self.findings)
+        if self.is_another_model:
+            lines.append(about_the_model)
+        if self.ignorable:
+            lines.append(
+                f"If the model needs no unused tensor, say so with {how_to_ignore.format(self.ignorable)} (* works)."
+            )
+        return "\n".join(lines)
 
 
 def account(weights: Weights, expected: Mapping[str, Expected], ignore: Collection[str] = ()) -> list[str]:
@@ -58,7 +92,7 @@ def account(weights: Weights, expected: Mapping[str, Expected], ignore: Collecti
     ignored = set().union(*matches.values())
     unused = {stored: key for stored, key in spare.items() if stored not in ignored}
     if missing or unused or misshapen or non_finite:
-        raise CheckpointError(_mismatch_message(weights, needed, missing, unused, misshapen, non_finite))
+        raise _mismatch_error(weights, needed, missing, unused, misshapen, non_finite)
     notes = []
     if alias_count:
         notes.append(f"Skipped {counted(alias_count, 'second name')} of tensors that are used.")
@@ -72,15 +106,15 @@ def account(weights: Weights, expected: Mapping[str, Expected], ignore: Collecti
     return notes
 
 
-def _mismatch_message(
+def _mismatch_error(
     weights: Weights,
     needed: Mapping[str, Expected],
     missing: list[str],
     unused: dict[str, str],
     misshapen: list[str],
     non_finite: dict[str, str],
-) -> str:
-    """Return the error message, with a section for each kind of mismatch and then advice.
+) -> WeightsDoNotFit:
+    """Return the error, whose message has a section for each kind of mismatch and then advice.
 
     `unused` maps the file's keys to the model's, and `non_finite` maps keys to descriptions of their values.
     """
@@ -100,16 +134,54 @@ def _mismatch_message(
         *_section("Of the wrong shape", misshapen, shapes),
         *_section("Not finite", list(non_finite), lambda key: f": {non_finite[key]}{location(key)}"),
     ]
-    if missing or misshapen:
-        lines.append("Check the config's layer names and arguments against `transplant inspect` of this file.")
-    if unused:
-        example = printable(next(iter(unused.values())))
-        lines.append(f"If the model needs no unused tensor, say so in the config: `ignore: [{example!r}]` (* works).")
+    renamed = _renamed_layers(weights, needed, missing, unused.values())
+    lines += [
+        f"The file's {listed([theirs])} has the tensors that the model's {listed([ours])} lacks. They may be one layer."
+        for theirs, ours in list(renamed.items())[:_MAX_LISTED_KEYS]
+    ]
+    # A weight that a layer is waiting for, or that belongs to one of the model's layers, must not be left out.
+    layers = {_layer_of(key) for key in needed}
+    of_a_layer = [key for key in unused.values() if _layer_of(key) in layers and _tensor_of(key) in _LAYER_TENSORS]
+    if of_a_layer:
+        lines.append(f"{listed(of_a_layer, 3)}: the model has that layer, but with another type or other arguments.")
+    ignorable = [key for key in unused.values() if _layer_of(key) not in renamed and key not in of_a_layer]
     if any(stored in weights.outside for stored in unused):
         lines.append("To take only the tensors under one prefix, pass it as --key.")
     if non_finite:
         lines.append("Values that are not finite usually mean that training diverged: use an earlier checkpoint.")
-    return "\n".join(lines)
+    return WeightsDoNotFit(
+        lines,
+        is_another_model=bool(missing or misshapen or of_a_layer),
+        ignorable=printable(ignorable[0]) if ignorable else None,
+        only_lacks_tensors=not (unused or misshapen or non_finite),
+    )
+
+
+def _layer_of(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def _tensor_of(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _renamed_layers(
+    weights: Weights, needed: Mapping[str, Expected], missing: Iterable[str], unused: Iterable[str]
+) -> dict[str, str]:
+    """Map each layer of the file that has an unused tensor to a layer of the model that lacks just such a tensor.
+
+    The tensors must have the same name within their layers, and the same shape where the model knows it already.
+    """
+    waiting: dict[tuple[str, tuple[int, ...] | None], list[str]] = defaultdict(list)
+    for key in missing:
+        waiting[_tensor_of(key), needed[key].shape].append(_layer_of(key))
+    renamed: dict[str, str] = {}
+    for key in unused:
+        candidates = waiting[_tensor_of(key), weights.shapes.get(key)] or waiting[_tensor_of(key), None]
+        if candidates and _layer_of(key) not in renamed:
+            # Layers come in the same order on both sides as a rule. The last candidate stays for any further layers.
+            renamed[_layer_of(key)] = candidates.pop(0) if len(candidates) > 1 else candidates[0]
+    return renamed
 
 
 class _UnreadKey(NamedTuple):

@@ -18,7 +18,7 @@ from transplant._support import stamps
 from transplant._support.backend import load_keras
 from transplant._support.files import check_destinations
 from transplant._support.trees import as_list
-from transplant.cli import catalogue
+from transplant.cli import catalogue, model_flags
 from transplant.cli.reporting import report_paths, run_and_report
 from transplant.errors import TransplantError
 from transplant.export.options import CALIBRATED_MODES, SERVING
@@ -28,10 +28,10 @@ from transplant.pipeline.job import Job
 from transplant.pipeline.saving.destinations import check_outputs, files_written_for
 from transplant.pipeline.sources import user_code
 from transplant.registry.layout import Layout
-from transplant.registry.values import Arguments
 from transplant.report.report import Report
-from transplant.spec import document
+from transplant.report.text_view import label_note
 from transplant.spec.model import Cut, Source
+from transplant.spec.write import check_writable
 
 
 def convert(options: Namespace) -> str:
@@ -42,10 +42,9 @@ def convert(options: Namespace) -> str:
     save_options = SaveOptions.from_arguments(vars(options))
     job = _make_job(options)
     _check_outputs_early(options, save_options, outputs, job.input_files)
-
-    def before_keeping() -> None:
-        job.check_unchanged()
-        _choose_outputs(options, default="model.keras")  # Someone may have saved a file there in the meantime.
+    config_files = [options.save_config] if options.save_config else []
+    for path in config_files:
+        _check_config_output(path, options.force, job.source, job.input_files)
 
     def work() -> Report:
         # The outputs are checked again before the build, when the size of the weights is known.
@@ -58,17 +57,25 @@ def convert(options: Namespace) -> str:
         from transplant.parity.inputs.selection import is_users_sample
         from transplant.pipeline.result import save_converted
 
+        config, notes = job.config_for(validator.plan) if options.save_config else (None, [])
+        validator.report.model_notes += notes
+
+        def before_keeping() -> None:
+            job.check_unchanged()
+            _choose_outputs(options, default="model.keras")  # Someone may have saved a file there in the meantime.
+            if config:
+                config.save(options.save_config, force=options.force)
+
         calibration = options.calibration or []
-        if (
-            not calibration and save_options.quantize in CALIBRATED_MODES
-        ):  # The files of --inputs and --reference serve.
+        if not calibration and save_options.quantize in CALIBRATED_MODES:
+            # The files of --inputs and --reference serve instead.
             calibration = [sample.inputs for sample in validator.reference.samples[1:] if is_users_sample(sample)]
         save_converted(
             {SERVING: validator}, outputs, save_options, {SERVING: calibration}, before_keeping=before_keeping
         )
         return validator.report
 
-    return run_and_report(options, work, _all_files_written_for(outputs))
+    return run_and_report(options, work, [*_all_files_written_for(outputs), *config_files])
 
 
 def _convert_for_generation(options: Namespace) -> str:
@@ -77,6 +84,8 @@ def _convert_for_generation(options: Namespace) -> str:
     save_options = SaveOptions.from_arguments(vars(options))
     job = _make_job(options)
     _check_outputs_early(options, save_options, outputs, job.input_files)
+    if options.save_config:
+        raise TransplantError("A config describes one function, and --generate converts several. Drop --save-config.")
     for path in outputs:
         formats.check_holds_several_signatures(path)
     if save_options.has_static_shapes or save_options.stateful:
@@ -107,9 +116,8 @@ def export(options: Namespace) -> str:
         model = formats.load(options.model, (), ()).model
         examples = [(path.name, read_inputs(path, model)) for path in options.inputs]
         calibration = options.calibration or []
-        if (
-            not calibration and save_options.quantize in CALIBRATED_MODES
-        ):  # The files of --inputs serve for that instead.
+        if not calibration and save_options.quantize in CALIBRATED_MODES:
+            # The files of --inputs serve instead.
             calibration = [inputs for _, inputs in examples]
             examples = []
         return export_keras(
@@ -173,7 +181,7 @@ def restore(options: Namespace) -> str:
     (make_plan,) = job.attempts()  # A job with a config has exactly one attempt.
     from transplant.pipeline.restore.restore import restore
 
-    return restore(job, make_plan(), options.model, output)
+    return restore(job, make_plan(), options.model, output, options.verbose)
 
 
 def init(options: Namespace) -> str:
@@ -181,21 +189,20 @@ def init(options: Namespace) -> str:
     location, colon, _ = options.source.rpartition(":")
     if not colon:
         raise TransplantError(f"Name the model as file.py:Class or package.module:name, not '{options.source}'.")
-    _check_plain_files([options.output], input_files=[Path(name) for name in (location, *options.plugin)])
-    stamps.check_replaceable(options.output, options.force)
-    source = Source(options.source, {name: _parse_constructor_argument(name, text) for name, text in options.arg})
-    inputs = _describe_inputs(options)
+    source = Source(options.source, model_flags.constructor_arguments(options), model_flags.model_call(options))
+    input_files = [*(Path(name) for name in (location, *options.plugin)), *model_flags.files_read(options)]
+    _check_config_output(options.output, options.force, source, input_files)
+    inputs = model_flags.described_inputs(options)
     user_code.load_plugins(options.plugin, Path())
     user_code.find_model(source, Path())  # A wrong name is refused before the converter is imported.
     from transplant.parity.plan import ValidationInputs
     from transplant.pipeline.sources.captured_from import capture_class
-    from transplant.pipeline.sources.checkpoint import plan_model
+    from transplant.pipeline.sources.described import DescribedCall, plan_model
 
-    spec, notes = capture_class(
-        source, lambda model: plan_model(model, inputs, _example_sizes(options), ValidationInputs(), Cut())
-    )
+    described = DescribedCall(inputs, _example_sizes(options), source.call)
+    spec, notes = capture_class(source, lambda model: plan_model(model, described, ValidationInputs(), Cut()))
     replace(spec, plugins=options.plugin).save(options.output, force=options.force)
-    lines = [f"Note: {note}" for note in notes]
+    lines = list(map(label_note, notes))
     lines.append(f"Wrote {options.output}. Next: transplant convert model.pth {options.output}")
     return "\n".join(lines)
 
@@ -245,38 +252,22 @@ def _make_job(options: Namespace) -> Job:
         references=getattr(options, "reference", []),
         sizes=_example_sizes(options),
         seed=options.seed,
-        described_inputs=_describe_inputs(options),
+        described_inputs=model_flags.described_inputs(options),
         cut=Cut(tuple(dict.fromkeys(options.outputs)), options.nested),
         trust_remote_code=getattr(options, "trust_remote_code", False),
         plugins=options.plugin,
         tolerance=options.tolerance,
         text_only=getattr(options, "text_only", False),
+        constructor_arguments=model_flags.constructor_arguments(options),
+        call=model_flags.model_call(options),
+        ignore=options.ignore,
+        other_files=model_flags.files_read(options),
     )
 
 
 def _example_sizes(options: Namespace) -> dict[str, int]:
     """Merges all `--size` flags."""
     return {axis: size for sizes in options.size for axis, size in sizes.items()}
-
-
-def _describe_inputs(options: Namespace) -> list[Arguments]:
-    """Returns each `--input` description, with the `--axis` bounds of its own dynamic axes under "axes"."""
-    inputs = getattr(options, "input", [])
-    bounds: dict[str, dict[str, int]] = {}
-    for axis, limits in getattr(options, "axis", []):
-        if not any(axis in described["shape"] for described in inputs):
-            raise TransplantError(f"--axis: No --input has an axis '{axis}'. A config bounds its own under 'axes'.")
-        bounds[axis] = bounds.get(axis, {}) | limits
-    return [
-        {**described, "axes": {axis: bounds[axis] for axis in described["shape"] if axis in bounds}}
-        for described in inputs
-    ]
-
-
-def _parse_constructor_argument(name: str, text: str) -> object:
-    """Parses the value of an `--arg` as YAML. Several values between commas, as in `widths=8,16`, give a list."""
-    items = document.literal(document.load(f"[{text}]", f"--arg {name}"))
-    return items[0] if len(items) == 1 else items
 
 
 def _choose_outputs(options: Namespace, default: str) -> list[Path]:
@@ -306,6 +297,14 @@ def _check_outputs_early(
         weight_bytes=weight_bytes,
         report_files=report_paths(options),
     )
+
+
+def _check_config_output(path: Path, force: bool, source: Source | None, input_files: Sequence[Path]) -> None:
+    """Refuses to write a config over an input or a user's own file, or with arguments that it cannot hold."""
+    _check_plain_files([path], input_files)
+    stamps.check_replaceable(path, force)
+    if source:
+        check_writable({**source.args, **source.call.constants})
 
 
 def _check_plain_files(outputs: Sequence[Path], input_files: Sequence[Path]) -> None:

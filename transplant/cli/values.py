@@ -11,8 +11,8 @@ _INPUT_DESCRIPTION = re.compile(
     r"""
     (?: (?P<name> [^=:,]+ ) = )?
     (?P<shape> [\w, ]* )
-    (?: : (?P<dtype> [\w.]+ ) )?
-    (?: : (?P<low> -?\d+(?:\.\d+)? ) \.\. (?P<high> -?\d+(?:\.\d+)? ) )?
+    (?: : (?P<dtype> [A-Za-z][\w.]* ) )?
+    (?: : (?P<low> -?\d+(?:\.\d+)?(?:e-?\d+)? ) \.\. (?P<high> -?\d+(?:\.\d+)?(?:e-?\d+)? ) )?
     """,
     re.ASCII | re.VERBOSE,
 )
@@ -45,6 +45,11 @@ def parse_assignment(text: str) -> tuple[str, str]:
     return name.strip(), value
 
 
+def parse_constructor_argument(text: str) -> tuple[str, str]:
+    """Parses an assignment, or "@options.json" alone, which gets an empty name."""
+    return ("", text) if text.startswith("@") else parse_assignment(text)
+
+
 def parse_named_integers(text: str) -> dict[str, int]:
     """Parses "height=360,width=480"."""
     assignments = [parse_assignment(part) for part in text.split(",")]
@@ -69,7 +74,7 @@ def parse_input(text: str) -> dict[str, object]:
     axes = [axis for axis in parse_names(match["shape"]) if axis]
     value_range = None
     if match["low"]:
-        value_range = [float(bound) if "." in bound else int(bound) for bound in (match["low"], match["high"])]
+        value_range = [int(end) if end.lstrip("-").isdigit() else float(end) for end in (match["low"], match["high"])]
     return {
         "name": match["name"],
         "shape": [int(axis) if axis.isdigit() else axis for axis in axes],

@@ -6,6 +6,7 @@ the source, and faults in a config, before PyTorch is imported. That is why the 
 | The user gives | The plan is made by |
 |---|---|
 | a checkpoint and a config | `sources/config.py` |
+| a checkpoint and a class, such as net.py:Net | `sources/named_class.py` |
 | an exported program, a TorchScript file or a whole pickled model | `sources/checkpoint.py` |
 | hf:NAME, timm:NAME or a downloaded model's folder | `sources/hub/` |
 """
@@ -18,6 +19,7 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from transplant._support.notes import Note
 from transplant._support.stamps import CHECKPOINT_SUFFIXES, is_shard
 from transplant.errors import CheckpointError, TransplantError
 from transplant.pipeline.attempts import PlanAttempts, build_methods
@@ -28,15 +30,18 @@ from transplant.registry.values import Arguments
 from transplant.spec.digest import architecture_digest
 from transplant.spec.expand import expand
 from transplant.spec.inputs import with_sizes
-from transplant.spec.model import Cut
+from transplant.spec.model import Cut, ModelCall, Source, Spec
 from transplant.spec.parse import read_spec
+from transplant.spec.problems import Problems
 
 if TYPE_CHECKING:
     from torch import nn
 
     from transplant.parity.plan import Plan, ValidationInputs
     from transplant.pipeline.result import Bundle
+    from transplant.pipeline.sources.described import DescribedCall
     from transplant.pipeline.sources.hub.loading import Pretrained
+    from transplant.pipeline.sources.named_class import NamedClass
 
 _PRETRAINED_SOURCES = "hf:NAME, timm:NAME or a downloaded model's folder, without a config"
 
@@ -54,7 +59,12 @@ class Job:
 
     Attributes:
         checkpoint: A file or a folder of weights, or the name of a pretrained model.
+        config: A config, or in its place a class, as "file.py:Class" or "package.module:name".
         described_inputs: The `--input` descriptions, for a model that has no config.
+        constructor_arguments: What the class is built with.
+        call: How a model without a config is called.
+        ignore: Patterns of the checkpoint's tensors that the model does not use, besides those in the config.
+        other_files: Further files that were read for this job.
         cut: The outputs to keep, and whether to nest sub-models.
         plugins: Files or modules to import for their mappings. They are imported when the job is made.
     """
@@ -73,11 +83,24 @@ class Job:
     plugins: list[str] = field(default_factory=list)
     tolerance: float | None = None
     text_only: bool = False
+    constructor_arguments: Arguments = field(default_factory=dict)
+    call: ModelCall = field(default_factory=ModelCall)
+    ignore: list[str] = field(default_factory=list)
+    other_files: list[Path] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._versions = _read_checkpoint_versions(self.checkpoint)
         self._python_files = [Path(name) for name in self.plugins if name.endswith(".py")]
+        if self.source and self.source.location.endswith(".py"):
+            self._python_files.append(Path(self.source.location))
         user_code.load_plugins(self.plugins, Path())
+
+    @property
+    def source(self) -> Source | None:
+        """The class that stands in the place of a config, if one does."""
+        if self.config is None or not user_code.names_a_model(self.config):
+            return None
+        return Source(str(self.config), self.constructor_arguments, self.call)
 
     @property
     def is_pretrained(self) -> bool:
@@ -91,7 +114,7 @@ class Job:
             files.append(self.checkpoint / "config.json")
         if self.config:
             files.append(self.config)
-        return [*files, *self.inputs, *self.references]
+        return [*files, *self.inputs, *self.references, *self.other_files]
 
     def check_unchanged(self) -> None:
         """Fails if the checkpoint was written during the job. The weights may then be old, or from two epochs."""
@@ -107,16 +130,25 @@ class Job:
 
         A config is read and checked at once, but its slow work waits until the attempt is called.
         """
+        self._refuse_flags_without_meaning()
         if self.is_pretrained:
             attempts = self._attempts_for_pretrained()
         elif self.trust_remote_code or self.text_only:
             flag = "--text-only" if self.text_only else "--trust-remote-code"
             raise TransplantError(f"{flag} is for {_PRETRAINED_SOURCES}. Drop it.")
+        elif self.source:
+            attempts = [self._attempt_for_class(self.source)]
         elif self.config is None:
             attempts = list(self._attempts_without_config())
         else:
             attempts = [self._attempt_for_config(self.config)]
         return map(self._recording_input_files, attempts)
+
+    def config_for(self, plan: "Plan") -> tuple[Spec, list[Note]]:
+        """Returns the config that `--save-config` writes for the plan of this job, and notes about it."""
+        spec, notes = self._named_class(self.source).config_for(plan) if self.source else (plan.spec, [])
+        given = [os.path.abspath(name) if name.endswith(".py") else name for name in self.plugins]
+        return replace(spec, plugins=[*spec.plugins, *given]), notes
 
     def build_generation_bundle(self, validates: bool) -> "Bundle":
         """Builds the methods that generate text with a pretrained model: `prefill`, `decode` and perhaps `encode`.
@@ -130,6 +162,7 @@ class Job:
             raise TransplantError(f"--generate is for {_PRETRAINED_SOURCES}.")
         if self.inputs or self.references or self.sizes or self.described_inputs or self.cut != Cut():
             raise TransplantError("--generate sets the inputs and outputs: drop the options that name or size them.")
+        self._refuse_flags_without_meaning()
         source = self._load_pretrained(generates=True)
         from transplant.pipeline.result import Bundle
         from transplant.pipeline.sources.hub import generation, generation_settings
@@ -143,18 +176,55 @@ class Job:
                 validator.check_model()
         return Bundle(validators, metadata, self.check_unchanged)
 
+    def _refuse_flags_without_meaning(self) -> None:
+        """Refuses the flags that describe a class and its call, where the job has none or a config describes it."""
+        if self.constructor_arguments and not self.source:
+            raise TransplantError("--arg is for a class such as net.py:Net. A config has 'args' beside its 'model'.")
+        if self.call != ModelCall() and not self.described_inputs:
+            raise TransplantError(
+                "--constant, --recurrent and --method need --input, and a model without a config. A config has "
+                "'constants', 'recurrent' and 'method' beside its 'model'."
+            )
+        if self.ignore and self.config is None:
+            raise TransplantError("--ignore is for a checkpoint with a class or a config. Drop it.")
+
+    def _attempt_for_class(self, source: Source) -> Callable[[], "Plan"]:
+        """Imports the class, and returns the one attempt that converts the checkpoint with it."""
+        if not self.described_inputs:
+            raise TransplantError(
+                f"Describe each input of {source.model} with --input, as in --input batch,3,height,width."
+            )
+        user_code.find_model(source, Path())  # A wrong name is refused before the converter is imported.
+        return lambda: self._named_class(source).plan(
+            self.checkpoint, self.key, self.trust_pickle, self._validation_inputs()
+        )
+
+    def _named_class(self, source: Source) -> "NamedClass":
+        from transplant.pipeline.sources.named_class import NamedClass
+
+        return NamedClass(source, self._described_call(), self.ignore, self.cut)
+
+    def _described_call(self) -> "DescribedCall":
+        from transplant.pipeline.sources.described import DescribedCall
+
+        return DescribedCall(self.described_inputs, self.sizes, self.call)
+
     def _attempt_for_config(self, config_path: Path) -> Callable[[], "Plan"]:
         """Reads and expands the config, and returns the one attempt that converts the checkpoint with it."""
+        if config_path.suffix == ".py":
+            raise TransplantError(f"Name the model's class too, as in {config_path}:Net.")
         if self.described_inputs:
             raise TransplantError("--input describes the inputs of a model without a config. This config has its own.")
         shipped = shipped_config(config_path.name)
         names_shipped_config = len(config_path.parts) == 1 and not config_path.is_file() and shipped.is_file()
-        spec = read_spec(shipped if names_shipped_config else config_path)
+        problems = Problems()
+        spec = read_spec(shipped if names_shipped_config else config_path, problems)
         class_locations = [source.location for source in (spec.source, spec.captured_from) if source]
         self._python_files += [spec.folder / name for name in (*spec.plugins, *class_locations) if name.endswith(".py")]
         user_code.load_plugins(spec.plugins, spec.folder)
-        resized = replace(spec, inputs=with_sizes(spec.inputs, self.sizes))
-        graph = expand(resized) if spec.layers or not spec.source else None
+        graph = expand(spec, problems) if spec.layers or not spec.source else None
+        problems.raise_if_any()
+        resized = replace(spec, inputs=with_sizes(spec.inputs, self.sizes), ignore=[*spec.ignore, *self.ignore])
         is_as_captured = spec.captured_from is not None and spec.captured_from.digest == architecture_digest(spec)
 
         def attempt() -> "Plan":
@@ -208,9 +278,9 @@ class Job:
         return source
 
     def _plan_with_described_inputs(self, model: "nn.Module") -> "Plan":
-        from transplant.pipeline.sources.checkpoint import plan_model
+        from transplant.pipeline.sources.described import plan_model
 
-        return plan_model(model, self.described_inputs, self.sizes, self._validation_inputs(), self.cut)
+        return plan_model(model, self._described_call(), self._validation_inputs(), self.cut)
 
     def _validation_inputs(self) -> "ValidationInputs":
         from transplant.parity.plan import ValidationInputs

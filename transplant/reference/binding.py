@@ -21,6 +21,7 @@ from transplant.ir import Expression, Graph, Node, walk_nodes
 from transplant.reference import torch_forms
 from transplant.registry import Shapes
 from transplant.spec.model import Spec
+from transplant.spec.problems import Problems
 
 BARE_TENSORS = ("Parameter", "Buffer")  # the layer types that stand for one tensor of the checkpoint
 _CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d")
@@ -93,6 +94,7 @@ def bind(graph: Graph, weights: Weights) -> tuple[dict[Node, BoundModule], dict[
     shapes_by_prefix = _shapes_by_prefix(weights)
     bound: dict[Node, BoundModule] = {}
     expected: dict[str, Expected] = {}
+    problems = Problems()
     for node in walk_nodes(graph.nodes):
         name = node.name or ""
         if node.type in BARE_TENSORS:
@@ -100,7 +102,9 @@ def bind(graph: Graph, weights: Weights) -> tuple[dict[Node, BoundModule], dict[
             bound[node] = BoundModule(keys={"data": name}, parameters={"data"} if is_parameter else set())
             expected.setdefault(name, Expected(None, node.title, may_be_infinite=not is_parameter))
         elif node.alias.is_module:
-            bound[node] = _bind_module(node, shapes_by_prefix.get(name, {}), expected)
+            with problems.collecting():
+                bound[node] = _bind_module(node, shapes_by_prefix.get(name, {}), expected)
+    problems.raise_if_any()
     return bound, expected
 
 

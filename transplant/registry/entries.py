@@ -344,8 +344,12 @@ def find(type_name: str, other_names: Iterable[str] = ()) -> Alias:
         choices = " or ".join(f"'{alias.name}'" for alias in matches)
         raise SpecError(f"'{type_name}' could be {choices}, which differ. Write one of them.")
     if not matches:
+        # A name such as BatchNorm lacks only its number of dimensions. The closest text would be `batch_norm`.
+        ranks = [f"'{one}'" for one in sorted(aliases) if re.fullmatch(rf"{re.escape(name)}[123]d", one, re.IGNORECASE)]
+        ranks.sort(key=lambda one: (name[:1].isupper() != one[1].isupper(), not one.endswith("2d'")))
+        hint = f" Did you mean {' or '.join(ranks[:3])}?" if ranks else did_you_mean(name, [*aliases, *other_names])
         raise SpecError(
-            f"Unknown type '{type_name}'.{did_you_mean(name, [*aliases, *other_names])} "
+            f"Unknown type '{type_name}'.{hint} "
             "`transplant layers` lists the types; docs/mappings.md shows how to add one."
         )
     return matches[0]

@@ -12,6 +12,7 @@ from transplant.registry.values import Arguments
 from transplant.spec.arguments import NameResolver, coerce
 from transplant.spec.fields import key_hint
 from transplant.spec.parse import LAYER_KEYS
+from transplant.spec.problems import Problems
 
 
 class ArgumentError(SpecError):
@@ -89,23 +90,30 @@ def bind(
     """
     parameters = alias.mapping.signature.parameters
     known = spec_arguments(alias)
+    problems = Problems()
     for key in given:
         if key not in known:
             hint = key_hint(key, [*known, *LAYER_KEYS] if did_you_mean(key, LAYER_KEYS) else list(known))
-            raise ArgumentError(key, f"{alias.name} has no argument '{key}'.{hint}")
-    arguments = _bind_inputs(alias, inputs, given)
+            problems.add(ArgumentError(key, f"{alias.name} has no argument '{key}'.{hint}"))
+    arguments: Arguments = {}
+    with problems.collecting():
+        arguments = _bind_inputs(alias, inputs, given)
     scope = scope_of(inputs[0] if inputs else None)
     weights = weight_parameters(alias)
     module_arguments = {}
     for key, value in given.items():
+        if key not in known:
+            continue
         try:
             coerced = coerce(key, value, known[key], scope)
         except SpecError as problem:
-            raise ArgumentError(key, str(problem)) from problem
+            problems.add(ArgumentError(key, str(problem)))
+            continue
         if key in parameters and key not in weights:
             arguments[key] = coerced
         else:
             module_arguments[key] = coerced
+    problems.raise_if_any()  # A misspelled argument would also be reported as missing below.
     from_checkpoint = weights | (set(alias.mapping.told) if alias.is_module else set())
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments and name not in from_checkpoint:

@@ -8,7 +8,9 @@ tensors. For a block `Unit` of a layer `conv` and a ReLU:
 Shapes are not known here. `reference/` finds them when it runs the graph in PyTorch.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from transplant import registry
@@ -22,7 +24,8 @@ from transplant.spec.arguments import NameResolver
 from transplant.spec.constants import load_constant
 from transplant.spec.fields import key_hint
 from transplant.spec.indexing import indexing_layers
-from transplant.spec.model import PREVIOUS, SKIPPED, Block, Input, Layer, Output, Spec, next_of
+from transplant.spec.model import PREVIOUS, SKIPPED, UNREADABLE, Block, Input, Layer, Output, Spec, next_of
+from transplant.spec.problems import Problems, TooManyProblems, each_error
 from transplant.spec.templates import instantiate, substitute
 
 _TOO_MANY_LAYERS = (
@@ -30,8 +33,12 @@ _TOO_MANY_LAYERS = (
 )
 
 
-class _LocatedError(SpecError):
-    """An error whose message already begins with a file and a line, so that enclosing blocks do not add theirs."""
+# A faulty layer is taken to have this many results, which is enough for whatever reads them next.
+_PLACEHOLDER_COUNT = 32
+
+
+class _LimitPassed(SpecError):
+    """The expansion is too large to go on with. The message begins with a file and a line."""
 
 
 @dataclass
@@ -45,6 +52,7 @@ class _BlockFrame:
         names: The tensors that the frame has defined so far.
         previous: The results of the last layer.
         enclosing: The tensors that a body can read from the layers above it. A block sees none.
+        may_lack_names: Whether a faulty layer may have failed to define its names. Any name is then accepted.
     """
 
     prefix: str
@@ -53,6 +61,7 @@ class _BlockFrame:
     names: dict[str, GraphValue] = field(default_factory=dict)
     previous: list[GraphValue] = field(default_factory=list)
     enclosing: dict[str, GraphValue] = field(default_factory=dict)
+    may_lack_names: bool = False
 
     def has(self, name: str) -> bool:
         return name in self.names or name in self.enclosing or (name == PREVIOUS and bool(self.previous))
@@ -60,6 +69,8 @@ class _BlockFrame:
     def find(self, name: str) -> GraphValue:
         """Return the tensor with this name, or raise a SpecError."""
         if not self.has(name):
+            if self.may_lack_names:
+                return GraphValue()
             hint = (
                 did_you_mean(name, self.enclosing | self.names)
                 or " A layer reads inputs, and layers above it in the same block."
@@ -81,13 +92,17 @@ class _BlockFrame:
                 self.names[name] = value
 
 
-def expand(spec: Spec) -> Graph:
-    """Return the flat graph of a spec.
+def expand(spec: Spec, problems: Problems | None = None) -> Graph:
+    """Return the flat graph of a spec. `problems` holds the mistakes that parsing has found, if any.
 
     Raises:
-        SpecError: A type, an argument or a name is wrong. The message begins with the file and the line.
+        SpecError: Types, arguments or names are wrong. Each mistake has a line that begins with its file and line.
     """
-    return _Expansion(spec).graph()
+    problems = Problems() if problems is None else problems
+    with problems.collecting():
+        graph = _Expansion(spec, problems).graph()
+    problems.raise_if_any()
+    return graph
 
 
 class _Expansion:
@@ -100,10 +115,14 @@ class _Expansion:
         axes: For each named dynamic axis, the first input that has it and the axis' position there.
         aliases: For each value that shares its memory in PyTorch, all the values that share it.
         overwritten: For each value whose memory an in-place layer has overwritten, that layer's node.
+        problems: The mistakes so far. After one, the walk goes on with placeholders for that layer's results.
+        faulty: The written layers that have a mistake. Their further repetitions are not checked.
     """
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, problems: Problems) -> None:
         self.spec = spec
+        self.problems = problems
+        self.faulty: set[tuple[int, str, str]] = set()
         self.file = str(spec.path or "spec")
         self.count = 0
         self.nodes: list[Node] = []
@@ -131,7 +150,7 @@ class _Expansion:
                 outputs[name] = self.read(output.value, frame)
                 self.check_not_overwritten([outputs[name]])
             except SpecError as problem:
-                raise SpecError(f"{self.file}:{output.line}: {problem}") from problem
+                self.problems.add(SpecError(f"{self.file}:{output.line}: {problem}"))
         return Graph(self.inputs, self.nodes, outputs, state={name: next_of(name) for name in self.spec.state})
 
     def min_layer_count(self, layer: Layer, counts: dict[str, int], depth: int = 0) -> int:
@@ -166,23 +185,57 @@ class _Expansion:
         return frame.previous[0]
 
     def add_layers(self, layers: list[Layer], frame: _BlockFrame) -> None:
-        """Add every repetition of each layer. An error gets the file and the line of the layer or of its argument."""
+        """Add every repetition of each layer, and record their mistakes."""
         for written in layers:
-            try:
-                self.count += 1
+            self.count_one(written)
+            is_instantiated = False
+            with self.recording_mistakes(written, frame):
                 for layer, params in instantiate(written, frame.params):
                     if written.repeat is not None:
-                        self.count += 1
-                    if self.count > 2 * limits.MAX_LAYERS or len(self.nodes) >= limits.MAX_LAYERS:
-                        raise SpecError(_TOO_MANY_LAYERS)
-                    self.add_layer(layer, frame, params)
-            except _LocatedError:
-                raise
-            except SpecError as problem:
-                key = problem.key if isinstance(problem, calls.ArgumentError) else ""
-                line = written.lines.get(key, written.line)
+                        self.count_one(written)
+                    self.add_or_skip_layer(written, layer, frame, params)
+                is_instantiated = True
+            if not is_instantiated or written.type == UNREADABLE:
+                frame.may_lack_names = True
+                frame.previous = [GraphValue() for _ in range(_PLACEHOLDER_COUNT)]
+
+    def count_one(self, written: Layer) -> None:
+        """Count a layer or a repetition, and end the expansion if there are too many."""
+        self.count += 1
+        if self.count > 2 * limits.MAX_LAYERS or len(self.nodes) >= limits.MAX_LAYERS:
+            raise _LimitPassed(f"{self.file}:{written.line}: {_TOO_MANY_LAYERS}")
+
+    def add_or_skip_layer(self, written: Layer, layer: Layer, frame: _BlockFrame, params: Arguments) -> None:
+        """Add one repetition of a layer. If it is faulty, later layers get placeholders for its results."""
+        is_known_faulty = written.type == UNREADABLE or (self.faulty and _identity(written) in self.faulty)
+        if not is_known_faulty:
+            with self.recording_mistakes(written, frame):
+                for name in layer.inputs or []:
+                    if "[" not in name and not frame.has(name):  # This does not keep the arguments from being checked.
+                        with self.recording_mistakes(written, frame):
+                            frame.find(name)
+                        frame.enclosing[name] = GraphValue()
+                self.add_layer(layer, frame, params)
+                return
+        frame.previous = [GraphValue() for _ in range(_PLACEHOLDER_COUNT)]
+        for name in layer.outputs or [layer.name or SKIPPED]:
+            frame.names.setdefault(name, GraphValue())
+        frame.may_lack_names |= any(did_you_mean(key, ("name", "outputs")) for key in layer.arguments)
+
+    @contextlib.contextmanager
+    def recording_mistakes(self, written: Layer, frame: _BlockFrame) -> Iterator[None]:
+        """Record the errors of the block, each with the file and the line of the layer or of its argument."""
+        try:
+            yield
+        except (_LimitPassed, TooManyProblems):
+            raise
+        except SpecError as problem:
+            self.faulty.add(_identity(written))
+            for error in each_error(problem):
+                key = error.key if isinstance(error, calls.ArgumentError) else ""
+                message = f"{self.file}:{written.lines.get(key, written.line)}: {error}"
                 inside = f" (in '{frame.prefix[:-1]}')" if frame.prefix else ""
-                raise _LocatedError(f"{self.file}:{line}: {problem}{inside}") from problem
+                self.problems.add(SpecError(message + inside), identity=message)
 
     def read(self, name: str, frame: _BlockFrame) -> GraphValue:
         """Return the tensor with this name. An index, as in `lstm[:, -1]`, adds the nodes that apply it."""
@@ -258,7 +311,8 @@ class _Expansion:
         try:
             return [self.read(name, frame) for name in block.outputs] if block.outputs else frame.previous
         except SpecError as problem:
-            raise _LocatedError(f"{self.file}:{block.line}: In the outputs of '{layer.type}': {problem}") from problem
+            self.problems.add(SpecError(f"{self.file}:{block.line}: In the outputs of '{layer.type}': {problem}"))
+            return [GraphValue() for _ in block.outputs or []]
 
     def add_control(self, layer: Layer, inputs: list[GraphValue], frame: _BlockFrame, params: Arguments) -> Node:
         """Add the node of an If or a While, with each of its bodies as a graph of its own."""
@@ -287,6 +341,7 @@ class _Expansion:
         inputs = [GraphValue() for _ in block.inputs]
         visible = caller.enclosing | caller.names
         frame = _BlockFrame(caller.prefix, params, caller.scopes, previous=inputs[:1], enclosing=visible)
+        frame.may_lack_names = caller.may_lack_names
         frame.define(block.inputs, inputs)
         outer_nodes = self.nodes
         self.nodes = []
@@ -356,6 +411,11 @@ class _Expansion:
                 "In PyTorch it would see that layer's result: name that layer and read it here. "
                 "To read the earlier values, remove 'inplace'."
             )
+
+
+def _identity(written: Layer) -> tuple[int, str, str]:
+    """Return what tells a written layer from the others. Several may share a line, inside a Sequential."""
+    return written.line, written.type, repr(written.arguments)
 
 
 def _per_channel(numbers: list[object], rank: int) -> object:

@@ -6,6 +6,7 @@ from typing import Any
 from transplant.errors import SpecError, did_you_mean
 from transplant.registry.layout import Layout
 from transplant.spec.document import PlainScalar, YamlMapping, literal
+from transplant.spec.problems import Problems
 
 NO_LINE = 0  # This is the line of a mapping that comes from Python or the command line, not from a file.
 
@@ -27,9 +28,16 @@ class Fields:
             raise SpecError(f"{_location(file, line)}: {message}")
         self.table = thing
         self.line = thing.line
-        for key in thing:
-            if known is not None and key not in known:
-                raise self.error(key, f"Unknown key '{key}' in {what}.{key_hint(key, known)}")
+        if known is not None:
+            self.check_keys(known)
+
+    def check_keys(self, known: Collection[str]) -> None:
+        """Raise an error for the keys that are not known."""
+        problems = Problems()
+        for key in self.table:
+            if key not in known:
+                problems.add(self.error(key, f"Unknown key '{key}' in {self.what}.{key_hint(key, known)}"))
+        problems.raise_if_any()
 
     def line_of(self, key: str) -> int:
         """Return the line of a key, or the mapping's own line if the key is absent."""

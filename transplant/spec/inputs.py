@@ -13,6 +13,7 @@ from transplant.spec import limits
 from transplant.spec.document import YamlMapping
 from transplant.spec.fields import NO_LINE, Fields
 from transplant.spec.model import Bounds, Input, axis_bounds
+from transplant.spec.problems import Problems
 
 INPUT_KEYS = ("shape", "example", "dtype", "range", "axes", "preprocess", "layout")
 STATE_KEYS = ("shape", "example", "dtype", "range", "axes", "layout", "next", "start", "start_shape")
@@ -25,13 +26,21 @@ def parse_inputs(section: Fields, state: Fields | None = None) -> dict[str, Inpu
     """Parse the `inputs` section and then the `state` section, and give every input a complete example shape."""
     if not section.table:
         raise section.error("", "The config has no 'inputs'. Add e.g. inputs: {image: {shape: [batch, 3, 224, 224]}}")
-    fields = {name: _input_fields(section, name) for name in section.table}
+    fields: dict[str, Fields] = {}
+    inputs: dict[str, Input] = {}
+    problems = Problems()
+    for name in section.table:
+        with problems.collecting():
+            fields[name] = _input_fields(section, name)
+            inputs[name] = _parse_input(fields[name])
     if state is not None:
         for name in state.table:
-            if name in fields:
-                raise state.error(name, f"'{name}' is already an input. List it under 'state' alone.")
-            fields[name] = state.mapping(name, STATE_KEYS, f"state '{name}'")
-    inputs = {name: _parse_input(input_fields) for name, input_fields in fields.items()}
+            with problems.collecting():
+                if name in section.table:
+                    raise state.error(name, f"'{name}' is already an input. List it under 'state' alone.")
+                fields[name] = state.mapping(name, STATE_KEYS, f"state '{name}'")
+                inputs[name] = _parse_input(fields[name])
+    problems.raise_if_any()
     sizes, bounds = _collect_axes(inputs, fields)
     for name, described in inputs.items():
         for position, axis in enumerate(described.shape):

@@ -14,6 +14,8 @@ from transplant.registry.layout import Layout
 VERSION = 1
 PREVIOUS = "previous"  # In a layer's `inputs`, this names the result of the layer before it.
 SKIPPED = "_"  # In a layer's `outputs`, this marks a result that nothing reads.
+# This is the type of a layer that could not be parsed, while further mistakes are looked for. No config can name it.
+UNREADABLE = ""
 
 
 @dataclass(frozen=True)
@@ -119,11 +121,28 @@ class Block:
 
 
 @dataclass
+class ModelCall:
+    """How the user's model is called, apart from its input tensors. A config has these keys beside `model`.
+
+    Attributes:
+        method: The method or the submodule to call, by its dotted path.
+        constants: The arguments that are not tensors.
+        recurrent: The arguments that start as None, and then get a part of the previous call's result. Each has the
+            index or the key of that part, or None for the default.
+    """
+
+    method: str = "forward"
+    constants: dict[str, Any] = field(default_factory=dict)
+    recurrent: dict[str, int | str | None] = field(default_factory=dict)
+
+
+@dataclass
 class Source:
-    """The user's model class, as "file.py:Class" or "package.module:name", and the arguments to call it with."""
+    """The user's model class, as "file.py:Class" or "package.module:name", with the arguments of its constructor."""
 
     model: str
     args: dict[str, Any] = field(default_factory=dict)
+    call: ModelCall = field(default_factory=ModelCall)
 
     @property
     def location(self) -> str:

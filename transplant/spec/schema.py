@@ -29,10 +29,11 @@ def _object(required: tuple[str, ...] = (), **properties: object) -> dict[str, o
 
 
 def _source_schema(**more: object) -> dict[str, object]:
-    """Return the schema of a model class: its name, or a mapping of `model`, `args` and any further keys."""
-    return {
-        "anyOf": [{"type": "string"}, _object(("model",), model={"type": "string"}, args={"type": "object"}, **more)]
-    }
+    """Return the schema of a model class: its name, or a mapping of `model`, the keys of its call, and `more`."""
+    text, table = {"type": "string"}, {"type": "object"}
+    recurrent = {"anyOf": [_NAMES, _by_name({"type": ["integer", "string", "null"]})]}
+    keys = _object(("model",), model=text, args=table, method=text, constants=table, recurrent=recurrent, **more)
+    return {"anyOf": [text, keys]}
 
 
 def _by_name(value: object) -> dict[str, object]:

@@ -14,10 +14,11 @@ from typing import Any
 
 from transplant._support import stamps
 from transplant._support.files import check_destinations, seen_from, staging
+from transplant.errors import SpecError
 from transplant.registry.values import Arguments
 from transplant.spec.constants import is_large_constant
 from transplant.spec.document import PlainScalar, literal
-from transplant.spec.model import VERSION, Block, Bounds, Input, Layer, Spec, next_of
+from transplant.spec.model import VERSION, Block, Bounds, Input, Layer, ModelCall, Source, Spec, next_of
 
 # Returns the arguments to write for a layer. `save` uses it to move large constants out of the text.
 ArgumentsOf = Callable[[Layer], Arguments]
@@ -33,7 +34,7 @@ def to_yaml(spec: Spec, arguments_of: ArgumentsOf = lambda layer: layer.argument
     lines = [f"version: {VERSION}"]
     for key, source in (("source", spec.source), ("captured_from", spec.captured_from)):
         if source:
-            lines.append(f"{key}: {_flow_style({name: value for name, value in vars(source).items() if value})}")
+            lines.append(f"{key}: {_flow_style(_source_fields(source))}")
     if spec.plugins:
         lines.append(f"plugins: {_flow_style(spec.plugins)}")
     plain_inputs = [name for name in spec.inputs if name not in spec.state]
@@ -57,6 +58,19 @@ def to_yaml(spec: Spec, arguments_of: ArgumentsOf = lambda layer: layer.argument
     if spec.tied:
         lines += ["tied:", *(f"  {_flow_style(key)}: {_flow_style(other)}" for key, other in spec.tied.items())]
     return "\n".join(lines) + "\n"
+
+
+def _source_fields(source: Source) -> Arguments:
+    """Return the keys of a `source` or a `captured_from`, with those of its call among them, and without defaults."""
+    fields: Arguments = {}
+    for name, value in vars(source).items():
+        if isinstance(value, ModelCall):
+            fields |= {key: given for key, given in vars(value).items() if given != getattr(ModelCall(), key)}
+        elif value:
+            fields[name] = value
+    if source.call.recurrent and all(part is None for part in source.call.recurrent.values()):
+        fields["recurrent"] = list(source.call.recurrent)
+    return fields
 
 
 def _layer_fields(layer: Layer, arguments_of: ArgumentsOf) -> Arguments:
@@ -136,6 +150,22 @@ def save(spec: Spec, path: Path, force: bool) -> None:
             staged = stage(constants_path)
             np.savez_compressed(staged, **constants)
             stamps.stamp_binary(staged)
+
+
+def check_writable(value: object, name: str = "") -> None:
+    """Refuse a value from a user's options file that a config would read back as another, such as a date."""
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        for key, item in value.items():
+            check_writable(item, f"{name}.{key}".removeprefix("."))
+    elif isinstance(value, list):
+        for item in value:
+            check_writable(item, name)
+    elif not isinstance(value, str | int | float | None):
+        what = "keys that are not text" if isinstance(value, dict) else f"a {type(value).__name__}"
+        raise SpecError(
+            f"A config cannot hold the option '{name}', which has {what}. If the model does not read it, replace it "
+            f"with --arg {name}=null. Otherwise convert with the class, and write no config."
+        )
 
 
 def _relative_to(spec: Spec, folder: Path) -> Spec:

@@ -8,7 +8,7 @@ from torch import nn
 from transplant.capture.module import flatten
 from transplant.capture.module.prepared import PreparedModule
 from transplant.errors import SpecError, TransplantError
-from transplant.spec.model import Cut
+from transplant.spec.model import Cut, ModelCall
 
 pytestmark = pytest.mark.unit
 
@@ -65,7 +65,7 @@ class Difference(nn.Module):
 
 @pytest.mark.parametrize(("names", "expected"), [(["b", "a"], -2), (["b", "other"], 2)])
 def test_named_inputs_go_by_keyword_only_if_all_names_fit(names, expected):
-    flat = flatten.from_names(PreparedModule(Difference()), names)
+    flat = flatten.from_names(Difference(), names, ModelCall())
     assert flat(torch.tensor(5), torch.tensor(3))[0] == expected
 
 

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from transplant.capture.module.flatten import from_names
-from transplant.capture.module.prepared import PreparedModule
 from transplant.capture.state.discover import discover_state
 from transplant.capture.state.lifted import CannotLiftState, StateRequest
-from transplant.spec.model import Input, State
+from transplant.spec.model import Input, ModelCall, State
 
 pytestmark = pytest.mark.unit
 
@@ -29,7 +28,7 @@ class Remembering(nn.Module):
 
 def discover(step, start):
     """Return the flat module, and the shape of each state tensor by name."""
-    flat = from_names(PreparedModule(Remembering(step, start)), ["x"])
+    flat = from_names(Remembering(step, start), ["x"], ModelCall())
     with flat.prepared.applied():
         found = discover_state(flat, {"x": Input(["batch", 3], [2, 3])}, [X], seed=0)
     return flat, {name: described.shape for name, described in found.inputs.items() if name != "x"}

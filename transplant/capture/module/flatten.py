@@ -7,7 +7,6 @@ rest of capture and from the parity check. Make one with `from_examples` or `fro
 import contextlib
 import dataclasses
 import functools
-import inspect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +18,15 @@ from torch import nn
 
 from transplant._support.torch_private import is_exporting, pytree
 from transplant.capture import locations
+from transplant.capture.module import normalize
+from transplant.capture.module.calling import (
+    CallArguments,
+    NamedArguments,
+    RecurrentArguments,
+    find_method,
+    positional_names,
+    signature_of,
+)
 from transplant.capture.module.mutated_weights import cloned_weights
 from transplant.capture.module.prepared import PreparedModule
 from transplant.capture.overrides.random_numbers import draws_routed_to_torch
@@ -27,15 +35,12 @@ from transplant.capture.state.writes import WriteLog
 from transplant.errors import SpecError, TransplantError, did_you_mean
 from transplant.reference.draws import NoiseInjection
 from transplant.reference.torch_forms import from_numpy, one_thread
-from transplant.spec.model import Cut, next_of
+from transplant.spec.model import Cut, ModelCall, next_of
 
 # The indices and keys that lead to one leaf of a nested result: `result[0]["boxes"]` has the path (0, "boxes").
 ResultPath = tuple[int | str, ...]
 # All leaves of a nested result, each with its path. Most are tensors, but a leaf may be any other object too.
 FlatResults = list[tuple[ResultPath, object]]
-CallArguments = tuple[Sequence[object], Mapping[str, object]]  # the positional and keyword arguments of a call
-
-_KEYWORD_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 class FlatModule(nn.Module):
@@ -47,7 +52,8 @@ class FlatModule(nn.Module):
         prepared: Prepares the model, and puts it back as it was.
         model: The user's own module. Read it only inside `prepared.applied()`, since it is not prepared otherwise.
         unflatten_inputs: Turns the flat inputs into the arguments of the model's method.
-        method: The name of the method that is converted.
+        method: The path of the method or the submodule that is converted.
+        recurrent: The arguments of that method which get a part of its previous result.
         supplied_parameters: The names of that method's parameters which get a value.
         cut: The outputs that the user has chosen in place of the model's own, and whether to build sub-models.
         lifted_state: How the model's state is passed in and out. It is None if no state has been found.
@@ -62,12 +68,14 @@ class FlatModule(nn.Module):
         unflatten_inputs: Callable[[Sequence[torch.Tensor]], CallArguments],
         supplied_parameters: Iterable[str],
         method: str = "forward",
+        recurrent: RecurrentArguments | None = None,
     ) -> None:
         super().__init__()
         self.prepared = prepared
         self.model = prepared.model
         self.unflatten_inputs = unflatten_inputs
         self.method = method
+        self.recurrent = recurrent or RecurrentArguments(self.model, {})
         self.supplied_parameters = set(supplied_parameters)
         self.cut = Cut()
         self.lifted_state: LiftedState | None = None
@@ -124,8 +132,8 @@ class FlatModule(nn.Module):
     @locations.model_entry
     def _call_method(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """Call the user's method. `forward` is reached through the module's `__call__`, so that its hooks run."""
-        function = self.model if self.method == "forward" else getattr(self.model, self.method)
-        return function(*args, **kwargs)
+        with self.prepared.cuda.applied():
+            return self.recurrent.call(find_method(self.model, self.method), args, kwargs)
 
     def _call_for_chosen_outputs(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
         """Call the model, and return the values that `cut.outputs` names, in that order.
@@ -280,15 +288,12 @@ def _is_numeric_array(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
 
 
-def from_names(prepared: PreparedModule, names: list[str]) -> FlatModule:
-    """Make the flat module for inputs that are known only by name, as those of a config are.
-
-    They are passed by keyword if `forward` has a parameter for every name, and otherwise by position.
-    """
-    parameters = inspect.signature(prepared.model.forward).parameters
-    if all(name in parameters and parameters[name].kind in _KEYWORD_KINDS for name in names):
-        return FlatModule(prepared, lambda inputs: ((), dict(zip(names, inputs, strict=True))), names)
-    return FlatModule(prepared, lambda inputs: (inputs, {}), positional_names(prepared.model, len(names)))
+def from_names(model: nn.Module, names: Sequence[str], call: ModelCall) -> FlatModule:
+    """Make the flat module for inputs that are known only by name, as those of a config are. See `calling.py`."""
+    model = normalize.unwrap_and_check(model)
+    recurrent = RecurrentArguments(model, call.recurrent)
+    arguments = NamedArguments(model, names, call)
+    return FlatModule(PreparedModule(model), arguments, arguments.supplied_parameters, call.method, recurrent)
 
 
 def notes_on_omitted_inputs(flat: FlatModule) -> list[str]:
@@ -297,26 +302,14 @@ def notes_on_omitted_inputs(flat: FlatModule) -> list[str]:
     A parameter counts if it defaults to None, and its annotation is missing or mentions `Tensor`.
     """
     omitted = []
-    for name, parameter in inspect.signature(getattr(flat.model, flat.method)).parameters.items():
+    for name, parameter in signature_of(flat.model, flat.method).parameters.items():
         may_be_a_tensor = parameter.annotation is parameter.empty or "Tensor" in str(parameter.annotation)
         if name not in flat.supplied_parameters and parameter.default is None and may_be_a_tensor:
             omitted.append(name)
     if not omitted:
         return []
-    advice = "Keras ignores such a key in a dict of inputs: to use one, add it to the example."
+    advice = (
+        "Keras ignores such a key in a dict of inputs: to use one, add it to the example, or give --input or "
+        "--recurrent."
+    )
     return [f"The model is converted without its optional {', '.join(omitted)}. {advice}"]
-
-
-def positional_names(model: nn.Module, count: int, method: str = "forward") -> list[str]:
-    """Return names for the first `count` positional arguments of a method, taken from its signature.
-
-    The arguments that `*rest` takes are "rest_0", "rest_1" and so on. One that no parameter takes is "input_N".
-    """
-    names: list[str] = []
-    for name, parameter in inspect.signature(getattr(model, method)).parameters.items():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            names += [f"{name}_{index}" for index in range(count - len(names))]
-        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-            names.append(name)
-    names += [f"input_{index}" for index in range(len(names), count)]
-    return names[:count]

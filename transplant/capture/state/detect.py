@@ -40,7 +40,7 @@ from transplant.capture.overrides.random_numbers import seed_calls_recorded
 from transplant.capture.state.lifted import CannotLiftState, cannot_lift_state
 from transplant.capture.state.sentinels import GrowingContainer, Sentinel, SentinelRead
 from transplant.capture.state.taint import TaintTracker
-from transplant.errors import TransplantError, UnsupportedError, first_line
+from transplant.errors import ExampleRejected, TransplantError, UnsupportedError, first_line
 from transplant.reference.draws import NoiseInjection
 from transplant.reference.torch_forms import Preconditions
 
@@ -261,7 +261,7 @@ class _CallSequence:
             if self.flat.lifted_state:  # The model ran on the example before its state was lifted, so that is to blame.
                 reason = f"the model then fails{at_location}: {first_line(problem).rstrip('.')}"
                 raise cannot_lift_state(self.flat.lifted_state.slots[0].path, reason) from problem
-            raise TransplantError(
+            raise ExampleRejected(
                 f"The PyTorch model fails on the example inputs{at_location}: {first_line(problem)}"
             ) from problem
 

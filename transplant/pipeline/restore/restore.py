@@ -47,12 +47,13 @@ class _TunedModel(NamedTuple):
     differing_layers: int
 
 
-def restore(job: Job, plan: Plan, tuned_path: Path, output: Path) -> str:
+def restore(job: Job, plan: Plan, tuned_path: Path, output: Path, verbose: bool) -> str:
     """Writes `output` if PyTorch with those weights matches the tuned model, and returns the report as text.
 
     Args:
         job: The original checkpoint and its config.
         plan: The plan of that job.
+        verbose: Whether the report is the full one, and not the summary.
     """
     _log.info("Reading %s", tuned_path)
     tuned = _load_and_match(plan, tuned_path)
@@ -74,7 +75,7 @@ def restore(job: Job, plan: Plan, tuned_path: Path, output: Path) -> str:
             validator.report.model_notes.append(Note(NoteKind.WEIGHTS, text))
     changed_keys = {key for tensor in changed for key in original.file_keys_of(tensor)}
     total = counted(len(original.tensors), "tensor")
-    return f"{validator.report}\nWrote {output}: {len(changed_keys)} of {total} changed."
+    return f"{validator.report.to_text(verbose)}\nWrote {output}: {len(changed_keys)} of {total} changed."
 
 
 def _load_and_match(plan: Plan, tuned_path: Path) -> _TunedModel:

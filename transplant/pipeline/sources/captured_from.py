@@ -1,4 +1,4 @@
-"""Records the class that `transplant init` captures, and finds out whether its config can do without that class.
+"""Records the class that `init` or `--save-config` captures, and finds out whether the config can do without it.
 
 `init` sees an untrained model. Whatever the class derives from its weights outside `forward`, such as a table that
 `eval()` caches, is then a constant in the config, and would be wrong for a trained checkpoint.
@@ -15,9 +15,11 @@ import torch
 from torch import nn
 
 from transplant._support.notes import Note, NoteKind
+from transplant._support.stages import internal_error
 from transplant._support.torch_private import OperatorInterceptor, OpOverload
 from transplant._support.trees import leaves
 from transplant.capture.module import normalize
+from transplant.capture.module.cuda_code import cuda_on_cpu
 from transplant.errors import TransplantError
 from transplant.parity.plan import Plan
 from transplant.pipeline.sources import user_code
@@ -34,16 +36,25 @@ def capture_class(source: Source, plan_of: Callable[[nn.Module], Plan]) -> tuple
     Args:
         plan_of: Captures one instance of the class.
     """
-    model = user_code.instantiate(source, Path())
-    plan = plan_of(model)
-    digest = architecture_digest(plan.spec)
+    plan = plan_of(user_code.instantiate(source, Path()))
+    # Validating a Keras model would show a wrong capture too, but `transplant init` builds none.
+    for sample in plan.ground_truth.samples:
+        if not plan.ground_truth.spec_agrees(sample):
+            raise internal_error("capturing the model", f"The captured graph differs from the model on {sample.label}.")
+    spec, notes = record_class(plan.spec, source, plan_of)
+    return spec, [*plan.notes, *notes]
+
+
+def record_class(spec: Spec, source: Source, plan_of: Callable[[nn.Module], Plan]) -> tuple[Spec, list[Note]]:
+    """Returns a captured spec with its `captured_from`, and a note if it needs the class. See `capture_class`."""
+    digest = architecture_digest(spec)
     reason = _why_class_is_needed(source, digest, plan_of)
-    spec = replace(plan.spec, captured_from=CapturedFrom(source.model, source.args, digest, optional=not reason))
+    spec = replace(spec, captured_from=CapturedFrom(source.model, source.args, source.call, digest, not reason))
     if not reason:
-        return spec, plan.notes
+        return spec, []
     # A tensor that no layer reads may still be the origin of a constant, so none is declared unused.
     text = f"This config converts only where {source.model} can be imported, because {reason}."
-    return replace(spec, ignore=[]), [*plan.notes, Note(NoteKind.SOURCE, text)]
+    return replace(spec, ignore=[]), [Note(NoteKind.SOURCE, text)]
 
 
 def _why_class_is_needed(source: Source, digest: str, plan_of: Callable[[nn.Module], Plan]) -> str | None:
@@ -90,7 +101,8 @@ def _eval_reads_weights(model: nn.Module) -> bool:
     """Returns whether switching the model's mode runs any operator on its weights, as an overridden `train` may."""
     was_training = model.training
     detector = _WeightReadDetector(model)
-    with contextlib.suppress(NotImplementedError), detector:  # An exported program's module has only one mode.
+    # An exported program's module has only one mode.
+    with contextlib.suppress(NotImplementedError), detector, cuda_on_cpu():
         model.eval()
         model.train(was_training)
     return detector.has_read

@@ -25,7 +25,6 @@ import torch
 from transplant import checkpoints
 from transplant._support.notes import Note, NoteKind, notes_of_kind
 from transplant.capture.module import flatten as flattening
-from transplant.capture.module.prepared import PreparedModule
 from transplant.capture.state.discover import discover_state
 from transplant.checkpoints import Checkpoint, Weights
 from transplant.checkpoints.accounting import matches_pattern
@@ -35,8 +34,9 @@ from transplant.ir import Graph, walk_nodes
 from transplant.parity.capture_checks.float_types import check_original_precision
 from transplant.parity.plan import Plan, ValidationInputs, make_plan
 from transplant.pipeline.sources import user_code
-from transplant.pipeline.sources.checkpoint import plan_on_drawn_example
+from transplant.pipeline.sources.described import failures_explained, plan_on_drawn_example
 from transplant.pipeline.sources.model_class import ClassLoader
+from transplant.pipeline.sources.risky_defaults import warn_about_risky_defaults
 from transplant.reference import binding, samples
 from transplant.spec.digest import architecture_digest
 from transplant.spec.model import CapturedFrom, Cut, Input, Output, Source, Spec, next_of
@@ -95,7 +95,8 @@ class _ConfigPlanner:
         spec = self._spec
         if spec.source:
             flat = self._load_class(spec.source)
-            plan = self._plan_written_layers(flat) if self._config.graph else self._plan_by_capture(flat)
+            with failures_explained(flat, self._config.forward_inputs, spec.source.call):
+                plan = self._plan_written_layers(flat) if self._config.graph else self._plan_by_capture(flat)
         elif spec.captured_from and self._can_import(spec.captured_from):
             plan = self._plan_with_captured_class(spec.captured_from)
         else:
@@ -133,7 +134,7 @@ class _ConfigPlanner:
         )
         model, notes = loader.load()
         self._notes += notes
-        return flattening.from_names(PreparedModule(model), list(self._config.forward_inputs))
+        return flattening.from_names(model, list(self._config.forward_inputs), source.call)
 
     def _plan_with_captured_class(self, origin: CapturedFrom) -> Plan:
         """Loads the class of a config that `init` wrote. It is captured again, unless the layers were edited."""
@@ -146,7 +147,8 @@ class _ConfigPlanner:
                 "`transplant init` with --arg."
             ) from problem
         if self._config.is_as_captured:
-            plan = self._plan_by_capture(flat)
+            with failures_explained(flat, self._config.forward_inputs, origin.call):
+                plan = self._plan_by_capture(flat)
             if not self._cut.outputs:  # A spec that is cut short no longer describes the class.
                 digest = architecture_digest(plan.spec)
                 plan.spec = replace(plan.spec, captured_from=replace(origin, digest=digest))
@@ -182,6 +184,8 @@ class _ConfigPlanner:
         ]
         plan = self._plan_graph(replace(spec, ignore=tensor_patterns), graph, weights, original=None)
         self._notes += notes_of_kind(NoteKind.WEIGHTS, weights.notes)
+        if not self._validation.references and not spec.captured_from:
+            self._notes += warn_about_risky_defaults(plan.program.all_nodes)
         return replace(plan, spec=spec)
 
     def _plan_written_layers(self, flat: flattening.FlatModule) -> Plan:

@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize, prune
 from transplant._support.notes import Note, NoteKind, notes_of_kind
 from transplant._support.state_dict_private import load_hooks_of, versions_of, with_versions
 from transplant.capture.module import normalize
+from transplant.capture.module.cuda_code import cuda_on_cpu
 from transplant.checkpoints import Checkpoint, Expected, Weights, account
 from transplant.checkpoints.accounting import matches_pattern
 from transplant.checkpoints.messages import listed
@@ -213,7 +214,7 @@ def _load_state_dict(model: nn.Module, state: OrderedDict[str, object]) -> _Load
         keys.missing_keys.clear()
         keys.unexpected_keys.clear()
 
-    with nn.Module.register_load_state_dict_post_hook(model, collect), torch.no_grad():
+    with nn.Module.register_load_state_dict_post_hook(model, collect), torch.no_grad(), cuda_on_cpu():
         model.load_state_dict(state)
     return outcome
 

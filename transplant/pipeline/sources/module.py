@@ -28,6 +28,7 @@ from transplant.capture.trace.training import observe_training, training_hints_r
 from transplant.checkpoints import Weights
 from transplant.errors import InternalError, InvalidInputs, SpecError, UnsupportedError
 from transplant.ir import walk_nodes
+from transplant.parity.capture_checks.cuda_results import check_cuda_results
 from transplant.parity.capture_checks.float_types import check_original_precision, run_in_original_precision
 from transplant.parity.capture_checks.size_guards import check_samples_pass_runtime_checks, check_size_guards
 from transplant.parity.capture_checks.training_mode import TrainingModeMismatch, matches_in_training_mode
@@ -263,6 +264,7 @@ class _ModulePlanner:
             state_example = self.discovery.example[len(self.example) :]
             original_example = self.original_example and [*self.original_example, *state_example]
             notes.extend(notes_of_kind(NoteKind.PRECISION, check_original_precision(ground_truth, original_example)))
+            notes.extend(check_cuda_results(ground_truth))
             check_size_guards(captured, ground_truth, coverage.offer)
             check_samples_pass_runtime_checks(ground_truth)
             if not matches_in_training_mode(ground_truth):

@@ -1,47 +1,93 @@
 """Imports the Python code that the user names: a model's class, or a plug-in with mappings.
 
 Nothing else in a config or a checkpoint is ever run. A name is either a file, such as `nets/model.py`, or a module,
-such as `torchvision.models`. PyTorch is imported only by `instantiate`.
+such as `torchvision.models`. PyTorch is imported only for a model, whose code may ask for CUDA.
 """
 
-import copy
+import ast
+import contextlib
+import dataclasses
 import importlib
 import importlib.util
+import inspect
 import operator
+import reprlib
 import sys
-from collections.abc import Callable, Iterable
+import typing
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
+from unittest import mock
 
 from transplant import registry
 from transplant.errors import SpecError, TransplantError, did_you_mean, first_line
+from transplant.spec.arguments import union_members
 from transplant.spec.model import Source
+from transplant.spec.options import MissingOption, as_options
 
 if TYPE_CHECKING:
     from torch import nn
 
 _CONSTRUCTOR_SEED = 0
+_PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "requirements.txt")  # One of these lies in a project's root.
 
 
 class UserCodeNotFound(SpecError):
     """The file, the module or the name that the user gave cannot be imported here."""
 
 
+def names_a_model(word: Path) -> bool:
+    """Returns whether a word in the place of a config has the form file.py:Class or package.module:name."""
+    location, colon, name = str(word).rpartition(":")
+    is_location = location.endswith(".py") or all(map(str.isidentifier, location.split(".")))
+    is_name = all(map(str.isidentifier, name.split("."))) and not name.endswith((".yaml", ".yml"))
+    return bool(colon) and is_location and is_name
+
+
 def import_user_module(name: str, folder: Path) -> ModuleType:
     """Imports a .py file, whose path is relative to `folder`, or a module by its dotted name."""
-    is_file = name.endswith(".py")
-    path = (folder / name).resolve()
-    if is_file and not path.is_file():
-        raise UserCodeNotFound(f"There is no file {folder / name}.")
-    # As when a script runs, the code can import the project that it lies in, and the files beside it.
-    add_to_import_path(folder.resolve())
-    if is_file:
-        add_to_import_path(path.parent)
+    _check_file_exists(name, folder)
     try:
-        return _import_file(path) if is_file else importlib.import_module(name)
+        with _run_as_script(name, folder):
+            return _import_file((folder / name).resolve()) if name.endswith(".py") else importlib.import_module(name)
     except (Exception, SystemExit) as problem:
-        raise UserCodeNotFound(f"Cannot import {name}: {type(problem).__name__}: {first_line(problem)}") from problem
+        advice = ""
+        if isinstance(problem, ModuleNotFoundError):
+            advice = ". Install the package that provides it, or add its folder to PYTHONPATH."
+        cause = f"{type(problem).__name__}: {first_line(problem)}"
+        raise UserCodeNotFound(f"Cannot import {name}: {cause}{advice}") from problem
+
+
+def _check_file_exists(name: str, folder: Path) -> None:
+    if name.endswith(".py") and not (folder / name).is_file():
+        raise UserCodeNotFound(f"There is no file {folder / name}.")
+
+
+@contextlib.contextmanager
+def _run_as_script(name: str, folder: Path) -> Iterator[None]:
+    """Gives the code in a file or a module the surroundings that it has when its project's own scripts run it.
+
+    It can import the files beside it and the project that it lies in, and those come before installed packages of the
+    same name, such as `datasets`. Afterwards they come last, so that they hide nothing that transplant imports. Code
+    that parses its command line finds an empty one.
+    """
+    folders = [folder.resolve()]
+    if name.endswith(".py"):
+        path = (folder / name).resolve()
+        projects = [above for above in path.parents if any((above / mark).exists() for mark in _PROJECT_MARKERS)]
+        folders = [_import_root(path), *folders, *projects[:1], path.parent]
+    in_front = [str(first) for first in folders]
+    for first in folders:
+        add_to_import_path(first)
+    sys.path[:0] = in_front
+    try:
+        with mock.patch.object(sys, "argv", [name]):
+            yield
+    finally:
+        for entry in in_front:
+            with contextlib.suppress(ValueError):  # The user's code may have rearranged the path.
+                sys.path.remove(entry)
 
 
 def add_to_import_path(folder: Path) -> None:
@@ -49,19 +95,30 @@ def add_to_import_path(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
+def _import_root(path: Path) -> Path:
+    """Returns the folder above the outermost package that a file belongs to, or its own folder if it is in none.
+
+    A folder is a package if it has an `__init__.py`, or if the file's relative imports reach it.
+    """
+    imports = (node for node in ast.walk(ast.parse(path.read_bytes(), path)) if isinstance(node, ast.ImportFrom))
+    depth = max((node.level for node in imports), default=0)
+    root = path.parents[min(depth, len(path.parents) - 1)]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    return root
+
+
 def _import_file(path: Path) -> ModuleType:
     """Imports the file at this absolute path, at most once. A file inside a package is imported with that package."""
     for module in list(sys.modules.values()):
         if isinstance(module, ModuleType) and vars(module).get("__file__") == str(path):
             return module
-    root = path.parent
-    dotted_name = [path.stem]
-    while (root / "__init__.py").is_file():
-        dotted_name.insert(0, root.name)
-        root = root.parent
-    if len(dotted_name) > 1 and dotted_name[0] not in sys.modules:  # Its relative imports need its package.
-        sys.path.insert(0, str(root))
-        return importlib.import_module(".".join(dotted_name))
+    root = _import_root(path)
+    parts = path.with_suffix("").relative_to(root).parts
+    package = sys.modules.get(parts[0])
+    is_name_free = package is None or str(root / parts[0]) in getattr(package, "__path__", ())
+    if len(parts) > 1 and is_name_free:  # Its relative imports need its package.
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
     return _import_lone_file(path)
 
 
@@ -93,7 +150,11 @@ def load_plugins(names: Iterable[str], folder: Path) -> None:
 def find_model(source: Source, folder: Path) -> Callable[..., object]:
     """Imports and returns the class, the function or the model object that `source` names, as in "model.py:Net"."""
     location, _, name = source.model.rpartition(":")
-    module = import_user_module(location, folder)
+    _check_file_exists(location, folder)  # A mistyped path is refused before PyTorch is imported.
+    from transplant.capture.module.cuda_code import cuda_on_cpu
+
+    with cuda_on_cpu():
+        module = import_user_module(location, folder)
     try:
         return operator.attrgetter(name)(module)  # type: ignore[no-any-return]
     except AttributeError as problem:
@@ -104,17 +165,62 @@ def instantiate(source: Source, folder: Path) -> "nn.Module":
     """Builds the model with a fixed seed, so that what no checkpoint replaces is the same in every command."""
     import torch
 
+    from transplant.capture.module.cuda_code import cuda_on_cpu
+
     found = find_model(source, folder)
     if isinstance(found, torch.nn.Module) and not source.args:
         return found
     try:
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), _run_as_script(source.location, folder), cuda_on_cpu():
             torch.default_generator.manual_seed(_CONSTRUCTOR_SEED)
-            model = found(**copy.deepcopy(source.args))
-    except Exception as problem:
-        raise SpecError(
-            f"{source.model} cannot be built with the arguments {source.args}: {first_line(problem)}"
-        ) from problem
+            model = found(**_constructor_arguments(found, source))
+    except (Exception, SystemExit) as problem:
+        given = f" with the arguments {reprlib.repr(source.args)}" if source.args else " without arguments"
+        advice = advice_on_option(problem, "--arg") or _advice_on_constructor(found, source)
+        raise SpecError(f"{source.model} cannot be built{given}: {first_line(problem)}\n{advice}") from problem
     if not isinstance(model, torch.nn.Module):
         raise TransplantError(f"{source.model} gives a {type(model).__name__}, not a torch.nn.Module.")
     return model
+
+
+def _constructor_arguments(constructor: Callable[..., object], source: Source) -> dict[str, object]:
+    """Returns the source's arguments, with an `Options` for each mapping.
+
+    Where the constructor declares a dataclass, the mapping fills one of those instead, so that its defaults apply.
+    """
+    annotations = {}
+    with contextlib.suppress(NameError, TypeError):  # An annotation may name a class that only a type checker imports.
+        annotations = typing.get_type_hints(constructor.__init__ if inspect.isclass(constructor) else constructor)
+    arguments = {}
+    for name, value in source.args.items():
+        argument = as_options(value, name)
+        declared = [kind for kind in union_members(annotations.get(name)) if dataclasses.is_dataclass(kind)]
+        if isinstance(argument, dict) and declared and inspect.isclass(declared[0]):
+            argument = declared[0](**argument)
+        arguments[name] = argument
+    return arguments
+
+
+def advice_on_option(problem: BaseException, flag: str) -> str:
+    """Says how to give the option that the user's code has missed, or returns "" if `problem` has another cause."""
+    if not isinstance(problem, MissingOption):
+        return ""
+    return f"Give it with {flag} {problem.path}=VALUE, or in the config beside 'model'."
+
+
+def _advice_on_constructor(constructor: Callable[..., object], source: Source) -> str:
+    """Says which arguments the constructor takes, and how to give one that is missing or misspelled."""
+    try:
+        parameters = inspect.signature(constructor).parameters
+    except (TypeError, ValueError):
+        return "Give its arguments with --arg NAME=VALUE."
+    named = [name for name, one in parameters.items() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    missing = [name for name in named if parameters[name].default is inspect.Parameter.empty]
+    missing = [name for name in missing if name not in source.args]
+    hint = "".join(did_you_mean(name, named) for name in source.args if name not in named)
+    name = missing[0] if missing else "NAME"
+    return (
+        f"It takes ({', '.join(named)}).{hint} Give a value with --arg {name}=VALUE, one field of an options object "
+        f"with --arg {name}.FIELD=VALUE, or a JSON or YAML file of them with --arg {name}=@FILE. A config has them "
+        "under 'args'."
+    )
