@@ -13,11 +13,14 @@ from enum import Enum
 import sympy
 from torch import Tensor
 
+from transplant.capture.locations import Location
 from transplant.capture.state.lifted import StateRequest
 from transplant.errors import UnsupportedError
 
 # The tensors that a traced call returns, each under its path within the model's nested result.
 TracedOutputs = dict[object, Tensor]
+# A loop with a constant count stays a loop from this many iterations on. A shorter one runs faster unrolled.
+LONG_LOOP_ITERATIONS = 50
 
 
 class CaptureMode(Enum):
@@ -41,6 +44,8 @@ class Attempt:
         unmerged_branches: The locations of the branches whose two arms must not be merged right after the branch.
         has_exact_floats: Whether branches and loops carry Python floats in float64 instead of float32.
         has_exact_slices: Whether the bounds of all slices are clamped to the axis, so that export guesses no length.
+        long_loops: The locations of the loops that must stay loops, even if their count is constant. Only the
+            interpreter can keep them.
         state: What earlier attempts have found out about the model's state.
     """
 
@@ -52,6 +57,7 @@ class Attempt:
     unmerged_branches: frozenset[str] = frozenset()
     has_exact_floats: bool = False
     has_exact_slices: bool = False
+    long_loops: frozenset[Location] = frozenset()
     state: StateRequest = StateRequest()  # noqa: RUF009, since it is immutable
 
     def __str__(self) -> str:
@@ -136,6 +142,18 @@ class NeedsSeparatePaths(UnsupportedError):
 
 class NeedsExactSlices(UnsupportedError):
     """Export has guessed the length of a slice, and a branch or a loop of the model could hide a wrong guess."""
+
+
+class NeedsUnrolling(UnsupportedError):
+    """Some of the attempt's `long_loops` cannot stay loops.
+
+    Attributes:
+        loops: Their locations.
+    """
+
+    def __init__(self, reason: str, loops: frozenset[Location]) -> None:
+        super().__init__(reason)
+        self.loops = loops
 
 
 class MergedAxes(UnsupportedError):

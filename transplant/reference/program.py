@@ -62,6 +62,7 @@ class Program:
         nodes: The live nodes of the top-level graph, in execution order.
         all_nodes: The same, together with the nodes inside their bodies.
         max_iterations: The number of iterations after which a loop raises `EndlessLoop`.
+        most_iterations: The largest number of iterations after which a loop has ended in the runs so far.
         reached: Each branch or loop, paired with each truth value that its condition has had in the runs so far.
     """
 
@@ -72,6 +73,7 @@ class Program:
         self.nodes = graph.live_nodes()
         self.all_nodes = list(walk_nodes(self.nodes))
         self.max_iterations = limits.MAX_ITERATIONS
+        self.most_iterations = 0
         self.reached: set[tuple[Node, bool]] = set()
         self._body_observer: Observer | None = None
         self._live_body_nodes = {node: [body.live_nodes() for body in node.bodies] for node in self.all_nodes}
@@ -163,6 +165,7 @@ class Program:
                 raise EndlessLoop(f"{node.title}: It has not ended after {iterations:,} iterations.")
             condition, *carried = self._run_body(node, 0, carried, look_up, mode)
             iterations += 1
+        self.most_iterations = max(self.most_iterations, iterations)
         return carried
 
     def _test_condition(self, node: Node, condition: torch.Tensor) -> bool:

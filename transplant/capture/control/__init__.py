@@ -1,7 +1,8 @@
 """Captures the branches and loops of a model's Python code, inside one call of `torch.export`.
 
 Export records one path through `forward`. This package runs the code down every path, and marks the branches and loops
-in export's flat graph. It is used when the first, straight-line trace finds that the path can depend on the inputs.
+in export's flat graph. It is used when the first, straight-line trace finds that the path can depend on the inputs,
+and when the eager runs have found a long loop.
 
     y = x / 255 if x.max() > 10 else x
 
@@ -19,6 +20,7 @@ The modules, from the top down:
     python/                 runs the model's functions one statement at a time, and overrides builtins
     path_explorer           decides how much code forks at an open predicate
     loops                   traces a loop's body until it is known what the loop carries
+    constant_loops          chooses the loops of constant count that stay loops, and works out their final sizes
     forking, fork_merge     run a code region once for each arm, and merge the arms
     code_regions            describes the code that those run
     path_state              holds the path condition, the run-time checks and the open arms

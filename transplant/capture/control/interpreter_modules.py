@@ -12,6 +12,7 @@ from types import FrameType
 from transplant.capture.control import (
     aliases,
     code_regions,
+    constant_loops,
     floats,
     fork_merge,
     forking,
@@ -63,7 +64,7 @@ from transplant.capture.control.symbolic import (
 
 INTERPRETER_MODULES = (
     *(aliases, code_regions, floats, fork_merge, forking, loops, markers, path_explorer, path_state, replay),
-    *(side_effects, signals, state_comparison, tensor_lists),
+    *(constant_loops, side_effects, signals, state_comparison, tensor_lists),
     *(builtins, bytecode, calls, containers, desugaring, failures, handlers, hooks, interception, interpreter),
     *(liveness, number_overrides, patterns, plain_python, sequences, source, source_text, syntax),
     *(native_code, tensor_constructors, tensor_overrides),

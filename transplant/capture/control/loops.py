@@ -16,11 +16,12 @@ and starts again with weaker assumptions until a try teaches it nothing new. A t
 - the body binds a new variable that is read after the loop, so that it needs a placeholder before the loop.
 
 The operators of the abandoned tries stay in the graph, where nothing reads them. The interpreter creates a `LoopTracer`
-for each `for` or `while` whose number of iterations is not known.
+for each `for` or `while` whose number of iterations is not known, and for each long one (see `constant_loops`).
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -29,9 +30,11 @@ import torch
 from torch import Tensor
 
 from transplant._support.torch_private import pytree, save_module_stack, storage_id
+from transplant._support.trees import leaves
 from transplant.capture import locations
 from transplant.capture.control.aliases import AliasedWrite
 from transplant.capture.control.code_regions import CodeRegion, ExitKind
+from transplant.capture.control.constant_loops import Progression, values_in_last_iteration
 from transplant.capture.control.forking import ForkRunner
 from transplant.capture.control.markers import OPERATORS, UNKNOWN_SIZE
 from transplant.capture.control.path_state import PathState, attach_checks
@@ -40,6 +43,7 @@ from transplant.capture.control.side_effects import ObjectPath, ObjectState, Sid
 from transplant.capture.control.signals import TraceRefusal, Unmergeable, escape_if_ours
 from transplant.capture.control.state_comparison import StateComparison
 from transplant.capture.control.symbolic.numbers import NUMBERS, IntLike, as_tensor, dtype_of, expression_of, shape_of
+from transplant.capture.control.symbolic.rebuilding import can_rebuild, rebuild
 from transplant.capture.control.tensor_lists import TensorList, tensors_in
 
 _MAX_TRIES = 12
@@ -76,6 +80,7 @@ class LoopTracer:
         counter: The interpreter's own count of a `for` loop's iterations, which is always carried. It may be empty.
         assume_running: Adds to the path condition what holds at the start of each iteration, such as `t < n`.
         read_first: The variables that an iteration may read before it binds them.
+        could_be_unrolled: Whether the loop is traced only because it is long. It must then lose no fixed size.
     """
 
     def __init__(
@@ -85,6 +90,7 @@ class LoopTracer:
         counter: Mapping[str, IntLike],
         assume_running: Callable[[], None],
         read_first: Collection[str],
+        could_be_unrolled: bool,
     ) -> None:
         self._path = path
         self._replay = path.replay
@@ -92,6 +98,7 @@ class LoopTracer:
         self._body = replace(body, is_last_resort=True)  # A branch inside the body must be merged inside it.
         self._assume_running = assume_running
         self._read_first = read_first
+        self._could_be_unrolled = could_be_unrolled
         self._snapshot = SideEffectSnapshot(body.variables, path.model, *body.roots)
         self._is_defined_outside = path.existing_symbols_test()
         self._location = ""
@@ -212,11 +219,16 @@ class LoopTracer:
 
         body_start = self._replay.cursor
         self._assume_running()
-        exit, has_next = ForkRunner(path, self._body).run()
+        if self._could_be_unrolled:
+            self._assume_no_shrinking(start_values, entry_state)
+        with self._inside_body(entry_state):
+            exit, has_next = ForkRunner(path, self._body).run()
+            self._refuse_sizes_from_counters(body_start)
         if exit is not ExitKind.NEXT:
             raise TraceRefusal("returns from inside a `with` or `try`, in a loop of dynamic length")
         changed = self._compare_iteration(entry_state, scope)
         self._check_writes(body_inputs, scope, body_start)
+        final_integers = self._final_integers(start_values, entry_state, has_next) if self._could_be_unrolled else {}
 
         has_checks = bool(path.checks)
         checks_pass = attach_checks(entered[-1], path.checks)
@@ -232,9 +244,83 @@ class LoopTracer:
             for result, is_non_empty in zip(results, non_empty_axes, strict=False):
                 for length in itertools.compress(result.shape, is_non_empty):
                     path.assume(length >= 1)
-        self._install_results(initial, start_values, results, scope.start)
+        self._install_results(initial, start_values, results, final_integers, scope.start)
         if has_checks:
             path.require(results[-1], "A check inside a loop has failed.")
+
+    @contextlib.contextmanager
+    def _inside_body(self, entry_state: ObjectState) -> Iterator[None]:
+        """Record in the `ConstantLoops` which kind of loop the running code is inside, and what its counters are."""
+        loops = self._path.constant_loops
+        before = loops.counters, loops.is_in_dynamic_loop
+        if self._could_be_unrolled:
+            carried = [entry_state.value_at(place) for place in self._carried]
+            loops.counters |= {expression_of(number) for number in leaves(carried, torch.SymInt)}
+        else:
+            loops.is_in_dynamic_loop = True
+        try:
+            yield
+        finally:
+            loops.counters, loops.is_in_dynamic_loop = before
+
+    def _assume_no_shrinking(self, start_values: dict[ObjectPath, object], entry_state: ObjectState) -> None:
+        """Assume that each varying axis is at least as long as before the loop. `_final_integers` then proves it."""
+        for place, carried in self._carried.items():
+            for axis in carried.varying_axes:
+                self._path.assume(shape_of(entry_state.value_at(place))[axis] >= shape_of(start_values[place])[axis])
+
+    def _refuse_sizes_from_counters(self, body_start: int) -> None:
+        """Refuse a body that makes a tensor such as `torch.arange(i)`, whose shape is fixed if it is unrolled."""
+
+        def has_such_a_size() -> bool:
+            tensors = leaves(self._replay.results_since(body_start), Tensor)
+            lengths = leaves([list(tensor.shape) for tensor in tensors], torch.SymInt)
+            expressions = (self._guards.expand_abbreviations(expression_of(length)) for length in lengths)
+            return self._path.constant_loops.depend_on_a_counter(expressions)
+
+        if self._could_be_unrolled and self._replay.once(has_such_a_size):
+            raise TraceRefusal("has a loop in which the shape of a tensor depends on the index")
+
+    def _final_integers(
+        self, start_values: dict[ObjectPath, object], entry_state: ObjectState, has_next: object
+    ) -> dict[ObjectPath, list[sympy.Expr]]:
+        """Work out what a loop of constant count leaves behind, in terms of the sizes from before the loop.
+
+        Returns:
+            The final shape of each tensor whose shape changes. Also the final value of each integer for which it is
+            known, as a list of one item.
+
+        Raises:
+            TraceRefusal: Some axis changes in another way than by growing in equal steps.
+        """
+        if has_next is True:
+            raise TraceRefusal("has a loop whose end depends on something that cannot be traced")
+        ends = {}
+        progressions = {}
+        for place, carried in self._carried.items():
+            start, entry = start_values[place], entry_state.value_at(place)
+            if not carried.varying_axes and not isinstance(entry, torch.SymInt):
+                continue
+            ends[place] = _integers_of(self._end_values.get(place, entry))
+            for first, symbol, end in zip(_integers_of(start), _integers_of(entry), ends[place], strict=True):
+                if not self._is_defined_outside(symbol) and self._is_defined_outside(end - symbol):
+                    progressions[symbol] = Progression(first, end - symbol)
+
+        last_values = values_in_last_iteration(expression_of(has_next), progressions)
+        finals = {}
+        for place, end_integers in ends.items():
+            integers = [end.xreplace(last_values or {}) for end in end_integers]
+            is_known = last_values is not None and all(
+                self._is_defined_outside(integer) and can_rebuild(integer, self._replay.numbers) for integer in integers
+            )
+            entry_shape = _integers_of(entry_state.value_at(place))
+            for axis in self._carried[place].varying_axes:
+                growth = progressions.get(entry_shape[axis])
+                if not (is_known and growth and self._guards.range_of(growth.step)[0] >= 0):
+                    raise TraceRefusal("has a loop that changes the length of a tensor or a list in uneven steps")
+            if is_known:
+                finals[place] = integers
+        return finals
 
     def _loop_inputs(self, start_values: dict[ObjectPath, object]) -> tuple[list[Tensor], list[IntLike]]:
         """Return the tensors that the loop starts from, and the `sizes` argument of its `enter` and `leave`."""
@@ -248,13 +334,18 @@ class LoopTracer:
             sizes += [UNKNOWN_SIZE if axis in varying else length for axis, length in enumerate(start.shape)]
         return starts, sizes
 
-    def _install(self, initial: ObjectState, tensors: list[Tensor]) -> ObjectState:
+    def _install(
+        self, initial: ObjectState, tensors: list[Tensor], known: Mapping[ObjectPath, object] | None = None
+    ) -> ObjectState:
         """Put the loop's tensors into the model's objects, in the carried places and storages. Return that state.
 
-        A place that holds a number in the `initial` state gets a symbolic number again.
+        A place that holds a number in the `initial` state gets a symbolic number again, unless its value is `known`.
         """
         state = initial
         for (place, carried), tensor in zip(self._carried.items(), tensors, strict=False):
+            if known and place in known:
+                state = state.with_value(place, known[place])
+                continue
             is_tensor = isinstance(initial.value_at(place), Tensor)
             value = tensor if is_tensor else self._replay.logged(Tensor.item)(tensor)
             if isinstance(value, torch.SymFloat) and not carried.is_measured:
@@ -267,16 +358,32 @@ class LoopTracer:
         return state.with_copies_recorded()
 
     def _install_results(
-        self, initial: ObjectState, start_values: dict[ObjectPath, object], results: list[Tensor], start_time: int
+        self,
+        initial: ObjectState,
+        start_values: dict[ObjectPath, object],
+        results: list[Tensor],
+        final_integers: dict[ObjectPath, list[sympy.Expr]],
+        start_time: int,
     ) -> None:
         """Put the results of `leave` into the model's objects, and record which aliases and floats they stand for."""
-        final = self._install(initial, results)
+        results = list(results)
+        known = {}
+        for index, place in enumerate(self._carried):
+            integers = [rebuild(integer, self._replay.numbers) for integer in final_integers.get(place, ())]
+            if integers and isinstance(start_values[place], Tensor):
+                # The reshape tells the lengths to the builder too, which sees only the config.
+                results[index] = OPERATORS.renamed(results[index], integers).reshape(integers).clone()
+            elif integers:
+                (known[place],) = integers
+        final = self._install(initial, results, known)
         sources = [self._end_values] if self._always_runs else [start_values, self._end_values]
         self._note_aliases(results, sources, start_time)
         for place, end_value in self._end_values.items():
             result = final.value_at(place)
             if isinstance(result, torch.SymFloat):
                 self._path.floats.note_carried(result, start_values[place], end_value)
+                if self._could_be_unrolled:  # Unrolled, `t += 0.01` would not gather float32's rounding errors.
+                    self._path.floats.note_decision(result.node.expr)
 
     def _note_aliases(self, tensors: list[Tensor], sources: list[dict[ObjectPath, object]], start_time: int) -> None:
         """Tell the alias check that the loop's new `tensors` are, in PyTorch, the very tensors of one of `sources`."""
@@ -408,3 +515,8 @@ class LoopTracer:
             if start != end and not self._guards.truth_value(sympy.Eq(start, end)):
                 axes.add(axis)
         return axes
+
+
+def _integers_of(value: object) -> list[sympy.Expr]:
+    """Return the expressions of a tensor's lengths, or that of a number as a list of one item."""
+    return list(map(expression_of, value.shape if isinstance(value, Tensor) else [value]))

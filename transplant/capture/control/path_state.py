@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from transplant._support.torch_private import storage_id
 from transplant.capture import locations
+from transplant.capture.control.constant_loops import ConstantLoops
 from transplant.capture.control.floats import CarriedFloats
 from transplant.capture.control.markers import OPERATORS
 from transplant.capture.control.replay import ReplayLog, WriteScope
@@ -72,6 +73,7 @@ class PathState:
         guards: Holds the path condition, and evaluates predicates under it.
         replay: The log of the calls into PyTorch.
         floats: Chooses the dtype that carries a Python float.
+        constant_loops: Chooses the loops that stay loops although their count is constant.
         unmerged_branches: The lines of the branches and loops where an earlier attempt has met an `AliasedWrite`.
         before_control_flow: Is called before a branch or a loop is added to the graph.
         checks: The run-time checks since the innermost arm or loop body began.
@@ -84,6 +86,7 @@ class PathState:
     guards: GuardEvaluator
     replay: ReplayLog
     floats: CarriedFloats
+    constant_loops: ConstantLoops
     unmerged_branches: frozenset[str]
     before_control_flow: Callable[[], None]
     checks: tuple[RuntimeCheck, ...] = field(default=(), init=False)

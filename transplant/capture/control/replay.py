@@ -152,6 +152,10 @@ class ReplayLog(TorchFunctionMode):
         """
         return cast(T, self._record_or_replay(None, lambda entry: compute()))
 
+    def results_since(self, time: int) -> list[object]:
+        """Return the results of the calls into PyTorch from this time up to the cursor."""
+        return [entry.result for entry in self._entries[time : self.cursor] if entry.function is not None]
+
     def truncate(self, time: int) -> None:
         """Delete the entries from this time on, so that those calls are traced anew."""
         del self._entries[time:]

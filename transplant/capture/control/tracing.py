@@ -27,6 +27,7 @@ from transplant.capture.attempt import (
     CaptureMode,
     NeedsExactSlices,
     NeedsSeparatePaths,
+    NeedsUnrolling,
     SizeDependent,
     TracedOutputs,
     Tracer,
@@ -34,6 +35,7 @@ from transplant.capture.attempt import (
 )
 from transplant.capture.control.aliases import AliasedWrite
 from transplant.capture.control.code_regions import CodeRegion, ExitKind, RegionResult
+from transplant.capture.control.constant_loops import ConstantLoops
 from transplant.capture.control.floats import CarriedFloats, NeedsExactFloats, StateFloats
 from transplant.capture.control.forking import ForkRunner
 from transplant.capture.control.interpreter_modules import is_interpreter_frame
@@ -97,6 +99,7 @@ class AllPathsTracer(Tracer):
             guards=self._guards,
             replay=self._replay,
             floats=CarriedFloats(in_float64=attempt.has_exact_floats),
+            constant_loops=ConstantLoops(attempt.long_loops),
             unmerged_branches=attempt.unmerged_branches,
             before_control_flow=self._require_exact_slices,
             note_size_predicate=self._note_size_predicate,
@@ -209,7 +212,11 @@ class AllPathsTracer(Tracer):
 
         Raises:
             NeedsExactFloats: The trace has rounded a Python float to float32 that may decide a condition.
+            NeedsUnrolling: The attempt was made for its long loops, and has kept none of them.
         """
+        loops = self._explorer.constant_loops
+        if loops.candidates and not loops.has_traced_any:
+            raise NeedsUnrolling("No single loop is long enough, or the interpreter cannot run it.", loops.candidates)
         unmeasured_state = self._state_floats.finish()
         if self._explorer.floats.need_float64:
             raise NeedsExactFloats(unmeasured_state)

@@ -14,6 +14,7 @@ from transplant.export.ir.graph import InferenceGraph, OpNode, OpShape, OpValue
 from transplant.export.ir.tracing import trace, tracer, try_to_unroll, value_of
 
 BodyReader = Callable[[keras.Model, list[OpValue]], list[OpValue]]  # reads a model on these inputs; gives its outputs
+_MAX_CONSTANT_STEPS = 2**16  # A loop that is written by hand may never end.
 
 
 def read_if_layer(read_body: BodyReader, layer: keras.Layer, tensors: Sequence[tf.Tensor]) -> list[OpValue]:
@@ -51,7 +52,7 @@ def read_while_layer(read_body: BodyReader, layer: keras.Layer, tensors: Sequenc
     """Read a `While` layer, and return the final values of the tensors that it carries.
 
     The layer's first inputs are the loop's state: a boolean that says whether to go on, and then the carried tensors.
-    The remaining inputs are loop invariants. A short loop of known length is unrolled, if the tracer allows that.
+    The remaining inputs are loop invariants. A loop of known length is unrolled, if the tracer allows that.
 
     Otherwise a `While` node is made. A carried tensor may change its shape from step to step, so the body is read
     repeatedly: each length that a step changes becomes dynamic, until the shapes stay the same.
@@ -60,8 +61,11 @@ def read_while_layer(read_body: BodyReader, layer: keras.Layer, tensors: Sequenc
     state_count = len(layer.body.outputs)
     initial, invariants = operands[:state_count], operands[state_count:]
 
+    max_steps = tracer().max_unrolled_steps
+    if tracer().unrolls_constant_loops and _has_constant_count(read_body, layer, initial, invariants):
+        max_steps = _MAX_CONSTANT_STEPS
     final = try_to_unroll(
-        initial, lambda state: state[0], lambda state: _read_step(read_body, layer, state, invariants)
+        initial, lambda state: state[0], lambda state: _read_step(read_body, layer, state, invariants), max_steps
     )
     if final:
         return final[1:]
@@ -85,6 +89,28 @@ def read_while_layer(read_body: BodyReader, layer: keras.Layer, tensors: Sequenc
     condition = InferenceGraph(condition_inputs, condition_inputs[:1])
     outputs = [OpValue(x.dtype, x.shape) for x in step_inputs]
     return OpNode("While", [*initial, *used], {}, outputs, layer.name, [condition, step]).outputs[1:state_count]
+
+
+def _has_constant_count(
+    read_body: BodyReader, layer: keras.Layer, initial: list[OpValue], invariants: list[OpValue]
+) -> bool:
+    """Return whether the condition of a `While` layer is computed from constants alone, in every step.
+
+    The body is read at the shapes that the layer declares. So a loop over a dynamic axis does not count, even in a file
+    that fixes that axis.
+    """
+    passed = [index for index in range(1, len(initial)) if index - 1 not in layer.appended]
+    arguments = [OpValue(x.dtype, tuple(x.shape)) for x in layer.body.inputs]
+    results = read_body(layer.body, arguments)
+    given = dict(zip(arguments, [*(initial[index] for index in passed), *invariants], strict=True))
+    next_values = {argument: results[index] for argument, index in zip(arguments, passed, strict=False)}
+    needed: list[OpValue] = []
+    while True:
+        computed = [results[0], *(next_values[x] for x in needed if x in next_values)]
+        read = [x for x in arguments if _depend_on(computed, x)]
+        if read == needed:
+            return initial[0].is_constant and all(given[x].is_constant for x in needed)
+        needed = read
 
 
 def _read_step(

@@ -20,7 +20,7 @@ from transplant._support.trees import as_list
 from transplant.export.ir import bodies, unpooling
 from transplant.export.ir.graph import InferenceGraph, OpValue, constant
 from transplant.export.ir.tracing import eager_constant, make_op, tensor_of, trace, tracer, value_of
-from transplant.export.options import Options
+from transplant.export.options import CALIBRATED_MODES, Options
 from transplant.layers import Formula, If, MaxPool, MaxUnpool, While
 from transplant.layers.kernels.accumulation import to_float64_accumulator
 from transplant.layers.kernels.reduction import softmax
@@ -37,6 +37,10 @@ def read_model(model: keras.Model, options: Options) -> InferenceGraph:
     shapes, `int32` narrows int64 inputs and outputs, and `state` fixes the shapes of the last inputs and outputs, which
     the file will keep in variables.
     """
+    # A loop would have shapes that change, would stay float in an integer file, and would hide a Flex operator from the
+    # check. The unrolled loop has none of these faults.
+    needs_flat_graph = options.static_shapes is not None or options.quantize in CALIBRATED_MODES or options.allow_flex
+    tracer().unrolls_constant_loops = options.unrolls or needs_flat_graph
     state_shapes = [initial.shape for initial in options.state or ()]
 
     def dtype_in_file(dtype: str) -> str:

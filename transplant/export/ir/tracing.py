@@ -49,6 +49,7 @@ class OperatorTracer(private.FuncGraph):
 
     Attributes:
         max_unrolled_steps: A loop of known length is unrolled if it has fewer steps than this.
+        unrolls_constant_loops: Whether a `While` layer with a constant count is unrolled, however long it is.
         max_rank: The highest rank that the target accepts. The passes that lower ranks read it.
         layer: The name of the Keras layer to which new nodes are attributed.
         kept_assertions: The `Assert` operators that have become `Require` nodes.
@@ -62,6 +63,7 @@ class OperatorTracer(private.FuncGraph):
     def __init__(self, max_unrolled_steps: int = 0, max_rank: int = 8) -> None:
         super().__init__("tracer")
         self.max_unrolled_steps = max_unrolled_steps
+        self.unrolls_constant_loops = False
         self.max_rank = max_rank
         self.layer = ""
         self.kept_assertions: set[tf.Operation] = set()
@@ -163,14 +165,17 @@ def eager_constant(tensor: tf.Tensor) -> OpValue:
 
 
 def try_to_unroll(
-    state: list[OpValue], condition: Callable[[list[OpValue]], OpValue], step: Callable[[list[OpValue]], list[OpValue]]
+    state: list[OpValue],
+    condition: Callable[[list[OpValue]], OpValue],
+    step: Callable[[list[OpValue]], list[OpValue]],
+    max_steps: int,
 ) -> list[OpValue] | None:
     """Unroll a loop by tracing one step after the other, and return its final state.
 
-    Return None if a condition does not fold to a constant, or if the loop has more steps than the tracer allows. The
+    Return None if a condition does not fold to a constant, or if the loop has `max_steps` or more. The
     nodes that were made until then have no reader, so they do not end up in the graph.
     """
-    for _ in range(tracer().max_unrolled_steps):
+    for _ in range(max_steps):
         goes_on = condition(state)
         if not goes_on.is_constant:
             break
@@ -342,7 +347,10 @@ def _read_while(op: tf.Operation, inputs: list[OpValue]) -> list[OpValue]:
     carried: the bodies read it directly, so that the passes see it as a constant.
     """
     condition, step = (private.function_of(op, name, op.outputs) for name in ("cond", "body"))
-    final = try_to_unroll(inputs, lambda state: _inline(condition, state)[0], functools.partial(_inline, step))
+    max_steps = tracer().max_unrolled_steps
+    final = try_to_unroll(
+        inputs, lambda state: _inline(condition, state)[0], functools.partial(_inline, step), max_steps
+    )
     if final:
         return final
 

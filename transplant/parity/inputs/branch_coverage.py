@@ -33,7 +33,7 @@ _FLOAT_CHANGES: list[Callable[[torch.Tensor], torch.Tensor]] = [
     lambda x: x - 10,
 ]
 _DRAWS_AT_EXAMPLE_SIZE = 8
-_MAX_ITERATIONS = 2_000  # A made-up input may keep a loop going for ever.
+_MAX_EXTRA_ITERATIONS = 2_000  # A made-up input may keep a loop going for ever.
 # The search may compute this many numbers, in all layers and tries together. It always gets `_MIN_TRIES`.
 _MAX_COMPUTED_NUMBERS = 2e8
 _MIN_TRIES = 4
@@ -57,6 +57,7 @@ class BranchCoverage:
     def __init__(self, ground_truth: GroundTruth) -> None:
         self._ground_truth = ground_truth
         self._program = ground_truth.program
+        self._max_iterations = self._program.most_iterations + _MAX_EXTRA_ITERATIONS  # The example has run by now.
         self._uncovered: list[_BranchArm] = []
         for node in self._program.all_nodes:
             if node.bodies:
@@ -102,7 +103,7 @@ class BranchCoverage:
         program = self._program
         usual_limit = program.max_iterations
         program.reached = set()
-        program.max_iterations = _MAX_ITERATIONS
+        program.max_iterations = min(self._max_iterations, usual_limit)
         try:
             self._ground_truth.run_spec(inputs)
         except TransplantError:

@@ -5,29 +5,37 @@ an attempt is refused, `next_attempts` proposes others from the type of the refu
 
     refusal               the next attempt
     NoMapping             none
-    NeedsMoreState             lifts that state too
+    NeedsUnrolling        unrolls those long loops
+    NeedsMoreState        lifts that state too
     NeedsExactFloats      carries Python floats in float64
     NeedsExactSlices      clamps the bounds of every slice
-    TrainingModeMismatch        leaves out the random operators of training mode
+    TrainingModeMismatch  leaves out the random operators of training mode
     MergedAxes            traces at sizes at which the axes differ
     NeedsSeparatePaths    keeps the arms of that branch apart, and then the fallbacks
-    PathMismatch             traces at the sizes at which the graph was wrong, and then the fallbacks
-    UnmergeableEdgeCase            turns edge cases into run-time errors, and then the fallbacks
+    PathMismatch          traces at the sizes at which the graph was wrong, and then the fallbacks
+    UnmergeableEdgeCase   turns edge cases into run-time errors, and then the fallbacks
     any other             the fallbacks: the interpreter, exact slices, filled caches, a minimum for an axis
 
 An `InternalError` is a bug in transplant and no refusal, so it ends the search at once. `--debug` prints the outcome of
 each attempt.
+
+A model with long loops is searched for twice, if need be. The first search keeps those loops, which only saves time and
+layers. So whatever stops it, the second search unrolls them, and its outcome alone decides.
 """
 
 import bisect
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import sympy
 
+from transplant._support.notes import Note, NoteKind
 from transplant._support.stages import debug
+from transplant.build.builder import build
+from transplant.capture import locations
 from transplant.capture.attempt import (
     Attempt,
     CaptureMode,
@@ -35,6 +43,7 @@ from transplant.capture.attempt import (
     NeedsExactSlices,
     NeedsInterpreter,
     NeedsSeparatePaths,
+    NeedsUnrolling,
     NoMapping,
     SizeDependent,
     UnmergeableEdgeCase,
@@ -42,12 +51,14 @@ from transplant.capture.attempt import (
 from transplant.capture.control.floats import NeedsExactFloats
 from transplant.capture.control.symbolic.axes import axis_symbol
 from transplant.capture.control.symbolic.enumeration import simplify_by_enumeration
+from transplant.capture.locations import Location
 from transplant.capture.state.lifted import NeedsMoreState
 from transplant.errors import InternalError, UnsupportedError, first_line
 from transplant.parity.capture_checks.size_guards import PathMismatch
 from transplant.parity.capture_checks.training_mode import TrainingModeMismatch
 from transplant.parity.plan import Plan
 from transplant.reference import samples
+from transplant.registry.layout import Layout
 from transplant.spec.model import Input, axis_sizes
 
 MAX_ATTEMPTS = 48  # Each of the 32 phases that a model's state may have can cost one.
@@ -55,7 +66,7 @@ _MAX_OTHER_SIZES = 3
 _MAX_SUGGESTED_SIZE = 2**20
 _COMMON_MULTIPLES = (2, 3, 4, 7, 8, 14, 16, 32, 64, 128)  # the values that are tried for a `multiple_of` bound
 # These refusals tell a fact about the model that holds for every attempt.
-_DISCOVERIES = (NeedsMoreState, NeedsExactFloats, NeedsExactSlices, TrainingModeMismatch, NoMapping)
+_DISCOVERIES = (NeedsMoreState, NeedsExactFloats, NeedsExactSlices, NeedsUnrolling, TrainingModeMismatch, NoMapping)
 
 
 class _SuggestedBounds(NamedTuple):
@@ -65,18 +76,56 @@ class _SuggestedBounds(NamedTuple):
     limits: dict[str, int]
 
 
-def first_plan(plan: Callable[[Attempt], Plan], inputs: dict[str, Input], has_caches: Callable[[], bool]) -> Plan:
-    """Try attempts, depth first and each only once, until one gives a plan.
+def first_plan(
+    plan: Callable[[Attempt], Plan],
+    inputs: dict[str, Input],
+    has_caches: Callable[[], bool],
+    long_loops: frozenset[Location] = frozenset(),
+) -> Plan:
+    """Return the plan of the first attempt that succeeds. Those that keep the long loops come first.
 
     Args:
         plan: Carries out one attempt, or raises a refusal.
         inputs: The descriptions of the model's inputs.
         has_caches: Tells whether a call leaves something in the model. The answer may change when more state is found.
+        long_loops: The locations of the loops that should stay loops.
 
     Raises:
         UnsupportedError: No attempt succeeded. This is the refusal that helps the user most.
     """
-    pending = [Attempt()]
+    notes = []
+    if long_loops:
+        try:
+            kept = _search(Attempt(CaptureMode.EVERY_PATH, long_loops=long_loops), plan, inputs, has_caches)
+            _check_kept_loops(kept)
+            return kept
+        except Exception as problem:  # Even a bug must not stop a model that converts unrolled. The note names it.
+            loops = problem.loops if isinstance(problem, NeedsUnrolling) else long_loops
+            where = ", ".join(locations.describe([loop], with_code=False) for loop in sorted(loops))
+            reason = re.split(r"(?<=\.) (?=[A-Z])", first_line(problem))[0]  # The advice after it is for a refusal.
+            notes.append(Note(NoteKind.GRAPH, f"The long loop at {where} is unrolled. {reason}"))
+            debug(notes[0].text)
+    unrolled = _search(Attempt(), plan, inputs, has_caches)
+    unrolled.notes += notes
+    return unrolled
+
+
+def _check_kept_loops(plan: Plan) -> None:
+    """Refuse a plan with kept loops now, if it would fail later, when it is too late to unroll them.
+
+    An index that was a constant is now computed in the graph. There it may overflow, as in `2**i`, or reach a mapping
+    that takes only constants.
+    """
+    if not plan.ground_truth.spec_agrees(plan.ground_truth.example):
+        raise UnsupportedError("As a loop, it could not be shown to give the model's results.")
+    build([plan.build_input], Layout.CHANNELS_LAST)
+
+
+def _search(
+    first: Attempt, plan: Callable[[Attempt], Plan], inputs: dict[str, Input], has_caches: Callable[[], bool]
+) -> Plan:
+    """Try the attempts that follow from the first, depth first and each only once, until one gives a plan."""
+    pending = [first]
     refusals: dict[Attempt, UnsupportedError] = {}
     while pending and len(refusals) < MAX_ATTEMPTS:
         attempt = pending.pop(0)
@@ -104,6 +153,10 @@ def next_attempts(
     """Yield the attempts that may avoid this refusal, the best one first. The module's docstring has the table."""
     match refusal:
         case NoMapping():
+            return
+        case NeedsUnrolling(loops=loops):
+            if attempt.long_loops - loops:
+                yield replace(attempt, long_loops=attempt.long_loops - loops)
             return
         case NeedsMoreState(request=request):
             # The new state may have axes of its own, so sizes that were chosen without it are dropped.
@@ -160,7 +213,8 @@ def _fallback_attempts(
     if new_minima:
         # The new bound may decide the model's only condition, so a single path is worth trying again.
         minima = dict(attempt.minima) | new_minima
-        yield replace(attempt, mode=CaptureMode.ONE_PATH, minima=tuple(sorted(minima.items())))
+        mode = CaptureMode.EVERY_PATH if attempt.long_loops else CaptureMode.ONE_PATH
+        yield replace(attempt, mode=mode, minima=tuple(sorted(minima.items())))
 
 
 def _are_distinct_and_above_one(sizes: dict[str, int]) -> bool:

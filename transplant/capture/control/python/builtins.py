@@ -83,14 +83,14 @@ class BuiltinOverrides:
             hasattr: functools.partial(self._look_up_attribute, hasattr),
             # Functions that derive one sequence from another.
             len: _len,
-            zip: _zip,
-            enumerate: _enumerate,
-            reversed: _reversed,
-            itertools.pairwise: _pairwise,
+            zip: self._also_for_long_sequences(_zip),
+            enumerate: self._also_for_long_sequences(_enumerate, sequence_count=1),
+            reversed: self._also_for_long_sequences(_reversed),
+            itertools.pairwise: self._also_for_long_sequences(_pairwise),
             map: self._map,
             next: self._next,
             **dict.fromkeys((set, frozenset), _set),
-            **dict.fromkeys((torch.unbind, Tensor.unbind), sequences.symbolic_unbind),
+            **dict.fromkeys((torch.unbind, Tensor.unbind), functools.partial(sequences.symbolic_unbind, explorer)),
             **dict.fromkeys((torch.split, Tensor.split), functools.partial(sequences.symbolic_split, explorer)),
             **dict.fromkeys((torch.chunk, Tensor.chunk), functools.partial(sequences.symbolic_chunk, explorer)),
             # Functions that loop over a sequence.
@@ -113,6 +113,17 @@ class BuiltinOverrides:
     def _interpreted(self, function: Callable[..., object]) -> Callable[..., object]:
         """Wrap a function of `plain_python`, so that the interpreter runs it."""
         return lambda *args, **kwargs: self._resolve_call(function)(*args, **kwargs)
+
+    def _also_for_long_sequences(
+        self, override: Callable[..., object], sequence_count: int | None = None
+    ) -> Callable[..., object]:
+        """Extend an override to long ranges and tensors. All its arguments are sequences, or the first few are."""
+
+        def call(*args: object, **kwargs: object) -> object:
+            iterables = sequences.with_long_sequences_symbolic(self._explorer.constant_loops, args[:sequence_count])
+            return override(*iterables, *args[len(iterables) :], **kwargs)
+
+        return call
 
     def list_items(self, items: object) -> list[object]:
         """Trace a loop that collects the items of a sequence of dynamic length. The result holds a `TensorList`."""

@@ -224,7 +224,11 @@ def _source_range(instruction: dis.Instruction) -> tuple[_LineAndColumn, _LineAn
 
 @functools.lru_cache(4096)
 def tests_identity_of_numbers(code: CodeType) -> bool:
-    """Return whether the code has `n is 1` or `type(n) is int`, which a traced value answers unlike a real one."""
+    """Return whether the code has `n is 1` or `type(n) is int`, which a traced value answers unlike a real one.
+
+    `native_code` replaces these tests where it can, and they then no longer show here. This finds the rest: those in a
+    function that the search for the model's functions has missed, and those whose replacement has no room.
+    """
     instructions = _instructions(code)
     uses_type = any(
         instruction.opname == "LOAD_GLOBAL" and instruction.argval == "type" for instruction in instructions

@@ -92,6 +92,9 @@ class ContainerProxy:
         """
         are_tensors = _are_stackable(items)
         are_integers = all(type(item) is int for item in items)
+        loops = self._explorer.constant_loops
+        if not are_integers and loops.depend_on_a_counter([index]) and loops.is_long(len(items)):
+            raise TraceRefusal("has a loop whose index picks from a Python list")  # The body would hold every item.
         if (are_tensors or are_integers) and not self._explorer.is_caught(IndexError()):
             if not isinstance(items[0], Tensor):
                 return torch.tensor(items)[index].item()

@@ -96,7 +96,9 @@ class ExpressionHooks:
             loop_index: The index of its form with `for` statements, in `interception.COMPREHENSION_LOOPS`.
             is_nested: Whether it is a list comprehension with further `for` clauses, whose iterables are not known yet.
         """
-        if self._explorer.replay.is_suspended or not (is_nested or has_dynamic_length(items)):
+        code = native_form.__code__
+        may_be_long = (code.co_filename, code.co_firstlineno) in self._explorer.constant_loops.candidates
+        if self._explorer.replay.is_suspended or not (is_nested or may_be_long or has_dynamic_length(items)):
             return native_form(items)
         return self.interpret(native_form, cast(FunctionSource, interception.COMPREHENSION_LOOPS[loop_index]()), items)
 

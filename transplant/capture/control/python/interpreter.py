@@ -7,7 +7,7 @@ other statements are taken apart here. Each statement is a *step* of the `PathEx
         y = self.conv(x)                # This is traced once.
         if y.mean() > 0:                # This forks: it runs once for each arm, and `y` is merged afterwards.
             y = y.relu()
-        for t in range(y.shape[1]):     # This goes to a `LoopTracer`, if that length is dynamic.
+        for t in range(y.shape[1]):     # This goes to a `LoopTracer`, if that length is dynamic or large.
             ...
 
 A jump is no exception here. Each method returns a `RegionResult`, which says whether the statement has ended normally
@@ -18,25 +18,27 @@ import ast
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
 from transplant._support.torch_private import GuardOnDataDependentSymNode
 from transplant.capture import locations
+from transplant.capture.attempt import NeedsUnrolling
 from transplant.capture.control.code_regions import CodeRegion, ExitKind, RegionResult
 from transplant.capture.control.loops import LoopTracer
 from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.path_state import ExceptionHandler
 from transplant.capture.control.python.handlers import may_suppress
-from transplant.capture.control.python.sequences import SymbolicSequence, as_symbolic_sequence, symbolic_range
+from transplant.capture.control.python.sequences import SymbolicSequence, as_indexed_sequence, as_symbolic_sequence
 from transplant.capture.control.python.source import FunctionSource
 from transplant.capture.control.python.syntax import JUMPS, walk_scope
-from transplant.capture.control.signals import TraceRefusal, Unmergeable, escape_if_ours
+from transplant.capture.control.signals import Escape, TraceRefusal, Unmergeable, escape_if_ours
 from transplant.capture.control.symbolic.numbers import IntLike
+from transplant.capture.control.symbolic.text import mask_placeholders
 from transplant.errors import TransplantError, first_line
 
 T = TypeVar("T")
@@ -96,6 +98,7 @@ class _LoopKind(Enum):
     DYNAMIC_SEQUENCE = auto()  # A `for` over a sequence of dynamic length.
     FIXED_RANGE = auto()  # A `for` over a long `range` of plain numbers.
     WHILE = auto()
+    LONG = auto()  # A `for` or a `while` that could be unrolled, but has too many iterations for that.
 
 
 @dataclass
@@ -325,19 +328,41 @@ class InterpreterFrame:
     # Loops.
 
     def _run_for(self, node: ast.For) -> RegionResult:
-        """Run a `for` statement. A dynamic sequence or a long range is counted through, and all else is unrolled."""
+        """Run a `for` statement. A dynamic or long sequence or a range is counted through, and all else is unrolled."""
         iterable = self._evaluate(node.iter)
-        sequence = self._call_at_line(node, lambda: as_symbolic_sequence(iterable))
-        if sequence is not None:
+        sequence = self._call_at_line(node, lambda: as_indexed_sequence(iterable))
+        if sequence is None:
+            if self._is_candidate(node) and not (isinstance(iterable, Sized) and len(iterable) <= _MAX_UNROLLED):
+                self._ask_for_unrolling(node, f"It walks through a {type(iterable).__name__}, not a range or a tensor.")
+            self._call_at_line(node, lambda: self._explorer.check_may_advance(iterable))
+            return self._unroll(node, iterable)
+        if not isinstance(sequence.length, int):
             loop = self._counted_loop(node, _LoopKind.DYNAMIC_SEQUENCE, sequence)
+        elif self._is_long(node, sequence.length):
+            # Without its own test for an item, the loop's condition is a single comparison with the length.
+            loop = self._counted_loop(node, _LoopKind.LONG, SymbolicSequence(sequence.length, sequence.item))
         elif isinstance(iterable, range) and len(iterable) > _MAX_UNROLLED:
-            sequence = symbolic_range(iterable.start, iterable.stop, iterable.step)
             loop = self._counted_loop(node, _LoopKind.FIXED_RANGE, sequence)
             loop.fixed_range = iterable
         else:
-            self._call_at_line(node, lambda: self._explorer.check_may_advance(iterable))
-            return self._unroll(node, iterable)
+            is_symbolic = as_symbolic_sequence(iterable) is not None
+            return self._unroll(node, sequence if is_symbolic else iterable)
         return self._run_loop(loop, sequence.has(0))
+
+    def _is_candidate(self, node: ast.For | ast.While) -> bool:
+        """Return whether the eager runs have found this loop long, and no earlier attempt has failed to keep it."""
+        return (self._source.file, node.lineno) in self._explorer.constant_loops.candidates
+
+    def _is_long(self, node: ast.For, count: int) -> bool:
+        """Return whether a `for` of this constant count stays a loop. No eager run sees those of `plain_python`."""
+        may_be_kept = self._is_candidate(node) or not locations.is_user_file(self._source.file)
+        return may_be_kept and self._explorer.constant_loops.is_long(count, (self._source.file, node.lineno))
+
+    def _ask_for_unrolling(self, node: ast.For | ast.While, reason: str) -> NoReturn:
+        """End the attempt, so that the next one unrolls this loop. For one of `plain_python`, it unrolls all."""
+        candidates = self._explorer.constant_loops.candidates
+        loops = frozenset([(self._source.file, node.lineno)]) if self._is_candidate(node) else candidates
+        raise Escape(NeedsUnrolling(mask_placeholders(reason), loops))
 
     def _counted_loop(self, node: ast.For, kind: _LoopKind, sequence: SymbolicSequence) -> _LoopStatement:
         """Describe a `for` statement as a loop that takes the item at a counter, for as long as there is one."""
@@ -363,16 +388,18 @@ class InterpreterFrame:
             if _is_simple_test(node.test):
                 self._explorer.assume(self._evaluate_test(node))
 
-        loop = _LoopStatement(node, _LoopKind.WHILE, run_iteration, assume_running)
-        return self._run_loop(loop, self._evaluate_test(node))
+        runs = self._evaluate_test(node)
+        is_long = runs is True and self._is_candidate(node) and not self._explorer.constant_loops.is_in_dynamic_loop
+        loop = _LoopStatement(node, _LoopKind.LONG if is_long else _LoopKind.WHILE, run_iteration, assume_running)
+        return self._run_loop(loop, runs)
 
     def _run_loop(self, loop: _LoopStatement, has_next: object) -> RegionResult:
         """Run a loop's iterations one by one while it is known that there is one, and the others as a traced loop.
 
-        A loop over a dynamic sequence is traced from its first iteration on. If the `LoopTracer` fails, one iteration
-        is *peeled*: it is traced by itself, and the tracer tries again. That helps where the first iteration differs in
-        kind from the others, as it does after `state = None`. If peeling does not help, a fixed range is unrolled, and
-        any other loop is refused.
+        A long loop, or one over a dynamic sequence, is traced from its first iteration on. If the `LoopTracer` fails,
+        one iteration is *peeled*: it is traced by itself, and the tracer tries again. That helps where the first
+        iteration differs in kind from the others, as it does after `state = None`. If peeling does not help, a long
+        loop or a fixed range is unrolled, and any other loop is refused.
 
         Args:
             loop: The statement.
@@ -393,11 +420,13 @@ class InterpreterFrame:
             if must_peel:
                 must_peel = False
                 peeled = 1
-            elif is_certain is None or loop.kind is _LoopKind.DYNAMIC_SEQUENCE:
+            elif is_certain is None or loop.kind in (_LoopKind.DYNAMIC_SEQUENCE, _LoopKind.LONG):
                 try:
                     read_first = self._liveness.read_first[node]
-                    tracer = LoopTracer(explorer, body, loop.counter, loop.assume_running, read_first)
+                    is_long = loop.kind is _LoopKind.LONG and is_certain is True
+                    tracer = LoopTracer(explorer, body, loop.counter, loop.assume_running, read_first, is_long)
                     self._call_at_line(node, functools.partial(tracer.run, has_next))
+                    explorer.constant_loops.has_traced_any |= self._is_candidate(node)
                     return _NORMAL_END
                 except (Exception, Unmergeable, TraceRefusal) as problem:
                     peeled += 1
@@ -418,7 +447,10 @@ class InterpreterFrame:
             has_next = result.value
 
     def _give_up_tracing(self, loop: _LoopStatement, has_next: object, problem: BaseException) -> RegionResult:
-        """Unroll the rest of a fixed range that cannot become a traced loop. For any other loop, raise the problem."""
+        """Unroll the rest of a fixed range that cannot become a traced loop. For any other loop, raise an error."""
+        if loop.kind is _LoopKind.LONG:
+            reason = f"In its iterations, {problem.reason}." if isinstance(problem, Unmergeable) else str(problem)
+            self._ask_for_unrolling(loop.node, reason)
         if loop.kind is _LoopKind.FIXED_RANGE:
             return self._unroll(cast(ast.For, loop.node), loop.fixed_range[loop.counter["count"] :], has_next)
         if not isinstance(problem, Unmergeable):

@@ -9,10 +9,11 @@ that the interpreter can trace a loop over it:
                                                 ...
 
 The overrides in `builtins` create these sequences, and derive new ones for `zip`, `enumerate`, `pairwise` and so on.
+In an attempt that keeps long loops, a long sequence of constant length is represented in the same way.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NoReturn, cast
 
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from transplant._support.torch_private import is_data_dependent
 from transplant.capture import locations
+from transplant.capture.control.constant_loops import ConstantLoops
 from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.signals import TraceRefusal
 from transplant.capture.control.symbolic.numbers import BoolLike, IntLike, as_tensor, contains_symbolic, expression_of
@@ -87,7 +89,13 @@ class SymbolicSequence:
         complaint = "hands a sequence of dynamic length to code that needs to know how long it is"
         raise TraceRefusal(complaint, FIX_THE_LENGTH)
 
-    __iter__ = __len__ = __add__ = __radd__ = __setitem__ = _refuse
+    def __len__(self) -> int:
+        return self.length if isinstance(self.length, int) else self._refuse()
+
+    def __iter__(self) -> Iterator[object]:
+        return map(self.item, range(len(self)))
+
+    __add__ = __radd__ = __setitem__ = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
         """Refuse the methods of a list, so that their absence does not pass for an error of the model's."""
@@ -139,6 +147,31 @@ def as_symbolic_sequence(value: object) -> SymbolicSequence | None:
     return None
 
 
+def as_indexed_sequence(value: object) -> SymbolicSequence | None:
+    """Do what `as_symbolic_sequence` does, but also for a `range`, a tensor or an array of constant length.
+
+    Unlike the items of a list, theirs can be computed from a symbolic index.
+    """
+    sequence = as_symbolic_sequence(value)
+    if sequence is not None:
+        return sequence
+    if isinstance(value, range):
+        return symbolic_range(value.start, value.stop, value.step)
+    tensor = value.tensor if isinstance(value, TracedArray) else value
+    if isinstance(tensor, Tensor) and tensor.ndim:
+        return SymbolicSequence(tensor.shape[0], cast(Tensor, value).__getitem__)
+    return None
+
+
+def with_long_sequences_symbolic(loops: ConstantLoops, iterables: Sequence[object]) -> Sequence[object]:
+    """Return the operands of a function such as `zip` as symbolic sequences, if all of them are long and can be."""
+    sequences = [as_indexed_sequence(iterable) for iterable in iterables]
+    for sequence in sequences:
+        if sequence is None or not isinstance(sequence.length, int) or not loops.is_long(sequence.length):
+            return iterables
+    return sequences
+
+
 def has_dynamic_length(value: object) -> bool:
     """Return whether a value is a sequence whose length is known only when the model runs."""
     return as_symbolic_sequence(value) is not None
@@ -149,10 +182,10 @@ def symbolic_tolist(tensor: Tensor) -> SymbolicSequence:
     return SymbolicSequence(tensor.shape[0], lambda index: tensor[index].tolist())
 
 
-def symbolic_unbind(input: Tensor, dim: int = 0) -> object:
-    """Override `torch.unbind` along a dynamic axis. Return NotImplemented for a fixed one."""
+def symbolic_unbind(explorer: PathExplorer, input: Tensor, dim: int = 0) -> object:
+    """Override `torch.unbind` along a dynamic or a long axis. Return NotImplemented for any other."""
     length = input.shape[dim]
-    if not isinstance(length, torch.SymInt):
+    if not isinstance(length, torch.SymInt) and not explorer.constant_loops.is_long(length):
         return NotImplemented
     return SymbolicSequence(length, functools.partial(input.select, dim), python_type=tuple)
 
@@ -164,7 +197,7 @@ def symbolic_split(
     dim: int = 0,
     split_size_or_sections: object = None,
 ) -> object:
-    """Override `torch.split` and `Tensor.split` where the number of parts is dynamic. Otherwise return NotImplemented.
+    """Override `torch.split` and `Tensor.split` for a dynamic or large number of parts. Else return NotImplemented.
 
     The function and the method have different names for the size, so both are accepted.
     """
@@ -173,10 +206,20 @@ def symbolic_split(
         return _split_by_lengths(tensor, sizes.tensor, dim)
     if holds_tensor_list(sizes):
         return _split_by_lengths(tensor, TensorList.of(sizes).columns[0].rows, dim)
-    if isinstance(sizes, list | tuple) or not contains_symbolic(sizes, tensor.shape[dim]):
+    if isinstance(sizes, list | tuple):
         return NotImplemented
     size = cast(IntLike, sizes)
+    if not contains_symbolic(size, tensor.shape[dim]):
+        return _split_into_many(explorer.constant_loops, tensor, size, dim)
     return _split_into_single_items(explorer, tensor, dim) if _is_plain_one(size) else _split_evenly(tensor, size, dim)
+
+
+def _split_into_many(loops: ConstantLoops, tensor: Tensor, size: int, dim: int) -> object:
+    """Split a fixed axis into equal parts, if there are enough for a long loop. Otherwise return NotImplemented."""
+    length = tensor.shape[dim]
+    if not isinstance(size, int) or size < 1 or length % size or not loops.is_long(length // size):
+        return NotImplemented
+    return SymbolicSequence(length // size, lambda index: tensor.narrow(dim, index * size, size), python_type=tuple)
 
 
 def _split_by_lengths(tensor: Tensor, lengths: Tensor, dim: int) -> SymbolicSequence:
@@ -230,7 +273,8 @@ def splits_into_dynamic_count(
 
 
 def symbolic_chunk(explorer: PathExplorer, input: Tensor, chunks: IntLike, dim: int = 0) -> object:
-    """Override `torch.chunk` for a symbolic number of chunks. Return NotImplemented for a plain number."""
-    if not isinstance(chunks, torch.SymInt):
+    """Override `torch.chunk` for a symbolic or large number of chunks. Otherwise return NotImplemented."""
+    is_long = not contains_symbolic(chunks, input.shape[dim]) and explorer.constant_loops.is_long(chunks)
+    if not isinstance(chunks, torch.SymInt) and not is_long:
         return NotImplemented
     return symbolic_split(explorer, input, (input.shape[dim] + chunks - 1) // chunks, dim)

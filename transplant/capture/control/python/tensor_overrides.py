@@ -27,7 +27,8 @@ from transplant.capture.control.python.failures import CaughtFailures
 from transplant.capture.control.python.interpreter import is_interpreted, truth_of
 from transplant.capture.control.python.number_overrides import NumberOverrides
 from transplant.capture.control.python.sequences import has_dynamic_length, symbolic_tolist
-from transplant.capture.control.symbolic.numbers import IntLike, contains_symbolic
+from transplant.capture.control.signals import TraceRefusal
+from transplant.capture.control.symbolic.numbers import IntLike, contains_symbolic, expression_of
 from transplant.capture.overrides.slices import axes_indexed_by
 from transplant.capture.trace.constant_folding import FoldedConstant, FrozenTensors, fold_constant
 from transplant.registry.values import Arguments
@@ -170,6 +171,9 @@ class TensorOverrides:
             if isinstance(part, slice):
                 bounds = part.start, part.stop, part.step
                 part = slice(*(bound.item() if isinstance(bound, Tensor) else bound for bound in bounds))
+                if self._explorer.constant_loops.depend_on_a_counter(leaves([part.start, part.stop], torch.SymInt)):
+                    tensor = self._moving_window(tensor, axis, part)
+                    part = slice(None, None, part.step)
             remaining.append(part)
             if part is ...:
                 axis = tensor.ndim - sum(map(axes_indexed_by, parts[position + 1 :]))
@@ -177,6 +181,22 @@ class TensorOverrides:
                 axis += axes_indexed_by(part)
         new_index = tuple(remaining) if isinstance(index, tuple) or not remaining else remaining[0]
         return self._replay.logged(method)(tensor, new_index, *value)
+
+    def _moving_window(self, tensor: Tensor, axis: int, bounds: slice) -> Tensor:
+        """Take a slice such as `x[i : i + 4]` in a loop of constant count, as a view of the fixed length 4.
+
+        Export would give it a length that is known only when the model runs.
+
+        Raises:
+            TraceRefusal: The length may differ between iterations, so that the loop is better unrolled.
+        """
+        start, stop = bounds.start, bounds.stop
+        if start is not None and stop is not None:
+            length = (expression_of(stop) - expression_of(start)).expand()
+            is_inside = self._explorer.decide(start >= 0) and self._explorer.decide(stop <= tensor.shape[axis])
+            if is_inside and length.is_Integer and length > 0:
+                return tensor.narrow(axis, start, int(length))
+        raise TraceRefusal("has a loop in which the length of a slice may depend on the index")
 
     def _interpolate(
         self, input: Tensor, size: object = None, scale_factor: object = None, **options: object
