@@ -92,7 +92,7 @@ def test_layers(run):
 def test_init_then_convert_then_check(model, run):
     run("init", f"{SOURCE}:Segmenter", "--arg", "classes=3", "--input", "batch,3,height,width", "--axis", "width:min=8")
     assert "optional: true" in Path("config.yaml").read_text()
-    assert "input  image" in run("convert", "model.pth", "config.yaml")
+    assert "image     float32  (batch, height, width, 3)" in run("convert", "model.pth", "config.yaml")
     assert_converted(model)
     run("check", "model.pth", "config.yaml", "model.keras", "--seed", "3", "--size", "height=21")
     model.head.bias.data += 1

@@ -73,7 +73,9 @@ def test_each_file_has_its_own_names_and_dtypes():
     result.save("q.tflite", static=True, quantize="int8", io_dtype="uint8", calibration=calibration, max_error=9.0)
     assert_as_in_litert(result.report, "q.tflite")
     result.save("m.keras")
-    assert re.search(r"m.keras: .*\n.*\n +output +top_class +int64 +\(batch\)", str(result.report))
+    assert re.search(
+        r"m.keras: .*\n.*\n +output +top_class +int64 +\(batch\) +renamed from 'top/class'", str(result.report)
+    )
     assert list(json.loads(result.report.to_json())["files"]) == ["m.tflite", "q.tflite", "m.keras"]
     assert "Name in q.tflite" in result.report.to_html()
 

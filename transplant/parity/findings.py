@@ -47,12 +47,14 @@ class SubjectInterface:
         is_keras: It is a Keras model, which can be trained.
         size_bytes: The size of the file, with the files beside it. It is None for a model in memory.
         output_names: Its own name for each output, by the name that the comparisons use.
+        original_names: The original's name for each input and output that has another here, by its name here.
     """
 
     ports: list[Port]
     is_keras: bool = False
     size_bytes: int | None = None
     output_names: Mapping[str, str] = field(default_factory=dict)
+    original_names: Mapping[str, str] = field(default_factory=dict)
 
 
 class Outcome(Enum):

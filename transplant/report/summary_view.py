@@ -24,7 +24,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from transplant._support.notes import Note, NoteKind, Severity
-from transplant.parity.findings import OutputComparison, Port
+from transplant.parity.findings import OutputComparison, Port, SubjectInterface
 from transplant.report.data import ReportData
 from transplant.report.text_view import (
     describe_gradients,
@@ -43,8 +43,7 @@ _MAX_PORT_LINES = 8  # for the inputs, and again for the outputs
 _MAX_FAILED_ROWS = 5
 _MAX_LISTED_NAMES = 5
 _MAX_NOTES_OF_A_KIND = 5
-_KINDS_FOR_KERAS_ONLY = (NoteKind.TRAINING, NoteKind.RENAMED)
-_KINDS_THAT_MAY_BE_CUT = (NoteKind.WEIGHTS, NoteKind.GRAPH, NoteKind.RENAMED)
+_KINDS_THAT_MAY_BE_CUT = (NoteKind.WEIGHTS, NoteKind.GRAPH)
 _QUOTED_NAME = re.compile(r"(?<!\w)'[^']+'")
 _SEE_FULL_REPORT = "(see --verbose)"
 
@@ -95,28 +94,32 @@ def _describe_subjects(report: ReportData, width: int) -> list[str]:
             lines += _wrap([", ".join([heading, *(f"worst {row.describe_result()}" for row in _worst(rows))])], width)
             continue
         lines.append(heading)
-        if subject in report.interfaces:
-            ports = tuple(report.interfaces[subject].ports)
-            first = listed_ports.setdefault(ports, subject)
-            lines += _tabulate_ports(ports) if first == subject else [f"  inputs and outputs as in {first}"]
+        interface = report.interfaces.get(subject)
+        if interface and interface.ports:
+            first = listed_ports.setdefault(tuple(interface.ports), subject)
+            lines += _tabulate_ports(interface) if first == subject else [f"  inputs and outputs as in {first}"]
         notes = [note for note in report.subject_notes.get(subject, []) if note.severity is Severity.INFO]
         texts = [*_describe_rows(rows), *map(str, _fold_notes([note for note in notes if not note.is_detail]))]
         lines += _wrap([textwrap.indent(text, "  ") for text in texts], width)
     return lines
 
 
-def _tabulate_ports(ports: Sequence[Port]) -> list[str]:
+def _tabulate_ports(interface: SubjectInterface) -> list[str]:
     """Returns aligned lines for the inputs and then the outputs, and counts those for which there is no room."""
     table: list[list[str]] = []
     omitted_after: dict[int, str] = {}
     for role in ("input", "output"):
-        groups = _group_ports([port for port in ports if port.role == role])
+        groups = _group_ports([port for port in interface.ports if port.role == role])
         shown = groups if len(groups) <= _MAX_PORT_LINES else groups[: _MAX_PORT_LINES - 1]
         for group in shown:
             first = group[0]
             names = first.name if len(group) == 1 else f"{first.name} ... {group[-1].name} ({len(group)})"
-            layout = "channels-last" if is_transposed(first) else ""
-            table.append([role, names, first.dtype, f"{format_shape(first.shape)}  {layout}"])
+            description = format_shape(first.shape)
+            if is_transposed(first):
+                description += "  channels-last"
+            if first.name in interface.original_names:
+                description += f"  renamed from '{interface.original_names[first.name]}'"
+            table.append([role, names, first.dtype, description])
         omitted = sum(map(len, groups[len(shown) :]))
         if omitted:
             omitted_after[len(table) - 1] = f"  and {omitted} more {role}s {_SEE_FULL_REPORT}"
@@ -198,7 +201,7 @@ def _select_notes(report: ReportData) -> list[Note]:
     interfaces = [report.interfaces[subject] for subject in _main_subjects(report) if subject in report.interfaces]
     is_about_keras = bool(report.gradients) or any(interface.is_keras for interface in interfaces)
     for note in dict.fromkeys(report.general_notes):
-        if not note.is_detail and (is_about_keras or note.kind not in _KINDS_FOR_KERAS_ONLY):
+        if not note.is_detail and (is_about_keras or note.kind is not NoteKind.TRAINING):
             notes.append(note)
 
     notes = _fold_notes(notes)

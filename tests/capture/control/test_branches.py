@@ -149,7 +149,7 @@ def test_costly_sides_become_an_if_that_trains_and_saves(tmp_path):
 def test_cheap_sides_become_a_select(tmp_path):
     result = follows(tmp_path, function(lambda x: x / 255 if x.max() > 10 else x), *VALUES)
     assert not count_of(If, result.model)
-    assert "inputs for the true side" in str(result.report)
+    assert "inputs for the true side" in result.report.to_text(verbose=True)
 
 
 def test_the_report_names_a_side_that_was_not_reached():

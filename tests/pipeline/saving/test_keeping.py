@@ -151,7 +151,7 @@ def test_outputs_keep_their_names_wherever_the_format_can(file, names):
     assert [y.max() for y in export.load(file, ["inputs_0"], names)([x])] == list(range(len(KEYS)))
     changes = [line for line in result.report.details[file] if "is named" in line]
     assert len(changes) == sum(map(str.__ne__, KEYS, names))
-    assert "The output 'größe' is named 'gr__e' in Keras" in str(result.report)
+    assert "The output 'größe' is named 'gr__e' in Keras" in result.report.to_text(verbose=True)
     run(f"check model.pth config.yaml {file}")
 
 

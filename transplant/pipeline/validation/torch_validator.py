@@ -16,7 +16,7 @@ from transplant.errors import ParityError
 from transplant.export.runner import io_names_of, keras_runner
 from transplant.ir import Node
 from transplant.parity.comparison.diagnosis import Diagnosis, diagnose, measure_layer_errors
-from transplant.parity.findings import SubjectInterface, ValidationResult
+from transplant.parity.findings import ValidationResult
 from transplant.parity.plan import Plan
 from transplant.parity.references.torch_reference import TorchReference
 from transplant.pipeline.validation.axis_names import converted_ports
@@ -65,8 +65,7 @@ class TorchValidator(Validator):
         if runner.origin:
             self.describe_file(result, *runner.origin, runner)
         else:
-            output_names = {name: name for name in self.reference.output_names}
-            result.interface = SubjectInterface(self.report.ports, is_keras=True, output_names=output_names)
+            result.interface = self._describe_interface(self.report.ports, self._keras_names)
         self.record(result)
 
     def check_gradients(self, model: Model) -> None:

@@ -24,7 +24,7 @@ from transplant.export.runner import RunFunction, io_names_of, keras_runner
 from transplant.parity.comparison.base import describe_sample
 from transplant.parity.comparison.exact import ExactComparator
 from transplant.parity.comparison.lossy import LossyComparator
-from transplant.parity.findings import OutputComparison, SubjectInterface, ValidationResult
+from transplant.parity.findings import OutputComparison, Port, SubjectInterface, ValidationResult
 from transplant.parity.inputs.chaining import find_later_calls
 from transplant.parity.inputs.selection import LossyCriteria, SampleSelector, select_stream
 from transplant.parity.references.base import ReferenceModel
@@ -84,8 +84,21 @@ class Validator:
     ) -> None:
         """Adds to a file's result what its callers see: its size, and its inputs and outputs under these names."""
         ports = file_ports(self.report.ports, names, runner, result, io_dtype, self.reference.may_select_items)
-        output_names = dict(zip(self.reference.output_names, names.outputs, strict=False))
-        result.interface = SubjectInterface(ports, export.format_of(path).is_keras, size_on_disk(path), output_names)
+        interface = self._describe_interface(ports, names)
+        result.interface = replace(interface, is_keras=export.format_of(path).is_keras, size_bytes=size_on_disk(path))
+
+    def _describe_interface(self, ports: list[Port], names: export.PortNames) -> SubjectInterface:
+        """Describes a Keras model in memory that has these ports and names. The names may lack the state."""
+        pairs = [
+            *zip(names.inputs, self.original_names.inputs, strict=False),
+            *zip(names.outputs, self.original_names.outputs, strict=False),
+        ]
+        return SubjectInterface(
+            ports,
+            is_keras=True,
+            output_names=dict(zip(self.reference.output_names, names.outputs, strict=False)),
+            original_names={name: original for name, original in pairs if name != original},
+        )
 
     def validate(
         self,
