@@ -192,7 +192,7 @@ class Validator:
                 measuring = LossyComparator(subject, run, reference, lossy.limits, may_be_int32, hides_state=True)
                 measuring.compare(stream, is_real)
                 result = measuring.result
-                self._require_limits(result, lossy)
+                self.require_passed(result, lossy.complaint)
                 runner.reset()
         else:
             comparator = ExactComparator(subject, run, reference, may_be_int32)
@@ -212,6 +212,11 @@ class Validator:
         """Adds a result to this validator's report, or to the given one."""
         (report or self.report).add_result(result)
 
+    def require_passed(self, result: ValidationResult, complaint: str) -> None:
+        """Raises a `ParityError` if a comparison in this result has failed. `complaint` follows the subject's name."""
+        if not all(row.passed for row in result.comparisons):
+            raise self._make_error(result, f"{result.subject} {complaint}")
+
     def _validate_lossy(
         self, runner: export.Runner, subject: str, notes: Sequence[Note], lossy: LossyCriteria, may_be_int32: bool
     ) -> ValidationResult:
@@ -222,7 +227,7 @@ class Validator:
         selector = SampleSelector(self.reference, runner.input_shapes)
         selected = selector.samples_for_lossy_file(lossy, comparator.measured_outputs)
         comparator.compare(selected.samples, selected.are_real)
-        self._require_limits(result, lossy)
+        self.require_passed(result, lossy.complaint)
         if lossy.calibration:
             # The file has passed on the calibration data. The example may be only noise, so it fails nothing.
             example = selector.fitting_samples()[0]
@@ -231,10 +236,6 @@ class Validator:
                 text = f"The calibration data does not cover {describe_sample(example)}: rms error {error:.2g}."
                 result.notes.append(Note(NoteKind.CALIBRATION, text))
         return result
-
-    def _require_limits(self, result: ValidationResult, lossy: LossyCriteria) -> None:
-        if result.failed_sample:
-            raise self._make_error(result, f"{result.subject} {lossy.complaint}")
 
     def _require_numbers(self, result: ValidationResult, samples: list[Sample]) -> None:
         """Fails if an output holds only NaN and infinity on every sample, or if the model never selects anything.
