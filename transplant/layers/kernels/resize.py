@@ -1,7 +1,7 @@
 """The kernel for `F.interpolate` on channels-last tensors.
 
 TensorFlow's own resizing is used where it samples the same places as PyTorch. Otherwise each axis is resized by
-gathers, with the tables of `resize_taps`.
+gathers, with the tables of `resize_taps`. `resize_bytes` interpolates uint8 pictures.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from fractions import Fraction
 import tensorflow as tf
 
 from transplant.layers.kernels.pooling_adaptive import adaptive_avg_pool
+from transplant.layers.kernels.resize_bytes import resize_uint8
 from transplant.layers.kernels.resize_taps import antialias_taps, cubic_taps, linear_taps, nearest_sources
 from transplant.layers.kernels.spatial import (
     add_trailing_axes,
@@ -141,6 +142,8 @@ def resize_by_factors(
         y = adaptive_avg_pool(x, sizes)
     elif mode in ("nearest", "nearest-exact"):
         y = resize_nearest(x, sizes, factors, mode == "nearest-exact")
+    elif x.dtype == tf.uint8:
+        y = resize_uint8(x, sizes, factors, mode, corners, antialias)
     else:
         y = tf.cast(
             resize_by_interpolation(to_accumulation_dtype(x), sizes, factors, mode, corners, antialias), x.dtype
