@@ -1,7 +1,8 @@
 """Mappings of convolutions: plain, grouped, depthwise and transposed, in one to three dimensions.
 
 A convolution becomes a stock Keras layer where that is exact and can hold the weights, with a padding or cropping layer
-beside it if needed. Otherwise it becomes a formula that calls the `convolve` kernel.
+beside it if needed. Otherwise it becomes a formula that calls the `convolve` kernel. There the number of groups may
+be dynamic, as in StyleGAN2, which gives each item of the batch its own filters.
 """
 
 from collections.abc import Callable
@@ -66,7 +67,7 @@ def conv(
     stride: Ints = 1,
     padding: Ints | Literal["same", "valid"] = 0,
     dilation: Ints = 1,
-    groups: int = 1,
+    groups: Length = 1,
     padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
 ) -> Value:
     rank = weight.rank - 2
@@ -78,14 +79,14 @@ def conv(
         amounts = [((span - 1) // 2, span // 2) for span in spans]
     else:
         amounts = [(amount, amount) for amount in per_axis(0 if padding == "valid" else padding, rank)]
-    x = ctx.with_length(input, rank + 1, group_channels * groups) if is_static(group_channels) else input
+    x = ctx.with_length(input, rank + 1, group_channels * groups) if is_static(group_channels, groups) else input
     x, restore_batch = _guard_against_empty_batch(ctx, x)
     mode = "constant" if padding_mode == "zeros" else padding_mode
-    is_depthwise = groups > 1 and group_channels == 1
+    is_depthwise = groups != 1 and group_channels == 1
     # Keras refuses a stride together with a dilation. Its depthwise kernel needs equal strides, and has no 3-D form.
     is_strided_and_dilated = max(strides) > 1 and max(dilations) > 1
     lacks_depthwise_kernel = is_depthwise and (rank == 3 or len(set(strides)) > 1)
-    if is_strided_and_dilated or lacks_depthwise_kernel or not ctx.owns(weight, bias):
+    if is_strided_and_dilated or lacks_depthwise_kernel or not is_static(groups) or not ctx.owns(weight, bias):
         kernel = weight.permute([*range(2, rank + 2), 1, 0])
         x = pad_spatial(ctx, x, amounts, mode)
         return restore_batch(_convolve_by_formula(ctx, x, kernel, bias, strides, dilations, groups))
@@ -132,7 +133,7 @@ def _guard_against_empty_batch(ctx: Context, x: Value) -> tuple[Value, Callable[
 
 
 def _convolve_by_formula(
-    ctx: Context, x: Value, kernel: Value, bias: Value | None, strides: list[int], dilations: list[int], groups: int
+    ctx: Context, x: Value, kernel: Value, bias: Value | None, strides: list[int], dilations: list[int], groups: Length
 ) -> Value:
     """Emits a convolution without padding. The kernel must be in Keras' order, (..., inputs, outputs)."""
     template = "convolve(x, kernel, strides, dilations, groups)" + ("" if bias is None else " + bias")
@@ -155,7 +156,7 @@ def conv_transpose(
     stride: Ints = 1,
     padding: Ints = 0,
     output_padding: Lengths = 0,
-    groups: int = 1,
+    groups: Length = 1,
     dilation: Ints = 1,
     output_size: Lengths | None = None,
 ) -> Value:

@@ -1,11 +1,13 @@
 """Convolutions that Keras' layers do not support, or whose filters are computed. All are channels-last and unpadded."""
 
+import itertools
+import math
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from transplant.layers.kernels.shaping import reshape, slice_axis
-from transplant.layers.kernels.table import Tensor, dims, kernel
+from transplant.layers.kernels.table import AxisLength, Tensor, dims, kernel
 
 
 @kernel
@@ -24,8 +26,12 @@ def spread(x: Tensor, first_axis: int, steps: Sequence[int]) -> Tensor:
 
 
 @kernel
-def convolve(x: Tensor, filters: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: int) -> Tensor:
+def convolve(
+    x: Tensor, filters: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: AxisLength
+) -> Tensor:
     """Convolve without padding. `filters` has Keras' layout: (*window, inputs / groups, outputs)."""
+    if tf.is_tensor(groups):
+        return _convolve_by_products(x, filters, strides, dilations, groups)
     if max(strides) > 1 and max(dilations) > 1:  # TensorFlow has no gradient for both at once.
         filters = spread(filters, 0, dilations)
         dilations = [1] * len(strides)
@@ -34,6 +40,35 @@ def convolve(x: Tensor, filters: Tensor, strides: Sequence[int], dilations: Sequ
     pairs = zip(tf.split(x, groups, -1), tf.split(filters, groups, -1), strict=True) if groups > 1 else [(x, filters)]
     results = [tf.nn.convolution(part, weights, strides, "VALID", dilations=dilations) for part, weights in pairs]
     return tf.concat(results, -1)
+
+
+def _convolve_by_products(
+    x: Tensor, filters: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: Tensor
+) -> Tensor:
+    """Convolve with a dynamic number of groups, as matrix products whose batch axis is the group.
+
+    The taps along the last spatial axis are gathered side by side, and each row of the window is one product. Gathering
+    the whole window at once would need as many copies of the input as the window has taps.
+    """
+    batch, *lengths, _ = dims(x)
+    *window, inputs, all_outputs = dims(filters)
+    outputs = all_outputs // groups
+    axes = list(zip(lengths, window, strides, dilations, strict=True))
+    counts = [(length - (size - 1) * dilation - 1) // stride + 1 for length, size, stride, dilation in axes]
+    by_group = tf.transpose(reshape(x, [batch * math.prod(lengths), groups, inputs]), [1, 0, 2])
+    taps = tf.range(counts[-1])[:, None] * strides[-1] + tf.range(window[-1]) * dilations[-1]
+    images = reshape(by_group, [groups * batch, *lengths, inputs])
+    patches = tf.gather(images, reshape(taps, [counts[-1] * window[-1]]), axis=len(lengths))
+    width = window[-1] * inputs
+    matrices = tf.transpose(reshape(filters, [math.prod(window[:-1]), width, groups, outputs]), [0, 2, 1, 3])
+    products = []
+    for row, offsets in enumerate(itertools.product(*map(range, window[:-1]))):
+        part = patches
+        for axis, offset in enumerate(offsets):
+            start = offset * dilations[axis]
+            part = slice_axis(part, axis + 1, start, start + (counts[axis] - 1) * strides[axis] + 1, strides[axis])
+        products.append(tf.matmul(reshape(part, [groups, batch * math.prod(counts), width]), matrices[row]))
+    return reshape(tf.transpose(sum(products[1:], products[0]), [1, 0, 2]), [batch, *counts, all_outputs])
 
 
 def _convolve_depthwise(x: Tensor, filters: Tensor, strides: list[int], dilations: list[int], groups: int) -> Tensor:
