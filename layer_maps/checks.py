@@ -48,4 +48,4 @@ def is_positive_definite(input: "Tensor", upper: bool = False) -> "Tensor":
 def build_is_positive_definite(ctx: Context, input: Value, upper: bool = False) -> Value:
     # The factor's diagonal holds NaN from the first pivot that is not positive.
     diagonal = ctx.call("diagonal", ctx.call("cholesky", input, upper=upper), 0, -2, -1)
-    return ctx.call("all", ctx.call("gt", diagonal, 0), -1)
+    return ctx.call("all", ctx.call("gt", ctx.call("real", diagonal), 0), -1)

@@ -50,7 +50,7 @@ def angle(ctx: Context, input: Value) -> Value:
     return ctx.formula("where(equal(x, x), cast_like(x < 0, x) * pi, x)", x=ctx.promote(input, to_float=True)[0])
 
 
-@mapping(functions="view_as_real", layout=own_tags, view=True, sample=complex_sample)
+@mapping(functions=[own_memory.view_as_real], layout=own_tags, view=True, sample=complex_sample)
 def view_as_real(ctx: Context, input: Value) -> Value:
     return ctx.call("stack", [ctx.call("real", input), ctx.call("imag", input)], -1)
 

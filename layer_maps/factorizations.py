@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from layer_maps.complex_matrices import matrix_function, real_form
+from layer_maps.complex_numbers import is_complex
 from transplant._support.trees import as_list
 from transplant.mappings import (
     Arguments,
@@ -13,7 +15,6 @@ from transplant.mappings import (
     UnsupportedError,
     Value,
     aten_form,
-    kind_of,
     mapping,
 )
 from transplant.registry.sizes import smallest
@@ -21,7 +22,7 @@ from transplant.registry.sizes import smallest
 
 def require_real(x: Value) -> Value:
     """Returns `x`, or raises UnsupportedError if it is complex."""
-    if kind_of(x.dtype) == "complex":
+    if is_complex(x):
         raise UnsupportedError("Only real matrices are reproduced. Write A + iB as the real one [[A, -B], [B, A]].")
     return x
 
@@ -55,8 +56,16 @@ def solve_triangular(
     ctx: Context, input: Value, B: Value, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Value:
     # X A = B is solved as A^T X^T = B^T, and transposing turns an upper triangle into a lower one.
-    a, b = (_transposed(require_real(x), not left) for x in (input, B))
-    solution = ctx.formula("solve_triangular(a, b, upper, unit)", a=a, b=b, upper=upper == left, unit=unitriangular)
+    a, b = (_transposed(x, not left) for x in (input, B))
+    upper = upper == left
+    if is_complex(a):
+        # The real form is triangular only if the diagonal is real. So each equation is divided by its diagonal entry.
+        off_diagonal = ctx.call("triu", a, 1) if upper else ctx.call("tril", a, -1)
+        if not unitriangular:
+            diagonal = ctx.call("diagonal", a, 0, -2, -1).unsqueeze(-1)
+            off_diagonal, b = (ctx.call("div", x, diagonal) for x in (off_diagonal, b))
+        a, unitriangular = real_form(ctx, off_diagonal), True
+    solution = matrix_function(ctx, "solve_triangular(a, x, upper, unit)", b, a=a, upper=upper, unit=unitriangular)
     return _transposed(solution, not left)
 
 
@@ -74,13 +83,20 @@ def triangular_solve(
 )
 def cholesky(ctx: Context, input: Value, *, upper: bool = False) -> Value:
     """For a matrix that is not positive definite, it gives NaN, where PyTorch raises an error."""
-    return _transposed(ctx.formula("cholesky_factor(x)", x=_transposed(require_real(input), upper)), upper)
+    x = _transposed(input, upper)
+    if not is_complex(x):
+        return _transposed(ctx.formula("cholesky_factor(x)", x=x), upper)
+    # Only the real part of the diagonal counts.
+    imaginary = ctx.call("tril", ctx.call("imag", x), -1)
+    factor = matrix_function(ctx, "cholesky_factor(x)", ctx.call("complex", ctx.call("real", x), imaginary))
+    return _transposed(factor, upper)
 
 
 @mapping(functions="cholesky_solve", sample=lambda t: _system_sample(t, "input2", "input"))
 def cholesky_solve(ctx: Context, input: Value, input2: Value, upper: bool = False) -> Value:
-    lower = _transposed(input2, upper)
-    return solve_triangular(ctx, _transposed(lower), solve_triangular(ctx, lower, input, upper=False), upper=True)
+    adjoint = ctx.call("conj", _transposed(input2))
+    first, second = (adjoint, input2) if upper else (input2, adjoint)
+    return solve_triangular(ctx, second, solve_triangular(ctx, first, input, upper=False), upper=True)
 
 
 @mapping(functions="cholesky_inverse", sample=_positive_definite_sample)

@@ -1,6 +1,7 @@
 """Mappings of inverses, determinants and other functions of matrices, as in camera geometry and normalizing flows."""
 
-from layer_maps.factorizations import require_real
+from layer_maps.complex_matrices import matrix_function, real_form
+from layer_maps.complex_numbers import is_complex
 from transplant._support.trees import as_list
 from transplant.mappings import (
     Arguments,
@@ -8,6 +9,7 @@ from transplant.mappings import (
     Context,
     Rewritten,
     Sampler,
+    Traced,
     UnsupportedError,
     Value,
     aten_form,
@@ -23,7 +25,7 @@ def _matrices_sample(t: Sampler) -> Arguments:
 
 @mapping(functions="inverse inv=torch.linalg.inv", aten="inverse linalg_inv", sample=_matrices_sample)
 def inverse(ctx: Context, input: Value) -> Value:
-    return ctx.formula("matrix_inverse(x)", x=input)
+    return matrix_function(ctx, "matrix_inverse(x)", input)
 
 
 @mapping(functions="det", aten="det linalg_det", sample=_matrices_sample)
@@ -33,11 +35,15 @@ def det(ctx: Context, input: Value) -> Value:
 
 @mapping(functions="slogdet", aten="slogdet linalg_slogdet", sample=_matrices_sample)
 def slogdet(ctx: Context, input: Value) -> list[Value]:
-    return as_list(ctx.formula("sign_and_log_determinant(x)", x=input))
+    sign, logarithm = as_list(ctx.formula("sign_and_log_determinant(x)", x=input))
+    return [sign, ctx.call("real", logarithm)]
 
 
 @mapping(functions="logdet", sample=_matrices_sample)
 def logdet(ctx: Context, input: Value) -> Value:
+    if is_complex(input):
+        sign, logarithm = slogdet(ctx, input)
+        return ctx.call("complex", logarithm, ctx.call("angle", sign))
     return ctx.formula("both = sign_and_log_determinant(x); log(both[0]) + both[1]", x=input)
 
 
@@ -47,10 +53,20 @@ def logdet(ctx: Context, input: Value) -> Value:
     sample=lambda t: {**_matrices_sample(t), "other": t.noise(2, 3, 5)},
 )
 def solve(ctx: Context, input: Value, other: Value, *, left: bool = True) -> Value:
-    inverted = ctx.formula("matrix_inverse(x)", role="inverse", x=input)
+    inverted = matrix_function(ctx, "matrix_inverse(x)", input, role="inverse")
     if left and _holds_vectors(other, input):
         return ctx.call("matmul", inverted, other.unsqueeze(-1)).squeeze(-1)
     return ctx.call("matmul", inverted, other) if left else ctx.call("matmul", other, inverted)
+
+
+@aten_form("linalg_inv_ex linalg_solve_ex")
+def _without_error_codes(op: Call, input: Traced, other: Traced | None = None, *_: object) -> Rewritten:
+    """Translates the variants that also return an error code for each matrix, if the model does not read that."""
+    if op.uses(1):
+        return None
+    if op.name == "linalg_inv_ex":
+        return "inv", {"input": input}
+    return "solve", {"input": input, "other": other, "left": op.arguments["left"]}
 
 
 def _holds_vectors(other: Value, matrices: Value) -> bool:
@@ -70,12 +86,13 @@ def _holds_vectors(other: Value, matrices: Value) -> bool:
 
 @mapping(functions="matrix_exp", aten="matrix_exp linalg_matrix_exp", sample=_matrices_sample)
 def matrix_exp(ctx: Context, input: Value) -> Value:
-    return ctx.formula("matrix_exponential(x)", x=require_real(input))
+    return matrix_function(ctx, "matrix_exponential(x)", input)
 
 
 @mapping(functions="torch.linalg.svdvals", aten="linalg_svdvals", sample=lambda t: {"A": t.noise(2, 5, 3)})
 def svdvals(ctx: Context, A: Value) -> Value:
-    return ctx.formula("singular_values(x)", x=require_real(A))
+    values = ctx.formula("singular_values(x)", x=real_form(ctx, A))
+    return ctx.call("slice", values, -1, step=2) if is_complex(A) else values  # The real form has each value twice.
 
 
 @mapping(functions="torch.linalg.pinv", aten="", sample=lambda t: {"input": t.noise(2, 7, 3), "rtol": 0.01})
@@ -86,8 +103,8 @@ def pinv(ctx: Context, input: Value, *, atol: float | None = None, rtol: float |
     elif atol and atol > 0:
         relative = 0.0
     else:  # PyTorch's default is the machine epsilon times the larger side.
-        relative = largest(*input.shape[-2:]) * 2.0 ** (-52 if input.dtype == "float64" else -23)
-    return ctx.formula("pseudo_inverse(x, atol, rtol)", x=require_real(input), atol=atol or 0.0, rtol=relative)
+        relative = largest(*input.shape[-2:]) * 2.0 ** (-52 if input.dtype in ("float64", "complex128") else -23)
+    return matrix_function(ctx, "pseudo_inverse(x, atol, rtol)", input, atol=atol or 0.0, rtol=relative)
 
 
 @aten_form("pinverse linalg_pinv")

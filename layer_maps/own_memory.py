@@ -21,6 +21,13 @@ def view_as_complex(input: "Tensor") -> "Tensor":
     return torch.view_as_complex(_row_major_copy(input))
 
 
+def view_as_real(input: "Tensor") -> "Tensor":
+    """Capture also drops `resolve_conj`, without which PyTorch's function refuses the result of `conj`."""
+    import torch
+
+    return torch.view_as_real(input.resolve_conj())
+
+
 def as_strided(input: "Tensor", size: Sequence[int], stride: Sequence[int], storage_offset: int = 0) -> "Tensor":
     return _row_major_copy(input).as_strided(size, stride, storage_offset)
 

@@ -62,6 +62,6 @@ def test_gradients():
     converted(Net(run, weight=nn.Parameter(torch.randn(3, 3) + torch.eye(3))), torch.randn(2, 3)).check_gradients()
 
 
-def test_complex_matrices_are_refused():
+def test_complex_qr_is_refused():
     with pytest.raises(transplant.UnsupportedError, match="Only real matrices"):
-        transplant.convert(function(lambda x: torch.complex(x, x).matrix_exp()), (torch.randn(2, 3, 3),))
+        transplant.convert(function(lambda x: linalg.qr(torch.complex(x, x))), (torch.randn(2, 3, 3),))

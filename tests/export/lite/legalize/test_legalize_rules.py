@@ -93,7 +93,7 @@ def test_arithmetic(case):
     power=removes("Pow", lambda a, b: tf.math.real(tf.complex(a, b) ** 3), (3,), (3,)),
     cast=removes("Cast", lambda a: tf.math.imag(tf.raw_ops.Cast(x=a, DstT=tf.complex64) * 2j), (3,)),
     round_trip=removes("RFFT", lambda x: tf.signal.irfft(tf.signal.rfft(x) * 1j), (2, 8)),
-    dynamic_length=unchanged(tf.signal.rfft, (2, None)),
+    dynamic_length=removes("RFFT", lambda x: tf.abs(tf.signal.rfft(x)), (2, None)),
 )
 def test_complex_numbers(case):
     case.check(complex_numbers.COMPLEX)
@@ -200,7 +200,7 @@ def test_empty_tensors(case):
     inverse_that_needs_a_swap=removes("MatrixInverse", tf.linalg.inv, np.array([[0, 2], [3, 1]], "float32")),
     determinant=removes("MatrixDeterminant", tf.linalg.det, (4, 2, 2)),
     singular=removes("MatrixDeterminant", tf.linalg.det, np.array([[0, 2], [0, 1]], "float32")),
-    too_large=unchanged(tf.linalg.inv, (33, 33)),
+    in_a_loop=removes("MatrixInverse", tf.linalg.inv, np.eye(33, dtype="float32")[::-1] + np.float32(0.5)),
 )
 def test_linear_algebra(case):
     case.check(linear_algebra.LINEAR_ALGEBRA)

@@ -6,6 +6,7 @@ takes apart again. So the Complex nodes move towards the outputs, and none is le
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -14,15 +15,19 @@ from transplant._support.trees import as_list
 from transplant.export.ir.graph import OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
 from transplant.export.ir.tracing import call_op, trace
+from transplant.export.lite.legalize import fourier
+from transplant.layers.kernels.table import dim
 
 COMPLEX = Pass("complex", "Mul(z, w) -> four Mul of real and imaginary parts")
-MAX_TRANSFORM_LENGTH = 4096  # The matrices of a longer transform would be larger than most models.
+MAX_STORED_TRANSFORM_LENGTH = 4096  # The matrices of a longer transform would be larger than most models.
+
+PART_DTYPES = {"complex64": "float32", "complex128": "float64"}
 
 # Operators that treat both parts alike.
 PARTWISE = (
     *("AddV2", "Sub", "Neg", "Sum", "Mean", "SelectV2", "ZerosLike", "Reshape", "Squeeze", "ExpandDims", "Transpose"),
     *("Slice", "StridedSlice", "GatherV2", "GatherNd", "ConcatV2", "Pack", "Unpack", "Split", "SplitV", "Pad", "PadV2"),
-    *("ReverseV2", "Roll", "Tile", "BroadcastTo", "Fill"),
+    *("ReverseV2", "Roll", "Tile", "BroadcastTo", "Fill", "UnsortedSegmentSum"),
 )
 PRODUCTS = ("Mul", "MatMul", "BatchMatMulV2", "Einsum")
 # In these, the first operand is a + bi and the second is c + di.
@@ -33,17 +38,20 @@ DECOMPOSITIONS: dict[str, Callable[..., tf.Tensor]] = {
     "Angle": lambda a, b: tf.atan2(b, a),
     "Conj": lambda a, b: tf.complex(a, -b),
     "Square": lambda a, b: tf.complex(a * a - b * b, 2 * a * b),
+    "Reciprocal": lambda a, b: tf.complex(a / (a * a + b * b), -b / (a * a + b * b)),
+    "Equal": lambda a, b, c, d: tf.equal(a, c) & tf.equal(b, d),
+    "NotEqual": lambda a, b, c, d: tf.not_equal(a, c) | tf.not_equal(b, d),
     "Exp": lambda a, b: tf.complex(tf.exp(a) * tf.cos(b), tf.exp(a) * tf.sin(b)),
     "RealDiv": lambda a, b, c, d: tf.complex((a * c + b * d) / (c * c + d * d), (b * c - a * d) / (c * c + d * d)),
 }
 
 
 def _split_complex(value: OpValue) -> list[OpValue] | None:
-    """Returns the real and imaginary parts of a complex64 value, both with the value's full shape.
+    """Returns the real and imaginary parts of a complex value, both with the value's full shape.
 
     Returns None unless the value is a constant or comes from a Complex node.
     """
-    if value.dtype != "complex64":
+    if value.dtype not in PART_DTYPES:
         return None
     if value.is_constant:
         return [constant(value.array.real.copy()), constant(value.array.imag.copy())]
@@ -67,7 +75,7 @@ def compute_by_parts(node: OpNode) -> Replacement:
     """Computes an operator on complex tensors with real operators on their parts.
 
     It applies once the parts of all complex operands are known. An operator that is linear or only moves elements runs
-    on each part. A product is multiplied out, unless it takes an adjoint. Any other has an entry in DECOMPOSITIONS.
+    on each part. A product is multiplied out. Any other has an entry in DECOMPOSITIONS.
 
     Example:
         Transpose(Complex(a, b))           ->  Complex(Transpose(a), Transpose(b))
@@ -76,12 +84,12 @@ def compute_by_parts(node: OpNode) -> Replacement:
     """
     parts: dict[OpValue, list[OpValue]] = {}
     for x in node.inputs:
-        if x.dtype == "complex64":
+        if x.dtype in PART_DTYPES:
             pair = _split_complex(x)
             if pair is None:
                 return None
             parts[x] = pair
-    if not parts or node.attrs.get("adj_x") or node.attrs.get("adj_y"):
+    if not parts:
         return None
 
     def real_op(*inputs: OpValue) -> list[OpValue]:
@@ -91,6 +99,9 @@ def compute_by_parts(node: OpNode) -> Replacement:
         return trace(DECOMPOSITIONS[node.op], *(part for x in node.inputs for part in parts[x]))
     if node.op in PRODUCTS and len(node.inputs) == 2:
         (a, b), (c, d) = (parts[x] for x in node.inputs)
+        # An adjoint is also conjugated. On the real parts, the same attribute only transposes.
+        b = trace(tf.negative, b) if node.attrs.get("adj_x") else b
+        d = trace(tf.negative, d) if node.attrs.get("adj_y") else d
         real = trace(tf.subtract, *real_op(a, c), *real_op(b, d))
         imaginary = trace(tf.add, *real_op(a, d), *real_op(b, c))
         return _make_complex(real, imaginary)
@@ -109,41 +120,58 @@ def complex_power_as_product(node: OpNode) -> Replacement:
         Pow(z, 3)  ->  z * z * z
     """
     x, exponent = node.inputs
-    if x.dtype != "complex64" or not exponent.is_constant or exponent.rank or exponent.array not in range(2, 9):
+    if x.dtype not in PART_DTYPES or not exponent.is_constant or exponent.rank or exponent.array not in range(2, 9):
         return None
     return trace(lambda x: functools.reduce(tf.multiply, [x] * int(exponent.array.real)), x)
 
 
 @COMPLEX.on("Cast")
 def cast_as_complex_node(node: OpNode) -> Replacement:
-    """Replaces a cast from float32 to complex64 by a Complex node, which the other rules can take apart.
+    """Replaces a cast to or from a complex dtype by casts of the parts. A cast to a real dtype keeps the real part.
 
     Example:
         Cast(x, complex64)  ->  Complex(x, zeros)
     """
     (x,) = node.inputs
-    if x.dtype != "float32" or node.output.dtype != "complex64":
+    parts = _split_complex(x)
+    if node.output.dtype not in PART_DTYPES:
+        return trace(tf.cast, parts[0], node.output.dtype) if parts and "float" in node.output.dtype else None
+    if x.dtype in PART_DTYPES and not parts:
         return None
-    return _make_complex(x, trace(tf.zeros_like, x))
+    real, *imaginary = (trace(tf.cast, part, PART_DTYPES[node.output.dtype]) for part in parts or [x])
+    return _make_complex(real, imaginary[0] if imaginary else trace(tf.zeros_like, real))
+
+
+def _fixed_signal_length(transform: OpNode) -> int | None:
+    """Returns the length of the signal that a Fourier transform reads or gives, or None if it is dynamic."""
+    x, *length = transform.inputs
+    if not length:
+        return cast(int | None, x.shape[-1])
+    return int(length[0].array.item()) if length[0].is_constant else None
 
 
 @COMPLEX.on("FFT", "IFFT", "RFFT", "IRFFT")
 def fourier_transform_as_matmul(node: OpNode) -> Replacement:
-    """Replaces a 1-D Fourier transform of a fixed length by products with constant matrices.
+    """Replaces a 1-D Fourier transform by matrix products. For a fixed, moderate length the matrices are constants.
 
     The transform is linear over the real numbers. So the matrix for each part of the input is NumPy's transform of that
-    part's unit vectors, which also covers the scaling, padding and truncation.
+    part's unit vectors, which also covers the scaling, padding and truncation. `fourier.py` handles the other lengths.
 
     Example:
         RFFT(x)  ->  Complex(x @ cosines, x @ -sines)
     """
     x, *length = node.inputs  # Only RFFT and IRFFT have a length input.
-    parts = [x] if x.dtype == "float32" else _split_complex(x)
-    if not parts or not x.rank or not x.shape[-1] or not all(value.is_constant for value in length):
+    parts = [x] if node.op == "RFFT" else _split_complex(x)
+    if not parts or not x.rank or parts[0].dtype != "float32":
         return None
-    size = length[0].array.item() if length else x.shape[-1]
-    if size > MAX_TRANSFORM_LENGTH:
-        return None
+    size = _fixed_signal_length(node)
+    if not size or not x.shape[-1] or size > MAX_STORED_TRANSFORM_LENGTH:
+
+        def compute(parts: list[tf.Tensor], length: list[tf.Tensor]) -> list[tf.Tensor]:
+            return fourier.transform(node.op, parts, size or (length[0][0] if length else dim(parts[0], -1)))
+
+        results = as_list(trace(compute, parts, length))
+        return results if node.op == "IRFFT" else _make_complex(*results)
     transform = getattr(np.fft, node.op.lower())
     matrices = [transform(np.eye(x.shape[-1]) * unit, size) for unit in (1, 1j)[: len(parts)]]
 
