@@ -120,10 +120,22 @@ def _slice(op: Call, input: Traced, dim: int, start: Length | None, end: Length 
     return "slice", {"input": input, "dim": dim, "start": start, "end": end, "step": step}
 
 
-@mapping(functions="narrow", layout=along("dim"), view=True, sample={"dim": 2, "start": -4, "length": 3})
+@mapping(
+    functions="narrow",
+    aten="narrow narrow_copy",
+    layout=along("dim"),
+    view=True,
+    sample={"dim": 2, "start": -4, "length": 3},
+)
 def narrow(ctx: Context, input: Value, dim: int, start: Length, length: Length) -> Value:
-    if not isinstance(start, int):  # Its sign is not known.
-        return slice_(ctx, slice_(ctx, input, dim, start), dim, None, length)
+    """A computed start that leaves too few items is an error when the model runs, as in PyTorch."""
+    if not isinstance(start, int):
+        template = (
+            "first = checked_index(where(start < 0, start + dim(x, axis), start), dim(x, axis) - length + 1);"
+            "slice_axis(x, axis, first, first + length)"
+        )
+        part = ctx.formula(template, x=input, axis=dim, start=start, length=length)
+        return ctx.with_length(part, dim, length) if isinstance(length, int) else part
     first = start + input.shape[dim] if start < 0 else start
     return slice_(ctx, input, dim, first, first + length)
 
