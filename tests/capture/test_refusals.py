@@ -57,7 +57,8 @@ def test_an_operator_that_checks_its_input_is_refused_by_name():
 
 def test_sparse_tensors():
     adjacency = torch.eye(3).to_sparse()
-    assert "'edges' is a sparse" in refusal(Net(lambda m, x: m.edges @ x, edges=adjacency), X[0, :, 0])
+    blocks = adjacency.to_dense().to_sparse_bsr(1)
+    assert "'edges' is a sparse" in refusal(Net(lambda m, x: m.edges @ x, edges=blocks), X[0, :, 0])
     assert "'inputs_0' is a sparse" in refusal(function(lambda x: x.to_dense()), adjacency)
 
 

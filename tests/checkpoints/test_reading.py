@@ -204,7 +204,7 @@ def test_broken_shards(path):
 def test_tensors_without_plain_values(kind, trust, path):
     makers = {
         "quantized": lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
-        "sparse": lambda: torch.eye(2).to_sparse(),
+        "sparse": lambda: torch.eye(2).to_sparse_bsr(1),
         "meta": lambda: torch.ones(2, device="meta"),
         "nested": lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
     }

@@ -29,9 +29,9 @@ _STORAGE_DTYPES = {
     "ComplexFloat": torch.complex64,
     "ComplexDouble": torch.complex128,
 }
+_SPARSE_LAYOUTS = {str(layout): layout for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)}
 _UNREADABLE_KINDS = {
     "torch._utils._rebuild_qtensor": "quantized",
-    "torch._utils._rebuild_sparse_tensor": "sparse",
     "torch._utils._rebuild_sparse_csr_tensor": "sparse",
     "torch._utils._rebuild_meta_tensor_no_storage": "meta",
     "torch.nn.parameter.UninitializedParameter": "meta",
@@ -70,7 +70,7 @@ def as_tensor(node: object) -> torch.Tensor | None:
     An inert tensor is built on the CPU, whichever device it was saved from.
 
     Raises:
-        UnreadableTensor: It is of a kind that holds no plain values, such as sparse or quantized.
+        UnreadableTensor: It is of a kind that holds no plain values, such as meta or quantized.
     """
     if isinstance(node, torch.Tensor):
         return plain_tensor(node)
@@ -93,9 +93,26 @@ def as_tensor(node: object) -> torch.Tensor | None:
         case "torch._tensor._rebuild_from_type" | "torch._tensor._rebuild_from_type_v2":
             # A subclass of Tensor is pickled as (rebuilding function, class, the function's arguments, state).
             return as_tensor(InertObject(args[0].name, args[2]))
+        case "torch._utils._rebuild_sparse_tensor":
+            return _rebuild_sparse(*args)
         case name if name in _UNREADABLE_KINDS:
             raise UnreadableTensor(_UNREADABLE_KINDS[name])
     return None
+
+
+def _rebuild_sparse(layout: InertObject, data: tuple[Any, ...]) -> torch.Tensor:
+    """Build a sparse tensor from the arguments of `_rebuild_sparse_tensor`. PyTorch checks that its indices fit."""
+    name = (layout.args or [""])[0]
+    if name not in _SPARSE_LAYOUTS:
+        raise UnreadableTensor("sparse")
+    count = 2 if name == "torch.sparse_coo" else 3  # The tensors are followed by the shape.
+    parts = [as_tensor(part) for part in data[:count]]
+    shape = data[count].args[0] if isinstance(data[count], InertObject) else data[count]
+    if name == "torch.sparse_coo":
+        is_coalesced = len(data) > 3 and data[3] is True
+        return torch.sparse_coo_tensor(*parts, shape, is_coalesced=is_coalesced, check_invariants=True)
+    layout_of_name = _SPARSE_LAYOUTS[name]
+    return plain_tensor(torch.sparse_compressed_tensor(*parts, shape, layout=layout_of_name, check_invariants=True))
 
 
 def _rebuild(args: tuple[Any, ...], dtype: torch.dtype | None, metadata: tuple[object, ...]) -> torch.Tensor:

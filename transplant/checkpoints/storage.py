@@ -14,6 +14,7 @@ import torch
 from transplant._support.files import temporary_folder
 from transplant._support.signals import unwinding_before_exit
 from transplant.checkpoints.messages import UnusableFile
+from transplant.checkpoints.sparse import is_sparse, sparse_indices, sparse_values
 
 FileBuffer = mmap.mmap | bytearray
 
@@ -22,7 +23,7 @@ MAX_EXPANDED_ELEMENTS = 1 << 26
 
 _ADVICE_BY_KIND = {
     "quantized": "Pass the float checkpoint from before quantization.",
-    "sparse": "Call .to_dense() on it and save again.",
+    "sparse": "Of that kind, only COO tensors and CSR or CSC matrices are read. Call .to_sparse_coo() and save again.",
     "meta": "It has a shape but no values: save the model after its weights are loaded.",
     "nested": "Save ordinary tensors in its place.",
     "wrapped": "Gather or dequantize it into an ordinary tensor (.full_tensor(), .dequantize()) and save again.",
@@ -105,7 +106,7 @@ def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
     kinds = {
         "quantized": tensor.is_quantized or str(tensor.dtype).startswith("torch.float4"),
         "nested": tensor.is_nested,
-        "sparse": tensor.layout != torch.strided,
+        "sparse": tensor.layout != torch.strided and not is_sparse(tensor),
         "meta": tensor.is_meta or torch.nn.parameter.is_lazy(tensor),
         "wrapped": hasattr(tensor, "__tensor_flatten__"),
     }
@@ -119,6 +120,9 @@ def same_values(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Return whether two tensors have the same shape and values, whatever their dtypes. NaN equals NaN."""
     if one.shape != other.shape:
         return False
+    if is_sparse(one) or is_sparse(other):
+        are_both_sparse = is_sparse(one) and is_sparse(other)
+        return are_both_sparse and all(same_values(part(one), part(other)) for part in (sparse_indices, sparse_values))
     if one.dtype != other.dtype or one.is_floating_point():
         wide = torch.complex128 if one.is_complex() or other.is_complex() else torch.float64
         one, other = one.to(wide), other.to(wide)

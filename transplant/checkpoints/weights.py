@@ -1,6 +1,7 @@
 """`Weights`: one set of tensors under the model's own keys, from a checkpoint or from a live module.
 
 It knows which keys are the same tensor, and computes the weights that are stored in parts (see `reparametrized`).
+A sparse tensor also gives its indices and its values, under keys of their own (see `sparse`).
 """
 
 import copy
@@ -14,6 +15,15 @@ import torch
 
 from transplant.checkpoints.messages import counted, listed
 from transplant.checkpoints.reparametrized import Reparametrization, WeightShape, find_reparametrizations
+from transplant.checkpoints.sparse import (
+    INDICES_SUFFIX,
+    VALUES_SUFFIX,
+    is_sparse,
+    sparse_indices,
+    sparse_values,
+    stored_parts,
+    with_values,
+)
 from transplant.checkpoints.storage import UnreadableTensor, plain_tensor, same_values
 from transplant.errors import CheckpointError
 
@@ -76,17 +86,21 @@ class Weights(Mapping[str, torch.Tensor]):
         self.notes = list(notes)
         self._entries: dict[str, _WeightEntry] = {}
         converted: Counter[str] = Counter()
+        parts: dict[str, _WeightEntry] = {}
         for key, value in tensors.items():
             if isinstance(value, torch.Tensor):  # A module's extra state can be anything.
                 tensor = self._plain(key, value)
                 read = partial(_as_float32, tensor, f"{origin}: {listed([key])}")
                 self._entries[key] = _WeightEntry(tuple(tensor.shape), read, _identity(tensor), (key,))
+                if is_sparse(tensor):
+                    parts |= _sparse_entries(key, tensor, read)
                 if tensor.is_floating_point() and tensor.dtype != torch.float32:
                     converted[str(tensor.dtype).removeprefix("torch.")] += 1
         self.notes += [f"Converted {counted(n, 'tensor')} from {dtype} to float32." for dtype, n in converted.items()]
         self.stored: Mapping[str, str] = {key: (file_keys or {}).get(key, key) for key in self._entries}
         inside = {entry.identity: key for key, entry in self._entries.items()}
         self.outside = {key: inside.get(_identity(tensor)) for key, tensor in (outside or {}).items()}
+        self._entries |= {key: entry for key, entry in parts.items() if key not in self._entries}
         self._add_whole_weights(set(transposed))
         self._update_indexes()
 
@@ -109,6 +123,12 @@ class Weights(Mapping[str, torch.Tensor]):
     def sources(self, key: str) -> tuple[str, ...]:
         """Return the keys in `stored` that `key` comes from: itself, its parts, or the key that it is tied to."""
         return self._entries[key].sources
+
+    def sparse_part_keys(self, key: str) -> list[str]:
+        """Return the keys of the indices and the values of a sparse tensor, and none for any other key."""
+        return [
+            part for part in (key + INDICES_SUFFIX, key + VALUES_SUFFIX) if part in self and key in self.sources(part)
+        ]
 
     def stored_keys(self, key: str) -> tuple[str, ...]:
         """Return the file's own keys, prefixes included, that `key` comes from."""
@@ -144,7 +164,7 @@ class Weights(Mapping[str, torch.Tensor]):
         return result
 
     def _plain(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Return the plain tensor, or raise an error that names the key if it is sparse, meta or the like."""
+        """Return the plain tensor, or raise an error that names the key if it is quantized, meta or the like."""
         try:
             return plain_tensor(tensor)
         except UnreadableTensor as problem:
@@ -173,6 +193,8 @@ class Weights(Mapping[str, torch.Tensor]):
 
 def _identity(tensor: torch.Tensor) -> Hashable:
     """Return a value that is equal only for the same view of the same memory. An equal copy gets another."""
+    if is_sparse(tensor):
+        return tensor.layout, tuple(tensor.shape), *map(_identity, stored_parts(tensor))
     if not tensor.numel():
         return object()  # Empty tensors all have the same address.
     strides = tuple(stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
@@ -189,6 +211,8 @@ def _identity(tensor: torch.Tensor) -> Hashable:
 
 def _as_float32(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """Return a contiguous CPU tensor, in float32 if it holds floats. An error begins with `name`."""
+    if is_sparse(tensor):
+        return with_values(tensor, _as_float32(sparse_values(tensor), name))
     tensor = tensor.cpu().resolve_neg()
     if not tensor.is_floating_point():
         return tensor.contiguous()
@@ -196,6 +220,17 @@ def _as_float32(tensor: torch.Tensor, name: str) -> torch.Tensor:
     if tensor.dtype == torch.float64 and (result.isinf() & tensor.isfinite()).any():
         raise CheckpointError(f"{name} has float64 values too large for float32. Rescale or clamp them and save again.")
     return result
+
+
+def _sparse_entries(key: str, tensor: torch.Tensor, read: Callable[[], torch.Tensor]) -> dict[str, _WeightEntry]:
+    """Return the entries for the indices and the values of the sparse tensor that `read` gives."""
+    identity = _identity(tensor)
+    values_shape = tuple(sparse_values(tensor).shape)
+    indices_shape = (tensor.sparse_dim(), values_shape[0])
+    return {
+        key + INDICES_SUFFIX: _WeightEntry(indices_shape, lambda: sparse_indices(read()), (identity, 0), (key,)),
+        key + VALUES_SUFFIX: _WeightEntry(values_shape, lambda: sparse_values(read()), (identity, 1), (key,)),
+    }
 
 
 def _compute_whole(whole: Reparametrization, parts: list[_WeightEntry]) -> torch.Tensor:

@@ -83,7 +83,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """Converts any tensor to an array, which may share its memory. NumPy lacks bfloat16, so that becomes float32."""
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    tensor = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         tensor = tensor.float()
     return np.asarray(tensor.numpy())

@@ -16,8 +16,10 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from transplant.capture.module.quantized import float_equivalent
+from transplant.capture.module.sparse_weights import split_sparse_tensors
 from transplant.capture.script.module import unscript_module
 from transplant.checkpoints.selection import is_batch_norm_counter
+from transplant.checkpoints.sparse import is_sparse
 from transplant.errors import TransplantError, UnsupportedError
 
 # PyTorch's own reparametrizations become plain weights, as they do when a checkpoint is read.
@@ -31,7 +33,7 @@ def unwrap_and_check(module: object) -> nn.Module:
 
     Raises:
         TransplantError: The argument is no module, or one of its tensors is lazy or on the meta device.
-        UnsupportedError: One of its tensors is sparse, nested or quantized.
+        UnsupportedError: One of its tensors is nested, quantized, or sparse in a layout that cannot be split.
     """
     if not isinstance(module, nn.Module):
         raise TransplantError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
@@ -39,7 +41,12 @@ def unwrap_and_check(module: object) -> nn.Module:
     for name, tensor in _all_tensors(module):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise TransplantError(f"'{name}' has no values yet. Run the model once, or load its weights.")
-        require_dense(name, tensor)
+        if not is_sparse(tensor):
+            require_dense(name, tensor)
+        elif isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor.element_size() < 4:
+            raise UnsupportedError(
+                f"'{name}' is a sparse parameter in {tensor.dtype}. Call float() on the model first."
+            )
     return module
 
 
@@ -84,12 +91,12 @@ def to_cpu_eval(module: nn.Module) -> None:
     for submodule in module.modules():  # A class may override `train`, and skip some of its children.
         vars(submodule).update(training=False, _compiled_call_impl=None)
     for _, tensor in _all_tensors(module):
-        if not tensor.is_cpu:
+        if not tensor.is_cpu and not is_sparse(tensor):  # `split_sparse_tensors` copies those.
             tensor.data = tensor.data.cpu()
 
 
 def to_plain_float32(module: nn.Module, skipped_ids: Collection[int]) -> set[torch.dtype]:
-    """Cast all float tensors to float32, and replace reparametrized weights by the values that they have now.
+    """Cast all float tensors to float32, split sparse tensors, and replace reparametrized weights by their values.
 
     Args:
         module: The model, which is changed in place.
@@ -98,7 +105,7 @@ def to_plain_float32(module: nn.Module, skipped_ids: Collection[int]) -> set[tor
     Returns:
         The float dtypes other than float32 that the module had, including those of the skipped tensors.
     """
-    other_dtypes = set()
+    other_dtypes = split_sparse_tensors(module) - {torch.float32}
     for _, tensor in _all_tensors(module):
         if tensor.is_floating_point() and tensor.dtype != torch.float32:
             other_dtypes.add(tensor.dtype)

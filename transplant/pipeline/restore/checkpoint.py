@@ -12,6 +12,7 @@ from transplant import checkpoints
 from transplant._support.stamps import stamp_binary
 from transplant._support.state_dict_private import with_versions
 from transplant.checkpoints.messages import listed
+from transplant.checkpoints.sparse import is_sparse, sparse_values, stored_parts
 from transplant.checkpoints.storage import unreadable_kind
 from transplant.checkpoints.weight_sets import is_extra_state
 from transplant.errors import TransplantError, first_line
@@ -92,7 +93,8 @@ class OriginalCheckpoint:
             # Only changed numbers are written, so the others keep any bits that float32 could not hold.
             has_changed = from_numpy(numbers != tensor.read())
             for key in self.file_keys_of(tensor):
-                state[key].copy_(torch.where(has_changed, from_numpy(numbers).to(state[key].dtype), state[key]))
+                target = sparse_values(state[key]) if is_sparse(state[key]) else state[key]
+                target.copy_(torch.where(has_changed, from_numpy(numbers).to(target.dtype), target))
         as_stored = self._checkpoint.as_stored(self._file_weights)
         with_extra_state = OrderedDict[str, object](state) | self._checkpoint.other_entries(as_stored, is_extra_state)
         return with_versions(with_extra_state, self._checkpoint.versions(as_stored))
@@ -108,6 +110,8 @@ def _common_prefix(file_keys: Mapping[str, str]) -> str | None:
 
 def _memory_of(tensor: torch.Tensor) -> Hashable:
     """Returns a value that is equal for tensors that are the same view of the same memory."""
+    if is_sparse(tensor):
+        return tuple(map(_memory_of, stored_parts(tensor)))
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
@@ -131,5 +135,8 @@ def _write_safetensors(state: Mapping[str, object], path: Path) -> None:
         raise TransplantError(
             f"A .safetensors file cannot hold the extra state {listed(extra_state)}. Write a .pth file."
         )
+    sparse = [key for key, value in state.items() if isinstance(value, torch.Tensor) and is_sparse(value)]
+    if sparse:
+        raise TransplantError(f"A .safetensors file cannot hold the sparse {listed(sparse)}. Write a .pth file.")
     copies = {key: torch.clone(tensor, memory_format=torch.contiguous_format) for key, tensor in state.items()}
     path.write_bytes(safetensors.torch.save(copies, {"format": "pt"}))
