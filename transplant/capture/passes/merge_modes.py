@@ -22,11 +22,13 @@ from transplant._support.trees import leaves, map_leaves
 from transplant.capture.lower.operator_call import MappingCall
 from transplant.capture.lower.translate import Translation
 from transplant.errors import UnsupportedError
-from transplant.ir import Expression, GraphValue, Node, sizes
+from transplant.ir import Expression, GraphValue, Node, sizes, walk_nodes
+from transplant.registry.control import IF
 
 # Takes the variant's value and the main trace's value, and returns the call that chooses between them.
 SwitchFactory = Callable[[GraphValue, GraphValue], MappingCall]
 _DROPOUT_LAYERS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout")
+_HAS_CONTROL_FLOW = "it has branches or loops"
 
 
 def merge_training(main: Translation, training: Translation) -> None:
@@ -53,13 +55,13 @@ def _merge(main: Translation, variant: Translation, first_nodes: list[Node], mak
     """Replaces the nodes and outputs of `main` by those of the merged graph, which starts with `first_nodes`.
 
     Raises:
-        UnsupportedError: A trace has control flow, or the two differ in their number of outputs, or in the shape or
-            dtype of a tensor that needs a switch. `main` is then unchanged.
+        UnsupportedError: A trace has a branch, or the two differ in a loop, in their number of outputs, or in the shape
+            or dtype of a tensor that needs a switch. `main` is then unchanged.
     """
     if len(main.outputs) != len(variant.outputs):
         raise UnsupportedError("it then has other outputs")
-    if any(node.bodies for node in (*main.nodes, *variant.nodes)):
-        raise UnsupportedError("it has branches or loops")
+    if any(node.alias is IF for node in (*main.nodes, *variant.nodes)):
+        raise UnsupportedError(_HAS_CONTROL_FLOW)
     stored_by_keys = {stored.keys: value for value, stored in main.stored.items()}
     shared_values = dict(zip(variant.inputs, main.inputs, strict=True))
     shared_values |= {value: stored_by_keys[stored.keys] for value, stored in variant.stored.items()}
@@ -73,6 +75,8 @@ def _merge(main: Translation, variant: Translation, first_nodes: list[Node], mak
         if tag == "equal":
             for main_node, variant_node in zip(main_nodes, variant_nodes, strict=True):
                 merger.add_shared_node(main_node, variant_node)
+        elif any(node.bodies for node in (*main_nodes, *variant_nodes)):
+            raise UnsupportedError(_HAS_CONTROL_FLOW)
         else:
             merger.nodes += main_nodes
             for variant_node in variant_nodes:
@@ -96,6 +100,19 @@ def _alignment_key(node: Node) -> str:
     return repr([node.type, [scope.path for scope in node.scopes], node.name, signature])
 
 
+def _wiring_of(nodes: list[Node]) -> tuple[list[GraphValue], list[GraphValue]]:
+    """Returns the values that these nodes and their bodies define, and those that they read, each in a fixed order."""
+    defined: list[GraphValue] = []
+    read: list[GraphValue] = []
+    for node in nodes:
+        defined += node.outputs
+        read += node.reads()
+        for body in node.bodies:
+            defined += body.inputs.values()
+            read += body.outputs.values()
+    return defined, read
+
+
 class _ModeMerger:
     """Collects the nodes of the merged graph.
 
@@ -114,12 +131,24 @@ class _ModeMerger:
 
     def add_shared_node(self, main_node: Node, variant_node: Node) -> None:
         """Adds one node for a pair that both traces have, with a switch before each operand in which they differ."""
+        if main_node.bodies and not self._are_same_loop(main_node, variant_node):
+            raise UnsupportedError(_HAS_CONTROL_FLOW)
         variant_operands = leaves(variant_node.arguments, GraphValue)
         arguments = map_leaves(
             main_node.arguments, GraphValue, lambda value: self.value_for_both_modes(value, next(variant_operands))
         )
         self.nodes.append(replace(main_node, arguments=arguments))
         self._merged_value.update(zip(variant_node.outputs, main_node.outputs, strict=True))
+
+    def _are_same_loop(self, main_loop: Node, variant_loop: Node) -> bool:
+        """Whether two loops have the same bodies, and read the same tensors. No switch is ever put inside a body."""
+        main_nodes, variant_nodes = list(walk_nodes([main_loop])), list(walk_nodes([variant_loop]))
+        if list(map(_alignment_key, main_nodes)) != list(map(_alignment_key, variant_nodes)):
+            return False
+        main_defined, main_read = _wiring_of(main_nodes)
+        variant_defined, variant_read = _wiring_of(variant_nodes)
+        counterparts = self._merged_value | dict(zip(variant_defined, main_defined, strict=True))
+        return [counterparts.get(value) for value in variant_read] == main_read
 
     def add_variant_node(self, node: Node) -> None:
         """Adds a node that only the variant has, after it has made its arguments refer to the merged graph's values."""

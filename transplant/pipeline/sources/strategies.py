@@ -93,25 +93,28 @@ def first_plan(
     Raises:
         UnsupportedError: No attempt succeeded. This is the refusal that helps the user most.
     """
-    notes = []
-    if long_loops:
-        try:
-            kept = _search(Attempt(CaptureMode.EVERY_PATH, long_loops=long_loops), plan, inputs, has_caches)
-            _check_kept_loops(kept)
-            return kept
-        except Exception as problem:  # Even a bug must not stop a model that converts unrolled. The note names it.
-            loops = problem.loops if isinstance(problem, NeedsUnrolling) else long_loops
-            where = ", ".join(locations.describe([loop], with_code=False) for loop in sorted(loops))
-            reason = re.split(r"(?<=\.) (?=[A-Z])", first_line(problem))[0]  # The advice after it is for a refusal.
-            notes.append(Note(NoteKind.GRAPH, f"The long loop at {where} is unrolled. {reason}"))
-            debug(notes[0].text)
+    if not long_loops:
+        return _search(Attempt(), plan, inputs, has_caches)
+    try:
+        return _checked(_search(Attempt(CaptureMode.EVERY_PATH, long_loops=long_loops), plan, inputs, has_caches))
+    except Exception as problem:  # Even a bug must not stop a model that converts unrolled. The note names it.
+        note = _note_on_unrolling(problem, long_loops)
+    debug(note.text)
     unrolled = _search(Attempt(), plan, inputs, has_caches)
-    unrolled.notes += notes
+    unrolled.notes.append(note)
     return unrolled
 
 
-def _check_kept_loops(plan: Plan) -> None:
-    """Refuse a plan with kept loops now, if it would fail later, when it is too late to unroll them.
+def _note_on_unrolling(problem: Exception, long_loops: frozenset[Location]) -> Note:
+    """Return the note that says which loops are unrolled, and what has stopped the search that kept them."""
+    loops = problem.loops if isinstance(problem, NeedsUnrolling) else long_loops
+    where = ", ".join(locations.describe([loop], with_code=False) for loop in sorted(loops))
+    reason = re.split(r"(?<=\.) (?=[A-Z])", first_line(problem))[0]  # Any advice after it is meant for a refusal.
+    return Note(NoteKind.GRAPH, f"The long loop at {where} is unrolled. {reason}")
+
+
+def _checked(plan: Plan) -> Plan:
+    """Return a plan with kept loops, or refuse it now if it would fail later, when it is too late to unroll them.
 
     An index that was a constant is now computed in the graph. There it may overflow, as in `2**i`, or reach a mapping
     that takes only constants.
@@ -119,6 +122,7 @@ def _check_kept_loops(plan: Plan) -> None:
     if not plan.ground_truth.spec_agrees(plan.ground_truth.example):
         raise UnsupportedError("As a loop, it could not be shown to give the model's results.")
     build([plan.build_input], Layout.CHANNELS_LAST)
+    return plan
 
 
 def _search(
