@@ -66,5 +66,16 @@ def test_no_text_of_the_script_reaches_the_source():
 
 
 def test_an_unknown_primitive_is_refused():
-    with pytest.raises(UnsupportedError, match="prim::is_sparse"):
-        both("def f(x: Tensor):\n    return x.is_sparse")
+    with pytest.raises(UnsupportedError, match="prim::is_mkldnn"):
+        both("def f(x: Tensor):\n    return x.is_mkldnn")
+
+
+def texts(number: float, template: str) -> list[str]:
+    values = [str(number), str([number, 0.5]), str((True,)), str(("a", None, 3)), str(["b"])]
+    return values + ["{}: {}".format(number, 2), template.format(number, "c", 1)]  # noqa: RUF005, UP032
+
+
+@pytest.mark.parametrize("number", [2.0, -0.0, 0.1, -1e10, 1e-7, float("inf")])
+def test_texts_are_written_as_torchscript_writes_them(number):
+    script = torch.jit.script(texts)
+    assert decompile_graph(script.inlined_graph, script.schema)(number, "<{}|{}>") == script(number, "<{}|{}>")

@@ -79,3 +79,18 @@ def test_a_file_needs_trust(tmp_path, capsys):
     assert main(command) == 2
     assert "--trust-pickle" in capsys.readouterr().err
     assert main([*command, "--trust-pickle"]) == 0
+
+
+def by_dtype_and_name(x: torch.Tensor) -> torch.Tensor:
+    if x.dtype != torch.float32 or x.layout != torch.strided or x.device.type != "cpu":
+        raise ValueError("Cannot take {} of shape {}.".format(x.dtype, x.shape))  # noqa: UP032
+    counts = (x * 3).to(torch.int32)
+    if counts.dtype in [torch.int32, torch.int64] and torch.result_type(counts, x) == x.dtype:
+        x = x + counts.to(x.dtype) + torch.ones(1, dtype=counts.dtype)
+    scales = {"rank2_2.": 3.0, "odd0": -1.0, "odd1": 0.5}
+    return x * scales["rank{}_{}".format(x.dim(), 2.0)] * scales["odd" + str(x.size(1) % 2)]  # noqa: UP032
+
+
+def test_comparisons_of_dtypes_and_formatted_keys(tmp_path):
+    scripted = torch.jit.script(by_dtype_and_name)
+    follows(tmp_path, function(lambda x: scripted(x)), torch.randn(2, 5), torch.randn(3, 4), shapes=[("n", "w")])

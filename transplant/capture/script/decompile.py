@@ -31,6 +31,8 @@ from transplant.errors import UnsupportedError
 _INDENT = "    "
 _WHILE_LOOP_TRIP_COUNT = 2**63 - 1  # TorchScript compiles `while` to a counted loop with this limit.
 _UNPACKING = ("prim::ListUnpack", "prim::TupleUnpack")
+_MESSAGE_READERS = ("prim::RaiseException", "prim::Print", "aten::warn")
+_TEXT_BUILDERS = ("aten::format", "aten::str", "aten::add")
 _INFIX_OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "remainder": "%", "pow": "**",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "__and__": "&", "__or__": "|",
@@ -82,14 +84,13 @@ _TEMPLATES = {
     "values": "list({0}.values())",
     "items": "list({0}.items())",
     "tolist": "{0}.tolist()",
-    "format": "{0}",
-    "str": "str({0})",
-    "dtype": "{0}.dtype",
+    "dtype": "dtype_number({0}.dtype)",
     "device": "torch.device('cpu')",
-    "layout": "torch.strided",
+    "type": "{0}.type",
+    "layout": "0",  # This is TorchScript's number for `torch.strided`.
     "data": "{0}.detach()",
-    "is_cuda": "False",
-    "is_nested": "False",
+    **dict.fromkeys(("is_cuda", "is_nested", "is_sparse", "is_quantized", "is_meta"), "False"),
+    "is_cpu": "True",
     "is_floating_point": "{0}.is_floating_point()",
     "requires_grad": "False",
     "is_scripting": "True",
@@ -168,7 +169,15 @@ def decompile_graph(graph: torch.Graph, schema: FunctionSchema) -> Callable[...,
     filename = f"TorchScript code {next(_file_numbers)}"
     # The path explorer and the error messages read a function's source through `linecache`.
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-    namespace: dict[str, Any] = {"torch": torch, "math": math, "table": tuple(decompiler.table), "as_dtype": _as_dtype}
+    namespace: dict[str, Any] = {
+        "torch": torch,
+        "math": math,
+        "table": tuple(decompiler.table),
+        "as_dtype": _as_dtype,
+        "dtype_number": _dtype_number,
+        "script_format": _script_format,
+        "script_str": _script_str,
+    }
     exec(compile(source, filename, "exec"), namespace)
     function: Callable[..., object] = namespace["scripted"]
     function.__defaults__ = tuple(
@@ -180,6 +189,47 @@ def decompile_graph(graph: torch.Graph, schema: FunctionSchema) -> Callable[...,
 def _as_dtype(dtype: object) -> object:
     """Converts TorchScript's number for a dtype to that dtype. None and real dtypes pass through."""
     return getattr(torch, _DTYPE_NAMES[dtype]) if isinstance(dtype, int) else dtype
+
+
+def _dtype_number(dtype: torch.dtype) -> int:
+    """Returns TorchScript's number for a dtype. The decompiled code compares dtypes as such numbers."""
+    return [getattr(torch, name) for name in _DTYPE_NAMES].index(dtype)
+
+
+def _script_format(template: str, *values: object) -> str:
+    """Fills a template as TorchScript does, which knows only `{}` and ignores further values."""
+    first_part, *other_parts = template.split("{}")
+    return first_part + "".join(_script_str(value) + part for value, part in zip(values, other_parts, strict=False))
+
+
+def _script_str(value: object) -> str:
+    """Writes a value as TorchScript does: a float has 17 digits or ends in a point, and no string has quotes.
+
+    Raises:
+        UnsupportedError: The value is known only when the model runs, or is of another kind.
+    """
+    if isinstance(value, float):
+        return f"{int(value)}." if value.is_integer() and abs(value) < 2**63 else f"{value:.17g}"
+    if isinstance(value, list | tuple):
+        items = ", ".join(map(_script_str, value))
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
+    if not isinstance(value, int | str | torch.device | None):
+        raise UnsupportedError(
+            f"The TorchScript code uses the text of a {type(value).__name__}, and not only in a message. "
+            "Convert the Python class."
+        )
+    return str(value)
+
+
+def _is_only_a_message(text: torch.Value) -> bool:
+    """Whether a text is only raised, printed or given as a warning, so that it cannot change the model's results."""
+    return all(
+        use.user.kind() in _MESSAGE_READERS
+        or (use.user.kind() in _TEXT_BUILDERS and _is_only_a_message(use.user.output()))
+        for use in text.uses()
+    )
 
 
 def _variable(value: torch.Value) -> str:
@@ -280,6 +330,8 @@ class _Decompiler:
         if name == "isinstance":
             classes = tuple(_PYTHON_TYPES.get(script_type.kind(), type(None)) for script_type in node.tys_("types"))
             return f"isinstance({inputs[0]}, {self._reference(classes)})"
+        if node.kind() in ("aten::format", "aten::str"):
+            return self._text_expression(node)
         if name == "slice" and not has_tensor_input:
             return "{}[{}:{}:{}]".format(*inputs)
         template = _find_template(name, has_tensor_input)
@@ -292,6 +344,27 @@ class _Decompiler:
         schema = parse_schema(node.schema())
         overload = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")
         return f"{self._reference(_wrap_operator(overload, schema))}({', '.join(inputs)})"
+
+    def _text_expression(self, node: torch.Node) -> str:
+        """Returns the expression for `str(value)` or `template.format(*values)`.
+
+        A message keeps its template unfilled. Any other text becomes an f-string, in which the path explorer can follow
+        a dynamic integer, as in `heads["task{}".format(k)]`.
+        """
+        values = list(node.inputs())
+        template_value = values.pop(0) if node.kind() == "aten::format" else None
+        if _is_only_a_message(node.output()):
+            return _variable(template_value) if template_value else self._reference("?")
+        template = template_value.toIValue() if template_value else "{}"
+        if not isinstance(template, str) or template.count("{}") != len(values):
+            return f"script_format({_variable_list(node.inputs())})"
+        first_part, *other_parts = template.split("{}")
+        fields = [self._reference(first_part)]
+        for value, part in zip(values, other_parts, strict=True):
+            is_written_as_in_python = value.type().kind() in ("IntType", "StringType")
+            field = _variable(value) if is_written_as_in_python else f"script_str({_variable(value)})"
+            fields += [field, self._reference(part)]
+        return "f'" + "".join(f"{{{field}}}" for field in fields) + "'"
 
 
 def _find_template(name: str, has_tensor_input: bool) -> str | None:
@@ -339,7 +412,8 @@ def _wrap_operator(overload: Callable[..., object], schema: FunctionSchema) -> C
                 kwargs[parameter.name] = argument
             else:
                 args.append(argument)
-        return overload(*args, **kwargs)
+        result = overload(*args, **kwargs)
+        return _dtype_number(result) if isinstance(result, torch.dtype) else result
 
     return call
 
