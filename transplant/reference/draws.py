@@ -56,9 +56,10 @@ def _multinomial(self: Tensor, num_samples: int, replacement: bool = False) -> T
 
 def _native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     """Returns the result of dropout and its mask, or NotImplemented outside training and for `p == 1`."""
+    if train is False or p >= 1:
+        return NotImplemented  # type: ignore[no-any-return]
     is_kept = _bernoulli(input, 1 - p)
-    is_active = train is not False and p < 1
-    return (input * (is_kept / (1 - p)), is_kept) if is_active else NotImplemented
+    return input * (is_kept / (1 - p)), is_kept
 
 
 # Each decomposition names those arguments of the operator that it needs. If the operator has a `self` tensor, `size` is

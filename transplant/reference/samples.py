@@ -50,12 +50,18 @@ def draw_example(inputs: dict[str, Input], generator: torch.Generator, is_cautio
 
     An input with a `range` is uniform within it. Without one, floats are standard normal, uint8 covers 0 to 255, and
     other integers are 0 or 1. With `is_cautious`, a float matrix without a range is uniform in [0, 1) instead.
+
+    An integer vector whose range ends at the number of rows of another input cannot index those rows. It is taken for
+    offsets into them, and rises evenly through its range.
     """
+    row_counts = {described.example[0] for described in inputs.values() if len(described.example) > 1}
 
     def draw(described: Input) -> torch.Tensor:
         dtype = getattr(torch, described.dtype)
         if kind_of(described.dtype) in ("int", "bool"):
             low, high = described.range or (0, 255 if described.dtype == "uint8" else 1)
+            if len(described.example) == 1 and low == 0 and high in row_counts - {1, *described.example}:
+                return torch.linspace(0, high, described.example[0], dtype=torch.float64).round().to(dtype)
             return torch.randint(int(low), int(high) + 1, described.example, generator=generator).to(dtype)
         if described.range:
             low, high = described.range
@@ -108,6 +114,33 @@ def _shuffle_values(example: torch.Tensor, shape: Sequence[int], generator: torc
     if example.ndim == 1 and example.dtype in (torch.int32, torch.int64) and bool((example.diff() >= 0).all()):
         return values.sort().values  # It may hold offsets, which are valid only in order. PyTorch does not check that.
     return values[torch.randperm(len(values), generator=generator)].reshape(shape)
+
+
+def with_fitting_offsets(
+    example: InputTensors, drawn: InputTensors, generator: torch.Generator, as_lengths: bool = False
+) -> InputTensors:
+    """Returns the drawn inputs, with new values for each vector that divides the rows of another input into sequences.
+
+    In the example, such a vector rises from 0 to that input's number of rows. With `as_lengths`, it adds up to that
+    number instead. Its new values do the same for the drawn input. No sequence is empty if there are enough rows.
+    """
+    fitted = list(drawn)
+    for index, vector in enumerate(example):
+        if vector.ndim != 1 or vector.dtype not in (torch.int32, torch.int64):
+            continue
+        offsets = torch.cat([vector.new_zeros(1), vector.cumsum(0)]) if as_lengths else vector
+        sequence_count = len(drawn[index]) - (0 if as_lengths else 1)
+        if len(offsets) < 2 or sequence_count < 1 or offsets[0] != 0 or (offsets.diff() < 0).any():
+            continue
+        pairs = zip(example, drawn, strict=True)
+        row_counts = [len(new) for old, new in pairs if old.ndim and len(old) == offsets[-1] != len(vector)]
+        if not row_counts:
+            continue
+        rows = row_counts[0]
+        cuts = torch.randperm(max(rows - 1, 0), generator=generator)[: sequence_count - 1].sort().values + 1
+        ends = torch.cat([cuts.new_zeros(1), cuts, cuts.new_full([sequence_count - len(cuts)], rows)])
+        fitted[index] = (ends.diff() if as_lengths else ends).to(vector.dtype)
+    return fitted
 
 
 def integer_columns(table: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from enum import Enum, auto
 
@@ -76,10 +77,7 @@ class GroundTruth:
             return "the original PyTorch model"
         if any(sample.origin is Origin.RECORDED for sample in self.samples):
             return "the outputs recorded from the original, and the spec run in PyTorch"
-        return (
-            "the spec run in PyTorch. That proves the transplant, not that the spec describes your model: "
-            "to prove that too, pass --reference io.npz or name a 'source' in the config"
-        )
+        return "the config run in PyTorch, and not with your model (a 'source' or --reference would do that)"
 
     def preprocess(self, inputs: InputTensors) -> InputTensors:
         """Turns inputs of the converted model into those that the original takes. State inputs may be left off."""
@@ -129,7 +127,8 @@ class GroundTruth:
         example = self.example.inputs
         shapes = samples.shapes_at(self.inputs, sizes)
         drawn = [samples.draw_like(x, shape, self.generator) for x, shape in zip(example, shapes, strict=True)]
-        candidates = [drawn]
+        with_offsets = samples.with_fitting_offsets(example, drawn, self.generator)
+        candidates = [drawn] if all(map(operator.is_, with_offsets, drawn)) else [with_offsets, drawn]
         if not all(x.is_floating_point() for x in example):
             # Lengths and offsets may be valid only in their own order, so these integers are not shuffled.
             candidates.append(
@@ -141,6 +140,9 @@ class GroundTruth:
         if any(map(samples.has_integer_columns, example)):
             # A column of whole numbers may index the batch, which may now be smaller. Zero is always a valid index.
             candidates.append([x * ~samples.integer_columns(x) if samples.has_integer_columns(x) else x for x in drawn])
+        with_lengths = samples.with_fitting_offsets(example, drawn, self.generator, as_lengths=True)
+        if any(map(operator.is_not, with_lengths, drawn)):
+            candidates.insert(0, with_lengths)
         for inputs in candidates:
             with contextlib.suppress(SpecError):
                 return Sample(label, inputs, self.run(inputs), origin=Origin.DRAWN)
