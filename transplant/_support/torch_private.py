@@ -16,7 +16,10 @@ import torch
 from torch import _numpy as torch_numpy
 from torch._C import DisableTorchFunction, FunctionSchema, parse_schema
 from torch._decomp import decomposition_table, decompositions
+from torch._dynamo import eval_frame
+from torch._export import utils as export_utils
 from torch._export.verifier import Verifier
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, is_fake, unset_fake_temporarily
 from torch.fx.experimental import proxy_tensor, recording, sym_node, symbolic_shapes
@@ -32,15 +35,19 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.nn.modules.batchnorm import _NormBase as NormBase
 from torch.nn.modules.dropout import _DropoutNd as DropoutBase
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from transplant._support.patches import patched, patched_all
+from transplant._support.patches import Patch, patched, patched_all
 
 weight_norm = torch._weight_norm
 set_grad_enabled = torch._C._set_grad_enabled
 symbolic_log2 = torch._sym_log2
+safe_softmax = torch._safe_softmax  # A row that holds only -inf gives zeros.
+# Every backward pass starts in the first of these functions, and forward-mode differentiation in the second.
+AUTOGRAD_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.forward_ad, "enter_dual_level"))
 # `nn.TransformerEncoder` calls this to see whether a padding mask hides only the ends of the sequences.
 is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 
@@ -100,6 +107,8 @@ def version_of(tensor: torch.Tensor) -> int:
 def storage_id(tensor: torch.Tensor) -> int:
     """Return an identifier of a tensor's storage, which a tensor shares with its views. Fake tensors have one too."""
     with DisableTorchFunction():
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # `vmap` and `torch.func.grad` wrap tensors.
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
@@ -225,6 +234,71 @@ def outside_export() -> Iterator[None]:
     """Suspend tracing inside the block, so that operators compute on real tensors and leave no node."""
     with unset_fake_temporarily(), _disable_current_modes(), DisableTorchFunction():
         yield
+
+
+class _CastsOfNumbers(OperatorInterceptor):
+    """Turns the cast of a plain or symbolic number, which `vmap` makes and export cannot trace, into a new tensor."""
+
+    def on_call(self, operator: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        if operator is torch.ops.aten._to_copy.default and not isinstance(args[0], torch.Tensor):
+            return torch.ops.aten.scalar_tensor(args[0], dtype=kwargs["dtype"], device="cpu")
+        return operator(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def traced_below_autograd() -> Iterator[None]:
+    """Make export record the operators that reach the backend, instead of those that the model calls.
+
+    Inside the block, the graph gets what autograd and `vmap` really run, including a backward pass. Composite operators
+    such as `linear` are recorded in parts.
+    """
+    mode = get_proxy_mode()
+    lower_mode = proxy_tensor.ProxyTorchDispatchMode(
+        mode.tracer,
+        mode.tracing_mode,
+        _allow_fake_constant=mode._allow_fake_constant,
+        _error_on_data_dependent_ops=mode._error_on_data_dependent_ops,
+    )
+    with (
+        disable_proxy_modes_tracing(),
+        lower_mode,
+        _CastsOfNumbers(),
+        patched(export_utils, "_maybe_find_pre_dispatch_tf_mode_for_export", lambda: None),  # It records `vmap` itself.
+        torch.autograd._force_original_view_tracking(True),  # Autograd would redo a written view with `as_strided`.
+    ):
+        yield
+
+
+def is_traced_below_autograd() -> bool:
+    """Return whether a trace is running inside `traced_below_autograd`."""
+    mode = get_proxy_mode()
+    return mode is not None and not mode.pre_dispatch
+
+
+def traced_shape_env() -> ShapeEnv:
+    """Return the shape environment of the trace that is running."""
+    return torch._guards.detect_fake_mode().shape_env
+
+
+def uncompiled() -> contextlib.AbstractContextManager[object]:
+    """Make this thread run each function from `torch.compile` as it is written, also inside PyTorch's own operators."""
+    patches: list[Patch] = [(eval_frame, "_stance", eval_frame.DynamoStance("force_eager"))]
+    for name in ("scan", "associative_scan"):
+        patches.append((importlib.import_module(f"torch._higher_order_ops.{name}"), "_maybe_compile_and_run_fn", _scan))
+    return patched_all(patches)
+
+
+def _scan(run: Callable[..., object], combine_fn: functools.partial[object], *operands: object) -> object:
+    """Run one of PyTorch's scans, and nest its flat results as `combine_fn` does. PyTorch leaves that to a compiler."""
+    structures = [combine_fn.keywords.get("spec")]  # An associative scan of one element never calls the function.
+
+    def combine_and_flatten(*tensors: torch.Tensor) -> list[object]:
+        results, structure = pytree.tree_flatten(combine_fn(*tensors))
+        structures.append(structure)
+        return cast(list[object], results)
+
+    results = run(combine_and_flatten, *operands)
+    return pytree.tree_unflatten(results, structures[-1])
 
 
 def serialization() -> tuple[ModuleType, ModuleType]:

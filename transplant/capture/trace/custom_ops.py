@@ -11,6 +11,7 @@ import torch
 
 SymbolicLength: TypeAlias = int | torch.SymInt
 _library = torch.library.Library("transplant", "FRAGMENT")
+REAL_FUNCTIONS: dict[object, Callable[..., object]] = {}  # the `compute` of each operator
 
 
 def define(
@@ -35,4 +36,5 @@ def define(
         _library.impl(full_name, compute, "CPU")
         torch.library.register_fake(f"transplant::{full_name}", shape_rule, lib=_library)
     operator: Callable[..., Any] = getattr(torch.ops.transplant, name)
+    REAL_FUNCTIONS[operator] = compute
     return operator
