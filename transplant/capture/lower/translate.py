@@ -212,6 +212,7 @@ class Translation:
             input, rate, name = args
             schema = schema_of(torch.ops.aten.dropout.default)
             args = (input, rate, False)
+        args = map_leaves(args, complex, lambda number: self._add_complex_number(node, number, outputs[0]))
         matched = match_mapping(OperatorCall(name, schema, args, kwargs, as_list(result)[0], used))
         if matched is None:
             return None
@@ -253,6 +254,12 @@ class Translation:
             self._add_node(origin, "complex", {"real": real, "imag": imag}, [value])
         else:
             self._add_node(origin, "tensor", {"data": torch_forms.to_numpy(tensor), "dtype": value.dtype}, [value])
+
+    def _add_complex_number(self, reader: fx.Node, number: complex, result: GraphValue) -> GraphValue:
+        """Adds a scalar tensor for a complex number such as `1j`, which a spec cannot write as an argument."""
+        value = GraphValue("complex128" if result.dtype == "complex128" else "complex64", [])
+        self._add_constant(reader, value, torch.tensor(number, dtype=getattr(torch, value.dtype)))
+        return value
 
     def _add_control_flow(self, closer: fx.Node, outputs: list[GraphValue]) -> None:
         """Adds the `If` node for a `merge` marker, or the `While` node for a `leave` marker, with its bodies."""

@@ -22,7 +22,9 @@ from transplant._support.torch_private import base_of, is_left_aligned, statical
 from transplant._support.trees import as_list, leaves, per_axis
 from transplant.capture import locations
 from transplant.capture.module.quantized import pt2e_override
+from transplant.capture.overrides.narrow import NARROW_OVERRIDES
 from transplant.capture.overrides.sizes import SIZE_OVERRIDES
+from transplant.capture.overrides.sparse import SPARSE_OVERRIDES, call_on_sparse, has_sparse_operand
 from transplant.capture.overrides.strides import STRIDE_OVERRIDES
 from transplant.capture.trace.constant_folding import fold_constant
 from transplant.capture.trace.custom_ops import SymbolicLength, define
@@ -42,6 +44,8 @@ class FunctionOverrides(TorchFunctionMode):
         self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
     ) -> object:
         kwargs = kwargs or {}
+        if has_sparse_operand(args, kwargs):
+            return call_on_sparse(func, args, kwargs)
         if func in _OVERRIDES:
             return _OVERRIDES[func](*args, **_canonical_keywords(func, kwargs))
         if _is_pt2e_operator(func):
@@ -259,36 +263,6 @@ def _diff(
     return torch.logical_xor(later, earlier) if joined.dtype == torch.bool else later - earlier
 
 
-def _sparse_coo_tensor(
-    indices: object = None,
-    values: object = None,
-    size: Sequence[SymbolicLength] | None = None,
-    *,
-    dtype: torch.dtype | None = None,
-    **_: object,
-) -> Tensor:
-    """Overrides `torch.sparse_coo_tensor` by a dense tensor, which gives the same products and sums.
-
-    Values at the same index add up, as in a sparse tensor. The ignored options concern only its storage.
-    """
-    if values is None:  # This is `torch.sparse_coo_tensor(size)`, a tensor without entries.
-        return torch.zeros(indices if size is None else size, dtype=dtype)
-    index_rows = torch.as_tensor(indices)
-    entries = torch.as_tensor(values, dtype=dtype)
-    size = size or [*(row.max().item() + 1 for row in index_rows), *entries.shape[1:]]
-    return entries.new_zeros(size).index_put(tuple(index_rows), entries, accumulate=True)
-
-
-def _sparse_mm(sparse: Tensor, dense: Tensor, reduce: str = "sum") -> Tensor:
-    """Overrides `torch.sparse.mm` by a dense product, which is equivalent only if the reduction is a sum."""
-    return torch.mm(sparse, dense) if reduce == "sum" else torch.sparse.mm(sparse, dense, reduce)
-
-
-def _to_dense(tensor: Tensor, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None) -> Tensor:
-    """Overrides `Tensor.to_dense`. In a trace, every tensor is already dense."""
-    return tensor if dtype is None else tensor.to(dtype)
-
-
 def _set_data(tensor: Tensor, value: Tensor) -> None:
     """Overrides `tensor.data = value`, which export would not see, by copying the values into the tensor.
 
@@ -330,6 +304,8 @@ def _tensor_to_bool(tensor: Tensor) -> bool:
 _OVERRIDES: dict[Any, Callable[..., Any]] = {
     **SIZE_OVERRIDES,
     **STRIDE_OVERRIDES,
+    **SPARSE_OVERRIDES,
+    **NARROW_OVERRIDES,
     **_pooling_overrides(),
     # `nn.TransformerEncoder` asks this before it takes its fast path. Newer PyTorch itself skips the test in export.
     is_left_aligned: lambda *_, **__: False,
@@ -337,11 +313,6 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
     Tensor.data.__get__: Tensor.detach,  # Export would lose track of `tensor.data`.
     Tensor.data.__set__: _set_data,
     Tensor.requires_grad.__get__: _get_requires_grad,
-    torch.sparse_coo_tensor: _sparse_coo_tensor,
-    torch.spmm: torch.mm,
-    torch.sparse.mm: _sparse_mm,
-    Tensor.coalesce: lambda tensor: tensor,
-    Tensor.to_dense: _to_dense,
     torch.where: _where,
     torch.meshgrid: _meshgrid,
     torch.diff: _diff,
