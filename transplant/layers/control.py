@@ -95,6 +95,7 @@ class While(ControlFlowLayer):
     """
 
     body_names = ("body",)
+    max_eager_iterations = 32
 
     def __init__(self, body: keras.Model, appended: Sequence[int] = (), **kwargs: object) -> None:
         super().__init__(**kwargs)
@@ -124,7 +125,19 @@ class While(ControlFlowLayer):
         start = [tf.cast(x, built.dtype) for x, built in zip(inputs, self.body.outputs, strict=False)]
         shapes = [(), *self.carried_shapes]
         appended = [position + 1 for position in self.appended]
-        return _one_or_list(repeat_while(lambda state: state[0], step, start, shapes, appended)[1:])
+
+        def run_to_the_end(state: list[Tensor]) -> list[Tensor]:
+            return repeat_while(lambda state: state[0], step, state, shapes, appended)
+
+        if not tf.executing_eagerly():
+            return _one_or_list(run_to_the_end(start)[1:])
+        # An eager iteration is far slower than one in a graph. So once the loop has lasted about as long as tracing it
+        # would take, the rest of it runs as a graph.
+        allowed = iter([True] * self.max_eager_iterations)
+        state = repeat_while(lambda state: state[0] & next(allowed, False), step, start, shapes, appended)
+        if state[0]:
+            state = tf.function(run_to_the_end, autograph=False).get_concrete_function(state)(state)
+        return _one_or_list(state[1:])
 
     def compute_output_spec(self, inputs: Sequence[Tensor], training: bool | None = None) -> TensorOrList:
         pairs = zip(self.carried_shapes, self.body.outputs[1:], strict=True)
