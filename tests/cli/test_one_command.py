@@ -67,6 +67,15 @@ class Keyed(Plain):
     def forward(self, data):
         return self.fc(data["image"]) + data["shift"]
 
+class Matting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(2, 3, 3, stride=3)
+    def forward(self, x, memory=None):
+        y = self.conv(x)
+        y = y + (torch.zeros_like(y) if memory is None else memory.tanh())
+        return {"memory": y, "mask": y.sum(1)}
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -136,6 +145,13 @@ def test_recurrent_arguments_become_state():
         expected, *remembered = model(x, *remembered)
         got, *state = result.model.predict_on_batch([x.numpy(), *state])
         assert_same([expected.numpy()], [got])
+
+
+def test_a_state_whose_size_follows_from_the_input_is_checked_at_a_second_size():
+    trained("Matting")
+    report = run("convert model.pth net.py:Matting --input 1,2,length --recurrent memory -v").out
+    assert "memory_next" in report
+    assert "is checked at" not in report
 
 
 @pytest.mark.parametrize("call", ["half_of --constant scale=2", "fc"])

@@ -12,6 +12,7 @@ import torch
 
 from transplant._support.notes import Note, NoteKind
 from transplant.errors import SpecError
+from transplant.parity.inputs.streams import draw_second_call
 from transplant.parity.references.ground_truth import GroundTruth
 from transplant.reference import samples
 from transplant.reference.sample import Origin, Sample, outputs_without_numbers
@@ -100,9 +101,13 @@ def _add_second_sizes(ground_truth: GroundTruth) -> list[Note]:
     sizes = axis_sizes(ground_truth.inputs)
     unchanged_axes = set(sizes)
     for candidate in samples.other_sizes(ground_truth.inputs):
-        changed_axes = {axis for axis in unchanged_axes if candidate[axis] != sizes[axis]}
-        sample = ground_truth.draw_sample("a second size", candidate) if changed_axes else None
-        if sample is not None:
+        if all(candidate[axis] == sizes[axis] for axis in unchanged_axes):
+            continue
+        label = "a second size"
+        sample = ground_truth.draw_sample(label, candidate) or draw_second_call(ground_truth, label, candidate)
+        reached = samples.sizes_of(ground_truth.inputs, sample.inputs) if sample else sizes
+        changed_axes = {axis for axis in unchanged_axes if reached[axis] != sizes[axis]}
+        if sample and changed_axes:
             ground_truth.samples.append(sample)
             unchanged_axes -= changed_axes
     return [

@@ -4,6 +4,8 @@ A "frame" is one call's inputs without the state. A single call cannot show whet
 `make_plan` adds a stream to the samples of every stateful model.
 """
 
+import contextlib
+
 import numpy as np
 import torch
 
@@ -78,6 +80,30 @@ def draw_stream(ground_truth: GroundTruth, spec: Spec, starting_state: InputTens
                 if not measure.outputs_agree(outputs, sample.expected[: -len(starting_state)]):
                     raise cannot_lift_state(lifted_state.slots[0].path, "a stream of calls then gives other results")
     return stream
+
+
+def draw_second_call(ground_truth: GroundTruth, label: str, sizes: samples.Sizes) -> Sample | None:
+    """Returns a call at these sizes whose state is what the module's own first call at these sizes leaves.
+
+    The axes of a state often follow from the frame's without being equal to them, as for a feature map of half the
+    height. Sizes that are chosen for each axis alone then never fit. The result is None if the model has no lifted
+    state, or rejects the frame.
+    """
+    lifted_state = ground_truth.original.lifted_state if ground_truth.original else None
+    if lifted_state is None:
+        return None
+    count = len(lifted_state.state_specs)
+    example = ground_truth.example.inputs
+    shapes = samples.shapes_at(ground_truth.inputs, sizes)
+    drawn = [samples.draw_like(x, shape, ground_truth.generator) for x, shape in zip(example, shapes, strict=True)]
+    with contextlib.suppress(SpecError):
+        with lifted_state.using_initial_values():
+            state = [from_numpy(output) for output in ground_truth.run(drawn)[-count:]]
+        inputs = [*drawn[:-count], *state]
+        fitting_shapes = samples.shapes_at(ground_truth.inputs, samples.sizes_of(ground_truth.inputs, inputs))
+        if all(list(x.shape) == list(shape) for x, shape in zip(inputs, fitting_shapes, strict=True)):
+            return Sample(label, inputs, ground_truth.run(inputs), Origin.DRAWN)
+    return None
 
 
 def _check_state_can_be_fed_back(ground_truth: GroundTruth, spec: Spec) -> None:
