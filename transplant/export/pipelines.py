@@ -56,6 +56,7 @@ from transplant.export.lite.versions import WIDE_BROADCASTS_SINCE, must_support_
 from transplant.export.options import CALIBRATED_MODES, Options, Quantization, Target
 from transplant.export.passes import (
     activations,
+    attention_cache,
     division,
     duplicates,
     folding,
@@ -75,6 +76,7 @@ _MAX_UNROLLED_STEPS = 512  # of one loop
 # These steps save work in every format.
 COMMON_OPTIMIZATIONS: Pipeline = [
     [simplify.SIMPLIFY, long_sums.FLOAT32_SUMS, division.PLAIN_DIVISION, linear.CANONICAL_LINEAR],
+    [simplify.SIMPLIFY, attention_cache.GROUPED_HEADS],
     [activations.ACTIVATIONS],  # before folding, which would take their constants away
     [simplify.SIMPLIFY, folding.FOLDING],
     [simplify.SIMPLIFY, less_work.LESS_WORK],
@@ -172,6 +174,7 @@ def _tflite_in_float(options: Options, stored_weights: DistinctArrays) -> Pipeli
         non_finite.NON_FINITE,
     ]
     return _pipeline(
+        [attention_cache.SLICE_UPDATES],
         [_only_if(_was_trained_for(Quantization.DYNAMIC, options), fake_quant.DROP_DYNAMIC_FAKE_QUANT)],
         *COMMON_OPTIMIZATIONS,
         [accumulation.FLOAT32_SCANS],
@@ -227,6 +230,7 @@ def _tflite_for_gpu(options: Options, overflowing_layers: Collection[str], store
     is_float = options.quantize not in CALIBRATED_MODES  # an integer file adds exactly, so its long sums need no care
     keeps_trained_params = _was_trained_for(Quantization.INT8, options)
     return _pipeline(
+        [attention_cache.SLICE_UPDATES],
         [pooling.DROPPING_NAN],
         [unrolled_lists.UNROLLED_LISTS],
         [_only_if(keeps_trained_params, fake_quant.FUSE_FAKE_QUANT)],

@@ -14,6 +14,7 @@ from transplant.export.ir.graph import LINEAR_OPS, InferenceGraph, OpNode, OpVal
 from transplant.export.ir.tracing import call_op
 from transplant.layers.control import repeat_while, with_optimizer_barriers
 from transplant.layers.kernels.elementwise import gelu_tanh, require
+from transplant.layers.kernels.indexing import update_slice
 from transplant.layers.kernels.table import dims
 
 ConstantReader = Callable[[OpValue], tf.Tensor]  # makes the tensor of a constant
@@ -212,7 +213,7 @@ EXPANSIONS: dict[str, Callable[..., tf.Tensor]] = {
     "Normalize": normalize,
     "Gelu": _gelu,
     "Require": require,
-    "DynamicUpdateSlice": lambda stack, item, start: tf.tensor_scatter_nd_update(stack, [start[:1]], item),
+    "DynamicUpdateSlice": lambda x, values, start, axis=0: update_slice(x, values, start[axis], axis),
     "HardSwish": lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
     "Prelu": lambda x, slope: tf.nn.relu(x) + tf.minimum(x, 0.0) * slope,
 }
