@@ -12,7 +12,7 @@ An operator has the name and the attributes that `tf.raw_ops` gives it. The exce
     Normalize               (x)                       Gives x zero mean and unit variance over `axes`.
     Prelu (x, slope), Gelu (x), HardSwish (x)         The activations of these names.
     Require                 (x, condition)            Gives x, or fails with a `message` if the condition is false.
-    DynamicUpdateSlice      (x, values, start)        Gives x with the values written at `start`, which is 0 off its `axis`.
+    DynamicUpdateSlice      (x, values, start)        Gives x with the values written at `start`, along one `axis`.
     FakeQuant               (x)                       Rounds x with the int8 `params` that training has set.
     If, While                                         Hold their `bodies` as graphs.
 """

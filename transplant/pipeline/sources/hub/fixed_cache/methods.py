@@ -1,0 +1,236 @@
+"""Chooses the form of the steps over a fixed cache, checks it against transformers, and returns attempts to convert it.
+
+A model may compute its mask from the number of keys, which a fixed cache changes. That shows at the start of the cache,
+or only near its end, beyond a sliding window. So the steps are compared with `generate` at both places.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from numbers import Integral
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from transplant._support.stages import debug
+from transplant.capture.module.prepared import PreparedModule
+from transplant.errors import TransplantError, UnsupportedError, first_line
+from transplant.export.fixed_cache import CROSS_CACHE, DECODE, DEFAULT_CONTEXT, CacheLayout, step_inputs
+from transplant.parity.metrics import measure
+from transplant.parity.plan import ValidationInputs
+from transplant.pipeline.sources import module
+from transplant.pipeline.sources.hub import example, generation, generation_settings, generation_steps, modalities
+from transplant.pipeline.sources.hub.fixed_cache.reference import Continuation, continue_greedily
+from transplant.pipeline.sources.hub.fixed_cache.state import CacheTemplate, StateTensors
+from transplant.pipeline.sources.hub.fixed_cache.steps import FixedDecoderOnly, FixedEncoderDecoder
+from transplant.pipeline.sources.hub.inputs import ExampleInput, ExampleInputs, noise, random_token_ids, setting
+from transplant.pipeline.sources.hub.loading import Pretrained
+from transplant.reference.samples import tiled
+from transplant.reference.torch_forms import to_numpy
+from transplant.spec.model import Cut, next_of
+
+_MIN_CONTEXT = 8
+_MAX_CHUNK = 128
+_MAX_COPIED_EXPERT_WEIGHTS = 2**26  # Each token of a chunk gets a copy of its experts' weights.
+_COMPARED_STEPS = 3
+
+
+class FixedMethods(NamedTuple):
+    """The attempts to convert each signature, by its key, and the layout of the cache that they share."""
+
+    attempts: dict[str, Iterator[example.LazyPlan]]
+    layout: CacheLayout
+
+
+class _DiffersFromGenerate(Exception):
+    """One form of the steps does not give transformers' logits."""
+
+
+def fixed_methods(source: Pretrained, context: int | None, validation_inputs: ValidationInputs) -> FixedMethods:
+    """Prepares the signatures of a cache with `context` positions, or with the default number.
+
+    Raises:
+        TransplantError: The model has fewer positions.
+        UnsupportedError: It cannot generate from a fixed cache.
+    """
+    context = _choose_context(source, context)
+    prepared_model = example.prepare(source)
+    with prepared_model.rolled_back(), torch.no_grad():
+        search = _StepSearch(source, context)
+        steps, layout = search.find_steps()
+        examples = search.examples(steps, layout)
+    prepared = PreparedModule(steps)
+    attempts = {}
+    for key, inputs in examples.items():
+        keywords = {name: x.to(source.model.dtype) if x.is_floating_point() else x for name, (x, _) in inputs.items()}
+        shapes = [[axes.get(axis, size) for axis, size in enumerate(x.shape)] for x, axes in inputs.values()]
+        method = "prefill" if key == layout.prefill_key else key
+        plans = module.plan_attempts(prepared, (), keywords, shapes, {}, validation_inputs, Cut(), method)
+        attempts[key] = example.with_weight_checks(source, plans, prefix="model.")
+    return FixedMethods(attempts, layout)
+
+
+def _choose_context(source: Pretrained, context: int | None) -> int:
+    """Returns the length of the cache: the one that is asked for, or else the default, if the model has room for it."""
+    decoder = source.config.get_text_config(decoder=True)
+    positions = setting(decoder, "max_target_positions", "max_position_embeddings", "max_seq_len")
+    # Beyond its short context, a model such as Phi-3 changes its rotary frequencies, and must read the text again.
+    limits = [positions, generation_settings.settings_of(source).short_context]
+    longest = min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+    if context is None:
+        return min(DEFAULT_CONTEXT, longest or DEFAULT_CONTEXT)
+    if isinstance(context, bool) or not isinstance(context, Integral) or context < _MIN_CONTEXT:
+        raise TransplantError(f"--context is a whole number of tokens from {_MIN_CONTEXT} up, not {context!r}.")
+    if longest is not None and context > longest:
+        raise TransplantError(
+            f"--context is {context}, but a fixed cache of this model holds at most {longest} tokens. Lower it."
+        )
+    return int(context)
+
+
+class _StepSearch:
+    """Finds steps that reproduce transformers' `generate`. It must be used while the model is prepared."""
+
+    def __init__(self, source: Pretrained, context: int) -> None:
+        self.source = source
+        self.context = context
+        self.is_encoder_decoder = bool(source.config.is_encoder_decoder)
+        self.tokens: list[int] = random_token_ids(source.config, context, "decoder")[0].tolist()
+        self.encoder_example: ExampleInputs = {}
+        self.encoded: ExampleInputs = {}
+        if self.is_encoder_decoder:
+            self.tokens[0] = generation_settings.start_token(source)
+            self._run_encoder()
+        else:
+            modalities.check_nothing_is_dropped(source, ["input_ids"], "a fixed cache gets only tokens.")
+
+    def _run_encoder(self) -> None:
+        """Finds the encoder's example, for a batch of one. A static target will pad each text to the example's size."""
+        steps = generation_steps.EncoderDecoder(self.source.model)
+        found = generation.encoder_example(self.source, steps)
+        for name, (x, axes) in found.items():
+            is_text = "input_ids" in found and x.shape == found["input_ids"].tensor.shape
+            self.encoder_example[name] = ExampleInput(tiled(x, [1, self.context]) if is_text else x[:1], axes)
+        if "input_ids" in found:
+            encoded_axes = found["input_ids"].axes
+        else:  # An audio encoder's output is shorter than its input.
+            encoded_axes = {1: "encoded_length"} if any(given.axes for given in found.values()) else {}
+        encoded = steps.encode(**example.tensors_of(self.encoder_example))["encoded"]
+        self.encoded = {"encoded": ExampleInput(encoded, encoded_axes)}
+
+    def _generate(self, length: int, count: int = 1, cache: object = None) -> Continuation:
+        """Continues the first `length` tokens with transformers."""
+        encoder_inputs = example.tensors_of(self.encoder_example)
+        return continue_greedily(self.source.model, self.tokens[:length], count, encoder_inputs, cache)
+
+    def find_steps(self) -> tuple[FixedDecoderOnly, CacheLayout]:
+        """Returns the first form of the steps that passes: with long chunks if possible, and without a mask.
+
+        The model's own code runs on a cache that it was not written for, so any error may be a reason to go on.
+        """
+        try:
+            short, long = (self._generate(length).filled_cache(self.is_encoder_decoder) for length in (3, 5))
+            template = CacheTemplate(short, long, self.context)
+        except Exception as problem:
+            raise self._refusal(problem) from problem
+        axes = {slot.name: slot.sequence_axis for slot in template.slots.values()}
+        chunks = dict.fromkeys([self._longest_chunk() if template.allows_padding else 1, 1])
+        problems = []
+        for chunk, mask_length in itertools.product(chunks, (None, self.context)):
+            layout = CacheLayout(self.context, chunk, axes)
+            steps = self._make_steps(template, mask_length)
+            try:
+                self._compare_at_the_start(steps, layout)
+                if layout.max_tokens:
+                    self._compare_at_the_end(steps, layout)
+            except Exception as problem:
+                debug(f"With chunks of {chunk} and a mask of {mask_length}, the steps fail: {first_line(problem)}")
+                problems.append(problem)
+            else:
+                return steps, layout
+        raise self._refusal(problems[-1]) from problems[-1]
+
+    def _refusal(self, problem: Exception) -> UnsupportedError:
+        return UnsupportedError(
+            f"A {type(self.source.model).__name__} cannot generate from a fixed cache: {first_line(problem)}\n"
+            "Convert it without --context. If that is refused too, convert it without --generate, and run it on the "
+            "whole text for each token."
+        )
+
+    def _longest_chunk(self) -> int:
+        """Returns the length of a prefill call. Even a padded chunk must fit, so a short cache gets short ones."""
+        parameters = self.source.model.named_parameters()
+        expert_weights = max((x.numel() for name, x in parameters if x.ndim == 3 and "expert" in name), default=1)
+        return max(min(_MAX_CHUNK, self.context // 4, _MAX_COPIED_EXPERT_WEIGHTS // expert_weights), 1)
+
+    def _make_steps(self, template: CacheTemplate, mask_length: int | None) -> FixedDecoderOnly:
+        if not self.is_encoder_decoder:
+            return FixedDecoderOnly(self.source.model, template, mask_length).eval()
+        width = self.encoded["encoded"].tensor.shape[-1]
+        return FixedEncoderDecoder(self.source.model, template, mask_length, width).eval()
+
+    def _constant_inputs(self, steps: FixedDecoderOnly) -> ExampleInputs:
+        """Returns the inputs that every step takes unchanged: an encoder's keys, values and mask."""
+        if not self.is_encoder_decoder:
+            return {}
+        encoded, axes = self.encoded["encoded"]
+        cross_axes = {2: axes[1]} if axes else {}
+        inputs = {name: ExampleInput(x.contiguous(), cross_axes) for name, x in steps.cross_cache(encoded).items()}
+        if "input_ids" in self.encoder_example and "attention_mask" in self.encoder_example:
+            inputs["attention_mask"] = self.encoder_example["attention_mask"]
+        return inputs
+
+    def _compare_at_the_start(self, steps: FixedDecoderOnly, layout: CacheLayout) -> None:
+        """Compares a text of a whole and a padded chunk. The state starts as noise, as another text would leave it."""
+        length = layout.chunk + layout.chunk // 2 + 2
+        state = {slot.name: noise(*slot.shape) for slot in steps.template.slots.values()}
+        self._compare(steps, layout, state, 0, self._generate(length, _COMPARED_STEPS))
+
+    def _compare_at_the_end(self, steps: FixedDecoderOnly, layout: CacheLayout) -> None:
+        """Compares the last chunk and the last token. The state before them is taken from transformers' own cache."""
+        start = self.context - layout.chunk - 1
+        before = self._generate(start)
+        state = steps.template.state_in(before.filled_cache(self.is_encoder_decoder))
+        if layout.chunk == 1:  # Some recurrent layers can continue only with a single token.
+            self._generate(start + 1, cache=before.cache)
+        self._compare(steps, layout, state, start, self._generate(self.context, cache=before.cache))
+
+    def _compare(
+        self, steps: FixedDecoderOnly, layout: CacheLayout, state: StateTensors, start: int, wanted: Continuation
+    ) -> None:
+        """Reads the wanted text from the position `start` on, and compares the logits of each of its new tokens."""
+        constants = example.tensors_of(self._constant_inputs(steps))
+        last_of_prompt = len(wanted.tokens) - len(wanted.logits) - 1
+        for key, inputs in layout.calls(wanted.tokens[start:last_of_prompt], start):
+            _call(steps, key, inputs, constants, state)
+        for position, expected in enumerate(wanted.logits, last_of_prompt):
+            inputs = step_inputs([wanted.tokens[position]], position, 1)
+            logits = _call(steps, DECODE, inputs, constants, state)["logits"][:, 0]
+            if not measure.outputs_agree([to_numpy(expected)], [to_numpy(logits)]):
+                raise _DiffersFromGenerate(f"At position {position}, transformers' own `generate` gives other logits.")
+
+    def examples(self, steps: FixedDecoderOnly, layout: CacheLayout) -> dict[str, ExampleInputs]:
+        """Returns the example of each signature. Both steps continue a text that fills a quarter of the cache."""
+        start = min(self.context // 4, _MAX_CHUNK) + 1
+        state = steps.template.state_in(self._generate(start).filled_cache(self.is_encoder_decoder))
+        shared = self._constant_inputs(steps) | {name: ExampleInput(x) for name, x in state.items()}
+        examples = {"encode": self.encoder_example, CROSS_CACHE: self.encoded} if self.is_encoder_decoder else {}
+        for key, length in ((layout.prefill_key, layout.chunk), (DECODE, 1)):
+            inputs = step_inputs(self.tokens[start : start + length], start, length)
+            examples[key] = {name: ExampleInput(torch.from_numpy(x)) for name, x in inputs.items()} | shared
+        return examples
+
+
+def _call(
+    steps: FixedDecoderOnly,
+    key: str,
+    inputs: Mapping[str, np.ndarray],
+    constants: Mapping[str, Tensor],
+    state: StateTensors,
+) -> StateTensors:
+    """Runs one signature in PyTorch, updates `state`, and returns all outputs."""
+    step = steps.decode if key == DECODE else steps.prefill
+    outputs = step(**{name: torch.from_numpy(x) for name, x in inputs.items()}, **constants, **state)
+    state.update({name: outputs[next_of(name)] for name in state})
+    return outputs
