@@ -53,7 +53,7 @@ def names() -> list[str]:
     return list(MODEL_MAPPING_NAMES)
 
 
-def _shrunken(config: transformers.PreTrainedConfig, rules: dict[str, int]) -> transformers.PreTrainedConfig:
+def shrunken(config: transformers.PreTrainedConfig, rules: dict[str, int]) -> transformers.PreTrainedConfig:
     """Made anew, so that it works out again what follows from the sizes."""
     changes: dict[str, object] = {}
     for field in dataclasses.fields(config):
@@ -64,7 +64,7 @@ def _shrunken(config: transformers.PreTrainedConfig, rules: dict[str, int]) -> t
         elif name == "backbone_config" and hasattr(value, "depths"):  # its widths are tied to the model's
             value.depths, changes[name] = [1] * len(value.depths), value
         elif isinstance(value, transformers.PreTrainedConfig) and name != "backbone_config":
-            changes[name] = _shrunken(value, rules)
+            changes[name] = shrunken(value, rules)
         elif type(value) is int and most and value > most:
             changes[name] = most
         elif type(value) is int and re.fullmatch(r".*token_(id|index)", name) and value >= 300:
@@ -83,7 +83,7 @@ def _shrunken(config: transformers.PreTrainedConfig, rules: dict[str, int]) -> t
 def _outline(name: str, rules: dict[str, int]) -> transformers.PreTrainedModel | None:
     """Without weights."""
     with contextlib.suppress(Exception), torch.device("meta"):
-        outline = transformers.AutoModel.from_config(_shrunken(transformers.AutoConfig.for_model(name), rules))
+        outline = transformers.AutoModel.from_config(shrunken(transformers.AutoConfig.for_model(name), rules))
         for part in (part for part in outline.modules() if {"mrope_section", "inv_freq"} <= set(dir(part))):
             others = len(part.mrope_section or range(4)) - 1  # the sections must add up to the shrunken head
             part.config.rope_parameters["mrope_section"] = [part.inv_freq.shape[-1] - others, *[1] * others]

@@ -12,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from transplant._support.types import Model
+from transplant.export.lite.quantization.shared import SharedQuantization
 
+LITERT_LM_SUFFIX = ".litertlm"
 SERVING = "serving_default"  # The key of the signature in a file that holds one model.
 RESET = "reset"  # The key of the signature that puts a stateful file back into its starting state.
 
@@ -66,10 +68,12 @@ class ErrorLimits(NamedTuple):
         rms: The largest rms error of an output, relative to the rms of the original's output.
         checks_usefulness: Whether the file must also follow its inputs and keep its top classes. State outputs are
             then measured only by their effect on later calls. It is false when the user gives `max_error`.
+        outputs: If any names are given, only the outputs with those names are measured.
     """
 
     rms: float
     checks_usefulness: bool = True
+    outputs: tuple[str, ...] = ()
 
 
 class PixelNormalization(NamedTuple):
@@ -107,6 +111,7 @@ class Options:
         trials: Samples, in the form of `calibration`, on which the writer measures the error that quantization adds
             and the largest activations.
         has_trained_scales: Whether the model holds fake quantization, so that "int8" needs no calibration samples.
+        shared_quantization: What the quantization of one signature passes on to that of the next.
     """
 
     allow_flex: bool = False
@@ -127,6 +132,7 @@ class Options:
     trials: Sequence[Sequence[np.ndarray]] = ()
     has_trained_scales: bool = False
     gpu_precision: GpuPrecision | None = None
+    shared_quantization: SharedQuantization | None = None
 
     @property
     def unrolls(self) -> bool:

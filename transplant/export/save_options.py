@@ -26,6 +26,7 @@ from transplant.errors import TransplantError
 from transplant.export.options import (
     CALIBRATED_MODES,
     DEVICE_TARGETS,
+    LITERT_LM_SUFFIX,
     GpuPrecision,
     Options,
     PortNames,
@@ -118,6 +119,10 @@ class SaveOptions:
     def has_static_shapes(self) -> bool:
         """Whether every axis gets fixed, because the user asks for that or because the target needs it."""
         return bool(self.static) or self.target in DEVICE_TARGETS
+
+    def needs_fixed_cache(self, paths: Sequence[Path]) -> bool:
+        """Returns whether a language model that is saved to these paths cannot have a cache that grows."""
+        return self.target in DEVICE_TARGETS or any(path.suffix == LITERT_LM_SUFFIX for path in paths)
 
     @functools.cached_property
     def class_names(self) -> list[str] | None:

@@ -11,6 +11,7 @@ from transplant.export.options import DEVICE_TARGETS, SERVING
 from transplant.export.save_options import SaveOptions
 from transplant.pipeline.saving.save import Saver
 from transplant.pipeline.saving.torch_source import make_signature_source
+from transplant.pipeline.validation.litert_lm import GreedyLogits
 from transplant.pipeline.validation.torch_validator import TorchValidator
 from transplant.report.report import Report, merge_reports
 from transplant.spec.model import Spec
@@ -112,12 +113,14 @@ class Bundle(Mapping[str, Result]):
         validators: Mapping[str, TorchValidator],
         metadata: Mapping[str, bytes] | None = None,
         before_keeping: Callable[[], None] = lambda: None,
+        greedy_logits: GreedyLogits | None = None,
     ) -> None:
-        """`metadata` and `before_keeping` are passed on to `save_converted`."""
+        """All arguments are passed on to `save_converted`."""
         self._validators = validators
         self._results = {method: Result(validator) for method, validator in validators.items()}
         self._metadata = metadata
         self._before_keeping = before_keeping
+        self._greedy_logits = greedy_logits
 
     def __getitem__(self, method: str) -> Result:
         return self._results[method]
@@ -133,9 +136,16 @@ class Bundle(Mapping[str, Result]):
         """The reports of all methods, merged into one."""
         return merge_reports({method: result.report for method, result in self.items()})
 
+    def check_models(self) -> None:
+        """Compares each Keras model with PyTorch. A conversion calls this before it returns the bundle."""
+        for validator in self._validators.values():
+            validator.check_model()
+
     @entry_point("saving the model")
     def save(self, *paths: PathLike, calibration: Mapping[str, Sequence[object]] | None = None, **options: Any) -> None:
         """Writes .tflite files and SavedModels with a signature for each method, and the weights stored once.
+
+        A language model with a fixed cache can also be saved as a .litertlm file, for LiteRT-LM.
 
         The options are those of `Result.save`. `calibration` holds the samples of each method, under its name.
         """
@@ -146,7 +156,13 @@ class Bundle(Mapping[str, Result]):
         if not isinstance(calibration, Mapping) or not calibration.keys() <= self.keys():
             raise TransplantError(f"'calibration' is a dict with a list of samples for each of: {', '.join(self)}.")
         save_converted(
-            self._validators, paths, SaveOptions(**options), calibration, self._metadata, self._before_keeping
+            self._validators,
+            paths,
+            SaveOptions(**options),
+            calibration,
+            self._metadata,
+            self._before_keeping,
+            self._greedy_logits,
         )
 
 
@@ -157,6 +173,7 @@ def save_converted(
     calibration: Mapping[str, Sequence[object] | PathLike],
     metadata: Mapping[str, bytes] | None = None,
     before_keeping: Callable[[], None] = lambda: None,
+    greedy_logits: GreedyLogits | None = None,
 ) -> None:
     """Saves converted models as the signatures of each file. `Result`, `Bundle` and the command line all end here.
 
@@ -165,12 +182,13 @@ def save_converted(
         calibration: The calibration samples of some or all signatures, by key.
         metadata: Bytes that each file stores beside the model, by name.
         before_keeping: Is called when all files have passed. It may raise, and then no file is kept.
+        greedy_logits: For a language model, generates with the original.
     """
     sources = {key: make_signature_source(validator, calibration.get(key, ())) for key, validator in validators.items()}
     plans = [validator.plan for validator in validators.values()]
     input_files = [file for plan in plans for file in plan.files]
     weight_bytes = max(plan.weight_bytes for plan in plans)
-    saver = Saver(sources, [Path(path) for path in paths], options, input_files, weight_bytes, metadata)
+    saver = Saver(sources, [Path(path) for path in paths], options, input_files, weight_bytes, metadata, greedy_logits)
     # The command line validates only the files, and not the model in memory. But a lossy file's check could hide a
     # small error of the conversion, and a stateful file's check could not find its layer.
     if options.quantize or options.stateful or options.target in DEVICE_TARGETS:

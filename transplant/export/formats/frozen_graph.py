@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from transplant._support.notes import Detail
 from transplant.errors import TransplantError
 from transplant.export import pipelines
 from transplant.export.ir.replay import replay
@@ -42,7 +43,8 @@ def write(path: Path, signature: Signature) -> list[list[str]]:
         for output, name in zip(outputs, output_names, strict=True):
             tf.identity(output, f"{name}/")
     path.write_bytes(frozen.as_graph_def().SerializeToString())
-    return [[f"input nodes: {', '.join(input_names)}", f"output nodes: {', '.join(output_names)}", *graph.notes]]
+    node_lines = [f"input nodes: {', '.join(input_names)}", f"output nodes: {', '.join(output_names)}"]
+    return [[*map(Detail, node_lines), *graph.notes]]
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from transplant._support.notes import Detail
 from transplant._support.tensorflow_private import SavedModel
 from transplant.export import pipelines
 from transplant.export.ir.graph import InferenceGraph, OpValue
@@ -127,7 +128,7 @@ def write(path: Path, *signatures: Signature) -> list[list[str]]:
         if has_one_signature:
             module.__call__ = call
         summary = f"signature {signature.key}: {', '.join(input_names)} -> {', '.join(output_names)}"
-        report_lines.append([summary, *graph.notes])
+        report_lines.append([Detail(summary), *graph.notes])
     if state.variables:
         functions[RESET] = tf.function(state.reset, [], autograph=False)
 

@@ -12,6 +12,7 @@ from enum import Enum
 from pathlib import Path
 from typing import cast
 
+from transplant._support.notes import Detail
 from transplant._support.quiet import quiet
 from transplant._support.stages import stage
 from transplant._support.types import Model, PathLike
@@ -19,6 +20,7 @@ from transplant.errors import TransplantError
 from transplant.export.options import (
     CALIBRATED_MODES,
     DEVICE_TARGETS,
+    LITERT_LM_SUFFIX,
     SERVING,
     Options,
     PortNames,
@@ -118,6 +120,15 @@ FORMATS = (
     Format(
         "C array", ".cc", "transplant.export.formats.c_array", options=_FORMAT_SPECIFIC_OPTIONS, naming=Naming.SIGNATURE
     ),
+    # Its module writes only the model. `pipeline/saving/save.py` validates that, and `export/litert_lm/` packs it.
+    Format(
+        "LiteRT-LM",
+        LITERT_LM_SUFFIX,
+        "transplant.export.formats.tflite",
+        options=("target", "keep_float", "static", "quantize", "int32"),
+        naming=Naming.SIGNATURE,
+        holds_several_signatures=True,
+    ),
     Format(
         "frozen graph",
         ".pb",
@@ -204,6 +215,15 @@ def _check_calibration(options: Options, weight_bytes: int) -> None:
         raise TransplantError(f"--quantize {mode} takes at most 2 GB of float weights. Use --quantize dynamic.")
 
 
+def check_needs_no_generation(path: PathLike) -> None:
+    """Refuses a path whose format holds only a model that is converted for generation."""
+    if Path(path).suffix == LITERT_LM_SUFFIX:
+        raise TransplantError(
+            f"'{Path(path).name}' is for a language model that is converted with --generate (`generate=True`). "
+            "Add that, or use .tflite."
+        )
+
+
 def check_holds_several_signatures(path: PathLike) -> None:
     """Refuses a path whose format holds only one model."""
     if not format_of(path).holds_several_signatures:
@@ -254,7 +274,7 @@ def describe_renamings(wanted: PortNames, actual: PortNames, where: str) -> list
                     f"The {role} '{wanted_name}' is named '{actual_name}' {where}, "
                     "where its own name is not allowed or is taken."
                 )
-    return sentences
+    return list(map(Detail, sentences))
 
 
 def blame(model: Model, path: Path, options: Options, is_right: Callable[[RunFunction], bool]) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from transplant._support.notes import Detail
 from transplant._support.stamps import stamp_binary
 from transplant.errors import UnsupportedError
 from transplant.export import pipelines
@@ -43,6 +44,8 @@ def write(path: Path, *signatures: Signature) -> list[list[str]]:
     graphs = [_builtin_graph(signature, stored_weights) for signature in signatures]
     release = _oldest_release(graphs, options)
     gpu_predictions = [_predict_gpu_support(graph) for graph in graphs]
+    if options.target != Target.GPU:
+        gpu_predictions = list(map(Detail, gpu_predictions))
     standard_metadata, metadata_lines = task_metadata(graphs[0], signatures[0])
     metadata = {**options.metadata, **standard_metadata, "min_runtime_version": release.encode().ljust(16, b"\0")}
 

@@ -19,16 +19,28 @@ from transplant._support.notes import Note, NoteKind, notes_of_kind
 from transplant._support.stages import internal_error
 from transplant._support.types import Model
 from transplant.errors import ParityError, TransplantError, UnsupportedError
+from transplant.export.fixed_cache import CACHE_ENTRY, DECODE
 from transplant.export.generating.served import close_served
+from transplant.export.generating.settings import SETTINGS_ENTRY
+from transplant.export.litert_lm import container
 from transplant.export.noise_injection import injected_noise
-from transplant.export.options import CALIBRATED_MODES, DEVICE_TARGETS, SERVING, PixelNormalization, Signature, Target
+from transplant.export.options import (
+    CALIBRATED_MODES,
+    DEVICE_TARGETS,
+    LITERT_LM_SUFFIX,
+    SERVING,
+    PixelNormalization,
+    Signature,
+    Target,
+)
 from transplant.export.save_options import SaveOptions
-from transplant.parity.findings import ValidationResult
+from transplant.parity.findings import SubjectInterface, ValidationResult
 from transplant.parity.inputs.chaining import MethodReference, find_links
 from transplant.parity.inputs.selection import CalibrationSamples, LossyCriteria, SampleSelector
 from transplant.pipeline.saving.calibration import drop_outliers, split_to_example_batch
 from transplant.pipeline.saving.destinations import check_outputs, files_written_for
 from transplant.pipeline.validation.devices import DeviceValidator
+from transplant.pipeline.validation.litert_lm import GreedyLogits, LiteRtLmValidator
 from transplant.pipeline.validation.validator import Validator
 from transplant.report.report import name_with_method
 
@@ -68,6 +80,7 @@ class Saver:
         input_files: The files that were read, which no output may replace.
         weight_bytes: The size of the weights as float32.
         metadata: Bytes that each file stores beside the model, by name.
+        greedy_logits: For a language model, generates with the original. A .litertlm file is compared with it.
     """
 
     def __init__(
@@ -78,12 +91,15 @@ class Saver:
         input_files: Sequence[Path],
         weight_bytes: int,
         metadata: Mapping[str, bytes] | None = None,
+        greedy_logits: GreedyLogits | None = None,
     ) -> None:
         self._paths = paths
+        self._greedy_logits = greedy_logits
         self._methods = {
             key: MethodReference(source.validator.reference, source.validator.original_names)
             for key, source in sources.items()
         }
+        _check_cache_suits_request(self._methods, metadata or {}, paths, options)
         _check_methods_suit_request(self._methods, paths, options)
         self._signatures: dict[str, _PreparedSignature] = {}
         for key, source in sources.items():
@@ -108,7 +124,8 @@ class Saver:
             for path in self._paths:
                 _log.info("Writing %s", path)
                 staged_files = [stage(file) for file in files_written_for(path)]
-                results_by_file.append(save_file(path, staged_files[0]))
+                save_path = self._save_for_litert_lm if path.suffix == LITERT_LM_SUFFIX else save_file
+                results_by_file.append(save_path(path, staged_files[0]))
             before_keeping()
             close_served()
         for results in results_by_file:
@@ -132,6 +149,20 @@ class Saver:
             result.notes.append(Note(NoteKind.OPTION_IGNORED, text))
         return results
 
+    def _save_for_litert_lm(self, path: Path, staged: Path) -> dict[str, ValidationResult]:
+        """Writes and validates a .tflite file, packs it into the .litertlm file, and generates text from that."""
+        assert self._greedy_logits is not None
+        options = self._signatures[DECODE].options
+        with tempfile.TemporaryDirectory(dir=staged.parent) as folder:
+            model_path = Path(folder, "model.tflite")
+            results = self._save_with_fallback(path, model_path)
+            results[DECODE].notes += container.write(staged, model_path, options)
+            close_served()
+        LiteRtLmValidator(options, self._greedy_logits, results[DECODE], str(path)).validate(staged)
+        for result in results.values():
+            result.interface = SubjectInterface(ports=[], size_bytes=staged.stat().st_size)
+        return results
+
     def _save_random_model(self, path: Path, staged: Path) -> dict[str, ValidationResult]:
         """Writes and validates one file of a model that draws random numbers.
 
@@ -142,6 +173,7 @@ class Saver:
             results = self._write_and_validate(path, Path(folder, staged.name), has_injected_noise=True)
         for key, real_result in self._write_and_validate(path, staged).items():
             results[key].notes = real_result.notes
+            results[key].interface = real_result.interface
         return results
 
     def _write_and_validate(
@@ -151,6 +183,8 @@ class Saver:
         models = {}
         for key, prepared in self._signatures.items():
             options = replace(prepared.options, target=None) if ignores_target else prepared.options
+            if path.suffix == LITERT_LM_SUFFIX:
+                options = replace(options, names=container.port_names(prepared.validator.original_names))
             models[key] = (prepared.validator.reference.keras_model, options)
         results = {}
         for key, lines in export.write_signatures(models, staged).items():
@@ -186,6 +220,7 @@ class Saver:
                 )
             else:  # A stateful file that draws its own numbers need only load. Its copy has been compared.
                 result = ValidationResult(subject, notes=notes)
+            validator.describe_file(result, staged, signature.external_names, runner, options.io_dtype)
         result.notes += prepared.calibration_notes
         if options.target in DEVICE_TARGETS:
             on_device = DeviceValidator(
@@ -260,6 +295,23 @@ def _has_fake_quantization(model: Model) -> bool:
     from transplant.layers import Formula
 
     return any(isinstance(layer, Formula) and layer.tree.calls("fake_quantize") for layer in inner_layers(model))
+
+
+def _check_cache_suits_request(
+    methods: Mapping[str, MethodReference], metadata: Mapping[str, bytes], paths: Sequence[Path], options: SaveOptions
+) -> None:
+    """Refuses a request that needs a language model with a fixed cache, if this model is none."""
+    if SETTINGS_ENTRY not in metadata:
+        for path in paths:
+            export.check_needs_no_generation(path)
+    elif CACHE_ENTRY not in metadata and (options.needs_fixed_cache(paths) or options.static):
+        raise TransplantError(
+            "This model's cache grows with the text, but a .litertlm file, a GPU and --static need a fixed one. "
+            "Convert it with `context`, as in context=1024 or --context 1024."
+        )
+    elif any(path.suffix == LITERT_LM_SUFFIX for path in paths):
+        input_names = {key: method.names.inputs for key, method in methods.items()}
+        container.check_model_suits(input_names, metadata, options.quantize)
 
 
 def _check_methods_suit_request(

@@ -4,7 +4,6 @@ A model may compute its mask from the number of keys, which a fixed cache change
 or only near its end, beyond a sliding window. So the steps are compared with `generate` at both places.
 """
 
-import itertools
 from collections.abc import Iterator, Mapping
 from numbers import Integral
 from typing import NamedTuple
@@ -20,9 +19,9 @@ from transplant.export.fixed_cache import CROSS_CACHE, DECODE, DEFAULT_CONTEXT, 
 from transplant.parity.metrics import measure
 from transplant.parity.plan import ValidationInputs
 from transplant.pipeline.sources import module
-from transplant.pipeline.sources.hub import example, generation, generation_settings, generation_steps, modalities
+from transplant.pipeline.sources.hub import example, generation_settings, generation_steps, modalities
 from transplant.pipeline.sources.hub.fixed_cache.reference import Continuation, continue_greedily
-from transplant.pipeline.sources.hub.fixed_cache.state import CacheTemplate, StateTensors
+from transplant.pipeline.sources.hub.fixed_cache.state import CacheTemplate, FilledCache, StateTensors
 from transplant.pipeline.sources.hub.fixed_cache.steps import FixedDecoderOnly, FixedEncoderDecoder
 from transplant.pipeline.sources.hub.inputs import ExampleInput, ExampleInputs, noise, random_token_ids, setting
 from transplant.pipeline.sources.hub.loading import Pretrained
@@ -108,7 +107,8 @@ class _StepSearch:
     def _run_encoder(self) -> None:
         """Finds the encoder's example, for a batch of one. A static target will pad each text to the example's size."""
         steps = generation_steps.EncoderDecoder(self.source.model)
-        found = generation.encoder_example(self.source, steps)
+        found = example.find_example(self.source, steps.encode, without="decoder_input_ids")
+        modalities.check_nothing_is_dropped(self.source, found, "its files do not tell such inputs.")
         for name, (x, axes) in found.items():
             is_text = "input_ids" in found and x.shape == found["input_ids"].tensor.shape
             self.encoder_example[name] = ExampleInput(tiled(x, [1, self.context]) if is_text else x[:1], axes)
@@ -124,28 +124,35 @@ class _StepSearch:
         encoder_inputs = example.tensors_of(self.encoder_example)
         return continue_greedily(self.source.model, self.tokens[:length], count, encoder_inputs, cache)
 
+    def _filled_cache(self, length: int) -> FilledCache:
+        return self._generate(length).filled_cache(self.is_encoder_decoder)
+
     def find_steps(self) -> tuple[FixedDecoderOnly, CacheLayout]:
-        """Returns the first form of the steps that passes: with long chunks if possible, and without a mask.
+        """Returns the steps, and a layout with long chunks if the steps pass with those, or else with single tokens.
 
         The model's own code runs on a cache that it was not written for, so any error may be a reason to go on.
         """
         try:
-            short, long = (self._generate(length).filled_cache(self.is_encoder_decoder) for length in (3, 5))
-            template = CacheTemplate(short, long, self.context)
+            short, long = self._filled_cache(3), self._filled_cache(5)
         except Exception as problem:
+            name = type(self.source.model).__name__
+            raise UnsupportedError(f"transformers cannot generate with this {name}: {first_line(problem)}") from problem
+        try:
+            template = CacheTemplate(short, long, self.context, lambda: self._filled_cache(self.context))
+        except UnsupportedError as problem:
             raise self._refusal(problem) from problem
         axes = {slot.name: slot.sequence_axis for slot in template.slots.values()}
         chunks = dict.fromkeys([self._longest_chunk() if template.allows_padding else 1, 1])
+        steps = self._make_steps(template)
         problems = []
-        for chunk, mask_length in itertools.product(chunks, (None, self.context)):
+        for chunk in chunks:
             layout = CacheLayout(self.context, chunk, axes)
-            steps = self._make_steps(template, mask_length)
             try:
                 self._compare_at_the_start(steps, layout)
                 if layout.max_tokens:
                     self._compare_at_the_end(steps, layout)
             except Exception as problem:
-                debug(f"With chunks of {chunk} and a mask of {mask_length}, the steps fail: {first_line(problem)}")
+                debug(f"With chunks of {chunk}, the steps fail: {first_line(problem)}")
                 problems.append(problem)
             else:
                 return steps, layout
@@ -164,11 +171,11 @@ class _StepSearch:
         expert_weights = max((x.numel() for name, x in parameters if x.ndim == 3 and "expert" in name), default=1)
         return max(min(_MAX_CHUNK, self.context // 4, _MAX_COPIED_EXPERT_WEIGHTS // expert_weights), 1)
 
-    def _make_steps(self, template: CacheTemplate, mask_length: int | None) -> FixedDecoderOnly:
+    def _make_steps(self, template: CacheTemplate) -> FixedDecoderOnly:
         if not self.is_encoder_decoder:
-            return FixedDecoderOnly(self.source.model, template, mask_length).eval()
+            return FixedDecoderOnly(self.source.model, template)
         width = self.encoded["encoded"].tensor.shape[-1]
-        return FixedEncoderDecoder(self.source.model, template, mask_length, width).eval()
+        return FixedEncoderDecoder(self.source.model, template, width)
 
     def _constant_inputs(self, steps: FixedDecoderOnly) -> ExampleInputs:
         """Returns the inputs that every step takes unchanged: an encoder's keys, values and mask."""
@@ -213,7 +220,7 @@ class _StepSearch:
     def examples(self, steps: FixedDecoderOnly, layout: CacheLayout) -> dict[str, ExampleInputs]:
         """Returns the example of each signature. Both steps continue a text that fills a quarter of the cache."""
         start = min(self.context // 4, _MAX_CHUNK) + 1
-        state = steps.template.state_in(self._generate(start).filled_cache(self.is_encoder_decoder))
+        state = steps.template.state_in(self._filled_cache(start))
         shared = self._constant_inputs(steps) | {name: ExampleInput(x) for name, x in state.items()}
         examples = {"encode": self.encoder_example, CROSS_CACHE: self.encoded} if self.is_encoder_decoder else {}
         for key, length in ((layout.prefill_key, layout.chunk), (DECODE, 1)):

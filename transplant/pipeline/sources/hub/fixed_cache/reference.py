@@ -32,7 +32,6 @@ class Continuation(NamedTuple):
         return FilledCache(self.cache.self_attention_cache if is_encoder_decoder else self.cache, len(self.tokens) - 1)
 
 
-@torch.no_grad()
 def continue_greedily(
     model: nn.Module,
     prompt: list[int],

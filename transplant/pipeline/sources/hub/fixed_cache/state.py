@@ -6,6 +6,7 @@ Two caches of the same model, after texts of different lengths, show what each a
 |---|---|---|
 | the keys and values of an attention layer | `layers[0].keys` | an input with one slot for each position |
 | another tensor of one shape | `layers[0].conv_states[0]` | an input, which counts as zeros at position 0 |
+| another tensor that grows | `compressed_states` of sparse attention | the same, padded to its size in a full cache |
 | the length of the text | `cumulative_length` | computed from `input_pos` |
 | anything that is equal in both | `has_previous_state` | a constant |
 """
@@ -32,6 +33,7 @@ _KEYS, _VALUES = "keys", "values"
 _PREFIXES = {_KEYS: "kv_cache_k", _VALUES: "kv_cache_v"}
 _OTHER_PREFIX = "kv_cache_c"
 _CONVOLUTION_STATES = "conv_states"
+_COMPRESSED_STATES = "compressed_states"
 _UPDATE_SLICE = define(
     "update_slice",
     update_slice,
@@ -85,8 +87,12 @@ def _leaves(tree: object) -> dict[CachePath, Any]:
 
 def _at(tree: Any, path: CachePath) -> Any:
     for key in path:
-        tree = tree[key] if isinstance(tree, dict | list | tuple) else getattr(tree, str(key))
+        tree = tree[key] if type(tree) in (dict, list, tuple) else getattr(tree, str(key))
     return tree
+
+
+def _dotted(path: CachePath) -> str:
+    return ".".join(map(str, path))
 
 
 def _is_count(leaf: object, length: int) -> bool:
@@ -145,17 +151,13 @@ class _PaddedConvolutionLayer:
         return joined
 
 
-@functools.cache
-def _with_mixin(mixin: type, layer_class: type) -> type:
-    return type(layer_class.__name__, (mixin, layer_class), {})
-
-
 class CacheTemplate:
     """The structure of one model's cache object, without its state.
 
     Args:
         short, long: Two caches of the model, after different texts of different lengths.
         context: The number of positions that the keys and values get.
+        fill_cache: Returns a cache after that many tokens. It is slow, and is called only if that is needed.
 
     Attributes:
         slots: The tensors of the state, by their paths in the cache object.
@@ -164,12 +166,15 @@ class CacheTemplate:
         UnsupportedError: The cache holds something that fits no tensor of a fixed shape.
     """
 
-    def __init__(self, short: FilledCache, long: FilledCache, context: int) -> None:
+    def __init__(
+        self, short: FilledCache, long: FilledCache, context: int, fill_cache: Callable[[], FilledCache]
+    ) -> None:
         self.slots: dict[CachePath, StateSlot] = {}
         self._counts: set[CachePath] = set()
+        fill_cache = functools.cache(fill_cache)
         earlier_leaves = _leaves(short.cache)
         for path, leaf in _leaves(long.cache).items():
-            earlier = earlier_leaves.get(path)
+            earlier: Any = earlier_leaves.get(path)
             is_tensor = isinstance(leaf, Tensor) and isinstance(earlier, Tensor)
             if is_tensor and path[-1] in _PREFIXES and isinstance(_at(long.cache, path[:-1]), cache_utils.DynamicLayer):
                 self._add_keys_or_values(path, leaf, context)
@@ -177,20 +182,28 @@ class CacheTemplate:
                 self._counts.add(path)
             elif _are_equal(earlier, leaf) and not (is_tensor and leaf.is_floating_point() and leaf.numel()):
                 continue
-            elif is_tensor and earlier.shape == leaf.shape:
+            elif is_tensor and earlier.ndim == leaf.ndim:
+                # Compressed keys may gain an entry only once in a hundred tokens.
+                may_grow = earlier.shape != leaf.shape or _COMPRESSED_STATES in path
+                largest = _at(fill_cache().cache, path) if may_grow else leaf
                 name = f"{_OTHER_PREFIX}_{len(self._recurrent_paths)}"
-                self.slots[path] = StateSlot(name, tuple(leaf.shape), leaf.dtype, None)
+                self.slots[path] = StateSlot(name, tuple(largest.shape), leaf.dtype, None)
             else:
-                raise UnsupportedError(f"Its cache holds '{'.'.join(map(str, path))}', which has no fixed size.")
+                raise UnsupportedError(f"Its cache holds '{_dotted(path)}', which has no fixed size.")
         if not self.slots:
             raise UnsupportedError("It keeps no cache.")
         self._empty = _map_leaves(long.cache, lambda path, leaf: None if path in self.slots else leaf)
         for path in self._attention_layers:
-            layer = _at(self._empty, path)
-            layer.__class__ = _with_mixin(_FixedLayer, type(layer))
+            self._add_mixin(path, _FixedLayer)
         for path in self._convolution_layers:
-            layer = _at(self._empty, path)
-            layer.__class__ = _with_mixin(_PaddedConvolutionLayer, type(layer))
+            self._add_mixin(path, _PaddedConvolutionLayer)
+
+    def _add_mixin(self, path: CachePath, mixin: type) -> None:
+        """Replaces a layer of the empty cache by one whose class has the mixin in front."""
+        layer = _at(self._empty, path)
+        extended: object = object.__new__(type(type(layer).__name__, (mixin, type(layer)), {}))
+        vars(extended).update(vars(layer))
+        _at(self._empty, path[:-1])[path[-1]] = extended
 
     def _add_keys_or_values(self, path: CachePath, tensor: Tensor, context: int) -> None:
         *_, layer, kind = path
@@ -228,6 +241,9 @@ class CacheTemplate:
             if slot.sequence_axis is not None:
                 free = slot.shape[slot.sequence_axis] - filled.length
                 tensor = nn.functional.pad(tensor, (0, 0, filled.length - tensor.shape[-2], free))
+            else:
+                missing = [wanted - size for wanted, size in zip(slot.shape, tensor.shape, strict=True)]
+                tensor = nn.functional.pad(tensor, [amount for size in reversed(missing) for amount in (0, size)])
             state[slot.name] = (tensor.mT if self._holds_keys(path) else tensor).clone(
                 memory_format=torch.contiguous_format
             )
@@ -275,6 +291,8 @@ class CacheTemplate:
         for path, slot in self.slots.items():
             tensor = _at(cache, path)
             if path in zeros:
+                if tensor.shape != slot.shape:
+                    raise UnsupportedError(f"Its cache holds '{_dotted(path)}', which has no fixed size.")
                 tensor = tensor + zeros[path]
             new_state[slot.name] = tensor.mT if self._holds_keys(path) else tensor
         return result, new_state

@@ -25,15 +25,12 @@ class FixedDecoderOnly(nn.Module):
 
     Attributes:
         model: transformers' own model.
-        mask_length: If set, the model gets an attention mask of this many ones. Some models take their number of keys
-            from that mask, as for the slopes of ALiBi.
     """
 
-    def __init__(self, model: nn.Module, template: CacheTemplate, mask_length: int | None = None) -> None:
+    def __init__(self, model: nn.Module, template: CacheTemplate) -> None:
         super().__init__()
         self.model = model
         self.template = template
-        self.mask_length = mask_length
         self.accepted_arguments = set(inspect.signature(model.forward).parameters)
         self.cache_argument = cache_argument(model)
 
@@ -61,10 +58,7 @@ class FixedDecoderOnly(nn.Module):
     def _arguments(
         self, tokens: Tensor, positions: Tensor, cache: object, given: Mapping[str, Tensor]
     ) -> dict[str, object]:
-        return {"input_ids": tokens, "position_ids": positions, "attention_mask": self._mask(), "cache": cache}
-
-    def _mask(self) -> Tensor | None:
-        return None if self.mask_length is None else torch.ones(1, self.mask_length, dtype=torch.long)
+        return {"input_ids": tokens, "position_ids": positions, "cache": cache}
 
     def _logits(self, arguments: dict[str, object]) -> Tensor:
         """Calls the model with those arguments that it accepts, and returns the logits of the last position."""
@@ -81,8 +75,8 @@ class FixedEncoderDecoder(FixedDecoderOnly):
         encoded_width: The length of the last axis of the encoder's output.
     """
 
-    def __init__(self, model: nn.Module, template: CacheTemplate, mask_length: int | None, encoded_width: int) -> None:
-        super().__init__(model, template, mask_length)
+    def __init__(self, model: nn.Module, template: CacheTemplate, encoded_width: int) -> None:
+        super().__init__(model, template)
         self.encoded_width = encoded_width
 
     def encode(self, **given: Tensor) -> StateTensors:
@@ -115,7 +109,6 @@ class FixedEncoderDecoder(FixedDecoderOnly):
         return {
             "decoder_input_ids": tokens,
             "decoder_position_ids": positions,
-            "decoder_attention_mask": self._mask(),
             "encoder_outputs": BaseModelOutput(encoded),
             "attention_mask": given.get("attention_mask"),
             "cache": EncoderDecoderCache(cache, cross),

@@ -1,0 +1,185 @@
+"""Writes a .litertlm file around a .tflite file, and reads that file back out of it."""
+
+import dataclasses
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from transplant._support.extras import import_optional
+from transplant._support.notes import Note, NoteKind
+from transplant.errors import TransplantError, UnsupportedError, first_line
+from transplant.export.fixed_cache import CROSS_CACHE, DECODE, CacheLayout
+from transplant.export.generating.settings import TOKENIZER_ENTRY, GenerationSettings
+from transplant.export.generating.tokenization import TextCodec
+from transplant.export.litert_lm import chat_template, tokenizer
+from transplant.export.options import CALIBRATED_MODES, GpuPrecision, Options, PortNames
+
+if TYPE_CHECKING:
+    from litert_lm_builder.runtime.proto.executor_metadata_pb2 import ExecutorMetadata
+    from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
+    from tokenizers import Tokenizer
+
+# A file can pass these generation settings on to the runtime. The lengths are the app's to choose.
+_FOLLOWED_SETTINGS = {"eos_token_id", "do_sample", "temperature", "top_k", "top_p"}
+_NEEDLESS_SETTINGS = {"pad_token_id", "short_context", "max_length", "max_new_tokens", "prompt"}
+
+
+def import_builder() -> ModuleType:
+    return import_optional("litert_lm_builder", "A .litertlm file")
+
+
+def check_model_suits(
+    input_names: Mapping[str, list[str]], metadata: Mapping[str, bytes], quantize: str | None
+) -> None:
+    """Refuses a model with a fixed cache that LiteRT-LM cannot run. `input_names` holds those of each signature."""
+    import_builder()
+    layout = CacheLayout.from_metadata(metadata)
+    assert layout is not None
+    if CROSS_CACHE in input_names:
+        raise UnsupportedError("LiteRT-LM runs only decoder-only models, and this one has an encoder. Use .tflite.")
+    if set(input_names[DECODE]) - layout.sequence_axes.keys() != {"tokens", "input_pos"}:
+        raise UnsupportedError("A .litertlm file of transplant's takes only text. Pass --text-only, or use .tflite.")
+    if TOKENIZER_ENTRY not in metadata:
+        raise UnsupportedError(
+            "A .litertlm file needs a tokenizer, and the model's files have none that can be written as "
+            "tokenizer.json. Add one to them, or use .tflite."
+        )
+    if quantize in CALIBRATED_MODES:
+        raise TransplantError("In a .litertlm file only the weights can be quantized: use dynamic, int4 or float16.")
+
+
+def port_names(names: PortNames) -> PortNames:
+    """Returns a signature's names as LiteRT-LM needs them: each state's output has the name of its input."""
+    return PortNames(names.inputs, [name.removesuffix("_next") for name in names.outputs])
+
+
+def start_tokens(codec: TextCodec) -> list[int]:
+    """Returns the token that the runtime puts in front of every text, as a list of at most one.
+
+    That is the tokenizer's own start token, unless the model's conversations begin without it.
+    """
+    start = tokenizer.added_tokens(codec).before[:1]
+    if codec.format.chat_template is None:
+        return start
+    conversation = codec.encode_chat(codec.format.render([{"role": "user", "content": chat_template.QUESTION}]))
+    return start if conversation[:1] == start else []
+
+
+def write(path: Path, model_path: Path, options: Options) -> list[Note]:
+    """Writes the file around the .tflite file at `model_path`. Returns notes on what the runtime does differently.
+
+    The builder reads each section from a file, so those are written beside the model.
+    """
+    library = import_builder()
+    metadata = options.metadata
+    layout = CacheLayout.from_metadata(metadata)
+    assert layout is not None
+    codec = TextCodec(metadata)
+    settings = GenerationSettings.from_metadata(metadata)
+    adapted = tokenizer.for_litert_lm(metadata)
+
+    described = _describe_model(codec, adapted, settings, layout)
+
+    def section(name: str, content: bytes) -> str:
+        model_path.with_name(name).write_bytes(content)
+        return str(model_path.with_name(name))
+
+    hints = []
+    if options.gpu_precision == GpuPrecision.FLOAT32:
+        hints.append(library.Metadata("prefer_activation_type", "fp32", library.DType.STRING))
+    builder = library.LitertLmFileBuilder()
+    try:
+        builder.add_llm_metadata(section("llm.pb", described.SerializeToString()))
+        builder.add_executor_metadata(section("executor.pb", _describe_state(layout).SerializeToString()))
+        builder.add_hf_tokenizer(section("tokenizer.json", adapted.to_str().encode()))
+        builder.add_tflite_model(str(model_path), library.TfLiteModelType.PREFILL_DECODE, additional_metadata=hints)
+        with path.open("wb") as file:
+            builder.build(file, validate_metadata=True)
+    except OSError as problem:
+        raise TransplantError(f"Cannot write '{path.name}': {problem.strerror or problem}.") from problem
+    return _note_differences(codec, settings)
+
+
+def _describe_model(
+    codec: TextCodec, adapted: "Tokenizer", settings: GenerationSettings, layout: CacheLayout
+) -> "LlmMetadata":
+    from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
+
+    described = LlmMetadata(max_num_tokens=layout.context, supports_thinking=False, supports_function_calling=False)
+    described.llm_model_type.generic_model.SetInParent()
+    start = start_tokens(codec)
+    if start:
+        described.start_token.token_ids.ids.extend(start)
+    for token in settings.eos_token_id:
+        described.stop_tokens.add().token_ids.ids.append(token)
+    if codec.format.chat_template is not None:
+        start_text = tokenizer.spelled(adapted, start)
+        described.jinja_prompt_template = chat_template.for_litert_lm(codec.format, start_text)
+    sampler = described.sampler_params
+    sampler.type = sampler.TOP_P  # This one applies all three settings.
+    sampler.k, sampler.p, sampler.temperature = 1, 1.0, 1.0
+    return described
+
+
+def _describe_state(layout: CacheLayout) -> "ExecutorMetadata":
+    """Lists the buffers that the runtime carries from call to call."""
+    from litert_lm_builder.runtime.proto.executor_metadata_pb2 import ExecutorMetadata
+
+    described = ExecutorMetadata()
+    executor = described.llm_executor_metadata
+    # The runtime can go back to an earlier token only if no state has absorbed the later ones.
+    executor.max_history_size = 0 if None in layout.sequence_axes.values() else layout.context
+    for name, axis in layout.sequence_axes.items():
+        buffer = executor.state_buffers.add(
+            prefill_input_name=name, prefill_output_name=name, decode_input_name=name, decode_output_name=name
+        )
+        if axis is None:
+            buffer.type = buffer.TYPE_LINEAR_ATTENTION
+        else:
+            is_key = name.startswith("kv_cache_k")
+            buffer.type = buffer.TYPE_GLOBAL_KEY_CACHE if is_key else buffer.TYPE_GLOBAL_VALUE_CACHE
+            buffer.sequence_axis = axis
+            buffer.maximum_sequence_length = layout.context
+    return described
+
+
+def _note_differences(codec: TextCodec, settings: GenerationSettings) -> list[Note]:
+    """Notes where the runtime will not do what transformers does."""
+    texts = []
+    defaults = dataclasses.asdict(GenerationSettings())
+    ignored = [
+        f"{name}={value}"
+        for name, value in dataclasses.asdict(settings).items()
+        if value != defaults[name] and name not in _FOLLOWED_SETTINGS | _NEEDLESS_SETTINGS
+    ]
+    if ignored:
+        texts.append(f"The file cannot pass these generation settings on to LiteRT-LM: {', '.join(ignored)}.")
+    if tokenizer.added_tokens(codec) != (start_tokens(codec), []):
+        texts.append(
+            "To a prompt that is not a conversation, LiteRT-LM does not add the special tokens that the tokenizer "
+            "adds in transformers. Write them into such a prompt."
+        )
+    return [Note(NoteKind.OPTION_IGNORED, text) for text in texts]
+
+
+def model_bytes(path: Path) -> bytes:
+    """Returns the .tflite file inside a .litertlm file.
+
+    Raises:
+        TransplantError: The file is no such container, or it holds no model.
+    """
+    import_builder()
+    from litert_lm_builder import litertlm_header_schema_py_generated as schema
+    from litert_lm_builder import litertlm_peek
+
+    try:
+        sections = litertlm_peek.read_litertlm_header(str(path), io.StringIO()).SectionMetadata()
+        found = map(sections.Objects, range(sections.ObjectsLength()))
+        (model,) = (section for section in found if section.DataType() == schema.AnySectionDataType.TFLiteModel)
+        with path.open("rb") as file:
+            file.seek(model.BeginOffset())
+            return file.read(min(model.EndOffset(), path.stat().st_size) - model.BeginOffset())
+    except Exception as problem:  # A damaged header can fail in any way.
+        raise TransplantError(f"'{path.name}' is no .litertlm file with one model: {first_line(problem)}") from problem

@@ -1,0 +1,63 @@
+"""Builds the bundle of a model that is converted with `--generate`, over a growing or a fixed cache."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from transplant._support.stages import debug
+from transplant.capture.module.prepared import PreparedModule
+from transplant.errors import InternalError, UnsupportedError, first_line
+from transplant.parity.plan import ValidationInputs
+from transplant.pipeline.attempts import PlanAttempts, build_methods
+from transplant.pipeline.result import Bundle
+from transplant.pipeline.sources.hub import example, generation, generation_settings
+from transplant.pipeline.sources.hub.fixed_cache.methods import fixed_methods
+from transplant.pipeline.sources.hub.fixed_cache.reference import continue_greedily
+from transplant.pipeline.sources.hub.loading import Pretrained
+from transplant.registry.layout import Layout
+
+
+def build_bundle(
+    source: Pretrained,
+    context: int | None,
+    needs_fixed_cache: bool,
+    validation_inputs: ValidationInputs,
+    wrap_attempt: Callable[[example.LazyPlan], example.LazyPlan],
+    before_keeping: Callable[[], None],
+) -> Bundle:
+    """Builds the Keras models of all signatures. They are not validated yet.
+
+    Args:
+        source: The model.
+        context: The length of a fixed cache, if the user has given one.
+        needs_fixed_cache: Whether the cache is fixed even without `context`, at the default length.
+        validation_inputs: What the user has given to check the conversion with.
+        wrap_attempt: Is applied to each attempt to convert a signature.
+        before_keeping: Is called by each save, when all of its files have passed.
+    """
+    if not source.config or not source.model.can_generate():
+        raise UnsupportedError(f"--generate is for language models, and a {type(source.model).__name__} is none.")
+    methods: dict[str, PlanAttempts] = {}
+    metadata = generation_settings.metadata(source)
+    if context is None and not needs_fixed_cache:
+        try:
+            methods |= generation.methods(source, validation_inputs)
+        except InternalError:
+            raise
+        except UnsupportedError as problem:  # Recurrent state, as in Mamba, is carried only by a fixed cache.
+            debug(f"With a growing cache, the model is refused: {first_line(problem)}")
+    if not methods:
+        attempts, layout = fixed_methods(source, context, validation_inputs)
+        methods |= attempts
+        metadata |= layout.to_metadata()
+        if context is None and layout.max_tokens:
+            source.notes.append(f"The cache holds {layout.max_tokens} tokens. For another number, pass --context.")
+    validators = build_methods({key: map(wrap_attempt, ways) for key, ways in methods.items()}, Layout.TORCH)
+    return Bundle(validators, metadata, before_keeping, functools.partial(_greedy_logits, source))
+
+
+def _greedy_logits(source: Pretrained, prompt: list[int], count: int) -> np.ndarray:
+    """Returns the logits of each token that transformers generates greedily, in float32 as the converted model does."""
+    with PreparedModule(source.model).rolled_back():
+        return np.concatenate([logits.numpy() for logits in continue_greedily(source.model, prompt, count).logits])
