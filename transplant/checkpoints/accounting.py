@@ -86,9 +86,8 @@ def account(weights: Weights, expected: Mapping[str, Expected], ignore: Collecti
     value_problems = {key: _non_finite_values(weights, key, need) for key, need in present.items()}
     non_finite = {key: text for key, text in value_problems.items() if text}
     alias_count, spare = _unread_keys(weights, present)
-    matches = {
-        pattern: {stored for stored in spare if matches_pattern(pattern, stored, spare[stored])} for pattern in ignore
-    }
+    names = {stored: (stored, key, *weights.sparse_part_keys(key)) for stored, key in spare.items()}
+    matches = {pattern: {stored for stored in spare if matches_pattern(pattern, *names[stored])} for pattern in ignore}
     ignored = set().union(*matches.values())
     unused = {stored: key for stored, key in spare.items() if stored not in ignored}
     if missing or unused or misshapen or non_finite:

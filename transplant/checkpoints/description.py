@@ -8,6 +8,7 @@ import torch
 from transplant.checkpoints.messages import counted, listed, printable
 from transplant.checkpoints.reading import Checkpoint
 from transplant.checkpoints.selection import shared_prefix
+from transplant.checkpoints.sparse import is_sparse, sparse_values, stored_parts
 from transplant.checkpoints.storage import unreadable_kind
 from transplant.checkpoints.weight_sets import TensorsByKey
 from transplant.checkpoints.weights import Weights
@@ -31,8 +32,8 @@ def _describe_set(name: str, tensors: TensorsByKey) -> Iterator[str]:
     weights = Weights({key: tensor for key, tensor in tensors.items() if not unreadable_kind(tensor)})
     first_key = {key: weights.canonical(key) if key in weights else key for key in tensors}
     distinct = [tensor for key, tensor in tensors.items() if first_key[key] == key]
-    value_count = sum(tensor.numel() for tensor in distinct)
-    byte_count = sum(tensor.nbytes for tensor in distinct)
+    value_count = sum((sparse_values(tensor) if is_sparse(tensor) else tensor).numel() for tensor in distinct)
+    byte_count = sum(map(_byte_count, distinct))
     title = f"Set {listed([name])}" if name else "Top level"
     yield f"{title}: {counted(len(tensors), 'tensor')}, {counted(value_count, 'value')}, {_format_bytes(byte_count)}"
     yield from _describe_prefixes(tensors)
@@ -40,7 +41,7 @@ def _describe_set(name: str, tensors: TensorsByKey) -> Iterator[str]:
     widths = [min(max(map(len, column)), _MAX_COLUMN_WIDTH) for column in zip(*rows, strict=True)]
     for row, (key, tensor) in zip(rows, tensors.items(), strict=True):
         cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-        size = _format_bytes(tensor.nbytes) if first_key[key] == key else f"same as {printable(first_key[key])}"
+        size = _format_bytes(_byte_count(tensor)) if first_key[key] == key else f"same as {printable(first_key[key])}"
         yield "  ".join(["", *cells, size])
 
 
@@ -58,11 +59,15 @@ def _describe_prefixes(tensors: TensorsByKey) -> Iterator[str]:
 
 
 def _table_cells(key: str, tensor: torch.Tensor) -> tuple[str, str, str]:
-    """Return a tensor's key, shape and dtype. An unreadable tensor shows its kind, such as "sparse", instead."""
+    """Return a tensor's key, shape and dtype. An unreadable tensor shows its kind, such as "meta", instead."""
     kind = unreadable_kind(tensor)
     if kind:
         return printable(key), kind, ""
     return printable(key), str(tuple(tensor.shape)), str(tensor.dtype).removeprefix("torch.")
+
+
+def _byte_count(tensor: torch.Tensor) -> int:
+    return sum(part.nbytes for part in (stored_parts(tensor) if is_sparse(tensor) else [tensor]))
 
 
 def _format_bytes(size: int) -> str:

@@ -66,6 +66,8 @@ def _why_class_is_needed(source: Source, digest: str, plan_of: Callable[[nn.Modu
     loading_code = find_custom_loading_code(model)
     if loading_code:
         return f"it runs {loading_code} when it loads a checkpoint"
+    if any(tensor.layout != torch.strided for tensor in normalize.state_dict_tensors(model).values()):
+        return "its layers may depend on the number and order of a sparse tensor's entries"
     if _eval_reads_weights(model):
         return "its `eval()` computes with the weights"
     _log.info("Trying a second set of weights")

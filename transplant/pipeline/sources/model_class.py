@@ -23,6 +23,7 @@ from transplant.checkpoints.accounting import matches_pattern
 from transplant.checkpoints.messages import listed
 from transplant.checkpoints.reparametrized import whole_key
 from transplant.checkpoints.selection import is_batch_norm_counter, without_wrappers
+from transplant.checkpoints.sparse import is_sparse, sparse_values
 from transplant.errors import CheckpointError, first_line
 
 _LOADING_METHODS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
@@ -230,7 +231,8 @@ def _fingerprint_parameters(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def _fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the first values of a tensor, in one dtype in which tensors of all dtypes can be compared."""
-    return tensor.detach().flatten()[:_FINGERPRINT_LENGTH].to("cpu", torch.complex64)
+    values = sparse_values(tensor) if is_sparse(tensor) else tensor
+    return values.detach().flatten()[:_FINGERPRINT_LENGTH].to("cpu", torch.complex64)
 
 
 def _find_unloaded_parameters(model: nn.Module, initial: dict[str, torch.Tensor], weights: Weights) -> Iterator[str]:
@@ -253,7 +255,7 @@ def _fill_with_nan(model: nn.Module, keys: Collection[str]) -> None:
     """Fills these float tensors with NaN, so that the conversion fails if one that seemed unused is used after all."""
     for key, tensor in normalize.state_dict_tensors(model).items():
         if key in keys and tensor.is_floating_point():
-            tensor.fill_(torch.nan)
+            (sparse_values(tensor) if is_sparse(tensor) else tensor).fill_(torch.nan)
 
 
 def _remove_reparametrizations(model: nn.Module, weights: Weights) -> None:
