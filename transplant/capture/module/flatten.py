@@ -16,8 +16,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from transplant._support.torch_private import is_exporting, pytree
+from transplant._support.torch_private import is_exporting, pytree, uncompiled
 from transplant.capture import locations
+from transplant.capture.gradients.detection import gradients_enabled
+from transplant.capture.jagged.hooks import refuse_nested_results
 from transplant.capture.module import normalize
 from transplant.capture.module.calling import (
     CallArguments,
@@ -58,6 +60,7 @@ class FlatModule(nn.Module):
         cut: The outputs that the user has chosen in place of the model's own, and whether to build sub-models.
         lifted_state: How the model's state is passed in and out. It is None if no state has been found.
         may_draw_random: Whether the model may draw random numbers. It is true until an eager run shows otherwise.
+        differentiates: Whether the model runs autograd inside `forward`. It is then called with gradients enabled.
         has_caches: Whether the first eager call wrote anything into the model, such as a cached table.
         unstable_paths: The paths of the values that the second eager call changed again, unlike those of a cache.
     """
@@ -80,6 +83,7 @@ class FlatModule(nn.Module):
         self.cut = Cut()
         self.lifted_state: LiftedState | None = None
         self.may_draw_random = True
+        self.differentiates = False
         self.has_caches = False
         self.unstable_paths: set[str] = set()
 
@@ -132,8 +136,11 @@ class FlatModule(nn.Module):
     @locations.model_entry
     def _call_method(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """Call the user's method. `forward` is reached through the module's `__call__`, so that its hooks run."""
-        with self.prepared.cuda.applied():
-            return self.recurrent.call(find_method(self.model, self.method), args, kwargs)
+        gradients = gradients_enabled(self.model) if self.differentiates else contextlib.nullcontext()
+        with self.prepared.cuda.applied(), uncompiled(), gradients:
+            result = self.recurrent.call(find_method(self.model, self.method), args, kwargs)
+        refuse_nested_results(leaf for _, leaf in flatten_result(result))
+        return result
 
     def _call_for_chosen_outputs(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
         """Call the model, and return the values that `cut.outputs` names, in that order.

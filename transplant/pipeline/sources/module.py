@@ -16,8 +16,10 @@ import torch
 from transplant._support.error_measures import lossy_error
 from transplant._support.notes import NoteKind, notes_of_kind
 from transplant._support.stages import internal_error
-from transplant.capture.attempt import Attempt, NoMapping
+from transplant.capture.attempt import Attempt, NeedsUnrolling, NoMapping
 from transplant.capture.capture import capture
+from transplant.capture.gradients.detection import repeated_if_differentiating
+from transplant.capture.long_loops import LongLoopFinder
 from transplant.capture.module import flatten as flattening
 from transplant.capture.module import normalize
 from transplant.capture.module.parameter_guard import ParameterGuard
@@ -167,6 +169,7 @@ def value_range_of(example: torch.Tensor) -> list[float] | None:
     return [low, high] if max(-low, high) < 2**62 else None  # Drawing from a wider range would overflow.
 
 
+@repeated_if_differentiating
 def plan_flat_module(
     flat: flattening.FlatModule,
     example: list[torch.Tensor],
@@ -194,7 +197,7 @@ def plan_flat_module(
     with flat.prepared.applied():
         planner = _ModulePlanner(flat, example, inputs, validation_inputs, original_example)
         try:
-            return first_plan(planner.plan, planner.discovery.inputs, lambda: flat.has_caches)
+            return first_plan(planner.plan, planner.discovery.inputs, lambda: flat.has_caches, planner.long_loops)
         except UnsupportedError as problem:
             if not flat.lifted_state or isinstance(problem, InternalError | NoMapping | CannotLiftState):
                 raise
@@ -213,6 +216,7 @@ class _ModulePlanner:
         discovery: The model's inputs, example and results once that state is lifted.
         preprocessed_example: That example as the model takes it.
         training: How the model behaves in training mode.
+        long_loops: The locations of the loops that should stay loops.
     """
 
     def __init__(
@@ -234,7 +238,7 @@ class _ModulePlanner:
 
     def _run_eagerly(self, known_state: StateRequest | None = None) -> None:
         """Run the model to find and lift its state, starting from `known_state`, and to see how it trains."""
-        with training_hints_recorded() as hints:
+        with training_hints_recorded() as hints, LongLoopFinder() as finder:
             self.discovery = discover_state(
                 self.flat, self.inputs, self.example, self.validation_inputs.seed, known_state
             )
@@ -242,6 +246,7 @@ class _ModulePlanner:
             map(samples.preprocess, self.discovery.inputs.values(), self.discovery.example)
         )
         self.training = observe_training(self.flat, self.preprocessed_example, hints)
+        self.long_loops = finder.loops()
 
     def plan(self, attempt: Attempt) -> Plan:
         """Capture the model with the settings of one attempt, and check the captured graph against it in PyTorch.
@@ -276,6 +281,8 @@ class _ModulePlanner:
                     flat.call_model([x.clone() for x in self.preprocessed_example])
                 captured = capture(flat, self.preprocessed_example, inputs, output_names, attempt, self.training)
                 notes += [*notes_of_kind(NoteKind.TRAINING, self.training.notes), *captured.notes]
+            if attempt.long_loops and any(note.kind is NoteKind.TRAINING for note in captured.notes):
+                raise NeedsUnrolling("As a loop, it would lose the noise of training mode.", attempt.long_loops)
             # The trace may have found a random operator on a path that the eager runs have not taken.
             operators = (node for node in walk_nodes(captured.graph.nodes) if not node.bodies)
             flat.may_draw_random |= any(node.alias.mapping.random for node in operators)
