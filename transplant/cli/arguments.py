@@ -249,7 +249,10 @@ def _add_save_options(parser: _CommandParser) -> None:
             metavar = flag.metavar or f"{{{','.join(flag.choices)}}}"
             section.add_argument(flag_name(name), type=flag.parse, metavar=metavar, help=flag.help)
     parser.section(_Section.DEPLOYMENT).add_argument(
-        "--calibration", type=Path, metavar="PATH", help="for int8 and int16x8: a stack in an .npz file, or images"
+        "--calibration",
+        type=Path,
+        metavar="PATH",
+        help="for int8 and int16x8: a stack in an .npz file, or images; with --generate: text, recordings or images",
     )
     parser.add_argument("--dump", metavar="FOLDER", help="write the graph there, as text, after each stage and pass")
 

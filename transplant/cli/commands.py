@@ -95,7 +95,7 @@ def _convert_for_generation(options: Namespace) -> str:
 
     def work() -> Report:
         bundle = job.build_generation_bundle(validates=False)
-        bundle.save(*outputs, **asdict(save_options))
+        bundle.save(*outputs, calibration=options.calibration, **asdict(save_options))
         return bundle.report
 
     return run_and_report(options, work, outputs)
@@ -287,7 +287,8 @@ def _check_outputs_early(
     model may turn out to have trained scales, which need none.
     """
     has_input_files = bool(options.inputs or getattr(options, "reference", []))
-    has_samples = options.calibration or (save_options.quantize in CALIBRATED_MODES and has_input_files)
+    has_tensors = options.calibration and not getattr(options, "generate", False)  # A language model's data is text.
+    has_samples = has_tensors or (save_options.quantize in CALIBRATED_MODES and has_input_files)
     writer_options = save_options.to_writer_options(example_shapes=[], calibration=[[]] if has_samples else [])
     check_outputs(
         outputs,

@@ -1,7 +1,7 @@
 """Turns the mappings in a config's `args` and `constants` into objects that the user's code accepts.
 
 Research code reads its options in two ways: `options.width` for an argparse namespace, and `options["width"]` for a
-loaded file. A config cannot tell which one a class expects, so `Options` supports both.
+loaded file. A config cannot tell which one a class expects, so `OptionsObject` supports both.
 """
 
 from collections.abc import Mapping
@@ -33,13 +33,13 @@ class _MissingKey(MissingOption, KeyError):
         return str(self.args[0])  # A KeyError would put quotes around the sentence.
 
 
-class Options(dict[Any, Any]):
+class OptionsObject(dict[Any, Any]):
     """A dict whose items are also its attributes. The constructor is that of `dict`."""
 
     __slots__ = ("__dict__", "_path")
     _path: str  # This is the name of the argument, for messages.
 
-    def __new__(cls, *_: object, **__: object) -> "Options":  # Unlike `__init__`, this also runs for a copy.
+    def __new__(cls, *_: object, **__: object) -> "OptionsObject":  # Unlike `__init__`, this also runs for a copy.
         options = super().__new__(cls)
         options.__dict__ = options
         options._path = "options"
@@ -53,7 +53,7 @@ class Options(dict[Any, Any]):
 
 
 def as_options(value: object, path: str) -> object:
-    """Return a copy of an argument's value in which every mapping is an `Options`. `path` is the argument's name.
+    """Return a copy of an argument's value in which every mapping is an `OptionsObject`. `path` is the argument's name.
 
     Values other than mappings and lists, such as tensors, are not copied.
     """
@@ -61,7 +61,7 @@ def as_options(value: object, path: str) -> object:
         return [as_options(item, f"{path}.{index}") for index, item in enumerate(value)]
     if not isinstance(value, Mapping):
         return value
-    options = Options({key: as_options(item, f"{path}.{key}") for key, item in value.items()})
+    options = OptionsObject({key: as_options(item, f"{path}.{key}") for key, item in value.items()})
     options._path = path
     return options
 

@@ -184,7 +184,7 @@ def instantiate(source: Source, folder: Path) -> "nn.Module":
 
 
 def _constructor_arguments(constructor: Callable[..., object], source: Source) -> dict[str, object]:
-    """Returns the source's arguments, with an `Options` for each mapping.
+    """Returns the source's arguments, with an `OptionsObject` for each mapping.
 
     Where the constructor declares a dataclass, the mapping fills one of those instead, so that its defaults apply.
     """
