@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers.conversion_checks import Net, assert_same, converted, function, keras_outputs, torch_outputs
 from torch import nn
 
 import transplant
-from tests.helpers.conversion_checks import Net, assert_same, converted, function, keras_outputs, torch_outputs
 from transplant._support.notes import NoteKind
 from transplant.capture.module import cuda_code
 from transplant.capture.module.cuda_code import cuda_on_cpu

@@ -1,15 +1,16 @@
-"""Downloads every file that transformers will read, so that `loading` can give it a folder and not a name.
+"""Downloads every file that a model's library will read, so that `loading` can give it a folder and not a name.
 
 Given a name, transformers treats a file that fails to download as one that does not exist, and silently uses
 defaults. It also prefers a local folder of the same name.
 """
 
+from collections.abc import Sequence
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from transplant.errors import CheckpointError
-from transplant.pipeline.sources.hub.repository import CONFIG, Repository
+from transplant.pipeline.sources.hub.repository import ADAPTER, CONFIG, Repository
 
-ADAPTER = "adapter_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # transformers uses its defaults where one of these cannot be parsed.
@@ -34,7 +35,21 @@ _WEIGHTS = (
     "pytorch_model{}.bin",
     "pytorch_model.bin.index{}.json",
 )
+DIFFUSERS_WEIGHTS = (
+    "diffusion_pytorch_model{}.safetensors",
+    "diffusion_pytorch_model.safetensors.index{}.json",
+    "diffusion_pytorch_model.safetensors{}.index.json",
+    "diffusion_pytorch_model{}.bin",
+    "diffusion_pytorch_model.bin.index{}.json",
+)
 _VARIANTS = (None, "fp32", "bf16", "fp16")
+
+
+class WeightsFile(NamedTuple):
+    """The name of a file of weights or of an index of shards, and its variant. The plain files have None."""
+
+    name: str
+    variant: str | None
 
 
 def download_settings(repository: Repository) -> None:
@@ -58,27 +73,29 @@ def _code_files(repository: Repository) -> set[str]:
     return {f"{name.rpartition('.')[0]}.py" for name in classes if isinstance(name, str) and "--" not in name}
 
 
-def download_weights(repository: Repository) -> str | None:
-    """Download the repository's most precise weights, and return their variant. The plain files have None."""
+def find_weights(repository: Repository, patterns: Sequence[str] = _WEIGHTS) -> WeightsFile | None:
+    """Return the repository's most precise weights, or None if it has none. Shards are not downloaded yet."""
     named = repository.settings(CONFIG).get("transformers_weights")
     if named:
-        _download_with_shards(repository, named)
-        return None
+        return WeightsFile(named, None)
     for variant in _VARIANTS:
-        for pattern in _WEIGHTS:
-            name = pattern.format(f".{variant}" if variant else "")
+        for name in dict.fromkeys(pattern.format(f".{variant}" if variant else "") for pattern in patterns):
             if repository.file(name):
-                _download_with_shards(repository, name)
-                return variant
-    raise CheckpointError(f"{repository.path} holds no weights: neither model.safetensors nor pytorch_model.bin.")
+                return WeightsFile(name, variant)
+    return None
 
 
-def _download_with_shards(repository: Repository, name: str) -> None:
-    """Download a file of weights, or an index and all the shards that it lists."""
-    repository.required_file(name)
-    if name.endswith(".json"):
-        for shard in sorted(set(repository.settings(name)["weight_map"].values())):
+def download_weights(repository: Repository, patterns: Sequence[str] = _WEIGHTS) -> WeightsFile:
+    """Download the repository's most precise weights: one file, or an index and all the shards that it lists."""
+    weights = find_weights(repository, patterns)
+    if weights is None:
+        files = [pattern.format("") for pattern in patterns if not pattern.endswith(".json")]
+        raise CheckpointError(f"{repository.path} holds no weights: neither {' nor '.join(files)}.")
+    repository.required_file(weights.name)
+    if weights.name.endswith(".json"):
+        for shard in sorted(set(repository.settings(weights.name)["weight_map"].values())):
             repository.required_file(shard)
+    return weights
 
 
 def download_adapter(repository: Repository) -> None:

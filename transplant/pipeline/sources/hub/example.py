@@ -18,7 +18,7 @@ from transplant.capture.module.prepared import PreparedModule
 from transplant.errors import CheckpointError, InternalError, UnsupportedError, first_line
 from transplant.parity.plan import Plan, ValidationInputs
 from transplant.pipeline.sources import module
-from transplant.pipeline.sources.hub import grids, modalities
+from transplant.pipeline.sources.hub import diffusers_inputs, grids, modalities
 from transplant.pipeline.sources.hub.inputs import (
     BATCH,
     CANDIDATES_BY_ARGUMENT,
@@ -195,12 +195,20 @@ def forward_example(source: Pretrained, prepared: PreparedModule) -> ExampleInpu
 
 
 def attempts(
-    source: Pretrained, sizes: Mapping[str, int], validation_inputs: ValidationInputs, cut: Cut
+    source: Pretrained, sizes: Mapping[str, int], validation_inputs: ValidationInputs, cut: Cut, method: str = "forward"
 ) -> Iterator[LazyPlan]:
     """Yield the attempts to convert `forward`: with all axes dynamic, then with the batch alone, and then with none.
 
-    `sizes` holds the example's sizes from `--size`.
+    `sizes` holds the example's sizes from `--size`. For an autoencoder of diffusers, `method` may name one half.
     """
+    if method != "forward":
+        diffusers_inputs.keep_one_half(source, method)
+    if source.is_diffusers:
+        prepared = prepare(source)
+        for call in diffusers_inputs.example_calls(source, prepared, sizes):
+            ways = module.plan_attempts(prepared, (), call.keywords, call.shapes, call.axes, validation_inputs, cut)
+            yield from with_weight_checks(source, ways)
+        return
     sizes = grids.fix_grid(source, sizes)
     modalities.leave_out_image_features(source)
     prepared = prepare(source)

@@ -1,21 +1,23 @@
 """Loads a pretrained model, with its tokenizer and processors, through the library that saved it."""
 
 import contextlib
+import inspect
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from transplant._support.extras import import_optional
-from transplant._support.files import temporary_folder
-from transplant.errors import CheckpointError, TransplantError, first_line
+from transplant._support.patches import warnings_ignored
+from transplant.errors import CheckpointError, TransplantError, UnsupportedError, first_line
 from transplant.pipeline.sources.hub import downloads, sentences
-from transplant.pipeline.sources.hub.repository import CONFIG, HUB, TIMM, Repository
+from transplant.pipeline.sources.hub.adapters import Adapter, AdapterDoesNotFit
+from transplant.pipeline.sources.hub.repository import ADAPTER, CONFIG, PIPELINE, TIMM, Repository
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -32,7 +34,7 @@ class Pretrained:
     """A loaded model, with what its files say about its inputs.
 
     Attributes:
-        config: transformers' config, or None for a timm model.
+        config: The config of transformers or diffusers, or None for a timm model.
         tokenizer: transformers' tokenizer, or None. The same holds for `image_processor` and `feature_extractor`.
         missing_keys: The weights that the files lack, and that the library has left at random initial values.
         notes: Remarks for the report.
@@ -40,6 +42,7 @@ class Pretrained:
         text_only: Whether the user has asked to leave out the model's image and audio inputs.
         load_processor: Loads transformers' processor, which joins the tokenizer and the image processor. It is None
             without their files.
+        is_diffusers: Whether the model is from diffusers, whose arguments have names of their own.
     """
 
     model: nn.Module
@@ -52,34 +55,40 @@ class Pretrained:
     patch_count: int = 0
     text_only: bool = False
     load_processor: Callable[[], Any] | None = None
-
-
-class _LoadedWeights(NamedTuple):
-    """A model of transformers, with the keys that its files lack and those that it has no use for."""
-
-    model: "PreTrainedModel"
-    missing_keys: set[str]
-    unused_keys: set[str]
+    is_diffusers: bool = False
 
 
 def load(repository: Repository, generates: bool = False) -> Pretrained:
-    """Load a model of timm, transformers or sentence-transformers, in eval mode.
+    """Load a model of timm, diffusers, transformers or sentence-transformers in eval mode, with its adapter if any.
 
     If it `generates`, a class with a language-model head is chosen, and sentence-transformers' steps are ignored.
     """
     _log.info("Loading %s", repository.path)
     with repository.reading():
-        if not repository.is_local and repository.path.as_posix().startswith(TIMM):
-            return _load_timm(f"hf-hub:{repository.name}" if "/" in repository.name else repository.name)
-        settings = repository.settings(CONFIG, is_required=True)
-        if "architecture" in settings and "pretrained_cfg" in settings and "model_type" not in settings:
-            return _load_timm(f"{'local-dir' if repository.is_local else 'hf-hub'}:{repository.name}")
+        text = repository.path.as_posix()
+        is_timm_name = not repository.is_local and text.startswith(TIMM)
+        if is_timm_name and "/" not in text and "@" not in text:  # timm's own registry knows where its weights are.
+            return _load_timm(text.removeprefix(TIMM))
+        adapter = Adapter.read(repository) if repository.file(ADAPTER) else None
+        base = adapter.base if adapter else repository
+        # An adapter may bring a config of its own, as for the names of its labels.
+        described_by = repository if repository.file(CONFIG) else base
+        settings = described_by.settings(CONFIG)
+        is_transformers = "model_type" in settings and "_diffusers_version" not in settings
+        if not is_transformers and (is_timm_name or {"architecture", "pretrained_cfg"} <= settings.keys()):
+            downloads.download_weights(base)
+            return _with_adapter(_load_timm(f"local-dir:{base.folder}"), adapter)
+        if not is_transformers and ("_class_name" in settings or base.file(PIPELINE)):
+            if generates:
+                raise TransplantError(f"--generate is for language models, and {repository.path} is from diffusers.")
+            return _with_adapter(_load_diffusers(base), adapter)
+        described_by.required_file(CONFIG)
         transformers = _import_safe_version("transformers", "A Hugging Face model")
         pipeline = None if generates else sentences.read_pipeline(repository)
         with quietly(transformers):
-            source = _load_transformers(
-                transformers, repository, generates, pipeline.config_changes if pipeline else {}
-            )
+            changes = pipeline.config_changes if pipeline else {}
+            source = _load_transformers(transformers, described_by, adapter, generates, changes)
+            _add_processors(source, transformers, [repository, base])
         if pipeline is None:
             return source
         notes = source.notes + pipeline.notes
@@ -106,115 +115,163 @@ def _version_numbers(version: str) -> list[int]:
 
 
 @contextlib.contextmanager
-def quietly(transformers: ModuleType) -> Iterator[None]:
-    """Hide transformers' warnings and progress bars inside the block."""
-    level = transformers.logging.get_verbosity()
-    has_bars = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+def quietly(library: ModuleType) -> Iterator[None]:
+    """Hide the warnings and progress bars of transformers or diffusers inside the block."""
+    level = library.logging.get_verbosity()
+    has_bars = library.logging.is_progress_bar_enabled()
+    library.logging.set_verbosity_error()
+    library.logging.disable_progress_bar()
     try:
         yield
     finally:
-        transformers.logging.set_verbosity(level)
+        library.logging.set_verbosity(level)
         if has_bars:
-            transformers.logging.enable_progress_bar()
+            library.logging.enable_progress_bar()
 
 
 def _load_timm(name: str) -> Pretrained:
     return Pretrained(_import_safe_version("timm", "A timm model").create_model(name, pretrained=True).eval())
 
 
+def _load_diffusers(repository: Repository) -> Pretrained:
+    """Download and load one model of diffusers, in float32. Only the library's own classes are used."""
+    settings = repository.settings(CONFIG)
+    class_name = str(settings.get("_class_name", "Pipeline"))
+    if class_name.endswith("Pipeline") and repository.file(PIPELINE):
+        raise repository.pipeline_error()
+    diffusers = import_optional("diffusers", "A diffusers model")
+    model_class = getattr(diffusers, class_name, None)
+    if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
+        raise CheckpointError(
+            f"{repository.path} was saved by {class_name}, which is no model of diffusers {diffusers.__version__}. "
+            "Upgrade diffusers, or load the model yourself and call `transplant.convert`."
+        )
+    if settings.get("quantization_config"):
+        raise UnsupportedError(f"{repository.path} is quantized. Convert the float model, and pass --quantize.")
+    name, variant = downloads.download_weights(repository, downloads.DIFFUSERS_WEIGHTS)
+    with quietly(diffusers), warnings_ignored():
+        model, info = getattr(diffusers, class_name).from_pretrained(
+            str(repository.folder), variant=variant, use_safetensors=".safetensors" in name, output_loading_info=True
+        )
+    if info["missing_keys"]:  # diffusers leaves those without any values, so the model could not even run.
+        raise CheckpointError(
+            f"{repository.path} lacks {len(info['missing_keys'])} of the weights of a {class_name}, such as "
+            f"'{min(info['missing_keys'])}'. Check its {CONFIG}, or download the model again."
+        )
+    source = Pretrained(model.float().eval(), model.config, is_diffusers=True)
+    source.notes += _notes_on_unused_weights(model, info["unexpected_keys"])
+    accepted = inspect.signature(type(model).__init__).parameters
+    unknown = [key for key in settings if not key.startswith("_") and key not in accepted]
+    if unknown:
+        source.notes.append(f"diffusers {diffusers.__version__} ignores {', '.join(unknown)} in the {CONFIG}.")
+    return source
+
+
+def _notes_on_unused_weights(model: nn.Module, keys: Collection[str]) -> list[str]:
+    if not keys:
+        return []
+    return [f"{type(model).__name__} has no use for {len(keys)} of the tensors, such as '{min(keys)}'."]
+
+
+def _with_adapter(source: Pretrained, adapter: Adapter | None) -> Pretrained:
+    """Return the loaded base model with the adapter applied, if there is one."""
+    if adapter is None:
+        return source
+    model, missing_keys = adapter.apply(source.model, source.missing_keys)
+    note = f"The {adapter.settings['peft_type']} adapter is applied to {adapter.base.path}."
+    return replace(source, model=model.eval(), missing_keys=missing_keys, notes=[*source.notes, note])
+
+
 def _load_transformers(
-    transformers: ModuleType, repository: Repository, generates: bool, config_changes: Mapping[str, object]
+    transformers: ModuleType,
+    repository: Repository,
+    adapter: Adapter | None,
+    generates: bool,
+    config_changes: Mapping[str, object],
 ) -> Pretrained:
-    """Download and load a transformers model. `config_changes` override values of its config.json."""
+    """Download and load a transformers model. `config_changes` override values of the repository's config.json.
+
+    With an adapter, the weights are those of its base model. If its files leave the class open, each is tried.
+    """
     downloads.download_settings(repository)
     trust = {"trust_remote_code": repository.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(str(repository.folder), **config_changes, **trust)
     _use_built_in_attention(config)
-    model_class = _model_class(transformers, config, repository, generates)
 
-    def load_weights(folder: Path, variant: str | None) -> _LoadedWeights:
+    def load_weights(model_class: "PreTrainedModel", folder: Path, variant: str | None, **options: bool) -> Pretrained:
         model, info = model_class.from_pretrained(
-            str(folder), config=config, variant=variant, output_loading_info=True, **trust
+            str(folder), config=config, variant=variant, output_loading_info=True, **trust, **options
         )
-        return _LoadedWeights(model, set(info["missing_keys"]), set(info["unexpected_keys"]))
+        missing = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+        notes = _notes_on_unused_weights(model, info["unexpected_keys"])
+        return Pretrained(model.eval(), model.config, missing_keys=sorted(missing), notes=notes)
 
-    if repository.file(downloads.ADAPTER):
-        model, missing, unused = _load_with_adapter(repository, load_weights)
-    else:
-        model, missing, unused = load_weights(repository.folder, downloads.download_weights(repository))
-    source = Pretrained(model.eval(), model.config, missing_keys=sorted(missing))
-    if unused:
-        source.notes.append(
-            f"{type(model).__name__} has no use for {len(unused)} of the tensors, such as '{min(unused)}'."
-        )
-    _add_processors(source, transformers, repository)
-    return source
-
-
-def _load_with_adapter(
-    repository: Repository, load_weights: Callable[[Path, str | None], _LoadedWeights]
-) -> _LoadedWeights:
-    """Load the base model and then its PEFT adapter, and return the missing and the unused keys of both.
-
-    Left to itself, transformers skips the adapter if peft is not installed, and otherwise hides which of the base
-    model's weights are missing. So the base is loaded from a view of its folder without the adapter's config.
-
-    As in transformers, a local folder holds its own base weights, and an adapter on the hub names its base model.
-    """
-    import_optional("peft", f"{repository.path} has an adapter, which")
-    downloads.download_adapter(repository)
-    base = repository
-    if not repository.is_local:
-        base = Repository(Path(HUB + repository.settings(downloads.ADAPTER)["base_model_name_or_path"]))
-        downloads.download_settings(base)
-    variant = downloads.download_weights(base)
-    with temporary_folder("links to the model's files") as without_adapter:
-        for file in base.folder.iterdir():
-            if file.name != downloads.ADAPTER:
-                (without_adapter / file.name).symlink_to(file.absolute())
-        model, missing_in_base, unused = load_weights(without_adapter, variant)
-    adapter = model.load_adapter(str(repository.folder))
-    if adapter is None:  # Older releases do not tell which of the adapter's weights they have loaded.
-        raise TransplantError(f"{repository.path} has an adapter, which needs transformers 5.10 or later. Upgrade it.")
-    if adapter.unexpected_keys:
-        raise CheckpointError(
-            f"The adapter of {repository.path} does not fit a {type(model).__name__}, which has no place for "
-            f"'{min(adapter.unexpected_keys)}'. Check 'architectures' in its config.json."
-        )
-    # An adapted layer keeps its own weights under `base_layer`.
-    missing = {key for key in model.state_dict() if key.replace(".base_layer.", ".") in missing_in_base}
-    return _LoadedWeights(model, missing | set(adapter.missing_keys), unused)
+    if adapter is None:
+        model_class = _model_class(transformers, config, repository, generates)
+        return load_weights(model_class, repository.folder, downloads.download_weights(repository).variant)
+    if generates:
+        adapter.require_plain_forward()
+    has_other_head = adapter.label_count not in (None, config.num_labels)
+    if has_other_head:
+        config.num_labels = adapter.label_count
+    misfits = []
+    for model_class in _classes_for_adapter(transformers, config, repository, adapter, generates):
+        with adapter.base_files() as (folder, variant):
+            source = load_weights(model_class, folder, variant, ignore_mismatched_sizes=has_other_head)
+        try:
+            return _with_adapter(source, adapter)
+        except AdapterDoesNotFit as misfit:
+            misfits.append(misfit)
+    raise misfits[0]
 
 
-def _add_processors(source: Pretrained, transformers: ModuleType, repository: Repository) -> None:
-    """Load the tokenizer and the processors that the repository has into `source`.
+def _classes_for_adapter(
+    transformers: ModuleType, config: "PreTrainedConfig", repository: Repository, adapter: Adapter, generates: bool
+) -> Iterator["PreTrainedModel"]:
+    """Yield the classes that an adapter may have been trained on: the one that it names, and then the config's own."""
+    named = getattr(transformers, adapter.class_name, None)
+    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+        if not generates or getattr(transformers, adapter.class_name).can_generate():
+            yield named
+    elif adapter.task_class_name and not generates:
+        yield getattr(transformers, adapter.task_class_name)
+    yield _model_class(transformers, config, repository, generates or adapter.is_for_generation)
+
+
+def _add_processors(source: Pretrained, transformers: ModuleType, repositories: Sequence[Repository]) -> None:
+    """Load the tokenizer and the processors into `source`, each from the first repository that has its files.
 
     One that fails to load is left out, with a note. The test inputs are then made from the config's sizes.
     """
     problems = {}
 
-    def try_to_load(class_name: str) -> object:
+    def first_with(names: Sequence[str]) -> Repository | None:
+        return next((repository for repository in repositories if any(map(repository.file, names))), None)
+
+    def try_to_load(class_name: str, repository: Repository) -> object:
+        # An adapter's folder may have no config.json, which also tells the tokenizer's class.
+        options = {"config": source.config} if class_name == "AutoTokenizer" and not repository.file(CONFIG) else {}
         try:
             auto = getattr(transformers, class_name)
-            return auto.from_pretrained(str(repository.folder), trust_remote_code=repository.trust_remote_code)
+            return auto.from_pretrained(
+                str(repository.folder), trust_remote_code=repository.trust_remote_code, **options
+            )
         except (OSError, ValueError, ImportError, KeyError, TypeError) as problem:
             problems[class_name] = first_line(problem)
             return None
 
-    if any(map(repository.file, downloads.TOKENIZER_FILES)):
-        source.tokenizer = try_to_load("AutoTokenizer")
+    if with_tokenizer := first_with(downloads.TOKENIZER_FILES):
+        source.tokenizer = try_to_load("AutoTokenizer", with_tokenizer)
         # Without its vocabulary, transformers makes a tokenizer that knows only the special tokens.
         files = list(getattr(source.tokenizer, "vocab_files_names", {}).values())
-        if files and not any(map(repository.file, [*files, "tokenizer.json"])):
+        if files and not any(map(with_tokenizer.file, [*files, "tokenizer.json"])):
             source.tokenizer = None
             problems["AutoTokenizer"] = f"There is no {files[0]}."
         if source.tokenizer is None:
             source.notes.append(f"The tokenizer cannot be loaded, so it is left out: {problems['AutoTokenizer']}")
-    if any(map(repository.file, downloads.PROCESSOR_FILES)):
-        source.image_processor = try_to_load("AutoImageProcessor")
-        source.feature_extractor = try_to_load("AutoFeatureExtractor")
+    if repository := first_with(downloads.PROCESSOR_FILES):
+        source.image_processor = try_to_load("AutoImageProcessor", repository)
+        source.feature_extractor = try_to_load("AutoFeatureExtractor", repository)
         if source.image_processor is None and source.feature_extractor is None:
             source.notes.append(f"The processor cannot be loaded, so it is left out: {problems['AutoImageProcessor']}")
 
