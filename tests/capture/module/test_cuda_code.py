@@ -67,6 +67,7 @@ def own_folder_and_requests(tmp_path, monkeypatch):
         (lambda: with_module(lambda module: module.type(torch.cuda.HalfTensor)), torch.float16),
         (lambda: loaded(map_location="cuda:0"), torch.float32),
         (lambda: loaded(map_location=lambda storage, location: storage.cuda(1)), torch.float32),
+        (lambda: inside(torch.device("cuda")), torch.float32),
         (lambda: inside(torch.cuda.device(1)), torch.float32),
         (lambda: after(lambda: torch.cuda.set_device(3)), torch.float32),
         (lambda: after(torch.cuda.synchronize), torch.float32),
@@ -129,7 +130,8 @@ def for_a_gpu(m, x):
     torch.cuda.synchronize()
     with torch.autocast("cuda"):
         y = m.fc.cuda()(x.to(m.device))
-    steps = torch.arange(x.size(0), device=0).type(GpuLong)
+    with torch.device("cuda"):
+        steps = torch.arange(x.size(0)).to(0).type(GpuLong)
     y = y + m.Tensor(x.size(0), 1).fill_(0.5) + torch.cuda.FloatTensor([1, 2, 3]) + steps[:, None]
     return Doubled.apply(y.cuda() if y.is_cuda else y)
 

@@ -28,6 +28,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, has_torch_function
 
 from transplant._support.patches import Patch, assigned, patched, patched_all, redirected
+from transplant._support.torch_private import DeviceContext
 from transplant.capture import locations
 from transplant.registry.values import Arguments
 
@@ -290,6 +291,7 @@ def _device_patches(on_request: Callable[[], None]) -> list[Patch]:
     restore_storage = torch.serialization.default_restore_location
     load_script = torch.jit.load
     select_gpu = torch.cuda.device.__init__
+    set_up_context = DeviceContext.__init__  # `with torch.device(...)` makes such a context.
     set_default_device = torch.set_default_device
     set_default_type = torch.set_default_tensor_type
 
@@ -314,6 +316,7 @@ def _device_patches(on_request: Callable[[], None]) -> list[Patch]:
         (torch.serialization, "default_restore_location", restore_on_cpu),
         (torch.jit, "load", lambda f, map_location=None, *args, **kwargs: load_script(f, "cpu", *args, **kwargs)),
         (torch.cuda.device, "__init__", lambda context, device: select_gpu(context, -1)),  # -1 selects nothing.
+        (DeviceContext, "__init__", lambda context, device: set_up_context(context, without_cuda(device, _CPU))),
         (torch, "set_default_device", lambda device: set_default_device(without_cuda(device, None))),
         (torch, "set_default_tensor_type", set_default_cpu_type),
     ]

@@ -98,13 +98,12 @@ class _Decoder(nn.Module):
 
 def keep_one_half(source: Pretrained, method: str) -> None:
     """Apply `--method encode` or `--method decode` to an autoencoder."""
-    half = {"encode": _Encoder, "decode": _Decoder}.get(method)
-    if half is None or not source.is_diffusers or not hasattr(source.model, method):
+    if method not in ("encode", "decode") or not source.is_diffusers or not hasattr(source.model, method):
         raise TransplantError(
             f"Describe the inputs of '{method}' with --input. They are known only for `forward`, and for `encode` and "
             "`decode` of an autoencoder of diffusers."
         )
-    source.model = half(source.model).eval()
+    source.model = (_Encoder(source.model) if method == "encode" else _Decoder(source.model)).eval()
     source.missing_keys = [f"model.{key}" for key in source.missing_keys]
     if setting(source.config, "scaling_factor") not in (None, 1):
         source.notes.append(
