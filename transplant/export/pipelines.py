@@ -177,7 +177,7 @@ def _tflite_in_float(options: Options, stored_weights: DistinctArrays) -> Pipeli
         [attention_cache.SLICE_UPDATES],
         [_only_if(_was_trained_for(Quantization.DYNAMIC, options), fake_quant.DROP_DYNAMIC_FAKE_QUANT)],
         *COMMON_OPTIMIZATIONS,
-        [accumulation.FLOAT32_SCANS],
+        [accumulation.FLOAT32_SCANS, complex_numbers.COMPLEX],  # complex128 becomes float64, which is demoted next
         [
             _only_if(needs_builtins, carried_float64.CARRIED_FLOAT64),
             _only_if(needs_builtins, demote_float64.demotion_pass(checks_range=True)),
