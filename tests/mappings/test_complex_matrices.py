@@ -28,6 +28,22 @@ def test_a_dynamic_number_of_rows(tmp_path):
     check(lambda a: [linalg.inv(a), (a.real / a.shape[1]).det()], 3, tmp_path, other_size=19)
 
 
+def test_complex_inputs_outputs_and_loops(tmp_path):
+    def run(a, frames):
+        state = frames[:, 0]
+        for step in range(frames.shape[1]):
+            state = state * 0.5j + frames[:, step]
+        return linalg.solve(a, state[..., None]), state.sqrt(), state.log().cumsum(1)
+
+    def draw(batch, length):
+        return [torch.randn(batch, 2, 2, dtype=torch.cfloat), torch.randn(batch, length, 2, dtype=torch.cfloat)]
+
+    torch.manual_seed(0)
+    model, inputs = function(run), draw(3, 7)
+    result = converted(model, *draw(2, 4), shapes=[("batch", 2, 2), ("batch", "length", 2)])
+    assert_same(in_tflite(result, tmp_path)(inputs), torch_outputs(model, inputs))
+
+
 def hermitian(a):
     return a @ a.mH
 

@@ -23,6 +23,13 @@ def test_a_filter_over_an_image(tmp_path):
     check(run, (2, 6, 8), ("batch", "height", "width"), sizes, tmp_path)
 
 
+def test_the_frequencies_of_a_dynamic_length(tmp_path):
+    def run(x):
+        return x * fft.fftfreq(x.shape[1], 0.3), fft.rfftfreq(n=x.shape[1]) + x[:, :1]
+
+    check(run, (2, 8), ("batch", "length"), [(1, 1), (3, 7), (1, 12)], tmp_path)
+
+
 def test_a_long_fixed_length(tmp_path):
     check(lambda x: torch.view_as_real(fft.rfft(x)), (2, 10_007), ("batch", 10_007), [(3, 10_007)], tmp_path)
 

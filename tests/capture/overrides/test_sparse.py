@@ -42,6 +42,13 @@ def test_a_large_graph_stays_sparse(tmp_path):
     assert (tmp_path / "model.tflite").stat().st_size < 10**6
 
 
+@pytest.mark.parametrize("make", [coo, csr])
+def test_the_gradient_of_a_sparse_parameter(make):
+    converted(
+        Net(lambda m, x: torch.sparse.mm(m.links, x.T), links=nn.Parameter(make())), torch.randn(2, 5)
+    ).check_gradients()
+
+
 def test_a_csr_parameter_from_a_checkpoint(tmp_path):
     model = Net(lambda m, x: (m.links @ x.T, m.fixed.to_dense() * x[0]), links=nn.Parameter(csr()), fixed=coo())
     inputs = [torch.randn(3, 5)]

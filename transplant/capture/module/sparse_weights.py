@@ -7,6 +7,8 @@ The model's code is unchanged, and eager runs still use PyTorch's sparse kernels
 meets the attribute, and reads the parts in its place.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import nn
 
@@ -58,6 +60,17 @@ def split_sparse_tensors(model: nn.Module) -> set[torch.dtype]:
                 name + VALUES_SUFFIX, values.detach() if values.requires_grad else values, is_persistent
             )
     return dtypes
+
+
+def rebuilt_sparse_tensors(model: nn.Module, replaced: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return, by path, a new sparse tensor for each one whose values are among `replaced`. Gradients flow to those."""
+    rebuilt = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, member in vars(module).items():
+            path = f"{prefix}.{name}".lstrip(".")
+            if path + VALUES_SUFFIX in replaced and isinstance(member, torch.Tensor) and is_sparse(member):
+                rebuilt[path] = with_values(member, replaced[path + VALUES_SUFFIX])
+    return rebuilt
 
 
 def registered_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:

@@ -28,6 +28,7 @@ from transplant.registry.values import Arguments
 
 MAX_DENSE_ELEMENTS = 2**26  # A larger sparse tensor becomes dense only if the model calls `to_dense`.
 _PARTS_ATTRIBUTE = "sparse_parts"
+_WRITING_OPERATORS = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
 
 
 @dataclass(frozen=True)
@@ -119,8 +120,8 @@ def call_on_sparse(func: Callable[..., object], args: Sequence[Any], kwargs: Arg
     name = getattr(func, "__name__", str(func))
     if name == "__get__" and func not in _ON_PARTS:  # A property such as `shape` or `dtype` reads no values.
         return func(*args)
-    is_in_place = name.endswith("_") and not name.endswith("__")
-    if (is_in_place or name in ("__set__", "__setitem__")) and args and _is_sparse_operand(args[0]):
+    is_in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    if is_in_place and args and _is_sparse_operand(args[0]):
         if _is_real_sparse(args[0]):
             raise UnsupportedError(
                 f"The model changes a stored sparse tensor in place, at {locations.here()}. Compute a new tensor."

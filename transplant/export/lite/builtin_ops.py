@@ -243,7 +243,7 @@ BUILTINS: dict[str, Builtin] = {
         options=lambda node: BuiltinOptions("Unique", {"idxOutType": tensor_type(node.outputs[1].dtype)}),
     ),
     "Cast": Builtin("CAST", (*_NUMBERS_OR_BOOL, "uint8", "int8", "int16", "float16", "float64", "complex64"), 8),
-    "Bitcast": Builtin("BITCAST", (*_NUMBERS, "float64")),
+    "Bitcast": Builtin("BITCAST", (*_NUMBERS, "float64", "complex64")),
     "Shape": Builtin(
         "SHAPE",
         (*_NUMBERS_OR_BOOL, "uint8", "int8", "int16"),

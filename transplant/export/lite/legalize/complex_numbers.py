@@ -1,7 +1,8 @@
 """Computes complex tensors as their real and imaginary parts, and Fourier transforms as matrix products.
 
 Each rule takes operands that come from a `Complex(real, imaginary)` node, and ends in such a node, which the next rule
-takes apart again. So the Complex nodes move towards the outputs, and none is left if the outputs are real.
+takes apart again. So the Complex nodes move towards the outputs, and none is left if the outputs are real. Where a
+complex tensor enters or leaves a graph, `COMPLEX_PORTS` reads its bytes as pairs of floats.
 """
 
 import functools
@@ -12,9 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from transplant._support.trees import as_list
-from transplant.export.ir.graph import OpNode, OpValue, constant
+from transplant.export.ir.graph import InferenceGraph, OpNode, OpValue, constant
 from transplant.export.ir.passes import Pass, Replacement
-from transplant.export.ir.tracing import call_op, trace
+from transplant.export.ir.tracing import call_op, trace, tracer
 from transplant.export.lite.legalize import fourier
 from transplant.layers.kernels.table import dim
 
@@ -27,9 +28,19 @@ PART_DTYPES = {"complex64": "float32", "complex128": "float64"}
 PARTWISE = (
     *("AddV2", "Sub", "Neg", "Sum", "Mean", "SelectV2", "ZerosLike", "Reshape", "Squeeze", "ExpandDims", "Transpose"),
     *("Slice", "StridedSlice", "GatherV2", "GatherNd", "ConcatV2", "Pack", "Unpack", "Split", "SplitV", "Pad", "PadV2"),
-    *("ReverseV2", "Roll", "Tile", "BroadcastTo", "Fill", "UnsortedSegmentSum"),
+    *("ReverseV2", "Roll", "Tile", "BroadcastTo", "Fill", "UnsortedSegmentSum", "Cumsum"),
 )
 PRODUCTS = ("Mul", "MatMul", "BatchMatMulV2", "Einsum")
+
+
+def _square_root(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """Emits the principal root of a + bi. The smaller part comes from a division, which avoids a cancellation."""
+    larger = tf.sqrt((tf.sqrt(a * a + b * b) + tf.abs(a)) / 2)
+    smaller = tf.abs(b) / tf.where(larger > 0, 2 * larger, 1.0)
+    sign = tf.cast(1 / b < 0, b.dtype) * -2 + 1  # This tells -0 from 0.
+    return tf.complex(tf.where(a < 0, smaller, larger), tf.where(a < 0, larger, smaller) * sign)
+
+
 # In these, the first operand is a + bi and the second is c + di.
 DECOMPOSITIONS: dict[str, Callable[..., tf.Tensor]] = {
     "Real": lambda a, b: a,
@@ -39,6 +50,8 @@ DECOMPOSITIONS: dict[str, Callable[..., tf.Tensor]] = {
     "Conj": lambda a, b: tf.complex(a, -b),
     "Square": lambda a, b: tf.complex(a * a - b * b, 2 * a * b),
     "Reciprocal": lambda a, b: tf.complex(a / (a * a + b * b), -b / (a * a + b * b)),
+    "Sqrt": _square_root,
+    "Log": lambda a, b: tf.complex(tf.math.log(a * a + b * b) / 2, tf.atan2(b, a)),
     "Equal": lambda a, b, c, d: tf.equal(a, c) & tf.equal(b, d),
     "NotEqual": lambda a, b, c, d: tf.not_equal(a, c) | tf.not_equal(b, d),
     "Exp": lambda a, b: tf.complex(tf.exp(a) * tf.cos(b), tf.exp(a) * tf.sin(b)),
@@ -68,6 +81,40 @@ def _make_complex(real: OpValue, imaginary: OpValue) -> OpValue:
     """Joins two parts of one shape. The node is marked, so that `_split_complex` need not broadcast them."""
     joined = trace(tf.complex, real, imaginary)
     return joined.node.output_with(is_broadcast=True) if joined.node else joined
+
+
+def _split_at_ports(graph: InferenceGraph) -> None:
+    """Gives parts to each complex64 input, and packs the parts of each such output, in the graph and in its bodies.
+
+    The operands and results of a branch or a loop count too. No builtin joins two parts, but a complex64 number has the
+    bytes of two float32 numbers, so BITCAST converts in both directions.
+
+    Example:
+        return z * z  ->  p = Bitcast(z); w = Complex(p[..., 0], p[..., 1]) ** 2; return Bitcast(Pack(Real(w), Imag(w)))
+    """
+
+    def unpacked(z: OpValue) -> OpValue:
+        pairs = trace(tf.bitcast, z, tf.float32)
+        return _make_complex(*as_list(trace(lambda pairs: [pairs[..., 0], pairs[..., 1]], pairs)))
+
+    def packed(z: OpValue) -> OpValue:
+        if z.dtype != "complex64" or z.is_constant or z in split:
+            return z
+        return trace(lambda z: tf.bitcast(tf.stack([tf.math.real(z), tf.math.imag(z)], -1), tf.complex64), z)
+
+    nodes = graph.nodes()
+    split = {z: unpacked(z) for z in graph.inputs if z.dtype == "complex64"}
+    for node in nodes:
+        tracer().layer = node.layer
+        node.inputs = [packed(x) if node.bodies else split.get(x, x) for x in node.inputs]
+        if node.bodies:
+            split |= {z: unpacked(z) for z in node.outputs if z.dtype == "complex64"}
+        for body in node.bodies:
+            _split_at_ports(body)
+    graph.outputs = [packed(y) for y in graph.outputs]
+
+
+COMPLEX_PORTS = Pass("complex-ports", "return Complex(a, b) -> return Bitcast(Pack(a, b))", _split_at_ports)
 
 
 @COMPLEX.on(*PARTWISE, *PRODUCTS, *DECOMPOSITIONS, "Shape")
