@@ -10,7 +10,6 @@ import transformers
 
 import transplant
 from transplant.export.generating.generator import Generator
-from transplant.export.generating.sampling import Sampling
 
 NAME, TOKENS, ROUNDS = "distilbert/distilgpt2", 64, 5
 PROMPT = "The old lighthouse keeper opened the door and"
@@ -23,7 +22,7 @@ def _seconds(work, *args, **kwargs) -> float:
 
 
 def _one_token_at(position: int, path: Path) -> float:
-    texts = Generator(path).texts({"input_ids": np.arange(position)[None] + 9}, 22, Sampling(), None)
+    texts = Generator(path).texts({"input_ids": np.arange(position)[None] + 9}, max_new_tokens=22)
     return statistics.median([_seconds(next, texts) for _ in range(22)][2:])
 
 

@@ -91,7 +91,7 @@ def test_text_generation(name, auto, side, tmp_path):
     expected = model.generate(**given, max_new_tokens=64)
     assert expected.shape[1] > 64
     for path in ("m.tflite", "saved"):
-        assert transplant.generate(tmp_path / path, **arrays(given)).tolist() == expected.tolist()
+        assert transplant.generate(tmp_path / path, 64, **arrays(given)).tolist() == expected.tolist()
 
 
 def test_speech_to_text(tmp_path):
@@ -102,4 +102,4 @@ def test_speech_to_text(tmp_path):
     expected = model.generate(**features, max_new_tokens=64, return_dict_in_generate=True).sequences
     convert(f"hf:{name}", tmp_path, "--generate", "-o", "saved")
     for path in ("m.tflite", "saved"):
-        assert transplant.generate(tmp_path / path, **arrays(features)).tolist() == expected.tolist()
+        assert transplant.generate(tmp_path / path, 64, **arrays(features)).tolist() == expected.tolist()

@@ -3,56 +3,97 @@
 `--help` imports this module, so NumPy and the runtime are imported only when the command runs.
 """
 
+import json
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
-from transplant.cli import values
-from transplant.errors import TransplantError
+from transplant.cli import terminal, values
+from transplant.errors import TransplantError, first_line
+
+# The settings of the generation config that have a flag of their own, with its type and its help.
+_SETTING_FLAGS = {
+    "max_new_tokens": (int, "the most tokens to add; default: the model's limit, or else 256"),
+    "num_beams": (int, "search with this many beams"),
+    "temperature": (float, "sample with this temperature; 0 takes the likeliest token"),
+    "top_k": (int, "sample among this many of the best tokens; 0 among all"),
+    "top_p": (float, "sample among the best tokens that make up this share"),
+    "min_p": (float, "sample among the tokens with at least this share of the best one's probability"),
+    "language": (str, "Whisper's language, such as fr or french; default: it is detected"),
+    "task": (str, "Whisper's task: transcribe, or translate into English"),
+}
+_METAVARS = {int: "N", float: "NUMBER", str: "NAME"}
 
 
 def define_generate(parser: ArgumentParser) -> None:
     """Adds the command's arguments."""
     parser.add_argument("model", type=Path, help="the .tflite file or SavedModel folder")
-    parser.add_argument("prompt", nargs="?", help="the text to continue, or to encode")
+    parser.add_argument("prompt", nargs="?", help="the question, or the text to continue or to encode")
+    parser.add_argument("--raw", action="store_true", help="give the prompt as it is, without the chat template")
+    parser.add_argument("--messages", type=Path, metavar="JSON", help="a file with a conversation, for the prompt")
+    parser.add_argument("--audio", type=Path, metavar="FILE", help="a recording of any length and sampling rate")
+    parser.add_argument("--image", type=Path, action="append", metavar="FILE", help="a picture; may be repeated")
     parser.add_argument("--inputs", type=Path, metavar="NPZ", help="inputs by name, such as input_features")
     parser.add_argument("--tokenizer", type=Path, metavar="JSON", help="in place of the one in the file")
-    parser.add_argument("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
-    parser.add_argument("--temperature", type=float, help="draw the tokens; without it or the next two, greedy")
-    parser.add_argument("--top-k", type=int, metavar="N", help="draw among this many of the best")
-    parser.add_argument("--top-p", type=float, metavar="SHARE", help="draw among the best that make up this share")
     parser.add_argument("--seed", type=values.parse_seed, help="for the same draws each time")
+    parser.add_argument("--threads", type=int, metavar="N", help="default: one for each processor, up to 8")
+    settings = parser.add_argument_group("to override the model's generation config")
+    for name, (kind, text) in _SETTING_FLAGS.items():
+        settings.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=_METAVARS[kind], help=text)
+    settings.add_argument(
+        "--set",
+        type=values.parse_assignment,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="any other setting, or chat_template_kwargs, with a value in JSON: repetition_penalty=1.2",
+    )
 
 
 def stream_generated_text(options: Namespace) -> None:
-    """Prints the generated text to standard output, piece by piece, without a final line break."""
-    import numpy as np
-
+    """Prints the new text to standard output, piece by piece, and then any warning to standard error."""
     from transplant._support.array_files import ArrayFile
-    from transplant.cli import terminal
     from transplant.export.generating.generator import Generator
-    from transplant.export.generating.sampling import Sampling
-    from transplant.export.generating.tokenization import INCOMPLETE_CHARACTER, TextCodec
+    from transplant.export.generating.prompts import UserInput
+    from transplant.export.generating.text import text_pieces
 
-    sampling = Sampling(options.temperature, options.top_k, options.top_p)
-    generator = Generator(options.model)
-    tokenizer = TextCodec(generator.metadata, options.tokenizer)
-    inputs = ArrayFile(options.inputs).left if options.inputs else {}
-    if options.prompt is not None:
-        # A model that takes no text, such as a speech recognizer, gets the prompt as the start of its decoder.
-        takes_text = "input_ids" in generator.inputs
-        ids = tokenizer.encode(options.prompt, takes_text)
-        inputs["input_ids" if takes_text else "decoder_input_ids"] = np.array([ids], int)
-    if not inputs or any(np.shape(x)[:1] != (1,) for x in inputs.values()):
-        raise TransplantError(
-            "Give a prompt, or with --inputs a batch of one. `transplant.generate` takes larger ones."
-        )
+    keywords = {name: _parse_value(text) for name, text in options.set}
+    keywords |= {name: getattr(options, name) for name in _SETTING_FLAGS if getattr(options, name) is not None}
+    if options.inputs:
+        keywords |= ArrayFile(options.inputs).left
+    given = UserInput(
+        options.prompt,
+        _read_messages(options.messages) if options.messages else None,
+        options.audio,
+        options.image,
+        options.raw,
+        chat_template_kwargs=keywords.pop("chat_template_kwargs", None),
+    )
+    generator = Generator(options.model, options.threads, options.tokenizer)
+    has_printed = False
+    try:
+        for piece in filter(None, text_pieces(generator, given, keywords, options.seed)):
+            terminal.show(piece, sys.stdout, end="")
+            has_printed = True
+    except TransplantError:
+        if has_printed:  # The error starts on a line of its own.
+            terminal.show("", sys.stdout)
+        raise
+    for note in filter(None, [*generator.notes, generator.cut_note]):
+        terminal.show(f"\nwarning: {note}", sys.stderr)
 
-    text = ""
-    printed_length = 0
-    for tokens in generator.texts(inputs, options.max_new_tokens, sampling, options.seed):
-        text = tokenizer.decode(tokens[0].tolist())
-        if not text.endswith(INCOMPLETE_CHARACTER):
-            terminal.show(text[printed_length:], sys.stdout, end="")
-            printed_length = len(text)
-    terminal.show(text[printed_length:], sys.stdout, end="")
+
+def _parse_value(text: str) -> Any:
+    """Reads a value as JSON, or as Python's True, False or None. Anything else is a string."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+
+
+def _read_messages(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as problem:
+        raise TransplantError(f"Cannot read the messages in {path} as JSON: {first_line(problem)}") from problem

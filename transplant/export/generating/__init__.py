@@ -1,5 +1,13 @@
-"""Generates tokens with a file that was converted for generation. `transplant.generate` and its command use this.
+"""Runs a file that was converted for generation. It needs no PyTorch, and for a .tflite file no TensorFlow.
 
-It needs no PyTorch, and for a .tflite file no TensorFlow. `served.py` opens the file, and `generator.py` runs the loop.
-For each token, `settings.py` adjusts the scores and `sampling.py` picks one.
+From the outside in:
+
+1. `api` has the public functions. `text` turns what the user has into the model's inputs, with `tokenization`, `chat`,
+   `audio` and `images`.
+2. `generator` checks those inputs, runs the encoders, and finds the decoder's prompt and the length limit. `settings`
+   is the generation config, and `keywords` overrides it. `whisper` adds that model's prompt and its windows.
+3. `search` is the loop: greedy, sampled or with beams. For each token, `scores` applies the penalties and bans, and
+   `sampling` narrows the choice.
+4. `growing_steps` or `fixed_steps` runs the decoder and keeps its cache. `served` opens the file, and `buffers` keeps a
+   fixed cache inside the runtime.
 """

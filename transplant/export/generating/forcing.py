@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from transplant.export.generating.generator import Generator
+from transplant.export.generating.inputs import checked_inputs
 
 
 def forced_logits(path: Path, inputs: Mapping[str, np.ndarray], tokens: np.ndarray) -> np.ndarray:
@@ -17,13 +18,7 @@ def forced_logits(path: Path, inputs: Mapping[str, np.ndarray], tokens: np.ndarr
         tokens: The continuation, with one axis. An end token does not stop it.
     """
     generator = Generator(path)
-    state = generator._initial_state(inputs)
-    if generator.has_encoder:
-        generator._run("encode", state)
-    texts = state[generator._ids_name]
-    logits = []
-    for generated, token in enumerate(tokens):
-        logits.append(generator._next_logits(state, texts, generated)[0])
-        state[generator._ids_name] = np.array([[token]])
-        texts = np.hstack([texts, [[token]]])
-    return np.stack(logits)
+    arrays = checked_inputs(generator.file, inputs, generator.settings)
+    steps = generator.decoder_steps(arrays)
+    first = steps.start(arrays["decoder_input_ids" if generator.has_encoder else "input_ids"], len(tokens))
+    return np.concatenate([first, *(steps.advance([token], [False]) for token in tokens[:-1].tolist())])

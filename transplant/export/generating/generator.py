@@ -1,198 +1,169 @@
-"""The generation loop over a file's signatures.
+"""Generates token ids with one file: runs the encoder, finds the prompt and the limit, and starts the search."""
 
-`prefill` reads the whole prompt, and `decode` one more token. Both return `logits` and the attention cache. An
-encoder-decoder also has `encode`, which runs once before them. An output called `x_next` is the next call's input `x`.
-"""
-
-import contextlib
-import json
+import functools
 from collections.abc import Iterator, Mapping
 from numbers import Integral
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from transplant._support.quiet import quiet
-from transplant.errors import TransplantError, did_you_mean
-from transplant.export.generating.sampling import Sampling
+from transplant.errors import TransplantError
+from transplant.export.fixed_cache import CacheLayout
+from transplant.export.generating import whisper
+from transplant.export.generating.fixed_steps import FixedSteps
+from transplant.export.generating.growing_steps import GrowingSteps
+from transplant.export.generating.inputs import NamedInputs, checked_inputs, decoder_inputs
+from transplant.export.generating.keywords import SETTING_KEYWORDS, overridden
+from transplant.export.generating.scores import ScoreRules
+from transplant.export.generating.search import DecoderSteps, TokenSearch
 from transplant.export.generating.served import open_served
 from transplant.export.generating.settings import SETTINGS_ENTRY, GenerationSettings
-from transplant.export.runner import error_cause, shapes_fit
+from transplant.export.generating.tokenization import TextCodec
 
-GenerationState = dict[str, np.ndarray]  # the arrays that the signatures read and write, by name
-_RESERVED_STEPS = 64  # The runtime's memory is grown for this many tokens at a time.
+DEFAULT_NEW_TOKENS = 20  # transformers' `generate` stops there, if neither the config nor the caller gives a length.
+
+
+class GenerationRequest(NamedTuple):
+    """A caller's keywords, sorted.
+
+    Attributes:
+        inputs: The model's inputs by name, which are not yet checked.
+        settings: The file's generation config, overridden.
+        rng: The source of the draws.
+        default_new_tokens: The limit if `settings` has none.
+    """
+
+    inputs: Mapping[str, object]
+    settings: GenerationSettings
+    rng: np.random.Generator
+    default_new_tokens: int = DEFAULT_NEW_TOKENS
 
 
 class Generator:
     """Generates tokens with one .tflite file or SavedModel.
 
+    Args:
+        path: The file.
+        threads: The number of LiteRT's threads.
+        tokenizer: A tokenizer.json that replaces the one in the file.
+
     Attributes:
-        signatures: The file's entry points.
-        metadata: The file's metadata entries, which may hold a tokenizer.
+        file: The file's signatures and metadata.
         settings: The stored generation config.
         has_encoder: Whether the model is an encoder-decoder.
-        inputs: The shape and dtype of each input of the signature that runs first.
+        notes: Sentences about keywords that have had no effect.
+        cut_note: The sentence that says which limit has cut the last texts short, or None if they ended by themselves.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.signatures, self.metadata = open_served(path)
-        if SETTINGS_ENTRY not in self.metadata:
+    def __init__(self, path: Path, threads: int | None = None, tokenizer: Path | None = None) -> None:
+        self.file = open_served(path, threads)
+        if SETTINGS_ENTRY not in self.file.metadata:
             raise TransplantError(f"{path} was not converted for generation. Convert the model with --generate.")
-        self.settings = GenerationSettings(**json.loads(self.metadata[SETTINGS_ENTRY]))
-        self.has_encoder = "encode" in self.signatures
-        self.inputs = self.signatures["encode" if self.has_encoder else "prefill"].inputs
-        self._ids_name = "decoder_input_ids" if self.has_encoder else "input_ids"  # the input that takes the text
+        try:
+            self.settings = GenerationSettings.from_metadata(self.file.metadata)
+            self._layout = CacheLayout.from_metadata(self.file.metadata)
+        except (TypeError, ValueError) as problem:
+            raise TransplantError(
+                f"Cannot read the generation settings of {path}: {problem}. If a later release has written it, upgrade."
+            ) from problem
+        self.has_encoder = "encode" in self.file.signatures
+        self.notes: list[str] = []
+        self.cut_note: str | None = None
+        self._tokenizer_path = tokenizer
 
-    def texts(
-        self, inputs: Mapping[str, object], max_new_tokens: int, sampling: Sampling, seed: int | None
-    ) -> Iterator[np.ndarray]:
-        """Yields the token ids of the whole batch: first the prompts, and then the texts after each new token.
+    @functools.cached_property
+    def codec(self) -> TextCodec:
+        return TextCodec(self.file.metadata, self._tokenizer_path)
 
-        A row that has ended is continued with padding. Generation stops early when all rows have ended.
+    def request(self, keywords: Mapping[str, object], seed: int | None = None) -> GenerationRequest:
+        """Sorts keywords into settings and inputs, and checks the settings."""
+        if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+            raise TransplantError(f"The seed is a whole number from 0 up, not {seed!r}.")
+        settings = overridden(self.settings, keywords, self.notes)
+        whisper.check_settings(settings)
+        inputs = {name: x for name, x in keywords.items() if name not in SETTING_KEYWORDS and x is not None}
+        return GenerationRequest(inputs, settings, np.random.default_rng(seed))
 
-        Args:
-            inputs: The model's inputs by name, such as `input_ids` and `attention_mask`.
-            max_new_tokens: The most tokens to add.
-            sampling: How each token is picked.
-            seed: The seed for sampling.
-        """
-        if not isinstance(max_new_tokens, Integral) or max_new_tokens < 1:
-            raise TransplantError(f"max_new_tokens is a whole number from 1 up, not {max_new_tokens!r}.")
-        state = self._initial_state(inputs)
-        rng = np.random.default_rng(seed)
-        if self.has_encoder:
-            self._run("encode", state)
-            state[self._ids_name] = self._decoder_prompt(state)
-        texts = state[self._ids_name].astype("int64")
-        yield texts
+    def texts(self, inputs: Mapping[str, object], seed: int | None = None, **settings: object) -> Iterator[np.ndarray]:
+        """Yields the token ids of the whole batch: first the prompts, and then the texts after each new token."""
+        return self.run(self.request({**inputs, **settings}, seed))
 
-        settings = self.settings
-        has_ended = np.zeros(len(texts), bool)
-        input_ids = state["input_ids"].tolist() if "input_ids" in state else [[]] * len(texts)
-        paddings = [0] * len(texts) if self.has_encoder else state["attention_mask"].astype(bool).argmax(1)
-        pad_token = next(token for token in (settings.pad_token_id, *settings.eos_token_id, 0) if token is not None)
-        for generated in range(max_new_tokens):
-            remaining = max_new_tokens - generated
-            if generated % _RESERVED_STEPS == 1 and remaining > 2:
-                self._reserve_memory(state, min(_RESERVED_STEPS, remaining) - 1)
-            logits = self._next_logits(state, texts, generated)
-            picked = []
-            for scores, text, padding, ids in zip(logits, texts.tolist(), paddings, input_ids, strict=True):
-                adjusted = settings.adjust_scores(scores, text, padding, generated, remaining == 1, ids)
-                picked.append(sampling.pick(adjusted, rng))
-            state[self._ids_name] = np.where(has_ended, pad_token, picked)[:, None]
-            texts = np.hstack([texts, state[self._ids_name]])
-            yield texts
-            has_ended |= np.isin(picked, settings.eos_token_id)
-            if has_ended.all():
-                return
+    def run(self, request: GenerationRequest) -> Iterator[np.ndarray]:
+        """Yields what `texts` does. Beam search yields only the prompts and its result."""
+        settings = request.settings
+        inputs = checked_inputs(self.file, request.inputs, settings)
+        steps = self.decoder_steps(inputs)
+        prompts = self._decoder_prompts(inputs, steps, settings) if self.has_encoder else inputs["input_ids"]
+        prompts = prompts.astype("int64")
+        yield prompts
 
-    def _next_logits(self, state: GenerationState, texts: np.ndarray, generated: int) -> np.ndarray:
-        """Returns each row's scores for its next token, and updates the cache in `state`.
+        length = prompts.shape[1]
+        max_length = _max_length(request, length)
+        input_ids = inputs["input_ids"].tolist() if "input_ids" in inputs else [[]] * len(prompts)
+        paddings = [0] * len(prompts) if self.has_encoder else inputs["attention_mask"].astype(bool).argmax(1).tolist()
+        rules = [ScoreRules(settings, length, max_length, *row) for row in zip(paddings, input_ids, strict=True)]
 
-        `prefill` runs for the first token, and again on the whole text when that outgrows `settings.short_context`.
-        """
-        if generated == 0:
-            return self._logits("prefill", state)
-        is_cache_stale = texts.shape[1] - 1 == self.settings.short_context
-        if not is_cache_stale:
-            return self._logits("decode", state)
-        state[self._ids_name] = texts
-        state["attention_mask"] = np.pad(state["attention_mask"], [(0, 0), (0, 1)], constant_values=1)
-        return self._logits("prefill", state)
+        def completes_stop_string(text: list[int]) -> bool:
+            return bool(settings.stop_strings) and self.codec.completes(text, settings.stop_strings)
 
-    def _initial_state(self, inputs: Mapping[str, object]) -> GenerationState:
-        """Returns the caller's inputs as arrays, with a default attention mask. Raises TransplantError for bad ones."""
-        state = {name: np.asarray(x) for name, x in inputs.items() if x is not None}
-        accepted = {**self.inputs, self._ids_name: self.signatures["prefill"].inputs[self._ids_name]}
-        for name in state:
-            if name not in accepted:
-                hint = did_you_mean(name, accepted)
-                raise TransplantError(f"The model takes {', '.join(accepted)}, not '{name}'.{hint}")
-        if "attention_mask" in accepted and "input_ids" in state:
-            # As in transformers, the padding token is masked, unless it is also an end token.
-            pad_token = self.settings.pad_token_id
-            masked_token = -1 if pad_token in self.settings.eos_token_id else pad_token
-            state.setdefault("attention_mask", state["input_ids"] != masked_token)
-        missing = [f"'{name}'" for name in self.inputs if name not in state]
-        if missing:
-            raise TransplantError(f"The model needs {' and '.join(missing)}.")
-        for name, array in state.items():
-            shape, dtype = accepted[name]
-            if (
-                not array.size
-                or not shapes_fit([array.shape], [shape])
-                or not np.can_cast(array.dtype, dtype, "same_kind")
-            ):
-                raise TransplantError(
-                    f"'{name}' is {array.dtype} {array.shape}, but the model takes {dtype} {shape}, not empty."
-                )
-        self._check_batch(state)
-        return state
+        search = TokenSearch(settings, steps, rules, request.rng, completes_stop_string)
+        yield from search.texts(prompts)
+        self.cut_note = _cut_note(settings, length, max_length) if search.was_cut else None
 
-    def _check_batch(self, state: GenerationState) -> None:
-        """Raises TransplantError if the inputs' shapes disagree, or a decoder-only batch is padded on the right."""
-        mask = state.get("attention_mask")
-        batch_sizes = {len(array) for array in state.values()}
-        mask_differs = mask is not None and "input_ids" in state and state["input_ids"].shape != mask.shape
-        if len(batch_sizes) > 1 or mask_differs:
-            shapes = {name: array.shape for name, array in state.items()}
-            raise TransplantError(f"The inputs' shapes do not agree: {shapes}.")
-        if not self.has_encoder and mask is not None and not mask[:, -1].all():
-            raise TransplantError("A row of 'attention_mask' ends in 0. Pad a decoder-only model's batch on the left.")
+    def decoder_steps(self, inputs: NamedInputs) -> DecoderSteps:
+        """Runs the encoder on checked inputs, if there is one, and returns the decoder."""
+        given = decoder_inputs(self.file, inputs, self.settings)
+        if self._layout:
+            return FixedSteps(self.file, self._layout, given)
+        return GrowingSteps(self.file, given, self.settings.short_context)
 
-    def _decoder_prompt(self, state: GenerationState) -> np.ndarray:
-        """Returns the tokens with which an encoder-decoder's text begins.
+    def _decoder_prompts(self, inputs: NamedInputs, steps: DecoderSteps, settings: GenerationSettings) -> np.ndarray:
+        """Returns the tokens with which an encoder-decoder's texts begin.
 
         If the caller gave a prompt, that is used, with the start token in front unless it holds one. Otherwise the
         stored prompt is used. Where that has several candidates, such as Whisper's languages, the model picks the best.
         """
-        (start_token,), *later_positions = self.settings.prompt
-        prompt = np.full((len(state["encoded"]), 1), start_token)
-        if self._ids_name in state:
-            given = state[self._ids_name]
-            return given if (given == start_token).any() else np.hstack([prompt, given])
+        (start_token,), *later_positions = whisper.prompt_candidates(settings)
+        prompts = np.full((len(next(iter(inputs.values()))), 1), start_token)
+        if "decoder_input_ids" in inputs:
+            if (settings.language, settings.task) != (self.settings.language, self.settings.task):
+                raise TransplantError("A prompt for the decoder replaces `language` and `task`. Give one or the other.")
+            given = inputs["decoder_input_ids"]
+            return given if (given == start_token).any() else np.hstack([prompts, given])
         for candidates in map(np.array, later_positions):
             if len(candidates) > 1:
-                best = self._logits("prefill", state | {self._ids_name: prompt})[:, candidates].argmax(1)
+                best = steps.start(prompts, 1)[:, candidates].argmax(1)
             else:
-                best = np.zeros(len(prompt), int)
-            prompt = np.hstack([prompt, candidates[best, None]])
-        return prompt
+                best = np.zeros(len(prompts), int)
+            prompts = np.hstack([prompts, candidates[best, None]])
+        return prompts
 
-    def _reserve_memory(self, state: GenerationState, steps: int) -> None:
-        """Runs `decode` once on a cache that is `steps` tokens longer, and discards the result.
 
-        XNNPACK allocates its memory anew whenever its work grows, which takes longer than a token. After this call, the
-        next tokens fit into what it has.
-        """
-        time_axes = {name: 2 for name in state if name.startswith(("key_", "value_"))}
-        if not self.has_encoder:
-            time_axes["attention_mask"] = 1
-        longer = {}
-        for name, time_axis in time_axes.items():
-            amounts = [(0, 0)] * np.ndim(state[name])
-            amounts[time_axis] = (steps, 0)
-            longer[name] = np.pad(state[name], amounts)
-        # The longer cache may exceed the model's positions, although the real text ends before that.
-        with contextlib.suppress(TransplantError):
-            self._run("decode", state | longer)
+def _max_length(request: GenerationRequest, prompt_length: int) -> int:
+    """Returns the length at which a text is cut off, its prompt included."""
+    settings = request.settings
+    is_whisper = settings.window_frames is not None  # Its `max_length` does not count the prompt.
+    if settings.max_new_tokens is not None:
+        max_length = prompt_length + settings.max_new_tokens
+    elif settings.max_length is not None:
+        max_length = settings.max_length + (prompt_length if is_whisper else 0)
+    else:
+        max_length = prompt_length + request.default_new_tokens
+    is_default = settings.max_new_tokens is None and settings.max_length is None
+    if settings.max_positions is not None and (is_default or is_whisper):
+        max_length = min(max_length, settings.max_positions)
+    if prompt_length >= max_length:
+        limit = "the model's positions" if max_length == settings.max_positions else "max_length"
+        raise TransplantError(
+            f"The prompt has {prompt_length} tokens, which leaves no room within {limit}, {max_length}. Shorten it, or "
+            "give max_new_tokens."
+        )
+    return max_length
 
-    def _logits(self, key: str, state: GenerationState) -> np.ndarray:
-        """Runs a signature, and takes its logits out of `state`."""
-        self._run(key, state)
-        return np.asarray(state.pop("logits"))
 
-    def _run(self, key: str, state: GenerationState) -> None:
-        """Runs the signature `key` on the arrays in `state`, and writes its outputs there."""
-        declared, run = self.signatures[key]
-        inputs = {name: np.ascontiguousarray(state[name], dtype) for name, (_, dtype) in declared.items()}
-        try:
-            with quiet():
-                outputs = run(**inputs)
-        except Exception as problem:
-            raise TransplantError(
-                f"The model fails in '{key}': {error_cause(problem)}\nIs a token outside its vocabulary, or the "
-                "text longer than it has positions for?"
-            ) from problem
-        state.update((name.removesuffix("_next"), output) for name, output in outputs.items())
+def _cut_note(settings: GenerationSettings, prompt_length: int, max_length: int) -> str:
+    text = f"The text is cut off after {max_length - prompt_length} new tokens, before the model has ended it."
+    if max_length == settings.max_positions:
+        return f"{text} The model has only {max_length} positions."
+    return f"{text} Allow more with max_new_tokens (--max-new-tokens)."

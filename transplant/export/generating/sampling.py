@@ -1,51 +1,95 @@
-"""Picks the next token from its scores, greedily or by sampling."""
+"""Narrows the choice of the next token before it is drawn, as transformers' logits warpers do."""
 
-from dataclasses import dataclass
-from numbers import Integral, Real
+from collections.abc import Callable
 
 import numpy as np
 
 from transplant.errors import TransplantError
+from transplant.export.generating.scores import log_softmax
+from transplant.export.generating.settings import GenerationSettings
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """The options for picking a token. The choice is greedy if none is given, or if the temperature is 0.
+def candidates(scores: np.ndarray, settings: GenerationSettings, min_count: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the tokens that may be drawn, and their scores divided by the temperature.
 
-    Attributes:
-        temperature: The scores are divided by this before the softmax.
-        top_k: Only this many of the best tokens, and those that tie with the last of them, can be picked.
-        top_p: Only the smallest set of best tokens whose probabilities add up to this can be picked.
+    `top_k` applies first, so that the later filters work on a few tokens and not on the whole vocabulary.
+
+    Args:
+        scores: One score for each token of the vocabulary.
+        settings: The generation config.
+        min_count: No filter keeps fewer tokens than this.
     """
+    if not np.isfinite(scores.max()):
+        raise TransplantError(
+            "No token can be drawn: the settings ban them all, or the model's scores are not finite numbers."
+        )
+    is_kept = scores > -np.inf
+    if 0 < (top_k := settings.top_k and max(settings.top_k, min_count)) < len(scores):
+        is_kept &= scores >= np.partition(scores, -top_k)[-top_k]
+    tokens = np.flatnonzero(is_kept)
+    kept_scores = scores[tokens].astype("float64") / settings.temperature
+    for name, (neutral, keeps) in _FILTERS.items():
+        threshold = getattr(settings, name)
+        if threshold != neutral:
+            is_kept = keeps(log_softmax(kept_scores), threshold, min_count)
+            tokens, kept_scores = tokens[is_kept], kept_scores[is_kept]
+    return tokens, kept_scores
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
 
-    def __post_init__(self) -> None:
-        if self.temperature is not None and not (isinstance(self.temperature, Real) and 0 <= self.temperature < np.inf):
-            raise TransplantError(f"The temperature is a number from 0 up, not {self.temperature!r}.")
-        if self.top_k is not None and not (isinstance(self.top_k, Integral) and self.top_k > 0):
-            raise TransplantError(f"top_k is a whole number from 1 up, not {self.top_k!r}.")
-        if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
-            raise TransplantError(f"top_p is a share above 0 and up to 1, not {self.top_p!r}.")
+def draw(scores: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Returns `count` indices, drawn without replacement from the softmax of the scores (the Gumbel top-k trick)."""
+    return best(scores + rng.gumbel(size=len(scores)), count)
 
-    def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        """Returns the probability of each token. The temperature applies first, then `top_k`, and then `top_p`."""
-        weights = np.exp((scores.astype("float64") - scores.max()) / (self.temperature or 1))
-        if self.top_k and self.top_k < len(scores):
-            lowest_kept_score = np.partition(scores, -self.top_k)[-self.top_k]
-            weights[scores < lowest_kept_score] = 0
-        if self.top_p:
-            order = np.argsort(-weights, kind="stable")
-            # A token is dropped if the better ones already reach `top_p`. The best one is always kept.
-            weight_of_better = weights[order].cumsum()[:-1]
-            weights[order[1:][weight_of_better >= self.top_p * weights.sum()]] = 0
-        return np.asarray(weights / weights.sum())
 
-    def pick(self, scores: np.ndarray, rng: np.random.Generator) -> int:
-        """Returns the id of the next token, given one score for each token of the vocabulary."""
-        is_greedy = self == Sampling() or self.temperature == 0
-        if is_greedy:
-            return int(scores.argmax())
-        return int(rng.choice(len(scores), p=self.probabilities(scores)))
+def best(scores: np.ndarray, count: int) -> np.ndarray:
+    """Returns the indices of the `count` highest scores, the highest first."""
+    count = min(count, len(scores))
+    indices = np.sort(np.argpartition(-scores, count - 1)[:count])
+    return np.asarray(indices[np.argsort(-scores[indices], kind="stable")])
+
+
+def _smallest_set(log_probabilities: np.ndarray, order: np.ndarray, mass: float, min_count: int) -> np.ndarray:
+    """Marks the first tokens in `order` whose probabilities add up to `mass`."""
+    count = np.searchsorted(np.exp(log_probabilities[order]).cumsum(), mass) + 1
+    is_kept = np.zeros(len(order), bool)
+    is_kept[order[: max(count, min_count)]] = True
+    return is_kept
+
+
+def _entropy(log_probabilities: np.ndarray) -> float:
+    return float(-np.exp(log_probabilities) @ log_probabilities)
+
+
+def _top_p(log_probabilities: np.ndarray, mass: float, min_count: int) -> np.ndarray:
+    return _smallest_set(log_probabilities, np.argsort(-log_probabilities), mass, min_count)
+
+
+def _typical_p(log_probabilities: np.ndarray, mass: float, min_count: int) -> np.ndarray:
+    """Prefers the tokens whose surprise is nearest to the expected surprise."""
+    distances = np.abs(log_probabilities + _entropy(log_probabilities))
+    return _smallest_set(log_probabilities, np.argsort(distances), mass, min_count)
+
+
+def _epsilon_cutoff(log_probabilities: np.ndarray, probability: float, min_count: int) -> np.ndarray:
+    is_kept = np.exp(log_probabilities) >= probability
+    is_kept[best(log_probabilities, min_count)] = True
+    return np.asarray(is_kept)
+
+
+def _min_p(log_probabilities: np.ndarray, share: float, min_count: int) -> np.ndarray:
+    return _epsilon_cutoff(log_probabilities, share * np.exp(log_probabilities.max()), min_count)
+
+
+def _eta_cutoff(log_probabilities: np.ndarray, epsilon: float, min_count: int) -> np.ndarray:
+    probability = min(epsilon, epsilon**0.5 * np.exp(-_entropy(log_probabilities)))
+    return _epsilon_cutoff(log_probabilities, probability, min_count)
+
+
+# For each setting, in the order in which they apply: the value that turns it off, and what marks the tokens to keep.
+_FILTERS: dict[str, tuple[float, Callable[[np.ndarray, float, int], np.ndarray]]] = {
+    "top_p": (1, _top_p),
+    "min_p": (0, _min_p),
+    "typical_p": (1, _typical_p),
+    "epsilon_cutoff": (0, _epsilon_cutoff),
+    "eta_cutoff": (0, _eta_cutoff),
+}

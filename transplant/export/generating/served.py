@@ -1,10 +1,11 @@
 """Opens a .tflite file or a SavedModel in this process, as an app would, and gives its signatures and metadata."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,10 @@ from transplant._support.quiet import quiet
 from transplant.errors import TransplantError
 from transplant.export.runner import error_cause
 
-_MAX_THREADS = 8  # More threads do not help, because a token then waits for memory.
+if TYPE_CHECKING:
+    from transplant.export.generating.buffers import BufferedModel
+
+_MAX_DEFAULT_THREADS = 8  # More threads do not help, because a token then waits for memory.
 
 
 class ServedSignature(NamedTuple):
@@ -23,14 +27,47 @@ class ServedSignature(NamedTuple):
 
 
 class ServedFile(NamedTuple):
-    """An open file: its signatures and its metadata entries, both by name."""
+    """An open file.
+
+    Attributes:
+        signatures: Its entry points, by key.
+        metadata: Its metadata entries, by name.
+        buffered: Returns the file in the runtime that can update a cache in place. A SavedModel has none.
+    """
 
     signatures: dict[str, ServedSignature]
     metadata: dict[str, bytes]
+    buffered: Callable[[], "BufferedModel"] | None = None
+
+    def run(self, key: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Runs a signature on those of the arrays that it takes, which are cast to its dtypes."""
+        declared, run = self.signatures[key]
+        inputs = {name: np.ascontiguousarray(arrays[name], dtype) for name, (_, dtype) in declared.items()}
+        with running(key):
+            return {name: np.asarray(output) for name, output in run(**inputs).items()}
 
 
-def open_served(path: Path) -> ServedFile:
+@contextlib.contextmanager
+def running(key: str) -> Iterator[None]:
+    """Silences the runtime while it runs the signature `key`, and reports its failure as bad input."""
+    try:
+        with quiet():
+            yield
+    except MemoryError:
+        raise
+    except Exception as problem:
+        raise TransplantError(
+            f"The model fails in '{key}': {error_cause(problem)}\nIs a token outside its vocabulary, or the "
+            "text longer than it has positions for?"
+        ) from problem
+
+
+def open_served(path: Path, threads: int | None = None) -> ServedFile:
     """Opens a .tflite file or a SavedModel folder. The file that was opened last is reused until it changes.
+
+    Args:
+        path: The file or folder.
+        threads: The number of LiteRT's threads. By default there is one for each processor that this process may use.
 
     Raises:
         TransplantError: There is no such file, or it cannot be loaded.
@@ -38,9 +75,14 @@ def open_served(path: Path) -> ServedFile:
     file = path / "saved_model.pb" if os.path.isdir(path) else path
     if not os.path.isfile(file):
         raise TransplantError(f"There is no .tflite file or SavedModel folder {path}.")
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise TransplantError(f"threads is a whole number from 1 up, not {threads!r}.")
+    if threads is not None and file != path:
+        raise TransplantError("TensorFlow sets the threads of a SavedModel for the whole process. Drop `threads`.")
     try:
         with quiet():
-            return _open_cached(path.resolve(), file.stat().st_mtime_ns, file.stat().st_ino)
+            version = file.stat().st_mtime_ns, file.stat().st_ino
+            return _open_cached(path.resolve(), threads or _default_threads(), version)
     except (ValueError, OSError, RuntimeError) as problem:
         raise TransplantError(f"Cannot load '{path.name}': {error_cause(problem)}") from problem
 
@@ -50,25 +92,33 @@ def close_served() -> None:
     _open_cached.cache_clear()
 
 
+def _default_threads() -> int:
+    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(processors or 1, _MAX_DEFAULT_THREADS)
+
+
 @functools.lru_cache(maxsize=1)
-def _open_cached(path: Path, *version: int) -> ServedFile:
+def _open_cached(path: Path, threads: int, version: tuple[int, int]) -> ServedFile:
     """Opens the file. `version` holds its modification time and inode, and serves only as part of the cache's key."""
-    return _open_saved_model(path) if path.is_dir() else _open_tflite(path)
+    return _open_saved_model(path) if path.is_dir() else _open_tflite(path, threads)
 
 
-def _open_tflite(path: Path) -> ServedFile:
+def _open_tflite(path: Path, threads: int) -> ServedFile:
+    """Opens the file in LiteRT's interpreter, which prepares no weights until one of its signatures runs."""
     from ai_edge_litert import schema_py_generated as schema
     from ai_edge_litert.interpreter import Interpreter
 
+    from transplant.export.generating.buffers import BufferedModel
     from transplant.export.lite.runtime.interpreter import inputs_of
 
-    interpreter = Interpreter(str(path), num_threads=min(os.cpu_count() or 1, _MAX_THREADS))
+    interpreter = Interpreter(str(path), num_threads=threads)
     runners = {key: interpreter.get_signature_runner(key) for key in interpreter.get_signature_list()}
     model = schema.Model.GetRootAs(np.memmap(path, mode="r"))
     entries = map(model.Metadata, range(model.MetadataLength()))
     return ServedFile(
         {key: ServedSignature(inputs_of(runner), runner) for key, runner in runners.items()},
         {entry.Name().decode(): bytes(model.Buffers(entry.Buffer()).DataAsNumpy()) for entry in entries},
+        functools.cache(lambda: BufferedModel(path, threads)),
     )
 
 

@@ -1,47 +1,93 @@
 """Prepares a language model for `--generate`: finds example inputs, and the attempts to convert each step.
 
 The steps are the methods in `generation_steps`. Before they are converted, they are compared with transformers'
-own `generate`, which shows whether a cache of keys and values is all the state that the model has.
+own `generate`, which shows whether a cache of keys and values is all the state that the model has. `media` adds the
+signatures for recordings and pictures.
 """
 
 from collections.abc import Iterator, Mapping
 
 import torch
-import transformers
 
 from transplant.capture.module.prepared import PreparedModule
 from transplant.errors import UnsupportedError, first_line
+from transplant.export.generating.audio import PREPROCESS_AUDIO
+from transplant.export.generating.images import PREPROCESS_IMAGE
 from transplant.parity.metrics import measure
 from transplant.parity.plan import ValidationInputs
 from transplant.pipeline.sources import module
 from transplant.pipeline.sources.hub import example, modalities
 from transplant.pipeline.sources.hub.generation_settings import start_token
 from transplant.pipeline.sources.hub.generation_steps import DecoderOnly, EncoderDecoder
+from transplant.pipeline.sources.hub.greedy import generate_greedily
 from transplant.pipeline.sources.hub.inputs import ExampleInput, ExampleInputs, decoder_text, text
 from transplant.pipeline.sources.hub.loading import Pretrained
+from transplant.pipeline.sources.hub.media import pictures, sound, vision
 from transplant.reference.torch_forms import to_numpy
 from transplant.spec.model import Cut, next_of
 
 _COMPARED_STEPS = 3
+_Attempts = Iterator[example.LazyPlan]
+MethodAttempts = dict[str, _Attempts]  # by the key of their signature
 
 
-def methods(source: Pretrained, validation_inputs: ValidationInputs) -> dict[str, Iterator[example.LazyPlan]]:
-    """Return the attempts to convert each step: `encode` if the model has an encoder, `prefill` and `decode`."""
+def methods(source: Pretrained, validation_inputs: ValidationInputs) -> MethodAttempts:
+    """Return the attempts to convert `encode` if the model has an encoder, `prefill`, `decode` and `media_methods`."""
     if not source.config or not source.model.can_generate():
         raise UnsupportedError(f"--generate is for language models, and a {type(source.model).__name__} is none.")
     example.prepare(source)
+    if not source.config.is_encoder_decoder:
+        vision.check_embedding_suffices(source)
     steps_class = EncoderDecoder if source.config.is_encoder_decoder else DecoderOnly
     prepared = PreparedModule(steps_class(source.model))
     with prepared.applied(), prepared.rolled_back(), torch.no_grad():
         examples = _step_examples(source, prepared.model)
-    dtype = source.model.dtype
-    attempts_by_step = {}
-    for name, inputs in examples.items():
-        keywords = {key: x.to(dtype) if x.is_floating_point() else x for key, (x, _) in inputs.items()}
-        shapes = example.shapes_of(inputs)
-        attempts = module.plan_attempts(prepared, (), keywords, shapes, {}, validation_inputs, Cut(), name)
-        attempts_by_step[name] = example.with_weight_checks(source, attempts, prefix="model.")
-    return attempts_by_step
+    attempts_by_step = {
+        name: _model_attempts(source, prepared, name, inputs, validation_inputs) for name, inputs in examples.items()
+    }
+    return attempts_by_step | media_methods(source, validation_inputs)
+
+
+def media_methods(source: Pretrained, validation_inputs: ValidationInputs) -> MethodAttempts:
+    """Return the attempts to convert the preprocessing and the vision tower. They take a batch of one, and no cache."""
+
+    def preprocessing(step: torch.nn.Module, name: str, given: ExampleInput, axes: Mapping[str, object]) -> _Attempts:
+        shapes = example.shapes_of({name: given})
+        return module.plan_attempts(step, (), {name: given.tensor}, shapes, axes, validation_inputs, Cut())
+
+    attempts: MethodAttempts = {}
+    audio = sound.audio_preprocessing(source)
+    if audio and audio.module:
+        waveform = ExampleInput(sound.example_waveform(audio.format.sampling_rate), {1: "samples"})
+        bounds = {"samples": {"min": sound.MIN_SAMPLES}}
+        attempts[PREPROCESS_AUDIO] = preprocessing(audio.module, "waveform", waveform, bounds)
+    if pictures.takes_pictures(source) and source.image_processor:
+        pixels = ExampleInput(pictures.example_pixels(), {1: "height", 2: "width"})
+        normalizer = pictures.PixelNormalizer(source.image_processor)
+        attempts[PREPROCESS_IMAGE] = preprocessing(normalizer, "pixels", pixels, {})
+    if vision.takes_images(source):
+        encoder, tile = vision.image_encoder(source)
+        inputs = {"pixel_values": ExampleInput(tile)}
+        prepared = PreparedModule(encoder)
+        attempts["encode_image"] = _model_attempts(source, prepared, "encode_image", inputs, validation_inputs)
+    return attempts
+
+
+def _model_attempts(
+    source: Pretrained, prepared: PreparedModule, name: str, inputs: ExampleInputs, validation_inputs: ValidationInputs
+) -> _Attempts:
+    """Return the attempts to convert one method of a module that holds transformers' model as `model`."""
+    keywords = {key: x.to(source.model.dtype) if x.is_floating_point() else x for key, (x, _) in inputs.items()}
+    shapes = example.shapes_of(inputs)
+    attempts = module.plan_attempts(prepared, (), keywords, shapes, {}, validation_inputs, Cut(), name)
+    return example.with_weight_checks(source, attempts, prefix="model.")
+
+
+def encoder_example(source: Pretrained, steps: torch.nn.Module) -> ExampleInputs:
+    """Return inputs that an encoder-decoder's `encode` accepts."""
+    inputs = example.find_example(source, steps.encode, without="decoder_input_ids")
+    modalities.check_nothing_is_dropped(source, inputs, "its files do not tell such inputs.")
+    return inputs
 
 
 def _step_examples(source: Pretrained, steps: torch.nn.Module) -> dict[str, ExampleInputs]:
@@ -49,14 +95,11 @@ def _step_examples(source: Pretrained, steps: torch.nn.Module) -> dict[str, Exam
     examples: dict[str, ExampleInputs] = {}
     if source.config.is_encoder_decoder:
         ids_name = "decoder_input_ids"
-        examples["encode"] = example.find_example(source, steps.encode, without=ids_name)
-        modalities.check_nothing_is_dropped(source, examples["encode"], "its files do not tell such inputs.")
+        examples["encode"] = encoder_example(source, steps)
         prefill = _decoder_prefill_example(source, steps, examples["encode"])
         prompt = examples["encode"] | {ids_name: prefill[ids_name]}
     else:
         ids_name = "input_ids"
-        why = "with --generate, a decoder-only model gets only tokens."
-        modalities.check_nothing_is_dropped(source, [ids_name], why)
         prompt = prefill = _left_padded_text(source)
     try:
         decode = _compare_with_generate(
@@ -80,7 +123,10 @@ def _step_examples(source: Pretrained, steps: torch.nn.Module) -> dict[str, Exam
         # The encoder's output and mask stay as they are. A decoder-only model's mask grows with the cache.
         return prefill[name].axes if source.config.is_encoder_decoder else {1: "past"}
 
-    examples["prefill"] = prefill
+    examples["prefill"] = dict(prefill)
+    if vision.takes_images(source):
+        for name, (x, _) in vision.image_inputs(source, prefill[ids_name].tensor).items():
+            examples["prefill"][name] = ExampleInput(x, prefill[ids_name].axes)
     examples["decode"] = {name: ExampleInput(x, dynamic_axes(name)) for name, x in decode.items()}
     return examples
 
@@ -131,18 +177,10 @@ def _compare_with_generate(
     Returns:
         The inputs of the next `decode`.
     """
-    greedy = transformers.GenerationConfig(
-        max_new_tokens=_COMPARED_STEPS,
-        min_new_tokens=_COMPARED_STEPS,
-        do_sample=False,
-        num_beams=1,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    reference = transformers.GenerationMixin.generate(model, **prompt, generation_config=greedy)
+    texts, logits = generate_greedily(model, _COMPARED_STEPS, **prompt)
     inputs = dict(prefill)
     step = steps.prefill
-    for expected, tokens in zip(reference.logits, reference.sequences[:, -_COMPARED_STEPS:].T, strict=True):
+    for expected, tokens in zip(logits, texts[:, -_COMPARED_STEPS:].T, strict=True):
         results = step(**inputs)
         if not measure.outputs_agree([to_numpy(expected)], [to_numpy(results.pop("logits"))]):
             raise ValueError("transformers' own `generate` gives other logits.")

@@ -1,42 +1,83 @@
-"""Collects what a generation file stores beside its graphs: the generation settings and the tokenizer."""
+"""Collects what a generation file stores beside its graphs: the generation config, the tokenizer and the chat template.
+
+It also stores the descriptions that `media` makes of the model's feature extractor or image processor.
+"""
 
 import dataclasses
 import json
+from typing import Any
 from unittest import mock
 
 import torch
 import transformers
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from transplant._support.trees import as_list
 from transplant.errors import CheckpointError, UnsupportedError, first_line
-from transplant.export.generating.settings import SETTINGS_ENTRY, TOKENIZER_ENTRY, GenerationSettings
-from transplant.export.generating.tokenization import TEXT_ENTRY, TextFormat
+from transplant.export.generating.audio import AUDIO_ENTRY
+from transplant.export.generating.images import IMAGE_ENTRY
+from transplant.export.generating.keywords import STORED_KEYWORDS, as_stored
+from transplant.export.generating.settings import (
+    SETTINGS_ENTRY,
+    TOKENIZER_ENTRY,
+    UNSUPPORTED_SETTINGS,
+    GenerationSettings,
+    is_turned_on,
+)
+from transplant.export.generating.tokenization import TEXT_ENTRY, TextCodec, TextFormat
+from transplant.pipeline.sources.hub.inputs import placeholder_token
 from transplant.pipeline.sources.hub.loading import Pretrained, quietly
+from transplant.pipeline.sources.hub.media import pictures, sound, vision
 
-# These settings change which tokens transformers picks, but transplant's `generate` does not follow them.
-_NOT_FOLLOWED = ("do_sample", "num_beams", "guidance_scale", "watermarking_config", "stop_strings", "return_timestamps")
+_WHISPER_KEYWORDS = ("language", "task", "return_timestamps")  # transformers ignores these for other models.
 
 
 def settings_of(source: Pretrained) -> GenerationSettings:
-    """Return the part of the model's generation config that transplant's `generate` follows."""
+    """Return the model's generation config, with the facts about the model that following it needs."""
     config = source.model.generation_config
-    given = {field.name: getattr(config, field.name, None) for field in dataclasses.fields(GenerationSettings)}
-    given |= {name: as_list(given[name]) for name in ("eos_token_id", "forced_eos_token_id") if given[name] is not None}
+    given: dict[str, Any] = {
+        name: as_stored(name, getattr(config, name))
+        for name in STORED_KEYWORDS
+        if name not in _WHISPER_KEYWORDS and getattr(config, name, None) is not None
+    }
+    given["unsupported"] = [name for name in UNSUPPORTED_SETTINGS if is_turned_on(name, getattr(config, name, None))]
     given["prompt"] = _decoder_prompt(source) if source.config.is_encoder_decoder else None
     given["short_context"] = _short_context(source)
+    positions = getattr(source.config, "max_position_embeddings", None)
+    given["max_positions"] = positions if isinstance(positions, int) and positions > 0 else None
+    given["image_token_id"] = placeholder_token(source) if vision.takes_images(source) else None
+    if _is_whisper(source):
+        given |= _whisper_settings(source)
     return GenerationSettings(**{name: value for name, value in given.items() if value is not None})
+
+
+def _is_whisper(source: Pretrained) -> bool:
+    """Return whether the model has Whisper's own `generate`."""
+    return hasattr(source.model, "detect_language")
+
+
+def _whisper_settings(source: Pretrained) -> dict[str, object]:
+    config = source.model.generation_config
+    names = ["return_timestamps", "no_timestamps_token_id", "max_initial_timestamp_index"]
+    is_multilingual = getattr(config, "is_multilingual", True) and hasattr(config, "lang_to_id")
+    if is_multilingual:
+        names += ["language", "task", "lang_to_id", "task_to_id"]
+    return {name: getattr(config, name, None) for name in names} | {
+        "language_codes": TO_LANGUAGE_CODE if is_multilingual else None,
+        "window_frames": 2 * source.config.max_source_positions,
+        "max_positions": source.config.max_target_positions,
+    }
 
 
 def _decoder_prompt(source: Pretrained) -> list[list[int]]:
     """Return the tokens that an encoder-decoder's text begins with, as a list of candidates for each position."""
     start = start_token(source)
-    return _whisper_prompt(source.model) if hasattr(source.model, "detect_language") else [[start]]
+    return _whisper_prompt(source.model) if _is_whisper(source) else [[start]]
 
 
 def start_token(source: Pretrained) -> int:
     """Return the token with which an encoder-decoder's text starts."""
     config = source.model.generation_config
-    start = config.bos_token_id if config.decoderstart_token_id is None else config.decoderstart_token_id
+    start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
     if start is None:
         raise UnsupportedError("The model's generation config names no token for its decoder to start with.")
     return int(start)
@@ -79,32 +120,49 @@ def _short_context(source: Pretrained) -> int | None:
 
 
 def metadata(source: Pretrained) -> dict[str, bytes]:
-    """Return the settings and the tokenizer that the converted file stores, by their names in its metadata.
+    """Return what the converted file stores, by the names in its metadata.
 
-    It also adds a note to `source` for each setting of the generation config that `generate` does not follow.
+    It also adds a note to `source` for each setting that `generate` refuses, and for a recording or a picture that the
+    file cannot prepare by itself.
     """
-    config = source.model.generation_config
-    for name in _NOT_FOLLOWED:
-        value = getattr(config, name, None)
-        if value and (value is True or value != 1):  # One beam and a scale of 1 change nothing.
-            source.notes.append(f"The generation config has {name}={value}, which `generate` does not follow.")
-    settings = json.dumps(dataclasses.asdict(settings_of(source)))
-    return {SETTINGS_ENTRY: settings.encode(), **text_metadata(source)}
-
-
-def text_metadata(source: Pretrained) -> dict[str, bytes]:
-    """Return tokenizer.json and the `TextFormat` by their names in the metadata, if the model has a tokenizer."""
+    settings = settings_of(source)
+    for name in settings.unsupported:
+        source.notes.append(
+            f"The generation config sets {name}, which transplant does not implement. The file generates only with "
+            f"{name}=None."
+        )
+    stored = {SETTINGS_ENTRY: _as_json(settings)}
     backend = getattr(source.tokenizer, "backend_tokenizer", None)
-    if not backend:
-        return {}
-    described = json.dumps(dataclasses.asdict(text_format(source)))
-    return {TOKENIZER_ENTRY: backend.to_str().encode(), TEXT_ENTRY: described.encode()}
+    if backend:
+        stored |= {TOKENIZER_ENTRY: backend.to_str().encode(), TEXT_ENTRY: _as_json(text_format(source))}
+    if audio := sound.audio_preprocessing(source):
+        stored[AUDIO_ENTRY] = _as_json(audio.format)
+    elif sound.takes_sound(source):
+        extractor = source.feature_extractor
+        why = (
+            f"transplant cannot reproduce its {type(extractor).__name__}"
+            if extractor
+            else "it has no feature extractor"
+        )
+        source.notes.append(f"The model takes {source.model.main_input_name}, and not a recording, because {why}.")
+    if pictures.takes_pictures(source):
+        try:
+            stored[IMAGE_ENTRY] = _as_json(pictures.image_format(source, TextCodec(stored) if backend else None))
+        except UnsupportedError as why_not:
+            source.notes.append(f"The model takes pixel_values, and not a picture's file, because {why_not}.")
+    return stored
+
+
+def _as_json(described: Any) -> bytes:
+    """Return the fields of a dataclass as JSON."""
+    return json.dumps(dataclasses.asdict(described)).encode()
 
 
 def text_format(source: Pretrained) -> TextFormat:
     """Return the chat template of a model that has a tokenizer.json, and what else transformers does to its texts."""
     tokenizer = source.tokenizer
-    template = tokenizer.chat_template
+    processors_template = getattr(pictures.multimodal_processor(source), "chat_template", None)
+    template = processors_template or tokenizer.chat_template
     if isinstance(template, dict):  # The others are for tools or documents.
         template = template.get("default")
     # Whether transformers cleans up spaces depends on its version and on the kind of tokenizer, so it is measured.
@@ -112,6 +170,7 @@ def text_format(source: Pretrained) -> TextFormat:
     return TextFormat(
         chat_template=template,
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+        adds_special_tokens=bool(processors_template),
         escapes_special_tokens=bool(getattr(tokenizer, "sanitize_control_tokens", False)),
         cleans_up_spaces=tokenizer.decode(ids, skip_special_tokens=True) != tokenizer.backend_tokenizer.decode(ids),
     )

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from transplant.pipeline.sources.hub.media import vision
 from transplant.spec.model import next_of
 
 StepTensors = dict[str, Tensor]
@@ -59,18 +60,20 @@ class _GenerationSteps(nn.Module):
 class DecoderOnly(_GenerationSteps):
     """The steps of a causal language model. The attention mask is a part of its state, and grows with the cache."""
 
-    def prefill(self, input_ids: Tensor, attention_mask: Tensor) -> StepTensors:
-        """Read the whole prompt, which is padded on the left, and start the cache."""
-        return self._step(input_ids, attention_mask, _to_cache({}))
+    def prefill(self, input_ids: Tensor, attention_mask: Tensor, **image: Tensor) -> StepTensors:
+        """Read the whole prompt, which is padded on the left, and start the cache. `image` is as in `media.vision`."""
+        embedded = vision.token_inputs(self.model, input_ids, **image) if image else {}
+        return self._step(input_ids, attention_mask, _to_cache({}), embedded)
 
     def decode(self, input_ids: Tensor, attention_mask: Tensor, **past: Tensor) -> StepTensors:
         """Read one new token for each row, and extend the mask and the cache."""
-        return self._step(input_ids, torch.cat([attention_mask, torch.ones_like(input_ids)], 1), _to_cache(past))
+        return self._step(input_ids, torch.cat([attention_mask, torch.ones_like(input_ids)], 1), _to_cache(past), {})
 
-    def _step(self, ids: Tensor, mask: Tensor, cache: DynamicCache) -> StepTensors:
+    def _step(self, ids: Tensor, mask: Tensor, cache: DynamicCache, embedded: StepTensors) -> StepTensors:
         # Positions count only real tokens, so that padding on the left changes nothing.
         positions = ((mask.cumsum(1) - 1) * mask)[:, -ids.shape[1] :]
-        logits = self._last_logits(input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache)
+        tokens = embedded or {"input_ids": ids}
+        logits = self._last_logits(**tokens, attention_mask=mask, position_ids=positions, cache=cache)
         return {"logits": logits, **_as_next({"attention_mask": mask, **_from_cache(cache)})}
 
 

@@ -53,6 +53,10 @@ def _accepted_modalities(source: Pretrained) -> list[Modality]:
     return accepted
 
 
+def accepts_pictures(source: Pretrained) -> bool:
+    return _MODALITIES[0] in _accepted_modalities(source)
+
+
 def _has_argument_for(modality: Modality, arguments: Collection[str]) -> bool:
     return any(re.fullmatch(modality.arguments, argument) for argument in arguments)
 

@@ -1,0 +1,106 @@
+"""A picture gives the text that transformers gives. The steps run in PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers.tiny_models import tiny
+from helpers.torch_generation import TEXT, VISION, answer_about, llava, picture, serve, smolvlm, word_tokenizer
+from PIL import Image
+
+import transplant
+from transplant.export.generating.images import read_image
+from transplant.pipeline.sources.hub.media import pictures
+
+pytestmark = [pytest.mark.unit, pytest.mark.filterwarnings("ignore:The text is cut off")]
+
+
+def serve_with(monkeypatch, model, processor):
+    parts = {"tokenizer": processor.tokenizer, "image_processor": processor.image_processor}
+    return serve(monkeypatch, model, load_processor=lambda: processor, **parts)
+
+
+@pytest.mark.parametrize("make", [llava, smolvlm])
+def test_a_question_about_pictures(make, monkeypatch):
+    model, processor = make()
+    serve_with(monkeypatch, model, processor)
+    wide, tall = picture(61, 23), picture(30, 47)
+    for images in ([wide], [tall], [tall, wide], []):
+        assert transplant.generate_text("fake", "w7 w8", image=images) == answer_about(model, processor, images)
+    messages = [
+        {"role": "user", "content": [{"type": "image", "image": np.array(tall)}, {"type": "text", "text": "w7 w8"}]}
+    ]
+    expected = answer_about(model, processor, [tall], num_beams=2)
+    assert transplant.generate_text("fake", messages=messages, num_beams=2) == expected
+
+    processor.tokenizer.padding_side = "left"
+    given = processor(text=["w5 <image> w6", "<image>"], images=[[wide], [tall]], padding=True, return_tensors="pt")
+    got = transplant.generate("fake", **{name: x.numpy() for name, x in given.items()})
+    assert got.tolist() == model.generate(**given).tolist()
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        lambda: transformers.LlavaImageProcessor(size={"shortest_edge": 20}, crop_size=25, do_pad=True),
+        lambda: transformers.CLIPImageProcessor(size={"shortest_edge": 31}, crop_size={"height": 28, "width": 17}),
+        lambda: transformers.SiglipImageProcessor(size={"height": 21, "width": 30}),
+        lambda: transformers.Idefics3ImageProcessor(size={"longest_edge": 70}, max_image_size={"longest_edge": 16}),
+        lambda: transformers.Idefics3ImageProcessor(
+            size={"longest_edge": 70}, max_image_size={"longest_edge": 16}, do_image_splitting=False
+        ),
+    ],
+)
+def test_any_size_is_prepared_as_by_the_processor(processor):
+    processor = processor()
+    described = pictures._checked_geometry(processor)
+    for width, height in np.random.default_rng(0).integers(9, 120, (12, 2)).tolist():
+        assert pictures._gives_same_pixels(described, processor, picture(width, height)), (width, height)
+
+
+def test_a_processor_that_does_more_is_not_guessed():
+    swaps_red_and_blue = transformers.MobileViTImageProcessor(size={"shortest_edge": 30}, crop_size=28)
+    with pytest.raises(transplant.UnsupportedError, match="does more than resize"):
+        pictures._checked_geometry(swaps_red_and_blue)
+
+
+def test_a_model_whose_picture_attends_both_ways_is_refused(monkeypatch):
+    text = {**TEXT, "model_type": "gemma3_text", "head_dim": 8, "num_hidden_layers": 2}
+    options = {"text_config": text, "vision_config": VISION, "mm_tokens_per_image": 4, "image_token_index": 89}
+    with pytest.raises(transplant.UnsupportedError, match=r"does more with a picture.*\n.*--text-only"):
+        serve(monkeypatch, tiny("gemma3", "AutoModelForImageTextToText", **options))
+
+
+def test_an_encoder_decoder_reads_a_picture(monkeypatch):
+    decoder = tiny("gpt2", "AutoModelForCausalLM", add_cross_attention=True)
+    model = transformers.VisionEncoderDecoderModel(encoder=tiny("vit", **VISION), decoder=decoder).eval()
+    model.generation_config.update(decoder_start_token_id=1, max_new_tokens=6)
+    processor, tokenizer = transformers.ViTImageProcessor(size=16), word_tokenizer()
+    serve(monkeypatch, model, tokenizer=tokenizer, image_processor=processor)
+    ids = model.generate(**processor(picture(16, 16), return_tensors="pt"))[0]
+    assert transplant.generate_text("fake", image=picture(16, 16)) == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def test_a_file_is_turned_upright_and_gets_a_white_background(tmp_path):
+    image = Image.fromarray(np.array([[[10, 20, 30, 255], [10, 20, 30, 0]]], "uint8"))
+    exif = image.getexif()
+    exif[0x0112] = 6  # The orientation: turn it clockwise.
+    image.save(tmp_path / "a.png", exif=exif)
+    assert np.array(read_image(tmp_path / "a.png")).tolist() == [[[10, 20, 30]], [[255, 255, 255]]]
+
+
+def test_bad_pictures_are_refused(monkeypatch, tmp_path):
+    serve_with(monkeypatch, *llava())
+    (tmp_path / "text.png").write_text("not a picture")
+    remote = [{"role": "user", "content": [{"type": "image", "url": "scheme://nowhere/cat.png"}]}]
+    cases = {
+        "No such file": {"image": tmp_path / "none.png"},
+        "cannot identify": {"image": tmp_path / "text.png"},
+        r"not ndarray of uint8 \(3, 9, 9\)": {"image": np.zeros((3, 9, 9), "uint8")},
+        "1 of <image>, but 0 pictures": {"prompt": "<image> w5"},
+        "downloads no pictures": {"messages": remote},
+        "but 'input_ids' has 0 placeholders": {"input_ids": [[5]], "pixel_values": torch.ones(1, 3, 16, 16)},
+    }
+    for message, keywords in cases.items():
+        with pytest.raises(transplant.TransplantError, match=message):
+            transplant.generate_text("fake", **keywords)
