@@ -60,6 +60,8 @@ class FrameVariables(dict[str, object]):
     """
 
     def __init__(self, function: types.FunctionType, local_names: Collection[str], hooks: Mapping[str, object]) -> None:
+        # A relative import reads this key from the dict itself, without `__missing__`.
+        self["__package__"] = function.__globals__.get("__package__")
         self.function = function
         self.hooks = dict(hooks)
         self._local_names = local_names
