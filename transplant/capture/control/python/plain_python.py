@@ -10,8 +10,11 @@ The parameters of the replacements of PyTorch's operators keep PyTorch's names, 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import torch
+
 from transplant._support.torch_private import pytree
 from transplant.capture.control.tensor_lists import stack_leaves
+from transplant.capture.overrides.scans import combine_at_distance, scanned_length
 
 Carry = TypeVar("Carry")
 
@@ -76,14 +79,24 @@ def while_loop(
 
 
 def scan(
-    combine_fn: Callable[..., tuple[Carry, object]], init: Carry, xs: object, *, dim: int = 0, reverse: bool = False
+    combine_fn: Callable[..., tuple[Carry, object]],
+    init: Carry,
+    xs: object,
+    *,
+    dim: int = 0,
+    reverse: bool = False,
+    length: int | None = None,
 ) -> tuple[Carry, Any]:
     """Replace PyTorch's `scan`, which calls `carry, y = combine_fn(carry, x)` for each slice `x` of `xs` along `dim`.
 
     Returns:
-        The last carry, and the stacked `y`. Both `xs` and `y` may be nested lists or dicts of tensors.
+        The last carry, and the stacked `y`. Both `xs` and `y` may be nested lists or dicts of tensors. If `xs` is None,
+        `length` gives the number of steps, and `x` is None in each.
     """
+    if xs is None:
+        return scan(lambda carry, _: combine_fn(carry, None), init, torch.arange(length or 0), reverse=reverse)
     inputs, input_structure = pytree.tree_flatten(xs)
+    dim %= inputs[0].ndim
     inputs = [x.movedim(dim, 0).flip(0) if reverse else x.movedim(dim, 0) for x in inputs]
     steps = []
     for index in range(inputs[0].shape[0]):
@@ -92,6 +105,22 @@ def scan(
     stacked, structure = stack_leaves(steps)
     stacked = [y.flip(0) if reverse else y for y in stacked]
     return init, pytree.tree_unflatten([y.movedim(0, dim) if dim < y.ndim else y for y in stacked], structure)
+
+
+def associative_scan(
+    combine_fn: Callable[[Carry, Carry], Carry],
+    xs: Carry,
+    dim: int,
+    reverse: bool = False,
+    combine_mode: str = "pointwise",
+) -> Carry:
+    """Replace PyTorch's `associative_scan`, whose two modes compute the same. `overrides/scans.py` explains how."""
+    length = scanned_length(xs, dim)
+    distance = 1
+    while distance < length:
+        xs = combine_at_distance(combine_fn, xs, dim, reverse, distance)
+        distance *= 2
+    return xs
 
 
 def mapped(f: Callable[..., object], xs: object, *args: object) -> object:
