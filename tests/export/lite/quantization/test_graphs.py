@@ -106,11 +106,18 @@ def test_trained_parameters_spread_through_moves_and_clips_only():
 
 @given(st.sets(st.sampled_from("abcdefghijklm"), min_size=1))
 def test_the_search_finds_exactly_the_needed_layers(needed):
-    assert set(fewest_sufficient(tuple("abcdefghijklm"), needed.issubset)) == needed
+    assert set(fewest_sufficient(tuple("abcdefghijklm"), needed.issubset, 99)) == needed
 
 
 def test_the_search_takes_all_layers_where_nothing_is_enough():
-    assert fewest_sufficient(("a", "b", "c"), lambda layers: False) == ("a", "b", "c")
+    assert fewest_sufficient(("a", "b", "c"), lambda layers: False, 99) == ("a", "b", "c")
+
+
+@given(st.integers(20, 210))
+def test_six_trials_come_close_among_many_layers(needed):
+    trials = []
+    chosen = fewest_sufficient(tuple(map(str, range(210))), lambda some: trials.append(some) or len(some) >= needed, 6)
+    assert len(trials) <= 6 and needed <= len(chosen) <= 1.1 * needed
 
 
 def test_layers_are_ranked_by_their_worst_node():

@@ -6,7 +6,6 @@ from helpers.builtin_graphs import noise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transplant.export.ir.graph import constant
 from transplant.export.lite.quantization import int4
 from transplant.export.lite.quantization.calibration import (
     TensorObserver,
@@ -87,7 +86,8 @@ def test_the_bias_cancels_the_mean_error_and_fits_beside_a_dead_channel():
 
 def test_int4_packs_two_levels_into_a_byte_and_states_its_error():
     matrix = noise(3, 64)
-    value, error = int4.quantize_matrix(matrix)
+    rounded = int4.round_to_nearest(matrix)
+    value, error = int4.int4_constant(rounded), rounded.error
     halves = np.stack([value.array << 4, value.array], -1).view("int8") >> 4
     restored = halves.reshape(3, 2, 32) * value.block_scales.array[..., None].astype("float32")
     assert np.linalg.norm(restored.reshape(3, 64) - matrix) / np.linalg.norm(matrix) == pytest.approx(error, rel=1e-3)
@@ -96,4 +96,4 @@ def test_int4_packs_two_levels_into_a_byte_and_states_its_error():
 
 @pytest.mark.parametrize("matrix", [noise(2, 40), noise(64), noise(2, 32) * 1e6, noise(2, 32) * np.nan])
 def test_what_int4_cannot_hold(matrix):
-    assert not int4.can_quantize(constant(matrix))
+    assert not int4.can_quantize(matrix)

@@ -131,7 +131,7 @@ def test_a_pt2e_model_keeps_its_scales():
     )
     result = transplant.convert(model, (R(1, 3, 7, 9),))
     result.save("m.tflite", quantize="int8")
-    assert "stayed float: none" in str(result.report)
+    assert "stayed float: none" in result.report.to_text(verbose=True)
     assert error_of(model, R(2, 3, 7, 9)) < 0.003
 
 
@@ -141,7 +141,7 @@ def test_quantize_dynamic_keeps_its_weights():
     result = transplant.convert(model, (R(2, 37),))
     assert rms(model(x).numpy(), result.model(x.numpy()).numpy()) < 1e-5
     result.save("m.tflite", quantize="dynamic")
-    assert "2 operators: FULLY_CONNECTED x2" in str(result.report)
+    assert "2 operators: FULLY_CONNECTED x2" in result.report.to_text(verbose=True)
     steps = np.concatenate(
         [tensor["quantization_parameters"]["scales"] for tensor in Interpreter("m.tflite").get_tensor_details()]
     )

@@ -1,10 +1,11 @@
 """Runs a .tflite file on samples, and measures its tensors: their ranges, and what rounding would do to them.
 
-The functions that take a file's content run LiteRT, so they are called through `isolated`. They name a tensor by its
-index in the file, which `flatbuffer.tensor_indices` gives for each value of a graph.
+The functions that take a file or its content run LiteRT, so they are called through `isolated`. They name a tensor by
+its index in the file, which `flatbuffer.tensor_indices` gives for each value of a graph.
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -196,9 +197,9 @@ def largest_magnitudes(content: bytes, samples: Sequence[InputArrays], indices: 
     return largest
 
 
-def run_samples(content: bytes, samples: Sequence[InputArrays]) -> list[list[np.ndarray]]:
+def run_samples(path: Path, samples: Sequence[InputArrays]) -> list[list[np.ndarray]]:
     """Run a file as an app would, with XNNPACK. Return the outputs for each sample, dequantized where needed."""
-    interpreter = Interpreter(model_content=content)
+    interpreter = Interpreter(str(path))
     results = []
     for sample in samples:
         invoke(interpreter, sample)
@@ -208,7 +209,7 @@ def run_samples(content: bytes, samples: Sequence[InputArrays]) -> list[list[np.
 
 
 def tensor_errors(
-    exact: bytes, quantized: bytes, sample: InputArrays, counterparts: Mapping[int, tuple[int, QuantParams | None]]
+    exact: Path, quantized: Path, sample: InputArrays, counterparts: Mapping[int, tuple[int, QuantParams | None]]
 ) -> dict[int, float]:
     """Run a float file and its quantized form on one sample, and return the relative rms error of each tensor.
 

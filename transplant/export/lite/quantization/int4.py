@@ -6,7 +6,6 @@ scale of its own. `weight_only.py` decides which nodes come here.
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 from ai_edge_litert.schema_py_generated import ActivationFunctionType
@@ -19,50 +18,78 @@ from transplant.export.lite.builtin_node import (
     builtin_shape_of,
     builtin_value,
 )
+from transplant.export.lite.quantization.shared import RoundedWeight
 
 BLOCK_SIZE = 32
 _MAX_MAGNITUDE = 4e5  # A larger weight could need a scale beyond float16, whose largest number is 65,504.
-_TOP_LEVELS = (7.0, 7.5, 8.0, 8.5)  # A block's largest magnitude is tried at each of these levels.
-_ROWS_AT_A_TIME = 1024  # This bounds the memory that trying those levels takes.
+_SCALE_FACTORS = (1.05, 1.0, 0.95, 0.9, 0.85)  # The finest scale that clips nothing is tried at these multiples.
+_MIN_SCALE = 2**-23  # A block of zeros gets this, since XNNPACK takes only positive scales.
+_BFLOAT16_BITS = np.uint32(0xFFFF0000)  # of a float32
+_ROWS_AT_A_TIME = 256  # This bounds the memory that rounding takes.
 _ACTIVATION_BUILTINS: dict[object, str] = {ActivationFunctionType.RELU: "RELU", ActivationFunctionType.RELU6: "RELU6"}
 
 
-class _RoundedRows(NamedTuple):
-    packed: np.ndarray  # two levels in each byte, the first in the low half
-    scales: np.ndarray  # float16, one for each block
-    squared_errors: np.ndarray  # summed over each block
-
-
-def can_quantize(weight: OpValue) -> bool:
-    """Return whether a value is a constant matrix whose rows are whole blocks, and whose scales will fit float16."""
-    if not weight.is_constant or weight.rank != 2 or weight.shape[1] % BLOCK_SIZE:
+def can_quantize(matrix: np.ndarray) -> bool:
+    """Return whether an array is a matrix whose rows are whole blocks, and whose scales will fit float16."""
+    if matrix.ndim != 2 or matrix.shape[1] % BLOCK_SIZE:
         return False
-    return bool(np.abs(weight.array).max() < _MAX_MAGNITUDE)  # false for NaN too
+    return bool(np.abs(matrix).max() < _MAX_MAGNITUDE)  # false for NaN too
 
 
-def quantize_matrix(matrix: np.ndarray) -> tuple[OpValue, float]:
-    """Return a float matrix as an int4 constant with block scales, and the relative rms error of that."""
-    starts = range(0, len(matrix), _ROWS_AT_A_TIME)
-    parts = [_round_rows(matrix[start : start + _ROWS_AT_A_TIME]) for start in starts]
-    packed, scales, squared_errors = map(np.concatenate, zip(*parts, strict=True))
-    error = float(np.sqrt(squared_errors.sum()) / max(np.linalg.norm(matrix), 1e-30))
-    return OpValue("int4", matrix.shape, packed, block_scales=constant(scales)), error
+def round_to_nearest(matrix: np.ndarray) -> RoundedWeight:
+    """Round each number of a matrix to its nearest level. `gptq.py` does better where the inputs are known."""
+    scales = block_scales(matrix, importance=np.ones(matrix.shape[1]))
+    levels = np.zeros(matrix.shape, "int8")
+    squared_error = 0.0
+    for rows in _row_groups(matrix):
+        row_scales = scales[rows].repeat(BLOCK_SIZE, axis=1)
+        levels[rows] = nearest_levels(matrix[rows] / row_scales)
+        squared_error += np.square(levels[rows] * row_scales - matrix[rows]).sum(dtype="float64")
+    return packed(levels, scales, math.sqrt(squared_error) / max(float(np.linalg.norm(matrix)), 1e-30))
 
 
-def _round_rows(rows: np.ndarray) -> _RoundedRows:
-    """Round each block to the levels -8 to 7, with the scale that gives the smallest squared error.
+def block_scales(matrix: np.ndarray, importance: np.ndarray) -> np.ndarray:
+    """Return the scale [row, block] that gives each block the smallest squared error, weighted by column.
 
-    Four scales are tried for each block. The finer ones clip the block's largest number, and round the others better.
+    Several scales are tried. The finer ones clip the block's largest number, and round the others better.
     """
-    blocks = rows.reshape(len(rows), -1, BLOCK_SIZE)
-    largest = np.abs(blocks).max(2, keepdims=True)
-    candidates = np.maximum(largest / np.reshape(_TOP_LEVELS, (-1, 1, 1, 1)), 1e-7)  # [candidate, row, block, 1]
-    candidates = candidates.astype("float16").astype("float32")  # as the file will store them
-    squared_errors = np.square(np.rint(blocks / candidates).clip(-8, 7) * candidates - blocks).sum(3, keepdims=True)
-    scales = np.take_along_axis(candidates, squared_errors.argmin(0)[None], 0)[0]
-    levels = np.rint(blocks / scales).clip(-8, 7).astype("int8").reshape(len(rows), -1).view("uint8")
-    packed = (levels[:, 0::2] & 0x0F) | (levels[:, 1::2] << 4)
-    return _RoundedRows(packed, scales[..., 0].astype("float16"), squared_errors.min(0))
+    column_weights = importance.astype("float32").reshape(-1, 1, BLOCK_SIZE)
+    scales = np.zeros((len(matrix), len(column_weights)), "float32")
+    for rows in _row_groups(matrix):
+        blocks = np.ascontiguousarray(matrix[rows].T).reshape(len(column_weights), BLOCK_SIZE, -1)  # [block, 32, row]
+        unclipped = np.maximum(blocks.max(1, keepdims=True) / 7, blocks.min(1, keepdims=True) / -8)
+        candidates = np.stack([_storable(unclipped * factor) for factor in _SCALE_FACTORS])
+        errors = [column_weights @ np.square(nearest_levels(blocks / scale) * scale - blocks) for scale in candidates]
+        scales[rows] = np.take_along_axis(candidates, np.argmin(errors, 0)[None], 0)[0, :, 0].T
+    return scales
+
+
+def _row_groups(matrix: np.ndarray) -> list[slice]:
+    return [slice(start, start + _ROWS_AT_A_TIME) for start in range(0, len(matrix), _ROWS_AT_A_TIME)]
+
+
+def _storable(scales: np.ndarray) -> np.ndarray:
+    """Round float32 scales to numbers that both float16 and bfloat16 hold. XNNPACK turns the file's into the latter."""
+    in_bfloat16 = (np.maximum(scales, _MIN_SCALE).view("uint32") & _BFLOAT16_BITS).view("float32")
+    return np.asarray(in_bfloat16.astype("float16").astype("float32"))
+
+
+def nearest_levels(numbers: np.ndarray) -> np.ndarray:
+    """Round numbers, which are in units of their scale, to the levels -8 to 7."""
+    return np.asarray(np.rint(numbers).clip(-8, 7))
+
+
+def packed(levels: np.ndarray, scales: np.ndarray, relative_error: float) -> RoundedWeight:
+    """Return int8 levels as the file stores them: two in each byte, the first in the low half."""
+    nibbles = np.ascontiguousarray(levels).view("uint8")
+    pairs = (nibbles[:, 0::2] & 0x0F) | (nibbles[:, 1::2] << 4)
+    return RoundedWeight(pairs, scales.astype("float16"), relative_error)
+
+
+def int4_constant(weight: RoundedWeight) -> OpValue:
+    """Return a new constant for a result of `packed`."""
+    shape = (len(weight.levels), 2 * weight.levels.shape[1])
+    return OpValue("int4", shape, weight.levels, block_scales=constant(weight.scales))
 
 
 def int4_dense(dense: BuiltinNode, kernel: OpValue, attrs: Mapping[str, object]) -> OpValue:

@@ -17,13 +17,13 @@ from transplant.export.lite.quantization.calibration import (
     TensorCalibration,
     TensorRequest,
     calibrate_tensors,
-    run_samples,
 )
-from transplant.export.lite.quantization.error_budget import LayerPrecisions, QuantizedGraph, worst_output_error
+from transplant.export.lite.quantization.error_budget import ExactOutputs, QuantizedGraph
 from transplant.export.lite.quantization.fake_quant import trained_params
 from transplant.export.lite.quantization.integer_graph import IntegerGraphBuilder
 from transplant.export.lite.quantization.integer_kernels import FIXED_OUTPUT_PARAMS, mixed_tensors
 from transplant.export.lite.quantization.params import QuantParams
+from transplant.export.lite.quantization.shared import LayerPrecisions
 from transplant.export.lite.quantization.weight_rounding import CONVOLUTIONS_AND_DENSE, WEIGHTED_BUILTINS
 from transplant.export.lite.serialize.flatbuffer import content_of, tensor_indices
 from transplant.export.options import Options, PixelNormalization, Quantization
@@ -58,7 +58,7 @@ class IntegerQuantizer:
         def dtype_of(node: OpNode) -> str | None:
             if node.layer in precisions.float32:
                 return None
-            return "int16" if node.layer in precisions.int16 else default_dtype
+            return "int16" if node.layer in precisions.wider else default_dtype
 
         return IntegerGraphBuilder(self._graph, self._calibrations, dtype_of, self._options).build()
 
@@ -92,11 +92,10 @@ class IntegerQuantizer:
 
         Clipping serves most networks, and ruins those whose rare large numbers carry the result. So both are tried.
         """
-        expected = isolated(run_samples, content_of(self._graph), samples)
+        expected = ExactOutputs(self._graph, samples)
 
         def current_error() -> float:
-            got = isolated(run_samples, content_of(self.quantize(LayerPrecisions()).graph), samples)
-            return worst_output_error(expected, got)
+            return max(expected.errors_of(self.quantize(LayerPrecisions()).graph))
 
         unclipped = self._calibrations["int8"]
         unclipped_error = current_error()

@@ -11,7 +11,7 @@ from transplant.errors import TransplantError, did_you_mean
 from transplant.export.ir.graph import InferenceGraph
 from transplant.export.ir.passes import Pass
 from transplant.export.lite.quantization.error_budget import (
-    LayerPrecisions,
+    ExactOutputs,
     QuantizedGraph,
     Quantizer,
     choose_precisions,
@@ -19,9 +19,17 @@ from transplant.export.lite.quantization.error_budget import (
     errors_added_by_layer,
 )
 from transplant.export.lite.quantization.integers import IntegerQuantizer
-from transplant.export.lite.quantization.weight_only import describe_weight_errors, quantize_weights
-from transplant.export.lite.serialize.summary import count_names
+from transplant.export.lite.quantization.shared import LayerPrecisions, SharedQuantization
+from transplant.export.lite.quantization.weight_only import (
+    describe_float_kernels,
+    describe_int4_share,
+    describe_weight_errors,
+    layers_with_quantized_weights,
+    quantize_weights,
+)
 from transplant.export.options import CALIBRATED_MODES, Options, Quantization, Target
+
+_WIDER_DTYPES: dict[Quantization | None, str] = {Quantization.INT8: "int16", Quantization.INT4: "int8"}
 
 
 def quantization(options: Options) -> Pass:
@@ -32,23 +40,23 @@ def quantization(options: Options) -> Pass:
 
 def _quantize_graph(graph: InferenceGraph, options: Options) -> None:
     """Replace the graph's contents by their quantized form, and add notes on what that loses."""
-    kept_float = _layers_kept_float(graph, options)
+    shared = options.shared_quantization or SharedQuantization()
+    kept = LayerPrecisions(float32=tuple(_layers_kept_float(graph, options)))
     quantizer: Quantizer
     if options.quantize in CALIBRATED_MODES:
         quantizer = IntegerQuantizer(graph, options).quantize
     else:
-        quantizer = functools.partial(quantize_weights, graph, options)
-    raised = _raised_for_max_error(graph, quantizer, kept_float, options)
-    result = quantizer(LayerPrecisions((*kept_float, *raised.float32), raised.int16))
+        quantizer = functools.partial(quantize_weights, graph, options, shared)
+    shared.raised = shared.raised.joined(_raised_for_max_error(graph, quantizer, kept.joined(shared.raised), options))
+    result = quantizer(kept.joined(shared.raised))
 
     if options.quantize in CALIBRATED_MODES:
         graph.notes += _describe_activation_errors(graph, result, options)
     else:
         graph.notes += describe_weight_errors(result.graph)
-    if raised.float32:
-        graph.notes.append(f"moved to float32 for --max-error: {', '.join(raised.float32)}")
-    if raised.int16:
-        graph.notes.append(f"moved to int16 for --max-error: {', '.join(raised.int16)}")
+    if options.quantize == Quantization.INT4 and shared.statistics is not None:
+        graph.notes.append(describe_int4_share(result.graph))
+    graph.notes += _describe_raised(graph, shared.raised, options)
     if options.target == Target.CPU:
         graph.notes.append("--target cpu leaves quantized convolutions direct.")
     graph.inputs = result.graph.inputs
@@ -74,17 +82,35 @@ def _layers_kept_float(graph: InferenceGraph, options: Options) -> list[str]:
 
 
 def _raised_for_max_error(
-    graph: InferenceGraph, quantizer: Quantizer, kept_float: list[str], options: Options
+    graph: InferenceGraph, quantizer: Quantizer, start: LayerPrecisions, options: Options
 ) -> LayerPrecisions:
-    """Return the further layers that need more bits for the file to meet `--max-error`.
+    """Return the layers beyond `start` that need more bits for the file to meet `--max-error`.
 
     There are none without a finite limit, without inputs to measure on, or where the graph may hold Flex operators,
     which the measuring interpreter cannot run.
     """
     if options.max_error is None or not math.isfinite(options.max_error) or not options.trials or options.allow_flex:
         return LayerPrecisions()
-    may_use_int16 = options.quantize == Quantization.INT8 and options.target != Target.GPU
-    return choose_precisions(graph, quantizer, kept_float, options.max_error, options.trials, may_use_int16)
+    if options.quantize in CALIBRATED_MODES:
+        candidates = list(dict.fromkeys(node.layer for node in graph.nodes()))
+    else:
+        candidates = layers_with_quantized_weights(quantizer(start).graph)
+    may_widen = options.quantize in _WIDER_DTYPES and options.target != Target.GPU
+    expected = ExactOutputs(graph, options.trials)
+    return choose_precisions(graph, quantizer, start, candidates, options.max_error, expected, may_widen)
+
+
+def _describe_raised(graph: InferenceGraph, raised: LayerPrecisions, options: Options) -> list[str]:
+    """Return the report's lines that name the layers of this graph which have got more bits for `--max-error`."""
+    present = {node.layer for node in graph.all_nodes()}
+    float32 = [layer for layer in raised.float32 if layer in present]
+    wider = [layer for layer in raised.wider if layer in present and layer not in float32]
+    lines = []
+    if float32:
+        lines.append(f"moved to float32 for --max-error: {', '.join(float32)}")
+    if wider:
+        lines.append(f"moved to {_WIDER_DTYPES[options.quantize]} for --max-error: {', '.join(wider)}")
+    return lines
 
 
 def _describe_activation_errors(exact: InferenceGraph, result: QuantizedGraph, options: Options) -> list[str]:
@@ -93,5 +119,5 @@ def _describe_activation_errors(exact: InferenceGraph, result: QuantizedGraph, o
     float_ops = [node.op for node in result.graph.nodes() if node.op != "DEQUANTIZE" and node.output.dtype == "float32"]
     return [
         f"layers that lose most (relative RMS error added, on the first sample): {describe_worst(errors)}",
-        f"kernels that stayed float: {count_names(float_ops) or 'none'}",
+        describe_float_kernels("kernels that stayed float", float_ops),
     ]

@@ -5,6 +5,7 @@ quantization parameters.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
@@ -44,10 +45,11 @@ def from_port(array: np.ndarray, port: PortDetails) -> np.ndarray:
     return (array.astype("float32") - zero_point) * np.float32(scale) if scale else array
 
 
-def inspectable_interpreter(content: bytes) -> Interpreter:
+def inspectable_interpreter(file: bytes | Path) -> Interpreter:
     """Return an interpreter in which every tensor can be read after a run. It uses no XNNPACK and reuses no memory."""
     return Interpreter(
-        model_content=content,
+        model_path=str(file) if isinstance(file, Path) else None,
+        model_content=None if isinstance(file, Path) else file,
         experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
         experimental_preserve_all_tensors=True,
     )
