@@ -5,6 +5,8 @@ Each output is held to a limit on its relative rms error. Under the default limi
 
 - A stateful model is run on a stream, and each call gets the state that the file itself gave.
 - An output that another signature takes, such as a key-value cache, is fed to the original's later call.
+
+A generation bundle is judged on text instead (`pipeline/language/`), and its cache is not measured here.
 """
 
 import math
@@ -15,6 +17,7 @@ from dataclasses import replace
 import numpy as np
 
 from transplant._support.error_measures import lossy_error
+from transplant._support.stages import tracked
 from transplant.export.options import ErrorLimits
 from transplant.export.runner import RunFunction
 from transplant.parity.comparison.base import Comparator, describe_sample
@@ -58,6 +61,9 @@ class LossyComparator(Comparator):
             output_count -= reference.state_count
         linked = {index for call in self._later_calls for index in call.linked_outputs}
         self.measured_outputs = [index for index in range(output_count) if index not in linked]
+        if limits.outputs:
+            names = reference.output_names
+            self.measured_outputs = [index for index in self.measured_outputs if names[index] in limits.outputs]
 
     def compare(self, samples: list[Sample], are_real: bool = False) -> None:
         """Runs each sample once, in order. `are_real` says that the inputs are the user's, and not drawn noise."""
@@ -90,7 +96,7 @@ class LossyComparator(Comparator):
         """Runs the samples. In a stream, each call gets the file's own state, so that errors build up as in an app."""
         runs = []
         state = None
-        for sample in samples:
+        for sample in tracked(samples, "samples"):
             feeds_back = self._limits.checks_usefulness and sample.origin is Origin.STREAMED
             if feeds_back and state is not None:
                 sample = replace(sample, inputs=self._reference.with_state(sample.inputs, state))
@@ -161,14 +167,15 @@ class LossyComparator(Comparator):
         expected = [sample.expected[index] for sample in samples]
         actual = [arrays[index] for arrays in outputs]
         limit = self._limits.rms
+        has_right_shapes = [array.shape for array in expected] == [array.shape for array in actual]
+        if has_right_shapes and (self._limits.checks_usefulness or self._limits.outputs):
+            expected = [usefulness.centre_vocabulary_logits(output, array) for array in expected]
+            actual = [usefulness.centre_vocabulary_logits(output, array) for array in actual]
         if not self._limits.checks_usefulness:
             return self._rows_by_shape(output, samples, expected, actual, limit)
 
         if expected[0].dtype.kind in "biu":
             limit = min(limit, _MAX_WRONG_LABELS)
-        if [array.shape for array in expected] == [array.shape for array in actual]:
-            expected = [usefulness.centre_vocabulary_logits(output, array) for array in expected]
-            actual = [usefulness.centre_vocabulary_logits(output, array) for array in actual]
         # A few samples may lose more by chance. Much more is a fault at that shape, which the others must not dilute.
         wider_limit = min(2 * limit, max(limit, _RUINED_ERROR))
         rows = self._rows_by_shape(output, samples, expected, actual, wider_limit)

@@ -121,11 +121,15 @@ def agreement(
         return None
     if not is_real and np.bincount(expected_scores.argmax(1)).max() > _MAX_SHARE_OF_ONE_ANSWER * decisions:
         return None  # A classifier sees all noise alike, so this is one decision made many times.
-    lower_quartile, upper_quartile = np.quantile(expected_scores[is_finite], [0.25, 0.75])
+    return TopClassAgreement(float(np.mean(keeps_top_class(expected_scores, actual_scores))), decisions)
+
+
+def keeps_top_class(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Returns, for each row of class scores, whether the file picks the top class or one that all but ties with it."""
+    lower_quartile, upper_quartile = np.quantile(expected[np.isfinite(expected)], [0.25, 0.75])
     margin = _TIE_MARGIN * (upper_quartile - lower_quartile)
-    score_of_chosen = expected_scores[np.arange(decisions), actual_scores.argmax(1)]
-    is_wrong = score_of_chosen < expected_scores.max(1) - margin
-    return TopClassAgreement(float(np.mean(~is_wrong)), decisions)
+    score_of_chosen = expected[np.arange(len(expected)), actual.argmax(1)]
+    return np.asarray(~(score_of_chosen < expected.max(1) - margin))
 
 
 def is_too_low(share: float, decisions: int) -> bool:

@@ -20,7 +20,7 @@ from transplant.parity.inputs.selection import CalibrationSamples
 from transplant.parity.references.base import InputTensor
 
 _MAX_IMAGES = 512  # Of a larger folder, evenly spaced images are taken.
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif")
 _OUTLIER_FACTOR = 8  # A sample is an outlier if its largest number is this many times that of a usual sample.
 _MIN_SAMPLES_FOR_OUTLIERS = 4
 
@@ -65,9 +65,9 @@ def _read_image_folder(
             "Add that, or give the prepared inputs in an .npz file."
         )
     batch_size, channels, height, width = shapes[0]
-    files = sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in _IMAGE_SUFFIXES)
+    files = sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in IMAGE_SUFFIXES)
     if not files or channels not in (1, 3):
-        raise TransplantError(f"{path} holds no pictures ({', '.join(_IMAGE_SUFFIXES)}) for {channels} channels.")
+        raise TransplantError(f"{path} holds no pictures ({', '.join(IMAGE_SUFFIXES)}) for {channels} channels.")
     step = math.ceil(len(files) / _MAX_IMAGES)
     images = np.stack([_read_image(file, channels, height, width) for file in files[::step]])
     normalized = (images - np.array(pixels[0].mean, "float32")) / np.array(pixels[0].std, "float32")
