@@ -58,18 +58,26 @@ class LanguageModel:
     Attributes:
         has_encoder: Whether the model is an encoder-decoder.
         reads_text: Whether its first input is text, and not sound or a picture.
-        max_length: The most tokens of a passage, with its prompt.
     """
 
     def __init__(self, source: Pretrained, context: int | None) -> None:
         self.source = source
         self.has_encoder = bool(source.config.is_encoder_decoder)
         self.reads_text = not self.has_encoder or source.model.main_input_name == "input_ids"
-        self.vocabulary_size = int(setting(source.config, "src_vocab_size", "vocab_size", part="text"))
+        self._context = context
+
+    @functools.cached_property
+    def vocabulary_size(self) -> int:
+        """The number of tokens that a text may be made of."""
+        return int(setting(self.source.config, "src_vocab_size", "vocab_size", part="text"))
+
+    @functools.cached_property
+    def max_length(self) -> int:
+        """The most tokens of a passage, with its prompt. It leaves two spare, as RoBERTa's positions start at 2."""
         part = "decoder" if self.has_encoder else "text"
-        limits = [context, *(setting(source.config, name, part=part) for name in _LENGTH_SETTINGS)]
-        # Some models, such as RoBERTa, count their positions from 2.
-        self.max_length = min([_MAX_PASSAGE_LENGTH, *(limit - 2 for limit in limits if limit and limit > 0)])
+        limits = [self._context, *(setting(self.source.config, name, part=part) for name in _LENGTH_SETTINGS)]
+        lengths = [limit - 2 for limit in limits if isinstance(limit, int) and limit > 0]
+        return max(min([_MAX_PASSAGE_LENGTH, *lengths]), 2)
 
     @contextlib.contextmanager
     def running(self, seed: int = 0) -> Iterator[None]:
