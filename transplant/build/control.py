@@ -4,7 +4,7 @@
 Keras, those become inputs of the body's model, and the `If` or `While` layer passes them in.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from transplant import ir
@@ -15,7 +15,7 @@ from transplant.build.context import Context
 from transplant.build.tape import BodyTape, needed_steps
 from transplant.errors import UnsupportedError
 from transplant.ir import Graph, Node
-from transplant.registry.control import IF
+from transplant.registry.control import IF, WHILE
 from transplant.registry.sizes import is_static
 from transplant.registry.values import Value
 
@@ -195,6 +195,26 @@ class ControlBuilder:
         outputs = {tape.names.take(f"{name}_result"): tensor for tensor in tensors}
         model = assemble([*inputs, *(tensor.inner for tensor in imported)], tape.body.steps, outputs, tape.names, name)
         return model, [Value.of(tensor.outer) for tensor in imported]
+
+
+def walk_following(nodes: list[Node], followed: set[ir.GraphValue]) -> Iterator[Node]:
+    """Yields the nodes as `walk_nodes` does, for a search that follows some values and adds to them as it goes.
+
+    A loop whose first condition is the constant True is walked as if two of its iterations were unrolled. Each input of
+    its body is followed if the value that it receives is. So keeping a loop does not change which inputs are images.
+    """
+    always_true = {node.outputs[0] for node in nodes if node.type == "full" and node.arguments["fill_value"] is True}
+    for node in nodes:
+        for body in node.bodies:
+            if node.alias is not WHILE or node.arguments["condition"] not in always_true:
+                yield from walk_following(body.nodes, followed)
+                continue
+            _, *next_values = body.outputs.values()
+            for received in (node.arguments["carried"], next_values):
+                pairs = zip(body.inputs.values(), received, strict=True)
+                followed.update([body_input for body_input, value in pairs if value in followed])
+                yield from walk_following(body.nodes, followed)
+        yield node
 
 
 def _check_same_rank_and_dtype(one: Value, other: Value, message_start: str) -> None:

@@ -451,7 +451,11 @@ class InterpreterFrame:
     def _give_up_tracing(self, loop: _LoopStatement, has_next: object, problem: BaseException) -> RegionResult:
         """Unroll the rest of a fixed range that cannot become a traced loop. For any other loop, raise an error."""
         if loop.kind is _LoopKind.LONG:
-            reason = f"In its iterations, {problem.reason}." if isinstance(problem, Unmergeable) else str(problem)
+            reason = str(problem)
+            if isinstance(problem, Unmergeable):
+                reason = f"In its iterations, {problem.reason}."
+            elif isinstance(problem, Exception):
+                reason = f"With an index that is no constant, it fails: {first_line(problem)}"
             self._ask_for_unrolling(loop.node, reason)
         if loop.kind is _LoopKind.FIXED_RANGE:
             return self._unroll(cast(ast.For, loop.node), loop.fixed_range[loop.counter["count"] :], has_next)
