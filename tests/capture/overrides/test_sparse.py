@@ -2,6 +2,7 @@
 
 import warnings
 
+import keras
 import pytest
 import torch
 from helpers.conversion_checks import (
@@ -18,6 +19,7 @@ from torch.nn import functional
 
 import transplant
 from transplant import checkpoints
+from transplant.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -131,3 +133,38 @@ def test_uses(name, tmp_path):
     result = converted(model, torch.randn(2, 5), shapes=[("batch", 5)], on=inputs)
     assert_same(in_tflite(result, tmp_path)(inputs), torch_outputs(model, inputs))
     assert_same(keras_outputs(from_own_spec(result, model, tmp_path), inputs), torch_outputs(model, inputs))
+
+
+MODEL_FILE = """
+import torch
+
+
+class Graph(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.links = torch.nn.Parameter(torch.eye(7, 5).to_sparse())
+        self.register_buffer("unused", torch.eye(2).to_sparse())
+
+    def forward(self, x):
+        return self.links @ x
+"""
+
+
+def test_the_commands_on_a_sparse_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sparse_graph.py").write_text(MODEL_FILE)
+    links = coo()
+    torch.save({"links": links, "unused": coo(2, 2)}, "m.pth")
+    assert main(["inspect", "m.pth"]) == 0
+    assert (
+        main(
+            ["convert", "m.pth", "sparse_graph.py:Graph", "--input", "5,3", "-o", "m.keras", "--save-config", "m.yaml"]
+        )
+        == 0
+    )
+    model = keras.saving.load_model("m.keras")
+    (values,) = model.trainable_weights
+    values.assign(values * 2)
+    model.save("tuned.keras")
+    assert main(["restore", "tuned.keras", "m.yaml", "--like", "m.pth", "-o", "tuned.pth"]) == 0
+    torch.testing.assert_close(torch.load("tuned.pth")["links"].to_dense(), 2 * links.to_dense())
