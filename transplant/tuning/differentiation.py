@@ -14,6 +14,7 @@ import torch
 from transplant._support.trees import as_list
 from transplant._support.types import Model, Variable
 from transplant.build.builder import BuiltModel
+from transplant.capture.module.sparse_weights import rebuilt_sparse_tensors
 from transplant.errors import TransplantError, UnsupportedError, first_line
 from transplant.ir import Node
 from transplant.parity.metrics import measure
@@ -100,6 +101,7 @@ class Differentiator:
         }
         with original.prepared.applied(), _torch_gradients_enabled():
             inputs = tuple(x.clone() for x in self._plan.ground_truth.preprocess(self._sample.inputs))
+            parameters |= rebuilt_sparse_tensors(original, parameters)
             outputs = torch.func.functional_call(original, parameters, inputs)
             with original.prepared.cuda.applied():  # The model may have a `backward` of its own.
                 return self._backpropagate(list(outputs), leaves)
