@@ -28,7 +28,7 @@ PIPELINE = "model_index.json"
 _DESCRIPTIONS = (CONFIG, ADAPTER, PIPELINE)
 # A revision ends at the next slash, unless it is one of the hub's references, such as a pull request's.
 _REVISION_AND_SUBFOLDER = re.compile(r"(refs/[^/]+/[^/]+|[^/]*)/?(.*)", re.DOTALL)
-_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 def is_pretrained(path: Path) -> bool:
@@ -240,7 +240,7 @@ class Repository:
         advice = f"Check the name, and {_LOG_IN}" if is_denied else "Try again when the hub answers"
         return CheckpointError(
             f"Cannot download {name} of {self.path}: {first_line(cause)}\n"
-            f"The model may depend on that file. {advice}, or name a folder that holds the model."
+            f"The model may depend on that file. {advice}. Or name a folder that holds the model."
         )
 
     @contextlib.contextmanager
