@@ -168,6 +168,16 @@ def _div(input: Tensor | SymbolicLength, other: Tensor | SymbolicLength, **optio
     return result
 
 
+def _frequencies(
+    is_two_sided: bool, n: SymbolicLength, d: float = 1.0, *, dtype: torch.dtype | None = None, **_: object
+) -> Tensor:
+    """Computes `fftfreq` or `rfftfreq` from a range. In the first, the upper half of the bins is negative."""
+    bins = torch.arange(n if is_two_sided else n // 2 + 1)
+    if is_two_sided:
+        bins = torch.where(2 * bins < n, bins, bins - n)
+    return bins.to(dtype or torch.get_default_dtype()) / n / d
+
+
 def _kron(input: Tensor, other: Tensor) -> Tensor:
     """Computes the Kronecker product by broadcasting: `[a, 1, b, 1] * [1, c, 1, d]` is reshaped to `[a * c, b * d]`."""
     rank = max(input.ndim, other.ndim)
@@ -265,6 +275,8 @@ SIZE_OVERRIDES: dict[Any, Callable[..., Any]] = {
     **_triangle_indices_override("tril_indices", _count_lower_triangle),
     **_triangle_indices_override("triu_indices", _count_upper_triangle),
     **_override_if_dynamic(torch.div, _div),
+    **_override_if_dynamic(torch.fft.fftfreq, functools.partial(_frequencies, True)),
+    **_override_if_dynamic(torch.fft.rfftfreq, functools.partial(_frequencies, False)),
     **_override_if_dynamic(torch.geqrf, _geqrf),
     **_override_if_dynamic(Tensor.geqrf, _geqrf),
     **_override_if_dynamic(torch.kron, _kron),
