@@ -224,7 +224,7 @@ def test_views_share_their_base_memory_and_version():
 
 def test_control_flow_operators():
     table = private.control_flow()
-    assert len(table) == 8 and all(map(callable, table))
+    assert len(table) == 9 and all(map(callable, table))
     assert table[torch.cond] == table[torch.ops.higher_order.cond] == "cond"
 
 

@@ -16,7 +16,6 @@ import torch
 from torch import _numpy as torch_numpy
 from torch._C import DisableTorchFunction, FunctionSchema, parse_schema
 from torch._decomp import decomposition_table, decompositions
-from torch._dynamo import eval_frame
 from torch._export import utils as export_utils
 from torch._export.verifier import Verifier
 from torch._higher_order_ops.associative_scan import associative_scan
@@ -217,6 +216,7 @@ def control_flow() -> dict[object, str]:
         **dict.fromkeys((torch.cond, operators.cond), "cond"),
         **dict.fromkeys((torch.while_loop, operators.while_loop), "while_loop"),
         scan_module.scan: "scan",
+        associative_scan: "associative_scan",
         map_module.map: "mapped",
         operators.scan: "flat_scan",
         operators.map_impl: "flat_map",
@@ -282,6 +282,7 @@ def traced_shape_env() -> ShapeEnv:
 
 def uncompiled() -> contextlib.AbstractContextManager[object]:
     """Make this thread run each function from `torch.compile` as it is written, also inside PyTorch's own operators."""
+    eval_frame = importlib.import_module("torch._dynamo.eval_frame")  # It is slow to import, and only a model needs it.
     patches: list[Patch] = [(eval_frame, "_stance", eval_frame.DynamoStance("force_eager"))]
     for name in ("scan", "associative_scan"):
         patches.append((importlib.import_module(f"torch._higher_order_ops.{name}"), "_maybe_compile_and_run_fn", _scan))

@@ -16,6 +16,8 @@ The stages, in order:
    - `overrides/` replaces the PyTorch functions that export would trace only at fixed sizes.
    - `numpy/` traces NumPy code as tensor operators.
    - `script/` decompiles TorchScript to Python.
+   - `jagged/` traces nested tensors as their rows and offsets.
+   - `gradients/` traces below autograd, for a model that runs a backward pass itself.
 
    If the model writes to itself, `state/` then traces a second call, to find state that no eager run has shown.
 4. `lower/` translates the exported graph to transplant's graph. It removes in-place writes, and decomposes the

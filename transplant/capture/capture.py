@@ -88,7 +88,7 @@ def capture(
     """
     _log.info("Capturing the model")
     aliases = normalize.key_aliases(flat.model)
-    with leaf_modules.leaf_modules_replaced(flat.model), checks_by_guard_evaluator():
+    with leaf_modules.leaf_modules_replaced(flat.model, flat.differentiates), checks_by_guard_evaluator():
         exported = _export_and_check_state(flat, example, inputs, attempt)
         squeezes = [
             locations.of_node(node) for node in exported.program.graph.nodes if "aten.squeeze" in str(node.target)

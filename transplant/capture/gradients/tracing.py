@@ -84,6 +84,42 @@ class _AutogradCalls(TorchFunctionMode):
             self._operators.is_model_detaching = False
 
 
+class RepeatedPassRefusal(TorchFunctionMode):
+    """Refuses a `backward` that the interpreter answers from its log. Enter it after the interpreter's own mode.
+
+    The interpreter runs code again for the second arm of a branch, but does not repeat its calls into PyTorch. The
+    model's gradient hooks would then not run, and what they have stored would be missing or old. Without hooks, a
+    pass need not be repeated.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self._model = model
+        self._has_tensor_hooks = False
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
+    ) -> object:
+        self._has_tensor_hooks |= func is Tensor.register_hook
+        if func not in (torch.autograd.backward, Tensor.backward) or not self._has_hooks():
+            return func(*args, **kwargs or {})
+        node_count = len(torch_private.traced_graph().nodes)
+        result = func(*args, **kwargs or {})
+        if len(torch_private.traced_graph().nodes) == node_count:
+            raise _backward_in_control_flow("with hooks, and before a branch that depends on the inputs")
+        return result
+
+    def _has_hooks(self) -> bool:
+        modules = self._model.modules()
+        return self._has_tensor_hooks or any(module._backward_hooks or module._backward_pre_hooks for module in modules)
+
+
+def _backward_in_control_flow(where: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The model calls `backward` at {locations.here()}, {where}. Use the result of torch.autograd.grad."
+    )
+
+
 def _grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:
@@ -107,10 +143,7 @@ def _run_backward_pass(function: Callable[..., object], args: Sequence[object], 
     location = locations.here()
     guards = evaluator_of(torch_private.traced_shape_env())
     if function is not torch.autograd.grad and guards and guards.is_conditional:
-        raise UnsupportedError(
-            f"The model calls `backward` at {location}, inside a branch or a loop that depends on the inputs. "
-            "Use the result of torch.autograd.grad."
-        )
+        raise _backward_in_control_flow("inside a branch or a loop that depends on the inputs")
 
     def refuse(gradients: object) -> None:
         raise UnsupportedError(

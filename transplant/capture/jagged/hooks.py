@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from transplant._support.patches import redirected
+from transplant.capture import locations
 from transplant.capture.jagged.functions import call_on_rows
 from transplant.capture.jagged.rows import JaggedRows, Sequences, unsupported_on_jagged
 from transplant.capture.trace.custom_ops import SymbolicLength
@@ -56,6 +57,15 @@ class JaggedTensor(JaggedRows):
     ) -> object:
         """Make PyTorch's functions accept this class. `_JaggedCalls` handles the calls that the model itself makes."""
         return call_on_rows(func, *args, **kwargs or {})
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Make `isinstance(x, Tensor)` and `torch.is_tensor(x)` true for the model, but not for our own code."""
+        for frame in itertools.islice(locations.running_frames(), 1, None):
+            code = frame.f_code
+            if code.co_name not in ("is_tensor", "is_instance") and not locations.is_relay(code):
+                return Tensor if locations.is_user_file(code.co_filename) else JaggedTensor
+        return JaggedTensor
 
     def __getattr__(self, name: str) -> object:
         if name in ("dtype", "device", "ndim", "dim", "numel", "is_floating_point", "is_cuda", "requires_grad"):

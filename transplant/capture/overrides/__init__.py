@@ -2,5 +2,6 @@
 
 While the model is traced, an override runs in place of the real function, and computes the same result in a way that
 export can follow. `functions` dispatches to the overrides of PyTorch's functions, including those in `sizes` and
-`strides`. `slices`, `packed_sequences` and `random_numbers` each install their own.
+`strides`. `slices`, `packed_sequences`, `random_numbers` and `flex_attention` each install their own.
+`scans` computes `associative_scan`. It and `flex_attention` call the model's functions through `vectorized`.
 """

@@ -38,7 +38,15 @@ _PLAIN_POOLING = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indic
 
 
 class FunctionOverrides(TorchFunctionMode):
-    """A function mode that calls the override of each PyTorch function that has one."""
+    """A function mode that calls the override of each PyTorch function that has one.
+
+    Args:
+        differentiates: Whether the model runs autograd, and so must see the true `requires_grad` of each tensor.
+    """
+
+    def __init__(self, differentiates: bool = False) -> None:
+        super().__init__()
+        self._differentiates = differentiates
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
@@ -46,6 +54,8 @@ class FunctionOverrides(TorchFunctionMode):
         kwargs = kwargs or {}
         if has_sparse_operand(args, kwargs):
             return call_on_sparse(func, args, kwargs)
+        if self._differentiates and func == Tensor.requires_grad.__get__:
+            return func(*args)
         if func in _OVERRIDES:
             return _OVERRIDES[func](*args, **_canonical_keywords(func, kwargs))
         if _is_pt2e_operator(func):
@@ -241,6 +251,13 @@ def _meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str | None = None) 
     return tuple(grids)
 
 
+def _outer(input: Tensor, vec2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Overrides `torch.outer` by a broadcast product. Decomposing it would need a second trace."""
+    if out is not None or input.ndim != 1 or vec2.ndim != 1:
+        return torch.outer(input, vec2, out=out)
+    return input.unsqueeze(1) * vec2
+
+
 def _diff(
     input: Tensor,
     n: int = 1,
@@ -315,6 +332,8 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
     Tensor.requires_grad.__get__: _get_requires_grad,
     torch.where: _where,
     torch.meshgrid: _meshgrid,
+    torch.outer: _outer,
+    Tensor.outer: _outer,
     torch.diff: _diff,
     Tensor.diff: _diff,
     torch.linspace: _linspace,

@@ -22,7 +22,7 @@ _TRUSTED_PACKAGE = "transformers"
 
 
 @contextlib.contextmanager
-def as_if_eager(model_globals: Iterable[GlobalName]) -> Iterator[None]:
+def as_if_eager(model_globals: Iterable[GlobalName], differentiates: bool) -> Iterator[None]:
     """Give the user's code the answers that it would get in an eager run without gradients.
 
     `is_compiling()`, `is_exporting()` and `is_grad_enabled()` return False for it, while PyTorch's own code still gets
@@ -31,12 +31,14 @@ def as_if_eager(model_globals: Iterable[GlobalName]) -> Iterator[None]:
     Args:
         model_globals: The global names that the model's code mentions. `isinstance` is replaced only in the Python
             modules that use it, and that do not define a name of their own like that.
+        differentiates: Whether the model runs autograd. It then runs with gradients, and `is_grad_enabled()` stays.
     """
     namespaces = [namespace for namespace, name in model_globals if name == "isinstance" and name not in namespace]
+    is_grad_enabled = torch.is_grad_enabled if differentiates else _false_for_user_code(torch.is_grad_enabled)
     with (
         redirected(torch.compiler.is_compiling, _false_for_user_code(torch_private.is_compiling)),
         redirected(torch.compiler.is_exporting, _false_for_user_code(torch_private.is_exporting)),
-        patched(torch, "is_grad_enabled", _false_for_user_code(torch.is_grad_enabled)),
+        patched(torch, "is_grad_enabled", is_grad_enabled),
         patched_all((namespace, "isinstance", is_instance) for namespace in namespaces),
     ):
         yield

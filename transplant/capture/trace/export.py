@@ -18,25 +18,30 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from transplant._support.patches import messages_dropped
+from transplant._support.patches import messages_dropped, redirected
 from transplant._support.torch_private import (
     ShapeEnv,
     ShapeGuard,
+    associative_scan,
     logarithms_allowed,
     quick_batch_norms,
     without_tensor_meta,
 )
 from transplant.capture import locations
 from transplant.capture.attempt import Attempt, CaptureMode, MergedAxes, NeedsInterpreter, TracedOutputs, Tracer
-from transplant.capture.control.python import native_code
+from transplant.capture.control.python import native_code, plain_python
 from transplant.capture.control.signals import Escape
 from transplant.capture.control.symbolic.axes import TracedAxes
 from transplant.capture.control.tracing import AllPathsTracer, traced_outputs
+from transplant.capture.gradients.tracing import RepeatedPassRefusal, backward_passes_traced
+from transplant.capture.jagged.hooks import jagged_tensors_traced
 from transplant.capture.module.flatten import FlatModule
 from transplant.capture.module.precision import redundant_module_moves_skipped
 from transplant.capture.numpy.hooks import traced_arrays
+from transplant.capture.overrides.flex_attention import flex_attention_traced
 from transplant.capture.overrides.functions import FunctionOverrides
 from transplant.capture.overrides.packed_sequences import packed_sequences
+from transplant.capture.overrides.scans import scanned_length
 from transplant.capture.overrides.slices import SliceClamping
 from transplant.capture.state.writes import WriteLog
 from transplant.capture.trace.constant_propagation import ConstantPropagation
@@ -216,7 +221,7 @@ class _ExportRun:
             dict.fromkeys(self._dynamic_axes_of(described), torch.export.Dim.AUTO) or None
             for described in self.inputs.values()
         )
-        root = _RootModule(self.flat.model, self._run_inside_export)
+        root = _RootModule(self.flat.model, self._run_inside_export, self.flat.differentiates)
         try:
             # Export leaves copies in place of the module's lists and dicts, which its hooks would not see. The rollback
             # puts the originals back.
@@ -271,15 +276,22 @@ class _ExportRun:
             tracer = AllPathsTracer(
                 self.flat, tensors, axes, self.attempt, frozen, self._add_guard_once, exported.notes, slices
             )
+        differentiated_weights = [
+            x for x in self.flat.model.parameters() if self.flat.differentiates and x.requires_grad
+        ]
         log = WriteLog(tracer.open_conditions, tracer.possibly_written)
         with (
             guards_recorded(shape_env, self._add_exports_guard),
-            as_if_eager(self.flat.prepared.model_globals()),
+            as_if_eager(self.flat.prepared.model_globals(), self.flat.differentiates),
             native_code.tests_replaced(self.flat.prepared.functions),
             log.in_place_mode,
             slices,
             tracer.tracing(),
+            RepeatedPassRefusal(self.flat.model) if self.flat.differentiates else contextlib.nullcontext(),
+            jagged_tensors_traced(),
         ):
+            for weight in differentiated_weights:  # The interpreter has frozen them, so no activation has a gradient.
+                weight.requires_grad = True
             results = self.body(TraceContext(self.flat, tensors, tracer, log))
         exported.needed_bounds = axes.needed_bounds
         exported.written = {write.path for write in log.writes}
@@ -298,20 +310,35 @@ class _ExportRun:
             self.user_guard_locations.append(guard.location)
 
 
+def _scan_of_fixed_length(
+    combine_fn: Callable[..., object], xs: object, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
+) -> object:
+    """Override an `associative_scan` that Python itself runs. Only the interpreter can trace a dynamic length."""
+    if isinstance(scanned_length(xs, dim), torch.SymInt):
+        raise NeedsInterpreter("scans a dynamic axis, which needs the source of the calling function", locations.here())
+    return plain_python.associative_scan(combine_fn, xs, dim, reverse, combine_mode)
+
+
 class _RootModule(torch.nn.Module):
     """The module that torch.export is given. It holds the model, so that export finds the model's weights."""
 
-    def __init__(self, model: torch.nn.Module, run: Callable[[Sequence[Tensor]], tuple[Tensor, ...]]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, run: Callable[[Sequence[Tensor]], tuple[Tensor, ...]], differentiates: bool
+    ) -> None:
         super().__init__()
         self.model = model
         self.run = run
+        self.differentiates = differentiates
 
     @packed_sequences()
+    @flex_attention_traced()
+    @redirected(associative_scan, _scan_of_fixed_length)
     @traced_arrays()
     @redundant_module_moves_skipped()
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Call `run` with the replacements of PyTorch's and NumPy's functions that every capture mode needs."""
-        with FunctionOverrides(), ConstantPropagation():
+        autograd = backward_passes_traced() if self.differentiates else contextlib.nullcontext()
+        with autograd, FunctionOverrides(self.differentiates), ConstantPropagation():
             return self.run(tensors)
 
 

@@ -35,6 +35,7 @@ from transplant.registry.values import Arguments
 TableValue = TypeVar("TableValue")
 
 LEAF_CALL_OPERATOR = "transplant::leaf_call"
+_TRACEABLE_PACKAGES = ("torch.", "torchvision.", "timm.")
 
 
 class _Template(NamedTuple):
@@ -216,13 +217,18 @@ def _has_nonstandard_tensors(module: nn.Module, alias: Alias) -> bool:
 
 
 @contextlib.contextmanager
-def leaf_modules_replaced(model: nn.Module) -> Iterator[None]:
+def leaf_modules_replaced(model: nn.Module, differentiates: bool = False) -> Iterator[None]:
     """Give each leaf module of the model a `forward` that emits the opaque operator, for the length of the block.
 
     The modules in `TRACEABLE_FORWARDS` get their traceable `forward` here too. The block must also cover the
     translation of the traced graph, because the entries of `CALLS` that were added in it are deleted at its end.
+
+    The opaque operator has no derivative. So in a model that `differentiates`, the modules of PyTorch and of the model
+    libraries are traced into. Only a plug-in's modules stay leaves, because their code may not be traceable.
     """
     aliases = leaf_aliases()
+    if differentiates:
+        aliases = {path: alias for path, alias in aliases.items() if not path.startswith(_TRACEABLE_PACKAGES)}
     first_id = next(_call_ids)
     replaced = []
     for path, module in model.named_modules():

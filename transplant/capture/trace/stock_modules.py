@@ -11,6 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from transplant._support import torch_private
+
 
 def shape_rule_for(module: nn.Module) -> Callable[..., object] | None:
     """Return the shape rule for a module, or None if there is none.
@@ -80,6 +82,8 @@ def _traceable_encoder_forward(module: nn.Module) -> Callable[..., Tensor]:
             return nn.TransformerEncoder.forward(module, src, mask, src_key_padding_mask, bool(is_causal))
 
         has_fast_path = getattr(module, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
+        if torch_private.is_traced_below_autograd() and torch.is_grad_enabled():  # The model differentiates.
+            has_fast_path = has_fast_path and not any(x.requires_grad for x in (src, *module.layers[0].parameters()))
         if not has_fast_path or mask is not None or src_key_padding_mask is None or src.dim() != 3:
             return run_layers(src)
         padded = src_key_padding_mask != 0

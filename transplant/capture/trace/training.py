@@ -111,6 +111,10 @@ def observe_training(flat: FlatModule, example: Sequence[torch.Tensor], hints: T
         "the folded weight is trained directly, without its norm or constraint": flat.prepared.folded_paths,
         "the gradient is that of `forward`, not the custom `backward`": hints.custom_functions,
     }
+    if flat.differentiates:  # Below autograd, a dropout in eval mode leaves no operator in the trace.
+        differences["dropout stays off, because the model runs autograd"] = [
+            path for path, module in flat.model.named_modules() if isinstance(module, DropoutBase) and module.p
+        ]
     behavior.notes += [f"In training, {how}: {listed(names)}." for how, names in differences.items() if names]
     return behavior
 
