@@ -19,7 +19,7 @@ from transplant.export.generating.api import generate_text as generate_text
 from transplant.pipeline.attempts import PlanAttempts, build_first_accepted, build_methods
 from transplant.pipeline.job import Job
 from transplant.registry.layout import Layout
-from transplant.spec.model import Cut
+from transplant.spec.model import Cut, ModelCall
 
 if TYPE_CHECKING:
     from torch import nn
@@ -187,18 +187,23 @@ def convert_pretrained(
     outputs: Sequence[str] | None = None,
     tolerance: float | None = None,
     text_only: bool = False,
+    context: int | None = None,
     sizes: Mapping[str, int] | None = None,
+    method: str = "forward",
 ) -> "Result | Bundle":
     """Converts a Hugging Face or timm model, whose own files name its class and describe its inputs.
 
     Args:
-        name: "hf:NAME", "timm:NAME", or a downloaded folder.
+        name: "hf:NAME", "timm:NAME", or a downloaded folder. A name may end in a subfolder and in "@REVISION".
         generate: Gives a bundle of `prefill` and `decode`, and `encode` for an encoder-decoder, for `generate`.
             Its inputs keep PyTorch's axes.
         trust_remote_code: Lets the model's own repository run code.
         text_only: Converts a multimodal model without its images or sound. Without it, such a model gets them as
             inputs, or is refused.
+        context: With `generate`, gives the cache this fixed number of tokens, and updates it in place. A .litertlm
+            file and the GPU need that. Without it, the cache grows with the text.
         sizes: As in `convert_checkpoint`.
+        method: "encode" or "decode" converts one half of an autoencoder of diffusers.
         layout: As in `convert`, and so are the others.
     """
     job = Job(
@@ -209,12 +214,17 @@ def convert_pretrained(
         trust_remote_code=trust_remote_code,
         tolerance=tolerance,
         text_only=text_only,
+        call=ModelCall(method),
         sizes=dict(sizes or {}),
     )
     if not job.is_pretrained:
-        raise CheckpointError(f"'{name}' is neither hf:NAME, timm:NAME nor a folder with a config.json.")
+        raise CheckpointError(f"'{name}' is neither hf:NAME, timm:NAME nor the folder of a model or an adapter.")
     if generate:
-        return job.build_generation_bundle(validates=True)
+        bundle = job.build_generation_bundle(context)
+        bundle.check_models()
+        return bundle
+    if context is not None:
+        raise TransplantError("`context` is the length of a language model's cache. Add generate=True, or drop it.")
     return _run_job(job, _parse_layout(layout))
 
 

@@ -153,6 +153,12 @@ def _define_convert(parser: _CommandParser) -> None:
     _add_layout_and_references(parser)
     pretrained = parser.section(_Section.PRETRAINED)
     pretrained.add_argument("--generate", action="store_true", help="signatures over a key-value cache, for `generate`")
+    pretrained.add_argument(
+        "--context",
+        type=int,
+        metavar="TOKENS",
+        help="with --generate, a fixed cache of this length (default: it grows; for .litertlm and a GPU, 1024)",
+    )
     pretrained.add_argument("--trust-remote-code", action="store_true", help="let a model's own repository run code")
     pretrained.add_argument(
         "--text-only", action="store_true", help="convert a multimodal model without its images or sound"

@@ -38,7 +38,11 @@ def convert(options: Namespace) -> str:
     """Converts a checkpoint or a pretrained model, and saves the files that pass validation."""
     if options.generate:
         return _convert_for_generation(options)
+    if options.context is not None:
+        raise TransplantError("--context is the length of a language model's cache. Add --generate, or drop it.")
     outputs = _choose_outputs(options, default="model.keras")
+    for path in outputs:
+        formats.check_needs_no_generation(path)
     save_options = SaveOptions.from_arguments(vars(options))
     job = _make_job(options)
     _check_outputs_early(options, save_options, outputs, job.input_files)
@@ -88,13 +92,15 @@ def _convert_for_generation(options: Namespace) -> str:
         raise TransplantError("A config describes one function, and --generate converts several. Drop --save-config.")
     for path in outputs:
         formats.check_holds_several_signatures(path)
-    if save_options.has_static_shapes or save_options.stateful:
-        raise TransplantError("With --generate the cache grows with the text. Drop --static, --stateful and --target.")
+    if save_options.stateful:
+        raise TransplantError("With --generate the caller holds the cache. Drop --stateful.")
+    if save_options.static and options.context is None and not save_options.needs_fixed_cache(outputs):
+        raise TransplantError("With --generate the cache grows with the text. Drop --static, or add --context.")
     if save_options.quantize in CALIBRATED_MODES:
         raise TransplantError("With --generate only the weights can be quantized: use dynamic, int4 or float16.")
 
     def work() -> Report:
-        bundle = job.build_generation_bundle(validates=False)
+        bundle = job.build_generation_bundle(options.context, save_options.needs_fixed_cache(outputs))
         bundle.save(*outputs, calibration=options.calibration, **asdict(save_options))
         return bundle.report
 

@@ -22,10 +22,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from transplant._support.notes import Note
 from transplant._support.stamps import CHECKPOINT_SUFFIXES, is_shard
 from transplant.errors import CheckpointError, TransplantError
-from transplant.pipeline.attempts import PlanAttempts, build_methods
+from transplant.pipeline.attempts import PlanAttempts
 from transplant.pipeline.sources import user_code
 from transplant.pipeline.sources.hub.repository import Repository, is_pretrained
-from transplant.registry.layout import Layout
 from transplant.registry.values import Arguments
 from transplant.spec.digest import architecture_digest
 from transplant.spec.expand import expand
@@ -150,37 +149,35 @@ class Job:
         given = [os.path.abspath(name) if name.endswith(".py") else name for name in self.plugins]
         return replace(spec, plugins=[*spec.plugins, *given]), notes
 
-    def build_generation_bundle(self, validates: bool) -> "Bundle":
+    def build_generation_bundle(self, context: int | None, needs_fixed_cache: bool = False) -> "Bundle":
         """Builds the methods that generate text with a pretrained model: `prefill`, `decode` and perhaps `encode`.
 
-        They keep PyTorch's axes, so that they take what transformers' processors give.
+        They keep PyTorch's axes, so that they take what transformers' processors give. They are not validated yet.
 
         Args:
-            validates: Whether to validate the models in memory. The command line validates only the saved files.
+            context: The length of a fixed cache.
+            needs_fixed_cache: Whether the cache is fixed even without `context`, at the default length.
         """
         if not self.is_pretrained:
             raise TransplantError(f"--generate is for {_PRETRAINED_SOURCES}.")
-        if self.inputs or self.references or self.sizes or self.described_inputs or self.cut != Cut():
+        describes_call = self.described_inputs or self.call != ModelCall()
+        if self.inputs or self.references or self.sizes or describes_call or self.cut != Cut():
             raise TransplantError("--generate sets the inputs and outputs: drop the options that name or size them.")
         self._refuse_flags_without_meaning()
         source = self._load_pretrained(generates=True)
-        from transplant.pipeline.result import Bundle
-        from transplant.pipeline.sources.hub import generation, generation_settings
+        from transplant.pipeline.sources.hub.generation_bundle import build_bundle
 
-        methods = generation.methods(source, self._validation_inputs())
-        metadata = generation_settings.metadata(source)
-        attempts = {name: map(self._recording_input_files, ways) for name, ways in methods.items()}
-        validators = build_methods(attempts, Layout.TORCH)
-        if validates:
-            for validator in validators.values():
-                validator.check_model()
-        return Bundle(validators, metadata, self.check_unchanged)
+        validation = self._validation_inputs()
+        return build_bundle(
+            source, context, needs_fixed_cache, validation, self._recording_input_files, self.check_unchanged
+        )
 
     def _refuse_flags_without_meaning(self) -> None:
         """Refuses the flags that describe a class and its call, where the job has none or a config describes it."""
         if self.constructor_arguments and not self.source:
             raise TransplantError("--arg is for a class such as net.py:Net. A config has 'args' beside its 'model'.")
-        if self.call != ModelCall() and not self.described_inputs:
+        method = self.call.method if self.is_pretrained else "forward"  # The files may tell a method's inputs too.
+        if self.call != ModelCall(method) and not self.described_inputs:
             raise TransplantError(
                 "--constant, --recurrent and --method need --input, and a model without a config. A config has "
                 "'constants', 'recurrent' and 'method' beside its 'model'."
@@ -262,7 +259,7 @@ class Job:
         from transplant.pipeline.sources.hub import example
 
         if not self.described_inputs:
-            return example.attempts(source, self.sizes, self._validation_inputs(), self.cut)
+            return example.attempts(source, self.sizes, self._validation_inputs(), self.cut, self.call.method)
         model = example.prepare(source).model
         return example.with_weight_checks(source, [lambda: self._plan_with_described_inputs(model)])
 
