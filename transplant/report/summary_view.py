@@ -22,6 +22,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from transplant._support.notes import Note, NoteKind, Severity
 from transplant.parity.findings import OutputComparison, Port, SubjectInterface
@@ -36,11 +37,12 @@ from transplant.report.text_view import (
     label_note,
 )
 
+Item = TypeVar("Item")
 DEFAULT_WIDTH = 160
 _MIN_WIDTH = 40
 _MIN_FOLDED = 4  # This many similar tensors or notes share one line.
 _MAX_PORT_LINES = 8  # for the inputs, and again for the outputs
-_MAX_FAILED_ROWS = 5
+_MAX_FAILED_ROWS = 6
 _MAX_LISTED_NAMES = 5
 _MAX_NOTES_OF_A_KIND = 5
 _KINDS_THAT_MAY_BE_CUT = (NoteKind.WEIGHTS, NoteKind.GRAPH)
@@ -76,6 +78,11 @@ def _wrap(texts: Sequence[str], width: int) -> list[str]:
     return lines
 
 
+def _first_few(items: Sequence[Item], max_lines: int) -> Sequence[Item]:
+    """Returns all the items if they fit. Otherwise it leaves room for a line that counts the rest."""
+    return items if len(items) <= max_lines else items[: max_lines - 1]
+
+
 def _main_subjects(report: ReportData) -> list[str]:
     """Returns the files or, if there are none, the models in memory. The summary is about these."""
     in_memory = [subject for subject, interface in report.interfaces.items() if interface.size_bytes is None]
@@ -87,7 +94,7 @@ def _describe_subjects(report: ReportData, width: int) -> list[str]:
     main_subjects = _main_subjects(report)
     lines = []
     listed_ports: dict[tuple[Port, ...], str] = {}
-    for subject in report.subjects:
+    for subject in sorted(report.subjects, key=main_subjects.__contains__):  # The models in memory come first.
         heading = describe_subject(report, subject)
         rows = _with_own_names(report, subject)
         if subject not in main_subjects:
@@ -110,7 +117,7 @@ def _tabulate_ports(interface: SubjectInterface) -> list[str]:
     omitted_after: dict[int, str] = {}
     for role in ("input", "output"):
         groups = _group_ports([port for port in interface.ports if port.role == role])
-        shown = groups if len(groups) <= _MAX_PORT_LINES else groups[: _MAX_PORT_LINES - 1]
+        shown = _first_few(groups, _MAX_PORT_LINES)
         for group in shown:
             first = group[0]
             names = first.name if len(group) == 1 else f"{first.name} ... {group[-1].name} ({len(group)})"
@@ -154,9 +161,10 @@ def _describe_rows(rows: Sequence[OutputComparison]) -> list[str]:
     """Returns the first comparisons that failed or, if all passed, the worst."""
     failed = [row for row in rows if not row.passed]
     if failed:
-        lines = [str(row) for row in failed[:_MAX_FAILED_ROWS]]
-        if len(failed) > _MAX_FAILED_ROWS:
-            lines.append(f"and {len(failed) - _MAX_FAILED_ROWS} more that differ {_SEE_FULL_REPORT}")
+        shown = _first_few(failed, _MAX_FAILED_ROWS)
+        lines = list(map(str, shown))
+        if len(shown) < len(failed):
+            lines.append(f"and {len(failed) - len(shown)} more that differ {_SEE_FULL_REPORT}")
         return lines
     on_text = [row for row in rows if row.kl_divergence is not None]
     if on_text:  # The next tokens say more about a language model than the error of any tensor.
