@@ -20,7 +20,7 @@ from transplant._support.trees import leaves, map_leaves
 from transplant._support.types import Array, KerasTensor, Model, Variable
 from transplant.build.assemble import assemble
 from transplant.build.context import Context
-from transplant.build.control import CarriedTensorHints, ControlBuilder, RebuildRequired
+from transplant.build.control import CarriedTensorHints, ControlBuilder, RebuildRequired, walk_following
 from transplant.build.sharing import SharedWeights
 from transplant.build.tape import LayerNames, StepOrigin, Tape, TapeStep, VariableBinding, sanitize_name
 from transplant.checkpoints import Weights
@@ -222,7 +222,7 @@ class _ModelBuilder:
         """
         rank = len(model_input.example)
         followed = {model_input}
-        for node in self.program.all_nodes:
+        for node in walk_following(self.program.nodes, followed):
             policy = node.alias.mapping.layout
             reading_arguments = {
                 name
