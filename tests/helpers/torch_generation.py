@@ -10,6 +10,7 @@ from helpers.tiny_models import SIZES, TOKENS, tiny
 from transplant.export.generating import generator
 from transplant.export.generating.served import ServedFile, ServedSignature
 from transplant.pipeline.sources.hub import generation, generation_settings
+from transplant.pipeline.sources.hub.fixed_cache.methods import fixed_methods
 from transplant.pipeline.sources.hub.loading import Pretrained
 
 TEXT = {**SIZES, **TOKENS, "model_type": "llama", "num_hidden_layers": 1, "num_key_value_heads": 2}
@@ -21,7 +22,7 @@ PARTS_TEMPLATE = (
 )
 
 
-def serve(monkeypatch, model, **parts):
+def serve(monkeypatch, model, context=None, **parts):
     """From now on, any path opens this model. `parts` are those of `Pretrained`. Returns that source."""
     source = Pretrained(model, model.config, **parts)
 
@@ -38,7 +39,12 @@ def serve(monkeypatch, model, **parts):
 
     monkeypatch.setattr(generation.module, "plan_attempts", record)
     monkeypatch.setattr(generation.example, "with_weight_checks", lambda source, signature, prefix: signature)
-    file = ServedFile(generation.methods(source, None), generation_settings.metadata(source))
+    metadata = generation_settings.metadata(source)
+    if context:
+        signatures, layout = fixed_methods(source, context, None)
+        file = ServedFile(signatures, metadata | layout.to_metadata())
+    else:
+        file = ServedFile(generation.methods(source, None), metadata)
     monkeypatch.setattr(generator, "open_served", lambda path, threads: file)
     return source
 

@@ -28,7 +28,7 @@ _METAVARS = {int: "N", float: "NUMBER", str: "NAME"}
 
 def define_generate(parser: ArgumentParser) -> None:
     """Adds the command's arguments."""
-    parser.add_argument("model", type=Path, help="the .tflite file or SavedModel folder")
+    parser.add_argument("model", type=Path, help="the .tflite or .litertlm file, or the SavedModel folder")
     parser.add_argument("prompt", nargs="?", help="the question, or the text to continue or to encode")
     parser.add_argument("--raw", action="store_true", help="give the prompt as it is, without the chat template")
     parser.add_argument("--messages", type=Path, metavar="JSON", help="a file with a conversation, for the prompt")

@@ -143,6 +143,33 @@ def test_a_setting_that_is_not_implemented_is_refused(monkeypatch):
         transplant.generate("fake", 2, input_ids=[[5]], guidance_scale=1, penalty_alpha=0.6)
 
 
+@pytest.mark.parametrize("kind", ["llama", "t5", "lfm2"])
+def test_a_fixed_cache_takes_batches_and_beams(kind, monkeypatch):
+    options = {"t5": T5, "lfm2": {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}}.get(kind, {})
+    model = tiny(kind, "AutoModelForSeq2SeqLM" if kind == "t5" else "AutoModelForCausalLM", **options)
+    serve(monkeypatch, model, context=16)
+    given = tokens(3, 6) if kind == "t5" else left_padded()
+    for settings in ({"eos_token_id": ENDS}, {"num_beams": 3, "num_return_sequences": 2, "eos_token_id": ENDS[:3]}):
+        expected = model.generate(**given, **settings, max_new_tokens=9)
+        assert generate(given, **settings, max_new_tokens=9) == expected.tolist()
+
+
+def test_a_text_that_outgrows_a_fixed_cache_is_an_error(monkeypatch):
+    model, ids = llama(min_new_tokens=99), tokens(1, 14)["input_ids"]
+    serve(monkeypatch, model, context=16)
+    assert generate({"input_ids": ids}, max_new_tokens=3) == model.generate(ids, max_new_tokens=3).tolist()
+    with pytest.raises(transplant.TransplantError, match=r"outgrown the file's context of 16 tokens.*--context"):
+        generate({"input_ids": ids}, max_new_tokens=4)
+    with pytest.raises(transplant.TransplantError, match="prompt has 28 tokens"):
+        generate({"input_ids": ids.repeat(1, 2)})
+
+
+def test_a_window_that_only_transformers_cache_applies_is_refused(monkeypatch):
+    serve(monkeypatch, tiny("mistral", "AutoModelForCausalLM", num_key_value_heads=2, sliding_window=500))
+    with pytest.raises(transplant.UnsupportedError, match="gives other logits"):
+        serve(monkeypatch, tiny("llama", "AutoModelForCausalLM", sliding_window=500))
+
+
 def test_forced_logits_are_the_models_own(monkeypatch):
     model, ids = llama(), tokens(1, 9)["input_ids"]
     serve(monkeypatch, model)

@@ -35,11 +35,11 @@ def generate(
     It follows the model's generation config, and warns if a limit other than the caller's cuts a text short.
 
     Args:
-        path: The .tflite file or SavedModel folder.
+        path: The .tflite or .litertlm file, or the SavedModel folder.
         max_new_tokens: The most tokens to add. Generation stops sooner once every row has ended.
         temperature, top_k, top_p: With any of them, the tokens are sampled.
         seed: Makes sampling repeatable.
-        threads: The number of threads for a .tflite file.
+        threads: The number of threads of LiteRT.
         inputs_and_settings: What the model's tokenizer or processor returns, such as `input_ids` and `attention_mask`,
             padded on the left for a decoder-only model. `decoder_input_ids` replace the prompt of an encoder-decoder's
             decoder. Other keywords, such as `num_beams` or `do_sample`, override the generation config.
@@ -79,7 +79,7 @@ def generate_text(
     It follows the model's generation config, and warns whenever a length limit cuts the text short.
 
     Args:
-        path: A .tflite file or SavedModel folder that was converted with `generate=True`.
+        path: A file or SavedModel folder that was converted with `generate=True`.
         prompt: The text. Where the model has a chat template, it becomes one message of the user.
         messages: A conversation in place of the prompt: dicts with a `role` and a `content`, as in transformers.
         audio: A sound file's path, or an array (samples) or (samples, channels).

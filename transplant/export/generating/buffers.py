@@ -40,11 +40,14 @@ class _BoundInput(NamedTuple):
 
 
 class BufferedModel:
-    """A .tflite file in LiteRT's `CompiledModel`, on the CPU."""
+    """A .tflite file, or its content, in LiteRT's `CompiledModel`, on the CPU."""
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, file: Path | bytes, threads: int) -> None:
         options = Options(cpu_options=CpuOptions(num_threads=threads))
-        self._model = CompiledModel.from_file(str(path), options=options)
+        if isinstance(file, bytes):
+            self._model = CompiledModel.from_buffer(file, options=options)
+        else:
+            self._model = CompiledModel.from_file(str(file), options=options)
         self._output_names = {key: ports["outputs"] for key, ports in self._model.get_signature_list().items()}
         self._inputs: dict[tuple[str, str], _BoundInput] = {}  # by the signature's key and the input's name
         self._logits: dict[str, SharedArray] = {}  # by the signature's key

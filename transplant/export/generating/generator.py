@@ -41,7 +41,7 @@ class GenerationRequest(NamedTuple):
 
 
 class Generator:
-    """Generates tokens with one .tflite file or SavedModel.
+    """Generates tokens with one file or SavedModel.
 
     Args:
         path: The file.

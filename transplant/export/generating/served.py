@@ -1,4 +1,4 @@
-"""Opens a .tflite file or a SavedModel in this process, as an app would, and gives its signatures and metadata."""
+"""Opens a .tflite or .litertlm file or a SavedModel in this process, and gives its signatures and metadata."""
 
 import contextlib
 import functools
@@ -63,7 +63,7 @@ def running(key: str) -> Iterator[None]:
 
 
 def open_served(path: Path, threads: int | None = None) -> ServedFile:
-    """Opens a .tflite file or a SavedModel folder. The file that was opened last is reused until it changes.
+    """Opens a file or a SavedModel folder. The file that was opened last is reused until it changes.
 
     Args:
         path: The file or folder.
@@ -74,7 +74,7 @@ def open_served(path: Path, threads: int | None = None) -> ServedFile:
     """
     file = path / "saved_model.pb" if os.path.isdir(path) else path
     if not os.path.isfile(file):
-        raise TransplantError(f"There is no .tflite file or SavedModel folder {path}.")
+        raise TransplantError(f"There is no file or SavedModel folder {path}.")
     if threads is not None and (type(threads) is not int or threads < 1):
         raise TransplantError(f"threads is a whole number from 1 up, not {threads!r}.")
     if threads is not None and file != path:
@@ -111,14 +111,21 @@ def _open_tflite(path: Path, threads: int) -> ServedFile:
     from transplant.export.generating.buffers import BufferedModel
     from transplant.export.lite.runtime.interpreter import inputs_of
 
-    interpreter = Interpreter(str(path), num_threads=threads)
+    if path.suffix == ".litertlm":
+        from transplant.export.litert_lm.container import model_bytes
+
+        content = model_bytes(path)
+        interpreter = Interpreter(model_content=content, num_threads=threads)
+    else:
+        content = None
+        interpreter = Interpreter(str(path), num_threads=threads)
     runners = {key: interpreter.get_signature_runner(key) for key in interpreter.get_signature_list()}
-    model = schema.Model.GetRootAs(np.memmap(path, mode="r"))
+    model = schema.Model.GetRootAs(content or np.memmap(path, mode="r"))
     entries = map(model.Metadata, range(model.MetadataLength()))
     return ServedFile(
         {key: ServedSignature(inputs_of(runner), runner) for key, runner in runners.items()},
         {entry.Name().decode(): bytes(model.Buffers(entry.Buffer()).DataAsNumpy()) for entry in entries},
-        functools.cache(lambda: BufferedModel(path, threads)),
+        functools.cache(lambda: BufferedModel(content or path, threads)),
     )
 
 

@@ -5,10 +5,13 @@ own `generate`, which shows whether a cache of keys and values is all the state 
 signatures for recordings and pictures.
 """
 
+import contextlib
 from collections.abc import Iterator, Mapping
 
 import torch
+import transformers
 
+from transplant._support.patches import assigned
 from transplant.capture.module.prepared import PreparedModule
 from transplant.errors import UnsupportedError, first_line
 from transplant.export.generating.audio import PREPROCESS_AUDIO
@@ -27,6 +30,8 @@ from transplant.reference.torch_forms import to_numpy
 from transplant.spec.model import Cut, next_of
 
 _COMPARED_STEPS = 3
+_WINDOWS = ("sliding_window", "attention_chunk_size")  # transformers' cache keeps only so many positions.
+_TINY_WINDOW = 4
 _Attempts = Iterator[example.LazyPlan]
 MethodAttempts = dict[str, _Attempts]  # by the key of their signature
 
@@ -105,6 +110,8 @@ def _step_examples(source: Pretrained, steps: torch.nn.Module) -> dict[str, Exam
         decode = _compare_with_generate(
             source.model, steps, ids_name, example.tensors_of(prompt), example.tensors_of(prefill)
         )
+        if not source.config.is_encoder_decoder:
+            _compare_beyond_the_window(source.model, steps, example.tensors_of(prompt))
     except Exception as problem:
         raise UnsupportedError(
             f"A {type(source.model).__name__} cannot generate from a cache of keys and values alone: "
@@ -156,6 +163,21 @@ def _left_padded_text(source: Pretrained) -> ExampleInputs:
         rows = [torch.roll(row, -length) for row, length in zip(right_padded[name].tensor, lengths, strict=True)]
         inputs[name] = ExampleInput(torch.stack(rows), {1: "sequence"})
     return inputs
+
+
+def _compare_beyond_the_window(model: torch.nn.Module, steps: torch.nn.Module, prompt: dict[str, torch.Tensor]) -> None:
+    """Repeat the comparison with a tiny sliding window, if the model has one.
+
+    The steps keep every position. That is right only if the window is in the attention mask, and not just in
+    transformers' cache. No example reaches the end of a real window.
+    """
+    configs = [part.config for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
+    windows = {(id(config), name): (config, name) for config in configs for name in _WINDOWS if vars(config).get(name)}
+    with contextlib.ExitStack() as patches:
+        for config, name in windows.values():
+            patches.enter_context(assigned(config, name, _TINY_WINDOW))
+        if windows:
+            _compare_with_generate(model, steps, "input_ids", prompt, prompt)
 
 
 def _compare_with_generate(
