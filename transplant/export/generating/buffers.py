@@ -7,29 +7,14 @@ one buffer is bound to both the input `x` and the output `x_next`, and a token w
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.options import CpuOptions, Options
 from ai_edge_litert.tensor_buffer import TensorBuffer
 
-_ALIGNMENT = 64  # LiteRT takes a caller's memory only at such an address. XNNPACK may read this far past its end.
-
-
-class SharedArray(NamedTuple):
-    """The same memory, as NumPy and as LiteRT see it."""
-
-    array: np.ndarray
-    buffer: TensorBuffer
-
-
-def shared_zeros(shape: tuple[int, ...], dtype: str) -> SharedArray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 2 * _ALIGNMENT, "uint8")
-    start = -memory.ctypes.data % _ALIGNMENT
-    array = memory[start : start + size].view(dtype).reshape(shape)
-    return SharedArray(array, TensorBuffer.create_from_host_memory(array))
+from transplant.export.fixed_cache import DECODE
 
 
 class _BoundInput(NamedTuple):
@@ -50,22 +35,28 @@ class BufferedModel:
             self._model = CompiledModel.from_file(str(file), options=options)
         self._output_names = {key: ports["outputs"] for key, ports in self._model.get_signature_list().items()}
         self._inputs: dict[tuple[str, str], _BoundInput] = {}  # by the signature's key and the input's name
-        self._logits: dict[str, SharedArray] = {}  # by the signature's key
+        self._logits = self._model.create_output_buffer_by_name(DECODE, "logits")
+        self._vocabulary_size = math.prod(self._logits.get_tensor_details()["shape"])
 
-    def run(self, key: str, inputs: Mapping[str, np.ndarray], state: Mapping[str, SharedArray]) -> np.ndarray | None:
+    def state_buffer(self, name: str, zeros: np.ndarray) -> TensorBuffer:
+        """Returns a new buffer for the state input `name`, filled with `zeros`."""
+        buffer = self._model.create_input_buffer_by_name(DECODE, name)
+        buffer.write(zeros)
+        return buffer
+
+    def run(self, key: str, inputs: Mapping[str, np.ndarray], state: Mapping[str, TensorBuffer]) -> np.ndarray | None:
         """Runs a signature, which updates `state`, and returns its logits if it has any.
 
-        An input is written to the runtime only if it is another array than in the last call. So an encoder's output is
-        written once, and the caller must not change an array in place.
+        An input is written to the runtime only if it is another array than in the last call. So an encoder's keys and
+        values are written once, and the caller must not change an array in place.
         """
         buffers = {name: self._buffer_with(key, name, array) for name, array in inputs.items()}
-        buffers |= {name: shared.buffer for name, shared in state.items()}
         outputs = {
-            name: (self._logits_of(key) if name == "logits" else state[name.removesuffix("_next")]).buffer
+            name: self._logits if name == "logits" else state[name.removesuffix("_next")]
             for name in self._output_names[key]
         }
-        self._model.run_by_name(key, buffers, outputs)
-        return self._logits_of(key).array.copy() if "logits" in outputs else None
+        self._model.run_by_name(key, {**buffers, **state}, outputs)
+        return np.asarray(self._logits.read(self._vocabulary_size, "float32")) if "logits" in outputs else None
 
     def _buffer_with(self, key: str, name: str, array: np.ndarray) -> TensorBuffer:
         bound = self._inputs.get((key, name))
@@ -74,14 +65,24 @@ class BufferedModel:
         if bound is not None and bound.array.shape == array.shape:
             buffer = bound.buffer
         else:
-            self._model.resize_input_tensor_by_name(key, name, array.shape, strict=False)
+            self._model.resize_input_tensor_by_name(key, name, array.shape)
             buffer = self._model.create_input_buffer_by_name(key, name)
         buffer.write(array)
         self._inputs[key, name] = _BoundInput(buffer, array)
         return buffer
 
-    def _logits_of(self, key: str) -> SharedArray:
-        if key not in self._logits:
-            shape = self._model.get_output_tensor_details(key)["logits"]["shape"]
-            self._logits[key] = shared_zeros(tuple(shape), "float32")
-        return self._logits[key]
+
+class BufferedState:
+    """The cache of one text, inside LiteRT. It starts as `zeros`, which has an array for each state input."""
+
+    def __init__(self, model: BufferedModel, zeros: Mapping[str, np.ndarray]) -> None:
+        self._model = model
+        self._zeros = zeros
+        self._buffers = {name: model.state_buffer(name, array) for name, array in zeros.items()}
+
+    def run(self, key: str, inputs: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        return self._model.run(key, inputs, self._buffers)
+
+    def copy_from(self, other: Self) -> None:
+        for name, array in self._zeros.items():
+            self._buffers[name].write(other._buffers[name].read(array.size, array.dtype))

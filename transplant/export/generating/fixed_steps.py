@@ -3,17 +3,44 @@
 Such a file takes one text at a time. So each row of a batch, and each beam, has a cache of its own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from transplant.errors import TransplantError
 from transplant.export.fixed_cache import CROSS_CACHE, DECODE, CacheLayout, step_inputs
-from transplant.export.generating.buffers import SharedArray, shared_zeros
+from transplant.export.generating.buffers import BufferedState
 from transplant.export.generating.served import ServedFile, running
 
 _TOKEN_INPUTS = ("image_embeddings", "image_mask")  # These have a position for each token, on axis 1.
+
+
+class _CacheState(Protocol):
+    """The cache and the recurrent state of one text."""
+
+    def run(self, key: str, inputs: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        """Runs a signature on the state and on its other inputs. Updates the state, and returns the logits if any."""
+
+    def copy_from(self, other: Any) -> None:
+        """Takes the values of another state of the same class."""
+
+
+class _ArrayState:
+    """The `_CacheState` of a SavedModel, whose signatures return new arrays."""
+
+    def __init__(self, file: ServedFile, zeros: Mapping[str, np.ndarray]) -> None:
+        self._file = file
+        self._arrays = zeros
+
+    def run(self, key: str, inputs: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        outputs = self._file.run(key, {**inputs, **self._arrays})
+        self._arrays = {name: outputs[f"{name}_next"] for name in self._arrays}
+        return outputs.get("logits")
+
+    def copy_from(self, other: Self) -> None:
+        self._arrays = other._arrays
 
 
 @dataclass
@@ -22,12 +49,12 @@ class _CachedText:
 
     Attributes:
         constants: The inputs that are the same in every call, such as an encoder's output.
-        state: The cache and the recurrent state, by the name of their input.
+        state: What the model remembers of the text.
         length: The number of tokens that have been read.
     """
 
     constants: dict[str, np.ndarray]
-    state: dict[str, SharedArray]
+    state: _CacheState
     length: int = 0
 
 
@@ -46,12 +73,8 @@ class FixedSteps:
         self._inputs = inputs
         self._declared = file.signatures[DECODE].inputs
         self._texts: list[_CachedText] = []
-        self._spare_states: list[dict[str, SharedArray]] = []
-        self._no_image = {
-            name: np.zeros([size or 1 for size in shape], dtype)
-            for name, (shape, dtype) in self._declared.items()
-            if name in _TOKEN_INPUTS
-        }
+        self._spare_states: list[_CacheState] = []
+        self._no_image = self._zeros([name for name in _TOKEN_INPUTS if name in self._declared])
 
     def start(self, prompts: np.ndarray, max_new_tokens: int) -> np.ndarray:
         self._spare_states += [text.state for text in self._texts]
@@ -90,18 +113,23 @@ class FixedSteps:
             if name in inputs and name not in _TOKEN_INPUTS
         }
 
-    def _new_state(self) -> dict[str, SharedArray]:
+    def _zeros(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        ports = {name: self._declared[name] for name in names}
+        return {name: np.zeros([size or 1 for size in shape], dtype) for name, (shape, dtype) in ports.items()}
+
+    def _new_state(self) -> _CacheState:
         """Returns a state for a new text. A used one needs no clearing, because the model ignores what is stale."""
         if self._spare_states:
             return self._spare_states.pop()
-        ports = {name: self._declared[name] for name in self._layout.sequence_axes}
-        return {name: shared_zeros(tuple(size or 1 for size in shape), dtype) for name, (shape, dtype) in ports.items()}
+        zeros = self._zeros(self._layout.sequence_axes)
+        if self._file.buffered is None:
+            return _ArrayState(self._file, zeros)
+        with running(DECODE):
+            return BufferedState(self._file.buffered(), zeros)
 
     def _copy(self, text: _CachedText) -> _CachedText:
         copy = replace(text, state=self._new_state())
-        for name, axis in self._layout.sequence_axes.items():
-            used = (...,) if axis is None else (*[slice(None)] * axis, slice(text.length))
-            copy.state[name].array[used] = text.state[name].array[used]
+        copy.state.copy_from(text.state)
         return copy
 
     def _read(self, text: _CachedText, tokens: list[int], per_token: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -130,10 +158,5 @@ class FixedSteps:
         declared = self._file.signatures[key].inputs
         given = inputs | text.constants
         inputs = {name: given[name].astype(declared[name][1], copy=False) for name in given if name in declared}
-        if self._file.buffered:
-            with running(key):
-                return self._file.buffered().run(key, inputs, text.state)
-        outputs = self._file.run(key, inputs | {name: shared.array for name, shared in text.state.items()})
-        for name, shared in text.state.items():
-            shared.array[...] = outputs[f"{name}_next"]
-        return outputs.get("logits")
+        with running(key):
+            return text.state.run(key, inputs)

@@ -53,7 +53,7 @@ def running(key: str) -> Iterator[None]:
     try:
         with quiet():
             yield
-    except MemoryError:
+    except (TransplantError, MemoryError):
         raise
     except Exception as problem:
         raise TransplantError(
