@@ -49,6 +49,7 @@ from transplant.export.lite.targets import (
     final_passes,
     four_axes,
     gpu_lowering,
+    gpu_top_k,
     half_precision,
     micro_kernels,
 )
@@ -177,7 +178,8 @@ def _tflite_in_float(options: Options, stored_weights: DistinctArrays) -> Pipeli
         [attention_cache.SLICE_UPDATES],
         [_only_if(_was_trained_for(Quantization.DYNAMIC, options), fake_quant.DROP_DYNAMIC_FAKE_QUANT)],
         *COMMON_OPTIMIZATIONS,
-        [accumulation.FLOAT32_SCANS, complex_numbers.COMPLEX],  # complex128 becomes float64, which is demoted next
+        # Here complex128 becomes float64, which the next step demotes.
+        [accumulation.FLOAT32_SCANS, _only_if(needs_builtins, complex_numbers.COMPLEX_PORTS), complex_numbers.COMPLEX],
         [
             _only_if(needs_builtins, carried_float64.CARRIED_FLOAT64),
             _only_if(needs_builtins, demote_float64.demotion_pass(checks_range=True)),
@@ -230,7 +232,7 @@ def _tflite_for_gpu(options: Options, overflowing_layers: Collection[str], store
     is_float = options.quantize not in CALIBRATED_MODES  # an integer file adds exactly, so its long sums need no care
     keeps_trained_params = _was_trained_for(Quantization.INT8, options)
     return _pipeline(
-        [attention_cache.SLICE_UPDATES],
+        [attention_cache.SLICE_UPDATES, gpu_top_k.TOP_K_BY_COUNTING],
         [pooling.DROPPING_NAN],
         [unrolled_lists.UNROLLED_LISTS],
         [_only_if(keeps_trained_params, fake_quant.FUSE_FAKE_QUANT)],

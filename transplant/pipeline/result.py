@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from transplant._support.notes import Note, NoteKind
 from transplant._support.stages import entry_point
 from transplant._support.types import PathLike
 from transplant.errors import TransplantError
+from transplant.export.fixed_cache import CACHE_ENTRY, DECODE
+from transplant.export.generating.audio import AUDIO_ENTRY, PREPROCESS_AUDIO
+from transplant.export.generating.images import IMAGE_ENTRY, PREPROCESS_IMAGE
 from transplant.export.options import DEVICE_TARGETS, SERVING
 from transplant.export.save_options import SaveOptions
 from transplant.pipeline.saving.save import Saver
@@ -155,15 +159,25 @@ class Bundle(Mapping[str, Result]):
         calibration = calibration or {}
         if not isinstance(calibration, Mapping) or not calibration.keys() <= self.keys():
             raise TransplantError(f"'calibration' is a dict with a list of samples for each of: {', '.join(self)}.")
+        save_options = SaveOptions(**options)
+        validators, metadata = self._signatures_for(save_options)
         save_converted(
-            self._validators,
-            paths,
-            SaveOptions(**options),
-            calibration,
-            self._metadata,
-            self._before_keeping,
-            self._greedy_logits,
+            validators, paths, save_options, calibration, metadata, self._before_keeping, self._greedy_logits
         )
+
+    def _signatures_for(self, options: SaveOptions) -> tuple[dict[str, TorchValidator], dict[str, bytes]]:
+        """Returns the signatures and the metadata to save.
+
+        A recording or a picture may have any size, so a file with static shapes cannot hold its preprocessing.
+        """
+        validators, metadata = dict(self._validators), dict(self._metadata or {})
+        if options.has_static_shapes and CACHE_ENTRY in metadata:
+            for key, entry in ((PREPROCESS_AUDIO, AUDIO_ENTRY), (PREPROCESS_IMAGE, IMAGE_ENTRY)):
+                if validators.pop(key, None):
+                    metadata.pop(entry, None)
+                    text = f"A file with static shapes lacks '{key}'. Give it what the model's own processor returns."
+                    validators[DECODE].report.model_notes.append(Note(NoteKind.OPTION_IGNORED, text))
+        return validators, metadata
 
 
 def save_converted(

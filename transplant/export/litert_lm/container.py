@@ -1,6 +1,5 @@
 """Writes a .litertlm file around a .tflite file, and reads that file back out of it."""
 
-import dataclasses
 import io
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from transplant._support.extras import import_optional
 from transplant._support.notes import Note, NoteKind
 from transplant.errors import TransplantError, UnsupportedError, first_line
 from transplant.export.fixed_cache import CROSS_CACHE, DECODE, CacheLayout
+from transplant.export.generating.keywords import STORED_KEYWORDS
 from transplant.export.generating.settings import TOKENIZER_ENTRY, GenerationSettings
 from transplant.export.generating.tokenization import TextCodec
 from transplant.export.litert_lm import chat_template, tokenizer
@@ -21,9 +21,8 @@ if TYPE_CHECKING:
     from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
     from tokenizers import Tokenizer
 
-# A file can pass these generation settings on to the runtime. The lengths are the app's to choose.
-_FOLLOWED_SETTINGS = {"eos_token_id", "do_sample", "temperature", "top_k", "top_p"}
-_NEEDLESS_SETTINGS = {"pad_token_id", "short_context", "max_length", "max_new_tokens", "prompt"}
+_PASSED_SETTINGS = {"eos_token_id", "do_sample", "temperature", "top_k", "top_p"}  # The file holds these.
+_NEEDLESS_SETTINGS = {"pad_token_id", "max_length", "max_new_tokens"}  # An app has no batch, and sets its own length.
 
 
 def import_builder() -> ModuleType:
@@ -120,6 +119,9 @@ def _describe_model(
     sampler = described.sampler_params
     sampler.type = sampler.TOP_P  # This one applies all three settings.
     sampler.k, sampler.p, sampler.temperature = 1, 1.0, 1.0
+    if settings.do_sample:
+        sampler.k = settings.top_k or adapted.get_vocab_size()
+        sampler.p, sampler.temperature = settings.top_p, settings.temperature
     return described
 
 
@@ -148,12 +150,9 @@ def _describe_state(layout: CacheLayout) -> "ExecutorMetadata":
 def _note_differences(codec: TextCodec, settings: GenerationSettings) -> list[Note]:
     """Notes where the runtime will not do what transformers does."""
     texts = []
-    defaults = dataclasses.asdict(GenerationSettings())
-    ignored = [
-        f"{name}={value}"
-        for name, value in dataclasses.asdict(settings).items()
-        if value != defaults[name] and name not in _FOLLOWED_SETTINGS | _NEEDLESS_SETTINGS
-    ]
+    defaults = GenerationSettings()
+    changed = [name for name in STORED_KEYWORDS if getattr(settings, name) != getattr(defaults, name)]
+    ignored = [name for name in (*changed, *settings.unsupported) if name not in _PASSED_SETTINGS | _NEEDLESS_SETTINGS]
     if ignored:
         texts.append(f"The file cannot pass these generation settings on to LiteRT-LM: {', '.join(ignored)}.")
     if tokenizer.added_tokens(codec) != (start_tokens(codec), []):

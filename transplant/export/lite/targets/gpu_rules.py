@@ -66,6 +66,8 @@ def _operator_obstacle(node: OpNode) -> str | None:
     """Name the operator, or the use of it, for which the delegate rejects a node. Return None if it takes the node."""
     if not isinstance(node, BuiltinNode):
         return "Flex operators"
+    if node.op == "DYNAMIC_UPDATE_SLICE":
+        return f"{node.op} (which only LiteRT's newer accelerator takes)"
     if node.op not in _SUPPORTED_BUILTINS.split():
         return node.op
     use = _rejected_use(node)

@@ -4,6 +4,7 @@ A model may compute its mask from the number of keys, which a fixed cache change
 or only near its end, beyond a sliding window. So the steps are compared with `generate` at both places.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping
 from numbers import Integral
 from typing import NamedTuple
@@ -19,12 +20,20 @@ from transplant.export.fixed_cache import CROSS_CACHE, DECODE, DEFAULT_CONTEXT, 
 from transplant.parity.metrics import measure
 from transplant.parity.plan import ValidationInputs
 from transplant.pipeline.sources import module
-from transplant.pipeline.sources.hub import example, generation_settings, generation_steps, modalities
+from transplant.pipeline.sources.hub import example, generation, generation_settings, generation_steps
 from transplant.pipeline.sources.hub.fixed_cache.reference import Continuation, continue_greedily
 from transplant.pipeline.sources.hub.fixed_cache.state import CacheTemplate, FilledCache, StateTensors
 from transplant.pipeline.sources.hub.fixed_cache.steps import FixedDecoderOnly, FixedEncoderDecoder
-from transplant.pipeline.sources.hub.inputs import ExampleInput, ExampleInputs, noise, random_token_ids, setting
+from transplant.pipeline.sources.hub.inputs import (
+    ExampleInput,
+    ExampleInputs,
+    noise,
+    placeholder_token,
+    random_token_ids,
+    setting,
+)
 from transplant.pipeline.sources.hub.loading import Pretrained
+from transplant.pipeline.sources.hub.media import vision
 from transplant.reference.samples import tiled
 from transplant.reference.torch_forms import to_numpy
 from transplant.spec.model import Cut, next_of
@@ -55,6 +64,8 @@ def fixed_methods(source: Pretrained, context: int | None, validation_inputs: Va
     """
     context = _choose_context(source, context)
     prepared_model = example.prepare(source)
+    if not source.config.is_encoder_decoder:
+        vision.check_embedding_suffices(source)
     with prepared_model.rolled_back(), torch.no_grad():
         search = _StepSearch(source, context)
         steps, layout = search.find_steps()
@@ -67,7 +78,7 @@ def fixed_methods(source: Pretrained, context: int | None, validation_inputs: Va
         method = "prefill" if key == layout.prefill_key else key
         plans = module.plan_attempts(prepared, (), keywords, shapes, {}, validation_inputs, Cut(), method)
         attempts[key] = example.with_weight_checks(source, plans, prefix="model.")
-    return FixedMethods(attempts, layout)
+    return FixedMethods(attempts | generation.media_methods(source, validation_inputs), layout)
 
 
 def _choose_context(source: Pretrained, context: int | None) -> int:
@@ -101,14 +112,14 @@ class _StepSearch:
         if self.is_encoder_decoder:
             self.tokens[0] = generation_settings.start_token(source)
             self._run_encoder()
-        else:
-            modalities.check_nothing_is_dropped(source, ["input_ids"], "a fixed cache gets only tokens.")
+        else:  # transformers would look for a picture at a placeholder.
+            placeholder = placeholder_token(source)
+            self.tokens = [token - 1 if token == placeholder else token for token in self.tokens]
 
     def _run_encoder(self) -> None:
         """Finds the encoder's example, for a batch of one. A static target will pad each text to the example's size."""
         steps = generation_steps.EncoderDecoder(self.source.model)
-        found = example.find_example(self.source, steps.encode, without="decoder_input_ids")
-        modalities.check_nothing_is_dropped(self.source, found, "its files do not tell such inputs.")
+        found = generation.encoder_example(self.source, steps)
         for name, (x, axes) in found.items():
             is_text = "input_ids" in found and x.shape == found["input_ids"].tensor.shape
             self.encoder_example[name] = ExampleInput(tiled(x, [1, self.context]) if is_text else x[:1], axes)
@@ -128,7 +139,7 @@ class _StepSearch:
         return self._generate(length).filled_cache(self.is_encoder_decoder)
 
     def find_steps(self) -> tuple[FixedDecoderOnly, CacheLayout]:
-        """Returns the steps, and a layout with long chunks if the steps pass with those, or else with single tokens.
+        """Returns the first form of the steps that passes: with long chunks and with rotary tables, if possible.
 
         The model's own code runs on a cache that it was not written for, so any error may be a reason to go on.
         """
@@ -145,14 +156,15 @@ class _StepSearch:
         chunks = dict.fromkeys([self._longest_chunk() if template.allows_padding else 1, 1])
         steps = self._make_steps(template)
         problems = []
-        for chunk in chunks:
+        for chunk, table_length in itertools.product(chunks, (self.context, None)):
+            steps.table_length = table_length
             layout = CacheLayout(self.context, chunk, axes)
             try:
                 self._compare_at_the_start(steps, layout)
                 if layout.max_tokens:
                     self._compare_at_the_end(steps, layout)
             except Exception as problem:
-                debug(f"With chunks of {chunk}, the steps fail: {first_line(problem)}")
+                debug(f"With chunks of {chunk} and tables of {table_length}, the steps fail: {first_line(problem)}")
                 problems.append(problem)
             else:
                 return steps, layout
@@ -210,10 +222,10 @@ class _StepSearch:
         constants = example.tensors_of(self._constant_inputs(steps))
         last_of_prompt = len(wanted.tokens) - len(wanted.logits) - 1
         for key, inputs in layout.calls(wanted.tokens[start:last_of_prompt], start):
-            _call(steps, key, inputs, constants, state)
+            self._call(steps, key, inputs, constants, state)
         for position, expected in enumerate(wanted.logits, last_of_prompt):
             inputs = step_inputs([wanted.tokens[position]], position, 1)
-            logits = _call(steps, DECODE, inputs, constants, state)["logits"][:, 0]
+            logits = self._call(steps, DECODE, inputs, constants, state)["logits"][:, 0]
             if not measure.outputs_agree([to_numpy(expected)], [to_numpy(logits)]):
                 raise _DiffersFromGenerate(f"At position {position}, transformers' own `generate` gives other logits.")
 
@@ -225,19 +237,26 @@ class _StepSearch:
         examples = {"encode": self.encoder_example, CROSS_CACHE: self.encoded} if self.is_encoder_decoder else {}
         for key, length in ((layout.prefill_key, layout.chunk), (DECODE, 1)):
             inputs = step_inputs(self.tokens[start : start + length], start, length)
-            examples[key] = {name: ExampleInput(torch.from_numpy(x)) for name, x in inputs.items()} | shared
+            examples[key] = self._token_inputs(inputs, has_image=True) | shared
         return examples
 
+    def _token_inputs(self, inputs: Mapping[str, np.ndarray], has_image: bool) -> ExampleInputs:
+        """Returns the inputs that have an entry for each token: those given, and any for pictures."""
+        tensors = {name: ExampleInput(torch.from_numpy(x)) for name, x in inputs.items()}
+        if vision.takes_images(self.source):
+            tensors |= vision.image_inputs(self.source, tensors["tokens"].tensor, has_image)
+        return tensors
 
-def _call(
-    steps: FixedDecoderOnly,
-    key: str,
-    inputs: Mapping[str, np.ndarray],
-    constants: Mapping[str, Tensor],
-    state: StateTensors,
-) -> StateTensors:
-    """Runs one signature in PyTorch, updates `state`, and returns all outputs."""
-    step = steps.decode if key == DECODE else steps.prefill
-    outputs = step(**{name: torch.from_numpy(x) for name, x in inputs.items()}, **constants, **state)
-    state.update({name: outputs[next_of(name)] for name in state})
-    return outputs
+    def _call(
+        self,
+        steps: FixedDecoderOnly,
+        key: str,
+        inputs: Mapping[str, np.ndarray],
+        constants: Mapping[str, Tensor],
+        state: StateTensors,
+    ) -> StateTensors:
+        """Runs one signature in PyTorch, updates `state`, and returns all outputs."""
+        step = steps.decode if key == DECODE else steps.prefill
+        outputs = step(**example.tensors_of(self._token_inputs(inputs, has_image=False)), **constants, **state)
+        state.update({name: outputs[next_of(name)] for name in state})
+        return outputs

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from transplant.pipeline.sources.hub.fixed_cache.rotary_tables import rotary_tables
 from transplant.pipeline.sources.hub.fixed_cache.state import CacheTemplate, StateTensors
+from transplant.pipeline.sources.hub.media import vision
 from transplant.spec.model import next_of
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # The first is the newest name.
@@ -21,16 +23,18 @@ def cache_argument(model: nn.Module) -> str:
 
 
 class FixedDecoderOnly(nn.Module):
-    """The steps of a causal language model. The inputs after `input_pos` hold the state, and whatever else it takes.
+    """The steps of a causal language model. The inputs after `input_pos` hold the state and any picture.
 
     Attributes:
         model: transformers' own model.
+        table_length: If set, the rotary angles are looked up in tables of this many positions.
     """
 
     def __init__(self, model: nn.Module, template: CacheTemplate) -> None:
         super().__init__()
         self.model = model
         self.template = template
+        self.table_length: int | None = None
         self.accepted_arguments = set(inspect.signature(model.forward).parameters)
         self.cache_argument = cache_argument(model)
 
@@ -47,10 +51,14 @@ class FixedDecoderOnly(nn.Module):
         # Padding has the position 0, so the positions are counted from the first one.
         start = input_pos[0].long()
         positions = (start + torch.arange(tokens.shape[1]))[None]
-        real_tokens = input_pos.float().max().long() - start + 1
+        real_tokens = (input_pos > input_pos[:1]).float().sum().long() + 1
 
         def call(cache: object) -> Tensor:
-            return self._logits(self._arguments(tokens.long(), positions, cache, given))
+            arguments = self._arguments(tokens.long(), positions, cache, given)
+            if self.table_length is None:
+                return self._logits(arguments)
+            with rotary_tables(self.model, positions, self.table_length):
+                return self._logits(arguments)
 
         logits, state = self.template.run(call, given, start, real_tokens)
         return logits, {next_of(name): tensor for name, tensor in state.items()}
@@ -58,7 +66,10 @@ class FixedDecoderOnly(nn.Module):
     def _arguments(
         self, tokens: Tensor, positions: Tensor, cache: object, given: Mapping[str, Tensor]
     ) -> dict[str, object]:
-        return {"input_ids": tokens, "position_ids": positions, "cache": cache}
+        inputs = {"input_ids": tokens}
+        if "image_mask" in given:
+            inputs = vision.token_inputs(self.model, tokens, given["image_embeddings"], given["image_mask"])
+        return {**inputs, "position_ids": positions, "cache": cache}
 
     def _logits(self, arguments: dict[str, object]) -> Tensor:
         """Calls the model with those arguments that it accepts, and returns the logits of the last position."""
