@@ -14,6 +14,7 @@ SUITES = {
     "timm": "timm families",
     "gpu": "timm families, whole on the [GPU accelerator](targets.md)",
     "transformers": "transformers' `AutoModel` architectures ([how](#transformers))",
+    "generation": "transformers' `AutoModelForCausalLM` architectures, generating",
     "torchvision": "torchvision families",
     "detection": "torchvision detectors' networks ([whole ones](#real-code))",
 }
@@ -22,8 +23,9 @@ PROGRAMS = "programs"  # Only its tally is stored.
 DOCS = Path(__file__).parents[2] / "docs" / "coverage.md"
 
 
-def _row(title: str, *suites: str) -> str:
-    counts = Counter(verdict for suite in suites for verdict, _ in runner.load(suite).values())
+def _row(title: str, *suites: str, prefix: str = "") -> str:
+    results = (case for suite in suites for case in runner.load(suite).items())
+    counts = Counter(verdict for name, (verdict, _) in results if name.startswith(prefix))
     del counts[runner.LEFT_OUT]
     total, others = counts.total(), " | ".join(str(counts[it]) for it in runner.SHORTFALLS)
     return f"| {title} | {total} | {counts['passed']} ({counts['passed'] / total:.1%}) | {others} |"
@@ -33,7 +35,11 @@ def _summary() -> str:
     headings = ["Suite", "Cases", "Passed", *map(str.capitalize, runner.SHORTFALLS)]
     rows = [f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
     for suite, title in SUITES.items():
-        if runner.load(suite):
+        if suite == "generation":
+            for prefix, where in (("tflite/", "from a `.tflite`"), ("litertlm/", "in [LiteRT-LM](litert-lm.md)")):
+                if any(name.startswith(prefix) for name in runner.load(suite)):
+                    rows.append(_row(f"{title} {where}", suite, prefix=prefix))
+        elif runner.load(suite):
             rows.append(_row(title, suite))
             if suite == "opinfo_rest":
                 rows.append(_row("all OpInfo operators, with nothing left out", "opinfo", suite))

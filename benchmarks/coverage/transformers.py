@@ -53,7 +53,9 @@ def names() -> list[str]:
     return list(MODEL_MAPPING_NAMES)
 
 
-def shrunken(config: transformers.PreTrainedConfig, rules: dict[str, int]) -> transformers.PreTrainedConfig:
+def shrunken(
+    config: transformers.PreTrainedConfig, rules: dict[str, int], **given: object
+) -> transformers.PreTrainedConfig:
     """Made anew, so that it works out again what follows from the sizes."""
     changes: dict[str, object] = {}
     for field in dataclasses.fields(config):
@@ -77,7 +79,7 @@ def shrunken(config: transformers.PreTrainedConfig, rules: dict[str, int]) -> tr
         "num_key_value_heads" in changes
     ):
         changes["num_key_value_heads"] //= 2
-    return type(config)(**changes)
+    return type(config)(**changes | given)
 
 
 def _outline(name: str, rules: dict[str, int]) -> transformers.PreTrainedModel | None:

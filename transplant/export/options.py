@@ -110,6 +110,7 @@ class Options:
         pixels: The normalization of each input that is known to be an image, by the input's index.
         trials: Samples, in the form of `calibration`, on which the writer measures the error that quantization adds
             and the largest activations.
+        trial_labels: The label of each trial. Validation measures the samples of one label together.
         has_trained_scales: Whether the model holds fake quantization, so that "int8" needs no calibration samples.
         shared_quantization: What the quantization of one signature passes on to that of the next.
     """
@@ -130,6 +131,7 @@ class Options:
     labels: Sequence[str] | None = None
     pixels: Mapping[int, PixelNormalization] = field(default_factory=dict)
     trials: Sequence[Sequence[np.ndarray]] = ()
+    trial_labels: Sequence[str] = ()
     has_trained_scales: bool = False
     gpu_precision: GpuPrecision | None = None
     shared_quantization: SharedQuantization | None = None

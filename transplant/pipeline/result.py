@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transplant._support.notes import Note, NoteKind
 from transplant._support.stages import entry_point
@@ -19,6 +19,10 @@ from transplant.pipeline.validation.litert_lm import GreedyLogits
 from transplant.pipeline.validation.torch_validator import TorchValidator
 from transplant.report.report import Report, merge_reports
 from transplant.spec.model import Spec
+
+if TYPE_CHECKING:  # These import transformers.
+    from transplant.pipeline.language.model import LanguageModel
+    from transplant.pipeline.language.quantization import TextQuantization
 
 
 class Result:
@@ -118,8 +122,10 @@ class Bundle(Mapping[str, Result]):
         metadata: Mapping[str, bytes] | None = None,
         before_keeping: Callable[[], None] = lambda: None,
         greedy_logits: GreedyLogits | None = None,
+        language_model: "LanguageModel | None" = None,
     ) -> None:
-        """All arguments are passed on to `save_converted`."""
+        """`language_model` is the original of a generation bundle. The rest is passed on to `save_converted`."""
+        self._language_model = language_model
         self._validators = validators
         self._results = {method: Result(validator) for method, validator in validators.items()}
         self._metadata = metadata
@@ -146,23 +152,37 @@ class Bundle(Mapping[str, Result]):
             validator.check_model()
 
     @entry_point("saving the model")
-    def save(self, *paths: PathLike, calibration: Mapping[str, Sequence[object]] | None = None, **options: Any) -> None:
+    def save(
+        self,
+        *paths: PathLike,
+        calibration: Mapping[str, Sequence[object]] | Sequence[object] | PathLike | None = None,
+        **options: Any,
+    ) -> None:
         """Writes .tflite files and SavedModels with a signature for each method, and the weights stored once.
 
         A language model with a fixed cache can also be saved as a .litertlm file, for LiteRT-LM.
 
         The options are those of `Result.save`. `calibration` holds the samples of each method, under its name.
+        For a language model it may instead be text: a file, a folder, or a list of texts or of rows of token ids. A
+        model that hears or sees takes recordings or pictures.
         """
         unknown = options.keys() - SaveOptions.flags().keys()
         if unknown:
             raise TransplantError(f"save has no option '{min(unknown)}'.")
+        save_options = SaveOptions(**options)
+        text = None
+        if self._language_model:
+            from transplant.pipeline.language.quantization import text_quantization
+
+            is_by_method = isinstance(calibration, Mapping)
+            text = text_quantization(self._language_model, save_options, None if is_by_method else calibration)
+            calibration = calibration if is_by_method else None
         calibration = calibration or {}
         if not isinstance(calibration, Mapping) or not calibration.keys() <= self.keys():
             raise TransplantError(f"'calibration' is a dict with a list of samples for each of: {', '.join(self)}.")
-        save_options = SaveOptions(**options)
         validators, metadata = self._signatures_for(save_options)
         save_converted(
-            validators, paths, save_options, calibration, metadata, self._before_keeping, self._greedy_logits
+            validators, paths, save_options, calibration, metadata, self._before_keeping, self._greedy_logits, text
         )
 
     def _signatures_for(self, options: SaveOptions) -> tuple[dict[str, TorchValidator], dict[str, bytes]]:
@@ -188,6 +208,7 @@ def save_converted(
     metadata: Mapping[str, bytes] | None = None,
     before_keeping: Callable[[], None] = lambda: None,
     greedy_logits: GreedyLogits | None = None,
+    text: "TextQuantization | None" = None,
 ) -> None:
     """Saves converted models as the signatures of each file. `Result`, `Bundle` and the command line all end here.
 
@@ -197,12 +218,15 @@ def save_converted(
         metadata: Bytes that each file stores beside the model, by name.
         before_keeping: Is called when all files have passed. It may raise, and then no file is kept.
         greedy_logits: For a language model, generates with the original.
+        text: For a quantized language model, the text that calibrates and judges its files.
     """
     sources = {key: make_signature_source(validator, calibration.get(key, ())) for key, validator in validators.items()}
     plans = [validator.plan for validator in validators.values()]
     input_files = [file for plan in plans for file in plan.files]
     weight_bytes = max(plan.weight_bytes for plan in plans)
-    saver = Saver(sources, [Path(path) for path in paths], options, input_files, weight_bytes, metadata, greedy_logits)
+    saver = Saver(
+        sources, [Path(path) for path in paths], options, input_files, weight_bytes, metadata, greedy_logits, text
+    )
     # The command line validates only the files, and not the model in memory. But a lossy file's check could hide a
     # small error of the conversion, and a stateful file's check could not find its layer.
     if options.quantize or options.stateful or options.target in DEVICE_TARGETS:

@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 from transplant import export
 from transplant._support.files import staging
@@ -22,6 +23,7 @@ from transplant.errors import ParityError, TransplantError, UnsupportedError
 from transplant.export.fixed_cache import CACHE_ENTRY, DECODE
 from transplant.export.generating.served import close_served
 from transplant.export.generating.settings import SETTINGS_ENTRY
+from transplant.export.lite.quantization.shared import DenseStatistics, SharedQuantization
 from transplant.export.litert_lm import container
 from transplant.export.noise_injection import injected_noise
 from transplant.export.options import (
@@ -29,11 +31,13 @@ from transplant.export.options import (
     DEVICE_TARGETS,
     LITERT_LM_SUFFIX,
     SERVING,
+    ErrorLimits,
     PixelNormalization,
     Signature,
     Target,
 )
 from transplant.export.save_options import SaveOptions
+from transplant.parity.comparison.base import describe_sample
 from transplant.parity.findings import SubjectInterface, ValidationResult
 from transplant.parity.inputs.chaining import MethodReference, find_links
 from transplant.parity.inputs.selection import CalibrationSamples, LossyCriteria, SampleSelector
@@ -45,6 +49,17 @@ from transplant.pipeline.validation.validator import Validator
 from transplant.report.report import name_with_method
 
 _log = logging.getLogger("transplant")
+_PREPROCESSING = "preprocess_"  # A language model's signatures with such keys are never quantized.
+
+
+class TextJudge(Protocol):
+    """What a save needs of `TextQuantization` in `pipeline/language/`, which documents it and imports PyTorch."""
+
+    def calibrate(self) -> list[DenseStatistics] | None: ...
+
+    def limits_of(self, key: str, usual: ErrorLimits | None) -> ErrorLimits | None: ...
+
+    def judge(self, path: Path, validator: Validator, result: ValidationResult) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -81,6 +96,7 @@ class Saver:
         weight_bytes: The size of the weights as float32.
         metadata: Bytes that each file stores beside the model, by name.
         greedy_logits: For a language model, generates with the original. A .litertlm file is compared with it.
+        text: For a quantized language model, the text that calibrates and judges its files.
     """
 
     def __init__(
@@ -92,8 +108,10 @@ class Saver:
         weight_bytes: int,
         metadata: Mapping[str, bytes] | None = None,
         greedy_logits: GreedyLogits | None = None,
+        text: TextJudge | None = None,
     ) -> None:
         self._paths = paths
+        self._text = text
         self._greedy_logits = greedy_logits
         self._methods = {
             key: MethodReference(source.validator.reference, source.validator.original_names)
@@ -106,6 +124,9 @@ class Saver:
             if options.has_static_shapes or options.stateful:
                 _check_state_keeps_its_shape(self._methods[key])
             prepared = _prepare_signature(source, options, metadata or {})
+            if text and key.startswith(_PREPROCESSING):
+                exact = replace(prepared.options, quantize=None, max_error=None, keep_float=(), io_dtype=None)
+                prepared = replace(prepared, options=exact)
             check_outputs(
                 paths, prepared.options, input_files=input_files, force=options.force, weight_bytes=weight_bytes
             )
@@ -119,6 +140,9 @@ class Saver:
         """
         draws_random_numbers = any(method.reference.draws_random_numbers for method in self._methods.values())
         save_file = self._save_random_model if draws_random_numbers else self._save_with_fallback
+        shared = SharedQuantization(self._text.calibrate() if self._text else None)
+        for key, prepared in self._signatures.items():
+            self._signatures[key] = replace(prepared, options=replace(prepared.options, shared_quantization=shared))
         results_by_file = []
         with staging() as stage:
             for path in self._paths:
@@ -192,6 +216,8 @@ class Saver:
             signature = Signature(key, model, options, export.format_of(path).choose_names(model, options.names))
             notes = notes_of_kind(NoteKind.FILE, lines)
             results[key] = self._validate_signature(signature, path, staged, notes, has_injected_noise)
+        if self._text:
+            self._text.judge(staged, self._signatures[DECODE].validator, results[DECODE])
         return results
 
     def _validate_signature(
@@ -202,7 +228,8 @@ class Saver:
         prepared = self._signatures[key]
         validator = prepared.validator
         subject = str(path) if key == SERVING else name_with_method(str(path), key)
-        lossy = LossyCriteria(options.limits, prepared.calibration, self._methods, key) if options.limits else None
+        limits = self._text.limits_of(key, options.limits) if self._text else options.limits
+        lossy = LossyCriteria(limits, prepared.calibration, self._methods, key) if limits else None
         with _load_staged_file(staged, path, signature) as runner:
             if not options.state:
                 result = validator.validate(
@@ -268,7 +295,8 @@ def _with_trial_samples(prepared: _PreparedSignature) -> _PreparedSignature:
     selector = SampleSelector(reference, options.static_shapes or [x.shape for x in reference.keras_model.inputs])
     samples = selector.realistic_samples(prepared.calibration)
     trials = [reference.to_keras_inputs(sample.inputs) for sample in samples]
-    return replace(prepared, options=replace(options, trials=trials))
+    labels = list(map(describe_sample, samples))
+    return replace(prepared, options=replace(options, trials=trials, trial_labels=labels))
 
 
 @contextlib.contextmanager

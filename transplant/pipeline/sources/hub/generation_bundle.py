@@ -8,8 +8,10 @@ import numpy as np
 from transplant._support.stages import debug
 from transplant.capture.module.prepared import PreparedModule
 from transplant.errors import InternalError, UnsupportedError, first_line
+from transplant.export.fixed_cache import CacheLayout
 from transplant.parity.plan import ValidationInputs
 from transplant.pipeline.attempts import PlanAttempts, build_methods
+from transplant.pipeline.language.model import LanguageModel
 from transplant.pipeline.result import Bundle
 from transplant.pipeline.sources.hub import example, generation, generation_settings
 from transplant.pipeline.sources.hub.fixed_cache.methods import fixed_methods
@@ -54,7 +56,9 @@ def build_bundle(
         if context is None and layout.max_tokens:
             source.notes.append(f"The cache holds {layout.max_tokens} tokens. For another number, pass --context.")
     validators = build_methods({key: map(wrap_attempt, ways) for key, ways in methods.items()}, Layout.TORCH)
-    return Bundle(validators, metadata, before_keeping, functools.partial(_greedy_logits, source))
+    fixed_layout = CacheLayout.from_metadata(metadata)
+    original = LanguageModel(source, fixed_layout.max_tokens if fixed_layout else None)
+    return Bundle(validators, metadata, before_keeping, functools.partial(_greedy_logits, source), original)
 
 
 def _greedy_logits(source: Pretrained, prompt: list[int], count: int) -> np.ndarray:

@@ -42,7 +42,11 @@ def continue_greedily(
     """Generates exactly `count` tokens. A `cache` that has read the start of the prompt is updated in place."""
     ids = torch.tensor([prompt])
     if encoder_inputs:
-        inputs: dict[str, object] = {**encoder_inputs, "decoder_input_ids": ids}
+        inputs: dict[str, object] = {
+            **encoder_inputs,
+            "decoder_input_ids": ids,
+            "decoder_attention_mask": torch.ones_like(ids),
+        }
     else:
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if cache is not None:

@@ -23,6 +23,7 @@ def rotary_tables(model: nn.Module, positions: Tensor, context: int) -> Iterator
 
     That run reads only constants, so the converted model holds its results.
     """
+    rows = positions[0]
 
     def look_up(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
         call = inspect.signature(forward).bind(*args, **kwargs)
@@ -30,7 +31,7 @@ def rotary_tables(model: nn.Module, positions: Tensor, context: int) -> Iterator
             return forward(*args, **kwargs)
         call.arguments[_POSITIONS] = torch.arange(context)[None]
         # Quantization rounds only the tables that are indexed along axis 0, so these stay exact.
-        return map_leaves(forward(*call.args, **call.kwargs), Tensor, lambda table: table.index_select(1, positions[0]))
+        return map_leaves(forward(*call.args, **call.kwargs), Tensor, lambda table: table.index_select(1, rows))
 
     with contextlib.ExitStack() as patches:
         for module in model.modules():
