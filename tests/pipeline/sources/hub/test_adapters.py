@@ -91,9 +91,8 @@ def test_the_loaded_model_is_the_trained_one(name):
     assert all("original_module" in key or "pooler" in key for key in missing)
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "new_head" else pytest.param(name, marks=pytest.mark.slow) for name in ADAPTERS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ADAPTERS)
 @torch.no_grad()
 def test_an_adapter_converts(name):
     make_base, make_settings = ADAPTERS[name]
