@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 import torch
 from helpers.command_runs import files_here, own_folder_and_seed, run  # noqa: F401
@@ -70,7 +71,7 @@ class Keyed(Plain):
 class Matting(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv = nn.Conv1d(2, 3, 3, stride=3)
+        self.conv = nn.Conv1d(2, 3, 8, stride=8)
     def forward(self, x, memory=None):
         y = self.conv(x)
         y = y + (torch.zeros_like(y) if memory is None else memory.tanh())
@@ -148,10 +149,12 @@ def test_recurrent_arguments_become_state():
 
 
 def test_a_state_whose_size_follows_from_the_input_is_checked_at_a_second_size():
-    trained("Matting")
-    report = run("convert model.pth net.py:Matting --input 1,2,length --recurrent memory -v").out
-    assert "memory_next" in report
+    model = trained("Matting")
+    report = run("convert model.pth net.py:Matting --input 1,2,length --recurrent memory --layout torch").out
     assert "is checked at" not in report
+    x, memory = torch.randn(1, 2, 45), torch.randn(1, 3, 5)
+    got = keras.saving.load_model("model.keras").predict_on_batch([x.numpy(), memory.numpy(), np.array(1)])
+    assert_same(list(got[:2]), [model(x, memory)[key].numpy() for key in ("mask", "memory")])
 
 
 @pytest.mark.parametrize("call", ["half_of --constant scale=2", "fc"])

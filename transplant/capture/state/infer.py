@@ -7,6 +7,7 @@ terms slot, leaf and phase. A *frame* is the inputs of one call in a stream.
 
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ from transplant.reference import samples
 from transplant.reference.draws import NoiseInjection
 from transplant.reference.samples import InputTensors, Sizes
 from transplant.reference.torch_forms import dtype_name
-from transplant.spec.model import Input, State, axis_sizes
+from transplant.spec.model import Input, State, axis_bounds, axis_sizes
 
 MAX_PHASES = 32
 _CALLS_IN_KNOWN_PHASES = 3  # A stream ends after this many calls that have led to no new phase.
@@ -96,7 +97,7 @@ def infer_state(
 ) -> InferredState:
     """Find the tensors that represent the requested state, with their phases, shapes and starting values.
 
-    The model is run on a stream of frames until its state reaches no new phase. A second stream at other sizes shows
+    The model is run on a stream of frames until its state reaches no new phase. Streams at other sizes show
     which axes of the state follow the inputs' sizes. If the model behaves the same when it starts from tensors in the
     steady phase, such as zeros in place of None, the warm-up phase is dropped.
 
@@ -117,11 +118,15 @@ def infer_state(
     history, first_outputs = recorder.run_until_steady(frames)
     call_count = len(history) - 1
 
-    resized = None
+    resized = []
     other_sizes = next(samples.other_sizes(inputs), None)
     if other_sizes is not None:
         other_frame = draw_frame(other_sizes)
-        resized = _ResizedRun(other_sizes, recorder.state_after([other_frame] * call_count))
+        resized.append(_ResizedRun(other_sizes, recorder.state_after([other_frame] * call_count)))
+        # A small step may not change the size of a downsampled state, or the model may reject it.
+        for scaled in (_scaled_sizes(inputs, 2), _scaled_sizes(inputs, 0.5)):
+            if scaled not in (sizes, other_sizes) and samples.is_small(inputs, scaled):
+                resized.append(_ResizedRun(scaled, recorder.state_after([draw_frame(scaled)] * call_count)))
         # If the sizes may change within a stream, the state that one size has left meets inputs of another. Its axes
         # then cannot be the inputs' axes.
         if recorder.state_after([*frames[:call_count], other_frame]):
@@ -171,6 +176,14 @@ def infer_state(
         phase_input = _add_state_input(inferred, "phase", [], torch.tensor(last_index), start, inputs)
         phase_input.range = [0, last_index]
     return inferred
+
+
+def _scaled_sizes(inputs: dict[str, Input], factor: float) -> Sizes:
+    """Return the example's sizes times a factor, rounded up. An axis whose bounds forbid that keeps its size."""
+    bounds = axis_bounds(inputs)
+    sizes = axis_sizes(inputs)
+    scaled = {axis: math.ceil(size * factor) for axis, size in sizes.items()}
+    return sizes | {axis: size for axis, size in scaled.items() if bounds[axis].allows(size)}
 
 
 def _add_state_input(
@@ -354,7 +367,7 @@ def _equivalent_steady_start(
 
 
 def _infer_axes(
-    leaf: StateLeaf, history: list[SlotContents], sizes: Sizes, resized: _ResizedRun | None
+    leaf: StateLeaf, history: list[SlotContents], sizes: Sizes, resized: list[_ResizedRun]
 ) -> list[int | str]:
     """Return the shape of a state tensor as an input, from the lengths that each of its axes has had.
 
@@ -365,11 +378,10 @@ def _infer_axes(
         leaf: The state tensor.
         history: The stream at the example's sizes.
         sizes: The example's size of each input axis that the state may share.
-        resized: The state after a stream at other sizes, if the inputs have dynamic axes.
+        resized: The state after each stream at other sizes.
     """
     observations = [(sizes, contents.tensors[leaf].shape) for contents in history if leaf in contents.tensors]
-    if resized and leaf in resized.tensors:
-        observations.append((resized.sizes, resized.tensors[leaf].shape))
+    observations += [(run.sizes, run.tensors[leaf].shape) for run in resized if leaf in run.tensors]
     _, first_shape = observations[0]
     axes: list[int | str] = []
     for axis, first_length in enumerate(first_shape):
