@@ -101,3 +101,14 @@ def test_a_module_that_forward_imports_stays_imported(monkeypatch):
 
     transplant.convert(function(run), (torch.randn(2, 3),))
     assert "colorsys" in sys.modules
+
+
+def test_the_callers_default_device_neither_applies_nor_changes():
+    model = Net(lambda m, x: m.fc(x) + torch.arange(3), fc=nn.Linear(5, 3))
+    torch.set_default_device("meta")  # It stands for a GPU, which few machines have.
+    try:
+        result = transplant.convert(model, (X,))
+        assert torch.ones(1).is_meta
+    finally:
+        torch.set_default_device(None)
+    np.testing.assert_allclose(result.model(X.numpy()), model(X).detach(), atol=1e-5)

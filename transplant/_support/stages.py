@@ -15,10 +15,10 @@ import platform
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 from transplant._support.patches import caller_undisturbed
 from transplant._support.versions import installed
@@ -113,7 +113,7 @@ def stage(doing: str) -> Iterator[None]:
         InternalError: The block has raised something other than a `TransplantError` or a `MemoryError`.
     """
     is_outermost = not _is_in_stage.get()
-    with _STAGE_LOCK, caller_undisturbed() if is_outermost else nullcontext():
+    with _STAGE_LOCK, caller_undisturbed() if is_outermost else nullcontext(), _new_tensors_on_cpu():
         token = _is_in_stage.set(True)
         thresholds = gc.get_threshold()
         gc.set_threshold(_GC_THRESHOLD)
@@ -131,6 +131,14 @@ def stage(doing: str) -> Iterator[None]:
         finally:
             gc.set_threshold(*thresholds)
             _is_in_stage.reset(token)
+
+
+def _new_tensors_on_cpu() -> AbstractContextManager[object]:
+    """Return a context in which the caller's `torch.set_default_device` does not apply. It does not import PyTorch."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.get_default_device().type == "cpu":
+        return nullcontext()
+    return cast(AbstractContextManager[object], torch.device("cpu"))
 
 
 def entry_point(doing: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
