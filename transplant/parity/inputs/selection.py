@@ -90,6 +90,8 @@ class SampleSelector:
     def samples_for_lossy_file(self, criteria: LossyCriteria, outputs: Sequence[int]) -> SelectedSamples:
         """Returns the samples on which to measure the outputs with these indices."""
         reference = self._reference
+        if criteria.limits.outputs:  # A language model magnifies any rounding on a drawn cache or a drawn mask.
+            return SelectedSamples(list(filter(is_users_sample, self.fitting_samples())), are_real=True)
         if not criteria.limits.checks_usefulness:
             return SelectedSamples(self.realistic_samples(criteria.calibration), are_real=False)
         if reference.state_count:

@@ -5,6 +5,7 @@ import logging
 import math
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from transplant._support.notes import Note, NoteKind
@@ -17,6 +18,7 @@ from transplant.export.lite.quantization.dense_statistics import DenseStatistics
 from transplant.export.options import ErrorLimits, Quantization
 from transplant.export.save_options import SaveOptions
 from transplant.parity.findings import OutputComparison, ValidationResult
+from transplant.parity.inputs.selection import CalibrationSamples
 from transplant.parity.metrics.next_tokens import KL_LIMITS, NextTokenScores
 from transplant.pipeline.language import passages
 from transplant.pipeline.language.model import LanguageModel
@@ -27,9 +29,11 @@ from transplant.pipeline.validation.validator import Validator
 _log = logging.getLogger("transplant")
 # int4 needs a Hessian for each dense layer, while dynamic needs only the size of each of its input's channels.
 _CALIBRATION_TOKENS = {Quantization.INT4: 3072, Quantization.DYNAMIC: 768}
-# Where text judges a signature, its drawn samples need only show that no batch size or length ruins its results.
+# Where text judges a signature, its example need only show that a batch with padding does not ruin its results.
 _LIMITS_BESIDE_TEXT = ErrorLimits(0.9, checks_usefulness=False, outputs=("logits", "encoded"))
 _SIGNATURES_OF_THE_DECODER = ("prefill", "decode", "cross_cache")  # A key may go on, as in "prefill_128".
+_TOKEN_INPUTS = ("input_ids", "decoder_input_ids", "tokens")
+_BUDGET_SAMPLES = 4
 _COMPLAINT = (
     "loses more to quantization than the limit allows, so it is not kept. Choose a mode with more bits, give data like "
     "the real one with --calibration, or set your own limit with --max-error."
@@ -79,6 +83,27 @@ class TextQuantization:
         has_real_inputs = self._model.reads_text or bool(self._judging_data)
         is_judged_on_text = key.startswith(_SIGNATURES_OF_THE_DECODER) or (key == "encode" and has_real_inputs)
         return _LIMITS_BESIDE_TEXT if self._has_default_limits and is_judged_on_text else usual
+
+    def samples_for(self, key: str, validator: Validator) -> CalibrationSamples:
+        """Returns the inputs on which one signature must meet `max_error`, or none if the usual samples serve.
+
+        They are its example with other tokens, from the passages. Only the example's row without padding is used,
+        because the cache at a padded position is never read, and its error would put every layer into float.
+        """
+        names = validator.original_names.inputs
+        token_input = next((name for name in names if name in _TOKEN_INPUTS), None)
+        if self._has_default_limits or token_input is None:
+            return []
+        example = dict(zip(names, validator.reference.example.inputs, strict=True))
+        if "attention_mask" in example:
+            mask = example["attention_mask"]
+            rows = [int(mask.sum(1).argmax())] * len(mask)
+            example = {name: x[rows] if x.shape[:1] == mask.shape[:1] else x for name, x in example.items()}
+        judged = self._judged.passages
+        texts = [passage.inputs["input_ids"][0] if key == "encode" else passage.tokens for passage in judged]
+        like = example[token_input]
+        all_tokens = torch.tensor(np.resize(np.concatenate(texts), (_BUDGET_SAMPLES, *like.shape)), dtype=like.dtype)
+        return [list((example | {token_input: tokens}).values()) for tokens in all_tokens]
 
     def judge(self, path: Path, validator: Validator, result: ValidationResult) -> None:
         """Feeds the passages to a .tflite file and to the original, and adds their comparison to `decode`'s result.

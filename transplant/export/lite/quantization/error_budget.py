@@ -69,6 +69,7 @@ class ExactOutputs:
     def __init__(self, graph: InferenceGraph, samples: Sequence[InputArrays], labels: Sequence[str] = ()) -> None:
         self.samples = samples
         self._expected = run_graph(graph, samples)
+        self._length_axes = list(map(_length_axes_in_a_stack, graph.outputs))
         self._groups: dict[tuple[int, tuple[int, ...], str], list[int]] = defaultdict(list)  # the samples' numbers
         for number, outputs in enumerate(self._expected):
             for index, output in enumerate(outputs):
@@ -86,11 +87,16 @@ class ExactOutputs:
             expected = np.stack([self._expected[number][index] for number in numbers])
             got = np.stack([results[number][index] for number in numbers])
             if expected.dtype.kind != "f" or not np.isfinite(expected).all():
-                yield lossy_error(expected, got)
+                yield lossy_error(expected, got, self._length_axes[index])
                 continue
             if group not in self._parts:
-                self._parts[group] = part_masks(expected)
+                self._parts[group] = part_masks(expected, self._length_axes[index])
             yield rms_error(expected, got, self._parts[group])
+
+
+def _length_axes_in_a_stack(output: OpValue) -> list[int]:
+    """Return an output's dynamic axes after the batch, in a stack of samples. No parts are sought along them."""
+    return [axis + 1 for axis, size in enumerate(output.shape or ()) if size is None and axis > 0]
 
 
 def errors_added_by_layer(exact: InferenceGraph, quantized: QuantizedGraph, sample: InputArrays) -> dict[str, float]:

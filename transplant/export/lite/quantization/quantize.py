@@ -96,7 +96,7 @@ def _raised_for_max_error(
     else:
         candidates = layers_with_quantized_weights(quantizer(start).graph)
     may_widen = options.quantize in _WIDER_DTYPES and options.target != Target.GPU
-    expected = ExactOutputs(graph, options.trials)
+    expected = ExactOutputs(graph, options.trials, options.trial_labels)
     return choose_precisions(graph, quantizer, start, candidates, options.max_error, expected, may_widen)
 
 
