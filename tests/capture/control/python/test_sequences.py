@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from transplant.capture.control.python.sequences import splits_into_dynamic_count, symbolic_range
+from transplant.capture.control.python.sequences import SymbolicSequence, splits_into_dynamic_count, symbolic_range
 from transplant.capture.control.signals import TraceRefusal
 
 pytestmark = pytest.mark.unit
@@ -41,7 +41,7 @@ def test_an_index_counts_from_either_end():
 @pytest.mark.parametrize("use", [len, iter, lambda sequence: [0] + sequence, lambda sequence: sequence.sort()])  # noqa: RUF005
 def test_code_that_needs_the_length_is_refused(use):
     with pytest.raises(TraceRefusal, match="dynamic length"):
-        use(symbolic_range(0, 3))
+        use(SymbolicSequence(torch.SymInt(types.SimpleNamespace()), lambda index: index))
 
 
 def test_which_splits_have_a_dynamic_number_of_parts():
