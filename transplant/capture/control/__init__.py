@@ -27,6 +27,7 @@ The modules, from the top down:
     side_effects            snapshots and restores Python objects
     state_comparison        finds where two states of those objects differ
     tensor_lists            represents a list that a loop fills
+    memos                   looks up keys made of sizes in a cache, so that the lookup leaves no branch
     replay                  logs the calls into PyTorch, so that running code again traces nothing twice
     aliases                 detects writes in place that a merge would misdirect
     floats                  chooses the precision of the Python floats that pass through a branch or a loop

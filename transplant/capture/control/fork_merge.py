@@ -25,9 +25,10 @@ from typing import NamedTuple
 
 import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from transplant._support.torch_private import is_data_dependent, node_of, storage_id, traced_graph
+from transplant._support.trees import leaves
 from transplant.capture.control.code_regions import CodeRegion, ExitKind
 from transplant.capture.control.floats import is_short_fraction
 from transplant.capture.control.markers import OPERATORS, UNKNOWN_SIZE
@@ -36,7 +37,7 @@ from transplant.capture.control.replay import WriteScope
 from transplant.capture.control.side_effects import ObjectState, SideEffectSnapshot
 from transplant.capture.control.signals import Unmergeable
 from transplant.capture.control.state_comparison import StateComparison, StateDifference
-from transplant.capture.control.symbolic.equivalence import EquivalenceProver
+from transplant.capture.control.symbolic.equivalence import EquivalenceProver, nodes_computing
 from transplant.capture.control.symbolic.numbers import (
     BoolLike,
     IntLike,
@@ -45,7 +46,10 @@ from transplant.capture.control.symbolic.numbers import (
     expression_of,
     shape_of,
 )
+from transplant.capture.control.symbolic.path_conditions import conjuncts
 from transplant.capture.control.tensor_lists import TensorList, holds_tensor_list
+
+_MAX_SUBSTITUTED_NODES = 60
 
 
 class PathEnd(NamedTuple):
@@ -199,15 +203,42 @@ class ArmMerger:
         def prove() -> int | None:
             first_mark = node_of(self._fork.marks[0])
             arm_nodes = set(itertools.takewhile(lambda node: node is not first_mark, reversed(traced_graph().nodes)))
-            for general, special in ((0, 1), (1, 0)):
-                simplify = functools.partial(self._guards.simplify, facts=self._arm_facts[special])
-                prover = EquivalenceProver(arm_nodes, simplify)
+            cached = self._path.key_comparisons.get(expression_of(self._fork.predicate))
+            for general, special in ((1, 0),) if cached else ((0, 1), (1, 0)):
+                if cached:
+                    prover = self._prover_for_a_cache(arm_nodes, cached)
+                else:
+                    simplify = functools.partial(self._guards.simplify, facts=self._arm_facts[special])
+                    prover = EquivalenceProver(arm_nodes, simplify)
                 pairs = [(difference.values[general], difference.values[special]) for difference in differences]
                 if all(self._may_replace(*pair) and prover.are_equal(*pair) for pair in pairs):
                     return general
             return None
 
         return self._replay.once(prove)
+
+    def _prover_for_a_cache(self, arm_nodes: set[fx.Node], cached: list[Tensor]) -> EquivalenceProver:
+        """Return a prover that can show that a cache's miss computes what its hit finds. The hit is the true arm.
+
+        It also looks into the operators that have computed the `cached` tensors, and it writes each number of one key
+        as the equal number of the other.
+        """
+        older = nodes_computing(cached)
+        storages = map(storage_id, leaves([node.meta.get("val") for node in older], Tensor))
+        is_unchanged = self._replay.aliases.last_written.keys().isdisjoint(storages)
+        equations = conjuncts(self._guards.expand_abbreviations(expression_of(self._fork.predicate)))
+        # The longer side is replaced, since it may contain the shorter one. A constant is never replaced.
+        sides = [sorted(fact.args, key=_complexity, reverse=True) for fact in equations if fact.is_Equality]
+
+        def simplify(expression: sympy.Basic) -> sympy.Basic:
+            expression = self._guards.expand_abbreviations(expression)
+            for longer, shorter in sides:
+                # Only `subs` finds `n + 1` in `n + 3`, but it is slow on the long sizes of a deep network.
+                is_short = _complexity(expression) <= _MAX_SUBSTITUTED_NODES
+                expression = expression.subs(longer, shorter) if is_short else expression.xreplace({longer: shorter})
+            return expression
+
+        return EquivalenceProver(arm_nodes | older if is_unchanged else arm_nodes, simplify)
 
     def _may_replace(self, general: object, special: object) -> bool:
         """Return whether the general arm's value may stand for the special arm's, as far as aliasing goes.
@@ -410,3 +441,8 @@ def _survives_float32(*numbers: object) -> bool:
     if any(map(is_data_dependent, expressions)):
         return True
     return all(expression.is_number and is_short_fraction(expression) for expression in expressions)
+
+
+def _complexity(expression: sympy.Basic) -> int:
+    """Return the number of nodes in an expression, or 0 for a constant."""
+    return 0 if expression.is_number else len(list(sympy.preorder_traversal(expression)))

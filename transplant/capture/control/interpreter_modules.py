@@ -18,6 +18,7 @@ from transplant.capture.control import (
     forking,
     loops,
     markers,
+    memos,
     path_explorer,
     path_state,
     replay,
@@ -64,7 +65,7 @@ from transplant.capture.control.symbolic import (
 
 INTERPRETER_MODULES = (
     *(aliases, code_regions, floats, fork_merge, forking, loops, markers, path_explorer, path_state, replay),
-    *(constant_loops, side_effects, signals, state_comparison, tensor_lists),
+    *(constant_loops, memos, side_effects, signals, state_comparison, tensor_lists),
     *(builtins, bytecode, calls, containers, desugaring, failures, handlers, hooks, interception, interpreter),
     *(liveness, number_overrides, patterns, plain_python, sequences, source, source_text, syntax),
     *(native_code, tensor_constructors, tensor_overrides),

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -74,12 +75,14 @@ class PathState:
         replay: The log of the calls into PyTorch.
         floats: Chooses the dtype that carries a Python float.
         constant_loops: Chooses the loops that stay loops although their count is constant.
+        memo_ids: The `id` of each container that outlives the call, and that the model has not cleared. See `memos`.
         unmerged_branches: The lines of the branches and loops where an earlier attempt has met an `AliasedWrite`.
         before_control_flow: Is called before a branch or a loop is added to the graph.
         checks: The run-time checks since the innermost arm or loop body began.
         owners: The running pieces of code, from the outside in.
         handlers: The model's exception handlers around the running code, from the outside in.
         choices: The merged integers that have a few constant values, by their symbols.
+        key_comparisons: For each predicate that two keys of a cache are equal, the tensors under the stored key.
     """
 
     model: nn.Module
@@ -87,12 +90,14 @@ class PathState:
     replay: ReplayLog
     floats: CarriedFloats
     constant_loops: ConstantLoops
+    memo_ids: set[int]
     unmerged_branches: frozenset[str]
     before_control_flow: Callable[[], None]
     checks: tuple[RuntimeCheck, ...] = field(default=(), init=False)
     owners: list[PredicateOwner] = field(default_factory=list, init=False)
     handlers: list[ExceptionHandler] = field(default_factory=list, init=False)
     choices: dict[sympy.Symbol, IntegerChoice] = field(default_factory=dict, init=False)
+    key_comparisons: dict[sympy.Basic, list[Tensor]] = field(default_factory=lambda: defaultdict(list), init=False)
 
     @property
     def position(self) -> PathPosition:

@@ -54,6 +54,7 @@ from transplant.capture.control.symbolic.axes import TracedAxes
 from transplant.capture.control.symbolic.guards import GuardEvaluator
 from transplant.capture.control.tensor_lists import TensorList
 from transplant.capture.module.flatten import FlatModule
+from transplant.capture.module.reachability import Reachable
 from transplant.capture.overrides.slices import SliceClamping
 from transplant.capture.state.writes import WriteLog
 from transplant.capture.trace.constant_folding import FrozenTensors
@@ -94,12 +95,15 @@ class AllPathsTracer(Tracer):
         self._slices = slices
         self._guards = GuardEvaluator(tensors[0].fake_mode.shape_env, axes, lambda guard: note_guard(guard, False))
         self._replay = ReplayLog(self._guards)
+        # Export has replaced the dicts of the modules by copies, which only a new search finds.
+        containers = [*flat.prepared.containers, *Reachable(flat.model).containers]
         self._explorer = PathExplorer(
             model=flat.model,
             guards=self._guards,
             replay=self._replay,
             floats=CarriedFloats(in_float64=attempt.has_exact_floats),
             constant_loops=ConstantLoops(attempt.long_loops),
+            memo_ids={id(container.owner) for container in containers},
             unmerged_branches=attempt.unmerged_branches,
             before_control_flow=self._require_exact_slices,
             note_size_predicate=self._note_size_predicate,

@@ -70,6 +70,10 @@ def _is_safe_to_speculate(node: Node) -> bool:
     divides_by_a_constant = node.type == "div" and isinstance(node.arguments["other"], int | float)
     if node.type not in _SAFE_TO_SPECULATE and not divides_by_a_constant:
         return False
+    for operand in node.operands():
+        lengths = zip(reversed(operand.shape), reversed(node.outputs[0].shape), strict=False)
+        if any(length not in (1, result_length) for length, result_length in lengths):
+            return False  # The operands' shapes may fit each other only where the condition holds.
     for size in leaves(node.arguments, Expression):
         if any(sizes.operation_name(call) in ("/", "//", "%") for call in size.formula.atoms(sympy.Function)):
             return False

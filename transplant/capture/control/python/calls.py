@@ -117,6 +117,8 @@ class CallInterceptor:
         if isinstance(function, types.BuiltinMethodType):
             if isinstance(owner, dict) and function.__name__ in _DICT_LOOKUPS:
                 return functools.partial(self._call_dict_lookup, owner, function)
+            if isinstance(owner, dict) and function.__name__ == "clear":
+                self._explorer.memo_ids.discard(id(owner))
             if isinstance(owner, list):
                 return functools.partial(self._call_list_method, owner, function)
 
@@ -169,7 +171,8 @@ class CallInterceptor:
 
     def _call_dict_lookup(self, owner: object, method: Callable[..., object], key: object, *default: object) -> object:
         """Call `get`, `setdefault` or `pop` of a dict, with a key that may be symbolic."""
-        return method(ContainerProxy(self._explorer, owner).resolve_key(key), *default)
+        for_removal = method.__name__ == "pop"
+        return method(ContainerProxy(self._explorer, owner).resolve_key(key, for_removal), *default)
 
     def _call_list_method(
         self, items: list[object], method: types.BuiltinMethodType, /, *args: object, **kwargs: object

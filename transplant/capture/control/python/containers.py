@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from transplant.capture.control.memos import MemoDict
 from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.python.sequences import FIX_THE_LENGTH, as_symbolic_sequence
 from transplant.capture.control.signals import TraceRefusal
@@ -44,6 +45,8 @@ class ContainerProxy:
             key = key.operand
         if isinstance(container, range) and isinstance(key, torch.SymInt) and container:
             return _is_in_range(key, container)
+        if memo := self._as_memo(key):
+            return memo.find(key)
         if self._needs_comparisons(key):
             return self._find_equal_key(key) is not _ABSENT
         return key in container
@@ -56,6 +59,11 @@ class ContainerProxy:
             keys.append(list(self._container))
         return contains_symbolic(keys) or texts.occur_in(keys)
 
+    def _as_memo(self, key: object) -> MemoDict | None:
+        """Return the container as a cache, if it is one and Python's own lookup of this key could be wrong."""
+        is_memo = isinstance(self._container, dict) and id(self._container) in self._explorer.memo_ids
+        return MemoDict(self._explorer, self._container) if is_memo and self._needs_comparisons(key) else None
+
     def _find_equal_key(self, key: object) -> object:
         """Return the first stored key or item that equals this one, or `_ABSENT`. Each comparison may fork."""
         for stored in self._container:
@@ -63,15 +71,26 @@ class ContainerProxy:
                 return stored
         return _ABSENT
 
-    def resolve_key(self, key: object) -> object:
+    def resolve_key(self, key: object, for_removal: bool = False) -> object:
         """Return the mapping's own key that equals this one on the current path, or else this one."""
+        if memo := self._as_memo(key):
+            if for_removal:
+                memo.remove_twins(key)
+            else:
+                memo.find(key)
+            return key
         stored = self._find_equal_key(key) if self._needs_comparisons(key) else _ABSENT
         return key if stored is _ABSENT else stored
 
     def __setitem__(self, key: object, item: object) -> None:
-        if isinstance(self._container, _MAPPINGS):
-            key = self.resolve_key(key)
-        self._container[key] = item
+        if memo := self._as_memo(key):
+            memo.store(key, item)
+        else:
+            self._container[self.resolve_key(key) if isinstance(self._container, _MAPPINGS) else key] = item
+
+    def __delitem__(self, key: object) -> None:
+        is_mapping = isinstance(self._container, _MAPPINGS)
+        del self._container[self.resolve_key(key, for_removal=True) if is_mapping else key]
 
     def __getitem__(self, key: object) -> object:
         if isinstance(self._container, _MAPPINGS):

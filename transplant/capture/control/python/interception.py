@@ -68,10 +68,9 @@ class HookInserter(ast.NodeTransformer):
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        """Wrap the `a` of `a[i]`, except in a `del` statement."""
+        """Wrap the `a` of `a[i]`."""
         self.generic_visit(node)
-        if not isinstance(node.ctx, ast.Del):
-            node.value = _call_hook(CONTAINER_HOOK, node.value, node.value)
+        node.value = _call_hook(CONTAINER_HOOK, node.value, node.value)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:

@@ -14,15 +14,17 @@ elements to the same positions. No step depends on what a tensor holds.
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx
 
-from transplant._support.torch_private import name_of, node_of, outside_export, schema_of
+from transplant._support.torch_private import get_proxy_mode, is_fake, name_of, node_of, outside_export, schema_of
+from transplant._support.trees import leaves
 from transplant.capture.control.symbolic.numbers import NUMBERS, SYMBOLIC, dtype_of, expression_of
+from transplant.capture.trace.custom_ops import REAL_FUNCTIONS
 
 
 def _aten_names(names: str) -> frozenset[str]:
@@ -43,6 +45,8 @@ _PADDINGS = _aten_names("pad constant_pad_nd roll")
 _NEUTRAL_OPERANDS = {"aten::add": 0, "aten::sub": 0, "aten::mul": 1, "aten::div": 1}
 # These only move numbers, so running them once on distinct numbers shows what they do to all.
 _MOVEMENTS = _aten_names("slice narrow select view reshape flatten unflatten permute transpose unsqueeze squeeze cat")
+# These take nothing but the dtype from the argument of this name.
+_DTYPE_ONLY_ARGUMENTS = {"aten::type_as": "other"} | dict.fromkeys(_aten_names("new_zeros new_ones new_full"), "self")
 _ATTENTION = "aten::scaled_dot_product_attention"
 _MAX_MOVED_ELEMENTS = 2**24
 
@@ -51,13 +55,18 @@ class _NotOnlyMovements(Exception):
     """A tensor is computed by other operators than those that only move numbers, or has a size that is not fixed."""
 
 
+class _NotConstant(Exception):
+    """A tensor depends on an input, on a weight, or on a size that the path condition does not fix."""
+
+
 class EquivalenceProver:
     """Compares values of the general arm of one branch with those of its special arm.
 
     Each predicate of this class returns True only for what it has proved, under the special arm's path condition.
 
     Args:
-        arm_nodes: The graph nodes that were traced inside the two arms.
+        arm_nodes: The graph nodes that were traced inside the two arms. Older ones may be added, if no write in place
+            has changed their results. Any other node is equal only to itself.
         simplify: Simplifies an expression under the special arm's path condition.
     """
 
@@ -71,6 +80,8 @@ class EquivalenceProver:
     def are_equal(self, general: object, special: object) -> bool:
         """Return whether two tensors, or two numbers, are equal for all inputs that take the special arm."""
         if isinstance(general, Tensor) and isinstance(special, Tensor):
+            if not is_fake(special):
+                return not self._has_writes and self._computes(node_of(general), special)
             nodes = node_of(general), node_of(special)
             return not self._has_writes and None not in nodes and self._are_equal_nodes(*nodes)
         return self._are_equal_arguments(general, special)
@@ -112,6 +123,8 @@ class EquivalenceProver:
             return True
         if not self._have_equal_types(one, other):
             return False
+        if other.op == "get_attr":
+            return self._computes(one, _stored_constant(other))
         return self._are_equal_calls(one, other) or self._are_equal_movements(one, other)
 
     def _are_equal_calls(self, one: fx.Node, other: fx.Node) -> bool:
@@ -120,13 +133,14 @@ class EquivalenceProver:
             return False
         if one.target is operator.getitem:
             return self._are_equal_arguments(one.args, other.args)
-        if not name_of(one.target).startswith("aten::") or is_random(one) or is_random(other):
+        if not _is_deterministic(one) or not _is_deterministic(other):
             return False
         first = _arguments_by_name(one)
         second = _arguments_by_name(other)
         if name_of(one.target) == _ATTENTION and self._are_equal_numbers(first["key"].meta["val"].shape[-2], 1):
             del first["is_causal"], second["is_causal"]  # A causal mask hides nothing of a single key.
-        return all(self._are_equal_arguments(first[name], second[name]) for name in first)
+        names = first.keys() - {_DTYPE_ONLY_ARGUMENTS.get(name_of(one.target))}  # The results' dtypes are equal.
+        return all(self._are_equal_arguments(first[name], second[name]) for name in sorted(names))
 
     def _skip_identities(self, node: fx.Node) -> fx.Node:
         """Go back from a node, past the operators inside the arms that do nothing under the path condition."""
@@ -225,12 +239,72 @@ class EquivalenceProver:
         except (_NotOnlyMovements, RuntimeError, IndexError):
             return False
 
+    def _computes(self, result: fx.Node | None, constant: Tensor) -> bool:
+        """Return whether a node gives exactly this real tensor, such as a table that an earlier call has cached.
+
+        The node's operators are run. That is a proof, since they may read only sizes that the path condition fixes.
+        """
+
+        @functools.cache
+        def run(node: fx.Node) -> object:
+            if isinstance(node.meta.get("val"), SYMBOLIC):
+                number = self._simplify(expression_of(node.meta["val"]))
+                if not number.is_number:
+                    raise _NotConstant
+                return int(number) if isinstance(node.meta["val"], torch.SymInt) else float(number)
+            if node not in self._arm_nodes or not (node.target is operator.getitem or _is_deterministic(node)):
+                raise _NotConstant
+            dtype_only = _DTYPE_ONLY_ARGUMENTS.get(name_of(node.target))
+            templates = {}
+            if dtype_only:
+                template = _arguments_by_name(node)[dtype_only]
+                templates[template] = torch.zeros([], dtype=template.meta["val"].dtype)
+            operands = {source: run(source) for source in node.all_input_nodes if source not in templates}
+            args, kwargs = fx.map_arg((node.args, node.kwargs), (operands | templates).__getitem__)
+            return node.target(*args, **kwargs)
+
+        try:
+            with outside_export():
+                value = None if result is None else run(result)
+                return isinstance(value, Tensor) and value.dtype == constant.dtype and torch.equal(value, constant)
+        except (_NotConstant, RuntimeError, IndexError):
+            return False
+
     def _constant_size(self, size: object) -> int:
         """Return the one value that a size has under the path condition, or raise `_NotOnlyMovements`."""
         value = self._simplify(expression_of(size))
         if not value.is_Integer:
             raise _NotOnlyMovements
         return int(value)
+
+
+def _is_deterministic(node: fx.Node) -> bool:
+    """Return whether a node's result depends on its arguments alone. That of a marker or a leaf module does not."""
+    if getattr(node.target, "overloadpacket", None) in REAL_FUNCTIONS:
+        return True
+    return name_of(node.target).startswith("aten::") and not is_random(node)
+
+
+def _stored_constant(node: fx.Node) -> Tensor:
+    """Return the real tensor that a `get_attr` node of the running trace stands for."""
+    return operator.attrgetter(node.target)(get_proxy_mode().tracer.root)
+
+
+def nodes_computing(tensors: Iterable[Tensor]) -> set[fx.Node]:
+    """Return the operators from whose results the values of these tensors are computed, with the tensors' own."""
+    found: set[fx.Node] = set()
+    pending = [node_of(tensor) for tensor in tensors]
+    while pending:
+        node = pending.pop()
+        if node is None or node in found or node.op != "call_function" or isinstance(node.meta.get("val"), NUMBERS):
+            continue
+        found.add(node)
+        sources = node.all_input_nodes
+        dtype_only = _DTYPE_ONLY_ARGUMENTS.get(name_of(node.target))
+        if dtype_only:
+            sources = list(leaves(_arguments_by_name(node) | {dtype_only: None}, fx.Node))
+        pending += sources
+    return found
 
 
 def is_random(node: fx.Node) -> bool:

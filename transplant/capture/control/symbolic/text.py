@@ -5,11 +5,14 @@ condition on the number:
 
     f"task{k}" == "task3"       ->      k == 3
     f"task{k}" == "other"       ->      False
+    f"{h}x{w}" == f"{m}x{n}"    ->      h == m and w == n
 
 Messages may hold placeholders. Any other use, such as `len(text)` or `text[0]`, would see the placeholder's characters
 instead of the digits, and is refused. `number_overrides` makes the placeholders, and the interpreter's hooks find them.
 """
 
+import functools
+import operator
 import re
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
@@ -18,7 +21,14 @@ import torch
 
 from transplant._support.trees import leaves
 from transplant.capture.control.signals import TraceRefusal
-from transplant.capture.control.symbolic.numbers import SYMBOLIC, expression_of
+from transplant.capture.control.symbolic.numbers import (
+    NUMBERS,
+    SYMBOLIC,
+    BoolLike,
+    IntLike,
+    contains_symbolic,
+    expression_of,
+)
 
 UNKNOWN = "?"  # A message shows this in place of a symbolic number.
 UNKNOWN_NUMBER = -1  # It shows this where its format needs a number, as "%d" does.
@@ -27,6 +37,7 @@ UNKNOWN_NUMBER = -1  # It shows this where its format needs a number, as "%d" do
 _PLACEHOLDER_START = "\ue000"
 _FIRST_INDEX_CHARACTER = 0xF0000
 _PLACEHOLDER = re.compile(f"{_PLACEHOLDER_START}(.)")
+_NUMERAL = re.compile(f"((?:[0-9]|{_PLACEHOLDER_START}.)+)")  # A run of digits and placeholders.
 
 # These pass a text on, or show it. None of them decides anything by its digits.
 _HARMLESS_FUNCTIONS = (print, str, repr, format, dict, list, tuple)
@@ -92,8 +103,49 @@ class SymbolicTexts:
         if one == other:
             return True
         if self.occur_in(one) and self.occur_in(other):
-            raise text_refusal()
+            are_equal = self._compare_numerals(one, other)
+            if are_equal is None:
+                raise text_refusal()
+            return bool(are_equal)
         return self._matches(one, other) if self.occur_in(one) else self._matches(other, one)
+
+    def equality(self, one: object, other: object) -> BoolLike:
+        """Return `one == other` as one predicate, so that two keys of several numbers take one fork and not several."""
+        if isinstance(one, tuple) and isinstance(other, tuple):
+            return len(one) == len(other) and _all_of(list(map(self.equality, one, other)))
+        if isinstance(one, NUMBERS) and isinstance(other, NUMBERS):
+            return one == other
+        if isinstance(one, str) and isinstance(other, str) and one != other and self.occur_in(one, other):
+            are_equal = self._compare_numerals(one, other)
+            if are_equal is not None:
+                return are_equal
+        return one is other or (not contains_symbolic(one, other) and self.are_equal(one, other))
+
+    def _compare_numerals(self, one: str, other: str) -> BoolLike | None:
+        """Return the predicate that two texts are equal, or None if they cannot be compared number by number.
+
+        An integer is written as digits, perhaps after a minus sign. So two texts are equal exactly if the parts between
+        their numbers are the same, and their numbers are equal.
+        """
+        first, second = _NUMERAL.split(one), _NUMERAL.split(other)  # Other text and numerals alternate.
+        first_numbers, second_numbers = ([self._read_numeral(run) for run in parts[1::2]] for parts in (first, second))
+        if any(number is None for number in (*first_numbers, *second_numbers)):
+            return None
+        if first[::2] != second[::2]:
+            return None if "-" in one + other else False  # A number's own sign could make up for the difference.
+        return _all_of(list(map(self.equality, first_numbers, second_numbers)))
+
+    def _read_numeral(self, numeral: str) -> IntLike | str | None:
+        """Return the integer that a run of digits or a single placeholder stands for, or None for any other run.
+
+        Digits with a leading zero are returned as text, since no integer is written like that.
+        """
+        if numeral.isdigit():
+            return int(numeral) if str(int(numeral)) == numeral else numeral
+        if not _PLACEHOLDER.fullmatch(numeral):
+            return None
+        number, format_spec = self._numbers[ord(numeral[1]) - _FIRST_INDEX_CHARACTER]
+        return number if isinstance(number, torch.SymInt) and format_spec in ("", "d") else None
 
     def _matches(self, symbolic: str, plain: str) -> bool:
         """Compare a text that has placeholders with one that has none.
@@ -122,6 +174,14 @@ class SymbolicTexts:
         shows_a_message = str(getattr(function, "__module__", "")).startswith(_HARMLESS_MODULES)
         if not (builds_an_error or is_harmless_method or shows_a_message or function in _HARMLESS_FUNCTIONS):
             raise text_refusal()
+
+
+def _all_of(predicates: list[BoolLike]) -> BoolLike:
+    """Return the conjunction of plain and symbolic bools, without forking."""
+    if any(predicate is False for predicate in predicates):
+        return False
+    symbolic = [predicate for predicate in predicates if predicate is not True]
+    return functools.reduce(operator.and_, symbolic) if symbolic else True
 
 
 def _is_formatted_as(formatted: _FormattedNumber, text: str) -> bool:
