@@ -143,7 +143,7 @@ def test_a_setting_that_is_not_implemented_is_refused(monkeypatch):
         transplant.generate("fake", 2, input_ids=[[5]], guidance_scale=1, penalty_alpha=0.6)
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "t5", "lfm2"])
 def test_a_fixed_cache_takes_batches_and_beams(kind, monkeypatch):
     options = {"t5": T5, "lfm2": {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}}.get(kind, {})
     model = tiny(kind, "AutoModelForSeq2SeqLM" if kind == "t5" else "AutoModelForCausalLM", **options)

@@ -69,6 +69,9 @@ def _check_fits(name: str, array: np.ndarray, port: _InputPort) -> None:
         raise TransplantError(
             f"'{name}' is {array.dtype} {array.shape}, but the model takes {dtype} {shape}, not empty."
         )
+    # The runtime checks a token against the vocabulary, but only after a cast to int32 has wrapped it.
+    if name.endswith("input_ids") and not 0 <= array.min() <= array.max() <= np.iinfo("int32").max:
+        raise TransplantError(f"'{name}' has a token outside the model's vocabulary.")
 
 
 def _check_batch(arrays: NamedInputs, is_padded_on_the_left: bool) -> None:

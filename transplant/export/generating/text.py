@@ -51,8 +51,13 @@ def _new_tokens(
         raise TransplantError("Give a prompt, messages, a recording or a picture.")
 
     features = np.asarray(request.inputs.get("input_features"))
-    if request.settings.window_frames and features.ndim == 3:
-        yield from _transcribed(generator, request, features, request.settings.window_frames)
+    window = request.settings.window_frames
+    if window and features.ndim == 3:
+        # With timestamps, each window of a long recording can begin at the end of a sentence.
+        has_timestamps = request.settings.no_timestamps_token_id is not None
+        if features.shape[-1] > window and has_timestamps and keywords.get("return_timestamps") is None:
+            request = request._replace(settings=replace(request.settings, return_timestamps=True))
+        yield from _transcribed(generator, request, features, window)
         return
     texts = generator.run(request)
     prompt_length = _only_prompt(texts).shape[1]
@@ -73,12 +78,8 @@ def _transcribed(
 ) -> Iterator[np.ndarray]:
     """Yields Whisper's words so far after each window of `window` frames, as transformers' sequential algorithm does.
 
-    In a long recording the model also predicts timestamps, so that the next window can begin at the end of a sentence.
     The language is detected in the first window.
     """
-    total = features.shape[-1]
-    if total > window and request.settings.no_timestamps_token_id is not None:
-        request = request._replace(settings=replace(request.settings, return_timestamps=True))
     words: list[int] = []
     cut_note = None
     start = 0
@@ -95,7 +96,7 @@ def _transcribed(
             cut_note = cut_note or generator.cut_note
         generator.cut_note = cut_note
         yield np.array(words, "int64")
-        if start >= total:
+        if start >= features.shape[-1]:
             return
         # The later windows get the first one's prompt, which holds the language and the task.
         settings = replace(request.settings, language=generator.settings.language, task=generator.settings.task)

@@ -64,7 +64,7 @@ def media_methods(source: Pretrained, validation_inputs: ValidationInputs) -> Me
     audio = sound.audio_preprocessing(source)
     if audio and audio.module:
         waveform = ExampleInput(sound.example_waveform(audio.format.sampling_rate), {1: "samples"})
-        bounds = {"samples": {"min": sound.MIN_SAMPLES}}
+        bounds = {"samples": {"min": sound.MIN_SAMPLES}} if audio.format.min_samples else {}
         attempts[PREPROCESS_AUDIO] = preprocessing(audio.module, "waveform", waveform, bounds)
     if pictures.takes_pictures(source) and source.image_processor:
         pixels = ExampleInput(pictures.example_pixels(), {1: "height", 2: "width"})

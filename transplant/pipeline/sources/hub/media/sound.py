@@ -10,7 +10,7 @@ from transplant.export.generating.audio import AudioFormat
 from transplant.pipeline.sources.hub.inputs import noise
 from transplant.pipeline.sources.hub.loading import Pretrained
 
-MIN_SAMPLES = 2048  # The signature takes no fewer, because the first frame of a spectrogram needs some.
+MIN_SAMPLES = 2048  # `LogMel` takes no fewer, because it mirrors the recording's ends.
 _TOLERANCE = 1e-4
 _DECADES = 8  # Whisper's spectrogram keeps this range below its loudest value.
 
