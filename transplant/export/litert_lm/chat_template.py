@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 
 from transplant.errors import TransplantError
 from transplant.export.generating.tokenization import TextFormat
@@ -24,8 +23,6 @@ _JOIN_PARTS = """\
 {%- endfor -%}
 {%- set messages = transplant.messages -%}
 """
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})")
-_END_OF_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})")
 
 
 def for_litert_lm(text_format: TextFormat, start_token: str) -> str:
@@ -36,14 +33,15 @@ def for_litert_lm(text_format: TextFormat, start_token: str) -> str:
         start_token: The text of the token that the runtime itself puts in front of a conversation, or "". The template
             then leaves it out.
     """
+    from transplant.export.litert_lm.jinja_dialect import to_minijinja  # It needs jinja2, which is optional.
+
     assert text_format.chat_template is not None
     variables = "".join(
         f"{{%- set {name} = {_literal(token)} -%}}\n"
         for name, token in text_format.special_tokens.items()
         if name.isidentifier()
     )
-    # This tag marks the assistant's words for training, and only transformers knows it.
-    body = _GENERATION_TAG.sub(r"\1if true\2", _END_OF_GENERATION_TAG.sub(r"\1endif\2", text_format.chat_template))
+    body = to_minijinja(text_format.chat_template)
     joining = _JOIN_PARTS if _takes_strings(text_format) else ""
     # Jinja drops a line break at the end of a template, which is no longer the end here.
     prompt = "{%- set prompt -%}{{ '' }}" + body.removesuffix("\n") + "{{ '' }}{%- endset -%}\n"

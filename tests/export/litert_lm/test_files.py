@@ -1,0 +1,124 @@
+"""A .litertlm file gives transformers' words in LiteRT-LM, and is kept only then."""
+
+import os
+
+import litert_lm
+import pytest
+import torch
+from helpers.command_runs import run
+from helpers.tiny_models import tiny
+from helpers.torch_generation import word_tokenizer
+
+import transplant
+from transplant.export.lite.serialize.summary import operators
+from transplant.export.litert_lm import chat_template, container
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %} {{ 'w4' if m.role == 'user' else 'w5' }} {{ m.content.strip() }}"
+    "{% endfor %}{% if add_generation_prompt %} w5{% endif %}"
+)
+QUESTIONS = ["w7 w80 w9 w33 w8 w8 w61 w12 w40 w41 w6", "w20 w21 w9"]
+
+
+def hybrid(folder):
+    """It has a convolution's state and grouped heads. Its tokenizer adds a start token, and so does its template."""
+    options = {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"], "tie_word_embeddings": False}
+    model = tiny("lfm2", "AutoModelForCausalLM", **options)
+    model.lm_head.weight.data[:4] = 0  # It then generates only words.
+    words = word_tokenizer(chat_template=TEMPLATE)
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return model, words
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hybrid")
+    model, words = hybrid(folder)
+    bundle = transplant.convert_pretrained(folder, generate=True, context=40)
+    bundle.save(folder / "m.litertlm")
+    return model, words, bundle, folder / "m.litertlm"
+
+
+def answers_in_litert_lm(path, questions, **options):
+    with (
+        litert_lm.Engine(str(path), cache_dir=":nocache", **options) as engine,
+        engine.create_conversation(max_output_tokens=7) as conversation,
+    ):
+        return [conversation.send_message(question)["content"][0]["text"].split() for question in questions]
+
+
+def answer_of_transformers(model, words, question):
+    ids = words.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)["input_ids"]
+    return words.decode(model.generate(torch.tensor([ids]), max_new_tokens=7)[0, len(ids) :]).split()
+
+
+def test_each_conversation_starts_anew(converted):
+    model, words, bundle, path = converted
+    assert "an answer has transformers' 16 tokens" in " ".join(str(bundle.report).split())
+    with litert_lm.Engine(str(path), cache_dir=":nocache") as engine:
+        for question in QUESTIONS:
+            with engine.create_conversation(max_output_tokens=7) as conversation:
+                answer = conversation.send_message(question)["content"][0]["text"]
+            assert answer.split() == answer_of_transformers(model, words, question)
+
+
+def test_the_cache_is_written_in_place(converted):
+    names = [name for name, _, _ in operators(container.model_bytes(converted[3]))]
+    assert "DYNAMIC_UPDATE_SLICE" in names
+    assert not {"BROADCAST_TO", "TILE", "UNSORTED_SEGMENT_MAX"} & set(names)
+
+
+@pytest.mark.parametrize("fault", ["start token", "template"])
+def test_a_file_that_litert_lm_runs_differently_is_not_kept(converted, fault, tmp_path, monkeypatch):
+    if fault == "template":
+        monkeypatch.setattr(chat_template, "_JOIN_PARTS", "{%- set messages = [] -%}")
+        expected = pytest.raises(transplant.UnsupportedError, match="chat template gives")
+    else:
+        describe = container._describe_model
+
+        def with_another_start(*arguments):
+            described = describe(*arguments)
+            described.start_token.token_ids.ids[0] = 3
+            return described
+
+        monkeypatch.setattr(container, "_describe_model", with_another_start)
+        expected = pytest.raises(transplant.ParityError, match="LiteRT-LM generates")
+    with expected:
+        converted[2].save(tmp_path / "m.litertlm")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_does_not_generate_is_refused_early(tmp_path):
+    assert "--generate" in run(f"convert {tmp_path / 'model.pth'} resnet18 -o {tmp_path / 'm.litertlm'}", 2).err
+
+
+def test_a_damaged_file(tmp_path):
+    (tmp_path / "m.litertlm").write_bytes(b"LITERTLM" + bytes(range(40)))
+    with pytest.raises(transplant.TransplantError, match="with one model"):
+        container.model_bytes(tmp_path / "m.litertlm")
+
+
+@pytest.mark.slow
+def test_a_growing_cache_is_refused_by_naming_context(tmp_path):
+    tiny("gpt2", "AutoModelForCausalLM", num_hidden_layers=1).save_pretrained(tmp_path)
+    bundle = transplant.convert_pretrained(tmp_path, generate=True)
+    for name, options in (("m.litertlm", {}), ("m.tflite", {"target": "gpu"})):
+        with pytest.raises(transplant.TransplantError, match="`context`"):
+            bundle.save(tmp_path / name, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("VK_ICD_FILENAMES" not in os.environ, reason="no Vulkan driver")
+def test_a_mixture_of_experts_on_the_gpu_with_the_default_context(tmp_path):
+    options = {"num_key_value_heads": 2, "num_local_experts": 4, "max_position_embeddings": 72}
+    model, words = tiny("mixtral", "AutoModelForCausalLM", **options), word_tokenizer(chat_template=TEMPLATE)
+    model.lm_head.weight.data[:4] = 0
+    model.save_pretrained(tmp_path / "hub")
+    words.save_pretrained(tmp_path / "hub")
+    path = tmp_path / "m.litertlm"
+    report = run(f"convert {tmp_path / 'hub'} --generate --target gpu --gpu-precision float32 -o {path}").out
+    assert "all taken" in report
+    assert "The cache holds 72 tokens" in report
+    answers = answers_in_litert_lm(path, QUESTIONS[:1], backend=litert_lm.Backend.GPU())
+    assert answers == [answer_of_transformers(model, words, QUESTIONS[0])]
