@@ -1,5 +1,6 @@
 """A .litertlm file gives transformers' words in LiteRT-LM, and is kept only then."""
 
+import json
 import os
 
 import litert_lm
@@ -87,6 +88,17 @@ def test_a_file_that_litert_lm_runs_differently_is_not_kept(converted, fault, tm
     with expected:
         converted[2].save(tmp_path / "m.litertlm")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_template_that_the_runtime_cannot_run_becomes_a_plain_one(converted, tmp_path, monkeypatch):
+    model, words, bundle, _ = converted
+    stored = json.loads(bundle._metadata["text.json"])
+    stored["chat_template"] = "{% for i in [1] %}{% break %}{% endfor %}" + TEMPLATE
+    monkeypatch.setitem(bundle._metadata, "text.json", json.dumps(stored).encode())
+    bundle.save(tmp_path / "m.litertlm")
+    assert "The file has a plain one" in " ".join(str(bundle.report).split())
+    wanted = answer_of_transformers(model, words, QUESTIONS[0])
+    assert answers_in_litert_lm(tmp_path / "m.litertlm", QUESTIONS[:1]) == [wanted]
 
 
 def test_a_model_that_does_not_generate_is_refused_early(tmp_path):

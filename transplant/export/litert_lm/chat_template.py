@@ -43,8 +43,9 @@ def for_litert_lm(text_format: TextFormat, start_token: str) -> str:
     )
     body = to_minijinja(text_format.chat_template)
     joining = _JOIN_PARTS if _takes_strings(text_format) else ""
-    # Jinja drops a line break at the end of a template, which is no longer the end here.
-    prompt = "{%- set prompt -%}{{ '' }}" + body.removesuffix("\n") + "{{ '' }}{%- endset -%}\n"
+    # Jinja drops a line break at the end of a template, which is no longer the end here. The one in front of the body
+    # is dropped too, and lets that begin a line as it did.
+    prompt = "{%- set prompt %}\n" + body.removesuffix("\n") + "{{ '' }}{%- endset -%}\n"
     length = len(start_token)
     output = f"{{{{- prompt[{length}:] if prompt[:{length}] == {_literal(start_token)} else prompt -}}}}"
     return variables + joining + prompt + output

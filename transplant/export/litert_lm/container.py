@@ -1,5 +1,6 @@
 """Writes a .litertlm file around a .tflite file, and reads that file back out of it."""
 
+import dataclasses
 import io
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from transplant.export.generating.keywords import STORED_KEYWORDS
 from transplant.export.generating.settings import TOKENIZER_ENTRY, GenerationSettings
 from transplant.export.generating.tokenization import TextCodec
 from transplant.export.litert_lm import chat_template, tokenizer
+from transplant.export.litert_lm.plain_template import plain_template
 from transplant.export.options import CALIBRATED_MODES, GpuPrecision, Options, PortNames
 
 if TYPE_CHECKING:
@@ -66,10 +68,13 @@ def start_tokens(codec: TextCodec) -> list[int]:
     return start if conversation[:1] == start else []
 
 
-def write(path: Path, model_path: Path, options: Options) -> list[Note]:
+def write(path: Path, model_path: Path, options: Options, has_plain_template: bool = False) -> list[Note]:
     """Writes the file around the .tflite file at `model_path`. Returns notes on what the runtime does differently.
 
     The builder reads each section from a file, so those are written beside the model.
+
+    Args:
+        has_plain_template: Replaces the model's chat template by one that knows only the roles of the messages.
     """
     library = import_builder()
     metadata = options.metadata
@@ -80,6 +85,12 @@ def write(path: Path, model_path: Path, options: Options) -> list[Note]:
     adapted = tokenizer.for_litert_lm(metadata)
 
     described = _describe_model(codec, adapted, settings, layout)
+    if codec.format.chat_template is not None:
+        text_format = codec.format
+        if has_plain_template:
+            text_format = dataclasses.replace(text_format, chat_template=plain_template(text_format))
+        start = tokenizer.spelled(adapted, start_tokens(codec))
+        described.jinja_prompt_template = chat_template.for_litert_lm(text_format, start)
 
     def section(name: str, content: bytes) -> str:
         model_path.with_name(name).write_bytes(content)
@@ -113,9 +124,6 @@ def _describe_model(
         described.start_token.token_ids.ids.extend(start)
     for token in settings.eos_token_id:
         described.stop_tokens.add().token_ids.ids.append(token)
-    if codec.format.chat_template is not None:
-        start_text = tokenizer.spelled(adapted, start)
-        described.jinja_prompt_template = chat_template.for_litert_lm(codec.format, start_text)
     sampler = described.sampler_params
     sampler.type = sampler.TOP_P  # This one applies all three settings.
     sampler.k, sampler.p, sampler.temperature = 1, 1.0, 1.0

@@ -2,7 +2,7 @@
 
 | In transformers | For LiteRT-LM |
 |---|---|
-| `message.get("name")`, `message.get("name", "")` | `(message["name"]|default(none))`, `(message["name"]|default(""))` |
+| `message.get("name")` | `(message["name"] if message["name"] is defined else none)` |
 | `role.capitalize()` | `(role|capitalize)` |
 | `parts.0` | `parts[0]` |
 | `{% generation %}`, which marks the assistant's words for training | `{% if true %}` |
@@ -46,6 +46,8 @@ def _rewrite(tokens: Iterator[tuple[str, str]], closing: str | None) -> list[str
         elif is_operator and text in _CLOSING:
             operand_start = operand_start if follows_operand else len(parts)
             _append_brackets(parts, operand_start, text, _rewrite(tokens, _CLOSING[text]))
+        elif kind.endswith("_begin") and text.endswith("-"):
+            parts.append(f"\n{text}")  # The lexer has dropped the line break, but the runtime edits line by line.
         elif kind == "integer" and follows_dot:
             parts[-1] = f"[{text}]"
         elif kind == "name" and previous_kind == "block_begin":
@@ -66,7 +68,7 @@ def _append_brackets(parts: list[str], operand_start: int, opening: str, items: 
     operand = "".join(parts[operand_start:-2])
     if method == "get":
         key, default, *_ = (*items, "none")
-        parts[operand_start:] = [f"({operand}[{key}]|default({default}))"]
+        parts[operand_start:] = [f"({operand}[{key}] if {operand}[{key}] is defined else {default})"]
     elif method in _FILTERS:
         parts[operand_start:] = [f"({operand}|{method})"]
     else:

@@ -29,7 +29,12 @@ class RuntimeRequest(NamedTuple):
 
 
 class RuntimeReply(NamedTuple):
-    """What the runtime has made of a `RuntimeRequest`."""
+    """What the runtime has made of a `RuntimeRequest`.
+
+    Attributes:
+        rendered: The prompt of each conversation, or the error of the template engine.
+        answer: It is empty if the template has failed.
+    """
 
     prompt_tokens: list[int]
     continuation: str
@@ -66,15 +71,17 @@ def _carry_out(engine: litert_lm.Engine, request: RuntimeRequest) -> RuntimeRepl
     ) as session:
         session.run_prefill([request.prompt])
         continuation = "".join(session.run_decode().texts)
-    rendered = []
-    for *earlier, last in request.conversations:
-        with engine.create_conversation(messages=[_with_parts(message) for message in earlier]) as conversation:
-            rendered.append(conversation.render_message_to_string(_with_parts(last)))
-    answer = ""
-    if request.answer_steps:
-        with engine.create_conversation(sampler_config=greedy, max_output_tokens=request.answer_steps) as conversation:
-            parts = conversation.send_message(request.conversations[0][0]["content"]).get("content", [])
-            answer = "".join(part["text"] for part in parts)
+    rendered, answer = [], ""
+    for index, (*earlier, last) in enumerate(request.conversations):
+        options = {"sampler_config": greedy, "max_output_tokens": request.answer_steps or None}
+        with engine.create_conversation(messages=list(map(_with_parts, earlier)), **options) as conversation:
+            try:
+                rendered.append(conversation.render_message_to_string(_with_parts(last)))
+            except RuntimeError as problem:
+                rendered.append(str(problem))
+                continue
+            if index == 0 and request.answer_steps:
+                answer = "".join(part["text"] for part in conversation.send_message(last["content"]).get("content", []))
     return RuntimeReply(engine.tokenize(request.prompt), continuation, rendered, answer)
 
 

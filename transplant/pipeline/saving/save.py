@@ -44,7 +44,7 @@ from transplant.parity.inputs.selection import CalibrationSamples, LossyCriteria
 from transplant.pipeline.saving.calibration import drop_outliers, split_to_example_batch
 from transplant.pipeline.saving.destinations import check_outputs, files_written_for
 from transplant.pipeline.validation.devices import DeviceValidator
-from transplant.pipeline.validation.litert_lm import GreedyLogits, LiteRtLmValidator
+from transplant.pipeline.validation.litert_lm import ChatTemplateDiffers, GreedyLogits, LiteRtLmValidator
 from transplant.pipeline.validation.validator import Validator
 from transplant.report.report import name_with_method
 
@@ -58,6 +58,8 @@ class TextJudge(Protocol):
     def calibrate(self) -> list[DenseStatistics] | None: ...
 
     def limits_of(self, key: str, usual: ErrorLimits | None) -> ErrorLimits | None: ...
+
+    def samples_for(self, key: str, validator: Validator) -> CalibrationSamples: ...
 
     def judge(self, path: Path, validator: Validator, result: ValidationResult) -> None: ...
 
@@ -130,6 +132,8 @@ class Saver:
             check_outputs(
                 paths, prepared.options, input_files=input_files, force=options.force, weight_bytes=weight_bytes
             )
+            if text and not prepared.calibration:
+                prepared = replace(prepared, calibration=text.samples_for(key, source.validator))
             self._signatures[key] = _with_trial_samples(prepared)
 
     def save(self, before_keeping: Callable[[], None] = lambda: None) -> None:
@@ -180,9 +184,16 @@ class Saver:
         with tempfile.TemporaryDirectory(dir=staged.parent) as folder:
             model_path = Path(folder, "model.tflite")
             results = self._save_with_fallback(path, model_path)
-            results[DECODE].notes += container.write(staged, model_path, options)
-            close_served()
-        LiteRtLmValidator(options, self._greedy_logits, results[DECODE], str(path)).validate(staged)
+            validator = LiteRtLmValidator(options, self._greedy_logits, results[DECODE], str(path))
+            try:
+                notes = container.write(staged, model_path, options)
+                validator.validate(staged)
+            except ChatTemplateDiffers:
+                notes = container.write(staged, model_path, options, has_plain_template=True)
+                validator.validate(staged)
+                text = "LiteRT-LM cannot run the model's chat template. The file has a plain one, which takes no tools."
+                notes.append(Note(NoteKind.OPTION_IGNORED, text))
+        results[DECODE].notes += notes
         for result in results.values():
             result.interface = SubjectInterface(ports=[], size_bytes=staged.stat().st_size)
         return results

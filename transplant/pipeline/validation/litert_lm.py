@@ -50,6 +50,10 @@ _NEAR_TIE = 1e-3  # In an exact file, rounding can swap two logits that differ b
 _LOSSY_MARGIN = math.log(100)  # A lossy file may pick a token that transformers finds this much less likely.
 
 
+class ChatTemplateDiffers(UnsupportedError):
+    """LiteRT-LM's template engine fails on the file's chat template, or gives another prompt than transformers."""
+
+
 class LiteRtLmValidator:
     """Validates one .litertlm file in its runtime.
 
@@ -108,6 +112,9 @@ class LiteRtLmValidator:
                 finding = self._compare(self._question_tokens(), request.answer_steps, reply.answer, is_lossy)
                 findings.append(f"an answer {finding}")
             self._result.notes.append(Note(NoteKind.DEVICE, f"LiteRT-LM {where}: {'; '.join(findings)}"))
+        if request.conversations and not request.answer_steps:
+            text = "LiteRT-LM answered no question, because a short one already fills the cache. Raise --context."
+            self._result.notes.append(Note(NoteKind.WEAK_CHECK, text))
 
     def _make_request(self) -> "RuntimeRequest":
         from transplant.export.litert_lm.runtime import RuntimeRequest
@@ -121,11 +128,7 @@ class LiteRtLmValidator:
             with contextlib.suppress(TransplantError):  # Some templates take no system message.
                 self._codec.format.render(conversation)
                 conversations.append(conversation)
-        answer_steps = self._steps_after(len(self._question_tokens()))
-        if not answer_steps:
-            text = "LiteRT-LM answered no question, because a short one already fills the cache. Raise --context."
-            self._result.notes.append(Note(NoteKind.WEAK_CHECK, text))
-        return RuntimeRequest(prompt, prompt_steps, conversations, answer_steps)
+        return RuntimeRequest(prompt, prompt_steps, conversations, self._steps_after(len(self._question_tokens())))
 
     def _make_prompt(self) -> str:
         """Returns a text that is a little longer than a chunk: a story, or any tokens if it has unknown words."""
@@ -156,7 +159,7 @@ class LiteRtLmValidator:
         for conversation, rendered in zip(request.conversations, reply.rendered, strict=True):
             wanted = self._codec.format.render(conversation).removeprefix(start)
             if rendered != wanted:
-                raise UnsupportedError(
+                raise ChatTemplateDiffers(
                     f"In LiteRT-LM the model's chat template gives {rendered!r}, and in transformers {wanted!r}. So "
                     f"{self._name} is not kept. Simplify the template in a copy of the model's folder, or use .tflite."
                 )

@@ -55,7 +55,11 @@ def test_chunks_of_any_length_give_the_logits_of_the_whole_text(kind):
     ("kind", "options", "reason"),
     [
         ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 7}, "other logits"),
-        ("moshi", {"sliding_window": 20, "ffn_dim": 48}, "At position 26"),  # Only its cache applies the window.
+        (
+            "moshi",
+            {"sliding_window": 20, "ffn_dim": 48, "num_key_value_heads": 4, "head_dim": 8},
+            "At position 26",
+        ),  # Only its cache applies the window.
         ("openai-gpt", {}, "keeps no cache"),
     ],
 )
