@@ -70,7 +70,7 @@ def test_the_cache_is_written_in_place(converted):
     assert not {"BROADCAST_TO", "TILE", "UNSORTED_SEGMENT_MAX"} & set(names)
 
 
-@pytest.mark.parametrize("fault", ["start token", "template"])
+@pytest.mark.parametrize("fault", ["stop tokens", "template"])
 def test_a_file_that_litert_lm_runs_differently_is_not_kept(converted, fault, tmp_path, monkeypatch):
     if fault == "template":
         monkeypatch.setattr(chat_template, "_JOIN_PARTS", "{%- set messages = [] -%}")
@@ -78,12 +78,13 @@ def test_a_file_that_litert_lm_runs_differently_is_not_kept(converted, fault, tm
     else:
         describe = container._describe_model
 
-        def with_another_start(*arguments):
+        def with_more_stop_tokens(*arguments):
             described = describe(*arguments)
-            described.start_token.token_ids.ids[0] = 3
+            for token in range(4, 90, 2):
+                described.stop_tokens.add().token_ids.ids.append(token)
             return described
 
-        monkeypatch.setattr(container, "_describe_model", with_another_start)
+        monkeypatch.setattr(container, "_describe_model", with_more_stop_tokens)
         expected = pytest.raises(transplant.ParityError, match="LiteRT-LM generates")
     with expected:
         converted[2].save(tmp_path / "m.litertlm")

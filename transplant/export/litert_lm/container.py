@@ -59,13 +59,15 @@ def port_names(names: PortNames) -> PortNames:
 def start_tokens(codec: TextCodec) -> list[int]:
     """Returns the token that the runtime puts in front of every text, as a list of at most one.
 
-    That is the tokenizer's own start token, unless the model's conversations begin without it.
+    That is the tokenizer's own start token, unless the model's conversations begin without it, or the text after it
+    would be split differently on its own. The chat template then prints what is needed.
     """
     start = tokenizer.added_tokens(codec).before[:1]
     if codec.format.chat_template is None:
         return start
-    conversation = codec.encode_chat(codec.format.render([{"role": "user", "content": chat_template.QUESTION}]))
-    return start if conversation[:1] == start else []
+    prompt = codec.format.render([{"role": "user", "content": chat_template.QUESTION}])
+    rest = prompt.removeprefix(codec.format.special_tokens.get("bos_token", ""))
+    return start if codec.encode_chat(prompt) == start + codec.encode(rest, adds_special_tokens=False) else []
 
 
 def write(path: Path, model_path: Path, options: Options, has_plain_template: bool = False) -> list[Note]:

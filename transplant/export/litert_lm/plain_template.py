@@ -23,7 +23,7 @@ _ROLE_SEQUENCES = (
 
 def plain_template(text_format: TextFormat) -> str:
     """Returns a template that looks up the text between two messages by their roles, as in "user assistant"."""
-    between = {}
+    between: dict[str, str] = {}
     for roles in _ROLE_SEQUENCES:
         messages = [{"role": role, "content": _MARKER} for role in roles]
         for ending, asks_for_answer in (("end", False), ("answer", True)):

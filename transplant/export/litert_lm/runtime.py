@@ -33,12 +33,14 @@ class RuntimeReply(NamedTuple):
 
     Attributes:
         rendered: The prompt of each conversation, or the error of the template engine.
+        rendered_tokens: The tokens of each, without the start token.
         answer: It is empty if the template has failed.
     """
 
     prompt_tokens: list[int]
     continuation: str
     rendered: list[str]
+    rendered_tokens: list[list[int]]
     answer: str
 
 
@@ -82,7 +84,9 @@ def _carry_out(engine: litert_lm.Engine, request: RuntimeRequest) -> RuntimeRepl
                 continue
             if index == 0 and request.answer_steps:
                 answer = "".join(part["text"] for part in conversation.send_message(last["content"]).get("content", []))
-    return RuntimeReply(engine.tokenize(request.prompt), continuation, rendered, answer)
+    return RuntimeReply(
+        engine.tokenize(request.prompt), continuation, rendered, list(map(engine.tokenize, rendered)), answer
+    )
 
 
 def _with_parts(message: dict[str, str]) -> dict[str, object]:

@@ -109,7 +109,9 @@ class LiteRtLmValidator:
             prompt = self._start + reply.prompt_tokens
             findings = [f"a continuation {self._compare(prompt, request.prompt_steps, reply.continuation, is_lossy)}"]
             if request.answer_steps:
-                finding = self._compare(self._question_tokens(), request.answer_steps, reply.answer, is_lossy)
+                finding = self._compare(
+                    self._tokens_of(_CONVERSATIONS[0]), request.answer_steps, reply.answer, is_lossy
+                )
                 findings.append(f"an answer {finding}")
             self._result.notes.append(Note(NoteKind.DEVICE, f"LiteRT-LM {where}: {'; '.join(findings)}"))
         if request.conversations and not request.answer_steps:
@@ -128,7 +130,9 @@ class LiteRtLmValidator:
             with contextlib.suppress(TransplantError):  # Some templates take no system message.
                 self._codec.format.render(conversation)
                 conversations.append(conversation)
-        return RuntimeRequest(prompt, prompt_steps, conversations, self._steps_after(len(self._question_tokens())))
+        return RuntimeRequest(
+            prompt, prompt_steps, conversations, self._steps_after(len(self._tokens_of(_CONVERSATIONS[0])))
+        )
 
     def _make_prompt(self) -> str:
         """Returns a text that is a little longer than a chunk: a story, or any tokens if it has unknown words."""
@@ -139,8 +143,8 @@ class LiteRtLmValidator:
             tokens = np.random.default_rng(0).integers(size // 4, size - size // 4, length).tolist()
         return self._codec.decode(tokens[:length])
 
-    def _question_tokens(self) -> list[int]:
-        return self._codec.encode_chat(self._codec.format.render(_CONVERSATIONS[0]))
+    def _tokens_of(self, conversation: "Conversation") -> list[int]:
+        return self._codec.encode_chat(self._codec.format.render(conversation))
 
     def _steps_after(self, prompt_length: int) -> int:
         """Returns how many tokens to generate after a prompt. It is 0 if the prompt's chunks do not fit the cache."""
@@ -150,11 +154,6 @@ class LiteRtLmValidator:
 
     def _check_prompts(self, request: "RuntimeRequest", reply: "RuntimeReply") -> None:
         """Refuses a file whose tokenizer or chat template gives the runtime other tokens than transformers has."""
-        if reply.prompt_tokens != self._codec.encode(request.prompt, adds_special_tokens=False):
-            raise UnsupportedError(
-                f"LiteRT-LM splits a text into other tokens than transformers. So {self._name} is not kept: "
-                "use .tflite."
-            )
         start = tokenizer.spelled(self._tokenizer, self._start)
         for conversation, rendered in zip(request.conversations, reply.rendered, strict=True):
             wanted = self._codec.format.render(conversation).removeprefix(start)
@@ -163,6 +162,13 @@ class LiteRtLmValidator:
                     f"In LiteRT-LM the model's chat template gives {rendered!r}, and in transformers {wanted!r}. So "
                     f"{self._name} is not kept. Simplify the template in a copy of the model's folder, or use .tflite."
                 )
+        found = [reply.prompt_tokens, *(self._start + tokens for tokens in reply.rendered_tokens)]
+        prompt = self._codec.encode(request.prompt, adds_special_tokens=False)
+        if found != [prompt, *map(self._tokens_of, request.conversations)]:
+            raise UnsupportedError(
+                f"LiteRT-LM splits a text into other tokens than transformers. So {self._name} is not kept: "
+                "use .tflite."
+            )
 
     def _compare(self, prompt: list[int], steps: int, text: str, is_lossy: bool) -> str:
         """Compares the runtime's text with transformers', and returns the end of a sentence about it.

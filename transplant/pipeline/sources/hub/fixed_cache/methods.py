@@ -106,7 +106,8 @@ class _StepSearch:
         self.source = source
         self.context = context
         self.is_encoder_decoder = bool(source.config.is_encoder_decoder)
-        self.tokens: list[int] = random_token_ids(source.config, context, "decoder")[0].tolist()
+        decoder = source.config.get_text_config(decoder=True)
+        self.tokens: list[int] = random_token_ids(decoder, context, part="")[0].tolist()
         self.encoder_example: ExampleInputs = {}
         self.encoded: ExampleInputs = {}
         if self.is_encoder_decoder:
