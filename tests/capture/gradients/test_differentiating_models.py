@@ -214,3 +214,17 @@ def test_the_gradient_through_a_layer_at_free_sizes(name, tmp_path):
 
     calls = torch.randn(2, 4, 9, 11), torch.randn(3, 4, 12, 7)
     follows_with_gradients(tmp_path, Net(run, layer=LAYERS[name]()), *calls, shapes=[("n", 4, "h", "w")])
+
+
+def test_backward_in_a_model_whose_parameters_have_gradients_already():
+    def saliency(m, x):
+        x = x.clone().requires_grad_()
+        m.fc(x).tanh().sum().backward()
+        return x.grad
+
+    model, x = Net(saliency, fc=nn.Linear(5, 3)).eval(), torch.randn(3, 5)
+    expected = model(x)
+    before = model.fc.weight.grad.clone()
+    result = transplant.convert(model, (torch.randn(2, 5),), [("batch", 5)])
+    assert_same(keras_outputs(result, [x]), [expected.numpy()])
+    assert torch.equal(model.fc.weight.grad, before)

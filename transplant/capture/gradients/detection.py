@@ -6,7 +6,7 @@ Every model is first run and traced under `no_grad`. If it then starts a backwar
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -81,16 +81,23 @@ def _detecting_patches(model: nn.Module) -> list[Patch]:
 
 @contextlib.contextmanager
 def gradients_enabled(model: nn.Module) -> Iterator[None]:
-    """Enable gradients for one call of the model, and keep its `backward()` from changing any parameter's `grad`."""
-    if torch_private.is_exporting():  # The trace has gradients enabled already, and its parameters are copies.
-        yield
-        return
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    """Enable gradients for one call of the model, and keep its `backward()` from reading or changing any `grad`.
+
+    A trace has gradients enabled already. Its parameters are copies, but with the `grad` that earlier calls have left.
+    """
+    parameters = list(model.parameters())
+    gradients = _exchange_gradients(parameters, [None] * len(parameters))
     try:
-        for parameter, _ in gradients:
-            parameter.grad = None
-        with torch.enable_grad():
+        with contextlib.nullcontext() if torch_private.is_exporting() else torch.enable_grad():
             yield
     finally:
-        for parameter, gradient in gradients:
+        _exchange_gradients(parameters, gradients)
+
+
+def _exchange_gradients(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Set each parameter's `grad`, and return the earlier ones. No tracer sees this, as it is no part of the model."""
+    with torch_private.DisableTorchFunction():
+        earlier = [parameter.grad for parameter in parameters]
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
+    return earlier
