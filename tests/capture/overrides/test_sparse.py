@@ -120,6 +120,10 @@ USES = {
     "attributes": lambda m, x: m.plain @ x.T + m.listed[0] @ x.T + m.inner.a @ x.T,
     "branch": lambda m, x: m.a @ x.T if x.sum() > 0 else m.b @ x.T,
     "moved": moved,
+    "softmax": lambda m, x: (
+        torch.sparse.softmax(m.a * x[0], 1) @ x.T,
+        torch.sparse.log_softmax(m.batch, dim=-2).to_dense() @ x.T,
+    ),
 }
 
 

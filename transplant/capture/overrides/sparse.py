@@ -266,6 +266,22 @@ def _sum(input: SparseParts, dim: int | Sequence[int] | None = None, dtype: torc
     return SparseParts(indices, input.values, shape, is_coalesced=True, awaits_coalescing=True)
 
 
+def _softmax(input: SparseParts, dim: int, dtype: torch.dtype | None = None, *, is_log: bool) -> SparseParts | None:
+    """Compute `torch.sparse.softmax` or `log_softmax`, in which the entries that are not stored take no part."""
+    if not input.is_fully_sparse:
+        return None
+    parts = _coalesce(input).settled()
+    values = parts.values.to(dtype or parts.values.dtype)
+    groups, group_count = torch.zeros_like(parts.indices[0]), 1  # A group's entries differ only along `dim`.
+    for axis, length in enumerate(parts.shape):
+        if axis != dim % len(parts.shape):
+            groups, group_count = groups * length + parts.indices[axis], group_count * length
+    zeros = values.new_zeros(group_count)
+    shifted = values - zeros.index_reduce(0, groups, values.detach(), "amax", include_self=False)[groups]
+    sums = zeros.index_add(0, groups, shifted.exp())[groups]
+    return replace(parts, values=shifted - sums.log() if is_log else shifted.exp() / sums)
+
+
 def _coalesce(input: SparseParts) -> SparseParts:
     return input if input.is_coalesced else replace(input, is_coalesced=True, awaits_coalescing=True)
 
@@ -317,6 +333,8 @@ _ON_PARTS: dict[object, Callable[..., object]] = {
     Tensor.is_sparse.__get__: lambda input: input.layout == torch.sparse_coo,
     Tensor.is_sparse_csr.__get__: lambda input: input.layout == torch.sparse_csr,
     **dict.fromkeys(_functions_named("_sparse_sum"), _sum),
+    torch.sparse.softmax: functools.partial(_softmax, is_log=False),
+    torch.sparse.log_softmax: functools.partial(_softmax, is_log=True),
 }
 
 
