@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from transplant._support.files import check_destinations, staging
+from transplant._support.files import check_destinations, seen_from, staging
 from transplant.errors import TransplantError
 
 pytestmark = pytest.mark.unit
@@ -185,3 +185,10 @@ def test_a_hangup_ends_a_script_after_its_temporary_files_are_removed(handler, s
     before = snapshot()
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == status
     assert snapshot() == (before if status else before | {"old.keras": "new"})
+
+
+def test_a_relative_path_holds_in_a_linked_folder():
+    Path("photos/deep").mkdir()
+    Path("link").symlink_to("photos/deep")
+    assert (Path("link") / seen_from(Path("link"), "plain")).read_text() == "earlier plain"
+    assert seen_from(Path("link"), "link/net.py") == "net.py"

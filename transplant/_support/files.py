@@ -32,10 +32,11 @@ def decode_text(content: bytes, errors: str = "strict") -> str:
 def seen_from(folder: Path, file: str) -> str:
     """Return the path of `file` relative to `folder`, with forward slashes, so that a config works on any system.
 
-    Between two Windows drives there is no relative path. The result is then absolute.
+    Links to folders are followed, because ".." leads to the parent of a link's target. Between two Windows drives there
+    is no relative path. The result is then absolute.
     """
-    is_same_drive = Path(file).absolute().drive == folder.absolute().drive
-    return Path(os.path.relpath(file, folder) if is_same_drive else os.path.abspath(file)).as_posix()
+    start, target = _real_path(folder), _real_path(Path(file).parent) / Path(file).name
+    return Path(os.path.relpath(target, start) if target.drive == start.drive else target).as_posix()
 
 
 def check_destinations(outputs: Sequence[Path], inputs: Sequence[Path], folder_ok: Callable[[Path], bool]) -> None:
