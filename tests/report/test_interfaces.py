@@ -48,6 +48,18 @@ def test_each_axis_of_a_captured_model_is_named():
     assert (static["down"], static["found"]) == ((2, 5, 3, 4), (None, 4))
 
 
+def test_a_division_without_a_remainder_is_not_shown():
+    def forward(m, x):
+        y = m.patches(x)
+        return {"small": y, "full": nn.functional.interpolate(y, scale_factor=7)}
+
+    model, axes = Net(forward, patches=nn.Conv2d(3, 2, 7, 7)), {"height": {"multiple_of": 14}}
+    result = transplant.convert(model, (torch.randn(2, 3, 28, 23),), [IMAGE], axes=axes, layout="torch")
+    shapes = shapes_of(result.report.ports)
+    assert shapes["small"][2:] == ("height//7", "width//7")
+    assert shapes["full"][2:] == ("height", "7*(width//7)")
+
+
 def test_each_axis_of_a_written_config_is_named():
     torch.save(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 2, 3)).state_dict(), "model.pth")
     Path("config.yaml").write_text(

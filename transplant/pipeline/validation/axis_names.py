@@ -10,18 +10,19 @@ The names are only shown. No stage of the conversion reads them.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import sympy
 
 from transplant.build.builder import BuiltModel
 from transplant.parity.findings import Port
 from transplant.parity.plan import Plan
-from transplant.spec.model import axis_sizes
+from transplant.spec.model import Bounds, axis_bounds
 
 _MAX_FORMULA_CHARACTERS = 20
 _FUNCTION_CALL = re.compile(r"\w\(")  # PyTorch's own functions, such as `TruncToInt`, mean nothing to a reader.
-_OUTER_PARENTHESES = re.compile(r"^\(([^()]*)\)$")  # PyTorch prints a division as "(height//2)".
+# PyTorch prints a division as "(height//2)", and its double as "2*((height//2))".
+_NEEDLESS_PARENTHESES = re.compile(r"(?:^|(?<=\())\(([^()]*)\)(?=\)|$)")
 
 
 def converted_ports(plan: Plan, build: BuiltModel) -> list[Port]:
@@ -47,24 +48,35 @@ def _output_lengths(plan: Plan, build: BuiltModel, index: int) -> list[int | str
     value = list(graph.outputs.values())[index]
     rank = len(value.example)
     if len(value.shape) == rank:
-        return [_describe_length(length, axis_sizes(plan.spec.inputs)) for length in value.shape]
+        return [_describe_length(length, axis_bounds(plan.spec.inputs)) for length in value.shape]
     if any(value in node.outputs for node in graph.after_selections()):
         return [None] * rank
     return [_infer_length(plan, index, axis, build.values[value].image) for axis in range(rank)]
 
 
-def _describe_length(length: "int | sympy.Expr", input_axes: Collection[str]) -> int | str | None:
+def _describe_length(length: "int | sympy.Expr", input_axes: Mapping[str, Bounds]) -> int | str | None:
     if isinstance(length, int) or length.is_Integer:
         return int(length)
     symbols = {str(symbol) for symbol in length.free_symbols}
     if not symbols or not symbols.issubset(input_axes):
         return None
+    length = _without_exact_divisions(length, input_axes)
     if length.is_Symbol:
         return str(length)
     formula = str(length)
     if len(formula) <= _MAX_FORMULA_CHARACTERS and not _FUNCTION_CALL.search(formula):
-        return _OUTER_PARENTHESES.sub(r"\1", formula)
+        return _NEEDLESS_PARENTHESES.sub(r"\1", formula)
     return f"f({', '.join(axis for axis in input_axes if axis in symbols)})"
+
+
+def _without_exact_divisions(length: sympy.Expr, input_axes: Mapping[str, Bounds]) -> sympy.Expr:
+    """Turns `14*(height//14)` into `height` if that axis is a multiple of 14. A length that needs a division stays."""
+    steps = {symbol: input_axes[str(symbol)].multiple_of for symbol in length.free_symbols}
+    in_steps = length.xreplace({symbol: step * symbol for symbol, step in steps.items()})
+    if not in_steps.is_polynomial(*steps):  # Some division leaves a remainder.
+        return length
+    exact = in_steps.xreplace({symbol: symbol / step for symbol, step in steps.items()})
+    return exact if all(number.is_Integer for number in exact.atoms(sympy.Number)) else length
 
 
 def _infer_length(plan: Plan, index: int, axis: int, is_image: bool) -> str | None:
