@@ -21,12 +21,12 @@ from transplant.mappings import (
     mapping,
     own_tags,
 )
+from transplant.registry.dtypes import MAX_FLOAT32_TERMS
 from transplant.registry.sizes import Size
 from transplant.registry.values import channels_last_order
 
 KERNEL = Rule("outputs inputs -> inputs outputs")
 PIXEL_KERNEL = Rule("outputs inputs -> 1 1 inputs outputs")
-MAX_FLOAT32_TERMS = 2**13  # A product with more terms in each sum may need the more accurate `long_*` kernels.
 
 
 @mapping(

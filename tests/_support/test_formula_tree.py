@@ -19,6 +19,7 @@ from transplant._support.formula_tree import (
     parse,
     substitute,
     text_of,
+    unused_identifier,
     walk,
 )
 
@@ -113,3 +114,9 @@ def test_reading_a_shape_is_not_reading_a_value():
 )
 def test_a_call_with_constants(text, expected):
     assert call_with_constants(parse(text)) == expected
+
+
+def test_a_taken_identifier_gets_the_lowest_free_number():
+    taken = {"x", "x2", "x4"}
+    assert [unused_identifier(stem, taken) for stem in ("x", "y")] == ["x3", "y"]
+    assert unused_identifier("x", taken, "_") == "x_2"

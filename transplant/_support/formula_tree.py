@@ -12,9 +12,10 @@ Trees are immutable and compare by structure, and Python's `match` statement can
 
 import ast
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -326,3 +327,9 @@ def rewrite(term: Term, rule: Callable[[Term], Term]) -> Term:
 def substitute(term: Term, replacements: Mapping[str, Term]) -> Term:
     """Returns a copy in which the named variables are replaced, all at once."""
     return rewrite(term, lambda part: replacements.get(part.name, part) if isinstance(part, Var) else part)
+
+
+def unused_identifier(stem: str, taken: Container[str], separator: str = "") -> str:
+    """Return `stem` if it is not taken, and otherwise `stem` with the lowest free number from 2 on: `x2`, `x3`, ..."""
+    numbered = (f"{stem}{separator}{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain([stem], numbered) if name not in taken)

@@ -21,6 +21,7 @@ from transplant._support.formula_tree import (
     list_of,
     substitute,
     text_of,
+    unused_identifier,
 )
 from transplant._support.types import KerasTensor
 from transplant.build.templates import ANCHOR_NAME, BoundFormula
@@ -120,11 +121,6 @@ class _Joiner:
 
     def _new_name(self, wanted: str) -> str:
         """Returns an unused identifier that is like `wanted`: `x`, then `x2`, `x3` and so on."""
-        stem = re.sub(r"\W|^\d", "_", wanted, flags=re.ASCII)
-        name = stem
-        number = 1
-        while name in self._taken_names:
-            number += 1
-            name = f"{stem}{number}"
+        name = unused_identifier(re.sub(r"\W|^\d", "_", wanted, flags=re.ASCII), self._taken_names)
         self._taken_names.add(name)
         return name

@@ -11,6 +11,9 @@ DType = Literal[
 ]  # fmt: skip
 DTYPES: tuple[str, ...] = get_args(DType)
 DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "long": "int64", "int": "int32"}
+# TensorFlow and XNNPACK add along the last axis in many lanes at once. Such a float32 sum, as in a matrix product,
+# stays accurate up to this many terms.
+MAX_FLOAT32_TERMS = 2**13
 _KINDS = ("bool", "int", "float", "complex")
 _PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float32", complex: "complex64"}
 # Two dtypes promote to the later one in `DTYPES`, except these pairs, where neither can hold all values of the other.

@@ -21,11 +21,10 @@ from transplant.export.ir.tracing import call_op, tensor_of, trace, value_of
 from transplant.layers.kernels.accumulation import ACCUMULATOR, MAX_PLAIN_SUM
 from transplant.layers.kernels.spatial import all_static, reshaped
 from transplant.layers.kernels.table import AxisLength, dim, dims
+from transplant.registry.dtypes import MAX_FLOAT32_TERMS
 
 FLOAT32_SUMS = Pass("float32-sums", "Cast(Sum(Cast(x, float64)), float32) -> Sum(x), where a kernel made the casts")
 LONG_MATMULS = Pass("long-matmuls", "MatMul(x[8, 60000], y) -> Sum(MatMul(x[60, 8, 1000], y in blocks), 0)")
-# XNNPACK adds along the trailing axes in many lanes at once, so such a sum stays accurate up to this many numbers.
-MAX_TRAILING_SUM = 2**13
 BLOCK_LENGTH = 256  # One stage adds at most this many numbers.
 # A norm divides the error of its mean by the standard deviation, which may be small. So that mean gets shorter blocks.
 CENTRING_BLOCK_LENGTH = 64
@@ -172,7 +171,7 @@ def _reduce_in_stages(node: OpNode, axes: Sequence[int], block: int) -> OpValue:
     return trace(reduce, node.inputs[0])
 
 
-def centring_pass(max_trailing_sum: float = MAX_TRAILING_SUM) -> Pass:
+def centring_pass(max_trailing_sum: float = MAX_FLOAT32_TERMS) -> Pass:
     """Returns the pass that keeps `x - mean(x)` accurate when the mean is long and the deviations are small.
 
     It must run before the pass that splits long sums, which would hide the pattern.
@@ -216,7 +215,7 @@ def centring_pass(max_trailing_sum: float = MAX_TRAILING_SUM) -> Pass:
     return rules
 
 
-def long_sums_pass(max_trailing_sum: float = MAX_TRAILING_SUM) -> Pass:
+def long_sums_pass(max_trailing_sum: float = MAX_FLOAT32_TERMS) -> Pass:
     """Returns the pass that splits long sums and means into stages.
 
     Args:
@@ -264,7 +263,7 @@ def matmul_in_blocks(node: OpNode) -> Replacement:
     x_inner_axis = x.rank - 2 if transposes_x else x.rank - 1
     y_inner_axis = y.rank - 1 if transposes_y else y.rank - 2
     static_length = x.shape[x_inner_axis] or y.shape[y_inner_axis]
-    if static_length and static_length <= MAX_TRAILING_SUM:
+    if static_length and static_length <= MAX_FLOAT32_TERMS:
         return None
     if not all(node.output.shape[-2:]) or 0 in (*x.shape, *y.shape):
         return None

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from transplant._support.formula_tree import unused_identifier
 from transplant.errors import UnsupportedError
 
 WIDTH = 120
@@ -60,11 +61,7 @@ class NameAllocator:
     def take(self, hint: str, separator: str = "_") -> str:
         """Returns a new identifier that resembles `hint`. If that name is taken, `separator` and a number follow."""
         stem = re.sub(r"[^A-Za-z0-9]+", "_", hint)[:40].lstrip("_0123456789").rstrip("_") or "part"
-        name = stem
-        count = 1
-        while name in self.taken:
-            count += 1
-            name = f"{stem}{separator}{count}"
+        name = unused_identifier(stem, self.taken, separator)
         self.taken.add(name)
         return name
 
