@@ -19,9 +19,11 @@ from transplant.spec.model import Source
 
 CLASSES = """
 import argparse
+import collections
 import dataclasses
 
 import torch
+import yaml
 from torch import nn
 
 ARGUMENTS = argparse.ArgumentParser().parse_args()
@@ -67,6 +69,32 @@ class Masked(Plain):
 class Keyed(Plain):
     def forward(self, data):
         return self.fc(data["image"]) + data["shift"]
+
+class Dumping(Plain):
+    def __init__(self, settings):
+        yaml.safe_dump(settings)
+        super().__init__(settings["width"])
+
+class Choosing(Plain):
+    def __init__(self, options):
+        super().__init__({"small": 3}[getattr(options, "size", "small")])
+
+class Nameless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.activation = nn.Linear(5, 3), torch.relu
+
+Step = collections.namedtuple("Step", "memory y")
+
+@dataclasses.dataclass
+class Record:
+    memory: torch.Tensor
+    y: torch.Tensor
+
+class Named(Plain):
+    def forward(self, x, memory=None, as_record=False):
+        y = self.fc(x) + (0 if memory is None else memory)
+        return (Record if as_record else Step)(y.tanh(), y)
 
 class Matting(nn.Module):
     def __init__(self):
@@ -205,8 +233,18 @@ def test_unused_tensors_must_be_named():
             "net.py:Research --arg options.width=2 --input data.image=2,5 --input 2,3 --constant iters=1",
             "options.head=",
         ),
+        ("net.py:Research --input 2,5 --arg options.bias=no", "Write false"),
         ("net.py:Plain --input 2,5 --arg @absent.json", "absent.json"),
         ("net.py:Plain --input 2,5 --arg width=@keys.yaml --save-config c.yaml", "keys that are not text"),
+        ("net.py:Masked --input x=2,5 --input bais=2,5", "passed as 'mask'. Did you mean 'bias'"),
+        ("net.py:Plain --input 2,5 --arg has_head=no", "Write false"),
+        ("net.py:Named --input 2,5 --constant as_record=off", "Write false"),
+        ("net.py:Choosing --input 2,5 --arg options.size=smal", "net.py:"),
+        ("net.py:Nameless --input 2,5", "with --method"),
+        ("net.py:Nameless --input 2,5 --method activation", "built-in function"),
+        ("Plain --input 2,5 --arg width=3", "Name a class with its file"),
+        ("resnet18 --save-config c.yaml", "a model that has no config"),
+        ("net.py:Plain --input 2,5 --inputs c.constants.npz --save-config c.yaml --force", "is the input"),
         ("resnet18 --arg width=1", "--arg is for a class"),
         ("resnet18 --constant iters=1", "need --input"),
     ],
@@ -216,6 +254,52 @@ def test_an_error_names_the_flag_that_helps(words, advice):
     Path("keys.yaml").write_text("{0: cat}")
     assert advice in run(f"convert model.pth {words}", 2).err
     assert not {"model.keras", "c.yaml"} & set(files_here())
+
+
+def test_the_checkpoint_comes_before_the_class():
+    trained("Plain")
+    assert "checkpoint comes first" in run("convert net.py:Plain model.pth --input 2,5", 2).err
+
+
+@pytest.mark.parametrize("as_record", [False, True])
+def test_a_recurrent_argument_takes_the_field_of_its_name(as_record):
+    model = trained("Named")
+    run(f"convert model.pth net.py:Named --input 2,5 --recurrent memory --constant as_record={as_record}")
+    x, memory = torch.randn(2, 5), torch.randn(2, 3)
+    got = keras.saving.load_model("model.keras").predict_on_batch([x.numpy(), memory.numpy(), torch.tensor(1).numpy()])
+    expected = model(x, memory)
+    assert_same(got[:2], [expected.y.numpy(), expected.memory.numpy()])
+
+
+def test_a_config_may_give_a_plain_dict_and_name_an_input_with_a_dot():
+    model = trained("Plain", width=2)
+    Path("c.yaml").write_text(
+        "source: {model: 'net.py:Dumping', args: {settings: {width: 2}}}\ninputs: {x.1: {shape: [batch, 5]}}"
+    )
+    run("convert model.pth c.yaml")
+    x = torch.randn(3, 5)
+    assert_gives("model.keras", model(x), x)
+
+
+def test_code_that_changes_the_folder_does_not_move_the_outputs():
+    trained("Plain")
+    Path("project").mkdir()
+    Path("project/moving.py").write_text(f"import os\nos.chdir(os.path.dirname(__file__))\n{CLASSES}")
+    Path("project/m.keras").write_text("mine")
+    here = Path.cwd()
+    run("convert model.pth project/moving.py:Plain --input 2,5 -o m.keras")
+    assert (here / "m.keras").is_file()
+    assert (here / "project/m.keras").read_text() == "mine"
+
+
+def test_a_failed_import_names_its_line():
+    Path("broken.py").write_text("import math\nmath.sqrt(-1)")
+    assert "broken.py:2" in run("init broken.py:Net --input 2,5", 2).err
+
+
+def test_json_that_begins_like_a_safetensors_file_is_read():
+    Path("o.json").write_text('{"net": {"width": 3}}')
+    assert constructor_arguments(argparse.Namespace(arg=[("", "@o.json")])) == {"net": {"width": 3}}
 
 
 def test_a_config_that_was_edited_is_not_replaced():

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,8 +10,9 @@ from transplant.checkpoints import Expected, Weights, account
 from transplant.errors import CheckpointError, SpecError
 from transplant.ir import walk_nodes
 from transplant.pipeline.sources.risky_defaults import warn_about_risky_defaults
+from transplant.reference.binding import bind
 from transplant.spec.expand import expand
-from transplant.spec.parse import parse_spec
+from transplant.spec.parse import parse_spec, read_spec
 from transplant.spec.problems import Problems
 
 pytestmark = pytest.mark.unit
@@ -80,6 +82,24 @@ def test_the_mistakes_of_one_layer_are_all_reported():
     )
 
 
+def test_each_faulty_block_is_reported():
+    text = CONFIG.replace("blocks:\n", "blocks:\n  A: {layers: 3}\n  B: {layer: []}\n")
+    assert lines_in(mistakes_in(text)) == [4, 5]
+
+
+def test_layers_with_other_names_are_paired_and_never_ignorable():
+    layers = {"conv": torch.nn.Conv1d(3, 4, 1), "bn": torch.nn.BatchNorm1d(4), "fc": torch.nn.Linear(4, 2)}
+    weights = Weights(torch.nn.ModuleDict(layers).state_dict())
+    written = "[{name: c1, type: Conv1d}, {name: norm, type: BatchNorm1d}, {name: head, type: Linear}]"
+    _, expected = bind(expand(parse_spec(f"inputs: {{x: {{shape: [2, 3, 4]}}}}\nlayers: {written}")), weights)
+    with pytest.raises(CheckpointError) as caught:
+        account(weights, expected)
+    message = str(caught.value)
+    assert re.findall(r"file's '(\w+)'.*model's '(\w+)'", message) == [("conv", "c1"), ("bn", "norm"), ("fc", "head")]
+    assert re.search(r"c1.weight .* Did you mean 'conv.weight'", message)
+    assert "ignore" not in message
+
+
 def test_the_search_ends_after_many_mistakes():
     message = mistakes_in("inputs: {x: {shape: [1]}}\nlayers:\n" + "  - {type: Nothing}\n" * 500)
     assert message.startswith("The config has at least 20 mistakes")
@@ -122,3 +142,12 @@ def test_a_risky_default_gets_a_warning_of_its_own(layer, argument):
     graph = expand(parse_spec(f"inputs: {{x: {{shape: [2, 3, 4]}}}}\nlayers: [{{name: one, {layer}}}]"))
     notes = warn_about_risky_defaults(walk_nodes(graph.nodes))
     assert [note.text.split()[0] for note in notes] == ([f"'{argument}'"] if argument else [])
+
+
+def test_a_config_that_is_saved_elsewhere_still_finds_its_constants(tmp_path):
+    np.savez(tmp_path / "table.npz", a=np.arange(3.0))
+    (tmp_path / "other").mkdir()
+    text = "inputs: {x: {shape: [3]}}\nlayers: [{type: tensor, file: table.npz, key: a}]"
+    parse_spec(text, tmp_path / "c.yaml").save(tmp_path / "other/c.yaml")
+    (node,) = expand(read_spec(tmp_path / "other/c.yaml")).nodes
+    assert list(node.arguments["data"]) == [0, 1, 2]

@@ -124,16 +124,22 @@ def _mismatch_error(
     def shapes(key: str) -> str:
         return f": the file has {weights.shapes[key]}, the model needs {tuple(needed[key].shape or ())}{location(key)}"
 
+    def hint(key: str) -> str:
+        """Suggest the same tensor of the layer that seems to be renamed, or else a key that is spelled alike."""
+        own = (other for other in unused.values() if renamed.get(_layer_of(other)) == _layer_of(key))
+        same = next((other for other in own if _tensor_of(other) == _tensor_of(key)), None)
+        return f" Did you mean {listed([same])}?" if same else near.hint(key)
+
+    renamed = _renamed_layers(weights, needed, missing, unused.values())
     near = _NearMatches(list(unused.values()) if missing else [])
     which_set = f" (the weights under {listed([weights.set_name])})" if weights.set_name else ""
     lines = [
         f"{weights.origin}{which_set} does not fit the model.",
-        *_section("Missing from the file", missing, lambda key: location(key) + near.hint(key)),
+        *_section("Missing from the file", missing, lambda key: location(key) + hint(key)),
         *_section("Not used by the model", list(unused), lambda _: ""),
         *_section("Of the wrong shape", misshapen, shapes),
         *_section("Not finite", list(non_finite), lambda key: f": {non_finite[key]}{location(key)}"),
     ]
-    renamed = _renamed_layers(weights, needed, missing, unused.values())
     lines += [
         f"The file's {listed([theirs])} has the tensors that the model's {listed([ours])} lacks. They may be one layer."
         for theirs, ours in list(renamed.items())[:_MAX_LISTED_KEYS]

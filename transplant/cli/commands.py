@@ -31,7 +31,7 @@ from transplant.registry.layout import Layout
 from transplant.report.report import Report
 from transplant.report.text_view import label_note
 from transplant.spec.model import Cut, Source
-from transplant.spec.write import check_writable
+from transplant.spec.write import check_writable, constants_beside
 
 
 def convert(options: Namespace) -> str:
@@ -46,6 +46,11 @@ def convert(options: Namespace) -> str:
     save_options = SaveOptions.from_arguments(vars(options))
     job = _make_job(options)
     _check_outputs_early(options, save_options, outputs, job.input_files)
+    if options.save_config and job.config and not job.source:
+        raise TransplantError(
+            "--save-config is for a model that has no config. Drop it, or name the model's class, as FILE.py:CLASS, in "
+            f"place of {job.config}."
+        )
     config_files = [options.save_config] if options.save_config else []
     for path in config_files:
         _check_config_output(path, options.force, job.source, job.input_files)
@@ -309,6 +314,7 @@ def _check_outputs_early(
 def _check_config_output(path: Path, force: bool, source: Source | None, input_files: Sequence[Path]) -> None:
     """Refuses to write a config over an input or a user's own file, or with arguments that it cannot hold."""
     _check_plain_files([path], input_files)
+    _check_plain_files([constants_beside(path)], input_files)
     stamps.check_replaceable(path, force)
     if source:
         check_writable({**source.args, **source.call.constants})

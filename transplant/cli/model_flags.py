@@ -69,6 +69,8 @@ def _merge_assignments(flag: str, assignments: Iterable[tuple[str, str]]) -> Arg
     """
     merged: Arguments = {}
     for name, text in sorted(assignments, key=lambda pair: pair[0].count(".") if pair[0] else -1):
+        if "." in name and text.lower() in ("no", "off"):  # No signature tells whether such a field is a switch.
+            raise SpecError(f"{flag} {name}={text} is unclear. Write false, or for the text, \"'{text}'\".")
         value = _read_file(Path(text[1:])) if text.startswith("@") else _parse_value(f"{flag} {name}", text)
         if name:
             merged = with_item(merged, name, value)
@@ -87,7 +89,7 @@ def _parse_value(origin: str, text: str) -> object:
 
 def _read_file(path: Path) -> object:
     """Returns the plain values in a JSON or YAML file."""
-    text = document.read_text(path)
+    text = document.read_text(path, "options file")
     try:
         if path.suffix.lower() == ".json":
             return json.loads(text)

@@ -19,7 +19,7 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from transplant._support.notes import Note
+from transplant._support.notes import Note, NoteKind
 from transplant._support.stamps import CHECKPOINT_SUFFIXES, is_shard
 from transplant.errors import CheckpointError, TransplantError
 from transplant.pipeline.attempts import PlanAttempts
@@ -129,6 +129,7 @@ class Job:
 
         A config is read and checked at once, but its slow work waits until the attempt is called.
         """
+        self._refuse_misplaced_class()
         self._refuse_flags_without_meaning()
         if self.is_pretrained:
             attempts = self._attempts_for_pretrained()
@@ -145,7 +146,14 @@ class Job:
 
     def config_for(self, plan: "Plan") -> tuple[Spec, list[Note]]:
         """Returns the config that `--save-config` writes for the plan of this job, and notes about it."""
-        spec, notes = self._named_class(self.source).config_for(plan) if self.source else (plan.spec, [])
+        if self.source:
+            spec, notes = self._named_class(self.source).config_for(plan)
+        else:
+            text = (
+                "The config is for these weights alone: it names no class, and whatever the model has derived from its "
+                "weights outside `forward` is a constant in it."
+            )
+            spec, notes = plan.spec, [Note(NoteKind.SOURCE, text)]
         given = [os.path.abspath(name) if name.endswith(".py") else name for name in self.plugins]
         return replace(spec, plugins=[*spec.plugins, *given]), notes
 
@@ -171,6 +179,19 @@ class Job:
         return build_bundle(
             source, context, needs_fixed_cache, validation, self._recording_input_files, self.check_unchanged
         )
+
+    def _refuse_misplaced_class(self) -> None:
+        """Refuses a class in the place of the checkpoint, and one that is not written as a class."""
+        example = "as in: transplant convert model.pth net.py:Net --input SHAPE"
+        is_checkpoint = os.path.exists(self.checkpoint) or is_pretrained(self.checkpoint)
+        if not is_checkpoint and user_code.names_a_model(self.checkpoint):
+            raise TransplantError(f"{self.checkpoint} is a class. The checkpoint comes first, {example}")
+        if self.config is None or self.source:
+            return
+        if self.config.suffix == ".py":
+            raise TransplantError(f"Name the model's class too, as in {self.config}:Net.")
+        if self.described_inputs and not os.path.isfile(_locate_config(self.config)):
+            raise TransplantError(f"'{self.config}' is no config file. Name a class with its file or module, {example}")
 
     def _refuse_flags_without_meaning(self) -> None:
         """Refuses the flags that describe a class and its call, where the job has none or a config describes it."""
@@ -208,14 +229,10 @@ class Job:
 
     def _attempt_for_config(self, config_path: Path) -> Callable[[], "Plan"]:
         """Reads and expands the config, and returns the one attempt that converts the checkpoint with it."""
-        if config_path.suffix == ".py":
-            raise TransplantError(f"Name the model's class too, as in {config_path}:Net.")
         if self.described_inputs:
             raise TransplantError("--input describes the inputs of a model without a config. This config has its own.")
-        shipped = shipped_config(config_path.name)
-        names_shipped_config = len(config_path.parts) == 1 and not config_path.is_file() and shipped.is_file()
         problems = Problems()
-        spec = read_spec(shipped if names_shipped_config else config_path, problems)
+        spec = read_spec(_locate_config(config_path), problems)
         class_locations = [source.location for source in (spec.source, spec.captured_from) if source]
         self._python_files += [spec.folder / name for name in (*spec.plugins, *class_locations) if name.endswith(".py")]
         user_code.load_plugins(spec.plugins, spec.folder)
@@ -301,6 +318,12 @@ def _read_checkpoint_versions(path: Path) -> dict[Path, _FileVersion]:
             status = file.stat()
             versions[file] = _FileVersion(status.st_size, status.st_mtime_ns)
     return versions
+
+
+def _locate_config(path: Path) -> Path:
+    """Returns the shipped config that a bare name stands for, unless the user has a file of that name."""
+    shipped = shipped_config(path.name)
+    return shipped if len(path.parts) == 1 and not path.is_file() and shipped.is_file() else path
 
 
 def shipped_config(name: str) -> Path:

@@ -178,7 +178,8 @@ def _bind_module(node: Node, shapes: Shapes, expected: dict[str, Expected]) -> B
         raise SpecError(f"{node.title}: PyTorch rejects this layer: {first_line(problem)}.{found}") from problem
     state = {name: tensor for name, tensor in module.state_dict().items() if not is_batch_norm_counter(name)}
     keys = {name: _checkpoint_key(node, name) for name in state}
+    is_in_checkpoint = any(name in shapes for name in state)  # Otherwise the module's sizes may be placeholders.
     for name, tensor in state.items():
-        expected[keys[name]] = Expected(tuple(tensor.shape), node.title)
+        expected[keys[name]] = Expected(tuple(tensor.shape) if is_in_checkpoint else None, node.title)
     parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
     return BoundModule(arguments, keys, parameters, module)

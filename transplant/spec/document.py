@@ -61,15 +61,15 @@ def literal(thing: object) -> Any:
     return str(thing)
 
 
-def read_text(path: Path) -> str:
-    """Return a config file's text, or raise a SpecError if the file is unreadable, too large or not text."""
+def read_text(path: Path, kind: str = "config") -> str:
+    """Return a file's text, or raise a SpecError if it is unreadable, too large or not text. Errors call it `kind`."""
     try:
         with path.open("rb") as file:
             data = file.read(limits.MAX_FILE_BYTES + 1)
     except OSError as problem:
-        raise SpecError(f"{path}: Cannot read the config: {problem.strerror}.") from problem
+        raise SpecError(f"{path}: Cannot read the {kind}: {problem.strerror}.") from problem
     # These are the signatures of a zip archive, a pickle, an HDF5 file and a safetensors file.
-    if data.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04", b"\x89HDF")) or data[8:10] == b'{"':
+    if data.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04", b"\x89HDF")) or data[6:10] == b'\0\0{"':
         raise SpecError(
             f"{path}: This is a checkpoint or a model, not a YAML config. Are the arguments swapped? "
             "The order is: transplant convert model.pth config.yaml"

@@ -5,6 +5,7 @@ loaded file. A config cannot tell which one a class expects, so `OptionsObject` 
 """
 
 from collections.abc import Mapping
+from inspect import Parameter
 from typing import Any
 
 from transplant.errors import SpecError
@@ -64,6 +65,14 @@ def as_options(value: object, path: str) -> object:
     options = OptionsObject({key: as_options(item, f"{path}.{key}") for key, item in value.items()})
     options._path = path
     return options
+
+
+def refuse_words_for_false(values: Mapping[str, object], parameters: Mapping[str, Parameter]) -> None:
+    """Refuse `no` and `off` for a parameter whose default is a bool. They are read as text, which Python finds true."""
+    for name, value in values.items():
+        is_switch = name in parameters and isinstance(parameters[name].default, bool)
+        if is_switch and isinstance(value, str) and value.lower() in ("no", "off"):
+            raise SpecError(f"'{name}' would get the text '{value}', which counts as true. Write false.")
 
 
 def with_item(table: Mapping[str, object], dotted_name: str, value: object) -> dict[str, object]:

@@ -75,10 +75,12 @@ def parse_spec(text: str, path: Path | None = None, problems: Problems | None = 
     can_expand = False
     with found.collecting():
         blocks = top.mapping("blocks")
-        spec.blocks = {name: _parse_block(blocks, name, found) for name in blocks.table}
+        for name in blocks.table:
+            with found.collecting():
+                spec.blocks[name] = _parse_block(blocks, name, found)
         spec.layers = _parse_layers(top, found) if top.has("layers") else []
         spec.inputs = spec.inputs or _placeholder_inputs(top)
-        can_expand = bool(spec.inputs and spec.layers)
+        can_expand = bool(spec.inputs and spec.layers) and len(spec.blocks) == len(blocks.table)
     for key, parse in _SIMPLE_KEYS.items():
         with found.collecting():
             setattr(spec, key, parse(top, key))

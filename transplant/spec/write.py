@@ -118,6 +118,11 @@ def _block_lines(name: str, block: Block, indent: str, arguments_of: ArgumentsOf
     return lines
 
 
+def constants_beside(path: Path) -> Path:
+    """Return the file that holds the large constants of the config at `path`."""
+    return path.with_suffix(".constants.npz")
+
+
 def save(spec: Spec, path: Path, force: bool) -> None:
     """Write a stamped config to `path`, and its large constants to `NAME.constants.npz` beside it.
 
@@ -126,11 +131,13 @@ def save(spec: Spec, path: Path, force: bool) -> None:
     """
     import numpy as np
 
-    constants_path = path.with_suffix(".constants.npz")
+    constants_path = constants_beside(path)
     constants: dict[str, Any] = {}
 
     def arguments_of(layer: Layer) -> Arguments:
         given = layer.arguments
+        if layer.type == "tensor" and "file" in given:
+            return {**given, "file": seen_from(path.parent, str(spec.folder / str(given["file"])))}
         if not is_large_constant(layer):
             return given
         key = f"constant_{len(constants)}"

@@ -10,6 +10,7 @@ A recurrent argument is kept in an attribute of the model, so that `capture/stat
 
 import contextlib
 import copy
+import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from transplant._support.trees import leaves
 from transplant.errors import SpecError, did_you_mean
 from transplant.spec.model import ModelCall
-from transplant.spec.options import as_options, with_item
+from transplant.spec.options import as_options, refuse_words_for_false, with_item
 
 CallArguments = tuple[Sequence[object], Mapping[str, object]]  # the positional and keyword arguments of a call
 
@@ -30,7 +31,7 @@ _VARIADIC_KINDS = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWO
 def find_method(model: nn.Module, method: str) -> Callable[..., object]:
     """Return the method or the submodule at a dotted path. `forward` gives the module itself, so that its hooks run."""
     found: object = None
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(Exception):  # A property may raise anything.
         found = model if method == "forward" else operator.attrgetter(method)(model)
     if not callable(found):
         known = [*dir(model), *(path for path, _ in model.named_modules())]
@@ -41,7 +42,19 @@ def find_method(model: nn.Module, method: str) -> Callable[..., object]:
 def signature_of(model: nn.Module, method: str) -> inspect.Signature:
     """Return the signature of a method, or of the `forward` of a submodule."""
     found = find_method(model, method)
-    return inspect.signature(found.forward if isinstance(found, nn.Module) else found)
+    try:
+        return inspect.signature(found.forward if isinstance(found, nn.Module) else found)
+    except ValueError as problem:
+        raise SpecError(f"'{method}' is a built-in function, and no method or submodule of the model.") from problem
+
+
+def argument_of(name: str, names: Sequence[str]) -> str:
+    """Return the argument that one of these inputs belongs to: "data" for "data.image", and "frames" for "frames.1".
+
+    Without a "frames.0" there is no list. The dot is then just a part of the name, as in ONNX's "input.1".
+    """
+    argument, _, item = name.partition(".")
+    return name if item.isdigit() and f"{argument}.0" not in names else argument
 
 
 def positional_names(model: nn.Module, count: int, method: str = "forward") -> list[str]:
@@ -79,7 +92,7 @@ class NamedArguments:
         self._signature = signature_of(model, call.method)
         parameters = self._signature.parameters
         keywords = {name for name, parameter in parameters.items() if parameter.kind in _KEYWORD_KINDS}
-        arguments = list(dict.fromkeys(name.partition(".")[0] for name in names))
+        arguments = list(dict.fromkeys(argument_of(name, names) for name in names))
         others = [*call.constants, *call.recurrent]
         self.is_by_keyword = keywords.issuperset(arguments) or (
             not self._accepts(len(names), others) and self._accepts(0, [*arguments, *others])
@@ -115,6 +128,7 @@ class NamedArguments:
         for index, name in enumerate(items):
             if any(f"{other}.".startswith(f"{name}.") for other in items[:index] + items[index + 1 :]):
                 raise SpecError(f"'{name}' of {described} is given twice, among --input, --constant and --recurrent.")
+        refuse_words_for_false(call.constants, parameters)
         for flag, names in (("--constant", call.constants), ("--recurrent", call.recurrent)):
             for name in names:
                 if not self._accepts(0, [name]):
@@ -176,6 +190,8 @@ class RecurrentArguments:
             return function(*args, **kwargs)
         stored = vars(self._model)
         result = function(*args, **kwargs, **{name: stored[key] for name, key in self._attributes.items()})
+        if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
+            result = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
         if not isinstance(result, Mapping | list | tuple):
             raise SpecError(
                 f"--recurrent: The model returns one {type(result).__name__}, and not a tuple, a list or a dict with "
@@ -192,6 +208,7 @@ class RecurrentArguments:
     def _keys_in(self, result: Mapping[object, object] | Sequence[object]) -> dict[str, object]:
         """Return where the result holds each argument's next value. By default that is its name, or the last places."""
         keys: dict[str, object] = {}
+        fields = getattr(result, "_fields", ())  # those of a named tuple
         for from_end, (name, part) in enumerate(self._parts.items(), start=-len(self._parts)):
             if isinstance(result, Mapping):
                 keys[name] = name if part is None else part
@@ -202,6 +219,9 @@ class RecurrentArguments:
                     )
                 continue
             index = from_end if part is None else part
+            field = name if part is None else part
+            if field in fields:
+                index = fields.index(field)
             if not isinstance(index, int) or not -len(result) <= index < len(result):
                 raise SpecError(
                     f"--recurrent: The result has {len(result)} items. Write {name}=INDEX, which counts from 0."

@@ -15,7 +15,7 @@ import torch
 
 from transplant.capture.module import calling, normalize
 from transplant.capture.module import flatten as flattening
-from transplant.errors import ExampleRejected, InvalidInputs, TransplantError
+from transplant.errors import ExampleRejected, InvalidInputs, TransplantError, did_you_mean
 from transplant.parity.plan import Plan, ValidationInputs
 from transplant.pipeline.sources.user_code import advice_on_option
 from transplant.reference import samples
@@ -64,17 +64,23 @@ def _name_inputs(model: torch.nn.Module, described: DescribedCall) -> list[str]:
     taken = {name.partition(".")[0] for name in (*given, *call.constants, *call.recurrent)}
     in_order = calling.positional_names(model, len(described.inputs) + len(taken), call.method)
     parameters = calling.signature_of(model, call.method).parameters
-    if any(name.partition(".")[0] not in parameters for name in given):  # The inputs are then passed by position.
+    if any(calling.argument_of(name, given) not in parameters for name in given):  # They then go by position.
         names = [one.get("name") or name for one, name in zip(described.inputs, in_order, strict=False)]
     else:
         free = (name for name in in_order if name not in taken)
         names = [one.get("name") or next(free) for one in described.inputs]
     if not calling.NamedArguments(model, names, call).is_by_keyword:
         for name, argument in zip(names, in_order, strict=False):
-            if name.partition(".")[0] in parameters and name != argument:
+            if calling.argument_of(name, names) in parameters and name != argument:
                 raise TransplantError(
                     f"--input: '{name}' would be passed as '{argument}', because another input is not named like an "
                     f"argument of {call.method}({', '.join(parameters)}). Name every input like its argument."
+                )
+            hint = did_you_mean(name, parameters.keys() - {*names})
+            if hint and name != argument and not did_you_mean(name, [argument]):
+                raise TransplantError(
+                    f"--input: {call.method}({', '.join(parameters)}) has no argument '{name}', so that input would be "
+                    f"passed as '{argument}'.{hint}"
                 )
     return names
 
@@ -100,8 +106,15 @@ def failures_explained(flat: flattening.FlatModule, inputs: dict[str, Input], ca
         cause = problem.__cause__ or problem
         is_constant = isinstance(cause, MissingOption) and cause.path.partition(".")[0] in call.constants
         advice = _advice_on_missing_item(flat, inputs, cause)
+        if isinstance(cause, NotImplementedError) and not _has_forward(calling.find_method(flat.model, flat.method)):
+            advice = "Name the method or the submodule that computes the results with --method."
         advice = advice or advice_on_option(cause, "--constant" if is_constant else "--arg") or _general_advice(inputs)
         raise ExampleRejected(f"{problem}\n{advice}") from cause
+
+
+def _has_forward(method: object) -> bool:
+    """Returns False for a module that only holds others, or whose class calls its method something else."""
+    return not isinstance(method, torch.nn.Module) or type(method).forward is not torch.nn.Module.forward
 
 
 def _advice_on_missing_item(flat: flattening.FlatModule, inputs: dict[str, Input], cause: BaseException) -> str:

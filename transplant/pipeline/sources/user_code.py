@@ -6,15 +6,17 @@ such as `torchvision.models`. PyTorch is imported only for a model, whose code m
 
 import ast
 import contextlib
+import copy
 import dataclasses
 import importlib
 import importlib.util
 import inspect
 import operator
+import os
 import reprlib
 import sys
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -24,7 +26,7 @@ from transplant import registry
 from transplant.errors import SpecError, TransplantError, did_you_mean, first_line
 from transplant.spec.arguments import union_members
 from transplant.spec.model import Source
-from transplant.spec.options import MissingOption, as_options
+from transplant.spec.options import MissingOption, OptionsObject, as_options, refuse_words_for_false
 
 if TYPE_CHECKING:
     from torch import nn
@@ -70,7 +72,8 @@ def _run_as_script(name: str, folder: Path) -> Iterator[None]:
 
     It can import the files beside it and the project that it lies in, and those come before installed packages of the
     same name, such as `datasets`. Afterwards they come last, so that they hide nothing that transplant imports. Code
-    that parses its command line finds an empty one.
+    that parses its command line finds an empty one. A change of the current folder is undone, because the user's
+    other paths are relative to it.
     """
     folders = [folder.resolve()]
     if name.endswith(".py"):
@@ -82,7 +85,7 @@ def _run_as_script(name: str, folder: Path) -> Iterator[None]:
         add_to_import_path(first)
     sys.path[:0] = in_front
     try:
-        with mock.patch.object(sys, "argv", [name]):
+        with mock.patch.object(sys, "argv", [name]), contextlib.chdir(os.curdir):
             yield
     finally:
         for entry in in_front:
@@ -151,10 +154,15 @@ def find_model(source: Source, folder: Path) -> Callable[..., object]:
     """Imports and returns the class, the function or the model object that `source` names, as in "model.py:Net"."""
     location, _, name = source.model.rpartition(":")
     _check_file_exists(location, folder)  # A mistyped path is refused before PyTorch is imported.
+    from transplant.capture import locations
     from transplant.capture.module.cuda_code import cuda_on_cpu
 
-    with cuda_on_cpu():
-        module = import_user_module(location, folder)
+    try:
+        with cuda_on_cpu():
+            module = import_user_module(location, folder)
+    except UserCodeNotFound as problem:
+        line = locations.of_error(problem)
+        raise UserCodeNotFound(f"{problem}\nThe error is at {line}." if line else str(problem)) from problem
     try:
         return operator.attrgetter(name)(module)  # type: ignore[no-any-return]
     except AttributeError as problem:
@@ -165,22 +173,51 @@ def instantiate(source: Source, folder: Path) -> "nn.Module":
     """Builds the model with a fixed seed, so that what no checkpoint replaces is the same in every command."""
     import torch
 
+    from transplant.capture import locations
     from transplant.capture.module.cuda_code import cuda_on_cpu
 
     found = find_model(source, folder)
-    if isinstance(found, torch.nn.Module) and not source.args:
+    if isinstance(found, torch.nn.Module):
+        if source.args:
+            raise SpecError(f"{source.model} is a model that is built already. Drop its arguments, or name its class.")
         return found
+    refuse_words_for_false(source.args, _parameters_of(found))
     try:
         with torch.random.fork_rng([]), _run_as_script(source.location, folder), cuda_on_cpu():
             torch.default_generator.manual_seed(_CONSTRUCTOR_SEED)
-            model = found(**_constructor_arguments(found, source))
+            model = _construct(found, source)
     except (Exception, SystemExit) as problem:
         given = f" with the arguments {reprlib.repr(source.args)}" if source.args else " without arguments"
         advice = advice_on_option(problem, "--arg") or _advice_on_constructor(found, source)
-        raise SpecError(f"{source.model} cannot be built{given}: {first_line(problem)}\n{advice}") from problem
+        line = locations.of_error(problem)
+        cause = first_line(problem) + (f"\nThe error is at {line}." if line else "")
+        raise SpecError(f"{source.model} cannot be built{given}: {cause}\n{advice}") from problem
     if not isinstance(model, torch.nn.Module):
         raise TransplantError(f"{source.model} gives a {type(model).__name__}, not a torch.nn.Module.")
     return model
+
+
+def _construct(constructor: Callable[..., object], source: Source) -> object:
+    """Calls the constructor with options objects, or with plain dicts if its error says that it rejects their type.
+
+    OmegaConf and `yaml.safe_dump` take no subclass of dict. No other failure is retried: with a plain dict,
+    `getattr(options, "width", 8)` would silently give the default.
+    """
+    try:
+        return constructor(**_constructor_arguments(constructor, source))
+    except Exception as problem:
+        holds_options = any(isinstance(argument, OptionsObject) for argument in problem.args)
+        if not holds_options and OptionsObject.__name__ not in str(problem):
+            raise
+    return constructor(**copy.deepcopy(source.args))
+
+
+def _parameters_of(constructor: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    """Returns the constructor's parameters. A built-in function may not tell them."""
+    try:
+        return inspect.signature(constructor).parameters
+    except (TypeError, ValueError):
+        return {}
 
 
 def _constructor_arguments(constructor: Callable[..., object], source: Source) -> dict[str, object]:
@@ -210,10 +247,7 @@ def advice_on_option(problem: BaseException, flag: str) -> str:
 
 def _advice_on_constructor(constructor: Callable[..., object], source: Source) -> str:
     """Says which arguments the constructor takes, and how to give one that is missing or misspelled."""
-    try:
-        parameters = inspect.signature(constructor).parameters
-    except (TypeError, ValueError):
-        return "Give its arguments with --arg NAME=VALUE."
+    parameters = _parameters_of(constructor)
     named = [name for name, one in parameters.items() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
     missing = [name for name in named if parameters[name].default is inspect.Parameter.empty]
     missing = [name for name in missing if name not in source.args]
