@@ -44,18 +44,29 @@ class BufferedModel:
         buffer.write(zeros)
         return buffer
 
-    def run(self, key: str, inputs: Mapping[str, np.ndarray], state: Mapping[str, TensorBuffer]) -> np.ndarray | None:
-        """Runs a signature, which updates `state`, and returns its logits if it has any.
+    def output_buffers(self, state: Mapping[str, TensorBuffer]) -> dict[str, dict[str, TensorBuffer]]:
+        """Returns the outputs of each signature that updates this state. `x_next` is written where `x` is read."""
+        buffers = {"logits": self._logits, **state}
+        return {
+            key: {name: buffers[name.removesuffix("_next")] for name in names}
+            for key, names in self._output_names.items()
+            if all(name.removesuffix("_next") in buffers for name in names)
+        }
+
+    def run(
+        self,
+        key: str,
+        inputs: Mapping[str, np.ndarray],
+        state: dict[str, TensorBuffer],
+        outputs: dict[str, TensorBuffer],
+    ) -> np.ndarray | None:
+        """Runs a signature, and returns its logits if it has any.
 
         An input is written to the runtime only if it is another array than in the last call. So an encoder's keys and
         values are written once, and the caller must not change an array in place.
         """
         buffers = {name: self._buffer_with(key, name, array) for name, array in inputs.items()}
-        outputs = {
-            name: self._logits if name == "logits" else state[name.removesuffix("_next")]
-            for name in self._output_names[key]
-        }
-        self._model.run_by_name(key, {**buffers, **state}, outputs)
+        self._model.run_by_name(key, buffers | state, outputs)
         return np.asarray(self._logits.read(self._vocabulary_size, "float32")) if "logits" in outputs else None
 
     def _buffer_with(self, key: str, name: str, array: np.ndarray) -> TensorBuffer:
@@ -79,9 +90,10 @@ class BufferedState:
         self._model = model
         self._zeros = zeros
         self._buffers = {name: model.state_buffer(name, array) for name, array in zeros.items()}
+        self._outputs = model.output_buffers(self._buffers)
 
     def run(self, key: str, inputs: Mapping[str, np.ndarray]) -> np.ndarray | None:
-        return self._model.run(key, inputs, self._buffers)
+        return self._model.run(key, inputs, self._buffers, self._outputs[key])
 
     def copy_from(self, other: Self) -> None:
         for name, array in self._zeros.items():

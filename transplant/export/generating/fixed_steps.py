@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from transplant._support.quiet import quiet
 from transplant.errors import TransplantError
 from transplant.export.fixed_cache import CROSS_CACHE, DECODE, CacheLayout, step_inputs
 from transplant.export.generating.buffers import BufferedState
@@ -70,6 +71,7 @@ class FixedSteps:
     def __init__(self, file: ServedFile, layout: CacheLayout, inputs: Mapping[str, np.ndarray]) -> None:
         self._file = file
         self._layout = layout
+        self._max_tokens = layout.max_tokens
         self._inputs = inputs
         self._declared = file.signatures[DECODE].inputs
         self._texts: list[_CachedText] = []
@@ -83,17 +85,19 @@ class FixedSteps:
         for row, prompt in enumerate(prompts):
             inputs = {name: array[row : row + 1] for name, array in self._inputs.items()}
             is_token = np.ones(len(prompt), bool) if "encoded" in inputs else inputs["attention_mask"][0].astype(bool)
-            per_token = {name: inputs[name][:, is_token] for name in self._no_image}
-            self._texts.append(_CachedText(self._constants(inputs), self._new_state()))
-            logits.append(self._read(self._texts[-1], prompt[is_token].tolist(), per_token))
-        self._logits = np.stack(logits)
-        return self._logits
+            per_token = {name: inputs[name][:, is_token].astype(zeros.dtype) for name, zeros in self._no_image.items()}
+            with quiet():
+                self._texts.append(_CachedText(self._constants(inputs), self._new_state()))
+                logits.append(self._read_prompt(self._texts[-1], prompt[is_token].tolist(), per_token))
+        self._vocabulary_size = len(logits[0])
+        return np.stack(logits)
 
     def advance(self, tokens: Sequence[int], has_ended: Sequence[bool]) -> np.ndarray:
-        rows = zip(self._texts, tokens, has_ended, strict=True)
-        return np.stack(
-            [self._logits[0] if ended else self._read(text, [token], self._no_image) for text, token, ended in rows]
-        )
+        logits = np.zeros((len(tokens), self._vocabulary_size), "float32")
+        for row, (text, token) in enumerate(zip(self._texts, tokens, strict=True)):
+            if not has_ended[row]:
+                logits[row] = self._read_token(text, token)
+        return logits
 
     def select(self, rows: Sequence[int]) -> None:
         """The first use of a row takes over its cache, and each further one gets a copy."""
@@ -132,31 +136,36 @@ class FixedSteps:
         copy.state.copy_from(text.state)
         return copy
 
-    def _read(self, text: _CachedText, tokens: list[int], per_token: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Appends the tokens to a text, and returns the logits of the next one. Only `decode` gives logits."""
-        start, end = text.length, text.length + len(tokens)
-        self._check_fits(end, is_prompt=start == 0)
-        last_call = DECODE, step_inputs(tokens[-1:], end - 1, 1)
-        for key, inputs in [*self._layout.calls(tokens[:-1], start), last_call]:
-            positions = np.maximum(inputs["input_pos"] - start, 0)  # What a padded position gets does not matter.
-            logits = self._run(key, inputs | {name: array[:, positions] for name, array in per_token.items()}, text)
-        text.length = end
+    def _read_prompt(self, text: _CachedText, tokens: list[int], per_token: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Starts a text with these tokens, and returns the logits of the next one. Only `decode` gives logits."""
+        limit = self._max_tokens
+        if limit is not None and len(tokens) > limit:
+            raise TransplantError(
+                f"The prompt has {len(tokens)} tokens, more than the file's context of {limit}. Shorten it, or convert "
+                "the model with a larger --context."
+            )
+        for key, inputs in [*self._layout.calls(tokens[:-1]), (DECODE, step_inputs(tokens[-1:], len(tokens) - 1, 1))]:
+            declared = self._file.signatures[key].inputs
+            given = inputs | text.constants | {name: x[:, inputs["input_pos"]] for name, x in per_token.items()}
+            with running(key):
+                logits = text.state.run(key, {name: given[name] for name in given if name in declared})
+        text.length = len(tokens)
         assert logits is not None
         return logits.reshape(-1)
 
-    def _check_fits(self, length: int, is_prompt: bool) -> None:
-        limit = self._layout.max_tokens
-        if limit is None or length <= limit:
-            return
-        problem = f"The prompt has {length} tokens, more than" if is_prompt else "The text has outgrown"
-        advice = "Shorten the prompt" if is_prompt else "Ask for fewer tokens with max_new_tokens, shorten the prompt"
-        raise TransplantError(
-            f"{problem} the file's context of {limit} tokens. {advice}, or convert the model with a larger --context."
-        )
+    def _read_token(self, text: _CachedText, token: int) -> np.ndarray:
+        """Appends a token to a text, and returns the logits of the next one.
 
-    def _run(self, key: str, inputs: dict[str, np.ndarray], text: _CachedText) -> np.ndarray | None:
-        declared = self._file.signatures[key].inputs
-        given = inputs | text.constants
-        inputs = {name: given[name].astype(declared[name][1], copy=False) for name in given if name in declared}
-        with running(key):
-            return text.state.run(key, inputs)
+        This runs for every token, with the processor's caches emptied by the model. So it does as little as it can.
+        """
+        if text.length == self._max_tokens:
+            raise TransplantError(
+                f"The text has outgrown the file's context of {text.length} tokens. Ask for fewer with max_new_tokens, "
+                "shorten the prompt, or convert the model with a larger --context."
+            )
+        inputs = {"tokens": np.array([[token]], "int32"), "input_pos": np.array([text.length], "int32")}
+        with running(DECODE):
+            logits = text.state.run(DECODE, inputs | text.constants | self._no_image)
+        text.length += 1
+        assert logits is not None
+        return logits.reshape(-1)

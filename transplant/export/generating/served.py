@@ -43,16 +43,15 @@ class ServedFile(NamedTuple):
         """Runs a signature on those of the arrays that it takes, which are cast to its dtypes."""
         declared, run = self.signatures[key]
         inputs = {name: np.ascontiguousarray(arrays[name], dtype) for name, (_, dtype) in declared.items()}
-        with running(key):
+        with running(key), quiet():
             return {name: np.asarray(output) for name, output in run(**inputs).items()}
 
 
 @contextlib.contextmanager
 def running(key: str) -> Iterator[None]:
-    """Silences the runtime while it runs the signature `key`, and reports its failure as bad input."""
+    """Reports a failure of the signature `key` as bad input."""
     try:
-        with quiet():
-            yield
+        yield
     except (TransplantError, MemoryError):
         raise
     except Exception as problem:
