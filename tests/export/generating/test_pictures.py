@@ -64,6 +64,18 @@ def test_a_processor_that_does_more_is_not_guessed():
         pictures._checked_geometry(swaps_red_and_blue)
 
 
+def test_a_processor_that_rewrites_the_prompt_is_not_guessed(monkeypatch):
+    class Rewriting(transformers.LlavaProcessor):
+        def __call__(self, text, **options):
+            return super().__call__(text=f"{text} w5", **options)
+
+    model, processor = llava()
+    processor.__class__ = Rewriting
+    assert "does more than put placeholders" in serve_with(monkeypatch, model, processor).notes[0]
+    with pytest.raises(transplant.TransplantError, match="cannot prepare a picture"):
+        transplant.generate_text("fake", "w7", image=picture(16, 16))
+
+
 def test_a_model_whose_picture_attends_both_ways_is_refused(monkeypatch):
     text = {**TEXT, "model_type": "gemma3_text", "head_dim": 8, "num_hidden_layers": 2}
     options = {"text_config": text, "vision_config": VISION, "mm_tokens_per_image": 4, "image_token_index": 89}

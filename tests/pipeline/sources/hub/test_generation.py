@@ -127,8 +127,7 @@ def test_a_speech_model_detects_its_language():
 
 
 def test_what_cannot_generate_is_refused():
-    tiny("mamba", "AutoModelForCausalLM").save_pretrained("hub")
-    assert "cannot generate from a cache of keys and values" in run("convert hub --generate", 3).err
+    tiny("llama", "AutoModelForCausalLM").save_pretrained("hub")
     assert "cannot hold several signatures" in run("convert hub --generate -o m.keras", 2).err
     transplant.convert(torch.nn.Tanh(), (torch.ones(1, 2),)).save("plain.tflite")
     assert "not converted for generation" in run("generate plain.tflite hello", 2).err

@@ -29,7 +29,7 @@ def test_a_sound_file(tmp_path):
     np.testing.assert_allclose(got, whole, atol=1e-3)
 
 
-@pytest.mark.parametrize("make", [smolvlm, pytest.param(llava, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("make", [llava, pytest.param(smolvlm, marks=pytest.mark.slow)])
 def test_a_picture_file(make):
     model, processor = make()
     model.save_pretrained("hub")

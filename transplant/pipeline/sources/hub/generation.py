@@ -66,9 +66,8 @@ def media_methods(source: Pretrained, validation_inputs: ValidationInputs) -> Me
         waveform = ExampleInput(sound.example_waveform(audio.format.sampling_rate), {1: "samples"})
         bounds = {"samples": {"min": sound.MIN_SAMPLES}} if audio.format.min_samples else {}
         attempts[PREPROCESS_AUDIO] = preprocessing(audio.module, "waveform", waveform, bounds)
-    if pictures.takes_pictures(source) and source.image_processor:
+    if normalizer := pictures.pixel_normalizer(source):
         pixels = ExampleInput(pictures.example_pixels(), {1: "height", 2: "width"})
-        normalizer = pictures.PixelNormalizer(source.image_processor)
         attempts[PREPROCESS_IMAGE] = preprocessing(normalizer, "pixels", pixels, {})
     if vision.takes_images(source):
         encoder, tile = vision.image_encoder(source)

@@ -166,11 +166,12 @@ def text_format(source: Pretrained) -> TextFormat:
     if isinstance(template, dict):  # The others are for tools or documents.
         template = template.get("default")
     # Whether transformers cleans up spaces depends on its version and on the kind of tokenizer, so it is measured.
-    ids = tokenizer.backend_tokenizer.encode("Well , it is n't far . Is it ?", add_special_tokens=False).ids
+    ids = tokenizer.backend_tokenizer.encode("It is far . It is late .", add_special_tokens=False).ids
+    spaced, decoded = tokenizer.backend_tokenizer.decode(ids), tokenizer.decode(ids, skip_special_tokens=True)
     return TextFormat(
         chat_template=template,
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
         adds_special_tokens=bool(processors_template),
         escapes_special_tokens=bool(getattr(tokenizer, "sanitize_control_tokens", False)),
-        cleans_up_spaces=tokenizer.decode(ids, skip_special_tokens=True) != tokenizer.backend_tokenizer.decode(ids),
+        cleans_up_spaces=" ." in spaced and " ." not in decoded,
     )

@@ -31,6 +31,8 @@ _MAX_UNRESIZED_TILES = 4  # If the processor does not limit a picture's size, gr
 _SIZE_KEYS = ({"height", "width"}, {"shortest_edge"}, {"longest_edge"})
 # Pillow and torchvision round a resized pixel differently. This limits the mean difference, in steps from 0 to 255.
 _MAX_MEAN_DIFFERENCE = 1
+# A processor that works in another way lacks a setting that is read here, or rejects a call.
+_PROCESSOR_ERRORS = (TransplantError, ValueError, TypeError, LookupError, AttributeError, RuntimeError, ImportError)
 _QUESTION = "What is in this picture?"
 
 
@@ -70,6 +72,17 @@ def takes_pictures(source: Pretrained) -> bool:
     return has_image_encoder or vision.takes_images(source)
 
 
+def pixel_normalizer(source: Pretrained) -> PixelNormalizer | None:
+    """Return the arithmetic of the model's image processor, or None if it has none that can be reproduced."""
+    if not takes_pictures(source) or not source.image_processor:
+        return None
+    try:
+        _checked_geometry(source.image_processor)
+    except _PROCESSOR_ERRORS:  # `image_format` gives the reason.
+        return None
+    return PixelNormalizer(source.image_processor)
+
+
 def example_pixels() -> Tensor:
     return torch.tensor(np.asarray(_random_picture(11, 7))[None], dtype=torch.float32)
 
@@ -101,7 +114,7 @@ def image_format(source: Pretrained, codec: TextCodec | None) -> ImageFormat:
         return _with_placeholders(described, processor, codec) if processor and codec else described
     except UnsupportedError:
         raise
-    except (TransplantError, ValueError, TypeError, KeyError, AttributeError, RuntimeError) as problem:
+    except _PROCESSOR_ERRORS as problem:
         raise UnsupportedError(f"its processor cannot be reproduced ({first_line(problem)})") from problem
 
 
@@ -134,8 +147,12 @@ def _random_picture(width: int, height: int) -> "Image":
     return read_image(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype="uint8"))
 
 
-def _gives_same_pixels(described: ImageFormat, processor: Any, picture: "Image") -> bool:
-    expected = processor([picture], return_tensors="pt")["pixel_values"].float()
+def _gives_same_pixels(
+    described: ImageFormat, processor: Any, picture: "Image", expected: Tensor | None = None
+) -> bool:
+    """Compare our pixels for a picture with `expected`, which by default are the image processor's own."""
+    if expected is None:
+        expected = processor([picture], return_tensors="pt")["pixel_values"]
     expected = expected.reshape(-1, *expected.shape[-3:])
     normalizer = PixelNormalizer(processor)
     normalized = normalizer(torch.tensor(described.tiles(picture).pixels).float())["normalized"]
@@ -164,7 +181,9 @@ def _with_placeholders(described: ImageFormat, processor: Any, codec: TextCodec)
 
     picture = _random_picture(*_ODD_SIZES[0])
     text = token + _QUESTION
-    expected = processor(text=text, images=[picture])["input_ids"][0]
-    if prompt_ids(codec, UserInput(text, raw=True), described, [described.tiles(picture)]) != list(expected):
-        raise UnsupportedError(f"its {type(processor).__name__} changes the prompt in more than its placeholders")
+    expected = processor(text=text, images=[picture], return_tensors="pt")
+    ids = prompt_ids(codec, UserInput(text, raw=True), described, [described.tiles(picture)])
+    has_same_pixels = _gives_same_pixels(described, processor.image_processor, picture, expected["pixel_values"])
+    if ids != expected["input_ids"][0].tolist() or not has_same_pixels:
+        raise UnsupportedError(f"its {type(processor).__name__} does more than put placeholders into the prompt")
     return described

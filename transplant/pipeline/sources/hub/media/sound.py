@@ -66,12 +66,17 @@ def audio_preprocessing(source: Pretrained) -> AudioPreprocessing | None:
     candidates = [AudioPreprocessing(AudioFormat(rate, name), module) for module in (None, StandardizedWaveform())]
     if all(hasattr(extractor, setting) for setting in ("mel_filters", "n_fft", "hop_length", "n_samples")):
         candidates.append(AudioPreprocessing(AudioFormat(rate, name, extractor.n_samples), LogMel(extractor)))
-    for described, module in candidates:
-        waveform = example_waveform(rate)[:, : described.min_samples or None]
-        expected = extractor(waveform[0].numpy(), sampling_rate=rate, return_tensors="pt").get(name)
-        waveform = nn.functional.pad(waveform, (0, max(described.min_samples - waveform.shape[1], 0)))
-        features = module(waveform)["features"] if module else waveform
-        has_same_shape = expected is not None and features.shape == expected.shape
-        if has_same_shape and torch.allclose(features, expected.float(), atol=_TOLERANCE):
-            return AudioPreprocessing(described, module)
-    return None
+    return next((candidate for candidate in candidates if _gives_same_features(candidate, extractor)), None)
+
+
+def _gives_same_features(candidate: AudioPreprocessing, extractor: Any) -> bool:
+    described, module = candidate
+    waveform = example_waveform(described.sampling_rate)[:, : described.min_samples or None]
+    try:
+        extracted = extractor(waveform[0].numpy(), sampling_rate=described.sampling_rate, return_tensors="pt")
+        expected = extracted[described.input_name]
+    except (ValueError, TypeError, KeyError, ImportError):  # It takes or gives something else.
+        return False
+    waveform = nn.functional.pad(waveform, (0, max(described.min_samples - waveform.shape[1], 0)))
+    features = module(waveform)["features"] if module else waveform
+    return features.shape == expected.shape and bool(torch.allclose(features, expected.float(), atol=_TOLERANCE))
