@@ -30,6 +30,8 @@ PROMPT_LENGTH = 17  # This is a chunk and a part of another.
 NEW_TOKENS = CONTEXT - PROMPT_LENGTH - 1
 # Windows are made shorter than the text, so that a wrong one shows.
 WINDOWS = {r"sliding_window(_size)?|window_size|attention_(window|chunk)_size|index_topk": 8}
+# An indexer sums ReLUs over its heads. With few heads, many keys tie at a score of zero.
+INDEXER_HEADS = {r"index(er)?_(n|num)_heads": 32}
 # With their defaults, or with the shrunken sizes alone, transformers cannot generate from these.
 SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
@@ -55,11 +57,30 @@ litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)
 
 
 class Case(NamedTuple):
-    """A model, and the tokens with which transformers continues a prompt."""
+    """A model, and the tokens with which transformers continues a prompt.
+
+    Attributes:
+        has_ties: Some choice on the way was a tie, or nearly one. PyTorch leaves its outcome open.
+    """
 
     model: transformers.PreTrainedModel
     prompt: list[int]
     continuation: list[int]
+    has_ties: bool
+
+
+class _TieDetector(torch.overrides.TorchFunctionMode):
+    """Notices a `topk` that must choose between equal scores, such as of experts or of keys. Masked ones may tie."""
+
+    has_seen_tie = False
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if getattr(function, "__name__", "") == "topk" and args[0].shape[:-1] == result[0].shape[:-1]:
+            lowest = result[0].amin(-1, keepdim=True)
+            is_tie = (args[0] >= lowest).sum(-1, keepdim=True) > result[0].shape[-1]
+            self.has_seen_tie |= bool((is_tie & (lowest > -1e30)).any())
+        return result
 
 
 def names() -> list[str]:
@@ -88,7 +109,7 @@ def _outlines(name: str) -> Iterator[transformers.PreTrainedModel]:
         return {*map(type, outline.modules()), *layer_types}
 
     for sizes in (SIZES, WIDE_HEADS | SIZES, UNTIED):
-        outlines = [_outline(name, {DEPTH: depth} | WINDOWS | sizes) for depth in (2, 4, 6, 8, 0)]
+        outlines = [_outline(name, {DEPTH: depth} | WINDOWS | INDEXER_HEADS | sizes) for depth in (2, 4, 6, 8, 0)]
         small = [outline for outline in outlines if outline and outline.num_parameters() <= MAX_PARAMETERS]
         yield from sorted(small, key=lambda outline: -len(kinds(outline)))
 
@@ -115,20 +136,16 @@ def _generate(model: transformers.PreTrainedModel) -> Case:
     """Returns the first of a few prompts whose continuation has no near-tie, or else the last."""
     for seed in range(8):
         prompt = torch.randint(3, 200, (1, PROMPT_LENGTH), generator=torch.Generator().manual_seed(seed))
-        result = transformers.GenerationMixin.generate(
-            model,
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            max_new_tokens=NEW_TOKENS,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        logits = torch.cat(result.logits)
-        assert logits.isfinite().any(1).all()
-        best, second = logits.topk(2).values.T
-        if ((best - second) > MIN_MARGIN * best.abs()).all():
+        options = {"max_new_tokens": NEW_TOKENS, "output_logits": True, "return_dict_in_generate": True}
+        with _TieDetector() as detector:
+            mask = torch.ones_like(prompt)
+            result = transformers.GenerationMixin.generate(model, prompt, attention_mask=mask, **options)
+        best, second = torch.cat(result.logits).topk(2).values.T
+        assert best.isfinite().all()
+        has_ties = detector.has_seen_tie or bool((best - second <= MIN_MARGIN * best.abs()).any())
+        if not has_ties:
             break
-    return Case(model, prompt[0].tolist(), result.sequences[0, PROMPT_LENGTH:].tolist())
+    return Case(model, prompt[0].tolist(), result.sequences[0, PROMPT_LENGTH:].tolist(), has_ties)
 
 
 def tiny_case(name: str) -> Case:
@@ -198,5 +215,7 @@ def check(name: str) -> str:
         tokens = _in_litert_lm(path, case.prompt)
     else:
         tokens = transplant.generate(path, NEW_TOKENS, input_ids=[case.prompt])[0, PROMPT_LENGTH:].tolist()
+    if case.has_ties and tokens != case.continuation:
+        raise NotRun("the tokens differ, but transformers meets a tie with every prompt that was tried")
     assert tokens == case.continuation, f"the tokens are {tokens}, and transformers' {case.continuation}"
     return ", ".join(bundle)

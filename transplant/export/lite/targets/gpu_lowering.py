@@ -66,6 +66,7 @@ def rewrite_nan_test(node: OpNode) -> Replacement:
 
 _LOGIC: dict[str, Callable[..., tf.Tensor]] = {
     "LogicalNot": lambda x: x < 0.5,
+    "LogicalAnd": lambda x, y: x * y > 0.5,
     "LogicalOr": lambda x, y: x + y > 0.5,
     "Any": lambda x, axes, keep_dims: tf.reduce_max(x, axes, keep_dims) > 0.5,
     "All": lambda x, axes, keep_dims: tf.reduce_min(x, axes, keep_dims) > 0.5,
@@ -80,6 +81,8 @@ def compute_logic_in_floats(node: OpNode) -> Replacement:
         LogicalOr(x, y)  ->  Cast(x) + Cast(y) > 0.5
         Any(x)           ->  Max(Cast(x)) > 0.5
     """
+    if node.op == "LogicalAnd" and not any(x.is_constant for x in node.inputs):
+        return None  # The GPU has it for two computed operands.
     options = {"keep_dims": node.attrs["keep_dims"]} if "keep_dims" in node.attrs else {}
 
     def compute(*inputs: tf.Tensor) -> tf.Tensor:
@@ -138,9 +141,9 @@ def keep_dims_of_full_reduction(node: OpNode) -> Replacement:
     return rebuild_in_shape(node, node.inputs, (1,) * x.rank, keep_dims=True)
 
 
-@FOR_GPU.on("GatherV2")
-def gather_bools_as_floats(node: OpNode) -> Replacement:
-    """Gathers bools as floats, because the classic delegate does not gather bools.
+@FOR_GPU.on("GatherV2", "Tile")
+def move_bools_as_floats(node: OpNode) -> Replacement:
+    """Gathers and tiles bools as floats. The classic delegate does not gather bools, nor the accelerator tile them.
 
     Example:
         GatherV2(mask, i)  ->  GatherV2(Cast(mask, float32), i) > 0.5
