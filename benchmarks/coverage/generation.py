@@ -123,8 +123,7 @@ def _with_lively_weights(config: transformers.PreTrainedConfig) -> transformers.
     for name, weight in model.named_parameters():
         if weight.ndim > 1 and weight.is_floating_point() and "A_log" not in name:
             weight.normal_(std=(0.3 if id(weight) in tables else 1.5) / weight.shape[-1] ** 0.5)
-    # The text must not stop early. LiteRT-LM needs a stop token, so it gets the one that `_tokenizer` adds.
-    model.generation_config = transformers.GenerationConfig(eos_token_id=_vocabulary_size(model))
+    model.generation_config = transformers.GenerationConfig(do_sample=False)  # No token ends the text early.
     return model.eval()
 
 

@@ -196,7 +196,9 @@ class Bundle(Mapping[str, Result]):
                 if validators.pop(key, None):
                     metadata.pop(entry, None)
                     text = f"A file with static shapes lacks '{key}'. Give it what the model's own processor returns."
-                    validators[DECODE].report.model_notes.append(Note(NoteKind.OPTION_IGNORED, text))
+                    notes, note = validators[DECODE].report.model_notes, Note(NoteKind.OPTION_IGNORED, text)
+                    if note not in notes:
+                        notes.append(note)
         return validators, metadata
 
 

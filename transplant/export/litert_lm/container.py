@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
     from tokenizers import Tokenizer
 
+_NO_TOKEN = 2**31 - 1  # The runtime insists on a stop token, also for a model that has none.
 _PASSED_SETTINGS = {"eos_token_id", "do_sample", "temperature", "top_k", "top_p"}  # The file holds these.
 _NEEDLESS_SETTINGS = {"pad_token_id", "max_length", "max_new_tokens"}  # An app has no batch, and sets its own length.
 
@@ -124,7 +125,7 @@ def _describe_model(
     start = start_tokens(codec)
     if start:
         described.start_token.token_ids.ids.extend(start)
-    for token in settings.eos_token_id:
+    for token in settings.eos_token_id or [_NO_TOKEN]:
         described.stop_tokens.add().token_ids.ids.append(token)
     sampler = described.sampler_params
     sampler.type = sampler.TOP_P  # This one applies all three settings.

@@ -10,7 +10,7 @@ from transplant.capture.module.prepared import PreparedModule
 from transplant.errors import InternalError, UnsupportedError, first_line
 from transplant.export.fixed_cache import CacheLayout
 from transplant.parity.plan import ValidationInputs
-from transplant.pipeline.attempts import PlanAttempts, build_methods
+from transplant.pipeline.attempts import build_methods
 from transplant.pipeline.language.model import LanguageModel
 from transplant.pipeline.result import Bundle
 from transplant.pipeline.sources.hub import example, generation, generation_settings
@@ -40,25 +40,38 @@ def build_bundle(
     """
     if not source.config or not source.model.can_generate():
         raise UnsupportedError(f"--generate is for language models, and a {type(source.model).__name__} is none.")
-    methods: dict[str, PlanAttempts] = {}
     metadata = generation_settings.metadata(source)
     if context is None and not needs_fixed_cache:
-        try:
-            methods |= generation.methods(source, validation_inputs)
-        except InternalError:
-            raise
-        except UnsupportedError as problem:  # Recurrent state, as in Mamba, is carried only by a fixed cache.
-            debug(f"With a growing cache, the model is refused: {first_line(problem)}")
-    if not methods:
-        attempts, layout = fixed_methods(source, context, validation_inputs)
-        methods |= attempts
+        methods, layout = _growing_or_fixed_methods(source, validation_inputs)
+    else:
+        methods, layout = fixed_methods(source, context, validation_inputs)
+    if layout:
         metadata |= layout.to_metadata()
         if context is None and layout.max_tokens:
             source.notes.append(f"The cache holds {layout.max_tokens} tokens. For another number, pass --context.")
     validators = build_methods({key: map(wrap_attempt, ways) for key, ways in methods.items()}, Layout.TORCH)
-    fixed_layout = CacheLayout.from_metadata(metadata)
-    original = LanguageModel(source, fixed_layout.max_tokens if fixed_layout else None)
+    original = LanguageModel(source, layout.max_tokens if layout else None)
     return Bundle(validators, metadata, before_keeping, functools.partial(_greedy_logits, source), original)
+
+
+def _growing_or_fixed_methods(
+    source: Pretrained, validation_inputs: ValidationInputs
+) -> tuple[generation.MethodAttempts, CacheLayout | None]:
+    """Prefers a cache that grows. Only a fixed one can carry recurrent state, as Mamba has."""
+    try:
+        return generation.methods(source, validation_inputs), None
+    except InternalError:
+        raise
+    except UnsupportedError as problem:
+        debug(f"With a growing cache, the model is refused: {first_line(problem)}")
+        try:
+            return fixed_methods(source, None, validation_inputs)
+        except InternalError:
+            raise
+        except UnsupportedError as second_problem:
+            if str(second_problem) == str(problem):
+                raise
+            raise UnsupportedError(f"{first_line(second_problem)}\n{problem}") from second_problem
 
 
 def _greedy_logits(source: Pretrained, prompt: list[int], count: int) -> np.ndarray:
