@@ -33,10 +33,14 @@ _CALIBRATION_TOKENS = {Quantization.INT4: 3072, Quantization.DYNAMIC: 768}
 _LIMITS_BESIDE_TEXT = ErrorLimits(0.9, checks_usefulness=False, outputs=("logits", "encoded"))
 _SIGNATURES_OF_THE_DECODER = ("prefill", "decode", "cross_cache")  # A key may go on, as in "prefill_128".
 _TOKEN_INPUTS = ("input_ids", "decoder_input_ids", "tokens")
+# `max_error` is measured on this many samples. Each trial of its search compares their whole cache, which may be large.
 _BUDGET_SAMPLES = 4
+_BUDGET_SAMPLES_WITH_A_LARGE_CACHE = 2
+_LARGE_CACHE_SIZE = 2**22  # numbers
+_MIN_TELLING_TOKENS = 100  # The agreement on fewer tokens is uncertain by more than four points.
 _COMPLAINT = (
-    "loses more to quantization than the limit allows, so it is not kept. Choose a mode with more bits, give data like "
-    "the real one with --calibration, or set your own limit with --max-error."
+    "loses more to quantization than the limit allows, so it is not kept. Choose a mode with more bits, give realistic "
+    "data with --calibration, or set your own limit with --max-error."
 )
 
 
@@ -102,7 +106,9 @@ class TextQuantization:
         judged = self._judged.passages
         texts = [passage.inputs["input_ids"][0] if key == "encode" else passage.tokens for passage in judged]
         like = example[token_input]
-        all_tokens = torch.tensor(np.resize(np.concatenate(texts), (_BUDGET_SAMPLES, *like.shape)), dtype=like.dtype)
+        is_large = sum(x.numel() for x in example.values()) > _LARGE_CACHE_SIZE
+        count = _BUDGET_SAMPLES_WITH_A_LARGE_CACHE if is_large else _BUDGET_SAMPLES
+        all_tokens = torch.tensor(np.resize(np.concatenate(texts), (count, *like.shape)), dtype=like.dtype)
         return [list((example | {token_input: tokens}).values()) for tokens in all_tokens]
 
     def judge(self, path: Path, validator: Validator, result: ValidationResult) -> None:
@@ -136,10 +142,9 @@ class TextQuantization:
         )
         result.comparisons.append(row)
         result.notes += self._notes
-        if not self._model.reads_text and not judged.from_user:
-            text = (
-                "Its next tokens were compared only on made-up inputs. Give recordings or pictures with --calibration."
-            )
+        if not self._model.reads_text and (not judged.from_user or scores.token_count < _MIN_TELLING_TOKENS):
+            advice = f"Give {'more ' if judged.from_user else ''}recordings or pictures with --calibration."
+            text = f"Its next tokens were compared on only {judged.describe()}. {advice}"
             result.notes.append(Note(NoteKind.WEAK_CHECK, text))
         validator.require_passed(result, _COMPLAINT)
 
