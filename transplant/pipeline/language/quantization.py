@@ -151,6 +151,8 @@ class TextQuantization:
 
 def text_quantization(model: LanguageModel, options: SaveOptions, calibration: object) -> TextQuantization | None:
     """Returns the text for a quantized save, or None for an exact one, which must then have no `calibration`."""
+    if isinstance(calibration, list | tuple) and not calibration:
+        calibration = None  # As in `Result.save`, an empty list means that there is no data.
     if options.quantize:
         return TextQuantization(model, options, calibration)
     if calibration is not None:
