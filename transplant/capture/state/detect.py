@@ -255,7 +255,7 @@ class _CallSequence:
             return self.run(example)
         except (TransplantError, MemoryError):
             raise
-        except Exception as problem:
+        except (Exception, SystemExit) as problem:
             location = locations.of_error(problem)
             at_location = f" at {location}" if location else ""
             if self.flat.lifted_state:  # The model ran on the example before its state was lifted, so that is to blame.
