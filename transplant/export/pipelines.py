@@ -39,7 +39,7 @@ from transplant.export.lite.legalize import (
     structure,
     tensor_lists,
 )
-from transplant.export.lite.optimize import batch_loop, convolutions, merge_matmuls, xnnpack
+from transplant.export.lite.optimize import batch_loop, convolutions, filled_cache, merge_matmuls, xnnpack
 from transplant.export.lite.optimize.tied_weights import tied_weights
 from transplant.export.lite.quantization import fake_quant, preparation
 from transplant.export.lite.quantization.quantize import quantization
@@ -192,6 +192,7 @@ def _tflite_in_float(options: Options, stored_weights: DistinctArrays) -> Pipeli
         [_only_if(uses_winograd, WINOGRAD)],
         legalization if uses_winograd else [],  # for the operators that those two have added
         [pooling.KEEPING_NAN],
+        [_only_if(options.static_shapes is None, filled_cache.FILLED_CACHE)],
         [control_flow.DEFERRED_SHAPES, distinct_outputs.DISTINCT_OUTPUTS, empty_tensors.READABLE_OUTPUTS],
         [SELECTION],
         [_only_if(needs_builtins, final_passes.builtins_only(options))],

@@ -143,7 +143,7 @@ def _visible_length(mask: tf.Tensor, step_ends: tf.Tensor) -> tf.Tensor:
     Each row is measured from its maximum, because a softmax spreads its weights over all of a row that is all masked.
 
     The result is the length of a range. TFLite then knows it while it plans the memory, and the slices of all layers
-    share one buffer. With the number itself, each slice would get an allocation of its own, and be a third slower.
+    share one buffer. With the number itself, each slice would get an allocation of its own, and take longer.
     """
     rows = tf.reshape(mask, [-1, mask.shape[-1]])
     highest = tf.reduce_max(rows - tf.reduce_max(rows, 1, keepdims=True), 0)
