@@ -3,9 +3,6 @@
 import argparse
 import json
 import math
-import os
-import platform
-import re
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +10,7 @@ from typing import Any
 
 from benchmarks.speed import models, report
 from benchmarks.speed.arithmetic import peak_gflops
-from benchmarks.speed.processes import Bench
+from benchmarks.speed.processes import Bench, processor
 
 RESULTS = Path(__file__).with_name("results.json")
 STEPS = ("files", "latency", "race", "memory", "int8", "docs")
@@ -35,10 +32,8 @@ def _rounded(text: str) -> float:
 
 
 def machine() -> str:
-    info = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     libraries = ", ".join(f"{it} {version(it)}" for it in ("torch", "tensorflow", "ai-edge-litert", "onnxruntime"))
-    return f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores; {libraries}"
+    return f"{processor()}; {libraries}"
 
 
 def make_files(bench: Bench, model: str, again: bool) -> None:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -90,15 +91,25 @@ class Bench:
         return folder
 
     def _python(self, peer: str) -> str:
-        folder = self.cache / "environments" / peer
-        python, installed = str(folder / "bin" / "python"), folder / "installed"
-        if not installed.exists():
-            print("installing", peer, flush=True)
-            base = self.python312 if peer == "onnx2tf" else sys.executable
-            try:
-                subprocess.run([base, "-m", "venv", folder], check=True)
-                subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", *REQUIREMENTS[peer]], check=True)
-            except (OSError, subprocess.CalledProcessError) as problem:
-                raise SystemExit(f"Cannot install {peer} with {base}: {problem}\nSee --help.") from problem
-            installed.touch()
-        return python
+        base = self.python312 if peer == "onnx2tf" else sys.executable
+        return environment(self.cache / "environments" / peer, REQUIREMENTS[peer], base)
+
+
+def environment(folder: Path, requirements: list[str], base: str = sys.executable) -> str:
+    """Returns the Python of the virtual environment in `folder`, which `base` first installs if it is missing."""
+    python, installed = str(folder / "bin" / "python"), folder / "installed"
+    if not installed.exists():
+        print("installing", folder.name, flush=True)
+        try:
+            subprocess.run([base, "-m", "venv", folder], check=True)
+            subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", *requirements], check=True)
+        except (OSError, subprocess.CalledProcessError) as problem:
+            raise SystemExit(f"Cannot install {folder.name} with {base}: {problem}\nSee --help.") from problem
+        installed.touch()
+    return python
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores"
