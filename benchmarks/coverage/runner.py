@@ -44,7 +44,7 @@ def _verdict(suite: Any, name: str) -> list[str]:
     except NotRun as problem:
         return ["not run", _reason(problem)]
     except ParityError as problem:
-        reason = _reason(str(problem).splitlines()[-1])
+        reason = _reason(str(problem).splitlines()[0])
         return ["not run" if "PyTorch differs from itself" in reason else "wrong", reason]
     except AssertionError as problem:
         return ["wrong", _reason(problem)]

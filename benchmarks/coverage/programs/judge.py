@@ -161,7 +161,7 @@ def judge(source: str) -> Finding:
         except InternalError as problem:
             verdict, reason = Verdict.INTERNAL_ERROR, first_line(problem)
         except ParityError as problem:
-            verdict, reason = Verdict.CHECK_FAILED, str(problem).splitlines()[-1]
+            verdict, reason = Verdict.CHECK_FAILED, str(problem).splitlines()[0]
         except TransplantError as problem:
             verdict, reason = Verdict.REFUSED, str(problem)
         except Exception as problem:
