@@ -144,7 +144,6 @@ class _CudaMode(TorchFunctionMode):
         super().__init__()
         self.on_request = on_request
 
-    @locations.relay
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Arguments | None = None
     ) -> object:
