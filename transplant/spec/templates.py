@@ -72,12 +72,19 @@ def instantiate(layer: Layer, params: Arguments) -> Iterator[tuple[Layer, Argume
             layer,
             type=str(substitute(layer.type, inner)),
             name=None if layer.name is None else str(substitute(layer.name, inner)),
-            arguments=substitute(layer.arguments, inner),
+            arguments=_substitute_arguments(layer, inner),
             inputs=_substitute_names(layer.inputs, inner),
             outputs=_substitute_names(layer.outputs, inner),
             when=bool(when),
         )
         yield instance, inner
+
+
+def _substitute_arguments(layer: Layer, params: Arguments) -> Any:
+    """Fill in a layer's arguments. A constant may hold millions of numbers, which are not visited one by one."""
+    if layer.type == "tensor" and "$" not in repr(layer.arguments):
+        return layer.arguments
+    return substitute(layer.arguments, params)
 
 
 def _substitute_names(names: list[str] | None, params: Arguments) -> list[str] | None:
