@@ -110,7 +110,7 @@ def test_operator_without_a_builtin_is_refused_by_layer(tmp_path):
 @pytest.mark.parametrize(
     ("file", "options", "weight_bytes", "message"),
     [
-        ("model.onnx", Options(), 0, r"\.keras, \.h5, .*\.tflite, \.cc, \.pb.* no suffix"),
+        ("model.onnx", Options(), 0, r"\.keras, \.h5, .*\.tflite, \.cc, \.litertlm, \.pb.* no suffix"),
         ("model.keras", Options(static_shapes=[(1, 3)]), 0, "--static does not apply"),
         ("model.pb", Options(quantize="float16"), 0, r"--quantize does not apply.*use \.tflite"),
         ("saved", Options(allow_flex=True), 0, "--allow-flex does not apply"),

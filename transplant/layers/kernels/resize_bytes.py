@@ -129,7 +129,7 @@ def _widened_taps(
 def _neighbour_taps(
     n: AxisLength, out: AxisLength, step: Tensor, pixel: Tensor, corners: bool, mode: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the two or four neighbours, their weights' numerators and denominator, and each row's largest numerator.
+    """Return the two or four neighbours, their weights' numerators and denominator, and each row's top numerator.
 
     Neighbours beyond the border are the border pixel. PyTorch adds up their weights before it rounds them, and counts
     the partial sums when it looks for the largest weight.
