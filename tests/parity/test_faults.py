@@ -84,11 +84,11 @@ def test_a_wrong_config_is_found_by_a_reference_or_the_source(convert, edit, lay
     assert f"{layer} (" in said.split("first named layer that differs")[-1]
     status, said = convert(edit=edit)
     assert status == 0
-    assert "not that the spec describes your model" in said
+    assert "and not with your model" in said
 
 
 def test_a_right_config_passes_on_the_users_files(convert):
-    status, said = convert("--reference", "io.npz", "--inputs", "io.npz")
+    status, said = convert("--reference", "io.npz", "--inputs", "io.npz", "--verbose")
     assert status == 0
     assert said.count("on io.npz (1x3x21x30)") == 2
 

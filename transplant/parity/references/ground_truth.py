@@ -76,7 +76,7 @@ class GroundTruth:
         if self.original is not None:
             return "the original PyTorch model"
         if any(sample.origin is Origin.RECORDED for sample in self.samples):
-            return "the outputs recorded from the original, and the spec run in PyTorch"
+            return "the outputs recorded from the original, and the config run in PyTorch"
         return "the config run in PyTorch, and not with your model (a 'source' or --reference would do that)"
 
     def preprocess(self, inputs: InputTensors) -> InputTensors:
