@@ -140,3 +140,8 @@ def test_an_axis_that_the_model_fixes():
 def test_bad_arguments(arguments, words):
     with pytest.raises(transplant.TransplantError, match=words):
         transplant.convert(**{"module": nn.Conv2d(3, 2, 1), "example_inputs": (X,), **arguments})
+
+
+def test_a_cast_to_a_dtype_without_a_counterpart():
+    message = refusal(function(lambda x: x.to(torch.float8_e4m3fn).float()), shapes=[None])
+    assert "the dtype float8_e4m3fn" in message

@@ -31,6 +31,7 @@ from transplant.errors import UnsupportedError
 from transplant.ir import Graph, GraphValue, Node, Scope, make_body
 from transplant.reference import torch_forms
 from transplant.registry.control import IF, WHILE
+from transplant.registry.dtypes import DTYPES
 from transplant.registry.values import Arguments
 
 _MODEL_PREFIX = "model."  # Export traces a wrapper that holds the user's model under this attribute.
@@ -218,6 +219,9 @@ class Translation:
             return None
         if isinstance(matched, GraphValue):
             return [matched] if isinstance(result, list) else matched
+        dtype = matched.arguments.get("dtype")
+        if dtype is not None and dtype not in DTYPES:
+            raise UnsupportedError(f"the dtype {dtype} has no counterpart in the converted model")
         self._add_node(node, matched.type, matched.arguments, outputs)
         return result
 
