@@ -1,6 +1,8 @@
 """Runs a suite's cases in a worker process, and stores their results."""
 
 import json
+import re
+import tempfile
 import time
 import traceback
 from collections.abc import Collection, Mapping
@@ -58,7 +60,8 @@ def _verdict(suite: Any, name: str) -> list[str]:
 
 def _reason(problem: object) -> str:
     """One line, without this machine's folders."""
-    words = str(problem).split("\nAdd each with")[0].split()
+    text = re.sub(rf"{re.escape(tempfile.gettempdir())}/\w+/", "", str(problem))
+    words = text.split("\nAdd each with")[0].split()
     return " ".join(word.split("site-packages/")[-1].replace(f"{Path.cwd()}/", "") for word in words)[:400]
 
 
