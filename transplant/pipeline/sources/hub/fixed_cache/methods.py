@@ -4,8 +4,9 @@ A model may compute its mask from the number of keys, which a fixed cache change
 or only near its end, beyond a sliding window. So the steps are compared with `generate` at both places.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from transplant.capture.module.prepared import PreparedModule
 from transplant.errors import TransplantError, UnsupportedError, first_line
 from transplant.export.fixed_cache import CROSS_CACHE, DECODE, DEFAULT_CONTEXT, CacheLayout, step_inputs
 from transplant.parity.metrics import measure
-from transplant.parity.plan import ValidationInputs
+from transplant.parity.plan import Plan, ValidationInputs
 from transplant.pipeline.sources import module
 from transplant.pipeline.sources.hub import example, generation, generation_settings, generation_steps
 from transplant.pipeline.sources.hub.fixed_cache.reference import Continuation, continue_greedily
@@ -77,8 +78,25 @@ def fixed_methods(source: Pretrained, context: int | None, validation_inputs: Va
         shapes = [[axes.get(axis, size) for axis, size in enumerate(x.shape)] for x, axes in inputs.values()]
         method = "prefill" if key == layout.prefill_key else key
         plans = module.plan_attempts(prepared, (), keywords, shapes, {}, validation_inputs, Cut(), method)
-        attempts[key] = example.with_weight_checks(source, plans, prefix="model.")
+        checked_plans = (functools.partial(_plan_with_fixed_writes, make_plan) for make_plan in plans)
+        attempts[key] = example.with_weight_checks(source, checked_plans, prefix="model.")
     return FixedMethods(attempts | generation.media_methods(source, validation_inputs), layout)
+
+
+def _plan_with_fixed_writes(make_plan: Callable[[], Plan]) -> Plan:
+    """Makes a step's plan, and refuses it if the size of what it writes into the cache is known only as it runs.
+
+    The runtime would then allocate the step's outputs itself, and not update the caller's buffers.
+    """
+    plan = make_plan()
+    for node in plan.program.all_nodes:
+        written = node.arguments["values"].shape if node.type == "update_slice" else []
+        if any(getattr(size, "free_symbols", None) for size in written):
+            raise UnsupportedError(
+                "The model computes the number of its new positions from the length of its cache, so the sizes in a "
+                "fixed cache's steps would not be fixed. Convert it without --context, to a .tflite file."
+            )
+    return plan
 
 
 def _choose_context(source: Pretrained, context: int | None) -> int:
