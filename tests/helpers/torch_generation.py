@@ -39,6 +39,7 @@ def serve(monkeypatch, model, context=None, **parts):
 
     monkeypatch.setattr(generation.module, "plan_attempts", record)
     monkeypatch.setattr(generation.example, "with_weight_checks", lambda source, signature, prefix: signature)
+    monkeypatch.setattr(f"{fixed_methods.__module__}.with_size_checks", lambda signature: signature)
     metadata = generation_settings.metadata(source)
     if context:
         signatures, layout = fixed_methods(source, context, None)

@@ -6,7 +6,7 @@ or only near its end, beyond a sliding window. So the steps are compared with `g
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import NamedTuple
 
@@ -78,9 +78,13 @@ def fixed_methods(source: Pretrained, context: int | None, validation_inputs: Va
         shapes = [[axes.get(axis, size) for axis, size in enumerate(x.shape)] for x, axes in inputs.values()]
         method = "prefill" if key == layout.prefill_key else key
         plans = module.plan_attempts(prepared, (), keywords, shapes, {}, validation_inputs, Cut(), method)
-        checked_plans = (functools.partial(_plan_with_fixed_writes, make_plan) for make_plan in plans)
-        attempts[key] = example.with_weight_checks(source, checked_plans, prefix="model.")
+        attempts[key] = example.with_weight_checks(source, with_size_checks(plans), prefix="model.")
     return FixedMethods(attempts | generation.media_methods(source, validation_inputs), layout)
+
+
+def with_size_checks(attempts: Iterable[Callable[[], Plan]]) -> Iterator[Callable[[], Plan]]:
+    """Returns the same attempts, each of which also checks that its writes into the cache have fixed sizes."""
+    return (functools.partial(_plan_with_fixed_writes, make_plan) for make_plan in attempts)
 
 
 def _plan_with_fixed_writes(make_plan: Callable[[], Plan]) -> Plan:
