@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from transplant._support.formula_tree import unused_identifier
 from transplant._support.patches import warnings_ignored
 from transplant.capture.module.flatten import FlatModule
 from transplant.capture.module.parameter_guard import ParameterGuard
@@ -195,8 +196,7 @@ def _add_state_input(
     model_inputs: Collection[str],
 ) -> Input:
     """Add one state tensor to `inferred`, and return its description. A name that is taken gets a number appended."""
-    candidates = itertools.chain([wanted_name], (f"{wanted_name}_{number}" for number in itertools.count(2)))
-    name = next(name for name in candidates if name not in model_inputs and name not in inferred.inputs)
+    name = unused_identifier(wanted_name, {*model_inputs, *inferred.inputs}, "_")
     inferred.lifted_state.state_specs[name] = start
     inferred.inputs[name] = Input(axes, list(example.shape), dtype_name(example.dtype))
     inferred.example.append(example)
