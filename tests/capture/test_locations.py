@@ -84,6 +84,14 @@ def test_an_accident_is_our_fault_only_in_the_tracers_own_work():
     assert not locations.is_internal_error(caught(lambda: [][3]))
 
 
+def test_the_tracers_wrong_call_of_a_library_is_our_fault():
+    wrapper = defined_in(torch.__file__, "def f(*args): return (lambda: None)(*args)")
+    own_work = locations.tracer_internal(defined_in(OUR_FILE, "def f(library): return library(1)"))
+    for_the_model = defined_in(OUR_FILE, "def f(library): return library(2)")
+    assert locations.is_internal_error(caught(own_work, wrapper))
+    assert not locations.is_internal_error(caught(for_the_model, wrapper))
+
+
 def test_an_error_is_located_at_its_first_cause():
     model = defined_in("net.py", "def f():\n    return 1 / 0")
     source = "def f(model):\n    try: model()\n    except Exception as error: raise RuntimeError from error"

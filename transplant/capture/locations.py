@@ -86,20 +86,22 @@ def tracer_internal(function: Function) -> Function:
 def is_internal_error(problem: BaseException) -> bool:
     """Return whether an exception comes from a bug in transplant, and not from something that the model asked for.
 
-    Three things must hold for a bug. The innermost frame is transplant's. The exception was an accident there, and not
-    the work of a `raise` statement. And going outwards from that frame, we meet a `tracer_internal` function or the end
-    of the traceback before we meet the user's code. Otherwise our code was only carrying out an operation for the
-    model, such as an index that is out of range.
+    A bug is an accident, so it is never the work of a `raise` statement. For an accident, we go outwards from the
+    innermost frame, and the first of these decides:
+
+    - A `tracer_internal` function means a bug. That includes a wrong call of a library by such a function.
+    - The user's code means that we were only carrying out an operation for the model, such as an index out of range.
+    - The end of the traceback means a bug if the innermost frame is transplant's.
     """
-    innermost_first = [frame.f_code for frame, _ in traceback.walk_tb(problem.__traceback__)][::-1]
-    if not innermost_first[0].co_filename.startswith(_PACKAGE_ROOT) or raising_code(problem):
+    if raising_code(problem):
         return False
+    innermost_first = [frame.f_code for frame, _ in traceback.walk_tb(problem.__traceback__)][::-1]
     for code in innermost_first:
         if id(code) in _TRACER_CODES:
             return True
         if is_user_file(code.co_filename):
             return False
-    return True
+    return innermost_first[0].co_filename.startswith(_PACKAGE_ROOT)
 
 
 def raising_code(problem: BaseException) -> CodeType | None:

@@ -223,6 +223,7 @@ class GuardEvaluator:
             self.is_conditional = segment.is_conditional
 
     @locations.relay
+    @locations.tracer_internal
     def _evaluate(
         self, expression: sympy.Basic, *arguments: object, fallback_value: bool | None = None, **options: object
     ) -> sympy.Basic:
