@@ -55,6 +55,12 @@ def in_bfloat16(m, x):
         return m.fc(x).float()
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_complex32_result_is_refused_by_name():
+    with pytest.raises(transplant.UnsupportedError, match=r"chalf|complex32"):
+        transplant.convert(Net(lambda self, x: x.chalf()).eval(), torch.randn(2, 3))
+
+
 def test_autocast_is_named_with_its_line():
     model = Net(in_bfloat16, fc=nn.Linear(5, 4))
     result = transplant.convert(model, (X,))

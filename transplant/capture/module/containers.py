@@ -200,7 +200,8 @@ def have_same_values(one: TensorOrArray, other: TensorOrArray) -> bool:
     """Return whether two tensors, or two arrays, have the same shape, dtype and values. NaN counts as equal to NaN."""
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
-    if isinstance(one, torch.Tensor) and torch.equal(one, other):  # This is the usual case, and much quicker.
+    # `torch.equal` settles the usual case much faster, but it does not take complex32.
+    if isinstance(one, torch.Tensor) and one.dtype != torch.complex32 and torch.equal(one, other):
         return True
     return bool(((one == other) | ((one != one) & (other != other))).all())
 
