@@ -72,6 +72,16 @@ def test_the_layers_of_a_cache_share_two_lines():
     assert len(text.splitlines()) < 20
 
 
+def test_a_figure_that_differs_between_methods_names_its_method():
+    def method(error):
+        notes = [Note(NoteKind.PRECISION, f"It differs by {error}."), Note(NoteKind.WEIGHTS, "They are rounded.")]
+        return make_report(model_notes=notes)
+
+    different = merge_reports({"encode": method(1), "decode": method(2)})
+    assert different.notes == ["encode: It differs by 1.", "They are rounded.", "decode: It differs by 2."]
+    assert merge_reports({"encode": method(1), "decode": method(1)}).notes == ["It differs by 1.", "They are rounded."]
+
+
 def test_tensors_of_other_shapes_are_not_folded():
     report = Report("PyTorch", [port("output", f"level{level}", ("batch", 2**level)) for level in range(20)])
     text = str(add_file(report))

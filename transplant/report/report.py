@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from transplant._support.notes import NoteKind
 from transplant.report.data import ReportData
 from transplant.report.html_view import render_html
 from transplant.report.json_view import render_json
@@ -60,5 +61,10 @@ def merge_reports(reports: Mapping[str, Report]) -> Report:
             merged.interfaces[name_with_method(subject, method)] = replace(interface, output_names=output_names)
         for subject, reason in report.missed_targets.items():
             merged.missed_targets[name_with_method(subject, method)] = reason
-        merged.model_notes += [note for note in report.model_notes if note not in merged.model_notes]
+        for note in report.model_notes:
+            # A note about precision has a figure that was measured on this method alone.
+            if note.kind is NoteKind.PRECISION and any(note not in other.model_notes for other in reports.values()):
+                note = replace(note, text=f"{method}: {note}")
+            if note not in merged.model_notes:
+                merged.model_notes.append(note)
     return merged
