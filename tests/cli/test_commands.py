@@ -76,12 +76,20 @@ def test_a_second_demo_replaces_only_its_own_files(model, run, monkeypatch):
         Path("demo/model.keras").unlink(missing_ok=True)
 
 
-@pytest.mark.parametrize("words", [["--help"], ["layers"], ["layers", "Conv2d"], ["explain", "refusals"]])
+@pytest.mark.parametrize(
+    "words", [["--help"], ["--version"], ["layers"], ["layers", "Conv2d"], ["explain", "refusals"]]
+)
 def test_quick_commands_load_no_framework(words):
     code = (
         "import sys; sys.modules.update(torch=None, tensorflow=None, keras=None); from transplant.cli import run; run()"
     )
     assert subprocess.run([sys.executable, "-c", code, *words], capture_output=True, check=True).stdout
+
+
+def test_the_version_needs_no_command(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert f"keras {keras.__version__}," in capsys.readouterr().out
 
 
 def test_layers(run):

@@ -11,7 +11,6 @@ import functools
 import gc
 import inspect
 import os
-import platform
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -22,7 +21,7 @@ from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 from transplant._support.backend import tensorflow_backend
 from transplant._support.patches import caller_undisturbed
-from transplant._support.versions import installed
+from transplant._support.versions import describe_installation
 from transplant.errors import InternalError, TransplantError, first_line
 
 P = ParamSpec("P")
@@ -167,10 +166,9 @@ def entry_point(doing: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
 def internal_error(doing: str, cause: str) -> InternalError:
     """Return the error for a bug in transplant, with the versions that a bug report needs. `doing` is as in `stage`."""
-    versions = ", ".join(f"{name} {version}" for name, version in installed().items())
     return InternalError(
         f"transplant failed while {doing}: {cause}\n"
         "This is a fault in transplant, not in your model or your files. Please report it in the project's issue "
         f"tracker, with what `--debug` (or {DEBUG_VARIABLE}=1) prints.\n"
-        f"Versions: {versions}, Python {platform.python_version()} on {platform.system()} {platform.machine()}."
+        f"Versions: {describe_installation()}."
     )

@@ -1,6 +1,7 @@
 """Knows the installed versions of the main libraries, and the newest ones that transplant's tests have run with."""
 
 import functools
+import platform
 import re
 from importlib import metadata
 
@@ -16,6 +17,12 @@ def installed() -> dict[str, str]:
         if distributions:
             versions[name] = distributions[0].version
     return versions
+
+
+def describe_installation() -> str:
+    """Return the versions and the platform in one line, as a bug report needs them."""
+    libraries = ", ".join(f"{name} {version}" for name, version in installed().items())
+    return f"{libraries}, Python {platform.python_version()} on {platform.system()} {platform.machine()}"
 
 
 def version_numbers(version: str) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from transplant._support import versions
 from transplant.cli import values
 from transplant.cli.examples import EXAMPLES
 from transplant.cli.generate import define_generate
@@ -68,6 +69,14 @@ class _CommandParser(argparse.ArgumentParser):
             self.intermixed = True
 
 
+class _ShowVersions(argparse.Action):
+    """Prints the versions and exits. argparse's own `version` action would look them up for every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(versions.describe_installation())
+        parser.exit()
+
+
 def make_parser() -> argparse.ArgumentParser:
     """Returns the parser of the whole command line. The name of the chosen command is stored as `command`."""
     parser = argparse.ArgumentParser(
@@ -77,6 +86,9 @@ def make_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--debug", action="store_true", help=_DEBUG_HELP)
+    parser.add_argument(
+        "--version", action=_ShowVersions, nargs=0, help="show the versions of transplant and its libraries"
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", parser_class=_CommandParser)
 
     def add(name: str, define: Callable[[_CommandParser], None], summary: str, usage: str) -> None:
