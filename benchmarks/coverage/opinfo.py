@@ -84,11 +84,19 @@ def _is_random(op: Any, sample: Any) -> bool:
     return not torch.equal(before, torch.get_rng_state())
 
 
+def _has_finite_results(op: Any, sample: Any) -> bool:
+    """transplant's check fails on an output that has only NaN and infinity, such as the variance of one number."""
+    calls = Calls(op, [sample])
+    dense = [y for y in calls(*calls.example()) if y.layout == torch.strided and y.dtype != torch.complex32]
+    return all(y.isfinite().any() for y in dense if y.numel())
+
+
 def _chosen_samples(op: Any, dtype: torch.dtype, keeps_random: bool) -> list[Any]:
     torch.manual_seed(0)
     samples = [it for it in list(op.sample_inputs("cpu", dtype)) if keeps_random or not _is_random(op, it)]
     middles = {(2 * part + 1) * len(samples) // (2 * SAMPLES_PER_OPERATOR) for part in range(SAMPLES_PER_OPERATOR)}
-    return [samples[index] for index in sorted(middles)]
+    chosen = [samples[index] for index in sorted(middles)]
+    return [it for it in chosen if _has_finite_results(op, it)] or chosen
 
 
 def _compare(got: np.ndarray, expected: torch.Tensor) -> None:

@@ -3,10 +3,10 @@
 import re
 import textwrap
 from collections import Counter
-from pathlib import Path
 
 from benchmarks.coverage import runner
 from benchmarks.coverage.programs.verdicts import Verdict
+from benchmarks.speed.pages import DOCS, fill
 from transplant.cli import catalogue
 
 SUITES = {
@@ -29,7 +29,6 @@ _PLACES = {
 _NO_INPUTS = re.compile("cannot infer valid inputs|do not tell inputs")
 PEERS = "gpu_peers"  # has a table of its own
 PROGRAMS = "programs"  # Only its tally is stored.
-DOCS = Path(__file__).parents[2] / "docs/reference"
 
 
 def _row(title: str, *suites: str, prefix: str = "") -> str:
@@ -105,16 +104,13 @@ def _programs() -> str:
 
 def rewrite_docs() -> str:
     """Fills the marked parts of the pages, and returns the summary."""
-    for page, mark, table in (
-        ("coverage.md", "summary", _summary()),
-        ("coverage.md", "formulas", _formulas()),
-        ("coverage.md", "transformers", _transformers()),
-        ("coverage.md", "peers", _peers()),
-        ("coverage.md", "programs", _programs()),
-        ("operators.md", "types", catalogue.markdown_table()),
-    ):
-        text = (DOCS / page).read_text(encoding="utf-8")
-        start, end = f"<!-- {mark} -->\n", f"<!-- end of {mark} -->"
-        text = text[: text.index(start)] + f"{start}{table}\n" + text[text.index(end) :]
-        (DOCS / page).write_text(text, encoding="utf-8")
-    return _summary()
+    sections = {
+        "summary": _summary(),
+        "formulas": _formulas(),
+        "transformers": _transformers(),
+        "peers": _peers(),
+        "programs": _programs(),
+    }
+    fill(DOCS / "reference/coverage.md", sections)
+    fill(DOCS / "reference/operators.md", {"types": catalogue.markdown_table()})
+    return sections["summary"]
