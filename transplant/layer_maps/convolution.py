@@ -70,6 +70,7 @@ def conv(
     groups: Length = 1,
     padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
 ) -> Value:
+    """If a module in a config has neither `groups` nor `in_channels`, both are inferred from its input."""
     rank = weight.rank - 2
     filters, group_channels, *window = weight.shape
     strides = per_axis(stride, rank)

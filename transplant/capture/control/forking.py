@@ -238,7 +238,7 @@ class ForkRunner(PredicateOwner):
         if len(errors) == 1:
             self._path.position = fork.outer_position._replace(facts=survivor.position.facts)
             is_survivor_taken = fork.condition if survivor is true_arm else ~fork.condition
-            self._path.require(is_survivor_taken, _failure_message(errors[0], fork.location))
+            self._path.require(is_survivor_taken, failure_message(errors[0], fork.location))
             self._path.checks += survivor.position.checks
             self._path.overwrite(survivor.written)
         self._path.emit_mark(fork.condition)
@@ -259,8 +259,8 @@ def _pytorch_raises_too(error: Exception) -> bool:
     return code is not None and locations.is_user_file(code.co_filename)
 
 
-def _failure_message(error: Exception, location: str) -> str:
-    """Return the message with which the converted model fails where the branch at `location` raises this error."""
+def failure_message(error: Exception, location: str) -> str:
+    """Return the message with which the converted model fails where the code at `location` raises this error."""
     error_name = type(error).__name__
     message = FailureCause.MODEL_RAISES.message(f" {error_name} for these inputs")
     if location:

@@ -73,7 +73,7 @@ def plan_config(
     path: Path, config: ExpandedConfig, key: str | None, trust_pickle: bool, validation: ValidationInputs, cut: Cut
 ) -> Plan:
     """Reads the checkpoint at `path`, and makes the plan in the way that the config calls for."""
-    _log.info("Reading %s", path)
+    _log.info("Reading %s", path.name)  # `restore` reads its new checkpoint from a temporary folder.
     return _ConfigPlanner(checkpoints.read(path, trust_pickle), config, key, validation, cut).plan()
 
 

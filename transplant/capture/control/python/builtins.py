@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 
 from transplant._support import torch_private
-from transplant._support.notes import FailureCause
 from transplant.capture import locations
+from transplant.capture.control.forking import failure_message
 from transplant.capture.control.path_explorer import PathExplorer
 from transplant.capture.control.python import plain_python, sequences
 from transplant.capture.control.python.containers import DistinctItems
@@ -174,8 +174,7 @@ class BuiltinOverrides:
         """Make the converted model fail where `zip(..., strict=True)` gets sequences of different lengths."""
         for length in lengths[1:]:
             if not self._explorer.decide(length == lengths[0]):
-                location = locations.without_folder(locations.here())
-                message = FailureCause.MODEL_RAISES.message(f" ValueError for these inputs, at {location}: {_UNEQUAL}")
+                message = failure_message(ValueError(_UNEQUAL), locations.here())
                 self._explorer.require(as_tensor(length == lengths[0]), message)
 
     def list_items(self, items: object) -> list[object]:
