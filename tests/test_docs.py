@@ -77,7 +77,7 @@ def test_every_public_name_and_keyword_is_documented():
 
 
 def test_specs():
-    written, looping, captured = map(parse_spec, blocks(ROOT / "docs/reference/config.md", "yaml"))
+    written, _, looping, captured = map(parse_spec, blocks(ROOT / "docs/reference/config.md", "yaml"))
     assert expand(written).nodes[-1].name == "mask"
     assert expand(looping).nodes[-1].type == "If"
     assert captured.source.args == {"num_classes": 10}

@@ -10,6 +10,7 @@ Shapes are not known here. `reference/` finds them when it runs the graph in PyT
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -244,7 +245,10 @@ class _Expansion:
         stem, bracket, _ = name.partition("[")
         if frame.has(name) or not bracket:
             return frame.find(name)
-        inner = _BlockFrame(frame.prefix, {}, frame.scopes, previous=[frame.find(stem)])
+        # The bounds of a slice may name tensors. `previous` must mean there what it means for the layer.
+        mentioned = re.findall(r"(\w[\w.]*)\.(?:size|shape|numel|item)\b", name)
+        visible = {tensor: frame.find(tensor) for tensor in mentioned}
+        inner = _BlockFrame(frame.prefix, {}, frame.scopes, previous=[frame.find(stem)], enclosing=visible)
         for layer in indexing_layers(name):
             self.add_layer(layer, inner, {})
         return inner.previous[0]
@@ -369,7 +373,11 @@ class _Expansion:
 
             return parse_expression(text, frame.find, own_input, self.axes)
 
-        return NameResolver(frame.has, frame.find, parse)
+        def names_a_tensor(text: str) -> bool:
+            stem = text.partition("[")[0]
+            return frame.has(text) or (frame.has(stem) and stem != "shape")  # `shape[0]` is a size.
+
+        return NameResolver(names_a_tensor, lambda name: self.read(name, frame), parse)
 
     def add_node(self, layer: Layer, inputs: list[GraphValue] | None, frame: _BlockFrame) -> Node:
         """Add the node of a module or a function. `inputs` is None if the layer does not list any."""

@@ -5,6 +5,8 @@ import ast
 from transplant.errors import SpecError
 from transplant.spec.model import Layer
 
+_QUERIES_OF_OWN_INPUT = {"size", "shape", "numel", "item"}
+
 
 def indexing_layers(text: str) -> list[Layer]:
     """Return the chain of layers that applies the index in `text`, one layer for each item between the brackets.
@@ -52,16 +54,25 @@ def _parse_index(text: str) -> list[object]:
     except (TypeError, SyntaxError, ValueError, RecursionError, MemoryError) as problem:
         raise SpecError(
             f"'{text}' is not a tensor or a valid index into one. Between the brackets, you can use whole numbers, "
-            "slices, None and '...'."
+            "slices, None and '...'. A slice's bounds may also be sizes, such as length or x.size(1). For anything "
+            "else, write a layer of the type slice, select or index_select."
         ) from problem
 
 
-def _parse_item(node: ast.expr | None) -> object:
-    """Return the value of one item of an index, or of one part of a slice. Other values raise ValueError."""
+def _parse_bound(node: ast.expr | None) -> object:
+    """Return one part of a slice: None, an integer, or the text of a size expression."""
     if node is None:
         return None
+    names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    if names & _QUERIES_OF_OWN_INPUT:
+        raise ValueError(node)  # It would be unclear whether this means the indexed tensor or the layer's input.
+    return ast.unparse(node) if names else _parse_item(node)
+
+
+def _parse_item(node: ast.expr) -> object:
+    """Return the value of one item of an index. Other values raise ValueError."""
     if isinstance(node, ast.Slice):
-        return slice(*map(_parse_item, (node.lower, node.upper, node.step)))
+        return slice(*map(_parse_bound, (node.lower, node.upper, node.step)))
     item = ast.literal_eval(node)
     if not (item is None or item is ... or type(item) is int):
         raise ValueError(item)
