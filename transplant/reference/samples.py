@@ -195,6 +195,8 @@ def _other_lengths(size: int, bounds: Bounds, position: int, is_batch: bool) -> 
         spacing = 1 + position % 2
         larger_odd = size + size % 2 + 2 * spacing - 1
         wanted = [larger_odd, size + 8 * spacing, size + 32 * spacing]
+        if step > 1:
+            wanted = [length if length % step == 0 else size + step * spacing for length in wanted]
     wanted += [size * 2, size + step, size - step, size // 2]
     allowed = [length for length in wanted if length != size and bounds.allows(length)]
     filler = allowed[-1] if allowed else size

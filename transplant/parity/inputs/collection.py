@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from transplant.parity.inputs.streams import draw_second_call
 from transplant.parity.references.ground_truth import GroundTruth
 from transplant.reference import samples
 from transplant.reference.sample import Origin, Sample, outputs_without_numbers
-from transplant.reference.samples import InputTensors
+from transplant.reference.samples import InputTensors, Sizes
 from transplant.spec.model import axis_sizes
 
 # These changes are tried on the example's floats when an output holds no finite number to compare, as after the
@@ -97,19 +98,40 @@ def _add_repaired_examples(ground_truth: GroundTruth) -> None:
 
 
 def _add_second_sizes(ground_truth: GroundTruth) -> list[Note]:
-    """Adds samples until each dynamic axis has had a second size. Returns a note for each axis that took none."""
+    """Adds samples until each dynamic axis has had a second size, and each two axes have had different sizes.
+
+    The latter reveals a converted model that confuses two axes, such as the height and the width.
+
+    Returns:
+        A note for each axis that took no second size, or else one about the first sizes that PyTorch has rejected.
+    """
     sizes = axis_sizes(ground_truth.inputs)
     unchanged_axes = set(sizes)
+    equal_pairs = {(one, other) for one, other in itertools.combinations(sizes, 2) if sizes[one] == sizes[other]}
+
+    def what_is_new(at: Sizes) -> tuple[set[str], set[tuple[str, str]]]:
+        """Returns the axes that these sizes change for the first time, and the pairs that they first tell apart."""
+        axes = {axis for axis in unchanged_axes if at[axis] != sizes[axis]}
+        return axes, {(one, other) for one, other in equal_pairs if at[one] != at[other]}
+
+    rejected: list[Sizes] = []
     for candidate in samples.other_sizes(ground_truth.inputs):
-        if all(candidate[axis] == sizes[axis] for axis in unchanged_axes):
+        if not any(what_is_new(candidate)):
             continue
         label = "a second size"
         sample = ground_truth.draw_sample(label, candidate) or draw_second_call(ground_truth, label, candidate)
-        reached = samples.sizes_of(ground_truth.inputs, sample.inputs) if sample else sizes
-        changed_axes = {axis for axis in unchanged_axes if reached[axis] != sizes[axis]}
-        if sample and changed_axes:
+        if sample is None:
+            rejected.append(candidate)
+            continue
+        changed_axes, unequal_pairs = what_is_new(samples.sizes_of(ground_truth.inputs, sample.inputs))
+        if changed_axes or unequal_pairs:
             ground_truth.samples.append(sample)
             unchanged_axes -= changed_axes
+            equal_pairs -= unequal_pairs
+    if rejected and not unchanged_axes:
+        example = ", ".join(f"{axis}={size}" for axis, size in rejected[0].items())
+        text = f"The PyTorch model does not run at all sizes. For example, it fails at {example}."
+        return [Note(NoteKind.SIZE_LIMIT, text)]
     return [
         Note(
             NoteKind.WEAK_CHECK,
