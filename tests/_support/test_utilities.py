@@ -29,6 +29,13 @@ def test_an_array_is_taken_by_position_before_its_name(tmp_path):
         arrays.take("words", "input_1")
 
 
+def test_a_library_that_fails_on_import_is_named(tmp_path, monkeypatch):
+    (tmp_path / "needs_more.py").write_text("raise RuntimeError('protobuf is too old')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(TransplantError, match=r"This needs needs_more, which is installed but .*protobuf is too old"):
+        import_optional("needs_more", "This")
+
+
 def test_a_missing_library_is_named():
     with pytest.raises(TransplantError, match=r"This needs not-installed\. Install it with: pip install not-installed"):
         import_optional("not_installed.part", "This")

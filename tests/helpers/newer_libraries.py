@@ -10,6 +10,16 @@ NEED_NEWER = {
             "test_loops.py::test_an_exported_program_with_a_loop",
             "test_own_faults.py::test_a_size_by_true_division",
             "test_scripted.py::test_a_traced_module_keeps_its_sizes_free",
+            "test_crops.py::test_the_device_runs_a_crop",
+            "test_long_loops.py::test_a_long_loop_stays_a_loop_and_keeps_its_fixed_sizes[fills_a_tensor",
+            "test_unseen_paths.py::test_sides_that_are_provably_equal_need_no_branch[padded_and_cropped]",
+        ],
+        "it cannot run these functions on jagged tensors": [
+            f"test_jagged_tensors.py::test_a_function_gives_what_pytorch_gives[<lambda>{index}]" for index in (0, 7, 16)
+        ],
+        "its torchvision resizes bytes with other rounding than Pillow": [
+            "test_pictures.py::test_a_question_about_pictures[gemma3]",
+            "test_pictures.py::test_any_size_is_prepared_as_by_the_processor[<lambda>4]",
         ],
         "it does not tell the line that fixes an axis": ["test_refusals.py::test_an_axis_that_the_model_fixes"],
         "it writes an older .pt2 format": [
@@ -30,10 +40,14 @@ NEED_NEWER = {
     },
     ("tensorflow", (2, 22)): {
         "it cannot read a .tflite file back": ["test_versions.py::test_versions_are_tensorflows"],
+        "it requires a protobuf that is too old for litert-lm-builder": ["litert_lm/test_files.py"],
         "its own converter slices at most five axes": ["test_tflite.py::test_builtin_operators_suffice[3-False]"],
     },
     ("keras", (3, 16)): {
         "it loses the states of a bidirectional layer": ["test_recurrent.py::test_states_in_and_out_at_any_size[.h5]"],
+        "it casts the input of a float64 layer in the graph, and a loop's body keeps that float64": [
+            f"test_loops.py::test_other_counts[{case}]" for case in ("fewer_items_than_one_part", "in_chunks", "grows")
+        ],
         "a loaded layer stays in mixed precision": ["test_restore.py::test_half_precision_is_kept_and_its_cost_told"],
     },
     ("ai-edge-litert", (2, 4)): {

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from transplant.errors import TransplantError
+from transplant.errors import TransplantError, first_line
 
 
 def import_optional(module: str, purpose: str) -> ModuleType:
@@ -18,3 +18,8 @@ def import_optional(module: str, purpose: str) -> ModuleType:
     except ModuleNotFoundError as problem:
         package = (problem.name or module).partition(".")[0].replace("_", "-").replace("PIL", "pillow")
         raise TransplantError(f"{purpose} needs {package}. Install it with: pip install {package}") from problem
+    except Exception as problem:
+        raise TransplantError(
+            f"{purpose} needs {module}, which is installed but cannot be imported. Its version probably does not fit "
+            f"that of another package, so upgrade them together. The error is: {first_line(problem)}"
+        ) from problem

@@ -141,7 +141,8 @@ def stage(doing: str) -> Iterator[None]:
 def _new_tensors_on_cpu() -> AbstractContextManager[object]:
     """Return a context in which the caller's `torch.set_default_device` does not apply. It does not import PyTorch."""
     torch = sys.modules.get("torch")
-    if torch is None or torch.get_default_device().type == "cpu":
+    # In PyTorch 2.8, `get_default_device` fails after `set_default_device(None)`.
+    if torch is None or torch.empty(0).is_cpu:
         return nullcontext()
     return cast(AbstractContextManager[object], torch.device("cpu"))
 

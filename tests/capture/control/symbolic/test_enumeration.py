@@ -22,7 +22,7 @@ expressions = st.recursive(
         st.builds(lambda a, k: a + k, inner, constants),
         st.builds(lambda a, k: a * k, inner, st.integers(-3, 9)),
         *(st.builds(kind, inner, st.integers(2, 40)) for kind in (FloorDiv, PythonMod)),
-        *(st.builds(kind, inner, constants) for kind in (Min, Max)),
+        *(st.builds(kind, inner, constants.map(sympy.Integer)) for kind in (Min, Max)),
     ),
     max_leaves=3,
 )
