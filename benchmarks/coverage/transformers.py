@@ -17,6 +17,7 @@ import transplant
 from benchmarks.coverage.judging import awakened_parameters, largest_error
 from benchmarks.coverage.runner import LeftOut
 from transplant._support.notes import NoteKind
+from transplant.pipeline.result import Result
 from transplant.pipeline.sources.hub import example, grids
 from transplant.pipeline.sources.hub.loading import Pretrained
 from transplant.spec.model import Input
@@ -149,11 +150,21 @@ def _fresh(name: str, described: Input) -> torch.Tensor:
     return (drawn.sort(descending=True).values if high == 1 else drawn).to(getattr(torch, described.dtype))
 
 
+def _convert(folder: str) -> Result:
+    """Converts a multimodal model for text alone if the refusal advises that."""
+    try:
+        return transplant.convert_pretrained(folder, layout="torch")
+    except transplant.UnsupportedError as problem:
+        if "--text-only" not in str(problem):
+            raise
+    return transplant.convert_pretrained(folder, layout="torch", text_only=True)
+
+
 def check(name: str) -> str:
     """Returns the inputs."""
     with tempfile.TemporaryDirectory() as folder:
         (model := tiny(name)).save_pretrained(folder)
-        result = transplant.convert_pretrained(folder, layout="torch")
+        result = _convert(folder)
         model = type(model).from_pretrained(folder)
         grids.fix_grid(Pretrained(model, model.config), {})
         for config in (model.config, model.config.get_text_config()):
