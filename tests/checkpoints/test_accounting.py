@@ -40,6 +40,20 @@ def test_all_faults_are_listed_together():
     assert "ignore: ['conv_1.weight']" not in message
 
 
+@pytest.mark.parametrize(
+    ("unused", "pattern"),
+    [
+        (["aux.fc.weight", "aux.fc.bias"], "aux.*"),
+        (["body.extra.weight", "body.extra.bias"], "body.extra.*"),
+        (["body.step", "body.epoch"], "body.step"),
+        (["aux.weight"], "aux.weight"),
+    ],
+)
+def test_the_suggested_pattern_covers_a_submodule_but_no_needed_tensor(unused, pattern):
+    tensors = {key: torch.randn(2) for key in ["body.conv.weight", *unused]}
+    assert f"ignore: ['{pattern}']" in refusal(tensors, {"body.conv.weight": ANY})
+
+
 def test_infinities_can_be_allowed_but_nans_cannot():
     mask = {"mask": Expected(None, "", may_be_infinite=True)}
     assert account(Weights({"mask": torch.tensor([-torch.inf, torch.inf])}), mask) == []

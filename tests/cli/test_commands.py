@@ -92,6 +92,10 @@ def test_the_version_needs_no_command(capsys):
     assert f"keras {keras.__version__}," in capsys.readouterr().out
 
 
+def test_only_convert_takes_the_name_of_a_pretrained_model(model, run):
+    assert "Save the model's state_dict" in run("check", "timm:resnet18", "config.yaml", "--gradients", status=2)
+
+
 def test_layers(run):
     assert "MaxUnpool2d" in run("layers")
     assert "padding_mode" in run("layers", "nn.Conv2d")

@@ -85,6 +85,14 @@ def test_a_long_name_stays_text_on_one_line_and_the_cursor_comes_back(on_termina
 
 
 @pytest.mark.unit
+def test_a_step_that_repeats_is_shown_once(capsys):
+    with terminal.showing_progress():
+        for step in ("Capturing", "Capturing", "Running", "Capturing"):
+            logging.getLogger("transplant").info(step)
+    assert capsys.readouterr().err == "Capturing ...\nRunning ...\nCapturing ...\n"
+
+
+@pytest.mark.unit
 def test_a_terminal_that_cannot_redraw_gets_plain_lines(on_terminal):
     assert on_terminal(lambda: interrupted_step("Reading"), kind="dumb") == "Reading ...\r\n"
 

@@ -1,5 +1,6 @@
 """The sizes and values on which a model is checked."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -67,3 +68,9 @@ def test_preprocessing_can_be_undone():
 def test_a_channels_last_input_is_refused():
     with pytest.raises(TransplantError, match="PyTorch's axis order"):
         samples.check_shapes("file", image(8), [torch.zeros(2, 8, 8, 3)])
+
+
+def test_a_missing_array_is_reported_with_all_names_of_the_file(tmp_path):
+    np.savez(tmp_path / "io.npz", x=np.ones((2, 3, 4, 4), "float32"), first=np.ones(2))
+    with pytest.raises(TransplantError, match=r"'output_1' or 'second'\. It has: x, first\."):
+        samples.read_arrays(tmp_path / "io.npz", image(4), ["first", "second"], {})

@@ -8,7 +8,7 @@ import pytest
 import torch
 from ai_edge_litert.interpreter import Interpreter
 from helpers.command_runs import run, write_project
-from helpers.conversion_checks import Net
+from helpers.conversion_checks import Net, custom_layers
 from torch import nn
 
 import transplant
@@ -110,3 +110,11 @@ def test_a_parity_error_begins_with_the_layer():
     summary, full = (run(f"check model.pth config.yaml wrong.keras {flag}", 1).err for flag in ("", "--verbose"))
     assert "...\nParity failed. The first layer" in summary and "...\nParity failed. The first layer" in full
     assert "PyTorch's axes" in full and "PyTorch's axes" not in summary
+
+
+@pytest.mark.parametrize(("layer", "has_ours"), [(nn.Conv2d(3, 2, 1), False), (nn.AdaptiveMaxPool2d((3, 2)), True)])
+def test_a_keras_file_says_whether_it_needs_our_layers(layer, has_ours, tmp_path):
+    result = transplant.convert(layer.eval(), torch.randn(1, 3, 7, 5))
+    result.save(tmp_path / "model.keras")
+    assert bool(custom_layers(result.model)) == has_ours
+    assert ("needs `import transplant.layers`" in str(result.report)) == has_ours

@@ -23,6 +23,7 @@ class ArrayFile:
             self.left = {"input_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
         except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as problem:
             raise TransplantError(f"{path}: Cannot read this as NumPy arrays: {first_line(problem)}") from problem
+        self._all_names = list(self.left)
 
     def take(self, name: str, positional: str) -> np.ndarray:
         """Remove one numeric array and return it in the machine's byte order.
@@ -34,7 +35,8 @@ class ArrayFile:
         key = positional if positional in self.left else name
         if key not in self.left or getattr(self.left[key], "dtype", np.dtype("O")).kind not in "biufc":
             raise TransplantError(
-                f"{self.path} has no numeric array named '{positional}' or '{name}'. It has: {', '.join(self.left)}."
+                f"{self.path} has no numeric array named '{positional}' or '{name}'. It has: "
+                f"{', '.join(self._all_names)}."
             )
         array = self.left.pop(key)
         return np.asarray(array.astype(array.dtype.newbyteorder("=")))

@@ -161,9 +161,23 @@ def _mismatch_error(
     return WeightsDoNotFit(
         lines,
         is_another_model=bool(missing or misshapen or of_a_layer),
-        ignorable=printable(ignorable[0]) if ignorable else None,
+        ignorable=printable(_pattern_to_ignore(ignorable, {*needed, *unused.values()})) if ignorable else None,
         only_lacks_tensors=not (unused or misshapen or non_finite),
     )
+
+
+def _pattern_to_ignore(ignorable: list[str], all_keys: set[str]) -> str:
+    """Return a pattern for the outermost submodule around the first key whose tensors can all be ignored.
+
+    If there is no such submodule, or it has only that tensor, the result is the key itself.
+    """
+    parts = ignorable[0].split(".")
+    others = all_keys.difference(ignorable)
+    for depth in range(1, len(parts)):
+        prefix = ".".join(parts[:depth]) + "."
+        if not any(key.startswith(prefix) for key in others) and any(key.startswith(prefix) for key in ignorable[1:]):
+            return prefix + "*"
+    return ignorable[0]
 
 
 def _layer_of(key: str) -> str:

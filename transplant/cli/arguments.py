@@ -197,7 +197,8 @@ def _define_export(parser: _CommandParser) -> None:
     parser.section(_Section.CHECK).add_argument(
         "--inputs",
         **_ARRAY_FILES,
-        help="check on your own inputs: arrays named input_0, input_1, ... in the Keras model's axis order",
+        help="check on your own inputs: arrays named like the model's inputs, or input_0, input_1, ..., in the Keras "
+        "model's axis order",
     )
     _add_seed_and_tolerance(parser)
     _add_report_options(parser)
@@ -302,8 +303,8 @@ def _add_save_options(parser: _CommandParser) -> None:
         "--calibration",
         type=Path,
         metavar="PATH",
-        help="calibration data for int8 and int16x8: an .npz file of stacked inputs, or a folder of images; with "
-        "--generate: text, recordings or images",
+        help="calibration data for int8 and int16x8: an .npz file of stacked inputs, named as for --inputs, or a "
+        "folder of images; with --generate: text, recordings or images",
     )
     parser.add_argument(
         "--dump", metavar="FOLDER", help="write the graph as text into this folder after each stage and pass"
@@ -328,7 +329,8 @@ def _add_job_options(parser: _CommandParser) -> None:
     parser.section(_Section.CHECK).add_argument(
         "--inputs",
         **_ARRAY_FILES,
-        help="also check on your own inputs: arrays named input_0, input_1, ... in PyTorch's axis order",
+        help="also check on your own inputs: arrays named like the model's inputs, or input_0, input_1, ..., in "
+        "PyTorch's axis order",
     )
     _add_seed_and_tolerance(parser)
     _add_plugins(parser)
@@ -355,8 +357,8 @@ def _add_layout_and_references(parser: _CommandParser) -> None:
     parser.section(_Section.CHECK).add_argument(
         "--reference",
         **_ARRAY_FILES,
-        help="also check on inputs and outputs that you recorded from the original model: arrays named input_0, ... "
-        "and output_0, ...",
+        help="also check on inputs and outputs that you recorded from the original model: an array for each "
+        "input and each output, under its name or as input_0, ... and output_0, ...",
     )
 
 

@@ -46,17 +46,19 @@ def describe_type(name: str) -> str:
     docstring = inspect.getdoc(mapping.build)
     if docstring:
         lines.append(docstring)
-    lines.append(f"Layout: {mapping.layout.description}")
+    lines.append(f"In the converted model, it {mapping.layout.description}. In a config, use PyTorch's axes.")
     if alias.is_module and mapping.weights:
         # A question mark ends the name of an optional weight, such as "bias?".
         weights = [weight.replace("?", " (optional)") for weight in mapping.weights]
-        lines.append(f"Reads from the checkpoint: {', '.join(weights)}")
+        lines.append(f"Reads the module's tensors from the checkpoint, such as: {', '.join(weights)}")
     for argument, annotation in spec_arguments(alias).items():
         parameter = mapping.signature.parameters.get(argument)
         if alias.is_module and argument in mapping.told:
             detail = "read from the checkpoint; checked if given"
         elif parameter is not None and parameter.default is not inspect.Parameter.empty:
             detail = f"{describe_annotation(annotation)}; default {parameter.default!r}"
+        elif alias.is_module and argument in mapping.switches:
+            detail = f"{describe_annotation(annotation)}; default as in PyTorch"
         else:
             detail = describe_annotation(annotation)
         lines.append(f"  {argument:24}{detail}")

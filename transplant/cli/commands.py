@@ -211,6 +211,7 @@ def restore(options: Namespace) -> str:
         raise TransplantError(f"{output} must end in one of {', '.join(stamps.CHECKPOINT_SUFFIXES)}.")
     _check_plain_files([output], input_files=[*job.input_files, *model_files])
     (make_plan,) = job.attempts()  # A job with a config has exactly one attempt.
+    load_keras()
     from transplant.pipeline.restore.restore import restore
 
     return restore(job, make_plan(), options.model, output, options.verbose)

@@ -15,14 +15,18 @@ _TERMINALS_WITHOUT_CURSOR = ("dumb", "unknown")  # These cannot draw a line agai
 
 
 class _ProgressHandler(logging.Handler):
-    """Passes the message of each log record to a function that displays it."""
+    """Passes the message of each log record to a function that displays it. A step that repeats is shown once."""
 
     def __init__(self, display: Callable[[str], object]) -> None:
         super().__init__()
         self.display = display
+        self._last_message = ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.display(escape_control_characters(record.getMessage()))
+        message = record.getMessage()
+        if message != self._last_message:
+            self.display(escape_control_characters(message))
+        self._last_message = message
 
 
 def escape_control_characters(text: str) -> str:

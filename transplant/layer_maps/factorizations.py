@@ -30,7 +30,7 @@ def require_real(x: Value) -> Value:
 
 
 def _transposed(x: Value, condition: bool = True) -> Value:
-    """Swaps the last two axes if the condition holds. That only edits the tag."""
+    """Swaps the last two axes if the condition holds. No data is moved."""
     return x.permute([*range(x.rank - 2), -1, -2]) if condition else x
 
 

@@ -207,7 +207,8 @@ class OutputComparison:
         elif self.is_lossy:
             result = f"rms error {self.error:.2g} {relation} {self.limit:.2g}{self.describe_usefulness()}"
         else:
-            result = f"error {self.error:.1e} {relation} {self.tolerance:.1e}"
+            digits = 3 if f"{self.error:.1e}" == f"{self.tolerance:.1e}" else 1  # The two must not look equal.
+            result = f"error {self.error:.{digits}e} {relation} {self.tolerance:.1e}"
         if self.near_ties:
             noun = "near-tie" if self.near_ties == 1 else "near-ties"
             result += f", {self.near_ties} {noun} replayed"

@@ -164,8 +164,9 @@ class Job:
             spec, notes = self._named_class(self.source).config_for(plan)
         else:
             text = (
-                "The config is only valid for these weights. It names no class, and any value that the model "
-                "computed from its weights outside `forward` is stored in it as a constant."
+                "The config is only valid for these weights, so do not use it with another checkpoint or with "
+                "`restore`. It names no class, and any value that the model computed from its weights outside "
+                "`forward` is stored in it as a constant."
             )
             spec, notes = plan.spec, [Note(NoteKind.SOURCE, text)]
         given = [os.path.abspath(name) if name.endswith(".py") else name for name in self.plugins]
@@ -201,11 +202,17 @@ class Job:
         )
 
     def _refuse_misplaced_class(self) -> None:
-        """Refuses a class in the place of the checkpoint, and one that is not written as a class."""
+        """Refuses a class or a model's name in the place of a checkpoint, and a class that is not written as one."""
         example = "as in: transplant convert model.pth net.py:Net --input SHAPE"
         is_checkpoint = os.path.exists(self.checkpoint) or is_pretrained(self.checkpoint)
         if not is_checkpoint and user_code.names_a_model(self.checkpoint):
             raise TransplantError(f"{self.checkpoint} is a class. The checkpoint comes first, {example}")
+        if self.config and not os.path.exists(self.checkpoint) and is_pretrained(self.checkpoint):
+            raise TransplantError(
+                f"{self.checkpoint} is the name of a pretrained model, which only `convert` takes, and only without a "
+                "config. Save the model's state_dict in PyTorch, and pass that file instead. Run `transplant explain "
+                "fine-tune-and-ship` to see how."
+            )
         if self.config is None or self.source:
             return
         if self.config.suffix == ".py":

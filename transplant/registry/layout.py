@@ -105,7 +105,7 @@ def channels_last_with(*images: str) -> LayoutPolicy:
         permuted = {name: arguments[name].with_rank(len(order)).permute(order) for name in names}
         return PresentedCall({**arguments, **permuted}, order, restore)
 
-    return LayoutPolicy("channels-last", present, Layout.CHANNELS_LAST, images)
+    return LayoutPolicy("runs channels-last", present, Layout.CHANNELS_LAST, images)
 
 
 def _present_for_broadcasting(arguments: Arguments, spatial_rank: int | None) -> PresentedCall:
@@ -188,7 +188,7 @@ def along(*names: str, whole: bool = False) -> LayoutPolicy:
         remapped = map_leaves(axis_arguments, int, lambda axis: order.index(axis % rank))
         return PresentedCall({**permuted, **remapped}, order, restore)
 
-    return LayoutPolicy("any, with axes remapped", present, None)
+    return LayoutPolicy("works in any axis order", present, None)
 
 
 def _present_last_axis_last(arguments: Arguments, spatial_rank: int | None) -> PresentedCall:
@@ -203,8 +203,10 @@ def _present_last_axis_last(arguments: Arguments, spatial_rank: int | None) -> P
 
 
 channels_last = channels_last_with()
-torch_order = LayoutPolicy("PyTorch's", _present_unchanged, Layout.TORCH, keeps_images=False)
-any_order = LayoutPolicy("any", _present_for_broadcasting, None)
-last_axis_last = LayoutPolicy("any that ends in the last axis", _present_last_axis_last, Layout.TORCH)
+torch_order = LayoutPolicy("runs in PyTorch's axis order", _present_unchanged, Layout.TORCH, keeps_images=False)
+any_order = LayoutPolicy("works in any axis order", _present_for_broadcasting, None)
+last_axis_last = LayoutPolicy(
+    "works in any axis order that ends in PyTorch's last axis", _present_last_axis_last, Layout.TORCH
+)
 # This one is for build functions that read `Value.order` and call `permute` themselves.
-own_tags = LayoutPolicy("edits the tag", _present_unchanged, Layout.TORCH)
+own_tags = LayoutPolicy("moves data only if it has to", _present_unchanged, Layout.TORCH)

@@ -36,8 +36,8 @@ class NameResolver:
     """Resolves the text in a layer's arguments, in the scope of that layer.
 
     Attributes:
-        has_tensor: Returns whether a name is a tensor's.
-        tensor: Returns the tensor with a name, or raises a SpecError.
+        has_tensor: Returns whether a name is a tensor's. The name may have an index, as in `mask[:, None]`.
+        tensor: Returns the tensor with such a name, or raises a SpecError.
         expression: Parses a size expression, or raises a SpecError.
     """
 
@@ -63,7 +63,10 @@ def describe(annotation: object) -> str:
             return "a list"
         return _TYPE_DESCRIPTIONS.get(choice, "anything")
 
-    return " or ".join(dict.fromkeys(map(describe_member, union_members(annotation))))
+    members = union_members(annotation)
+    if float in members:  # "A number" covers the other two.
+        members = [member for member in members if member not in (int, bool)]
+    return " or ".join(dict.fromkeys(map(describe_member, members)))
 
 
 def coerce(name: str, given: object, annotation: object, scope: NameResolver) -> object:

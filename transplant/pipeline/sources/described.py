@@ -160,7 +160,12 @@ def _general_advice(inputs: dict[str, Input]) -> str:
     """Describes the example, and names the flags that change it."""
     example = ", ".join(f"{name} {tuple(one.example)} {one.dtype}" for name, one in inputs.items())
     sizes = ",".join(f"{axis}={size}" for axis, size in axis_sizes(inputs).items())
-    about_sizes = f" --size {sizes} sets the sizes of the dynamic axes." if sizes else ""
+    about_sizes = ""
+    if sizes:
+        about_sizes = (
+            f" --size {sizes} sets the sizes of the dynamic axes. If the model takes only some sizes, say which, as in "
+            f"--axis {list(axis_sizes(inputs))[-1]}:multiple_of=16."
+        )
     return (
         f"The example inputs are random tensors: {example}.{about_sizes} --input NAME=SHAPE:DTYPE:LOW..HIGH sets the "
         "shape, the dtype and the range of an input, as 'inputs' does in a config. An argument that is not a tensor "

@@ -48,7 +48,7 @@ class NamedClass:
             model, notes = self._load(loader)
         except WeightsDoNotFit as problem:
             advice = "Check that --arg gives the class the arguments that it was trained with."
-            raise CheckpointError(problem.with_advice(advice, "--ignore {}")) from problem
+            raise CheckpointError(problem.with_advice(advice, "--ignore {!r}")) from problem
         plan = plan_model(model, self.described, validation, self.cut)
         plan.notes[:0] = notes
         return plan

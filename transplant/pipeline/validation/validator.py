@@ -92,6 +92,8 @@ class Validator:
             size_bytes=size_on_disk(path),
             backends=describe_support(runner.model) if path.suffix in KERAS_SUFFIXES else (),
         )
+        if path.suffix in KERAS_SUFFIXES and _has_our_layers(runner.model):
+            result.notes.append(Note(NoteKind.FILE, "needs `import transplant.layers` before you load it"))
 
     def _describe_interface(self, ports: list[Port], names: export.PortNames) -> SubjectInterface:
         """Describes a Keras model in memory that has these ports and names. The names may lack the state."""
@@ -330,3 +332,10 @@ class Validator:
         )
         self.record(result, report)
         return ParityError(str(report), report)
+
+
+def _has_our_layers(model: Model) -> bool:
+    """Returns whether the model has a layer that Keras knows only after `import transplant.layers`."""
+    from transplant._support.keras_private import inner_layers
+
+    return any(type(layer).__module__.startswith("transplant.") for layer in inner_layers(model))
