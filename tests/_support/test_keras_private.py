@@ -15,6 +15,13 @@ pytestmark = pytest.mark.unit
 LARGE = (64, 64)
 
 
+def test_a_layer_of_another_float_type_casts_its_input_itself():
+    x, wide = keras.Input((None, 3)), keras.layers.GlobalAveragePooling1D(dtype="float64")
+    model = keras.Model(x, private.call_without_casts(wide, [x], {}))
+    assert model.operations[1:] == [wide]
+    assert model(np.ones((1, 5, 3), "float32")).dtype == model.output.dtype == "float64"
+
+
 def test_the_calls_of_a_model_are_in_order():
     x, first, second = keras.Input((3,)), keras.layers.ReLU(), keras.layers.Identity()
     hidden = first(x)

@@ -104,6 +104,22 @@ def connect(
     Node(layer, tuple(args), kwargs, outputs)
 
 
+def call_without_casts(layer: keras.Layer, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """Call a layer on symbolic tensors, and leave it to the layer to cast them when the model runs.
+
+    If an input has another float dtype than the layer, Keras 3.8 puts a `Cast` operation into the graph. An .h5 file
+    cannot hold that. Keras 3.16 adds none.
+    """
+    result = layer(*args, **kwargs)
+    given = {id(tensor) for tensor in keras.tree.flatten([args, kwargs])}
+    if all(id(tensor) in given for tensor in layer._inbound_nodes[-1].input_tensors):
+        return result
+    layer._inbound_nodes.pop()
+    result = keras.tree.map_structure(lambda y: keras.KerasTensor(y.shape, y.dtype), result)
+    connect(layer, args, kwargs, keras.tree.flatten(result))
+    return result
+
+
 def forget_calls(layer: keras.Layer) -> None:
     """Erase a layer's recorded calls, so that `layer.input` and `layer.output` will be those of its next call."""
     layer._inbound_nodes.clear()

@@ -100,7 +100,7 @@ def _make_submodel(
         steps: The steps that compute the first segment. They may already hold sub-models of their own.
         model_uses: The counts in the whole model.
     """
-    from transplant._support.keras_private import connect, forget_calls
+    from transplant._support.keras_private import call_without_casts, connect, forget_calls
 
     keras = load_keras()
     inner: dict[int, KerasTensor] = {}  # The sub-model's tensor for each tensor of the first segment, by id.
@@ -118,7 +118,7 @@ def _make_submodel(
         # A tensor without a counterpart is an anchor, and any input can serve as that.
         args, kwargs = map_leaves([step.args, step.kwargs], keras.KerasTensor, lambda x: inner.get(id(x), inputs[0]))
         if len(segments) > 1:  # The input shapes may have changed, so Keras must infer the output shapes again.
-            results = keras.tree.flatten(step.layer(*args, **kwargs))
+            results = keras.tree.flatten(call_without_casts(step.layer, args, kwargs))
         else:
             results = [keras.KerasTensor(y.shape, y.dtype) for y in step.outputs]
             connect(step.layer, args, kwargs, results)

@@ -134,10 +134,12 @@ class Tape:
     def call(self, layer: Layer, args: list[object], kwargs: dict[str, object]) -> KerasTensor:
         """Returns `layer(*args, **kwargs)`, and records the call. Inside a body, outer tensors are imported first."""
         tensor_type = load_keras().KerasTensor
+        from transplant._support.keras_private import call_without_casts
+
         if self.body:
             args, kwargs = map_leaves([args, kwargs], tensor_type, self.import_tensor)
         with self._tracing_once(layer, args, kwargs):
-            result = layer(*args, **kwargs)
+            result = call_without_casts(layer, args, kwargs)
         inputs = list(leaves([args, kwargs], tensor_type))
         step = TapeStep(layer, args, kwargs, inputs, as_list(result), self.origin, self._records_shared_steps)
         if self.body:
