@@ -10,6 +10,7 @@ NEED_NEWER = {
             "test_loops.py::test_an_exported_program_with_a_loop",
             "test_own_faults.py::test_a_size_by_true_division",
             "test_scripted.py::test_a_traced_module_keeps_its_sizes_free",
+            "test_narrow.py::test_starts_of_both_signs[length]",
             "test_crops.py::test_the_device_runs_a_crop",
             "test_long_loops.py::test_a_long_loop_stays_a_loop_and_keeps_its_fixed_sizes[fills_a_tensor",
             "test_unseen_paths.py::test_sides_that_are_provably_equal_need_no_branch[padded_and_cropped]",
@@ -31,7 +32,10 @@ NEED_NEWER = {
         "its export gives a weighted bincount the wrong dtype": [
             "quantization/test_every_entry.py::test_entry[bincount]"
         ],
-        "it has no Lanczos resizing": ["test_resize.py::test_values_equal_interpolate[lanczos]"],
+        "it has no Lanczos resizing": [
+            "test_resize.py::test_values_equal_interpolate[lanczos]",
+            "test_resizing_bytes.py::test_random_sizes_and_options[lanczos]",
+        ],
         "its take_along_dim does not wrap an index": ["test_bad_indices.py::test_each_use_of_an_index"],
         "its flash attention on the CPU takes no grouped heads": [
             "test_every_entry.py::test_entry[attention_with_log_sum]",
@@ -45,9 +49,6 @@ NEED_NEWER = {
     },
     ("keras", (3, 16)): {
         "it loses the states of a bidirectional layer": ["test_recurrent.py::test_states_in_and_out_at_any_size[.h5]"],
-        "it casts the input of a float64 layer in the graph, and a loop's body keeps that float64": [
-            f"test_loops.py::test_other_counts[{case}]" for case in ("fewer_items_than_one_part", "in_chunks", "grows")
-        ],
         "a loaded layer stays in mixed precision": ["test_restore.py::test_half_precision_is_kept_and_its_cost_told"],
     },
     ("ai-edge-litert", (2, 4)): {

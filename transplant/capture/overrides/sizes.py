@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from transplant._support.torch_private import set_item_memo
+from transplant._support.torch_private import is_data_dependent, set_item_memo
 from transplant._support.trees import as_list, has_leaf, leaves, per_axis
+from transplant._support.versions import release_of
 from transplant.capture.trace.custom_ops import SymbolicLength, define
 
 OverrideTable = dict[object, Callable[..., object]]  # It maps real functions to their overrides.
@@ -270,7 +271,12 @@ def _narrow(
 
     If the start is data-dependent, export takes the result's length to be so too. It is told that this is `length`.
     """
-    result = function(input, dim, start.item() if isinstance(start, Tensor) else start, length)
+    start = start.item() if isinstance(start, Tensor) else start
+    # An older PyTorch takes a data-dependent start to be positive when it removes a write to the result.
+    if release_of("torch") < (2, 14) and isinstance(start, torch.SymInt) and is_data_dependent(start.node.expr):
+        signed = torch.full((), start, dtype=torch.int64)
+        start = torch.where(signed < 0, signed + input.shape[dim], signed).item()
+    result = function(input, dim, start, length)
     if not isinstance(length, Tensor):
         torch._check(result.shape[dim] == length)
     return result

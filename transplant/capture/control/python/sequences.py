@@ -237,7 +237,11 @@ def _split_evenly(tensor: Tensor, size: IntLike, dim: int) -> SymbolicSequence:
 
     def part(index: IntLike) -> Tensor:
         start = starts.item(index)
-        return tensor.narrow(dim, start, torch.sym_min(size, length - start))
+        part_length = torch.sym_min(size, length - start)
+        # The override of `Tensor.narrow` may hide the start from export, to allow for a negative one.
+        result = torch.ops.aten.narrow.default(tensor, dim, start, part_length)
+        torch._check(result.shape[dim] == part_length)
+        return result
 
     return SymbolicSequence(starts.length, part, has_test=starts.has_test, python_type=tuple)
 
