@@ -174,15 +174,28 @@ def check(name: str) -> str:
         return inputs  # only transplant's own check can feed both sides the same draws
     for _ in range(3):  # a near-tie among experts or queries spoils one sample, not three
         fresh = {key: _fresh(key, described) for key, described in result.spec.inputs.items()}
-        with torch.no_grad():
-            expected = [
-                y.numpy() for y in pytree.tree_leaves(dict(model(**fresh)), _is_no_container) if torch.is_tensor(y)
-            ]
+        try:
+            expected = _outputs(model, fresh)
+        except (ValueError, RuntimeError):  # The text must have a placeholder token for each part of an image.
+            fresh = _with_the_examples_integers(result)
+            expected = _outputs(model, fresh)
         got = result.model([x.numpy() for x in fresh.values()] if len(fresh) > 1 else fresh.popitem()[1].numpy())
         got = [got[key] for key in result.spec.outputs] if isinstance(got, dict) else pytree.tree_leaves(got)
         if (error := largest_error(expected, list(map(np.asarray, got)))) <= 1e-4:
             return inputs
     raise AssertionError(f"error {error:.1e}")
+
+
+def _with_the_examples_integers(result: Result) -> dict[str, torch.Tensor]:
+    """Returns the example that the conversion has found, with new noise in place of its floats."""
+    found = zip(result.spec.inputs, result._validator.reference.example.inputs, strict=True)
+    return {name: torch.randn_like(x) if x.is_floating_point() else x for name, x in found}
+
+
+@torch.no_grad()
+def _outputs(model: nn.Module, inputs: dict[str, torch.Tensor]) -> list[np.ndarray]:
+    leaves = pytree.tree_leaves(dict(model(**inputs)), _is_no_container)
+    return [y.numpy() for y in leaves if torch.is_tensor(y)]
 
 
 def _is_no_container(thing: object) -> bool:
