@@ -128,7 +128,8 @@ def _add_second_sizes(ground_truth: GroundTruth) -> list[Note]:
             ground_truth.samples.append(sample)
             unchanged_axes -= changed_axes
             equal_pairs -= unequal_pairs
-    if rejected and not unchanged_axes:
+    # With integer inputs, such as token ids, PyTorch may have rejected the values and not the sizes.
+    if rejected and not unchanged_axes and all(x.is_floating_point() for x in ground_truth.example.inputs):
         example = ", ".join(f"{axis}={size}" for axis, size in rejected[0].items())
         text = f"The PyTorch model does not run at all sizes. For example, it fails at {example}."
         return [Note(NoteKind.SIZE_LIMIT, text)]
