@@ -47,7 +47,7 @@ def _verdict(suite: Any, name: str) -> list[str]:
         return ["not run", _reason(problem)]
     except ParityError as problem:
         reason = _reason(str(problem).splitlines()[0])
-        return ["not run" if "PyTorch differs from itself" in reason else "wrong", reason]
+        return ["not run" if "is hidden by its own rounding noise" in reason else "wrong", reason]
     except AssertionError as problem:
         return ["wrong", _reason(problem)]
     except InternalError as problem:

@@ -173,14 +173,18 @@ def check(name: str) -> str:
     if any(note.kind is NoteKind.RANDOMNESS for note in result.report.model_notes):
         return inputs  # only transplant's own check can feed both sides the same draws
     for _ in range(3):  # a near-tie among experts or queries spoils one sample, not three
-        fresh = {key: _fresh(key, described) for key, described in result.spec.inputs.items()}
+        fresh = {
+            key: _fresh(key, described) for key, described in result.spec.inputs.items() if key not in result.state
+        }
         try:
             expected = _outputs(model, fresh)
         except (ValueError, RuntimeError):  # The text must have a placeholder token for each part of an image.
             fresh = _with_the_examples_integers(result)
             expected = _outputs(model, fresh)
-        got = result.model([x.numpy() for x in fresh.values()] if len(fresh) > 1 else fresh.popitem()[1].numpy())
+        arrays = [*(x.numpy() for x in fresh.values()), *result.state.values()]
+        got = result.model(arrays if len(arrays) > 1 else arrays[0])
         got = [got[key] for key in result.spec.outputs] if isinstance(got, dict) else pytree.tree_leaves(got)
+        got = got[: len(got) - len(result.state)]
         if (error := largest_error(expected, list(map(np.asarray, got)))) <= 1e-4:
             return inputs
     raise AssertionError(f"error {error:.1e}")
@@ -189,12 +193,14 @@ def check(name: str) -> str:
 def _with_the_examples_integers(result: Result) -> dict[str, torch.Tensor]:
     """Returns the example that the conversion has found, with new noise in place of its floats."""
     found = zip(result.spec.inputs, result._validator.reference.example.inputs, strict=True)
-    return {name: torch.randn_like(x) if x.is_floating_point() else x for name, x in found}
+    return {name: torch.randn_like(x) if x.is_floating_point() else x for name, x in found if name not in result.state}
 
 
 @torch.no_grad()
 def _outputs(model: nn.Module, inputs: dict[str, torch.Tensor]) -> list[np.ndarray]:
-    leaves = pytree.tree_leaves(dict(model(**inputs)), _is_no_container)
+    named = dict(model(**inputs))
+    named.pop("image_outputs", None)  # transplant leaves out these intermediate results of the vision encoder.
+    leaves = pytree.tree_leaves(named, _is_no_container)
     return [y.numpy() for y in leaves if torch.is_tensor(y)]
 
 

@@ -11,9 +11,14 @@ NEED_NEWER = {
             "test_own_faults.py::test_a_size_by_true_division",
             "test_scripted.py::test_a_traced_module_keeps_its_sizes_free",
             "test_narrow.py::test_starts_of_both_signs[length]",
+            "test_flex_attention.py::test_a_stored_mask_and_a_compiled_function",
             "test_crops.py::test_the_device_runs_a_crop",
             "test_long_loops.py::test_a_long_loop_stays_a_loop_and_keeps_its_fixed_sizes[fills_a_tensor",
             "test_unseen_paths.py::test_sides_that_are_provably_equal_need_no_branch[padded_and_cropped]",
+        ],
+        "it cannot run these scans": [
+            "test_scans.py::test_a_pointwise_scan_of_fixed_length_needs_no_loop",
+            "test_scans.py::test_a_sequential_scan_keeps_the_nesting_of_its_results",
         ],
         "it cannot run these functions on jagged tensors": [
             f"test_jagged_tensors.py::test_a_function_gives_what_pytorch_gives[<lambda>{index}]" for index in (0, 7, 16)

@@ -299,6 +299,12 @@ def _device_patches(on_request: Callable[[], None]) -> list[Patch]:
         on_request()
         return replacement
 
+    def set_default_device_without_cuda(device: object) -> None:
+        chosen = without_cuda(device, None)
+        # In PyTorch 2.8, `get_default_device` fails after a call with None, so a needless one is left out.
+        if chosen is not None or device is None or not torch.empty(0).is_cpu:
+            set_default_device(chosen)
+
     def set_default_cpu_type(tensor_type: object) -> None:
         cpu_type = _cpu_tensor_type(tensor_type)
         if cpu_type:
@@ -317,7 +323,7 @@ def _device_patches(on_request: Callable[[], None]) -> list[Patch]:
         (torch.serialization, "default_restore_location", restore_on_cpu),
         (torch.cuda.device, "__init__", lambda context, device: select_gpu(context, -1)),  # -1 selects nothing.
         (DeviceContext, "__init__", lambda context, device: set_up_context(context, without_cuda(device, _CPU))),
-        (torch, "set_default_device", lambda device: set_default_device(without_cuda(device, None))),
+        (torch, "set_default_device", set_default_device_without_cuda),
         (torch, "set_default_tensor_type", set_default_cpu_type),
     ]
     if hasattr(torch.jit, "load"):  # PyTorch 2.16 has removed it.
