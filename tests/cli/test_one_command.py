@@ -204,7 +204,7 @@ def test_the_checkpoint_may_lack_only_what_no_output_reads():
 
 def test_unused_tensors_must_be_named():
     trained("Plain", has_head=True)
-    assert "--ignore head.weight" in run("convert model.pth net.py:Plain --input batch,5", 2).err
+    assert "--ignore 'head.*'" in run("convert model.pth net.py:Plain --input batch,5", 2).err
     run("convert model.pth net.py:Plain --input batch,5 --ignore 'head.*' --save-config c.yaml")
     run("check model.pth c.yaml model.keras")
     run("restore model.keras net.py:Plain --input batch,5 --ignore 'head.*' --like model.pth")
