@@ -72,6 +72,18 @@ def keeps_positive_steps(x):
     return torch.stack(rows)
 
 
+def scales_by_the_window_if_positive(x):
+    if x.sum() > 0:
+        return x * (x.shape[1] // (x.shape[1] // 64))
+    return x.sin()
+
+
+def test_a_branch_may_divide_by_a_count_of_windows():
+    model = function(scales_by_the_window_if_positive)
+    result = transplant.convert(model, (torch.randn(2, 130, 3),), shapes=FREE, axes={"steps": {"min": 64}})
+    assert not jax_limits(result.model)
+
+
 def test_a_list_that_grows_by_the_data_is_a_limit():
     result = transplant.convert(function(keeps_positive_steps), (torch.randn(2, 4, 3),), shapes=FREE)
     assert ["different shapes" in limit.reason for limit in jax_limits(result.model)] == [True]

@@ -154,7 +154,7 @@ def _trial_shapes(body: keras.Model) -> list[PartialShape]:
 
     try:
         outputs = run_layers(body, [_trial_tensor(x) for x in body.inputs], shape_function)
-    except ValueError:
+    except (ValueError, ZeroDivisionError):  # The trial length may hold none of the model's windows.
         outputs = body.outputs
     return [y.shape for y in keras.tree.flatten(outputs)]
 
