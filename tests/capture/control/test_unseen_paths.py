@@ -383,3 +383,18 @@ def test_a_nan_under_a_padding_mask_does_not_spread():
     model = randomized(Net(lambda m, x, padding: m.net(x, src_key_padding_mask=padding), net=encoder))
     x, padding = torch.randn(2, 6, 4), torch.arange(6) >= torch.tensor([[4], [6]])
     converted(model, x, padding, on=[x.masked_fill(padding[..., None], math.nan), padding])
+
+
+def masks_unless_one_step(x):
+    mask = None if x.shape[1] == 1 else x.cos()
+    scaled = x[:, :, None] * torch.ones(3)
+    steps = scaled.shape[1]
+    if mask is not None:
+        scaled = scaled * mask[:, :, None]
+    return scaled * steps
+
+
+def test_a_shape_from_one_side_is_not_reused_on_the_other(tmp_path):
+    follows(
+        tmp_path, function(masks_unless_one_step), LENGTHS[0][:, :8], LENGTHS[0][:, :1], *LENGTHS[:4], shapes=[(2, "t")]
+    )

@@ -280,6 +280,8 @@ class _ExportRun:
         if self.attempt.mode is CaptureMode.ONE_PATH:
             tracer = SinglePathTracer(self.flat, axes, shape_env)
         else:
+            # A cached shape may hold on one path only: where `n == 1`, broadcasting can give 1 in place of `n`.
+            tensors[0].fake_mode.cache_enabled = False
             fake_tensors = _frozen_tensors(self.flat.model)  # By now, export has put fake tensors into the model.
             frozen = [(fake_tensors[key], real) for key, real in self._real_frozen_tensors.items()]
             tracer = AllPathsTracer(
