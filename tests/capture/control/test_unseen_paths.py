@@ -398,3 +398,15 @@ def test_a_shape_from_one_side_is_not_reused_on_the_other(tmp_path):
     follows(
         tmp_path, function(masks_unless_one_step), LENGTHS[0][:, :8], LENGTHS[0][:, :1], *LENGTHS[:4], shapes=[(2, "t")]
     )
+
+
+def test_the_examples_own_path_may_fail_only_in_the_trace():
+    """`multinomial` takes no symbolic size, so only the path for a batch of 1 is traced. Fixed sizes then convert."""
+
+    def run(x):
+        if x.shape[0] == 1:
+            return x.view(1, 5)
+        return x + 0 * torch.multinomial(torch.ones(x.shape[0]), x.shape[0])[:, None]
+
+    x = torch.randn(3, 5)
+    assert_same(keras_outputs(transplant.convert(function(run), x), [x]), [x.numpy()])

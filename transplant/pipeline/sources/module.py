@@ -14,7 +14,7 @@ from dataclasses import replace
 import torch
 
 from transplant._support.error_measures import lossy_error
-from transplant._support.notes import NoteKind, notes_of_kind
+from transplant._support.notes import FailureCause, NoteKind, notes_of_kind
 from transplant._support.stages import internal_error
 from transplant.capture.attempt import Attempt, NeedsUnrolling, NoMapping
 from transplant.capture.capture import capture
@@ -29,7 +29,7 @@ from transplant.capture.state.lifted import CannotLiftState, StateRequest
 from transplant.capture.trace.training import observe_training, training_hints_recorded
 from transplant.checkpoints import Weights
 from transplant.errors import InternalError, InvalidInputs, SpecError, UnsupportedError
-from transplant.ir import walk_nodes
+from transplant.ir import Graph, walk_nodes
 from transplant.parity.capture_checks.cuda_results import check_cuda_results
 from transplant.parity.capture_checks.float_types import check_original_precision, run_in_original_precision
 from transplant.parity.capture_checks.size_guards import check_samples_pass_runtime_checks, check_size_guards
@@ -284,11 +284,13 @@ class _ModulePlanner:
             original_example = self.original_example and [*self.original_example, *state_example]
             notes.extend(notes_of_kind(NoteKind.PRECISION, check_original_precision(ground_truth, original_example)))
             notes.extend(check_cuda_results(ground_truth))
+            assert captured
             check_size_guards(captured, ground_truth, coverage.offer)
             check_samples_pass_runtime_checks(ground_truth)
             if not matches_in_training_mode(ground_truth):
                 raise TrainingModeMismatch("The captured graph differs from the model in training mode.")
 
+        captured = None
         try:
             with flat.prepared.rolled_back(), torch.no_grad():
                 if attempt.is_warm:
@@ -310,10 +312,21 @@ class _ModulePlanner:
         except InvalidInputs as problem:  # An arm that failed only while it was traced has become a run-time check.
             raise UnsupportedError(f"The model cannot be traced for the example: {problem}") from problem
         except SpecError as problem:  # We wrote this spec, so a mistake in it is our bug.
+            # Unless such an arm is the example's: the other arm's layers then run on it before the run-time check.
+            if captured and (lost_arm := _first_failing_arm(captured.graph)):
+                raise UnsupportedError(
+                    f"transplant cannot trace the path that the example takes. While it is traced, {lost_arm}"
+                ) from problem
             raise internal_error("running the captured graph in PyTorch", str(problem)) from problem
         plan.notes[:0] = notes
         plan.is_captured = True
         return plan
+
+
+def _first_failing_arm(graph: Graph) -> str | None:
+    """Return the message of the first run-time check that stands for an arm which raised an error in the trace."""
+    messages = (str(node.arguments["message"]) for node in walk_nodes(graph.nodes) if node.type == "require")
+    return next((text for text in messages if FailureCause.of_message(text) is FailureCause.MODEL_RAISES), None)
 
 
 def _with_minima(inputs: dict[str, Input], minima: dict[str, int]) -> dict[str, Input]:
