@@ -1,6 +1,5 @@
 """Writes the stored results into docs/reference/coverage.md, and the list of types into operators.md."""
 
-import re
 import textwrap
 from collections import Counter
 
@@ -25,8 +24,7 @@ _PLACES = {
     "runtimes": {"tfjs/": "in [TensorFlow.js](browser.md)", "jax/": "on [Keras' JAX backend](backends.md)"},
     "generation": {"tflite/": "from a `.tflite` file", "litertlm/": "in [LiteRT-LM](litert-lm.md)"},
 }
-# A stored result has the message of the revision that ran it.
-_NO_INPUTS = re.compile("cannot infer valid inputs|do not tell inputs")
+_NO_INPUTS = "cannot infer valid inputs"
 PEERS = "gpu_peers"  # has a table of its own
 PROGRAMS = "programs"  # Only its tally is stored.
 
@@ -67,7 +65,7 @@ def _formulas() -> str:
 
 def _transformers() -> str:
     results = runner.load("transformers").values()
-    counts = Counter("no inputs" if _NO_INPUTS.search(reason) else verdict for verdict, reason in results)
+    counts = Counter("no inputs" if _NO_INPUTS in reason else verdict for verdict, reason in results)
     run = counts.total() - counts[runner.LEFT_OUT] - counts["no inputs"]
     return textwrap.fill(
         f"Of the {counts.total()} architectures, {counts[runner.LEFT_OUT]} cannot be built in this way, "
