@@ -400,13 +400,20 @@ def test_a_shape_from_one_side_is_not_reused_on_the_other(tmp_path):
     )
 
 
+def one_at_plain_sizes(x):
+    """Stands for an operator of PyTorch that cannot take symbolic sizes."""
+    if x._has_symbolic_sizes_strides:
+        raise RuntimeError("Cannot call numel() on tensor with symbolic sizes")
+    return 1
+
+
 def test_the_examples_own_path_may_fail_only_in_the_trace():
-    """`multinomial` takes no symbolic size, so only the path for a batch of 1 is traced. Fixed sizes then convert."""
+    """Only the path for a batch of 1 can be traced with a dynamic size. So the model converts with a fixed one."""
 
     def run(x):
         if x.shape[0] == 1:
-            return x.view(1, 5)
-        return x + 0 * torch.multinomial(torch.ones(x.shape[0]), x.shape[0])[:, None]
+            return torch.cat([x, torch.ones(1, 2)], 1)
+        return x + one_at_plain_sizes(x)
 
     x = torch.randn(3, 5)
-    assert_same(keras_outputs(transplant.convert(function(run), x), [x]), [x.numpy()])
+    assert_same(keras_outputs(transplant.convert(function(run), x), [x]), [x.numpy() + 1])
