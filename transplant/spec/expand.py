@@ -10,7 +10,6 @@ Shapes are not known here. `reference/` finds them when it runs the graph in PyT
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -24,7 +23,7 @@ from transplant.spec import calls, limits
 from transplant.spec.arguments import NameResolver
 from transplant.spec.constants import load_constant
 from transplant.spec.fields import key_hint
-from transplant.spec.indexing import indexing_layers
+from transplant.spec.indexing import TENSOR_NAME, indexing_layers
 from transplant.spec.model import PREVIOUS, SKIPPED, UNREADABLE, Block, Input, Layer, Output, Spec, next_of
 from transplant.spec.problems import Problems, TooManyProblems, each_error
 from transplant.spec.templates import instantiate, substitute
@@ -246,8 +245,7 @@ class _Expansion:
         if frame.has(name) or not bracket:
             return frame.find(name)
         # The bounds of a slice may name tensors. `previous` must mean there what it means for the layer.
-        mentioned = re.findall(r"(\w[\w.]*)\.(?:size|shape|numel|item)\b", name)
-        visible = {tensor: frame.find(tensor) for tensor in mentioned}
+        visible = {tensor: frame.find(tensor) for tensor in TENSOR_NAME.findall(name)}
         inner = _BlockFrame(frame.prefix, {}, frame.scopes, previous=[frame.find(stem)], enclosing=visible)
         for layer in indexing_layers(name):
             self.add_layer(layer, inner, {})

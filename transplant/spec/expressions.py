@@ -14,9 +14,8 @@ from transplant.errors import SpecError, did_you_mean
 from transplant.ir import Expression, GraphValue, sizes
 from transplant.registry.sizes import SIZE_FUNCTIONS
 from transplant.spec import limits
+from transplant.spec.indexing import TENSOR_NAME
 
-# Matches a tensor's name, which may hold dots, before `.shape`, `.size`, `.numel` or `.item`.
-_TENSOR_NAME = re.compile(r"(?<![\w.])([\w.]+?)\.(?=(?:shape|size|numel|item)\b(?!\.))")
 _OPERATOR_NAMES = {
     kind: sign for sign, kind in (sizes.ARITHMETIC_OPERATORS | sizes.COMPARISONS | sizes.BOOLEAN_OPERATORS).items()
 }
@@ -89,7 +88,7 @@ def parse_expression(
         raise ValueError(text)
 
     try:
-        tree = ast.parse(_TENSOR_NAME.sub(replace_name, text).strip(), mode="eval")
+        tree = ast.parse(TENSOR_NAME.sub(replace_name, text).strip(), mode="eval")
         return sizes.expression(convert(tree.body))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as problem:
         raise SpecError(

@@ -1,10 +1,13 @@
 """Expands indexing in a tensor's name, such as `lstm[:, -1]`, into `slice`, `select` and `unsqueeze` layers."""
 
 import ast
+import re
 
 from transplant.errors import SpecError
 from transplant.spec.model import Layer
 
+# Matches a tensor's name, which may hold dots, before `.shape`, `.size`, `.numel` or `.item`.
+TENSOR_NAME = re.compile(r"(?<![\w.])([\w.]+?)\.(?=(?:shape|size|numel|item)\b(?!\.))")
 _QUERIES_OF_OWN_INPUT = {"size", "shape", "numel", "item"}
 
 
