@@ -29,5 +29,6 @@ def fill(page: Path, sections: dict[str, str]) -> str:
     def filled(match: re.Match[str]) -> str:
         return f"<!-- {match[1]} -->\n{sections[match[1]]}\n<!-- end -->" if match[1] in sections else match[0]
 
-    page.write_text(re.sub(r"<!-- ([\w ]+) -->\n.*?<!-- end -->", filled, page.read_text(), flags=re.DOTALL))
+    text = page.read_text(encoding="utf-8")
+    page.write_text(re.sub(r"<!-- ([\w ]+) -->\n.*?<!-- end -->", filled, text, flags=re.DOTALL), encoding="utf-8")
     return "\n\n".join(f"{name}\n{text}" for name, text in sections.items())
