@@ -66,7 +66,8 @@ def test_tuned_weights_and_statistics():
     model, x = cnn(), torch.randn(2, 3, 9, 7)
     result = write_project(model, x)
     tune(result, result.model.weights)
-    run(RESTORE)
+    report = " ".join(run(RESTORE).out.split())
+    assert "not with your model" in report and "PyTorch used the weights of tuned.pth" in report
     assert_restored(result, model, x)
     run(RESTORE.replace("tuned.pth", "tuned.safetensors"))
     torch.testing.assert_close(load_file("tuned.safetensors"), torch.load("tuned.pth"), rtol=0, atol=0)

@@ -65,7 +65,7 @@ def restore(job: Job, plan: Plan, tuned_path: Path, output: Path, verbose: bool)
         staged = stage(output)
         write_state_dict(original.make_state_dict(changed), staged)
         validator = build_first_accepted(replace(job, checkpoint=staged, key=original.key).attempts(), tuned.layout)
-        validator.report.oracle = f"the PyTorch model with the weights of {output}"
+        validator.report.oracle += f". PyTorch used the weights of {output}"
         validator.check_runner(tuned.runner, str(tuned_path))
         if original.narrow_dtypes:
             error = max(map(measure.relative_error, outputs_before_rounding, tuned.runner(tuned.example)))

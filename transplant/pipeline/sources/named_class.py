@@ -41,7 +41,7 @@ class NamedClass:
 
     def plan(self, path: Path, key: str | None, trust_pickle: bool, validation: ValidationInputs) -> Plan:
         """Loads the checkpoint at `path` into the class, and captures it."""
-        _log.info("Reading %s", path)
+        _log.info("Reading %s", path.name)  # `restore` reads its new checkpoint from a temporary folder.
         instantiate = functools.partial(user_code.instantiate, self.source, Path())
         loader = ClassLoader(instantiate, self.source.model, checkpoints.read(path, trust_pickle), key, {}, self.ignore)
         try:
