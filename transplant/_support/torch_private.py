@@ -437,13 +437,12 @@ is_compiling = copy_of(torch.compiler.is_compiling)
 
 @contextlib.contextmanager
 def untraced(environment: ShapeEnv) -> Iterator[None]:
-    """Run operators on fake tensors for their shapes alone, so that they leave no node in the graph."""
-    environment.fake_tensor_cache.clear()  # A cached result would skip the shape rule, in here or afterwards.
-    try:
-        with disable_proxy_modes_tracing(), environment.ignore_fresh_unbacked_symbols():
-            yield
-    finally:
-        environment.fake_tensor_cache.clear()
+    """Run operators on fake tensors for their shapes alone, so that they leave no node in the graph.
+
+    The cache of the fake mode must be off. A cached result would skip the shape rule, in here or afterwards.
+    """
+    with disable_proxy_modes_tracing(), environment.ignore_fresh_unbacked_symbols():
+        yield
 
 
 def node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
