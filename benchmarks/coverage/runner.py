@@ -14,6 +14,9 @@ from benchmarks.coverage.worker import OverTheCap, Worker, WorkerDied
 RESULTS = Path(__file__).parent / "results"
 SHORTFALLS = ("refused", "wrong", "crash", "over the cap", "not run")
 LEFT_OUT = "left out"
+# These end the remark of a passed case whose comparison was weaker than usual.
+AT_THE_EXAMPLES_SIZES = "; compared at the example's sizes"
+OWN_CHECK_ONLY = "; random, so compared by transplant's own check only"
 
 
 class NotRun(Exception):

@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 import transplant
 from benchmarks.coverage.judging import awakened_parameters, largest_error
-from benchmarks.coverage.runner import LeftOut
+from benchmarks.coverage.runner import AT_THE_EXAMPLES_SIZES, OWN_CHECK_ONLY, LeftOut
 from transplant._support.notes import NoteKind
 from transplant.pipeline.result import Result
 from transplant.pipeline.sources.hub import example, grids
@@ -161,7 +161,7 @@ def _convert(folder: str) -> Result:
 
 
 def check(name: str) -> str:
-    """Returns the inputs."""
+    """Returns the inputs, followed by a remark if the comparison could not use new sizes."""
     with tempfile.TemporaryDirectory() as folder:
         (model := tiny(name)).save_pretrained(folder)
         result = _convert(folder)
@@ -171,22 +171,23 @@ def check(name: str) -> str:
             config.use_cache = False  # with it, some leave out their causal mask
     inputs = ", ".join(f"{key}[{','.join(map(str, one.shape))}]" for key, one in result.spec.inputs.items())
     if any(note.kind is NoteKind.RANDOMNESS for note in result.report.model_notes):
-        return inputs  # only transplant's own check can feed both sides the same draws
+        return inputs + OWN_CHECK_ONLY  # Only that check can feed both sides the same draws.
+    remark = ""
     for _ in range(3):  # a near-tie among experts or queries spoils one sample, not three
         fresh = {
             key: _fresh(key, described) for key, described in result.spec.inputs.items() if key not in result.state
         }
         try:
             expected = _outputs(model, fresh)
-        except (ValueError, RuntimeError):  # The text must have a placeholder token for each part of an image.
-            fresh = _with_the_examples_integers(result)
+        except (ValueError, RuntimeError):  # For example, a text needs a placeholder token for each part of an image.
+            fresh, remark = _with_the_examples_integers(result), AT_THE_EXAMPLES_SIZES
             expected = _outputs(model, fresh)
         arrays = [*(x.numpy() for x in fresh.values()), *result.state.values()]
         got = result.model(arrays if len(arrays) > 1 else arrays[0])
         got = [got[key] for key in result.spec.outputs] if isinstance(got, dict) else pytree.tree_leaves(got)
         got = got[: len(got) - len(result.state)]
         if (error := largest_error(expected, list(map(np.asarray, got)))) <= 1e-4:
-            return inputs
+            return inputs + remark
     raise AssertionError(f"error {error:.1e}")
 
 
