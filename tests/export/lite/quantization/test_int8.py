@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ import transplant
 from transplant.export import isolation
 from transplant.export.lite.quantization import integers
 from transplant.export.lite.runtime import signatures
+from transplant.export.lite.serialize.summary import operators
 
 
 def saved(model, draw, count=12, **options):
@@ -97,6 +99,30 @@ def test_what_int8_easily_ruins(name):
     result, probe = saved(model, draw), draw()
     assert rms(torch_outputs(model, probe)[0], lite_outputs(result, probe)[0]) < 0.06
     assert "max pool" not in name or not kernels(schema.TensorType.FLOAT32) - {"DEQUANTIZE"}
+
+
+RIGHT_OPERANDS = {
+    "computed": lambda m, x: m.fc(x).relu().mT,
+    "with fixed parameters": lambda m, x: m.fc(x).sigmoid().mT,
+    "an input": lambda m, x: x.mT,
+    "a constant": lambda m, x: m.table,
+}
+
+
+@pytest.mark.parametrize("name", RIGHT_OPERANDS)
+def test_the_right_operand_of_a_matrix_product_has_no_zero_point(name):
+    """LiteRT 2.0 ignores that zero point. test_old_runtimes.py runs such files there."""
+    parts = {"q": nn.Linear(16, 16), "fc": nn.Linear(16, 16), "table": torch.rand(2, 16, 5)}
+    model = Net(lambda m, x: m.q(x) @ RIGHT_OPERANDS[name](m, x), **parts)
+
+    def draw():
+        return (torch.rand(2, 7, 16) * 4 - 1,)
+
+    result, probe = saved(model, draw), draw()
+    assert rms(torch_outputs(model, probe)[0], lite_outputs(result, probe)[0]) < 0.03
+    found = operators(Path("model.tflite").read_bytes())
+    (right,) = [graph.Tensors(op.Inputs(1)) for builtin, op, graph in found if builtin == "BATCH_MATMUL"]
+    assert right.Type() == schema.TensorType.INT8 and right.Quantization().ZeroPoint(0) == 0
 
 
 def test_scores_beside_boxes_keep_their_own_scale():

@@ -59,6 +59,7 @@ class IntegerGraphBuilder:
         self._policy = policy
         self._integer_dtypes = choose_integer_nodes(graph, calibrations, dtype_of, policy)
         self._concatenated_into = self._find_concatenated_values()
+        self._symmetric_values = self._find_symmetric_values()
         self._state_params = self._choose_state_params()
         self._counterparts: dict[OpValue, OpValue] = {}
         self._conversions: dict[tuple[OpValue, QuantParams | None], OpValue] = {}  # so that each is made once
@@ -86,6 +87,17 @@ class IntegerGraphBuilder:
                     if x.uses == 1 and x.op not in FIXED_OUTPUT_PARAMS:
                         concatenated_into[x] = node.output
         return concatenated_into
+
+    def _find_symmetric_values(self) -> set[OpValue]:
+        """Return the values to compute with the zero point 0, which spares them a second rounding for their reader.
+
+        Parameters that come from training, or that a kernel dictates, must not change.
+        """
+        if self._options.has_trained_scales:
+            return set()
+        readers = filter(self._policy.needs_symmetric_second_input, self._integer_dtypes)
+        sources = (source_of_params(node.inputs[1]) for node in readers)
+        return {value for value in sources if value.op not in FIXED_OUTPUT_PARAMS}
 
     def _choose_state_params(self) -> dict[OpValue, QuantParams | None]:
         """Return the parameters of each state's input and output, or None where they stay float.
@@ -169,9 +181,11 @@ class IntegerGraphBuilder:
             output_params = self._output_params(node.output, dtype)
 
         inputs = []
-        for x in node.inputs:
+        for index, x in enumerate(node.inputs):
             if kind in (KernelKind.MOVES, KernelKind.JOINS) and x.dtype == "float32":
                 inputs.append(self._convert(x, output_params, node.layer))
+            elif index == 1 and self._policy.needs_symmetric_second_input(node):
+                inputs.append(self._convert(x, self._input_params(x, dtype).symmetric(), node.layer))
             elif x in data:
                 inputs.append(self._convert(x, self._input_params(x, dtype), node.layer))
             else:  # an index, a shape, or a weight
@@ -202,7 +216,8 @@ class IntegerGraphBuilder:
         """Return the parameters to compute a value with: its own, or those of the concatenation that it ends up in."""
         while value in self._concatenated_into:
             value = self._concatenated_into[value]
-        return self._calibrations[dtype][value].params
+        params = self._calibrations[dtype][value].params
+        return params.symmetric() if value in self._symmetric_values else params
 
     def _input_params(self, value: OpValue, dtype: str) -> QuantParams:
         """Return the parameters to read a value with: those that it already has in this dtype, or else its range's."""

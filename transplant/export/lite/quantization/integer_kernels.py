@@ -64,9 +64,11 @@ class IntegerPolicy(NamedTuple):
         without_int16: The builtins that have no int16 kernel there.
         is_for_npu: A float node would run on a far slower processor, so one that int8 does not suit tries int16.
         accepts_loss: A node that neither dtype suits still computes in integers, if it has a kernel.
+        may_use_xnnpack: The runtime may hand the file to XNNPACK, as all but those for microcontrollers do.
     """
 
     without_int16: frozenset[str]
+    may_use_xnnpack: bool
     is_for_npu: bool = False
     accepts_loss: bool = False
 
@@ -79,7 +81,15 @@ class IntegerPolicy(NamedTuple):
         if options.target == Target.ETHOS_U:
             without_int16.append("BATCH_MATMUL")
         is_for_npu = options.target == Target.ETHOS_U and bool(options.calibration)
-        return IntegerPolicy(frozenset(without_int16), is_for_npu, accepts_loss=is_for_npu)
+        may_use_xnnpack = options.target not in MICRO_TARGETS
+        return IntegerPolicy(frozenset(without_int16), may_use_xnnpack, is_for_npu, accepts_loss=is_for_npu)
+
+    def needs_symmetric_second_input(self, node: OpNode) -> bool:
+        """Return whether the node's second input must have the zero point 0.
+
+        In LiteRT 2.0 to 2.1.2, XNNPACK ignores the zero point of a matrix product's right operand.
+        """
+        return self.may_use_xnnpack and node.op == "BATCH_MATMUL"
 
     def compares_integers(self, node: OpNode) -> bool:
         """Return whether this is an ARG_MAX that should read int8 numbers, which have the order of their floats."""

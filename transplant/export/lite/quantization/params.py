@@ -36,6 +36,14 @@ class QuantParams(NamedTuple):
         levels = np.iinfo(self.dtype)
         return (levels.min - self.zero_point) * self.scale, (levels.max - self.zero_point) * self.scale
 
+    def symmetric(self) -> "QuantParams":
+        """Return parameters that have the zero point 0, and cover the same numbers as these."""
+        if self.zero_point == 0:
+            return self
+        low, high = self.limits
+        levels = np.iinfo(self.dtype)
+        return QuantParams(float(np.float32(max(low / levels.min, high / levels.max))), 0, self.dtype)
+
     def in_8_bits(self, dtype: str) -> "QuantParams":
         """Return these 8-bit parameters for "int8" or "uint8". uint8 has the levels of int8, shifted by 128."""
         shift = np.iinfo(dtype).min - np.iinfo(self.dtype).min
