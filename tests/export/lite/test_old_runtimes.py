@@ -32,6 +32,8 @@ RUNTIMES = {
     "tflite-runtime==2.14.0": "2.14",
     "ai-edge-litert==1.0.1": "2.17",
     "ai-edge-litert==1.4.0": "2.20",
+    "ai-edge-litert==2.0.3": "2.20",
+    "ai-edge-litert==2.1.0": "2.21",
 }
 M, IMAGE = tf.math, (2, 9, 8, 32)
 BINARY = {
@@ -118,10 +120,24 @@ def cases():
             samples = [draw(model, seed) for seed in range(3, 7)] if quantize in ("int8", "int16x8") else ()
             yield f"{name}_{quantize}", model, {"quantize": quantize, "calibration": samples}
         yield f"{name}_old", model, {"quantize": "dynamic", "min_runtime": "2.13"}
+    yield "table_alone_int4", chain((2, 5), L.Embedding(40, 64), dtype="int32"), {"quantize": "int4"}
     for name, function in (MOVES | ON_NUMBERS | ON_FLOATS).items():
-        model = chain((2, 3, 32), L.Dense(32), L.Lambda(lambda x, f=function: tf.cast(f(x), tf.float32)), L.Dense(32))
-        for quantize in ("int8", "int16x8"):
-            yield f"{name}_{quantize}", model, {"quantize": quantize, "calibration": [draw(model, 3), draw(model, 4)]}
+        yield f"{name}_int16x8", *between_dense_layers(function, 0, quantize="int16x8")
+        for shift in (-2, 0, 2):
+            yield f"{name}_int8_{shift}", *between_dense_layers(function, shift, quantize="int8")
+    for name, function in BINARY.items():
+        for shift in (-2, 2):
+            pair = between_dense_layers(lambda x, f=function: f(x, x[:1, ::-1]), shift, quantize="int8")
+            yield f"{name}_int8_{shift}", *pair
+    yield "sum_old", *between_dense_layers(ON_NUMBERS["sum"], 2, quantize="int8", min_runtime="2.10")
+
+
+def between_dense_layers(function, shift, **options):
+    """Return a model and its options. The function's input is centred on `shift`, which decides its zero point."""
+    first = L.Dense(32)
+    model = chain((2, 3, 32), first, L.Lambda(lambda x: tf.cast(function(x), tf.float32)), L.Dense(32))
+    first.bias.assign_add(np.full(32, shift, "float32"))
+    return model, {"calibration": [draw(model, 3), draw(model, 4)], **options}
 
 
 def claim_of_new_file(folder, name, model, options):

@@ -60,6 +60,10 @@ def test_versions_are_tensorflows(make, quantize, tmp_path):
     assert max(declared_versions(content).values()) > 1
 
 
+def summed():
+    return chain((2, 3, 64), L.Dense(32), L.Lambda(lambda x: tf.reduce_sum(x, 1)), L.Dense(32))
+
+
 def five_axes():
     return of_functions({"y": lambda x: tf.nn.relu(x * x[:1, :, :1])}, (DEEP, "float32"))
 
@@ -69,7 +73,11 @@ def five_axes():
     [
         (lambda: chain((2, 64), L.Dense(32)), {"quantize": "int8"}, "2.10.0"),
         (lambda: chain((2, 3, 64), L.Dense(32)), {"quantize": "int16x8"}, "2.20.0"),
+        (lambda: chain((2, 5), L.Embedding(40, 64), dtype="int32"), {"quantize": "int4"}, "2.20.0"),
+        (lambda: chain((2, 64), L.Dense(32)), {"quantize": "int4"}, "2.21.0"),
         (lambda: chain(IMAGE, L.Conv2DTranspose(32, 2, (2, 1))), {"quantize": "dynamic"}, "2.17.0"),
+        (summed, {"quantize": "int8"}, "2.13.0"),
+        (summed, {"quantize": "int8", "min_runtime": "2.12"}, "2.10.0"),
         (five_axes, {}, "2.17.0"),
         (five_axes, {"min_runtime": "2.9"}, "2.9.0"),
     ],
@@ -80,7 +88,8 @@ def test_uses_that_have_no_version_of_their_own(make, options, release, tmp_path
     samples = [draw(model, 3)] if options.get("quantize") in ("int8", "int16x8") else ()
     run, lines = written(model, tmp_path / "model.tflite", calibration=samples, **options)
     assert f"needs a runtime of version {release} or later" in lines
-    assert_agrees(model, run, draw(model, 3), 0.05 if "quantize" in options else 1e-6)
+    tolerance = {None: 1e-6, "int4": 0.2}.get(options.get("quantize"), 0.05)
+    assert_agrees(model, run, draw(model, 3), tolerance)
 
 
 def test_an_int4_dense_layer_has_no_fused_activation(tmp_path):

@@ -141,6 +141,7 @@ _NEW_IN_RELEASE = {
     "2.16.0": "GATHER_ND:5",
     "2.17.0": "FULLY_CONNECTED:12",
 }
+INT8_SUM_SINCE = "2.13.0"  # On older runtimes, an int8 SUM can overflow if its result has a zero point.
 EXTERNAL_WEIGHTS_SINCE = "2.14.0"  # Older runtimes look for weights only inside the flatbuffer.
 WIDE_BROADCASTS_SINCE = "2.17.0"  # Older runtimes cannot be trusted to broadcast tensors of five or more axes.
 _BROADCASTING = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SELECT_V2")
@@ -166,10 +167,13 @@ def _is_int16_dense_on_other_than_a_matrix(node: BuiltinNode) -> bool:
 _UNVERSIONED_USES: list[tuple[str, NodePredicate]] = [
     ("2.10.0", _is_dense_with_channel_scales),
     ("2.10.0", lambda node: node.op == "BATCH_MATMUL" and node.output.rank > 4),
+    (INT8_SUM_SINCE, lambda node: node.op == "SUM" and _gives_int8(node)),
     (WIDE_BROADCASTS_SINCE, _is_wide_broadcast),
     ("2.17.0", lambda node: node.op == "TRANSPOSE_CONV" and _is_hybrid(node)),
     ("2.20.0", _is_int16_dense_on_other_than_a_matrix),
     ("2.20.0", lambda node: any(x.block_scales for x in node.inputs)),
+    # In LiteRT 1.4 and 2.0, XNNPACK gets this wrong on some processors with AVX-512, such as AMD's Zen 5.
+    ("2.21.0", lambda node: node.op == "FULLY_CONNECTED" and node.inputs[1].dtype == "int4"),
 ]
 
 

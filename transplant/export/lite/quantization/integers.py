@@ -33,6 +33,7 @@ from transplant.export.lite.quantization.params import QuantParams
 from transplant.export.lite.quantization.shared import LayerPrecisions
 from transplant.export.lite.quantization.weight_rounding import CONVOLUTIONS_AND_DENSE
 from transplant.export.lite.serialize.flatbuffer import content_of, tensor_indices
+from transplant.export.lite.versions import INT8_SUM_SINCE, must_support_older_than
 from transplant.export.options import Options, PixelNormalization, Quantization
 from transplant.export.runner import shapes_fit
 
@@ -68,9 +69,10 @@ class IntegerQuantizer:
     def quantize(self, precisions: LayerPrecisions) -> QuantizedGraph:
         """Return a new, quantized graph, in which the layers in `precisions` keep more bits than the others."""
         default_dtype = "int8" if self._options.quantize == Quantization.INT8 else "int16"
+        needs_float_sums = must_support_older_than(INT8_SUM_SINCE, self._options.min_runtime)
 
         def dtype_of(node: OpNode) -> str | None:
-            if node.layer in precisions.float32:
+            if node.layer in precisions.float32 or (node.op == "SUM" and needs_float_sums):
                 return None
             return "int16" if node.layer in precisions.wider else default_dtype
 
