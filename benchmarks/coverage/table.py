@@ -67,12 +67,16 @@ def _transformers() -> str:
     results = runner.load("transformers").values()
     counts = Counter("no inputs" if _NO_INPUTS in reason else verdict for verdict, reason in results)
     run = counts.total() - counts[runner.LEFT_OUT] - counts["no inputs"]
+    same_sizes = sum(remark.endswith(runner.AT_THE_EXAMPLES_SIZES) for _, remark in results)
+    random = sum(remark.endswith(runner.OWN_CHECK_ONLY) for _, remark in results)
     return textwrap.fill(
         f"Of the {counts.total()} architectures, {counts[runner.LEFT_OUT]} cannot be built in this way, "
         "and are not in the table. "
         f"For another {counts['no inputs']}, PyTorch rejects every input that the suite tries, because the model needs "
         "special inputs or its reduced sizes do not fit together. The table counts these as refused. "
-        f"Of the {run} architectures that run in PyTorch, {counts['passed']} pass ({counts['passed'] / run:.1%}).",
+        f"Of the {run} architectures that run in PyTorch, {counts['passed']} pass ({counts['passed'] / run:.1%}). "
+        f"Of those, {same_sizes} were compared at the example's sizes, because PyTorch rejects the new inputs. "
+        f"Another {random} draw random numbers, and were compared by transplant's own check only.",
         120,
     )
 
